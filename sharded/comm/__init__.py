@@ -1,0 +1,6 @@
+"""The only code that talks to other ranks. It knows plain tensors alone."""
+
+from sharded.comm.group import Group, group_of
+from sharded.comm.tracing import trace
+
+__all__ = ["Group", "group_of", "trace"]

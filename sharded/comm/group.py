@@ -1,0 +1,185 @@
+"""A process group's collectives: each picks its transport and is traced."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from sharded.comm import messages, segment, tracing
+from sharded.comm.backend import Backend
+from sharded.comm.shm import SharedMemory
+from sharded.errors import ShapeError, ShardingError
+from sharded.kernels.native import DTYPE_CODES, dense
+from sharded.kernels.norm import Norm, add_norm
+from sharded.layout import Span
+from sharded.mesh import Mesh
+
+T = TypeVar("T")
+CPU = torch.device("cpu")
+
+
+class Group:
+    """Inputs are never changed, and results never alias them. `op` names the cause for `trace`."""
+
+    def __init__(self, process_group: dist.ProcessGroup) -> None:
+        self._backend = Backend(process_group)
+        self.rank, self.size = self._backend.rank, self._backend.size
+        self.global_ranks = dist.get_process_group_ranks(process_group)
+        self.mesh = Mesh((self.size,))
+        # Each rank's GPU, as far as specs have named it: metadata shows it, and must not communicate.
+        self.gpus: dict[int, torch.device] = {}
+
+    def __deepcopy__(self, memo: dict) -> Group:
+        return self
+
+    @property
+    def default_device(self) -> torch.device:
+        return self._backend.wire(CPU)
+
+    @cached_property
+    def _shared_memory(self) -> SharedMemory | None:
+        """Set up by the first collective, which every rank enters."""
+        mapped = segment.attach(self._backend) if self._backend.names.get("cpu") == "gloo" and self.size > 1 else None
+        return SharedMemory(self._backend, mapped) if mapped else None
+
+    def _transport(self, device: torch.device) -> SharedMemory | Backend:
+        return (device.type == "cpu" and self._shared_memory) or self._backend
+
+    def _record(self, kind: str, received: int, op: str, transport: SharedMemory | Backend, like: Tensor) -> None:
+        for trace in tracing.active.get():
+            trace.events.append(tracing.Event(kind, received, op, transport.name(like.device)))
+
+    def _record_sum(self, whole: Tensor, piece: Tensor | None, op: str, transport: SharedMemory | Backend) -> None:
+        if piece is None:  # an all-reduce counts as the reduce-scatter and all-gather that it amounts to
+            self._record("all_reduce", 2 * whole.nbytes * (self.size - 1) // self.size, op, transport, whole)
+        else:
+            self._record("reduce_scatter", piece.nbytes * (self.size - 1), op, transport, whole)
+
+    def reduce(self, tensor: Tensor, op: str, dim: int = 0, spans: Sequence[Span] = ()) -> Tensor:
+        """The sum over ranks: all of it, or with `spans` this rank's span of `dim`."""
+        if self.size == 1:
+            return tensor.clone(memory_format=torch.contiguous_format)
+        tensor = dense(tensor)
+        if tensor.is_complex():
+            return torch.view_as_complex(self.reduce(torch.view_as_real(tensor), op, dim, spans))
+        if tensor.dtype not in DTYPE_CODES:
+            wide = tensor.to(torch.float32 if tensor.is_floating_point() else torch.int64)
+            return self.reduce(wide, op, dim, spans).to(tensor.dtype)
+        transport = self._transport(tensor.device)
+        total = transport.reduce_scatter(tensor, dim, spans) if spans else transport.all_reduce(tensor)
+        self._record_sum(tensor, total if spans else None, op, transport)
+        return total
+
+    def all_gather(self, piece: Tensor, dim: int, spans: Sequence[Span], op: str) -> Tensor:
+        if self.size == 1:
+            return piece.clone(memory_format=torch.contiguous_format)
+        transport = self._transport(piece.device)
+        whole = transport.all_gather(dense(piece), dim, spans)
+        self._record("all_gather", whole.nbytes - piece.nbytes, op, transport, piece)
+        return whole
+
+    def stack(self, tensor: Tensor, op: str) -> Tensor:
+        """Every rank's `tensor`, along a new first dim."""
+        return self.all_gather(tensor.unsqueeze(0), 0, tuple((rank, rank + 1) for rank in range(self.size)), op)
+
+    def reduce_add_norm(
+        self,
+        partial: Tensor,
+        dim: int,
+        spans: Sequence[Span],
+        residual: Tensor | None,
+        norm: Norm,
+        gather: bool,
+        op: str,
+    ) -> tuple[Tensor, Tensor]:
+        """`reduce`, `add_norm` and, with `spans` and `gather`, an all-gather of the normed rows."""
+        transport = self._transport(partial.device)
+        gather = gather and bool(spans)
+        if isinstance(transport, SharedMemory) and transport.can_fuse(partial, residual, norm):
+            normed, total = transport.reduce_add_norm(partial, dim, spans, residual, norm, gather)
+            self._record_sum(partial, total if spans else None, op, transport)
+            if gather:
+                self._record("all_gather", normed.nbytes - total.nbytes, op, transport, partial)
+            return normed, total
+        normed, total = add_norm(self.reduce(partial, op, dim, spans), residual, norm)
+        return self.all_gather(normed, dim, spans, op) if gather else normed, total
+
+    def exchange(
+        self, outgoing: Sequence[Tensor | None], incoming: Sequence[Tensor | None], like: Tensor, kind: str, op: str
+    ) -> None:
+        """Sends `outgoing[r]` to rank r, and fills `incoming[r]` with what r sends. `like` has their dtype."""
+        sends, shapes = list(outgoing), [None if slot is None else slot.shape for slot in incoming]
+        sends[self.rank] = shapes[self.rank] = None
+        pieces: list[Tensor | None] = [None]
+        if self.size > 1:
+            pieces = self._backend.all_to_all(sends, shapes, like)
+            self._record(kind, sum(piece.nbytes for piece in pieces if piece is not None), op, self._backend, like)
+        pieces[self.rank] = outgoing[self.rank]
+        for slot, piece in zip(incoming, pieces, strict=True):
+            if slot is not None and piece is not None:
+                slot.copy_(piece)
+
+    def broadcast(self, tensor: Tensor, source: int, op: str) -> Tensor:
+        if self.size == 1:
+            return tensor.clone()
+        self._record("broadcast", tensor.nbytes * (self.rank != source), op, self._backend, tensor)
+        return self._backend.broadcast(tensor, source)
+
+    def share(self, value: Any) -> list[Any]:
+        """Every rank's small JSON value. This carries no tensor data, and is not traced."""
+        return messages.share(self._transport(CPU), value)
+
+    def together(self, op: str, prepare: Callable[[], tuple[T, dict[str, Any]]]) -> T:
+        """Runs `prepare` and returns its first result. If it raises on any rank, every rank raises.
+
+        Its second result names facts that must be the same on all ranks.
+        """
+        try:
+            result, facts = prepare()
+        except Exception as error:
+            self.share({"error": [type(error).__name__, str(error)]})
+            raise
+        reports = self.share({"facts": facts})
+        for rank, report in enumerate(reports):
+            if "error" in report:
+                kind, text = report["error"]
+                raise _error_type(kind)(f"{text} (on rank {rank})")
+        for rank, report in enumerate(reports):
+            for name, first in reports[0]["facts"].items():
+                if (value := report["facts"].get(name)) != first:
+                    error_type = ShapeError if name == "shape" else ValueError
+                    raise error_type(
+                        f"{op}: the {name} differs between ranks: {first} on rank 0, {value} on rank {rank}"
+                    )
+        return result
+
+
+def _error_type(name: str) -> type[Exception]:
+    kind = {"ShapeError": ShapeError, "ShardingError": ShardingError}.get(name) or getattr(builtins, name, None)
+    usable = isinstance(kind, type) and issubclass(kind, Exception) and not issubclass(kind, UnicodeError)
+    return kind if usable else RuntimeError  # type: ignore[return-value]
+
+
+_groups: WeakKeyDictionary[dist.ProcessGroup, Group] = WeakKeyDictionary()
+
+
+def group_of(process_group: dist.ProcessGroup | None) -> Group:
+    """Never communicates."""
+    if process_group is None:
+        process_group = dist.group.WORLD
+    if process_group is None:
+        raise ValueError(
+            "there is no process group: call torch.distributed.init_process_group first, "
+            "or start the ranks with sharded.spawn or sharded.Pool"
+        )
+    if not isinstance(process_group, dist.ProcessGroup):
+        raise ValueError(f"process_group must be a process group that this rank is a member of, not {process_group!r}")
+    group = _groups.get(process_group)
+    return group or _groups.setdefault(process_group, Group(process_group))

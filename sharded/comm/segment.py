@@ -1,0 +1,78 @@
+"""The file in shared memory that the ranks of one host map."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import os
+import secrets
+import sys
+import weakref
+from contextlib import suppress
+from pathlib import Path
+
+from sharded.comm.backend import Backend
+from sharded.comm.messages import share
+from sharded.kernels import native
+
+if sys.platform != "win32":
+    import fcntl
+
+FOLDER = Path("/dev/shm")
+
+
+class Segment:
+    """A mapped file. Each rank locks its own byte of it, and the kernel frees that lock when the rank dies."""
+
+    def __init__(self, name: str, rank: int, ranks: int, *, create: bool) -> None:
+        size = ranks * native.cpu.RANK_BYTES
+        self._file = os.open(FOLDER / name, os.O_RDWR | os.O_NOFOLLOW | (os.O_CREAT | os.O_EXCL) * create, 0o600)
+        weakref.finalize(self, os.close, self._file)
+        if create:
+            os.posix_fallocate(self._file, 0, size)  # a full tmpfs fails here, and not with SIGBUS later
+        if os.fstat(self._file).st_size != size:
+            raise OSError(f"{FOLDER / name} has the wrong size")
+        self._map = mmap.mmap(self._file, size)
+        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._map))
+        fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, rank)
+
+    def is_attached(self, peer: int) -> bool:
+        try:
+            fcntl.lockf(self._file, fcntl.LOCK_SH | fcntl.LOCK_NB, 1, peer)
+        except (BlockingIOError, PermissionError):
+            return True
+        return False
+
+
+def why_unavailable() -> str:
+    """Why this process can't use shared memory, or "" if it can try."""
+    if native.setting("SHARDED_TRANSPORT", ("auto", "torch")) == "torch":
+        return "SHARDED_TRANSPORT=torch is set"
+    if native.cpu is None:
+        return native.why_missing
+    return "" if sys.platform == "linux" and os.access(FOLDER, os.W_OK) else f"{FOLDER} is missing or not writable"
+
+
+def attach(backend: Backend) -> Segment | None:
+    """A collective: every rank gets the segment, or none does.
+
+    Rank 0 makes a file with a random name, so finding that file proves that a rank shares rank 0's memory.
+    """
+
+    def try_open(name: str) -> Segment | None:
+        with suppress(OSError):
+            return Segment(name, backend.rank, backend.size, create=backend.rank == 0)
+        return None
+
+    offers = share(backend, None if why_unavailable() else f"sharded-{secrets.token_hex(16)}")
+    if not all(offers):
+        return None
+    try:
+        segment = try_open(offers[0]) if backend.rank == 0 else None
+        if share(backend, segment is not None)[0] and backend.rank != 0:
+            segment = try_open(offers[0])
+        return segment if all(share(backend, segment is not None)) else None
+    finally:
+        if backend.rank == 0:
+            with suppress(OSError):
+                (FOLDER / offers[0]).unlink()

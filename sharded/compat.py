@@ -1,0 +1,32 @@
+"""Every private torch name and version difference that the package relies on."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.utils import _pytree
+
+make_wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
+forbid_data_ptr: Callable[[torch.Tensor], None] = torch._C._set_throw_on_mutable_data_ptr
+without_subclasses: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
+is_alias: Callable[[torch.Tensor, torch.Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
+any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad
+tree_leaves = _pytree.tree_leaves
+tree_map_only = _pytree.tree_map_only
+
+# Torch 2.13 renamed this, and warns about the old name.
+all_gather_single: Callable[..., Any] = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+
+
+def cpu_timeout_seconds(process_group: dist.ProcessGroup) -> float:
+    backend: Any = process_group._get_backend(torch.device("cpu"))
+    return backend.options._timeout.total_seconds()
+
+
+def live_process_groups() -> list[dist.ProcessGroup]:
+    return list(dist.distributed_c10d._world.pg_map)
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)

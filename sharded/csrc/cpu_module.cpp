@@ -1,0 +1,166 @@
+// The Python binding. It takes addresses and trusts them: the Python side checks dtypes, sizes and strides.
+#include <Python.h>
+
+#include <cstring>
+#include <new>
+
+#include "collectives.h"
+
+namespace sharded {
+namespace {
+
+const RowKernels* kernels = nullptr;
+
+struct PythonError {};
+
+// Releases the GIL for as long as it lives, except to call `on_wait`.
+class Unlocked : public Watchdog {
+ public:
+  explicit Unlocked(PyObject* on_wait = nullptr) : on_wait_(on_wait), state_(PyEval_SaveThread()) {}
+  ~Unlocked() { PyEval_RestoreThread(state_); }
+
+  void still_waiting(int peer, double seconds) override {
+    PyEval_RestoreThread(state_);
+    PyObject* result = PyErr_CheckSignals() ? nullptr : PyObject_CallFunction(on_wait_, "id", peer, seconds);
+    const bool failed = !result;
+    Py_XDECREF(result);
+    state_ = PyEval_SaveThread();
+    if (failed) throw PythonError{};
+  }
+
+ private:
+  PyObject* on_wait_;
+  PyThreadState* state_;
+};
+
+// Converters for PyArg_ParseTuple's "O&".
+
+int to_address(PyObject* object, void* out) {
+  *static_cast<void**>(out) = PyLong_AsVoidPtr(object);
+  return !PyErr_Occurred();
+}
+
+int to_norm(PyObject* object, void* out) {
+  int centered;
+  long long hidden;
+  Norm& norm = *static_cast<Norm*>(out);
+  if (!PyArg_ParseTuple(object, "pLdO&O&", &centered, &hidden, &norm.eps, to_address, &norm.weight, to_address, &norm.bias)) return 0;
+  norm.centered = centered;
+  norm.hidden = hidden;
+  return 1;
+}
+
+// (outer, length, inner, item_bytes, spans), where the split dim has `length` slices of `inner` items.
+int to_partition(PyObject* object, void* out) {
+  long long outer, length, inner, item_bytes, start, stop;
+  PyObject* spans;
+  if (!PyArg_ParseTuple(object, "LLLLO!", &outer, &length, &inner, &item_bytes, &PyTuple_Type, &spans)) return 0;
+  Partition& parts = *static_cast<Partition*>(out) = Partition{outer, length * inner, item_bytes, {}};
+  for (Py_ssize_t rank = 0; rank < PyTuple_Size(spans); ++rank) {
+    if (!PyArg_ParseTuple(PyTuple_GetItem(spans, rank), "LL", &start, &stop)) return 0;
+    parts.spans.push_back({start * inner, stop * inner});
+  }
+  return 1;
+}
+
+// Returns None, or (peer, this rank's intent, the peer's) where ranks disagree.
+template <class Collective>
+PyObject* run_collective(PyObject* endpoint, const Collective& collective) {
+  char* memory;
+  int rank, size;
+  PyObject* on_wait;
+  if (!PyArg_ParseTuple(endpoint, "O&iiO", to_address, &memory, &rank, &size, &on_wait)) return nullptr;
+  try {
+    Unlocked unlocked(on_wait);
+    Channel channel(memory, rank, size, unlocked);
+    collective(channel);
+  } catch (const Disagreement& d) {
+    using L = long long;
+    return Py_BuildValue("i(LLL)(LLL)", d.peer, L(d.mine.collective), L(d.mine.dtype), L(d.mine.bytes),
+                         L(d.theirs.collective), L(d.theirs.dtype), L(d.theirs.bytes));
+  } catch (const PythonError&) {
+    return nullptr;
+  } catch (const std::bad_alloc&) {
+    return PyErr_NoMemory();
+  }
+  Py_RETURN_NONE;
+}
+
+PyObject* py_all_gather(PyObject*, PyObject* args) {
+  PyObject* endpoint;
+  Partition parts;
+  char *piece, *whole;
+  if (!PyArg_ParseTuple(args, "OO&O&O&", &endpoint, to_partition, &parts, to_address, &piece, to_address, &whole)) return nullptr;
+  return run_collective(endpoint, [&](Channel& channel) { all_gather(channel, parts, piece, whole); });
+}
+
+PyObject* py_reduce(PyObject*, PyObject* args) {
+  PyObject* endpoint;
+  Partition parts;
+  char *whole, *piece;
+  int dtype, gather = 0;
+  FusedNorm fused{};
+  if (!PyArg_ParseTuple(args, "OO&iO&O&|O&O&O&pi", &endpoint, to_partition, &parts, &dtype, to_address, &whole,
+                        to_address, &piece, to_norm, &fused.norm, to_address, &fused.residual, to_address, &fused.out,
+                        &gather, &fused.threads)) return nullptr;
+  fused.gather = gather;
+  return run_collective(endpoint, [&](Channel& channel) {
+    reduce(channel, parts, *kernels, DType(dtype), whole, piece, fused.norm.hidden ? &fused : nullptr);
+  });
+}
+
+PyObject* py_add_norm(PyObject*, PyObject* args) {
+  Norm norm;
+  char *x, *residual, *total, *out;
+  int dtype, threads;
+  long long rows;
+  if (!PyArg_ParseTuple(args, "iO&LO&O&O&O&i", &dtype, to_norm, &norm, &rows, to_address, &x, to_address, &residual,
+                        to_address, &total, to_address, &out, &threads)) return nullptr;
+  {
+    Unlocked unlocked;
+    for_each_row(rows, norm.hidden, threads, [&](int64_t row) {
+      const int64_t at = row * norm.hidden * element_bytes(DType(dtype));
+      kernels->norm(DType(dtype), norm, x + at, residual ? residual + at : nullptr, residual ? total + at : nullptr, out + at);
+    });
+  }
+  Py_RETURN_NONE;
+}
+
+PyObject* py_instruction_set(PyObject*, PyObject*) { return PyUnicode_FromString(kernels->name); }
+
+PyObject* py_use_portable(PyObject*, PyObject* portable) {
+  kernels = portable == Py_True || !avx2_kernels() ? portable_kernels() : avx2_kernels();
+  Py_RETURN_NONE;
+}
+
+PyMethodDef methods[] = {
+    {"add_norm", py_add_norm, METH_VARARGS, "add_norm(dtype, norm, rows, x, residual, total, out, threads)"},
+    {"all_gather", py_all_gather, METH_VARARGS, "all_gather(endpoint, partition, piece, whole)"},
+    {"reduce", py_reduce, METH_VARARGS, "reduce(endpoint, partition, dtype, whole, piece[, norm, residual, out, gather, threads])"},
+    {"instruction_set", py_instruction_set, METH_NOARGS, "The name of the kernels in use."},
+    {"use_portable", py_use_portable, METH_O, "Lets tests run the portable kernels on any processor."},
+    {nullptr, nullptr, 0, nullptr},
+};
+
+PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_cpu", nullptr, -1, methods, nullptr, nullptr, nullptr, nullptr};
+
+#ifdef _OPENMP
+constexpr bool kThreaded = true;
+#else
+constexpr bool kThreaded = false;
+#endif
+
+}  // namespace
+}  // namespace sharded
+
+PyMODINIT_FUNC PyInit__cpu() {
+  using namespace sharded;
+  kernels = avx2_kernels() ? avx2_kernels() : portable_kernels();
+  PyObject* module = PyModule_Create(&definition);
+  if (!module || PyModule_AddIntConstant(module, "BOX_BYTES", kBoxBytes) ||
+      PyModule_AddIntConstant(module, "RANK_BYTES", kRankBytes) || PyModule_AddIntConstant(module, "THREADED", kThreaded)) {
+    Py_XDECREF(module);
+    return nullptr;
+  }
+  return module;
+}

@@ -1,0 +1,45 @@
+// Arithmetic on contiguous rows, compiled once for each instruction set.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+namespace sharded {
+
+// The numbering is shared with kernels/native.py. Norms take the first three.
+enum DType : int { kFloat32, kBFloat16, kFloat16, kFloat64, kInt64 };
+
+constexpr int64_t element_bytes(DType dtype) { return dtype == kFloat32 ? 4 : dtype <= kFloat16 ? 2 : 8; }
+
+struct Norm {
+  bool centered;  // LayerNorm; otherwise RMSNorm
+  int64_t hidden;
+  double eps;
+  const char* weight;  // may be null
+  const char* bias;    // may be null
+};
+
+struct RowKernels {
+  const char* name;
+  // out = sources[0] + sources[1] + ..., in that order, in fp32 or wider, rounded once.
+  void (*sum)(DType, const char* const* sources, int count, int64_t offset_bytes, int64_t elements, char* out);
+  // With a residual, total = x + residual and out = norm(total); total may be x. Without, out = norm(x).
+  void (*norm)(DType, const Norm&, const char* x, const char* residual, char* total, char* out);
+};
+
+const RowKernels* portable_kernels();
+const RowKernels* avx2_kernels();  // null where the processor or the build lacks AVX2
+
+template <class Body>
+void for_each_row(int64_t rows, int64_t hidden, int threads, const Body& body) {
+  constexpr int64_t kElementsPerThread = 16384;  // less work than this costs more to hand out than to do
+  if (threads < 2 || rows < 2 || rows * hidden < 2 * kElementsPerThread) {
+    for (int64_t row = 0; row < rows; ++row) body(row);
+    return;
+  }
+  // The team keeps torch's size, since OpenMP rebuilds its pool whenever the size changes.
+#pragma omp parallel for num_threads(threads) schedule(static)
+  for (int64_t row = 0; row < rows; ++row) body(row);
+}
+
+}  // namespace sharded

@@ -1,0 +1,33 @@
+#include <cstring>
+
+#include "rows.h"
+
+#ifdef __x86_64__
+#include <immintrin.h>
+
+#define SHARDED_AVX2
+
+namespace sharded {
+namespace {
+#ifdef __clang__
+#pragma clang attribute push(__attribute__((target("avx2,f16c"))), apply_to = function)
+#include "rows_impl.h"
+#pragma clang attribute pop
+#else
+#pragma GCC push_options
+#pragma GCC target("avx2,f16c")
+#include "rows_impl.h"
+#pragma GCC pop_options
+#endif
+}  // namespace
+
+const RowKernels* avx2_kernels() {
+  static const RowKernels kernels{"avx2", sum, norm};
+  return __builtin_cpu_supports("avx2") ? &kernels : nullptr;  // every AVX2 processor has F16C
+}
+
+}  // namespace sharded
+
+#else
+const sharded::RowKernels* sharded::avx2_kernels() { return nullptr; }
+#endif

@@ -1,0 +1,15 @@
+#include <cstring>
+
+#include "rows.h"
+
+namespace sharded {
+namespace {
+#include "rows_impl.h"
+}
+
+const RowKernels* portable_kernels() {
+  static const RowKernels kernels{"portable", sum, norm};
+  return &kernels;
+}
+
+}  // namespace sharded

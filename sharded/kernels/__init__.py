@@ -1,0 +1,1 @@
+"""Local kernels on plain tensors: native where possible, and plain torch elsewhere."""

@@ -1,0 +1,50 @@
+"""Loads the optional CPU extension, and knows why it is missing."""
+
+import importlib
+import os
+from typing import Any
+
+import torch
+
+# The numbering of DType in csrc/rows.h.
+DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64)
+DTYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
+
+
+def setting(name: str, choices: tuple[str, ...]) -> str:
+    """An environment variable's value. The first choice is its default."""
+    value = os.environ.get(name, "").strip().lower() or choices[0]
+    if value not in choices:
+        raise ValueError(f"{name} is {os.environ[name]!r}, but must be unset or one of: {', '.join(choices)}")
+    return value
+
+
+def _load() -> tuple[Any, str]:
+    if setting("SHARDED_KERNELS", ("1", "0")) == "0":
+        return None, "SHARDED_KERNELS=0 is set"
+    try:
+        return importlib.import_module("sharded.kernels._cpu"), ""
+    except ModuleNotFoundError:
+        return None, "the CPU extension was not built; install a C++17 compiler and reinstall with SHARDED_BUILD=cpu"
+    except ImportError as error:
+        return None, f"the CPU extension doesn't load: {error}"
+
+
+cpu, why_missing = _load()
+
+
+def dense(tensor: torch.Tensor) -> torch.Tensor:
+    """The same values, lying in memory just as they read."""
+    if tensor.is_conj() or tensor.is_neg():
+        tensor = tensor.resolve_conj().resolve_neg()
+    return tensor.contiguous()
+
+
+def address(tensor: torch.Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """Flat uint8; a view, if the tensor is dense."""
+    # A dim of size 1 may have any stride, which a view as another dtype refuses.
+    return dense(tensor).as_strided((tensor.numel(),), (1,)).view(torch.uint8)

@@ -1,0 +1,68 @@
+"""Runs the planner's moves on this rank's plain tensor."""
+
+import torch
+from torch import Tensor
+
+from sharded.comm import Group
+from sharded.layout import Box, Layout, box_shape
+from sharded.planner import Move, plan_moves, transfer
+
+
+def region(local: Tensor, held: Box, wanted: Box) -> Tensor:
+    """A view of `wanted`, from the tensor that holds the box `held`."""
+    shape = box_shape(wanted)
+    if 0 in shape:
+        return local.new_empty(shape)
+    for dim, (have, want) in enumerate(zip(held, wanted, strict=True)):
+        if have != want:
+            local = local.narrow(dim, want[0] - have[0], shape[dim])
+    return local
+
+
+def reshard(group: Group, local: Tensor, source: Layout, target: Layout, op: str, *, copy: bool = False) -> Tensor:
+    """This rank's part of `target`. It may alias `local`; with `copy` it is new and contiguous."""
+    moves = plan_moves(source, target)
+    for move in moves:
+        local = _run(group, local, move, op)
+    if copy and (not moves or moves[-1].kind == "slice"):
+        return local.clone(memory_format=torch.contiguous_format)
+    return local
+
+
+def _run(group: Group, local: Tensor, move: Move, op: str) -> Tensor:
+    kind, source, target, dim = move
+    if kind == "all_reduce":
+        return group.reduce(local, op)
+    if kind == "reduce_scatter":
+        return group.reduce(local, op, dim, target.spans(dim))
+    if kind == "all_gather":
+        return group.all_gather(local, dim, source.spans(dim), op)
+    held, wanted = source.box(group.rank), target.box(group.rank)
+    if kind == "slice":
+        return region(local, held, wanted)
+    out = local.new_empty(box_shape(wanted))
+    sent = [transfer(source, target, group.rank, peer) for peer in range(group.size)]
+    received = [transfer(source, target, peer, group.rank) for peer in range(group.size)]
+    outgoing = [region(local, held, box) if box else None for box in sent]
+    group.exchange(outgoing, [region(out, wanted, box) if box else None for box in received], local, kind, op)
+    return out
+
+
+def scatter_from(group: Group, whole: Tensor, source: int, target: Layout, device: torch.device, op: str) -> Tensor:
+    """This rank's part of the values that `whole` has on rank `source`."""
+    everything = target.whole().box(source)
+    out = torch.empty(target.local_shape(group.rank), dtype=whole.dtype, device=device)
+    peers = range(group.size)
+    outgoing = [region(whole, everything, target.box(peer)) if group.rank == source else None for peer in peers]
+    group.exchange(outgoing, [out if peer == source else None for peer in peers], out, "scatter", op)
+    return out
+
+
+def gather_to(group: Group, local: Tensor, source: Layout, destination: int, out: Tensor | None, op: str) -> None:
+    """Fills `out`, which only rank `destination` has, with the whole tensor."""
+    local, source = reshard(group, local, source, source.summed(), op), source.summed()
+    whole, peers = source.whole(), range(group.size)
+    boxes = [transfer(source, whole, peer, destination) for peer in peers]
+    outgoing = [local if peer == destination and boxes[group.rank] is not None else None for peer in peers]
+    incoming = [None if out is None or box is None else region(out, whole.box(destination), box) for box in boxes]
+    group.exchange(outgoing, incoming, local, "gather", op)

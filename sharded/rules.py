@@ -1,0 +1,125 @@
+"""Rules name an op's dims, as einsum does. One solver turns a rule and its operands' layouts into a plan."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from sharded.errors import ShapeError
+from sharded.layout import Layout, Split
+
+Labels = tuple[str | None, ...]  # None marks a dim of size 1 that broadcasts
+
+
+@dataclass(frozen=True)
+class Signature:
+    """Patterns are space-separated labels. "..." stands for leading dims that broadcast, "1" for a dim of size 1."""
+
+    inputs: Mapping[str, str]
+    outputs: Sequence[str]
+    whole: str = ""  # labels that are never split; so are those missing from the outputs, unless summed
+    summed: str = ""  # labels whose split leaves a pending sum
+    added: str = ""  # inputs that are added after that sum, and so must count once
+    linear: str = ""  # inputs in which the op is jointly linear: if all are pending, the outputs stay pending
+    mutates: str = ""  # the input that is written, which keeps its layout
+
+
+class Plan(NamedTuple):
+    inputs: dict[str, Layout]  # what each operand must become before the local op
+    outputs: list[Layout]
+    summed_axes: tuple[int, ...]  # where the op itself leaves a pending sum
+
+
+def solve(op: str, signature: Signature, operands: Mapping[str, Layout]) -> Plan:
+    """Raises ShapeError from global shapes alone, and so on every rank."""
+    labels, sizes = _label_dims(op, signature, operands)
+    batch = sorted((label for label in sizes if label[0] == "."), key=len, reverse=True)
+    outputs = [_expand(pattern, batch) for pattern in signature.outputs]
+    summed = set(signature.summed.split())
+    splittable = (set(outputs[0]).intersection(*outputs) | summed) - set(signature.whole.split())
+
+    if target := signature.mutates:
+        shape = [sizes[label] for label in outputs[0]]
+        if shape != list(operands[target].shape):
+            raise ShapeError(f"{op}: the result is {shape}, which doesn't fit in {target}, {operands[target]}")
+        offers = _offers(labels[target], operands[target])
+    else:
+        offers = [offer for name in operands for offer in _offers(labels[name], operands[name])]
+        result_numel = sum(math.prod(sizes[label] for label in output) for output in outputs)
+
+        def elements_moved(offer: tuple[str, Split]) -> int:
+            clashing = (
+                layout.numel
+                for name, layout in operands.items()
+                if any(other != offer and other[1].axes == offer[1].axes for other in _offers(labels[name], layout))
+            )
+            return sum(clashing) + (result_numel if offer[0] in summed else 0)
+
+        if len(set(offers)) > 1:
+            offers.sort(key=elements_moved)
+
+    chosen: dict[str | None, Split] = {}
+    for label, split in offers:
+        axes_are_free = not any(set(split.axes) & set(taken.axes) for taken in chosen.values())
+        if label in splittable and label not in chosen and axes_are_free:
+            chosen[label] = split
+
+    linear = signature.linear.split()
+    pendings = {operands[name].pending for name in linear}
+    carried = pendings.pop() if len(pendings) == 1 else ()
+    if any(axis in carried for split in chosen.values() for axis in split.axes):
+        carried = ()
+    summed_axes = tuple(sorted(axis for label, split in chosen.items() if label in summed for axis in split.axes))
+    mesh = next(iter(operands.values())).mesh
+    return Plan(
+        {
+            name: Layout(mesh, layout.shape, map(chosen.get, labels[name]), carried if name in linear else ())
+            for name, layout in operands.items()
+        },
+        [
+            Layout(mesh, map(sizes.__getitem__, output), map(chosen.get, output), tuple(sorted(carried + summed_axes)))
+            for output in outputs
+        ],
+        summed_axes,
+    )
+
+
+def _offers(labels: Labels, layout: Layout) -> list[tuple[str, Split]]:
+    return [(label, split) for label, split in zip(labels, layout.splits, strict=True) if label and split]
+
+
+def _expand(pattern: str, batch: Sequence[str]) -> list[str]:
+    return [label for word in pattern.split() for label in (batch if word == "..." else [word])]
+
+
+def _label_dims(
+    op: str, signature: Signature, operands: Mapping[str, Layout]
+) -> tuple[dict[str, Labels], dict[str, int]]:
+    """Each operand's labels, and each label's size. Broadcast dims are ".", "..", and so on from the right."""
+    named: dict[str, list[str]] = {}
+    sizes: dict[str, int] = {}
+    for name, layout in operands.items():
+        words = signature.inputs[name].split()
+        broadcasts = "..." in words
+        spare = len(layout.shape) - (len(words) - broadcasts)
+        if spare < 0 or (spare and not broadcasts):
+            needed = f"{'at least ' * broadcasts}{len(words) - broadcasts}"
+            raise ShapeError(f"{op}: {name} must have {needed} dims, but is {layout}")
+        named[name] = _expand(signature.inputs[name], ["." * count for count in range(spare, 0, -1)])
+        for label, size in zip(named[name], layout.shape, strict=True):
+            known = sizes.setdefault(label, size)
+            if label[0] == "." and 1 in (known, size):
+                sizes[label] = known * size
+            elif known != size:
+                problem = "shapes don't broadcast" if label[0] == "." else f"{label} sizes differ"
+                raise ShapeError(f"{op}: {problem}: " + ", ".join(f"{n} is {each}" for n, each in operands.items()))
+    labels = {
+        name: tuple(
+            label if label != "1" and size == sizes[label] else None
+            for label, size in zip(named[name], layout.shape, strict=True)
+        )
+        for name, layout in operands.items()
+    }
+    return labels, sizes

@@ -1,0 +1,167 @@
+"""How users say where shards go, and the translation to and from layouts."""
+
+from __future__ import annotations
+
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch.distributed import ProcessGroup
+
+from sharded.errors import ShapeError
+from sharded.layout import Layout, Split, box_shape, chunk_sizes
+from sharded.mesh import Mesh
+from sharded.metadata import Placement, ShardedTensorMetadata, ShardMetadata, TensorProperties
+
+
+class ShardingSpec(ABC):
+    """Says how to split a tensor over the ranks of a group."""
+
+    @abstractmethod
+    def build_metadata(self, tensor_sizes: Sequence[int], tensor_properties: TensorProperties) -> ShardedTensorMetadata:
+        """The shards that a tensor of this size would have."""
+
+    @abstractmethod
+    def shard(self, tensor: torch.Tensor, src_rank: int | None = 0, process_group: ProcessGroup | None = None) -> Any:
+        """Splits `src_rank`'s values of `tensor`, and returns the ShardedTensor."""
+
+
+class _BuiltInSpec(ShardingSpec):
+    def shard(self, tensor: torch.Tensor, src_rank: int | None = 0, process_group: ProcessGroup | None = None) -> Any:
+        from sharded.scatter import scatter
+
+        return scatter(tensor, self, src_rank, process_group)
+
+
+@dataclass(init=False)
+class ChunkShardingSpec(_BuiltInSpec):
+    """Cuts `dim` into chunks, and puts chunk i on `placements[i]`.
+
+    A placement is "rank:2/cuda:2", "rank:2/cpu" or the bare rank 2, which keeps the tensor's device. Ranks count
+    within the group, and one that is left out holds an empty shard. Chunks have ceil(n / k) elements unless `sizes`
+    gives their lengths.
+    """
+
+    dim: int
+    placements: list[Placement]
+    sizes: list[int] | None
+
+    def __init__(self, dim: int, placements: Iterable[Any], sizes: Iterable[int] | None = None) -> None:
+        self.dim = as_integer(dim, "dim")
+        self.placements = [Placement(placement) for placement in _as_list(placements, "placements")]
+        self.sizes = None if sizes is None else [as_integer(size, "a size") for size in _as_list(sizes, "sizes")]
+        if not self.placements:
+            raise ValueError("placements is empty")
+        _check_distinct(self.placements)
+        if self.sizes is not None and (len(self.sizes) != len(self.placements) or min(self.sizes) < 0):
+            raise ValueError(f"sizes needs a length of 0 or more for each placement, but got {self.sizes}")
+
+    def build_metadata(self, tensor_sizes: Sequence[int], tensor_properties: TensorProperties) -> ShardedTensorMetadata:
+        spec, shape = validated(self, len(tensor_sizes)), list(tensor_sizes)
+        length = shape[spec.dim]
+        sizes = chunk_sizes(length, len(spec.placements)) if spec.sizes is None else spec.sizes
+        if sum(sizes) != length:
+            raise ShapeError(f"sizes {sizes} add up to {sum(sizes)}, but dim {self.dim} of {shape} is {length} long")
+        shards = []
+        for placement, size, stop in zip(spec.placements, sizes, accumulate(sizes), strict=True):
+            shard = ShardMetadata([0] * len(shape), shape, placement)
+            shard.shard_offsets[spec.dim], shard.shard_sizes[spec.dim] = stop - size if size else length, size
+            shards.append(shard)
+        return ShardedTensorMetadata(shards, torch.Size(shape), tensor_properties)
+
+
+@dataclass
+class WholeSpec(_BuiltInSpec):
+    """A whole copy on every rank, as a sum has once it is reduced."""
+
+    placements: list[Placement]
+
+    def build_metadata(self, tensor_sizes: Sequence[int], tensor_properties: TensorProperties) -> ShardedTensorMetadata:
+        shards = [ShardMetadata([0] * len(tensor_sizes), list(tensor_sizes), place) for place in self.placements]
+        return ShardedTensorMetadata(shards, torch.Size(tensor_sizes), tensor_properties)
+
+
+def as_integer(value: Any, what: str) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise ValueError(f"{what} must be an integer, not {value!r}")
+    return operator.index(value)
+
+
+def _as_list(values: Any, what: str) -> list:
+    if isinstance(values, str | bytes) or not isinstance(values, Iterable):
+        raise ValueError(f"{what} must be a list, not {values!r}")
+    return list(values)
+
+
+def _check_distinct(placements: list[Placement]) -> None:
+    if len({placement.rank() for placement in placements}) < len(placements):
+        raise ValueError(f"a rank is repeated in the placements {placements}; each rank holds one shard")
+
+
+def validated(spec: ChunkShardingSpec, ndim: int) -> ChunkShardingSpec:
+    """A copy with a non-negative dim, checked again because users assign to specs."""
+    spec = ChunkShardingSpec(spec.dim, spec.placements, spec.sizes)
+    if not -ndim <= spec.dim < ndim:
+        raise ValueError(f"the spec's dim {spec.dim} is out of range for a tensor with {ndim} dims")
+    spec.dim %= ndim
+    return spec
+
+
+def resolve(spec: ShardingSpec, shape: Sequence[int], dtype: torch.dtype, mesh: Mesh) -> tuple[Layout, list[Placement]]:
+    """The layout that `spec` gives a tensor, and the placements that it names."""
+    if not isinstance(spec, ShardingSpec):
+        raise ValueError(f"expected a ShardingSpec, such as a ChunkShardingSpec, but got {type(spec).__name__}")
+    shards = spec.build_metadata(torch.Size(shape), TensorProperties(dtype)).shards_metadata
+    placements = [Placement(shard.placement) for shard in shards]
+    _check_distinct(placements)
+    for placement in placements:
+        if placement.rank() >= mesh.size:
+            raise ValueError(f"placement {placement!r} is out of range: the group has ranks 0 to {mesh.size - 1}")
+
+    whole = Layout(mesh, shape)
+    if isinstance(spec, ChunkShardingSpec):
+        dims: Iterable[int] = [spec.dim % len(shape)]
+    elif len(shards) == mesh.size and all(tuple(shard.shard_sizes) == whole.shape for shard in shards):
+        return whole, placements
+    else:
+        dims = range(len(shape))
+    for dim in dims:
+        ordered = sorted(zip(placements, shards, strict=True), key=lambda pair: pair[1].shard_offsets[dim])
+        ranks, sizes = [place.rank() for place, _ in ordered], [shard.shard_sizes[dim] for _, shard in ordered]
+        layout = whole.with_split(dim, Split.from_sizes((0,), mesh.size, ranks, sizes))
+        if sum(sizes) == shape[dim] and all(_holds(layout, place.rank(), shard) for place, shard in ordered):
+            return layout, placements
+    raise ValueError(f"the shards of {type(spec).__name__} don't tile {list(shape)} along one dim")
+
+
+def _holds(layout: Layout, rank: int, shard: ShardMetadata) -> bool:
+    box = layout.box(rank)
+    in_place = 0 in shard.shard_sizes or list(shard.shard_offsets) == [start for start, _ in box]
+    return in_place and tuple(shard.shard_sizes) == box_shape(box)
+
+
+def spec_of(layout: Layout, placements: list[Placement]) -> ShardingSpec:
+    """The inverse of `resolve`, given every rank's placement."""
+    for dim, split in enumerate(layout.splits):
+        if split is None:
+            continue
+        ordered = [placements[rank] for rank in split.order]
+        sizes = list(box_shape(tuple(sorted(split.spans))))
+        for chunks in range(len(sizes), 0, -1):
+            if sizes[:chunks] == chunk_sizes(layout.shape[dim], chunks):
+                return ChunkShardingSpec(dim, ordered[:chunks])
+        return ChunkShardingSpec(dim, ordered, sizes)
+    return WholeSpec(placements)
+
+
+def shards_of(layout: Layout, placements: list[Placement]) -> list[ShardMetadata]:
+    """One for each rank, in rank order."""
+    boxes = [layout.box(rank) for rank in range(layout.mesh.size)]
+    return [
+        ShardMetadata([start for start, _ in box], list(box_shape(box)), placement)
+        for box, placement in zip(boxes, placements, strict=True)
+    ]
