@@ -1,0 +1,37 @@
+"""Run a PyTorch tensor, or a whole model, split across ranks in plain eager code."""
+
+from sharded import nn, ops, pickling  # noqa: F401 (the last two register ops)
+from sharded.comm import trace
+from sharded.errors import CollectiveError, ShardingError
+from sharded.launch import Pool, spawn
+from sharded.metadata import Shard, ShardMetadata
+from sharded.nn.parallelize import parallelize
+from sharded.nn.pretrained import from_pretrained
+from sharded.ops.norm import add_layer_norm, add_rms_norm
+from sharded.replicated import ReplicatedTensor
+from sharded.scatter import shard_tensor
+from sharded.spec import ChunkShardingSpec, ShardingSpec
+from sharded.tensor import ShardedTensor
+
+_shard_tensor = shard_tensor
+
+__all__ = [
+    "ChunkShardingSpec",
+    "CollectiveError",
+    "Pool",
+    "ReplicatedTensor",
+    "Shard",
+    "ShardMetadata",
+    "ShardedTensor",
+    "ShardingError",
+    "ShardingSpec",
+    "_shard_tensor",
+    "add_layer_norm",
+    "add_rms_norm",
+    "from_pretrained",
+    "nn",
+    "parallelize",
+    "shard_tensor",
+    "spawn",
+    "trace",
+]

@@ -1,0 +1,34 @@
+"""Copies and conversions. Where torch returns the tensor itself, so do these."""
+
+from typing import Any
+
+from torch import Tensor
+
+from sharded.call import Call, Operand, Step
+from sharded.dispatch import rule
+from sharded.rules import Signature
+from sharded.steps import by_signature
+
+
+def _copying(call: Call, linear: str = "") -> Step:
+    def convert(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        result = call.func(input, *args, **kwargs)
+        # The whole tensor needs a copy here, even if this rank's shard happens to be contiguous already.
+        return result.clone() if result is input else result
+
+    return by_signature(call, Signature({"input": "..."}, ["..."], linear=linear), lambda plan: convert)
+
+
+@rule("clone contiguous")
+def clone(call: Call, input: Operand, *args: Any, **kwargs: Any) -> Step:
+    return _copying(call, linear="input")
+
+
+@rule(
+    "to type type_as cpu cuda float double half bfloat16 cfloat cdouble bool byte char short int long",
+    first_operand_only=True,
+)
+def cast(call: Call, input: Operand, *args: Any, **kwargs: Any) -> Step:
+    if call.op == "type" and all(value is None for value in (*args, *kwargs.values())):
+        return lambda values: values[0]._local.type()
+    return _copying(call)

@@ -1,0 +1,28 @@
+"""Ops that compare two whole tensors, and give every rank the same answer."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from sharded.call import Call, Operand, Step
+from sharded.dispatch import rule
+from sharded.rules import Signature
+from sharded.steps import localize, plan_for
+
+SIGNATURE = Signature({"input": "...", "other": "..."}, ["..."])
+
+
+@rule("allclose equal")
+def compare(call: Call, input: Operand, other: Operand, *args: Any, **kwargs: Any) -> Step:
+    if call.op == "equal" and isinstance(other, Operand) and input.shape != other.shape:
+        return lambda values: False
+    plan = plan_for(call, SIGNATURE)
+    call.rehearse(Operand.miniature)
+    to_shards, run = localize(call, SIGNATURE, plan), call.bind(call.func)
+
+    def step(values: Sequence[Any]) -> bool:
+        differs = torch.tensor(int(not run(to_shards(values))), device=input.device)
+        return not call.group.reduce(differs, call.op)
+
+    return step

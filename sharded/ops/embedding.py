@@ -1,0 +1,62 @@
+"""Table look-ups. A split vocabulary leaves a pending sum, to which each rank adds the rows that it holds."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sharded.call import Call, Operand, Step
+from sharded.dispatch import handler, rule
+from sharded.errors import ShardingError
+from sharded.layout import Span
+from sharded.rules import Plan, Signature
+from sharded.steps import by_signature, plan_for
+
+SIGNATURE = Signature({"input": "...", "weight": "vocabulary width"}, ["... width"], summed="vocabulary")
+
+
+def _check_range(ids: Tensor, vocabulary: int) -> None:
+    if not ids.is_cpu:
+        # A device-side assert, as in torch: reading the ids here would stall the stream.
+        torch.embedding(ids.new_empty(1, 1).expand(vocabulary, 1), ids)
+    elif ids.numel():
+        for extreme in map(int, torch.aminmax(ids)):
+            if not 0 <= extreme < vocabulary:
+                raise IndexError(f"embedding: index out of range: id {extreme} in a table of {vocabulary} rows")
+
+
+def _look_up(ids: Tensor, rows: Tensor, held: Span, vocabulary: int) -> Tensor:
+    _check_range(ids, vocabulary)
+    start, stop = held
+    if rows.numel() == 0:
+        return rows.new_zeros((*ids.shape, rows.shape[1]))
+    if stop - start == vocabulary:
+        return torch.embedding(rows, ids)
+    nearest = ids.clamp(start, stop - 1)
+    return torch.embedding(rows, nearest - start).masked_fill_((nearest != ids).unsqueeze(-1), 0)
+
+
+@rule("F.embedding")
+def embedding(
+    call: Call, input: Operand, weight: Operand, padding_idx: int | None = None, max_norm: Any = None, **options: Any
+) -> Step:
+    ids_are_split = not plan_for(call, SIGNATURE).inputs["input"].is_whole
+    vocabulary = weight.shape[0]
+    if max_norm is not None:
+        raise ShardingError("embedding: max_norm rewrites the weight, which is not supported on sharded tensors")
+    if input.dtype not in (torch.int32, torch.int64):
+        raise RuntimeError(f"embedding: the ids must be int32 or int64, but are {input.dtype}")
+    if padding_idx is not None and not -vocabulary <= padding_idx < vocabulary:
+        raise AssertionError("Padding_idx must be within num_embeddings")
+
+    def local(plan: Plan) -> Callable[..., Tensor]:
+        held = plan.inputs["weight"].box(call.group.rank)[0]
+        return lambda input, weight, *_, **__: _look_up(input, weight, held, vocabulary)
+
+    return by_signature(call, SIGNATURE, local, rehearse=False, may_fail=ids_are_split and input.device.type == "cpu")
+
+
+@handler("torch.embedding")
+def weight_first_embedding(weight: Tensor, indices: Tensor, *for_gradients: Any, **options: Any) -> Tensor:
+    return torch.nn.functional.embedding(indices, weight)

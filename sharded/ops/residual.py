@@ -1,0 +1,41 @@
+"""`residual + pending`, which waits for the norm that usually follows so that both run as one step."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from sharded.call import Call, Operand, Step
+from sharded.form import Form
+from sharded.memory import Addend
+from sharded.sequence import token_layout
+from sharded.tensor import ShardedTensor, local_as, wrap, wrap_result
+
+
+def is_residual_add(a: Operand, b: Operand) -> bool:
+    alike = (a.shape, a.dtype, a.device) == (b.shape, b.dtype, b.device) and a.is_contiguous and b.is_contiguous
+    return alike and a.ndim > 1 and a.dtype.is_floating_point and bool(a.layout.pending) != bool(b.layout.pending)
+
+
+def residual_add(call: Call, a: Operand, b: Operand) -> Step:
+    group, op = call.group, call.op
+    pending_slot = 0 if call.values[0].layout.pending else 1
+    source, other = (a.layout, b.layout) if a.layout.pending else (b.layout, a.layout)
+    target = other if other.split_dims else token_layout(source)
+    deferred, settled = Form(group, source), Form(group, target)
+
+    def step(values: Sequence[Any]) -> Tensor:
+        pending, residual = values[pending_slot], values[1 - pending_slot]
+        rows = local_as(residual, target, group, op)
+        # Either operand might be written before the sum is used. That is safe only where we would see the write.
+        if pending._memory and pending._memory.exposed:
+            return wrap_result(pending._local_as(target, op).add_(rows), settled)
+        total = wrap(pending._local, deferred)
+        if isinstance(residual, ShardedTensor) and not residual._shared_memory().exposed:
+            total._addend = Addend(rows, target)
+            residual._shared_memory().lend(total._addend)
+        else:
+            total._addend = Addend(rows.clone(), target)
+        return total
+
+    return step

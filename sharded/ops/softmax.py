@@ -1,0 +1,51 @@
+"""Softmax and log-softmax. Over a split dim, only each row's maximum and sum travel."""
+
+import math
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sharded.call import Call, Operand, Step, wrap_dim
+from sharded.comm import Group
+from sharded.dispatch import rule
+from sharded.errors import ShardingError
+from sharded.kernels.norm import statistics_dtype
+from sharded.rules import Signature
+from sharded.steps import by_signature
+
+SIGNATURE = Signature({"input": "..."}, ["..."])
+
+
+def _across_ranks(group: Group, x: Tensor, dim: int, log: bool, op: str) -> Tensor:
+    wide = x.to(statistics_dtype(x.dtype))
+    if x.shape[dim]:
+        peak = wide.amax(dim, keepdim=True)
+    else:  # An empty shard contributes -inf, so that it never wins the max.
+        peak = wide.new_full((*x.shape[:dim], 1, *x.shape[dim + 1 :]), -math.inf)
+    # A shard that is all -inf must add 0 to the sum, and -inf minus -inf is NaN.
+    exponentials = (wide - peak.clamp(min=torch.finfo(wide.dtype).min)).exp_()
+    peaks, sums = group.stack(torch.stack([peak, exponentials.sum(dim, keepdim=True)]), op).unbind(1)
+    top = peaks.amax(0)
+    total = (sums * (peaks - top).exp()).sum(0)
+    if log:
+        return torch.sub(wide, top, out=exponentials).sub_(total.log()).to(x.dtype)
+    return exponentials.mul_((peak - top).exp() / total).to(x.dtype)
+
+
+@rule("softmax log_softmax")
+def softmax(
+    call: Call, input: Operand, dim: Any = None, dtype: torch.dtype | None = None, **options: Any
+) -> Signature | Step:
+    if dim is None:
+        raise ShardingError(f"{call.op}: pass dim; torch's implicit choice is deprecated")
+    dim = wrap_dim(operator.index(dim), input.ndim)
+    if dim not in input.layout.split_dims:
+        return SIGNATURE
+    log = call.op == "log_softmax"
+
+    def local(input: Tensor, *_: Any, **__: Any) -> Tensor:
+        return _across_ranks(call.group, input.to(dtype or input.dtype), dim, log, call.op)
+
+    return by_signature(call, SIGNATURE, lambda plan: local)

@@ -1,0 +1,93 @@
+"""Pickles and copies hold this rank's part alone, so making one never communicates."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from sharded import compat
+from sharded.comm import Group, group_of
+from sharded.dispatch import handler
+from sharded.errors import ShardingError
+from sharded.form import Form
+from sharded.layout import Layout, Split
+from sharded.memory import Addend
+from sharded.mesh import Mesh
+from sharded.tensor import ShardedTensor, wrap
+
+FORMAT_VERSION = 1
+
+
+def _layout_state(layout: Layout) -> dict[str, Any]:
+    splits = [split and tuple(split) for split in layout.splits]
+    return {"mesh": layout.mesh.shape, "shape": layout.shape, "splits": splits, "pending": layout.pending}
+
+
+def _layout(state: dict[str, Any]) -> Layout:
+    splits = [split and Split(*split) for split in state["splits"]]
+    return Layout(Mesh(state["mesh"]), state["shape"], splits, state["pending"])
+
+
+def _compact(local: Tensor) -> Tensor:
+    """Torch would store the whole buffer behind a view."""
+    return (
+        local.clone(memory_format=torch.contiguous_format) if local.untyped_storage().nbytes() > local.nbytes else local
+    )
+
+
+def _finish(local: Tensor, form: Form, addend: Addend | None, requires_grad: bool, is_parameter: bool) -> ShardedTensor:
+    tensor = wrap(form.arrange(local), form)
+    tensor._addend = addend
+    if is_parameter:
+        return torch.nn.Parameter(tensor, requires_grad)  # type: ignore[return-value]
+    tensor.requires_grad_(requires_grad)
+    return tensor
+
+
+@handler("Tensor.__reduce_ex__")
+def reduce(tensor: ShardedTensor, protocol: int) -> tuple:
+    group, addend = tensor._form.group, tensor._addend
+    state = {
+        "version": FORMAT_VERSION,
+        "group_ranks": group.global_ranks,
+        "rank": group.rank,
+        "layout": _layout_state(tensor._form.layout),
+        "local": _compact(tensor._local),
+        "addend": addend and {"rows": _compact(addend.rows), "layout": _layout_state(addend.layout)},
+        "requires_grad": tensor.requires_grad,
+        "is_parameter": isinstance(tensor, torch.nn.Parameter),
+    }
+    return rebuild, (state,)
+
+
+def rebuild(state: dict[str, Any]) -> ShardedTensor:
+    """Stored pickles call this by its module and name."""
+    if state["version"] != FORMAT_VERSION:
+        raise ShardingError(f"this shard has format version {state['version']}, which needs a newer torch-sharded")
+    group = _find_group(state["group_ranks"])
+    if group.rank != state["rank"]:
+        raise ShardingError(f"this is rank {state['rank']}'s shard, which rank {group.rank} can't load as its own")
+    addend = state["addend"] and Addend(state["addend"]["rows"], _layout(state["addend"]["layout"]))
+    form = Form(group, _layout(state["layout"]))
+    return _finish(state["local"], form, addend, state["requires_grad"], state["is_parameter"])
+
+
+def _find_group(global_ranks: list[int]) -> Group:
+    for process_group in compat.live_process_groups():
+        if dist.get_process_group_ranks(process_group) == global_ranks:
+            return group_of(process_group)
+    raise ShardingError(
+        f"this shard belongs to a process group of the ranks {global_ranks}, and this process is in no such group; "
+        "to take a tensor out of its group, call .full_tensor() first"
+    )
+
+
+@handler("Tensor.__deepcopy__")
+def deepcopy(tensor: ShardedTensor, memo: dict) -> ShardedTensor:
+    addend = tensor._addend and Addend(tensor._addend.rows.clone(), tensor._addend.layout)
+    form = Form(tensor._form.group, tensor._form.layout)
+    return _finish(tensor._local.clone(), form, addend, tensor.requires_grad, isinstance(tensor, torch.nn.Parameter))
+
+
+torch.serialization.add_safe_globals([rebuild])

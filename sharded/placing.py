@@ -1,0 +1,86 @@
+"""Applies a spec on a group: checks it, and finds the layout and this rank's device."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sharded.comm import Group
+from sharded.errors import ShapeError
+from sharded.layout import Layout
+from sharded.metadata import Placement
+from sharded.spec import ChunkShardingSpec, ShardingSpec, as_integer, resolve, validated
+
+
+def check_rank(group: Group, rank: Any, name: str) -> int:
+    rank = as_integer(rank, name)
+    if not 0 <= rank < group.size:
+        raise ValueError(f"{name}={rank} is out of range: the group has ranks 0 to {group.size - 1}")
+    return rank
+
+
+def check_plain(tensor: Any, name: str) -> None:
+    if not isinstance(tensor, Tensor):
+        raise ValueError(f"{name} must be a tensor, not {type(tensor).__name__}")
+    if hasattr(tensor, "__tensor_flatten__"):
+        raise ValueError(f"{name} must be a plain tensor, not a {type(tensor).__name__}; to move shards, use reshard")
+    if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
+        raise ValueError(f"{name} must be a dense tensor; sparse, nested and quantised ones can't be sharded")
+
+
+def place(group: Group, spec: ShardingSpec, shape: Sequence[int], like: Tensor) -> tuple[Layout, torch.device]:
+    """A rank whose placement names no device keeps that of `like`, unless others name another kind of device."""
+    layout, placements = resolve(spec, shape, like.dtype, group.mesh)
+    named = {placement.rank(): device for placement in placements if (device := placement.device())}
+    kinds = {device.type for device in named.values()} or {like.device.type}
+    if len(kinds) > 1:
+        raise ValueError(f"the placements {placements} mix CPUs and GPUs")
+    kind = kinds.pop()
+    device = like.device if like.device.type == kind else torch.device(kind)
+    if kind == "cuda":
+        if not torch.cuda.is_available():
+            raise ValueError(f"the placements {placements} name GPUs, but CUDA is not available")
+        gpus = {rank: gpu for rank, gpu in named.items() if gpu.index is not None}
+        device = gpus.get(group.rank, device)
+        if (device.index or 0) >= torch.cuda.device_count():
+            raise ValueError(f"rank {group.rank} is placed on {device}, but sees {torch.cuda.device_count()} GPUs")
+        group.gpus.update(gpus)
+    return layout, device
+
+
+def placements_of(group: Group, device: torch.device) -> list[Placement]:
+    """Every rank's placement, for a tensor whose shard here is on `device`."""
+    if device.type == "cuda":
+        return [Placement(f"{rank}/{group.gpus.get(rank, 'cuda')}") for rank in range(group.size)]
+    return [Placement(f"{rank}/cpu" if device.type == "cpu" else rank) for rank in range(group.size)]
+
+
+def place_shards(group: Group, local: Tensor, spec: ShardingSpec) -> tuple[Layout, torch.device]:
+    """As `place`, for shards that exist already. Their lengths are exchanged."""
+
+    def check_arguments() -> tuple[ChunkShardingSpec, dict[str, Any]]:
+        check_plain(local, "local")
+        if not isinstance(spec, ChunkShardingSpec):
+            raise ValueError(f"from_local needs a ChunkShardingSpec, not {type(spec).__name__}")
+        chunks = validated(spec, local.ndim)
+        facts = {
+            "spec": f"dim {chunks.dim} on ranks {[each.rank() for each in chunks.placements]}, sizes {chunks.sizes}",
+            "shape": ["*" if dim == chunks.dim else size for dim, size in enumerate(local.shape)],
+            "dtype": str(local.dtype),
+        }
+        return chunks, facts
+
+    chunks = group.together("from_local", check_arguments)
+    lengths = dict(enumerate(group.share(local.shape[chunks.dim])))
+    sizes = [lengths.pop(placement.rank(), 0) for placement in chunks.placements]
+    shape = [sum(sizes) if dim == chunks.dim else size for dim, size in enumerate(local.shape)]
+    found = ChunkShardingSpec(chunks.dim, chunks.placements, sizes)
+    placed = group.together("from_local", lambda: (place(group, found, shape, local), {}))
+    if any(lengths.values()):
+        raise ShapeError(
+            f"from_local: ranks that the spec leaves out must pass empty shards, but have lengths {lengths}"
+        )
+    if chunks.sizes not in (None, sizes):
+        raise ShapeError(f"from_local: the spec gives sizes {chunks.sizes}, but the shards have lengths {sizes}")
+    return placed

@@ -1,0 +1,81 @@
+"""A plain tensor, marked as equal on all ranks."""
+
+from __future__ import annotations
+
+import hashlib
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from sharded import compat
+from sharded.comm import Group, group_of
+from sharded.kernels.native import as_bytes
+from sharded.placing import check_plain
+from sharded.tensor import ShardedTensor
+
+
+class ReplicatedTensor(Tensor):
+    """Marks `data` as equal on all ranks, without copying it.
+
+    Ops among replicated tensors keep the mark. With a plain tensor they give a plain one, and with a ShardedTensor
+    a ShardedTensor.
+    """
+
+    _group: Group
+
+    def __new__(cls, data: Tensor, process_group: ProcessGroup | None = None) -> ReplicatedTensor:
+        check_plain(data, "data")
+        return _mark(data, group_of(process_group))
+
+    def __init__(self, data: Tensor, process_group: ProcessGroup | None = None) -> None:
+        pass
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if ShardedTensor in types:
+            return NotImplemented
+        tensors = [leaf for leaf in compat.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        groups = {tensor._group if isinstance(tensor, cls) else None for tensor in tensors}
+        if len(groups - {None}) > 1:
+            raise ValueError("these ReplicatedTensors belong to different process groups")
+        with compat.without_subclasses():
+            result = func(*args, **(kwargs or {}))
+        if func in torch.overrides.get_default_nowrap_functions():
+            return result
+        group = groups.pop() if len(groups) == 1 else None
+        return compat.tree_map_only(Tensor, lambda tensor: _with_group(tensor, group), result)
+
+    def validate(self) -> bool:
+        """Returns True if all ranks hold the same bits, and otherwise raises ValueError on every rank."""
+
+        def fingerprint() -> tuple[bool, dict[str, Any]]:
+            data = self.as_subclass(Tensor).detach().cpu()
+            content = bytearray(data.nbytes)
+            if content:
+                torch.frombuffer(content, dtype=torch.uint8).copy_(as_bytes(data))
+            digest = hashlib.sha256(content).hexdigest()[:16]
+            return True, {"shape": list(data.shape), "dtype": str(data.dtype), "checksum of the values": digest}
+
+        return self._group.together("ReplicatedTensor.validate", fingerprint)
+
+    def __deepcopy__(self, memo: dict) -> ReplicatedTensor:
+        data = self.as_subclass(Tensor).detach().clone()
+        return _mark(data, self._group).requires_grad_(self.requires_grad)  # type: ignore[return-value]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        # Stored as a plain tensor, since nothing says that whoever loads it does so on every rank.
+        return self.as_subclass(Tensor).detach().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
+
+
+def _mark(tensor: Tensor, group: Group) -> ReplicatedTensor:
+    marked = tensor.as_subclass(ReplicatedTensor)
+    marked._group = group
+    return marked
+
+
+def _with_group(tensor: Tensor, group: Group | None) -> Tensor:
+    if isinstance(tensor, ReplicatedTensor):
+        return tensor if group else tensor.as_subclass(Tensor)
+    return _mark(tensor, group) if group else tensor

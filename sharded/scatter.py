@@ -1,0 +1,60 @@
+"""Turns a whole tensor into a ShardedTensor."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from sharded.autograd import forward_only
+from sharded.comm import group_of
+from sharded.form import Form
+from sharded.layout import Layout
+from sharded.placing import check_plain, check_rank, place
+from sharded.reshard import reshard, scatter_from
+from sharded.spec import ShardingSpec
+from sharded.tensor import ShardedTensor, plain, wrap
+
+
+def shard_tensor(
+    tensor: Tensor, sharding_spec: ShardingSpec, src_rank: int | None = 0, process_group: ProcessGroup | None = None
+) -> ShardedTensor:
+    """Splits `src_rank`'s values of `tensor` over the group. Other ranks supply only its shape and dtype.
+
+    With `src_rank=None`, each rank slices its own copy and nothing is communicated.
+    """
+    if isinstance(sharding_spec, ShardingSpec):
+        return sharding_spec.shard(tensor, src_rank=src_rank, process_group=process_group)
+    return scatter(tensor, sharding_spec, src_rank, process_group)  # which rejects it on every rank
+
+
+@forward_only
+def scatter(
+    tensor: Tensor, spec: ShardingSpec, src_rank: int | None, process_group: ProcessGroup | None
+) -> ShardedTensor:
+    group, op = group_of(process_group), "shard_tensor"
+
+    def check_arguments() -> tuple[tuple[Layout, torch.device], dict[str, Any]]:
+        check_plain(tensor, "the tensor to shard")
+        layout, device = place(group, spec, tensor.shape, tensor)
+        if src_rank is None:
+            return (layout, device), {}
+        facts = {
+            "src_rank": check_rank(group, src_rank, "src_rank"),
+            "shape": layout.shape,
+            "dtype": str(tensor.dtype),
+            "spec": [f"dim {dim} in spans {layout.spans(dim)}" for dim in layout.split_dims],
+        }
+        if tensor.is_meta and group.rank == src_rank:
+            raise ValueError(f"{op}: the tensor on src_rank is on the meta device, so it has no values")
+        if device.type == "meta":
+            device = group.default_device
+        return (layout, device), {**facts, "kind of device": device.type}
+
+    if src_rank is None:
+        (layout, device), _ = check_arguments()
+        local = reshard(group, plain(tensor).detach(), layout.whole(), layout, op, copy=True).to(device)
+    else:
+        layout, device = group.together(op, check_arguments)
+        local = scatter_from(group, plain(tensor).detach(), src_rank, layout, device, op)
+    return wrap(local, Form(group, layout))

@@ -1,0 +1,77 @@
+"""The native CPU kernels, against torch in fp64."""
+
+import itertools
+from unittest import mock
+
+import pytest
+import torch
+
+from sharded import add_layer_norm, add_rms_norm
+from sharded.kernels import native
+from sharded.kernels.norm import Norm, add_norm, reference_add_norm
+
+pytestmark = pytest.mark.skipif(native.cpu is None, reason=native.why_missing)
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+
+
+@pytest.fixture(params=["best", "portable"], autouse=True)
+def _instruction_set(request):
+    native.cpu.use_portable(request.param == "portable")
+    yield
+    native.cpu.use_portable(False)
+
+
+def check(x, residual, norm):
+    assert norm.is_native(x, residual)
+    normed, total = add_norm(x, residual, norm)
+    torch.testing.assert_close(total, x if residual is None else x + residual, rtol=0, atol=0, equal_nan=True)
+    weight, bias = (None if each is None else each.double() for each in (norm.weight, norm.bias))
+    expected, _ = reference_add_norm(total.double(), None, norm._replace(weight=weight, bias=bias))
+    torch.testing.assert_close(normed, expected.to(x.dtype), equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("hidden", [1, 2, 7, 8, 9, 15, 16, 17, 111, 576, 1023, 1025, 4097, 131072])
+def test_any_hidden_size(dtype, hidden):
+    torch.manual_seed(hidden)
+    x, residual, (weight, bias, _) = torch.randn(3, 3, hidden).to(dtype)
+    for centered, added, scale, shift in itertools.product(
+        [False, True], [None, residual], [None, weight], [None, bias]
+    ):
+        check(x, added, Norm(centered, (hidden,), scale, shift if centered else None, 1e-5))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_views_and_empty_inputs(dtype):
+    buffer = torch.randn(400).to(dtype)
+    norm = Norm(True, (11,), buffer[1:23:2], buffer[:1].expand(11), 1e-5)
+    check(buffer[1:56].view(5, 11), buffer[101:156].view(11, 5).t(), norm)
+    check(buffer.view(20, 20)[:, 3:14], buffer[:11].expand(20, 11), norm)
+    check(buffer[:0].view(0, 11), None, norm)
+    check(buffer.view(4, 10, 10), None, Norm(False, (10, 10), buffer[:100].view(10, 10).t(), None, 1e-5))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_every_half_precision_value_rounds_as_in_torch(dtype):
+    every = torch.arange(-32768, 32768).to(torch.int16).view(dtype).view(-1, 8)
+    for other in every.flip(1), every.roll(100, 0), every.roll(4096, 0), torch.zeros_like(every):
+        _, total = add_rms_norm(every, other, None, 1e-5)
+        torch.testing.assert_close(total, every + other, rtol=0, atol=0, equal_nan=True)
+
+
+def test_offsets_constants_and_non_finite_rows():
+    x = torch.randn(5, 300)
+    x[0] += 1e4
+    x[1], x[2, 7], x[3, 299] = 3.3, torch.nan, torch.inf
+    for centered in False, True:
+        check(x, None, Norm(centered, (300,), None, None, 1e-5))
+
+
+def test_threads_and_instruction_sets_give_the_same_bits():
+    x, residual = torch.randn(2, 257, 1001)
+    found = add_layer_norm(x, residual, x[0], x[1], 1e-5)[0]
+    native.cpu.use_portable(False)
+    for threads in 1, 3:
+        with mock.patch("torch.get_num_threads", return_value=threads):
+            assert torch.equal(add_layer_norm(x, residual, x[0], x[1], 1e-5)[0], found)

@@ -1,0 +1,87 @@
+import copy
+
+import torch
+from torch import nn
+from transformers.models.gemma2.modeling_gemma2 import Gemma2RMSNorm
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
+
+from sharded import ShardedTensor
+from sharded.nn import ColumnParallelLinear, LayerNorm, RMSNorm, RowParallelLinear, VocabParallelEmbedding
+from tests.oracle import assert_exact, assert_matches, communicates, layouts, pending, rank, refused, world
+from tests.ranks import on_ranks
+
+
+def randomized(module):
+    for parameter in module.parameters():
+        nn.init.normal_(parameter)
+    return module
+
+
+@on_ranks()
+def test_each_layer_computes_what_its_original_does():
+    for kind, module in [
+        (ColumnParallelLinear, nn.Linear(6, 5)),
+        (ColumnParallelLinear, nn.Linear(6, 1, bias=False)),
+        (RowParallelLinear, nn.Linear(6, 5)),
+        (RowParallelLinear, nn.Linear(6, 5, bias=False)),
+        (LayerNorm, nn.LayerNorm(6)),
+        (LayerNorm, nn.LayerNorm((17, 6), elementwise_affine=False)),
+        (RMSNorm, nn.RMSNorm(6)),
+        (RMSNorm, LlamaRMSNorm(6, eps=1e-2)),
+    ]:
+        layer, values = kind.from_module(randomized(module)), torch.randn(2, 17, 6)
+        assert list(layer.state_dict()) == list(module.state_dict())
+        for name, value in module.state_dict().items():
+            assert_exact(layer.state_dict()[name], value)
+        for x, value in [(values, values), pending(2, 17, 6), *((each, values) for each in layouts(values))]:
+            result = layer(x)
+            assert type(result) is (torch.Tensor if kind in (LayerNorm, RMSNorm) else ShardedTensor)
+            assert_matches(result, module(value))
+
+
+@on_ranks()
+def test_a_block_communicates_only_in_its_norm():
+    modules = [nn.Embedding(11, 6), nn.RMSNorm(6), nn.Linear(6, 7), nn.Linear(7, 6), nn.LayerNorm(6)]
+    kinds = [VocabParallelEmbedding, RMSNorm, ColumnParallelLinear, RowParallelLinear, LayerNorm]
+    layers = [kind.from_module(randomized(module)) for kind, module in zip(kinds, modules, strict=True)]
+
+    def block(ids, embed, first_norm, up, down, last_norm):
+        stream = embed(ids)
+        return last_norm(stream + down(up(first_norm(stream)).relu()))
+
+    for tokens, collectives in (40, ["reduce_scatter", "all_gather"]), (1, ["all_reduce"]):
+        ids = torch.randint(11, (2, tokens))
+        with communicates(*collectives * 2):
+            result = block(ids, *layers)
+        assert_matches(result, block(ids, *modules))
+
+
+@on_ranks()
+def test_rank_0s_weights_are_used_and_the_original_is_unchanged():
+    versions = [nn.Linear(4, 3) for _ in range(world())]
+    before, x = copy.deepcopy(versions[rank()]), torch.randn(2, 4)
+    for kind in ColumnParallelLinear, RowParallelLinear:
+        assert_matches(kind.from_module(versions[rank()])(x), before(x) if rank() == 0 else versions[0](x))
+    assert torch.equal(versions[rank()].bias, before.bias)
+
+
+@on_ranks(2)
+def test_modules_that_compute_something_else_are_refused():
+    hooked = nn.Linear(2, 2)
+    hooked.register_forward_hook(lambda *_: None)
+    for kind, module, message in [
+        (RMSNorm, Gemma2RMSNorm(4), "doesn't compute"),
+        (RMSNorm, nn.LayerNorm(4, bias=False), "doesn't compute"),
+        (RMSNorm, nn.Linear(4, 4), "doesn't compute"),
+        (LayerNorm, nn.RMSNorm(4), "stock nn.LayerNorm"),
+        (ColumnParallelLinear, nn.Bilinear(2, 2, 2), "stock nn.Linear"),
+        (RowParallelLinear, hooked, "hooks"),
+        (RowParallelLinear, nn.utils.parametrizations.weight_norm(nn.Linear(2, 2)), "would drop"),
+        (VocabParallelEmbedding, nn.Embedding(4, 2, max_norm=1), "max_norm"),
+    ]:
+        with refused(ValueError, message):
+            kind.from_module(module)
+    for kind in ColumnParallelLinear, RowParallelLinear:
+        layer = kind.from_module(nn.Linear(4, 3))
+        with refused(RuntimeError, "in_features sizes differ"):
+            layer(torch.ones(2, 5))

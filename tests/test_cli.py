@@ -1,0 +1,82 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+from sharded.cli import main
+from sharded.kernels import native
+from tests.nn.models import SMOLLM, tiny
+
+ROOT = Path(__file__).parent.parent
+TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+
+
+def python(*arguments, **environment):
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=170, env=os.environ | environment, cwd=ROOT)
+
+
+def test_generate_streams_one_process_text_once():
+    result = python("-m", "sharded", "generate", "--prompt", "Name a colour.", "--max-new-tokens", 8, "--check")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM)
+    chat = [{"role": "user", "content": "Name a colour."}]
+    inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True, return_tensors="pt")
+    model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
+    tokens = model.generate(**inputs, max_new_tokens=8)[0, inputs["input_ids"].shape[1] :]
+    assert (result.returncode, result.stdout) == (0, tokenizer.decode(tokens, skip_special_tokens=True) + "\n"), (
+        result.stderr
+    )
+    for fact in "on 2 ranks", "tokens/s", "weight bytes a rank: 286,795,008; 251,405,568", "all_reduce", "check passed":
+        assert fact in result.stderr
+
+
+def test_generate_under_torchrun(tmp_path):
+    tiny(vocab_size=49152).save_pretrained(tmp_path)
+    transformers.AutoTokenizer.from_pretrained(SMOLLM).save_pretrained(tmp_path)
+    result = python(*TORCHRUN, "-m", "sharded", "generate", "--model", tmp_path, "--max-new-tokens", 4, "--check")
+    assert result.returncode == 0 and result.stderr.count("check passed") == 1 and result.stdout.strip(), result.stderr
+
+
+def test_an_unknown_model_or_no_network_is_one_line(tmp_path):
+    result = python("-m", "sharded", "generate", "--model", "nobody/nothing", HF_HUB_OFFLINE="1", HF_HOME=str(tmp_path))
+    assert (result.returncode, result.stdout) == (2, "")
+    (line,) = result.stderr.splitlines()
+    assert line.startswith("sharded: can't load the model 'nobody/nothing'")
+
+
+def test_an_unknown_architecture_is_one_line(tmp_path, capsys):
+    transformers.GPT2Config().save_pretrained(tmp_path)
+    assert main(["generate", "--model", str(tmp_path)]) == 2
+    assert (
+        capsys.readouterr().err
+        == "sharded: there is no built-in plan for gpt2 models, only for llama, mistral, qwen2\n"
+    )
+
+
+@pytest.mark.parametrize(
+    "flags", [["--ranks", "0"], ["--ranks", "two"], ["--max-new-tokens", "-1"], ["--dtype", "int8"]]
+)
+def test_bad_flags(flags, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["generate", *flags])
+    assert flags[0] in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_info_says_what_is_active_and_why(capsys, monkeypatch):
+    assert "pure torch, because SHARDED_KERNELS=0" in python("-m", "sharded", "info", SHARDED_KERNELS="0").stdout
+    monkeypatch.setenv("SHARDED_TRANSPORT", "torch")
+    assert main(["info"]) == 0
+    report = capsys.readouterr().out
+    assert "Gloo, because SHARDED_TRANSPORT=torch" in report and ("native" in report) == (native.cpu is not None)
+    monkeypatch.setenv("SHARDED_TRANSPORT", "pigeon")
+    assert main(["info"]) == 2 and "SHARDED_TRANSPORT is 'pigeon'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("example", sorted(path.name for path in (ROOT / "examples").glob("*.py")))
+def test_examples_run(example):
+    result = python(ROOT / "examples" / example)
+    assert result.returncode == 0 and "matches torch: True" in result.stdout, result.stderr
