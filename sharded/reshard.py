@@ -21,7 +21,7 @@ def region(local: Tensor, held: Box, wanted: Box) -> Tensor:
 
 def reshard(group: Group, local: Tensor, source: Layout, target: Layout, op: str, *, copy: bool = False) -> Tensor:
     """This rank's part of `target`. It may alias `local`; with `copy` it is new and contiguous."""
-    moves = plan_moves(source, target)
+    moves = () if source is target else plan_moves(source, target)
     for move in moves:
         local = _run(group, local, move, op)
     if copy and (not moves or moves[-1].kind == "slice"):

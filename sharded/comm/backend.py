@@ -19,7 +19,9 @@ from sharded.layout import Span, box_shape
 
 
 def resized(shape: Sequence[int], dim: int, length: int) -> tuple[int, ...]:
-    return (*shape[:dim], length, *shape[dim + 1 :])
+    sizes = list(shape)
+    sizes[dim] = length
+    return tuple(sizes)
 
 
 def _widened(tensor: Tensor) -> torch.dtype:

@@ -22,7 +22,6 @@ from sharded.layout import Span
 from sharded.mesh import Mesh
 
 T = TypeVar("T")
-CPU = torch.device("cpu")
 
 
 class Group:
@@ -41,7 +40,7 @@ class Group:
 
     @property
     def default_device(self) -> torch.device:
-        return self._backend.wire(CPU)
+        return self._backend.wire(torch.device("cpu"))
 
     @cached_property
     def _shared_memory(self) -> SharedMemory | None:
@@ -49,8 +48,8 @@ class Group:
         mapped = segment.attach(self._backend) if self._backend.names.get("cpu") == "gloo" and self.size > 1 else None
         return SharedMemory(self._backend, mapped) if mapped else None
 
-    def _transport(self, device: torch.device) -> SharedMemory | Backend:
-        return (device.type == "cpu" and self._shared_memory) or self._backend
+    def _transport(self, tensor: Tensor) -> SharedMemory | Backend:
+        return (tensor.is_cpu and self._shared_memory) or self._backend
 
     def _record(self, kind: str, received: int, op: str, transport: SharedMemory | Backend, like: Tensor) -> None:
         for trace in tracing.active.get():
@@ -72,7 +71,7 @@ class Group:
         if tensor.dtype not in DTYPE_CODES:
             wide = tensor.to(torch.float32 if tensor.is_floating_point() else torch.int64)
             return self.reduce(wide, op, dim, spans).to(tensor.dtype)
-        transport = self._transport(tensor.device)
+        transport = self._transport(tensor)
         total = transport.reduce_scatter(tensor, dim, spans) if spans else transport.all_reduce(tensor)
         self._record_sum(tensor, total if spans else None, op, transport)
         return total
@@ -80,7 +79,7 @@ class Group:
     def all_gather(self, piece: Tensor, dim: int, spans: Sequence[Span], op: str) -> Tensor:
         if self.size == 1:
             return piece.clone(memory_format=torch.contiguous_format)
-        transport = self._transport(piece.device)
+        transport = self._transport(piece)
         whole = transport.all_gather(dense(piece), dim, spans)
         self._record("all_gather", whole.nbytes - piece.nbytes, op, transport, piece)
         return whole
@@ -100,13 +99,14 @@ class Group:
         op: str,
     ) -> tuple[Tensor, Tensor]:
         """`reduce`, `add_norm` and, with `spans` and `gather`, an all-gather of the normed rows."""
-        transport = self._transport(partial.device)
+        transport = self._transport(partial)
         gather = gather and bool(spans)
         if isinstance(transport, SharedMemory) and transport.can_fuse(partial, residual, norm):
             normed, total = transport.reduce_add_norm(partial, dim, spans, residual, norm, gather)
-            self._record_sum(partial, total if spans else None, op, transport)
-            if gather:
-                self._record("all_gather", normed.nbytes - total.nbytes, op, transport, partial)
+            if tracing.active.get():
+                self._record_sum(partial, total if spans else None, op, transport)
+                if gather:
+                    self._record("all_gather", normed.nbytes - total.nbytes, op, transport, partial)
             return normed, total
         normed, total = add_norm(self.reduce(partial, op, dim, spans), residual, norm)
         return self.all_gather(normed, dim, spans, op) if gather else normed, total
@@ -134,7 +134,7 @@ class Group:
 
     def share(self, value: Any) -> list[Any]:
         """Every rank's small JSON value. This carries no tensor data, and is not traced."""
-        return messages.share(self._transport(CPU), value)
+        return messages.share(self._shared_memory or self._backend, value)
 
     def together(self, op: str, prepare: Callable[[], tuple[T, dict[str, Any]]]) -> T:
         """Runs `prepare` and returns its first result. If it raises on any rank, every rank raises.

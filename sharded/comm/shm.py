@@ -3,6 +3,7 @@
 import math
 import threading
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -23,8 +24,11 @@ _COLLECTIVES = dict(enumerate(["all_reduce", "reduce_scatter", "all_gather"]))
 _ONE_STEP_BYTES = 64 * 1024
 
 
-def _partition(shape: Sequence[int], dim: int, spans: Sequence[Span], item_bytes: int) -> tuple:
-    return math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :]), item_bytes, spans
+@lru_cache(maxsize=1024)
+def _partition(shape: Sequence[int], dim: int, spans: Sequence[Span], itemsize: int, row_dims: int = 0) -> tuple:
+    """As `to_partition` in csrc/cpu_module.cpp reads it. An item is an element, or a row of the last `row_dims`."""
+    items, row = shape[: len(shape) - row_dims] or (1,), shape[len(shape) - row_dims :]
+    return math.prod(items[:dim]), items[dim], math.prod(items[dim + 1 :]), itemsize * math.prod(row), spans
 
 
 def _describe(collective: int, dtype: int, size: int) -> str:
@@ -112,7 +116,7 @@ class SharedMemory:
         arguments, _alive = norm.for_native()
         self._run(
             native.cpu.reduce,
-            _partition(partial.shape[: -len(norm.shape)] or (1,), dim, spans, arguments[1] * partial.itemsize),
+            _partition(partial.shape, dim, spans, partial.itemsize, len(norm.shape)),
             DTYPE_CODES[partial.dtype],
             partial.data_ptr(),
             total.data_ptr(),

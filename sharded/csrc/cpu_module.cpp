@@ -126,6 +126,20 @@ PyObject* py_add_norm(PyObject*, PyObject* args) {
   Py_RETURN_NONE;
 }
 
+PyObject* py_linear(PyObject*, PyObject* args) {
+  Linear op;
+  int dtype, threads;
+  long long tokens, in_features, out_features;
+  if (!PyArg_ParseTuple(args, "iLLLO&O&O&O&i", &dtype, &tokens, &in_features, &out_features, to_address, &op.x, to_address,
+                        &op.weight, to_address, &op.bias, to_address, &op.out, &threads)) return nullptr;
+  op.tokens = tokens, op.in_features = in_features, op.out_features = out_features;
+  {
+    Unlocked unlocked;
+    for_each_row(op.stream_length(), kStreams * in_features, threads, [&](int64_t first) { kernels->linear(DType(dtype), op, first); });
+  }
+  Py_RETURN_NONE;
+}
+
 PyObject* py_instruction_set(PyObject*, PyObject*) { return PyUnicode_FromString(kernels->name); }
 
 PyObject* py_use_portable(PyObject*, PyObject* portable) {
@@ -135,6 +149,7 @@ PyObject* py_use_portable(PyObject*, PyObject* portable) {
 
 PyMethodDef methods[] = {
     {"add_norm", py_add_norm, METH_VARARGS, "add_norm(dtype, norm, rows, x, residual, total, out, threads)"},
+    {"linear", py_linear, METH_VARARGS, "linear(dtype, tokens, in_features, out_features, x, weight, bias, out, threads)"},
     {"all_gather", py_all_gather, METH_VARARGS, "all_gather(endpoint, partition, piece, whole)"},
     {"reduce", py_reduce, METH_VARARGS, "reduce(endpoint, partition, dtype, whole, piece[, norm, residual, out, gather, threads])"},
     {"instruction_set", py_instruction_set, METH_NOARGS, "The name of the kernels in use."},

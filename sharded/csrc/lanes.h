@@ -88,8 +88,6 @@ SHARDED_INLINE Floats first_lanes(Floats values, int count) {
   return (Floats)((Words)values & (Words)(Words{0, 1, 2, 3, 4, 5, 6, 7} < (uint32_t)count));
 }
 
-SHARDED_INLINE double add_lanes(Floats values) {
-  double total = 0;
-  for (int lane = 0; lane < kLanes; ++lane) total += values[lane];
-  return total;
+SHARDED_INLINE float add_lanes(Floats values) {
+  return ((values[0] + values[4]) + (values[2] + values[6])) + ((values[1] + values[5]) + (values[3] + values[7]));
 }

@@ -6,7 +6,7 @@
 
 namespace sharded {
 
-// The numbering is shared with kernels/native.py. Norms take the first three.
+// The numbering is shared with kernels/native.py. Only sums take the last two.
 enum DType : int { kFloat32, kBFloat16, kFloat16, kFloat64, kInt64 };
 
 constexpr int64_t element_bytes(DType dtype) { return dtype == kFloat32 ? 4 : dtype <= kFloat16 ? 2 : 8; }
@@ -19,12 +19,24 @@ struct Norm {
   const char* bias;    // may be null
 };
 
+constexpr int64_t kStreams = 4;
+
+struct Linear {
+  int64_t tokens, in_features, out_features;
+  const char *x, *weight, *bias;  // bias may be null
+  char* out;
+
+  int64_t stream_length() const { return (out_features + kStreams - 1) / kStreams; }
+};
+
 struct RowKernels {
   const char* name;
   // out = sources[0] + sources[1] + ..., in that order, in fp32 or wider, rounded once.
   void (*sum)(DType, const char* const* sources, int count, int64_t offset_bytes, int64_t elements, char* out);
   // With a residual, total = x + residual and out = norm(total); total may be x. Without, out = norm(x).
   void (*norm)(DType, const Norm&, const char* x, const char* residual, char* total, char* out);
+  // out[token][feature] = x[token] · weight[feature] + bias[feature], for the feature `first` of each stream.
+  void (*linear)(DType, const Linear&, int64_t first);
 };
 
 const RowKernels* portable_kernels();

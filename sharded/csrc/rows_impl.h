@@ -106,3 +106,34 @@ void sum(DType dtype, const char* const* sources, int ranks, int64_t offset, int
     case kInt64: return sum_wide<uint64_t>(sources, ranks, offset, elements, out);  // unsigned, so overflow wraps
   }
 }
+
+// Reading rows that lie far apart keeps several streams from memory in flight: nearly twice as fast as one.
+template <class T>
+void linear_rows(const Linear& op, int64_t first) {
+  const int64_t row_bytes = op.in_features * kBytes<T>;
+  int64_t features[kStreams];
+  const char* rows[kStreams];
+  for (int stream = 0; stream < kStreams; ++stream) {
+    const int64_t feature = first + stream * op.stream_length();
+    features[stream] = feature < op.out_features ? feature : first;  // past the end, the first is done again
+    rows[stream] = op.weight + features[stream] * row_bytes;
+  }
+  for (int64_t token = 0; token < op.tokens; ++token) {
+    Floats sums[kStreams] = {};
+    sweep(op.in_features, SHARDED_VISITOR({
+      const Floats x = load<T>(op.x + token * row_bytes, at, count);
+      for (int stream = 0; stream < kStreams; ++stream) sums[stream] += x * load<T>(rows[stream], at, count);
+    }));
+    for (int stream = 0; stream < kStreams; ++stream) {
+      Floats out = {add_lanes(sums[stream])};
+      if (op.bias) out += load<T>(op.bias, features[stream], 1);
+      store<T>(op.out, token * op.out_features + features[stream], 1, out);
+    }
+  }
+}
+
+void linear(DType dtype, const Linear& op, int64_t first) {
+  if (dtype == kFloat32) return linear_rows<Float32>(op, first);
+  if (dtype == kBFloat16) return linear_rows<BFloat16>(op, first);
+  linear_rows<Float16>(op, first);
+}

@@ -9,6 +9,7 @@ import torch
 # The numbering of DType in csrc/rows.h.
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64)
 DTYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
+_KERNEL_DTYPES = frozenset(DTYPES[:3])
 
 
 def setting(name: str, choices: tuple[str, ...]) -> str:
@@ -31,6 +32,15 @@ def _load() -> tuple[Any, str]:
 
 
 cpu, why_missing = _load()
+
+
+def accepts(first: torch.Tensor, *others: torch.Tensor | None) -> bool:
+    """Whether the CPU kernels can compute on these tensors together."""
+    dtype = first.dtype
+    for other in others:
+        if other is not None and not (other.dtype is dtype and other.is_cpu):
+            return False
+    return cpu is not None and first.is_cpu and dtype in _KERNEL_DTYPES
 
 
 def dense(tensor: torch.Tensor) -> torch.Tensor:

@@ -13,8 +13,6 @@ from torch import Tensor
 from sharded.kernels import native
 from sharded.kernels.native import address, dense
 
-_NATIVE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-
 
 class Norm(NamedTuple):
     """Callers see to it that weight and bias have this shape, and that inputs end in it."""
@@ -26,9 +24,7 @@ class Norm(NamedTuple):
     eps: float
 
     def is_native(self, x: Tensor, residual: Tensor | None) -> bool:
-        if native.cpu is None or not x.is_cpu or x.dtype not in _NATIVE_DTYPES or 0 in self.shape:
-            return False
-        return all(other is None or (other.dtype is x.dtype and other.is_cpu) for other in (residual, *self[2:4]))
+        return native.accepts(x, residual, self.weight, self.bias) and 0 not in self.shape
 
     def for_native(self) -> tuple[tuple, object]:
         """The extension's form of this norm, and the tensors to keep alive while it is in use."""

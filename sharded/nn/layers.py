@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, ClassVar, TypeVar
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
@@ -11,8 +12,9 @@ from torch.distributed import ProcessGroup
 from sharded import compat
 from sharded.autograd import forward_only
 from sharded.errors import ShapeError
-from sharded.form import pending_form
-from sharded.layout import Layout
+from sharded.form import contiguous_form, pending_form
+from sharded.kernels.linear import linear
+from sharded.layout import Layout, Split
 from sharded.nn.weights import Weights
 from sharded.tensor import ShardedTensor, local_as, wrap
 
@@ -84,11 +86,7 @@ class ColumnParallelLinear(_ParallelLinear):
         self.register_parameter("bias", weights.split(module.bias, 0, unit))
 
     def forward(self, input: Tensor) -> Tensor:
-        if isinstance(input, ShardedTensor):
-            input = input.full_tensor()
-        if self._local:
-            return _column_linear(input, self.weight, self.bias, self._unit)
-        return F.linear(input, self.weight, self.bias)
+        return _column_linear(input, self.weight, self.bias, self._unit, self._local)
 
 
 class RowParallelLinear(_ParallelLinear):
@@ -103,25 +101,39 @@ class RowParallelLinear(_ParallelLinear):
         return _row_linear(input, self.weight, self.bias, self._local)
 
 
+def _moved(input: Tensor, weight: ShardedTensor, split: Split | None) -> Tensor:
+    """This rank's part of `input`, with its features split as given."""
+    group = weight._form.group
+    if input.shape[-1:] != weight.shape[1:]:
+        raise ShapeError(
+            f"linear: in_features sizes differ: input is {list(input.shape)}, weight is {weight._form.layout}"
+        )
+    if input.dtype != weight.dtype and not torch.is_autocast_enabled(input.device.type):
+        raise RuntimeError(f"linear: input is {input.dtype}, but weight is {weight.dtype}")
+    return local_as(input, Layout(group.mesh, input.shape).with_split(input.ndim - 1, split), group, "linear")
+
+
 @forward_only
-def _column_linear(input: Tensor, weight: ShardedTensor, bias: ShardedTensor | None, unit: int) -> Tensor:
-    if weight._local.shape[0] == 0:
+def _column_linear(input: Tensor, weight: ShardedTensor, bias: ShardedTensor | None, unit: int, local: bool) -> Tensor:
+    if not local or type(input) is not Tensor:
+        input = _moved(input, weight, None)
+    out = linear(input, weight._local, None if bias is None else bias._local)
+    if local:
         # Model code can't reshape into zero heads, so a rank without any gets a blank one. The row layer drops it.
-        return input.new_zeros((*input.shape[:-1], unit))
-    return F.linear(input, weight._local, None if bias is None else bias._local)
+        return out if weight._local.numel() else out.new_zeros((*out.shape[:-1], unit))
+    group, rows = weight._form.group, weight._form.layout
+    layout = Layout(group.mesh, (*out.shape[:-1], rows.shape[0])).with_split(out.ndim - 1, rows.splits[0])
+    return wrap(out.contiguous(), contiguous_form(group, layout))
 
 
 @forward_only
 def _row_linear(input: Tensor, weight: ShardedTensor, bias: Tensor | None, local: bool) -> Tensor:
-    group, layout = weight._form.group, weight._form.layout
+    group = weight._form.group
     if not local:
-        if input.shape[-1:] != weight.shape[1:]:
-            raise ShapeError(f"linear: in_features sizes differ: input is {list(input.shape)}, weight is {layout}")
-        columns = Layout(group.mesh, input.shape).with_split(input.ndim - 1, layout.splits[1])
-        input = local_as(input, columns, group, "linear")
-    elif weight._local.shape[1] == 0:
+        input = _moved(input, weight, weight._form.layout.splits[1])
+    elif not weight._local.numel():
         input = input[..., :0]
-    partial = F.linear(input, weight._local, bias if group.rank == 0 else None)
+    partial = linear(input, weight._local, bias if group.rank == 0 else None)
     return wrap(partial.contiguous(), pending_form(group, partial.shape))
 
 

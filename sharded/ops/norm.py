@@ -1,6 +1,8 @@
 """LayerNorm and RMSNorm, alone or with the residual add."""
 
+import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -10,11 +12,13 @@ from sharded.autograd import forward_only
 from sharded.comm import Group
 from sharded.dispatch import handler
 from sharded.errors import ShapeError
-from sharded.form import contiguous_form
+from sharded.form import Form, contiguous_form
 from sharded.kernels.norm import Norm, add_norm, apply_statistics, reference_add_norm, row_statistics, statistics_dtype
-from sharded.layout import Layout, box_shape
+from sharded.layout import Layout
 from sharded.sequence import MIN_TOKENS, sequence_norm, token_layout
 from sharded.tensor import ShardedTensor, local_as, plain, wrap, wrap_result
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter, type(None))
 
 
 @handler("layer_norm")
@@ -67,17 +71,18 @@ def checked_norm(
         raise ShapeError("normalized_shape must have at least one dim")
     if len(shape) > x.ndim:
         raise ShapeError("normalized_shape dim must not be greater than the dim of the sharded tensor.")
-    if x.shape[-len(shape) :] != shape:
+    if tuple(x.shape)[-len(shape) :] != shape:
         raise ShapeError(
             f"Given normalized_shape={list(shape)}, expected input with shape [*, {', '.join(map(str, shape))}], "
             f"but got input of size {list(x.shape)}."
         )
-    usual = x.dtype.is_floating_point and x.dtype.itemsize > 1
+    dtype = x.dtype
+    usual = dtype.is_floating_point and dtype.itemsize > 1
     for name, parameter in ("weight", weight), ("bias", bias):
         if parameter is not None:
             if parameter.shape != shape:
                 raise ShapeError(f"{name} has shape {list(parameter.shape)}, but normalized_shape is {list(shape)}")
-            usual = usual and parameter.dtype is x.dtype and parameter.device == x.device
+            usual = usual and parameter.dtype is dtype and parameter.device == x.device
     if not usual:  # Torch decides which mixtures it takes, but might not look at an empty shard.
         weight_like, bias_like = (None if each is None else _one_like(each) for each in (weight, bias))
         reference_add_norm(_one_like(x), None, Norm(centered, (1,), weight_like, bias_like, 1.0))
@@ -90,8 +95,18 @@ def _one_like(tensor: Tensor) -> Tensor:
     return torch.ones(1, dtype=tensor.dtype, device=tensor.device)
 
 
-def _splits_rows(layout: Layout, norm: Norm) -> bool:
-    return bool(layout.split_dims) and layout.split_dims[-1] >= len(layout.shape) - len(norm.shape)
+def _splits_rows(layout: Layout, normalized_dims: int) -> bool:
+    return bool(layout.split_dims) and layout.split_dims[-1] >= len(layout.shape) - normalized_dims
+
+
+@lru_cache(maxsize=1024)
+def _rows_form(group: Group, x: Layout, residual: Layout | None, normalized_dims: int, min_tokens: int) -> Form | None:
+    """Where the rows are normalised, or None if an operand cuts through them."""
+    if _splits_rows(x, normalized_dims) or (residual and _splits_rows(residual, normalized_dims)):
+        return None
+    if residual and residual.split_dims:
+        return Form(group, residual)
+    return Form(group, token_layout(x, normalized_dims, min_tokens) if x.pending else x)
 
 
 def _whole(tensor: Any, op: str) -> Any:
@@ -101,38 +116,36 @@ def _whole(tensor: Any, op: str) -> Any:
 
 
 def _with_whole_parameters(norm: Norm, op: str) -> Norm:
-    return Norm(norm.centered, norm.shape, _whole(norm.weight, op), _whole(norm.bias, op), norm.eps)
-
-
-def _finish(group: Group, normed: Tensor, rows: Layout, gather: bool) -> Tensor:
-    return normed if gather or rows.is_whole else wrap(normed.contiguous(), contiguous_form(group, rows))
+    if type(norm.weight) in _PLAIN_TYPES and type(norm.bias) in _PLAIN_TYPES:
+        return norm
+    return norm._replace(weight=_whole(norm.weight, op), bias=_whole(norm.bias, op))
 
 
 def normalize(op: str, x: Tensor, norm: Norm, gather: bool = False) -> Tensor:
-    if not isinstance(x, ShardedTensor):
+    if type(x) is not ShardedTensor:
         return add_norm(plain(x), None, _with_whole_parameters(norm, op))[0]
-    if x._addend and _splits_rows(x._addend.layout, norm):
-        x._add_addend(op)
     group, source, addend = x._form.group, x._form.layout, x._addend
-    if _splits_rows(source, norm):
-        normed = _over_split_rows(op, x, norm)
-        return _whole(normed, op) if gather else normed
-    rows = addend.layout if addend else token_layout(source, len(norm.shape)) if source.pending else source
-    residual = addend.rows if addend else None
-    normed, total = sequence_norm(group, x._local, source, rows, residual, _with_whole_parameters(norm, op), gather, op)
+    # A deferred add has chosen its layout already.
+    rows = _rows_form(group, addend.layout if addend else source, None, len(norm.shape), MIN_TOKENS)
+    if rows is None:
+        x._add_addend(op)
+        split = _over_split_rows(op, x, norm)
+        return _whole(split, op) if gather else split
+    residual, norm = addend.rows if addend else None, _with_whole_parameters(norm, op)
+    normed, total = sequence_norm(group, x._local, source, rows.layout, residual, norm, gather, op)
     if source.pending and x._form.is_contiguous and not (x._memory and (x._memory.viewed or x._memory.exposed)):
-        x._become(x._like_self(total), rows)  # so that the residual stream, which is `x`, is not reduced again
-    return _finish(group, normed, rows, gather)
+        x._become(x._like_self(total), rows.layout)  # so that the residual stream, which is `x`, is not reduced again
+    return normed if gather else wrap_result(normed.contiguous(), rows)
 
 
-def _over_split_rows(op: str, x: ShardedTensor, norm: Norm) -> Tensor:
+def _over_split_rows(op: str, x: ShardedTensor, norm: Norm) -> ShardedTensor:
     group, layout, dims = x._form.group, x._form.layout, len(norm.shape)
     row = Layout(layout.mesh, norm.shape, layout.splits[-dims:])
     weight, bias = (None if each is None else local_as(each, row, group, op) for each in (norm.weight, norm.bias))
     part = Norm(norm.centered, row.local_shape(group.rank), weight, bias, norm.eps)
     statistics = group.stack(row_statistics(x._local, part), op)
-    counts = [torch.Size(box_shape(row.box(rank))).numel() for rank in range(group.size)]
-    return _finish(group, apply_statistics(x._local, statistics, counts, part), layout, False)
+    counts = [math.prod(row.local_shape(rank)) for rank in range(group.size)]
+    return wrap(apply_statistics(x._local, statistics, counts, part).contiguous(), contiguous_form(group, layout))
 
 
 def _add_and_normalize(
@@ -150,27 +163,25 @@ def _add_and_normalize(
     if residual is not None and (residual.shape, residual.dtype, residual.device) != (x.shape, x.dtype, x.device):
         x, residual = x + residual, None  # torch's broadcasting and promotion, unfused
     norm = checked_norm(x, centered, x.shape[-1:] if weight is None else weight.shape, weight, bias, eps)
-    if isinstance(residual, ShardedTensor):
+    group = source = other = None
+    if type(residual) is ShardedTensor:
         residual._add_addend(op)
-    if isinstance(x, ShardedTensor):
+        group, other = residual._form.group, residual._form.layout
+    if type(x) is ShardedTensor:
         x._add_addend(op)
-    forms = [each._form for each in (x, residual) if isinstance(each, ShardedTensor)]
-    if not forms:
-        return add_norm(plain(x), _whole(residual, op), _with_whole_parameters(norm, op))
-    group, last = forms[0].group, forms[-1].layout
-    if any(_splits_rows(form.layout, norm) for form in forms):
+        group, source, local = x._form.group, x._form.layout, x._local
+    else:
+        local = plain(x)
+    if group is None:
+        return add_norm(local, _whole(residual, op), _with_whole_parameters(norm, op))
+    source = source or Layout(group.mesh, x.shape)
+    # Without the gather there is one collective either way, and the reduce-scatter is the cheaper.
+    rows = _rows_form(group, source, other, len(norm.shape), MIN_TOKENS if gather else 0)
+    if rows is None:
         total = x if residual is None else x + residual
         return normalize(op, total, norm, gather), total
-
-    source = x._form.layout if isinstance(x, ShardedTensor) else last.whole()
-    if last.split_dims or not source.pending:
-        rows = last if last.split_dims else source
-    else:  # Without the gather there is one collective either way, and the reduce-scatter is the cheaper.
-        rows = token_layout(source, len(norm.shape), MIN_TOKENS if gather else 0)
-    local = x._local if isinstance(x, ShardedTensor) else plain(x)
-    addend = None if residual is None else local_as(residual, rows, group, op)
-    normed, total = sequence_norm(group, local, source, rows, addend, _with_whole_parameters(norm, op), gather, op)
-    unchanged = residual is None and not source.pending
-    return _finish(group, normed, rows, gather), x if unchanged else wrap_result(
-        total.contiguous(), contiguous_form(group, rows)
-    )
+    addend = None if residual is None else local_as(residual, rows.layout, group, op)
+    norm = _with_whole_parameters(norm, op)
+    normed, total = sequence_norm(group, local, source, rows.layout, addend, norm, gather, op)
+    total = x if residual is None and not source.pending else wrap_result(total.contiguous(), rows)
+    return normed if gather else wrap_result(normed.contiguous(), rows), total

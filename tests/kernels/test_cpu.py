@@ -5,9 +5,11 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from sharded import add_layer_norm, add_rms_norm
 from sharded.kernels import native
+from sharded.kernels.linear import linear
 from sharded.kernels.norm import Norm, add_norm, reference_add_norm
 
 pytestmark = pytest.mark.skipif(native.cpu is None, reason=native.why_missing)
@@ -75,3 +77,17 @@ def test_threads_and_instruction_sets_give_the_same_bits():
     for threads in 1, 3:
         with mock.patch("torch.get_num_threads", return_value=threads):
             assert torch.equal(add_layer_norm(x, residual, x[0], x[1], 1e-5)[0], found)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_linear_on_a_few_tokens(dtype):
+    torch.manual_seed(0)
+    for tokens, width, height in itertools.product([(), (1, 1), (2, 2)], [1, 7, 8, 111], [0, 1, 5, 6, 1001]):
+        x, bias = torch.randn(*tokens, width, 2).to(dtype)[..., 0], torch.randn(height).to(dtype)
+        weight = torch.randn(height, width).to(dtype)
+        expected = F.linear(x.double(), weight.double())
+        with mock.patch.object(F, "linear", side_effect=AssertionError("the kernel was not used")):
+            torch.testing.assert_close(linear(x, weight, None), expected.to(dtype))
+            torch.testing.assert_close(linear(x, weight, bias), (expected + bias).to(dtype))
+    with pytest.raises(RuntimeError):
+        linear(x[..., 1:], weight, bias)

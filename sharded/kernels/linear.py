@@ -1,0 +1,34 @@
+"""A linear layer on a few tokens, as in decoding, where the time goes into reading the weight."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from sharded.kernels import native
+from sharded.kernels.native import address, dense
+
+# With more tokens the arithmetic counts too, and BLAS is better at that.
+_MAX_TOKENS = 4
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear`, for a 2-D weight."""
+    (out_features, in_features), shape = weight.shape, list(x.shape)
+    fits = 0 < x.numel() <= _MAX_TOKENS * in_features and shape[-1:] == [in_features]
+    fits = fits and (bias is None or bias.shape == (out_features,))
+    if not (fits and native.accepts(x, weight, bias) and weight.is_contiguous()) or torch.is_autocast_enabled("cpu"):
+        return F.linear(x, weight, bias)
+    shape[-1] = out_features
+    x, bias, out = dense(x), None if bias is None else dense(bias), x.new_empty(shape)
+    native.cpu.linear(
+        native.DTYPE_CODES[x.dtype],
+        x.numel() // in_features,
+        in_features,
+        out_features,
+        x.data_ptr(),
+        weight.data_ptr(),
+        address(bias),
+        out.data_ptr(),
+        torch.get_num_threads(),
+    )
+    return out
