@@ -2,7 +2,8 @@
 
 from sharded import nn, ops, pickling  # noqa: F401 (the last two register ops)
 from sharded.comm import trace
-from sharded.errors import CollectiveError, ShardingError
+from sharded.errors import CollectiveError, FallbackWarning, ShardingError
+from sharded.factories import empty, full, ones, rand, randn, zeros
 from sharded.launch import Pool, spawn
 from sharded.metadata import Shard, ShardMetadata
 from sharded.nn.parallelize import parallelize
@@ -18,6 +19,7 @@ _shard_tensor = shard_tensor
 __all__ = [
     "ChunkShardingSpec",
     "CollectiveError",
+    "FallbackWarning",
     "Pool",
     "ReplicatedTensor",
     "Shard",
@@ -28,10 +30,16 @@ __all__ = [
     "_shard_tensor",
     "add_layer_norm",
     "add_rms_norm",
+    "empty",
     "from_pretrained",
+    "full",
     "nn",
+    "ones",
     "parallelize",
+    "rand",
+    "randn",
     "shard_tensor",
     "spawn",
     "trace",
+    "zeros",
 ]

@@ -2,20 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import inspect
+from collections.abc import Callable, Container, Iterable, Sequence
+from itertools import islice
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from sharded.comm import Group
-from sharded.errors import ShardingError
+from sharded.errors import NoRule, ShardingError
 from sharded.form import dim_order, is_contiguous
 from sharded.layout import Layout
 from sharded.tensor import ShardedTensor
 
 # Runs a planned call, given the positional arguments followed by the keyword arguments' values.
 Step = Callable[[Sequence[Any]], Any]
+
+# Torch's built-in ops also take NumPy's names for their parameters.
+_NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim", "x": "input", "a": "input", "x1": "input", "x2": "other"}
+
+
+def parameter_name(func: Callable[..., Any], keyword: str) -> str:
+    return keyword if inspect.isfunction(func) else _NUMPY_NAMES.get(keyword, keyword)
 
 
 class Operand(NamedTuple):
@@ -40,9 +50,12 @@ class Operand(NamedTuple):
     def meta(self) -> Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="meta")
 
-    def miniature(self) -> Tensor:
-        """Ones, at most 2 long in each dim, with the same order of dims in memory and gaps in the same places."""
-        shape = [min(size, 2) for size in self.shape]
+    def miniature(self, full_size: Container[int] = ()) -> Tensor:
+        """Ones, with the same order of dims in memory and gaps in the same places.
+
+        Dims are at most 2 long, except those in `full_size`.
+        """
+        shape = [size if dim in full_size else min(size, 2) for dim, size in enumerate(self.shape)]
         if self.is_contiguous:
             return torch.ones(shape, dtype=self.dtype, device=self.device)
         strides, extent, gapless = [0] * self.ndim, 1, 1
@@ -51,11 +64,24 @@ class Operand(NamedTuple):
                 strides[dim] = extent
             elif self.strides[dim]:
                 strides[dim] = extent if self.strides[dim] == gapless else 2 * extent
-                extent, gapless = 2 * strides[dim], self.strides[dim] * self.shape[dim]
+                extent, gapless = shape[dim] * strides[dim], self.strides[dim] * self.shape[dim]
         return torch.ones(extent, dtype=self.dtype, device=self.device).as_strided(shape, strides)
 
 
+def holds_tensors(value: Any) -> bool:
+    return type(value) in (list, tuple) and any(isinstance(item, Tensor) for item in value)
+
+
+def flatten(values: Iterable[Any]) -> list[Any]:
+    return [item for value in values for item in (value if holds_tensors(value) else [value])]
+
+
 class Call:
+    """`values` are the positional arguments and then the keyword arguments' values, as steps receive them.
+
+    With `lists`, a list of tensors is spread out among them, and its items are named "tensors[0]" and so on.
+    """
+
     def __init__(
         self,
         op: str,
@@ -64,17 +90,25 @@ class Call:
         args: tuple,
         kwargs: dict[str, Any],
         writes: bool,
+        lists: bool,
     ) -> None:
         self.op, self.func, self.writes = op, func, writes
-        self.positional, self.keywords = len(args), tuple(kwargs)
-        unnamed = [f"argument {index + 1}" for index in range(len(parameters), len(args))]
-        self.names = [*parameters[: len(args)], *unnamed, *kwargs]
-        values = [*args, *kwargs.values()]
+        self._positional, self._keywords = len(args), tuple(kwargs)
+        unnamed = [f"argument{index + 1}" for index in range(len(parameters), len(args))]
+        names = [*parameters[: len(args)], *unnamed, *(parameter_name(func, key) for key in kwargs)]
+        given = (*args, *kwargs.values())
+        self._lengths = [len(value) if lists and holds_tensors(value) else None for value in given]
+        self.names = [
+            item
+            for name, length in zip(names, self._lengths, strict=True)
+            for item in ([name] if length is None else [f"{name}[{index}]" for index in range(length)])
+        ]
+        values = flatten(given) if lists else given
         groups = {value._form.group for value in values if isinstance(value, ShardedTensor)}
         if len(groups) > 1:
             raise ShardingError(f"{op}: the operands belong to different process groups")
-        if not groups or kwargs.get("out") is not None:
-            raise ShardingError(f"{op}: out= and lists of sharded tensors are not supported")
+        if not groups:
+            raise NoRule
         self.group: Group = groups.pop()
         self.values = [self._describe(value) if isinstance(value, Tensor) else value for value in values]
         self.operands = {name: v for name, v in zip(self.names, self.values, strict=True) if isinstance(v, Operand)}
@@ -82,8 +116,10 @@ class Call:
     def _describe(self, tensor: Tensor) -> Operand:
         if isinstance(tensor, ShardedTensor):
             return Operand(tensor._form.layout, tensor._form.strides, tensor.dtype, tensor.device, True)
-        if hasattr(tensor, "__tensor_flatten__") or tensor.layout is not torch.strided:
-            raise ShardingError(f"{self.op}: a ShardedTensor mixes only with dense plain and replicated tensors")
+        if hasattr(tensor, "__tensor_flatten__"):
+            raise ShardingError(f"{self.op}: a ShardedTensor can't be mixed with a {type(tensor).__name__}")
+        if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+            raise NoRule
         return Operand(Layout(self.group.mesh, tensor.shape), tensor.stride(), tensor.dtype, tensor.device, False)
 
     def slot(self, name: str) -> int:
@@ -91,23 +127,40 @@ class Call:
 
     def bind(self, func: Callable[..., Any]) -> Step:
         """`func`, taking its arguments in one list as steps do."""
-        positional, keywords = self.positional, self.keywords
-        if not keywords:
-            return lambda values: func(*values)
-        return lambda values: func(*values[:positional], **dict(zip(keywords, values[positional:], strict=True)))
+        positional, keywords, lengths = self._positional, self._keywords, self._lengths
 
-    def rehearse(self, stand_in: Callable[[Operand], Tensor]) -> tuple[Any, dict[str, Any]]:
-        """Runs torch's own op on stand-ins, and returns its result and the arguments by name.
+        def run(values: Sequence[Any]) -> Any:
+            if any(lengths):
+                items = iter(values)
+                values = [next(items) if length is None else tuple(islice(items, length)) for length in lengths]
+            return func(*values[:positional], **dict(zip(keywords, values[positional:], strict=True)))
+
+        return run if keywords or any(lengths) else lambda values: func(*values)
+
+    def unbind(self, step: Callable[[list[Any]], Any]) -> Callable[..., Any]:
+        """The inverse of `bind`."""
+        return lambda *args, **kwargs: step(flatten((*args, *kwargs.values())))
+
+    def rehearse(self, stand_in: Callable[[str, Operand], Tensor] | None = None) -> tuple[Any, dict[str, Any]]:
+        """Runs torch's own op on stand-ins, miniatures by default. Returns its result and the arguments by name.
 
         All ranks see the same stand-ins, so a bad argument raises on all of them before any communication.
         """
-        values = [stand_in(value) if isinstance(value, Operand) else value for value in self.values]
-        return self.bind(self.func)(values), dict(zip(self.names, values, strict=True))
+        arguments = dict(zip(self.names, self.values, strict=True))
+        for name, operand in self.operands.items():
+            arguments[name] = stand_in(name, operand) if stand_in else operand.miniature()
+        return self.bind(self.func)(list(arguments.values())), arguments
 
 
 def wrap_dim(dim: Any, ndim: int) -> int:
     """As torch reads a dim: negative ones count from the end, and a scalar has one."""
+    if not isinstance(dim, Integral):
+        raise NoRule
     ndim = max(ndim, 1)
-    if not -ndim <= dim < ndim:
+    if not -ndim <= int(dim) < ndim:
         raise IndexError(f"Dimension out of range (expected to be in range of [{-ndim}, {ndim - 1}], but got {dim})")
-    return dim % ndim
+    return int(dim) % ndim
+
+
+def wrap_dims(dims: Any, ndim: int) -> list[int]:
+    return [wrap_dim(dim, ndim) for dim in (dims if isinstance(dims, list | tuple) else [dims])]

@@ -12,6 +12,8 @@ forbid_data_ptr: Callable[[torch.Tensor], None] = torch._C._set_throw_on_mutable
 without_subclasses: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
 is_alias: Callable[[torch.Tensor, torch.Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
 any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad
+is_autocast_on: Callable[[], bool] = torch._C._is_any_autocast_enabled
+assert_on_device = torch._assert_async
 tree_leaves = _pytree.tree_leaves
 tree_map_only = _pytree.tree_map_only
 

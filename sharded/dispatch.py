@@ -1,77 +1,156 @@
 """The registry of ops, and the cache of their plans.
 
-An op is registered by name with either a rule, which sees described operands and is planned once for each kind of
-call, or a handler, which sees the tensors each time. Its methods and operators are also set on the class, which
-saves the detour through `__torch_function__`.
+An op is registered by name in one of three ways. A *rule* sees described operands, and is planned once for each kind
+of call. A *composite* is written in terms of other ops. A *handler* sees the tensors, and does everything itself. The
+docstring of each says what the op communicates. Anything else runs by gathering.
+
+Methods and operators are also set on the class, which saves the detour through `__torch_function__`.
 """
 
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sharded import compat
 from sharded.autograd import guarded, needs_guard
-from sharded.call import Call, Step
+from sharded.call import Call, Step, flatten, parameter_name
+from sharded.errors import NoRule
+from sharded.fallback import run_gathered
 from sharded.rules import Signature
 from sharded.steps import by_signature
-from sharded.tensor import HANDLERS, ShardedTensor
+from sharded.tensor import ShardedTensor
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-Rule = Callable[..., Signature | Step]
+Entry = Callable[..., Any]
 
+
+class Registration(NamedTuple):
+    name: str
+    func: Callable[..., Any]  # torch's
+    source: Callable[..., Any]  # the rule, composite or handler
+
+
+REGISTRY: list[Registration] = []
+HANDLERS: dict[Callable[..., Any], Entry] = {}
 MAX_PLANS = 4096
 plans: dict[tuple, Step] = {}
 
 _NAMESPACES = {"torch": torch, "Tensor": Tensor, "F": F, "special": torch.special}
-_IN_PLACE_OPERATORS = {f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "pow")}
+_NAMED_ONLY = {"linalg": torch.linalg, "fft": torch.fft, "init": torch.nn.init}
+
+
+def _torch_function(cls: type, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+    entry = HANDLERS.get(func)
+    if entry is None:
+        name = getattr(func, "__name__", str(func))
+        name = getattr(func.__self__, "__name__", name) if name in ("__get__", "__set__") else name
+        return run_gathered(_op_name(name), func, args, kwargs or {})
+    return entry(*args, **kwargs) if kwargs else entry(*args)
+
+
+ShardedTensor.__torch_function__ = classmethod(_torch_function)  # type: ignore[assignment, method-assign]
+
+
+def _op_name(name: str) -> str:
+    return name.strip("_") if name.startswith("__") else name
+
+
+def _is_variant(name: str, prefix: str) -> bool:
+    """Whether `name` is the reflected ("r") or in-place ("i") form of an operator."""
+    return name.startswith(f"__{prefix}") and hasattr(Tensor, f"__{name[3:]}")
 
 
 def _forms(names: str) -> Iterator[tuple[str, Callable[..., Any], bool]]:
     """(name, function, is a method) wherever torch has the name; "F.name" and the like pick one namespace."""
     for qualified in names.split():
         prefix, _, name = qualified.rpartition(".")
-        spaces = [space for key, space in _NAMESPACES.items() if prefix in ("", key)]
-        for space in spaces:
+        for space in [(_NAMESPACES | _NAMED_ONLY)[prefix]] if prefix else _NAMESPACES.values():
             func = getattr(space, name, None)
             if inspect.isroutine(func):
                 yield name, func, space is Tensor
 
 
-def _install(name: str, func: Callable[..., Any], is_method: bool, entry: Callable[..., Any]) -> None:
-    HANDLERS[func] = entry
-    # Python would prefer our reflected operator to the forward one of a plain left operand.
-    if is_method and not (name.startswith("__r") and hasattr(Tensor, f"__{name[3:]}")):
-        setattr(ShardedTensor, name, entry)
+def _registrar(names: str, make_entry: Callable[[str, Any, Any], Entry]) -> Callable[[Function], Function]:
+    def register(source: Function) -> Function:
+        for name, func, is_method in _forms(names):
+            HANDLERS[func] = entry = make_entry(name, func, source)
+            REGISTRY.append(Registration(name, func, source))
+            # Python would prefer our reflected operator to the forward one of a plain left operand.
+            if is_method and not _is_variant(name, "r") and name != "gather":
+                setattr(ShardedTensor, name, entry)
+        return source
+
+    return register
 
 
 def handler(names: str) -> Callable[[Function], Function]:
     """Registers a function that runs in place of the named ops. It sees to autograd itself."""
-
-    def register(function: Function) -> Function:
-        for form in _forms(names):
-            _install(*form, function)
-        return function
-
-    return register
+    return _registrar(names, lambda name, func, source: source)
 
 
-def rule(names: str, *, first_operand_only: bool = False) -> Callable[[Rule], Rule]:
-    """Registers `rule(call, *args, **kwargs)`, which returns a signature or a step. Its parameters name the operands.
+def composite(names: str, *, repeatable: bool = True) -> Callable[[Function], Function]:
+    """Registers `function(torch's function, *args, **kwargs)`, which may raise NoRule before it has any effect.
 
-    `first_operand_only` says that the result's values depend on no other tensor.
+    Serving `out=` may run an op twice, so one that draws random numbers is not `repeatable`.
     """
 
-    def register(function: Rule) -> Rule:
-        parameters = inspect.signature(function).parameters.values()
-        positional = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD][1:]
-        for name, func, is_method in _forms(names):
-            _install(name, func, is_method, _planned(name, func, function, positional, first_operand_only))
-        return function
+    def make_entry(name: str, func: Any, source: Any) -> Entry:
+        def entry(*args: Any, **kwargs: Any) -> Any:
+            if repeatable and "out" in kwargs:
+                return _with_out(_op_name(name), func, entry, args, kwargs)
+            try:
+                return _apply(source, func, func, *args, **kwargs)
+            except NoRule:
+                pass
+            return run_gathered(_op_name(name), func, args, kwargs)
 
-    return register
+        return entry
+
+    return _registrar(names, make_entry)
+
+
+def rule(names: str, *, first_operand_only: bool = False, lists: bool = False) -> Callable[[Function], Function]:
+    """Registers `rule(call, *args, **kwargs)`, which returns a signature or a step, or raises NoRule.
+
+    Its parameters name the operands. `first_operand_only` says that the result's values depend on no other tensor,
+    and `lists` that operands may come in lists.
+    """
+    return _registrar(names, partial(_planned, first_operand_only=first_operand_only, lists=lists))
+
+
+def _apply(source: Callable[..., Any], func: Any, first: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Arguments that `source` has no parameters for belong to an overload that it doesn't cover."""
+    try:
+        return source(first, *args, **{parameter_name(func, key): value for key, value in kwargs.items()})
+    except TypeError as error:
+        if error.__traceback__ and error.__traceback__.tb_next:
+            raise
+        raise NoRule from None
+
+
+def _with_out(op: str, func: Any, entry: Entry, args: tuple, kwargs: dict[str, Any]) -> Any:
+    rest = {key: value for key, value in kwargs.items() if key != "out"}
+    out = kwargs["out"]
+    if out is None:
+        return entry(*args, **rest)
+    if any(isinstance(value, ShardedTensor) for value in flatten((*args, *rest.values()))):
+        result = entry(*args, **rest)
+    else:
+        result = func(*args, **rest)
+    results, outs = flatten([tuple(result) if isinstance(result, tuple) else result]), flatten([out])
+    kinds = [
+        [(each.shape, each.dtype, each.device) for each in side if isinstance(each, Tensor)] for side in (results, outs)
+    ]
+    if kinds[0] != kinds[1]:  # torch resizes, casts or refuses, in ways that differ from op to op
+        return run_gathered(op, func, args, kwargs)
+    for target, value in zip(outs, results, strict=True):
+        target.copy_(value)
+    return type(result)(outs) if isinstance(result, tuple) else out
 
 
 def _key(value: Any) -> Any:
@@ -79,36 +158,45 @@ def _key(value: Any) -> Any:
     if kind is int or kind is float:
         return kind, value
     if isinstance(value, Tensor):
-        if isinstance(value, ShardedTensor):
-            return value._form, value.dtype, value.device
-        return kind, value.shape, value.layout is torch.strided and value.stride(), value.dtype, value.device
+        strides = value.layout is torch.strided and not value.is_nested and (value.shape, value.stride())
+        return kind, strides, value.dtype, value.device
     if isinstance(value, tuple | list):
-        return kind, *map(_key, value)
-    return kind, value
+        # A tensor in a list of sizes counts by its value, so a list stands in for it, and the plan is not kept.
+        return kind, *([] if isinstance(item, Tensor) else _key(item) for item in value)
+    return (kind, _key((value.start, value.stop, value.step))) if kind is slice else (kind, value)
 
 
-def _planned(
-    name: str, func: Callable[..., Any], function: Rule, parameters: list[str], first_operand_only: bool
-) -> Callable[..., Any]:
-    always_writes = name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
-    op = name.strip("_") if name.startswith("__") else name
+def _planned(name: str, func: Any, source: Any, *, first_operand_only: bool, lists: bool) -> Entry:
+    op, always_writes = _op_name(name), _is_variant(name, "i") or (name.endswith("_") and not name.endswith("__"))
+    declared = inspect.signature(source).parameters.values()
+    parameters = [each.name for each in declared if each.kind is each.POSITIONAL_OR_KEYWORD][1:]
 
-    def plan(args: tuple, kwargs: dict[str, Any], writes: bool) -> Step:
-        call = Call(op, func, parameters, args, kwargs, writes)
-        made = call.bind(lambda *args, **kwargs: function(call, *args, **kwargs))(call.values)
-        return by_signature(call, made) if isinstance(made, Signature) else made
+    def plan(args: tuple, kwargs: dict[str, Any], writes: bool) -> Step | None:
+        try:
+            call = Call(op, func, parameters, args, kwargs, writes, lists)
+            made = call.bind(partial(_apply, source, func, call))(call.values)
+            return by_signature(call, made) if isinstance(made, Signature) else made
+        except NoRule:
+            return None
 
     def entry(*args: Any, **kwargs: Any) -> Any:
-        values = (*args, *kwargs.values()) if kwargs else args
-        writes = always_writes or bool(kwargs and kwargs.get("inplace"))
-        target = (args[0] if args else kwargs["input"]) if writes else None
+        values: Any = args
+        writes = always_writes
+        if kwargs:
+            if "out" in kwargs:
+                return _with_out(op, func, entry, args, kwargs)
+            values, writes = (*args, *kwargs.values()), writes or bool(kwargs.get("inplace"))
+        parts = [entry, compat.is_autocast_on(), torch.get_default_dtype(), *kwargs]
+        if lists:
+            parts += [len(value) for value in values if type(value) in (list, tuple)]
+            values = flatten(values)
+        target = (args[0] if args else kwargs.get("input")) if writes else None
         inputs = args[:1] if first_operand_only and args else values
         if needs_guard(inputs):
             return guarded(op, inputs, lambda: entry(*args, **kwargs), target)
         if type(target) is ShardedTensor:
             target._before_write(op)
 
-        parts = [entry, *kwargs]
         for value in values:
             if type(value) is ShardedTensor:
                 if value._addend is not None:
@@ -117,16 +205,25 @@ def _planned(
                 parts += value._form, local.dtype, local.device
             else:
                 parts.append(_key(value))
-        key = tuple(parts)
+        key: tuple | None = tuple(parts)
         try:
-            step = plans.get(key)
+            step = plans.get(key)  # type: ignore[arg-type]
         except TypeError:  # an argument that can't be hashed
-            return plan(args, kwargs, writes)(values)
+            step = key = None
         if step is None:
+            step = plan(args, kwargs, writes)
+            if step is None:
+                return run_gathered(op, func, args, kwargs)
             if len(plans) >= MAX_PLANS:
                 plans.clear()  # planning again costs little, and tracking recency would slow every hit
-            step = plans[key] = plan(args, kwargs, writes)
+            if key is not None:
+                plans[key] = step
         return step(values)
 
     entry.__name__ = name
     return entry
+
+
+def internal(name: str, func: Callable[..., Any], *, lists: bool = False) -> Callable[[Callable[..., Any]], Entry]:
+    """Makes a rule for `func` callable by composites, without exposing it to torch."""
+    return lambda source: _planned(name, func, source, first_operand_only=False, lists=lists)

@@ -121,6 +121,8 @@ class Pool:
         """
         if not self._stop.alive:
             raise RuntimeError("this pool is closed; make a new one")
+        if getattr(fn, "__module__", "") == "__main__" and not hasattr(sys.modules["__main__"], "__file__"):
+            raise ValueError("ranks can't import a function that was typed in interactively; put it in a module")
         request = pickle.dumps((fn, args))
         try:
             replies = self._call(request)

@@ -59,36 +59,43 @@ def box_shape(box: Box) -> tuple[int, ...]:
 class Layout:
     """A global shape, a `Split` or None for each dim, and the mesh axes that still owe a sum.
 
+    A 0-D tensor has no dim to split, so `owner` names the one rank that holds it, if not all do.
     Immutable and interned: equal layouts are the same object, so they hash and compare in constant time.
     """
 
-    __slots__ = ("__weakref__", "is_whole", "mesh", "pending", "shape", "split_dims", "splits")
+    __slots__ = ("__weakref__", "is_whole", "mesh", "owner", "pending", "shape", "split_dims", "splits")
     _interned: ClassVar[WeakValueDictionary[tuple, Layout]] = WeakValueDictionary()
 
     mesh: Mesh
     shape: tuple[int, ...]
     splits: tuple[Split | None, ...]
     pending: tuple[int, ...]
+    owner: int | None
     split_dims: tuple[int, ...]
     is_whole: bool
 
     def __new__(
-        cls, mesh: Mesh, shape: Iterable[int], splits: Iterable[Split | None] = (), pending: tuple[int, ...] = ()
+        cls,
+        mesh: Mesh,
+        shape: Iterable[int],
+        splits: Iterable[Split | None] = (),
+        pending: tuple[int, ...] = (),
+        owner: int | None = None,
     ) -> Layout:
         shape = tuple(shape)
         splits = tuple(splits) or (None,) * len(shape)
-        key = (mesh, shape, splits, pending)
+        key = (mesh, shape, splits, pending, owner)
         self = cls._interned.get(key)
         if self is None:
             self = super().__new__(cls)
-            self.mesh, self.shape, self.splits, self.pending = key
+            self.mesh, self.shape, self.splits, self.pending, self.owner = key
             self.split_dims = tuple(dim for dim, split in enumerate(splits) if split)
-            self.is_whole = not (self.split_dims or pending)
+            self.is_whole = not (self.split_dims or pending) and owner is None
             self = cls._interned.setdefault(key, self)
         return self
 
     def __reduce__(self) -> tuple:
-        return Layout, (self.mesh, self.shape, self.splits, self.pending)
+        return Layout, (self.mesh, self.shape, self.splits, self.pending, self.owner)
 
     @property
     def numel(self) -> int:
@@ -110,15 +117,19 @@ class Layout:
             return split.spans
         return tuple(self.box(rank)[dim] for rank in range(self.mesh.size))
 
+    def spans_text(self) -> str:
+        return ", ".join(f"dim {dim} in spans {self.spans(dim)}" for dim in self.split_dims)
+
     def with_split(self, dim: int, split: Split | None) -> Layout:
         return Layout(self.mesh, self.shape, (*self.splits[:dim], split, *self.splits[dim + 1 :]), self.pending)
 
     def summed(self) -> Layout:
-        return Layout(self.mesh, self.shape, self.splits)
+        return Layout(self.mesh, self.shape, self.splits, (), self.owner)
 
     def whole(self) -> Layout:
         return Layout(self.mesh, self.shape)
 
     def __repr__(self) -> str:
         notes = [f"split on dim {dim}" for dim in self.split_dims] + ["with a pending sum"] * bool(self.pending)
+        notes += [f"on rank {self.owner}"] * (self.owner is not None)
         return " ".join([str(list(self.shape)), *notes])

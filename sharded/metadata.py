@@ -76,6 +76,7 @@ class Shard:
 class TensorProperties:
     dtype: torch.dtype
     requires_grad: bool = False
+    layout: torch.layout = torch.strided
 
 
 @dataclass

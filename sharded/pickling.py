@@ -21,19 +21,23 @@ FORMAT_VERSION = 1
 
 def _layout_state(layout: Layout) -> dict[str, Any]:
     splits = [split and tuple(split) for split in layout.splits]
-    return {"mesh": layout.mesh.shape, "shape": layout.shape, "splits": splits, "pending": layout.pending}
+    return {
+        "mesh": layout.mesh.shape,
+        "shape": layout.shape,
+        "splits": splits,
+        "pending": layout.pending,
+        "owner": layout.owner,
+    }
 
 
 def _layout(state: dict[str, Any]) -> Layout:
     splits = [split and Split(*split) for split in state["splits"]]
-    return Layout(Mesh(state["mesh"]), state["shape"], splits, state["pending"])
+    return Layout(Mesh(state["mesh"]), state["shape"], splits, state["pending"], state.get("owner"))
 
 
-def _compact(local: Tensor) -> Tensor:
-    """Torch would store the whole buffer behind a view."""
-    return (
-        local.clone(memory_format=torch.contiguous_format) if local.untyped_storage().nbytes() > local.nbytes else local
-    )
+def _own(local: Tensor, tensor: ShardedTensor) -> Tensor:
+    """Torch would store the whole buffer behind a view, and loaded views would share it without our knowing."""
+    return local.clone() if tensor._memory or local.untyped_storage().nbytes() > local.nbytes else local
 
 
 def _finish(local: Tensor, form: Form, addend: Addend | None, requires_grad: bool, is_parameter: bool) -> ShardedTensor:
@@ -53,8 +57,8 @@ def reduce(tensor: ShardedTensor, protocol: int) -> tuple:
         "group_ranks": group.global_ranks,
         "rank": group.rank,
         "layout": _layout_state(tensor._form.layout),
-        "local": _compact(tensor._local),
-        "addend": addend and {"rows": _compact(addend.rows), "layout": _layout_state(addend.layout)},
+        "local": _own(tensor._local, tensor),
+        "addend": addend and {"rows": addend.rows.clone(), "layout": _layout_state(addend.layout)},
         "requires_grad": tensor.requires_grad,
         "is_parameter": isinstance(tensor, torch.nn.Parameter),
     }
@@ -90,4 +94,9 @@ def deepcopy(tensor: ShardedTensor, memo: dict) -> ShardedTensor:
     return _finish(tensor._local.clone(), form, addend, tensor.requires_grad, isinstance(tensor, torch.nn.Parameter))
 
 
+def _shallow_copy(tensor: ShardedTensor) -> Tensor:
+    return tensor.detach().requires_grad_(tensor.requires_grad)  # as in torch, it shares the memory
+
+
+ShardedTensor.__copy__ = _shallow_copy  # type: ignore[attr-defined]
 torch.serialization.add_safe_globals([rebuild])

@@ -9,7 +9,7 @@ from sharded.layout import Box, Layout
 
 
 class Move(NamedTuple):
-    kind: Literal["slice", "all_gather", "all_to_all", "all_reduce", "reduce_scatter"]
+    kind: Literal["slice", "all_gather", "all_to_all", "all_reduce", "reduce_scatter", "broadcast"]
     source: Layout
     target: Layout
     dim: int = 0  # of an all-gather or a reduce-scatter
@@ -20,6 +20,8 @@ def plan_moves(source: Layout, target: Layout) -> tuple[Move, ...]:
     """The same on every rank, so that all run the same collectives. A pending sum is kept or reduced in full."""
     if source is target:
         return ()
+    if source.owner is not None:
+        return Move("broadcast", source, source.whole()), *plan_moves(source.whole(), target)
     if source.pending != target.pending:
         for dim in target.split_dims:
             split = target.splits[dim]

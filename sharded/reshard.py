@@ -31,6 +31,8 @@ def reshard(group: Group, local: Tensor, source: Layout, target: Layout, op: str
 
 def _run(group: Group, local: Tensor, move: Move, op: str) -> Tensor:
     kind, source, target, dim = move
+    if source.owner is not None:
+        return group.broadcast(local, source.owner, op)
     if kind == "all_reduce":
         return group.reduce(local, op)
     if kind == "reduce_scatter":
@@ -60,7 +62,8 @@ def scatter_from(group: Group, whole: Tensor, source: int, target: Layout, devic
 
 def gather_to(group: Group, local: Tensor, source: Layout, destination: int, out: Tensor | None, op: str) -> None:
     """Fills `out`, which only rank `destination` has, with the whole tensor."""
-    local, source = reshard(group, local, source, source.summed(), op), source.summed()
+    spans_only = Layout(source.mesh, source.shape, source.splits)
+    local, source = reshard(group, local, source, spans_only, op), spans_only
     whole, peers = source.whole(), range(group.size)
     boxes = [transfer(source, whole, peer, destination) for peer in peers]
     outgoing = [local if peer == destination and boxes[group.rank] is not None else None for peer in peers]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,30 +15,42 @@ Labels = tuple[str | None, ...]  # None marks a dim of size 1 that broadcasts
 
 @dataclass(frozen=True)
 class Signature:
-    """Patterns are space-separated labels. "..." stands for leading dims that broadcast, "1" for a dim of size 1."""
+    """Patterns are space-separated labels.
+
+    "..." stands for leading dims that broadcast, "1" for a dim of size 1, and "?" for a whole dim of an output, whose
+    size the op decides.
+    """
 
     inputs: Mapping[str, str]
     outputs: Sequence[str]
     whole: str = ""  # labels that are never split; so are those missing from the outputs, unless summed
     summed: str = ""  # labels whose split leaves a pending sum
+    merged: str = ""  # labels whose split the local op itself removes, by exchanging statistics
+    broadcast: str = ""  # inputs that broadcast against their pattern, as a bias does
     added: str = ""  # inputs that are added after that sum, and so must count once
     linear: str = ""  # inputs in which the op is jointly linear: if all are pending, the outputs stay pending
     mutates: str = ""  # the input that is written, which keeps its layout
 
 
+def pattern(ndim: int, replaced: Mapping[int, str] | None = None) -> str:
+    """The labels d0, d1 and so on, with some replaced. An empty replacement drops its dim."""
+    return " ".join((replaced or {}).get(dim, f"d{dim}") for dim in range(ndim))
+
+
 class Plan(NamedTuple):
     inputs: dict[str, Layout]  # what each operand must become before the local op
-    outputs: list[Layout]
-    summed_axes: tuple[int, ...]  # where the op itself leaves a pending sum
+    outputs: list[Layout]  # with size -1 for each "?"
+    summed_axes: tuple[int, ...] = ()  # where the op itself leaves a pending sum
 
 
 def solve(op: str, signature: Signature, operands: Mapping[str, Layout]) -> Plan:
     """Raises ShapeError from global shapes alone, and so on every rank."""
     labels, sizes = _label_dims(op, signature, operands)
-    batch = sorted((label for label in sizes if label[0] == "."), key=len, reverse=True)
-    outputs = [_expand(pattern, batch) for pattern in signature.outputs]
+    outputs = [_expand(each, _batch(sizes)) for each in signature.outputs]
     summed = set(signature.summed.split())
-    splittable = (set(outputs[0]).intersection(*outputs) | summed) - set(signature.whole.split())
+    splittable = (set(outputs[0]).intersection(*outputs) | summed | set(signature.merged.split())) - set(
+        signature.whole.split()
+    )
 
     if target := signature.mutates:
         shape = [sizes[label] for label in outputs[0]]
@@ -73,11 +85,14 @@ def solve(op: str, signature: Signature, operands: Mapping[str, Layout]) -> Plan
         carried = ()
     summed_axes = tuple(sorted(axis for label, split in chosen.items() if label in summed for axis in split.axes))
     mesh = next(iter(operands.values())).mesh
+    inputs = {
+        name: Layout(mesh, layout.shape, map(chosen.get, labels[name]), carried if name in linear else ())
+        for name, layout in operands.items()
+    }
+    if target and not operands[target].shape:
+        inputs[target] = operands[target]  # a scalar stays with its owner
     return Plan(
-        {
-            name: Layout(mesh, layout.shape, map(chosen.get, labels[name]), carried if name in linear else ())
-            for name, layout in operands.items()
-        },
+        inputs,
         [
             Layout(mesh, map(sizes.__getitem__, output), map(chosen.get, output), tuple(sorted(carried + summed_axes)))
             for output in outputs
@@ -90,8 +105,12 @@ def _offers(labels: Labels, layout: Layout) -> list[tuple[str, Split]]:
     return [(label, split) for label, split in zip(labels, layout.splits, strict=True) if label and split]
 
 
-def _expand(pattern: str, batch: Sequence[str]) -> list[str]:
-    return [label for word in pattern.split() for label in (batch if word == "..." else [word])]
+def _batch(labels: Iterable[str]) -> list[str]:
+    return sorted((label for label in labels if label[0] == "."), key=len, reverse=True)
+
+
+def _expand(text: str, batch: Sequence[str]) -> list[str]:
+    return [label for word in text.split() for label in (batch if word == "..." else [word])]
 
 
 def _label_dims(
@@ -99,15 +118,19 @@ def _label_dims(
 ) -> tuple[dict[str, Labels], dict[str, int]]:
     """Each operand's labels, and each label's size. Broadcast dims are ".", "..", and so on from the right."""
     named: dict[str, list[str]] = {}
-    sizes: dict[str, int] = {}
-    for name, layout in operands.items():
+    sizes = {"1": 1, "?": -1}
+    stretched = signature.broadcast.split()
+    for name, layout in sorted(operands.items(), key=lambda item: item[0] in stretched):
         words = signature.inputs[name].split()
+        if name in stretched:
+            words = _expand(signature.inputs[name], _batch(sizes))[::-1][: len(layout.shape)][::-1]
+            words = ["1" if size == 1 else word for word, size in zip(words, layout.shape, strict=False)]
         broadcasts = "..." in words
         spare = len(layout.shape) - (len(words) - broadcasts)
         if spare < 0 or (spare and not broadcasts):
             needed = f"{'at least ' * broadcasts}{len(words) - broadcasts}"
             raise ShapeError(f"{op}: {name} must have {needed} dims, but is {layout}")
-        named[name] = _expand(signature.inputs[name], ["." * count for count in range(spare, 0, -1)])
+        named[name] = _expand(" ".join(words), ["." * count for count in range(spare, 0, -1)])
         for label, size in zip(named[name], layout.shape, strict=True):
             known = sizes.setdefault(label, size)
             if label[0] == "." and 1 in (known, size):

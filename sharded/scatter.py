@@ -43,7 +43,7 @@ def scatter(
             "src_rank": check_rank(group, src_rank, "src_rank"),
             "shape": layout.shape,
             "dtype": str(tensor.dtype),
-            "spec": [f"dim {dim} in spans {layout.spans(dim)}" for dim in layout.split_dims],
+            "spec": layout.spans_text(),
         }
         if tensor.is_meta and group.rank == src_rank:
             raise ValueError(f"{op}: the tensor on src_rank is on the meta device, so it has no values")

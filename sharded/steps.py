@@ -1,15 +1,21 @@
 """Turns a signature into the step that runs a call: move the operands, run the local op, wrap the result."""
 
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from sharded import compat
 from sharded.call import Call, Operand, Step
+from sharded.comm import Group
+from sharded.errors import NoRule
 from sharded.form import Form, dense_strides, dim_order
+from sharded.layout import Layout
+from sharded.reshard import reshard
 from sharded.rules import Plan, Signature, solve
-from sharded.tensor import ShardedTensor, local_as, wrap
+from sharded.tensor import ShardedTensor, local_as, wrap, wrap_result
 
 # Given the plan, makes what runs on the shards in place of torch's op. It takes that op's arguments.
 LocalOp = Callable[[Plan], Callable[..., Any]]
@@ -47,53 +53,103 @@ def localize(call: Call, signature: Signature, plan: Plan) -> Callable[[Sequence
 
 
 def by_signature(
-    call: Call, signature: Signature, local: LocalOp | None = None, *, rehearse: bool = True, may_fail: bool = False
+    call: Call,
+    signature: Signature,
+    local: LocalOp | None = None,
+    *,
+    plan: Plan | None = None,
+    rehearse: Callable[[str, Operand], Tensor] | bool = True,
+    may_fail: bool = False,
 ) -> Step:
-    """`may_fail` is for ops that raise on bad values, which only some ranks may hold: then all ranks are told."""
-    plan = plan_for(call, signature)
-    (layout,), strides = plan.outputs, None
-    if rehearse:
-        result, arguments = call.rehearse(Operand.miniature)
-        if result is NotImplemented:
-            return lambda values: NotImplemented
-        if not signature.mutates:
-            for name, argument in arguments.items():
-                if result is argument:
-                    slot = call.slot(name)
-                    return lambda values: values[slot]
-        if not result.is_contiguous():
-            strides = dense_strides(layout.shape, dim_order(result.stride()))
+    """A signature with one output pattern serves all of an op's results.
 
+    `plan` replaces the solver's, and `rehearse` may supply the stand-ins. `may_fail` is for ops that raise on bad
+    values, which only some ranks may hold: then all ranks are told.
+    """
+    plan = plan or plan_for(call, signature)
+    result, arguments = call.rehearse(rehearse if callable(rehearse) else None) if rehearse else (None, {})
+    if result is NotImplemented:
+        return lambda values: NotImplemented
+    examples = list(result) if isinstance(result, tuple) else [result]
+    for name in call.operands if rehearse and not signature.mutates else ():
+        if result is arguments[name]:
+            return itemgetter(call.slot(name))
+        if any(compat.is_alias(example, arguments[name]) for example in examples):
+            raise NoRule  # a view, such as the real part of a complex tensor
+
+    layouts = plan.outputs * len(examples) if len(plan.outputs) == 1 else plan.outputs
+    forms = [_form_like(call.group, *pair) for pair in zip(layouts, examples, strict=True)]
     to_shards, run = localize(call, signature, plan), call.bind(local(plan) if local else call.func)
+    rank = call.group.rank
+    elementwise = list(signature.outputs) == ["..."]
+    if rehearse and not (local or elementwise) and all(0 in form.layout.local_shape(rank) for form in forms):
+        run = _nothing_to_do(
+            [(form.layout.local_shape(rank), each.new_empty(0)) for form, each in zip(forms, examples, strict=True)],
+            result,
+        )
     if may_fail and not all(target.is_whole for target in plan.inputs.values()):
         run = _failing_together(call, run)
     if signature.mutates:
-        return _writing_step(call, call.slot(signature.mutates), to_shards, run)
-    form = Form(call.group, layout, strides)
-    if layout.is_whole:
-        return lambda values: form.arrange(run(to_shards(values)))
-    if form.is_contiguous:
+        return _writing_step(call, signature.mutates, plan, to_shards, run)
+    if isinstance(result, tuple):
+        kind = type(result)
+        return lambda values: kind(
+            [wrap_result(form.arrange(each), form) for each, form in zip(run(to_shards(values)), forms, strict=True)]
+        )
+    (form,) = forms
+    if form.is_contiguous and not form.layout.is_whole:
         return lambda values: wrap(run(to_shards(values)).contiguous(), form)
-    return lambda values: wrap(form.arrange(run(to_shards(values))), form)
+    return lambda values: wrap_result(form.arrange(run(to_shards(values))), form)
+
+
+def _form_like(group: Group, layout: Layout, example: Tensor | None) -> Form:
+    """Takes the sizes that the signature left open, and the order of dims in memory, from the rehearsal's result."""
+    if example is None:
+        return Form(group, layout)
+    if example.ndim != len(layout.shape):
+        raise NoRule
+    if -1 in layout.shape:
+        shape = [found if size < 0 else size for size, found in zip(layout.shape, example.shape, strict=True)]
+        layout = Layout(layout.mesh, shape, layout.splits, layout.pending)
+    return Form(
+        group, layout, None if example.is_contiguous() else dense_strides(layout.shape, dim_order(example.stride()))
+    )
+
+
+def _nothing_to_do(results: list[tuple[tuple[int, ...], Tensor]], example: Any) -> Step:
+    """For a rank whose results are empty. Some ops refuse empty inputs, and this rank alone would raise."""
+    several = isinstance(example, tuple)
+
+    def run(shards: Sequence[Any]) -> Any:
+        empties = [like.new_empty(shape) for shape, like in results]
+        return empties if several else empties[0]
+
+    return run
 
 
 def _failing_together(call: Call, run: Step) -> Step:
     return lambda shards: call.group.together(call.op, lambda: (run(shards), {}))
 
 
-def _writing_step(call: Call, written: int, to_shards: Callable[[Sequence[Any]], list[Any]], run: Step) -> Step:
-    read = [
-        call.slot(name) for name, operand in call.operands.items() if operand.sharded and call.slot(name) != written
-    ]
+def _writing_step(
+    call: Call, name: str, plan: Plan, to_shards: Callable[[Sequence[Any]], list[Any]], run: Step
+) -> Step:
+    written, home, used = call.slot(name), call.operands[name].layout, plan.inputs[name]
+    read = [call.slot(other) for other, operand in call.operands.items() if operand.sharded and other != name]
 
     def step(values: Sequence[Any]) -> Tensor:
         target, shards = values[written], to_shards(values)
-        if isinstance(target, ShardedTensor) and target._memory:
+        if type(target) is ShardedTensor and target._memory:
             for slot in read:
                 # Torch refuses operands that overlap the target, but here only some ranks would notice.
-                if values[slot]._memory is target._memory and values[slot] is not target:
+                if values[slot]._memory is target._memory:
                     shards[slot] = shards[slot].clone()
-        run(shards)
+        if used is home:
+            run(shards)
+        else:  # the op needs the target laid out otherwise, so the write is carried back
+            shards[written] = shards[written].clone()
+            run(shards)
+            target._local.copy_(reshard(call.group, shards[written], used, home, call.op))
         return target
 
     return step

@@ -1,9 +1,8 @@
-"""ShardedTensor: its state, its own methods, and the hook that hands torch's ops to the registry."""
+"""ShardedTensor: its state and its own methods. `dispatch` adds torch's ops to it."""
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
 
@@ -20,15 +19,9 @@ from sharded.layout import Layout
 from sharded.memory import Addend, Memory, with_ref
 from sharded.metadata import Shard, ShardedTensorMetadata, TensorProperties
 from sharded.placing import check_plain, check_rank, place, place_shards, placements_of
+from sharded.planner import plan_moves
 from sharded.reshard import gather_to, reshard
 from sharded.spec import ShardingSpec, shards_of, spec_of
-
-# Torch's functions and methods, each with what runs in its place. `dispatch` fills it.
-HANDLERS: dict[Callable[..., Any], Callable[..., Any]] = {}
-
-
-def refuse(op: str) -> NoReturn:
-    raise ShardingError(f"{op} has no sharding rule; call .full_tensor() and run it on the whole tensor")
 
 
 class ShardedTensor(Tensor):
@@ -47,15 +40,8 @@ class ShardedTensor(Tensor):
         raise TypeError("make a ShardedTensor with shard_tensor, ShardedTensor.from_local or .from_partial")
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        handler = HANDLERS.get(func)
-        if handler is None:
-            refuse((torch.overrides.resolve_name(func) or str(func)).removesuffix(".__get__"))
-        return handler(*args, **kwargs) if kwargs else handler(*args)
-
-    @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:  # type: ignore[override]
-        refuse(str(func))
+        raise ShardingError(f"{func} was called in a way that bypasses __torch_function__; pass it .full_tensor()")
 
     @staticmethod
     @forward_only
@@ -98,10 +84,10 @@ class ShardedTensor(Tensor):
     @property
     def _metadata(self) -> ShardedTensorMetadata:
         # Kept, because code written for torch's ShardedTensor sorts it in place and then reads it again.
-        form, kept = self.__dict__.get("_kept_metadata", (None, None))
-        if form is not self._form:
+        state, kept = self.__dict__.get("_kept_metadata", (None, None))
+        if state != (self._form, self.requires_grad):
             kept = self.metadata()
-            self.__dict__["_kept_metadata"] = self._form, kept
+            self.__dict__["_kept_metadata"] = (self._form, self.requires_grad), kept
         return kept
 
     @forward_only
@@ -149,18 +135,18 @@ class ShardedTensor(Tensor):
     @forward_only
     def redistribute(self, spec: ShardingSpec) -> ShardedTensor:
         """A new tensor with these values, laid out as `spec` says."""
-        layout, device = place(self._form.group, spec, self.shape, self._local)
+        layout, device = self._destination(spec, "redistribute")
         return wrap(self._local_as(layout, "redistribute", copy=True).to(device), Form(self._form.group, layout))
 
     def reshard(self, spec: ShardingSpec) -> ShardedTensor:
         """Moves the shards in place to where `spec` says, and returns `self`."""
-        layout, device = place(self._form.group, spec, self.shape, self._local)
+        layout, device = self._destination(spec, "reshard")
         if layout is self._form.layout and device == self._local.device:
             return self
         old = self._memory
         if old and old.viewed:
             self._settle("reshard")
-        self._become(self._local_as(layout, "reshard", copy=True).to(device), layout)
+        self._become(self._like_self(self._local_as(layout, "reshard", copy=True).to(device)), layout)
         if old and (old.read_only or (self._has_base and not isinstance(self, torch.nn.Parameter))):
             self._shared_memory().read_only = old.read_only or "it is a view that was resharded"
         elif old and old.viewed:
@@ -172,7 +158,7 @@ class ShardedTensor(Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         layout, rank = self._form.layout, self._form.group.rank
-        held = "" if layout.pending else f"; rank {rank} holds {[list(span) for span in layout.box(rank)]}"
+        held = "" if not layout.split_dims else f"; rank {rank} holds {[list(span) for span in layout.box(rank)]}"
         return f"ShardedTensor({layout}, {self.dtype}, {self.device}{held})"
 
     def __format__(self, format_spec: str) -> str:
@@ -196,7 +182,16 @@ class ShardedTensor(Tensor):
             raise ShardingError(
                 f"{what}: this tensor is a pending sum, and has no shards yet; call .reshard(spec) or .full_tensor()"
             )
+        if self._form.layout.owner is not None:
+            raise ShardingError(f"{what}: this scalar has no dim to describe its shards by; call .full_tensor()")
         return self._form.layout
+
+    def _destination(self, spec: ShardingSpec, op: str) -> tuple[Layout, torch.device]:
+        layout, device = place(self._form.group, spec, self.shape, self._local)
+        # An all-to-all with different specs would scramble the data. On a GPU this check would stall the stream.
+        if self.is_cpu and any(move.kind == "all_to_all" for move in plan_moves(self._form.layout, layout)):
+            self._form.group.together(op, lambda: (None, {"spec": layout.spans_text()}))
+        return layout, device
 
     def _shared_memory(self) -> Memory:
         if self._memory is None:
@@ -282,7 +277,11 @@ def _wrap_exposed(local: Tensor, form: Form) -> ShardedTensor:
 
 def plain(tensor: Tensor) -> Tensor:
     """Without the marking of a subclass such as ReplicatedTensor, which results would inherit."""
-    return tensor if type(tensor) is Tensor or type(tensor) is torch.nn.Parameter else tensor.as_subclass(Tensor)
+    if type(tensor) is Tensor or type(tensor) is torch.nn.Parameter:
+        return tensor
+    if hasattr(tensor, "__tensor_flatten__"):  # it has no memory of its own for a kernel to read
+        raise ShardingError(f"a {type(tensor).__name__} can't be used here; pass a plain tensor")
+    return tensor.as_subclass(Tensor)
 
 
 def local_as(tensor: Tensor, layout: Layout, group: Group, op: str) -> Tensor:

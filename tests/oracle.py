@@ -1,12 +1,13 @@
 """Layouts to try, and comparisons with plain torch on the whole tensor."""
 
+import warnings
 from contextlib import contextmanager
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from sharded import ChunkShardingSpec, ShardedTensor, _shard_tensor, trace
+from sharded import ChunkShardingSpec, FallbackWarning, ShardedTensor, _shard_tensor, trace
 from tests.ranks import device
 
 
@@ -63,7 +64,7 @@ def whole(tensor):
 def assert_matches(found, expected, **tolerances):
     assert (found.shape, found.dtype) == (expected.shape, expected.dtype), (found, expected.shape, expected.dtype)
     torch.testing.assert_close(whole(found), expected, equal_nan=True, **tolerances)
-    if isinstance(found, ShardedTensor) and not found._form.layout.pending:
+    if isinstance(found, ShardedTensor) and found.ndim and not found._form.layout.pending:
         (piece,) = found.local_shards()
         box = zip(piece.metadata.shard_offsets, piece.metadata.shard_sizes, strict=True)
         mine = expected[tuple(slice(start, start + size) for start, size in box)]
@@ -91,3 +92,30 @@ def refused(error, match=None):
     """Asserts that this rank raises before any data moves."""
     with communicates(), pytest.raises(error, match=match):
         yield
+
+
+@contextmanager
+def without_fallback():
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", FallbackWarning)
+        yield
+
+
+def assert_as_in_torch(op, values, dims=None, **tolerances):
+    """Under every layout, and by a rule. `op` may write its input, and may give several tensors."""
+    for tensor in layouts(values, dims):
+        plain = values.clone()
+        with without_fallback():
+            found = op(tensor)
+        expected = op(plain)
+        assert not isinstance(expected, tuple) or type(found) is type(expected)
+        for pair in zip(*(each if isinstance(each, tuple) else [each] for each in (found, expected)), strict=True):
+            assert_matches(*pair, **tolerances)
+        assert_matches(tensor, plain, **tolerances)
+
+
+@contextmanager
+def receives_at_most(size):
+    with trace() as traced, without_fallback():
+        yield
+    assert sum(event.bytes for event in traced.events) <= size, str(traced)

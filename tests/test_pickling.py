@@ -1,3 +1,4 @@
+import copy
 import io
 import pickle
 from pathlib import Path
@@ -60,3 +61,13 @@ def test_a_shard_loads_only_where_it_belongs():
 def test_a_shard_needs_its_group():
     with pytest.raises(ShardingError, match="full_tensor"):
         torch.load(FIXTURES / "shards-v1-rank0.pt")
+
+
+@on_ranks()
+def test_a_shallow_copy_shares_memory_and_a_pickle_does_not():
+    tensor = shard(torch.ones(6, 2), 0)
+    base, view = saved_and_loaded([tensor, tensor.view(-1)])
+    view.zero_()
+    assert_matches(base, torch.ones(6, 2))
+    copy.copy(tensor[:3]).zero_()
+    assert tensor.sum() == 6

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from sharded import ShardedTensor, ShardingError, _shard_tensor, dispatch, trace
+from sharded import ChunkShardingSpec, ShardedTensor, ShardingError, _shard_tensor, dispatch, trace
 from tests.oracle import (
     assert_exact,
     assert_matches,
@@ -50,6 +50,13 @@ def test_reshard_receives_only_what_a_rank_lacks():
     part = 12 // world()
     assert traced.events[0].bytes == 4 * part * (12 - part)
     assert traced.events[0].op == "reshard"
+
+
+@on_ranks(3)
+def test_a_reshard_with_differing_specs_raises():
+    tensor = shard(torch.randn(6, 6).cpu(), 0)
+    with refused(ValueError, "spec differs"):
+        tensor.reshard(ChunkShardingSpec(1, [2, 1, 0] if rank() else [0, 1, 2]))
 
 
 @on_ranks()
@@ -121,10 +128,12 @@ def test_no_op_changes_the_terms_of_a_pending_sum():
 
 
 @on_ranks(2)
-def test_what_has_no_rule_raises():
+def test_it_has_no_memory_of_its_own():
     tensor = shard(torch.randn(4, 4), 0)
-    with refused(ShardingError, "no sharding rule"):
-        torch.special.erfcx(tensor)
+    for op in torch.Tensor.data_ptr, torch.Tensor.untyped_storage, torch.from_dlpack:
+        with refused(ShardingError, "local_tensor"):
+            op(tensor)
+    assert tensor in [None, tensor] and not hasattr(tensor, "__cuda_array_interface__")
     with refused(RuntimeError):
         torch.utils.dlpack.to_dlpack(tensor)
     with refused(ShardingError, "can't be assigned"):

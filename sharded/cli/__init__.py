@@ -1,16 +1,21 @@
 """The `sharded` command."""
 
 import argparse
-import os
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from sharded.cli import generate, info
 from sharded.errors import CollectiveError
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message} (see --help)\n")
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="sharded", description="Run PyTorch models split across ranks.")
+    parser = _Parser(prog="sharded", description="Run PyTorch models split across ranks.")
     commands = parser.add_subparsers(required=True, metavar="command")
     for name, command in ("generate", generate), ("info", info):
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
@@ -24,6 +29,5 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as with `| head`
         return 141
     except (OSError, ValueError, ImportError, CollectiveError) as error:
-        if os.environ.get("LOCAL_RANK", "0") == "0":
-            print("sharded:", " ".join(str(error).split()), file=sys.stderr)
+        print("sharded:", " ".join(str(error).split()), file=sys.stderr)
         return 2

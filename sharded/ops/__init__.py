@@ -1,16 +1,7 @@
 """One family of ops a file. Importing a file registers its ops."""
 
-from sharded.ops import attributes, casts, comparison, embedding, matmul, norm, pointwise, residual, softmax, view
+import importlib
+import pkgutil
 
-__all__ = [
-    "attributes",
-    "casts",
-    "comparison",
-    "embedding",
-    "matmul",
-    "norm",
-    "pointwise",
-    "residual",
-    "softmax",
-    "view",
-]
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

@@ -1,5 +1,6 @@
 """What a tensor says about itself: shape, dtype, device and autograd state. None of it communicates."""
 
+import inspect
 from collections.abc import Callable
 from operator import attrgetter
 from typing import Any, NoReturn
@@ -9,10 +10,9 @@ from torch import Tensor
 
 from sharded import compat
 from sharded.autograd import refuse_backward
-from sharded.call import wrap_dim
-from sharded.dispatch import handler
+from sharded.dispatch import HANDLERS, composite, handler
 from sharded.errors import ShardingError
-from sharded.tensor import HANDLERS, ShardedTensor
+from sharded.tensor import ShardedTensor
 
 ShardedTensor.shape = property(attrgetter("_form.shape"))  # type: ignore[assignment]
 for _name in ("dtype", "device", "ndim", "layout", "itemsize", "is_cpu", "is_cuda", "is_meta"):
@@ -28,15 +28,14 @@ def _on_wrapper(func: Callable[..., Any]) -> Callable[..., Any]:
 
 
 # The wrapper has the global shape and carries the autograd state, so torch's own answers are right.
-for _name in (
-    *("requires_grad", "grad", "_grad", "grad_fn", "is_leaf", "retains_grad", "output_nr", "_version", "nbytes"),
-    *("is_sparse", "is_sparse_csr", "is_quantized", "is_nested", "is_mkldnn", "is_mps", "is_xpu", "is_xla"),
-):
-    HANDLERS[getattr(Tensor, _name).__get__] = _on_wrapper(getattr(Tensor, _name).__get__)
+for _name, _descriptor in inspect.getmembers(Tensor, inspect.isgetsetdescriptor):
+    if _name not in ("data", "T", "mT", "H", "mH", "real", "imag"):
+        HANDLERS[_descriptor.__get__] = _on_wrapper(_descriptor.__get__)
 for _func in (
     *(Tensor.requires_grad.__set__, Tensor.grad.__set__, Tensor.requires_grad_, Tensor.is_inference, Tensor.__dir__),  # type: ignore[attr-defined, union-attr]
     *(Tensor.numel, torch.numel, Tensor.nelement, Tensor.dim, Tensor.ndimension, Tensor.element_size, Tensor.__len__),
     *(Tensor.is_floating_point, torch.is_floating_point, Tensor.is_complex, torch.is_complex, Tensor.is_signed),
+    *(Tensor.detach_, Tensor.is_same_size, torch.is_same_size, Tensor.is_shared, Tensor.is_pinned),
     *(torch.result_type, Tensor.get_device, torch._has_compatible_shallow_copy_type),
 ):
     HANDLERS[_func] = _on_wrapper(_func)
@@ -44,12 +43,12 @@ for _func in (
 
 @handler("Tensor.size")
 def size(tensor: ShardedTensor, dim: int | None = None) -> torch.Size | int:
-    return tensor.shape if dim is None else tensor.shape[wrap_dim(dim, tensor.ndim)]
+    return tensor.shape if dim is None else tensor.shape[dim]
 
 
 @handler("Tensor.stride")
 def stride(tensor: ShardedTensor, dim: int | None = None) -> tuple[int, ...] | int:
-    return tensor._form.strides if dim is None else tensor._form.strides[wrap_dim(dim, tensor.ndim)]
+    return tensor._form.strides if dim is None else tensor._form.strides[dim]
 
 
 @handler("Tensor.is_contiguous")
@@ -61,8 +60,14 @@ def is_contiguous(tensor: ShardedTensor, memory_format: torch.memory_format = to
     )
 
 
+@composite("is_conj is_neg")
+def flag(func: Callable[..., bool], input: ShardedTensor) -> bool:
+    return func(input._local)
+
+
 @handler("detach")
 def detach(input: ShardedTensor) -> ShardedTensor:
+    """Nothing."""
     input._add_addend("detach")
     return input._view(input._local, input._form)
 
@@ -72,6 +77,13 @@ def _set_data(tensor: ShardedTensor, value: Tensor) -> NoReturn:
 
 
 ShardedTensor.data = property(detach, _set_data)  # type: ignore[assignment]
+
+
+def _no_array_interface(tensor: ShardedTensor) -> NoReturn:
+    raise AttributeError("a ShardedTensor has no single buffer to describe")
+
+
+ShardedTensor.__cuda_array_interface__ = property(_no_array_interface)  # type: ignore[assignment]
 
 
 def _backward(*args: Any, **kwargs: Any) -> NoReturn:

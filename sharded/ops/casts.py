@@ -21,14 +21,16 @@ def _copying(call: Call, linear: str = "") -> Step:
 
 @rule("clone contiguous")
 def clone(call: Call, input: Operand, *args: Any, **kwargs: Any) -> Step:
+    """Nothing. A pending sum stays pending."""
     return _copying(call, linear="input")
 
 
 @rule(
-    "to type type_as cpu cuda float double half bfloat16 cfloat cdouble bool byte char short int long",
+    "to type type_as cpu cuda float double half bfloat16 chalf cfloat cdouble bool byte char short int long",
     first_operand_only=True,
 )
 def cast(call: Call, input: Operand, *args: Any, **kwargs: Any) -> Step:
+    """Nothing."""
     if call.op == "type" and all(value is None for value in (*args, *kwargs.values())):
         return lambda values: values[0]._local.type()
     return _copying(call)

@@ -15,10 +15,11 @@ SIGNATURE = Signature({"input": "...", "other": "..."}, ["..."])
 
 @rule("allclose equal")
 def compare(call: Call, input: Operand, other: Operand, *args: Any, **kwargs: Any) -> Step:
+    """One flag."""
     if call.op == "equal" and isinstance(other, Operand) and input.shape != other.shape:
         return lambda values: False
     plan = plan_for(call, SIGNATURE)
-    call.rehearse(Operand.miniature)
+    call.rehearse()
     to_shards, run = localize(call, SIGNATURE, plan), call.bind(call.func)
 
     def step(values: Sequence[Any]) -> bool:

@@ -1,36 +1,98 @@
 """Matrix products. Batch, row and column splits are local, and a split contraction leaves a pending sum."""
 
+import re
 from typing import Any
 
 from sharded.call import Call, Operand, Step
 from sharded.dispatch import rule
+from sharded.errors import NoRule
 from sharded.rules import Signature
 
+# The two factors' patterns, and the product's.
+_PRODUCTS = {
+    "bmm": ("batch row inner", "batch inner column", "batch row column"),
+    "mm": ("row inner", "inner column", "row column"),
+    "mv": ("row inner", "inner", "row"),
+    "dot": ("inner", "inner", ""),
+    "outer": ("row", "column", "row column"),
+    "addbmm": ("batch row inner", "batch inner column", "row column"),
+}
+_SAME_AS = {"vdot": "dot", "ger": "outer", "addmm": "mm", "baddbmm": "bmm", "addmv": "mv", "addr": "outer"}
 
-@rule("bmm")
-def bmm(call: Call, input: Operand, mat2: Operand, *, out: None = None) -> Signature:
-    return Signature({"input": "batch row inner", "mat2": "batch inner column"}, ["batch row column"], summed="inner")
+
+def _product(call: Call, left: str, right: str, term: str = "") -> Signature:
+    op = call.op.rstrip("_")
+    *factors, result = _PRODUCTS[_SAME_AS.get(op, op)]
+    inputs = dict(zip((left, right), factors, strict=True)) | ({term: result} if term else {})
+    if inputs.keys() != call.operands.keys():
+        raise NoRule
+    summed = "inner batch" if op == "addbmm" else "inner"
+    return Signature(inputs, [result], summed=summed, added=term, broadcast=term, mutates=term * call.writes)
 
 
-@rule("mm")
-def mm(call: Call, input: Operand, mat2: Operand, *, out: None = None) -> Signature:
-    return Signature({"input": "row inner", "mat2": "inner column"}, ["row column"], summed="inner")
+@rule("bmm mm")
+def matrices(call: Call, input: Operand, mat2: Operand) -> Signature:
+    """Nothing. A split contraction leaves a pending sum."""
+    return _product(call, "input", "mat2")
 
 
-@rule("matmul __matmul__")
-def matmul(call: Call, input: Operand, other: Any, *, out: None = None) -> Signature | Step:
+@rule("mv dot vdot outer ger")
+def vectors(call: Call, input: Operand, other: Operand) -> Signature:
+    """Nothing. A split contraction leaves a pending sum."""
+    return _product(call, "input", "other")
+
+
+@rule("addmm addmm_ baddbmm baddbmm_ addbmm addbmm_ addmv addmv_ addr addr_")
+def add_product(
+    call: Call, input: Operand, mat1: Operand, mat2: Operand, *, beta: Any = 1, alpha: Any = 1
+) -> Signature:
+    """Nothing. A split contraction leaves a pending sum."""
+    return _product(call, "mat1", "mat2", "input")
+
+
+@rule("matmul linalg.matmul __matmul__ __rmatmul__")
+def matmul(call: Call, input: Operand, other: Any) -> Signature | Step:
+    """Nothing. A split contraction leaves a pending sum."""
     if not isinstance(other, Operand):
-        refusal, _ = call.rehearse(Operand.miniature)
+        refusal, _ = call.rehearse()
         return lambda values: refusal
-    left, row = ("inner", "") if input.ndim == 1 else ("... row inner", "row")
-    right, column = ("inner", "") if other.ndim == 1 else ("... inner column", "column")
-    return Signature({"input": left, "other": right}, [f"... {row} {column}"], summed="inner")
+    first, second = ("other", "input") if call.op == "rmatmul" else ("input", "other")
+    left, row = ("inner", "") if call.operands[first].ndim == 1 else ("... row inner", "row")
+    right, column = ("inner", "") if call.operands[second].ndim == 1 else ("... inner column", "column")
+    return Signature({first: left, second: right}, [f"... {row} {column}"], summed="inner")
 
 
 @rule("F.linear")
 def linear(call: Call, input: Operand, weight: Operand, bias: Operand | None = None) -> Signature:
+    """Nothing. A split contraction leaves a pending sum."""
     features = "out_features" if weight.ndim != 1 else ""
     inputs = {"input": "... in_features", "weight": f"{features} in_features", "bias": f"... {features}"}
-    if bias is not None and features and bias.shape[-1:] in ((), (1,)) and weight.shape[:1] != bias.shape[-1:]:
-        inputs["bias"] = "... 1" if bias.ndim else ""
-    return Signature(inputs, [f"... {features}"], summed="in_features", added="bias")
+    return Signature(inputs, [f"... {features}"], summed="in_features", added="bias", broadcast="bias")
+
+
+@rule("einsum", lists=True)
+def einsum(call: Call, equation: str, *operands: Any) -> Signature:
+    """Nothing. A split contraction leaves a pending sum."""
+    if not isinstance(equation, str):
+        raise NoRule
+    call.rehearse()  # torch checks the equation
+    left, arrow, right = equation.replace(" ", "").partition("->")
+    if not arrow:
+        right = "..." + "".join(sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1))
+    inputs, diagonals = {}, []
+    for name, term in zip(call.operands, left.split(","), strict=True):
+        inputs[name] = re.findall(r"\.\.\.|\w", term)
+        diagonals += [letter for letter in inputs[name] if inputs[name].count(letter) > 1]
+    sizes = {name: _letter_sizes(words, call.operands[name].shape) for name, words in inputs.items()}
+    longer = {letter for each in sizes.values() for letter, size in each.items() if size != 1}
+    patterns = {  # a letter of size 1 broadcasts
+        name: " ".join("1" if word in longer and sizes[name][word] == 1 else word for word in words)
+        for name, words in inputs.items()
+    }
+    summed = " ".join(letter for letter in left if letter.isalpha() and letter not in right)
+    return Signature(patterns, [" ".join(re.findall(r"\.\.\.|\w", right))], whole=" ".join(diagonals), summed=summed)
+
+
+def _letter_sizes(words: list[str], shape: tuple[int, ...]) -> dict[str, int]:
+    at = words.index("...") if "..." in words else len(words)
+    return dict(zip(words[:at], shape, strict=False)) | dict(zip(words[:at:-1], shape[::-1], strict=False))

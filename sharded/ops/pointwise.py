@@ -5,29 +5,53 @@ from numbers import Complex
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from sharded.call import Call, Operand, Step
-from sharded.dispatch import handler, rule
-from sharded.errors import ShardingError
+from sharded.dispatch import rule
+from sharded.errors import NoRule
 from sharded.ops.residual import is_residual_add, residual_add
-from sharded.rules import Signature
+from sharded.rules import Signature, pattern
 from sharded.steps import by_signature
 
 ACTIVATIONS = """
     relu relu6 leaky_relu elu selu celu gelu silu mish sigmoid logsigmoid hardsigmoid tanh hardtanh hardswish
     softplus softsign softshrink hardshrink tanhshrink threshold
 """
-OTHERS = "masked_fill nan_to_num abs exp log sqrt rsqrt square reciprocal pow clamp copy fill zero"
+UNARY = """
+    abs absolute acos acosh angle arccos arccosh arcsin arcsinh arctan arctanh asin asinh atan atanh bitwise_not ceil
+    conj conj_physical cos cosh deg2rad digamma erf erfc erfinv exp exp2 expm1 fix floor frac frexp i0 isfinite isinf
+    isnan isneginf isposinf isreal lgamma log log10 log1p log2 logical_not logit mvlgamma nan_to_num polygamma positive
+    rad2deg real reciprocal resolve_conj resolve_neg round rsqrt sgn sign signbit sin sinc sinh sqrt square tan trunc
+"""
+SPECIAL = """
+    airy_ai bessel_j0 bessel_j1 bessel_y0 bessel_y1 chebyshev_polynomial_t chebyshev_polynomial_u chebyshev_polynomial_v
+    chebyshev_polynomial_w entr erfcx expit gammainc gammaincc gammaln hermite_polynomial_h hermite_polynomial_he i0e i1
+    i1e laguerre_polynomial_l legendre_polynomial_p log_ndtr modified_bessel_i0 modified_bessel_i1 modified_bessel_k0
+    modified_bessel_k1 multigammaln ndtr ndtri psi scaled_modified_bessel_k0 scaled_modified_bessel_k1
+    shifted_chebyshev_polynomial_t shifted_chebyshev_polynomial_u shifted_chebyshev_polynomial_v
+    shifted_chebyshev_polynomial_w spherical_bessel_j0 xlog1py zeta
+"""
+SEVERAL_OPERANDS = """
+    addcdiv addcmul arctan2 atan2 bitwise_and bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor clamp
+    clamp_max clamp_min clip complex copy copysign eq fill float_power fmax fmin gcd ge greater greater_equal gt
+    heaviside hypot igamma igammac isclose lcm ldexp le lerp less less_equal logaddexp logaddexp2 logical_and logical_or
+    logical_xor lt masked_fill maximum minimum ne nextafter not_equal polar pow xlogy zero
+"""
 
 
 def with_in_place(names: str) -> str:
-    return " ".join(f"{name} {name}_" for name in names.split())
+    return " ".join(f"{name} {name}_" for name in names.split()) + " "
+
+
+def operators(names: str) -> str:
+    return " ".join(f"__{name}__ __r{name}__ __i{name}__" for name in names.split()) + " "
 
 
 def elementwise(call: Call, linear: str = "") -> Signature:
     """Pending sums stay pending through the operands in `linear`, except in a write, which needs the value."""
     inputs = dict.fromkeys(call.operands, "...")
+    if call.op not in ("neg", "negative") and any(each.dtype is torch.float16 for each in call.operands.values()):
+        linear = ""  # terms that cancel could overflow on their own
     return Signature(inputs, ["..."], mutates="input") if call.writes else Signature(inputs, ["..."], linear=linear)
 
 
@@ -40,18 +64,40 @@ def _is_inexact(operand: Any) -> bool:
     return isinstance(operand, Operand) and (operand.dtype.is_floating_point or operand.dtype.is_complex)
 
 
-@rule(with_in_place(ACTIVATIONS + OTHERS) + " __abs__ __pow__ __rpow__ __ipow__ __rdiv__ __rtruediv__")
-def nonlinear(call: Call, input: Any, other: Any = None, *rest: Any, **options: Any) -> Signature:
+@rule(
+    with_in_place(ACTIVATIONS + UNARY + SPECIAL + SEVERAL_OPERANDS)
+    + operators("abs pos invert pow and or xor lshift rshift eq ne lt le gt ge")
+    + "__rdiv__ __rtruediv__"
+)
+def nonlinear(call: Call, input: Any = None, other: Any = None, *rest: Any, **options: Any) -> Signature:
+    """Nothing."""
     return elementwise(call)
 
 
-@rule(with_in_place("neg negative") + " __neg__")
-def neg(call: Call, input: Operand, **options: Any) -> Signature:
+@rule("where")
+def where(call: Call, *operands: Any, **named: Any) -> Signature:
+    """Nothing."""
+    if len(call.values) != 3:
+        raise NoRule  # with one argument it is `nonzero`
+    return elementwise(call)
+
+
+@rule("prelu")
+def prelu(call: Call, input: Operand, weight: Operand) -> Signature:
+    """Nothing."""
+    channels = "d1" if weight.layout.numel > 1 and input.ndim > 1 else "1"
+    return Signature({"input": pattern(input.ndim), "weight": channels * weight.ndim}, [pattern(input.ndim)])
+
+
+@rule(with_in_place("neg negative") + "__neg__")
+def neg(call: Call, input: Operand) -> Signature:
+    """Nothing. A pending sum stays pending."""
     return elementwise(call, "input")
 
 
-@rule(with_in_place("add sub subtract") + " rsub __add__ __radd__ __iadd__ __sub__ __rsub__ __isub__")
-def add(call: Call, input: Any, other: Any, *rest: Any, alpha: Any = 1, **options: Any) -> Signature | Step:
+@rule(with_in_place("add sub subtract rsub") + operators("add sub"))
+def add(call: Call, input: Any, other: Any, *rest: Any, alpha: Any = 1) -> Signature | Step:
+    """Nothing. Two pending sums stay pending, and `residual + pending` may wait for a norm."""
     if not (isinstance(input, Operand) and isinstance(other, Operand) and input.dtype == other.dtype):
         return elementwise(call)
     if call.op in ("add", "radd") and len(call.values) == 2 and is_residual_add(input, other):
@@ -59,24 +105,24 @@ def add(call: Call, input: Any, other: Any, *rest: Any, alpha: Any = 1, **option
     return elementwise(call, "input other" if _is_finite(alpha) else "")
 
 
-@rule(with_in_place("mul multiply") + " __mul__ __rmul__ __imul__")
-def mul(call: Call, input: Any, other: Any, **options: Any) -> Signature:
+@rule(with_in_place("mul multiply") + operators("mul"))
+def mul(call: Call, input: Any, other: Any) -> Signature:
+    """Nothing. A pending sum times a finite number stays pending."""
     if _is_inexact(input) and _is_finite(other):
         return elementwise(call, "input")
     return elementwise(call, "other" if _is_finite(input) and _is_inexact(other) else "")
 
 
-@rule(with_in_place("div divide true_divide") + " __truediv__ __itruediv__ __idiv__")
-def div(call: Call, input: Any, other: Any, *, rounding_mode: str | None = None, **options: Any) -> Step:
-    scales = rounding_mode is None and _is_inexact(input) and _is_finite(other) and other != 0
-    integers = rounding_mode is not None and not (_is_inexact(input) or _is_inexact(other))
-    may_divide_by_zero = integers and isinstance(other, Operand) and other.device.type == "cpu"
-    return by_signature(call, elementwise(call, "input" if scales else ""), may_fail=may_divide_by_zero)
+@rule(with_in_place("div divide true_divide") + "__truediv__ __itruediv__ __idiv__")
+def div(call: Call, input: Any, other: Any, *, rounding_mode: str | None = None) -> Signature | Step:
+    """Nothing. A pending sum over a finite, non-zero number stays pending."""
+    if rounding_mode is not None:
+        return whole_division(call, input, other)
+    return elementwise(call, "input" if _is_inexact(input) and _is_finite(other) and other != 0 else "")
 
 
-@handler("F.dropout")
-def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-    torch.nn.functional.dropout(torch.empty(0), p, training)  # checks p
-    if training and p:
-        raise ShardingError("dropout has no sharding rule in training mode; call .eval() on the model")
-    return input
+@rule(with_in_place("floor_divide remainder fmod") + operators("floordiv mod"))
+def whole_division(call: Call, input: Any, other: Any) -> Step:
+    """Nothing, but CPU ranks tell each other of an integer division by zero."""
+    integers = all(not _is_inexact(each) and each.device.type == "cpu" for each in call.operands.values())
+    return by_signature(call, elementwise(call), may_fail=integers)

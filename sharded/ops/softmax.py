@@ -1,7 +1,6 @@
 """Softmax and log-softmax. Over a split dim, only each row's maximum and sum travel."""
 
 import math
-import operator
 from typing import Any
 
 import torch
@@ -10,7 +9,6 @@ from torch import Tensor
 from sharded.call import Call, Operand, Step, wrap_dim
 from sharded.comm import Group
 from sharded.dispatch import rule
-from sharded.errors import ShardingError
 from sharded.kernels.norm import statistics_dtype
 from sharded.rules import Signature
 from sharded.steps import by_signature
@@ -38,9 +36,8 @@ def _across_ranks(group: Group, x: Tensor, dim: int, log: bool, op: str) -> Tens
 def softmax(
     call: Call, input: Operand, dim: Any = None, dtype: torch.dtype | None = None, **options: Any
 ) -> Signature | Step:
-    if dim is None:
-        raise ShardingError(f"{call.op}: pass dim; torch's implicit choice is deprecated")
-    dim = wrap_dim(operator.index(dim), input.ndim)
+    """Over the split dim, two numbers for each row."""
+    dim = wrap_dim(dim, input.ndim)
     if dim not in input.layout.split_dims:
         return SIGNATURE
     log = call.op == "log_softmax"

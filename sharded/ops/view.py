@@ -1,42 +1,63 @@
 """Views and reshapes. Torch works out each result on a meta tensor, and the split follows its dim."""
 
-import operator
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from sharded import compat
-from sharded.call import Call, Operand, Step, wrap_dim
-from sharded.dispatch import rule
-from sharded.errors import ShapeError, ShardingError
-from sharded.form import Form
+from sharded.call import Call, Operand, Step
+from sharded.dispatch import composite, internal, rule
+from sharded.errors import NoRule, ShapeError
+from sharded.form import Form, dense_strides
+from sharded.layout import Layout
 from sharded.planner import is_local
-from sharded.reshapes import narrowed, permuted, reshaped
+from sharded.reshapes import Walk, permuted, reshaped, strided
 from sharded.tensor import ShardedTensor, wrap
 
 
-def _on_meta(call: Call) -> tuple[Any, dict[str, Any]]:
+def _on_meta(call: Call, input: Tensor | None = None) -> tuple[Any, dict[str, Any]]:
     try:
-        return call.rehearse(Operand.meta)
+        return call.rehearse(lambda name, operand: operand.meta() if input is None or name != "input" else input)
     except RuntimeError as error:
         raise ShapeError(f"{call.op}: {error} (input is {call.operands['input'].layout})") from None
 
 
-@rule("view view_as reshape reshape_as flatten unflatten ravel squeeze unsqueeze", first_operand_only=True)
+def _with_numbers(call: Call) -> Step | None:
+    """Sizes may come as tensors. A plan is made for values, so those are read, and the op is called again."""
+    slots = [call.slot(name) for name in call.operands if name != "input"]
+    if not slots or call.op.endswith("_as"):
+        return None
+    if call.op != "tensor_split" and any(call.values[slot].layout.numel != 1 for slot in slots):
+        raise NoRule
+    again = call.bind(call.func)
+    return lambda values: again([value.tolist() if slot in slots else value for slot, value in enumerate(values)])
+
+
+@rule("view view_as reshape reshape_as flatten unflatten ravel", first_operand_only=True)
 def reshape(call: Call, input: Operand, *args: Any, **kwargs: Any) -> Step:
+    """Nothing where each rank's elements form one span of a dim of the result; otherwise an all-to-all."""
+    if step := _with_numbers(call):
+        return step
     result, arguments = _on_meta(call)
     slot, op = call.slot("input"), call.op
     if not input.sharded:  # plain.view_as(sharded)
         return lambda values: call.func(values[slot], result)
     if result.dtype != input.dtype:
-        return _view_as_dtype(call, input, result.dtype)
+        if result.itemsize != input.dtype.itemsize or input.layout.pending:
+            raise NoRule
+        dtype = result.dtype
+        return lambda values: values[slot]._view(values[slot]._local.view(dtype), values[slot]._form)
     source, target = reshaped(input.layout, result.shape)
     form, local_shape = Form(call.group, target, result.stride()), target.local_shape(call.group.rank)
+    # Ranks that don't own a scalar hold a placeholder, which has an element that an empty shard has not.
+    placeholder = math.prod(local_shape) != math.prod(source.local_shape(call.group.rank))
 
     def view(values: Sequence[Any]) -> Tensor:
-        return values[slot]._view(values[slot]._local.view(local_shape), form)
+        local = values[slot]._local
+        return values[slot]._view(local.new_zeros(local_shape) if placeholder else local.view(local_shape), form)
 
     def copy(values: Sequence[Any]) -> ShardedTensor:
         return wrap(form.arrange(values[slot]._local_as(source, op, copy=True).view(local_shape)), form)
@@ -51,39 +72,113 @@ def reshape(call: Call, input: Operand, *args: Any, **kwargs: Any) -> Step:
     return view if source is input.layout or is_local(input.layout, source) else snapshot
 
 
-def _view_as_dtype(call: Call, input: Operand, dtype: torch.dtype) -> Step:
-    if dtype.itemsize != input.dtype.itemsize or input.layout.pending:
-        raise ShardingError("view: only reduced tensors can be viewed as another dtype, and only one of the same size")
-    return lambda values: values[0]._view(values[0]._local.view(dtype), values[0]._form)
-
-
 @rule("transpose swapaxes swapdims t permute movedim moveaxis")
 def permute(call: Call, input: Operand, *args: Any, **kwargs: Any) -> Step:
+    """Nothing."""
+    if step := _with_numbers(call):
+        return step
     # With strides 0, 1, 2, ..., the result's strides spell out the permutation.
-    numbered, _ = call.rehearse(lambda _: torch.empty_strided([1] * input.ndim, list(range(input.ndim)), device="meta"))
+    numbered, _ = _on_meta(call, torch.empty_strided([1] * input.ndim, list(range(input.ndim)), device="meta"))
     order, slot = numbered.stride(), call.slot("input")
-    form = Form(call.group, permuted(input.layout, order), tuple(input.strides[dim] for dim in order))
+    layout = permuted(input.layout, order) if order else input.layout
+    form = Form(call.group, layout, tuple(input.strides[dim] for dim in order))
     return lambda values: values[slot]._view(values[slot]._local.permute(order), form)
 
 
-ShardedTensor.T = property(lambda tensor: tensor.permute(tuple(reversed(range(tensor.ndim)))))  # type: ignore[assignment]
+def _reverse_dims(tensor: Tensor) -> Tensor:
+    return tensor.permute(tuple(reversed(range(tensor.ndim))))
+
+
+ShardedTensor.T = property(_reverse_dims)  # type: ignore[assignment]
 ShardedTensor.mT = property(lambda tensor: tensor.transpose(-2, -1))  # type: ignore[assignment]
+ShardedTensor.mH = property(lambda tensor: tensor.mT.conj())  # type: ignore[assignment]
 
 
-@rule("chunk split split_with_sizes")
-def split(call: Call, input: Operand, sections: Any = None, dim: int = 0, **sections_by_name: Any) -> Step:
-    results, _ = _on_meta(call)
-    dim, slot, rank = wrap_dim(operator.index(dim), input.ndim), call.slot("input"), call.group.rank
-    held_start, held_stop = input.layout.box(rank)[dim]
-    pieces, start = [], 0
-    for result in results:
-        layout = narrowed(input.layout, dim, start, result.shape[dim])
-        local_start = min(max(start, held_start), held_stop) - held_start
-        pieces.append((local_start, layout.local_shape(rank)[dim], Form(call.group, layout, input.strides)))
-        start += result.shape[dim]
+@rule(
+    "chunk unsafe_chunk split unsafe_split split_with_sizes tensor_split hsplit vsplit dsplit unbind narrow select "
+    "squeeze unsqueeze expand expand_as broadcast_to",
+    first_operand_only=True,
+)
+def parts(call: Call, input: Operand, *args: Any, **kwargs: Any) -> Step:
+    """Nothing. Elements stay with their owners, also where an integer picks from the split dim."""
+    if step := _with_numbers(call):
+        return step
+    slot, (results, _) = call.slot("input"), _on_meta(call)
+    if not input.sharded:  # plain.expand_as(sharded)
+        return lambda values: call.func(values[slot], results)
+    # With these strides no two dims can be confused, so a result's strides and offset show its path in the base.
+    tags = dense_strides([2 * size + 1 for size in input.shape])
+    tagged, _ = _on_meta(call, torch.empty_strided(input.shape, tags, device="meta"))
+    if isinstance(results, Tensor):
+        make = _part(call, input, tags, tagged, results.stride())
+        return lambda values: make(values[slot])
+    makers = [_part(call, input, tags, part, result.stride()) for part, result in zip(tagged, results, strict=True)]
+    return lambda values: tuple(make(values[slot]) for make in makers)
 
-    def step(values: Sequence[Any]) -> tuple[Tensor, ...]:
-        tensor = values[slot]
-        return tuple(tensor._view(tensor._local.narrow(dim, first, length), form) for first, length, form in pieces)
 
-    return step
+sliced = internal("getitem", lambda input, subscript: input[subscript])(parts)
+
+
+def _part(
+    call: Call, input: Operand, tags: Sequence[int], part: Tensor, strides: tuple[int, ...]
+) -> Callable[[Any], Tensor]:
+    layout, rank = input.layout, call.group.rank
+    starts, offset = [], int(part.storage_offset())
+    for tag in tags:
+        start, offset = divmod(offset, tag)
+        starts.append(start)
+    walks = [Walk(length) for length in part.shape]
+    for new_dim in sorted(range(part.ndim), key=lambda new_dim: part.shape[new_dim] == 1):
+        length, stride = part.shape[new_dim], part.stride(new_dim)
+        for dim, tag in enumerate(tags):
+            # The stride of a dim of size 1 is arbitrary, so such a dim follows only what no other does.
+            if (
+                stride % tag == 0
+                and 0 < stride // tag <= 2 * input.shape[dim]
+                and all(walk.dim != dim for walk in walks)
+            ):
+                walks[new_dim] = Walk(length, dim, stride // tag)
+    if part.numel() == 0 and layout.split_dims and not any(walk.dim in layout.split_dims for walk in walks):
+        result = Layout(layout.mesh, part.shape)
+    else:
+        result = strided(layout, starts, walks)
+    form, shape, held, wanted = (
+        Form(call.group, result, strides),
+        result.local_shape(rank),
+        layout.box(rank),
+        result.box(rank),
+    )
+    if 0 in shape or result.owner not in (None, rank):
+        return lambda base: base._view(base._local.new_zeros(shape), form)
+
+    first = [start - low for start, (low, _) in zip(starts, held, strict=True)]
+    for walk, (low, _) in zip(walks, wanted, strict=True):
+        if walk.dim is not None:
+            first[walk.dim] += low * walk.step
+
+    def make(base: ShardedTensor) -> Tensor:
+        local = base._local
+        steps = local.stride()
+        offset = local.storage_offset() + sum(index * step for index, step in zip(first, steps, strict=True))
+        return base._view(
+            local.as_strided(shape, [0 if dim is None else steps[dim] * step for _, dim, step in walks], offset), form
+        )
+
+    return make
+
+
+@composite("atleast_1d atleast_2d atleast_3d")
+def at_least(func: Callable[..., Tensor], *tensors: Any) -> Any:
+    """Nothing."""
+    if len(tensors) != 1 or not isinstance(tensors[0], Tensor):
+        return tuple(func(each) for each in (tensors if len(tensors) != 1 else tensors[0]))
+    (tensor,) = tensors
+    shape = func(torch.empty(tensor.shape, device="meta")).shape
+    return tensor if shape == tensor.shape else tensor.view(shape)
+
+
+@composite("broadcast_tensors")
+def broadcast_tensors(func: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
+    """Nothing."""
+    shape = torch.broadcast_shapes(*(each.shape for each in tensors))
+    return tuple(each.expand(shape) for each in tensors)

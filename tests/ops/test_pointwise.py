@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from sharded import ReplicatedTensor, ShardedTensor, ShardingError
+from sharded import ReplicatedTensor, ShardedTensor
 from sharded.ops.pointwise import ACTIVATIONS
 from tests.oracle import (
     assert_exact,
@@ -15,6 +15,7 @@ from tests.oracle import (
     communicates,
     layouts,
     pending,
+    rank,
     refused,
     shard,
 )
@@ -98,6 +99,8 @@ def test_errors_reach_every_rank():
         tensor + "one"
     with refused(RuntimeError, "boolean"):
         tensor.masked_fill(torch.ones(4), 0)
+    with refused(RuntimeError, "overflow"):
+        tensor.masked_fill(torch.ones(4, dtype=torch.bool), torch.tensor(1j))
     if tensor.is_cpu:
         with refused(RuntimeError, "ZeroDivisionError"):
             torch.div(torch.ones(4, dtype=torch.int64), integers, rounding_mode="trunc")
@@ -183,5 +186,9 @@ def test_no_ops_return_the_same_tensor():
         with communicates():
             same = [tensor.float(), tensor.to(tensor.device), tensor.contiguous(), nn.Dropout().eval()(tensor)]
         assert all(each is tensor for each in same)
-    with refused(ShardingError, "eval"):
-        F.dropout(tensor)
+
+
+@on_ranks(2, 3)
+def test_half_precision_terms_are_not_scaled_into_overflow():
+    owed = ShardedTensor.from_partial(torch.tensor([[1000.0], [-999.0], [0.0]][rank()]).half())
+    assert_exact(owed * 100, torch.tensor([100.0]).half())

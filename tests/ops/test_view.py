@@ -28,6 +28,17 @@ VIEWS = [
     lambda x: x.view(4, 1, 6, 5, 1).squeeze(),
     lambda x: x.view(torch.int32).view(torch.float32),
     lambda x: x.detach(),
+    lambda x: x[2],
+    lambda x: x[:, -1],
+    lambda x: x[3, 4, 1],
+    lambda x: x[3, 4, 1].view(1, 1)[0],
+    lambda x: x[1:2, 4, 1].view(()),
+    lambda x: x[None, 1::2, ..., None, 1:4],
+    lambda x: x[:, 5:2],
+    lambda x: x[::3, ::4, ::9],
+    lambda x: x.narrow(1, 2, 3).unbind(1)[1],
+    lambda x: x.tensor_split(4, 2)[3],
+    lambda x: list(x)[3],
     lambda x: x.chunk(3)[1],
     lambda x: torch.chunk(x, 4, dim=-2)[2],
     lambda x: x.split(2, -1)[2],
@@ -196,3 +207,22 @@ def test_errors_are_torchs_on_every_rank():
         for tensor in layouts(values):
             with refused(in_torch.type):
                 op(tensor)
+
+
+@on_ranks()
+def test_the_split_dim_of_a_reshape_does_not_depend_on_the_world_size():
+    assert shard(torch.randn(4, 6), 1).reshape(1, 24).sharding_spec().dim == 1
+    assert shard(torch.randn(2, 3, 4), 2).reshape(2, 12).sharding_spec().dim == 1
+
+
+@on_ranks(2)
+def test_sizes_given_as_tensors_count_by_value():
+    values = torch.randn(4, 6)
+    for size in map(torch.tensor, [2, 4]):
+        for op in (
+            lambda x, n: x.view(n, -1),
+            lambda x, n: x.view((n, -1)),
+            lambda x, n: x.narrow(1, n, 2),
+            lambda x, n: x[:n],
+        ):
+            assert_exact(op(shard(values, 0), size), op(values, size))

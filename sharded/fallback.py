@@ -1,0 +1,98 @@
+"""Runs an op that has no rule, on gathered operands. It is slow, but right, and never loses a write."""
+
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sharded import compat
+from sharded.autograd import forward_only
+from sharded.errors import FallbackWarning, ShardingError
+from sharded.form import Form
+from sharded.kernels.native import as_bytes
+from sharded.layout import Layout
+from sharded.tensor import ShardedTensor, wrap
+
+# These reach for a tensor's memory or identity, and a gathered copy has neither.
+_REFUSED = {
+    *("data_ptr", "const_data_ptr", "untyped_storage", "storage", "_typed_storage", "is_set_to", "share_memory_"),
+    *("dlpack", "record_stream", "register_hook", "register_post_accumulate_grad_hook", "retain_grad"),
+}
+# These address the buffer behind a view, which gathering leaves behind.
+_NEED_THE_BASE = {"as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter", "storage_offset"}
+
+
+def run_gathered(op: str, func: Callable[..., Any], args: tuple, kwargs: dict[str, Any], *, warn: bool = True) -> Any:
+    operands = {id(leaf): leaf for leaf in compat.tree_leaves((args, kwargs)) if isinstance(leaf, ShardedTensor)}
+    needs_base = op in _NEED_THE_BASE and any(tensor._has_base for tensor in operands.values())
+    if not operands or op in _REFUSED or needs_base:
+        raise ShardingError(f"{op} can't run on a ShardedTensor; call it on .full_tensor() or .local_tensor()")
+    if len({tensor._form.group for tensor in operands.values()}) > 1:
+        raise ShardingError(f"{op}: the operands belong to different process groups")
+    size = sum(tensor.nbytes for tensor in operands.values() if not tensor._form.layout.is_whole)
+    if warn and size:
+        message = f"{op} has no sharding rule for this call, so every rank gathers its operands: {size} bytes"
+        warnings.warn(message, FallbackWarning, stacklevel=_frames_in_libraries())
+
+    copies = {key: _Copy(tensor, op) for key, tensor in operands.items()}
+    args, kwargs = compat.tree_map_only(ShardedTensor, lambda tensor: copies[id(tensor)].whole, (args, kwargs))
+    result = func(*args, **kwargs)
+    for copy in [copy for copy in copies.values() if copy.was_written(op)]:
+        copy.original.copy_(copy.whole)
+
+    def returned(tensor: Tensor) -> Tensor:
+        for copy in copies.values():
+            if tensor is copy.whole:
+                return copy.original
+            if tensor.layout is torch.strided and not tensor.is_nested and compat.is_alias(tensor, copy.whole):
+                return _snapshot(tensor, copy.original._form, op)
+        return tensor
+
+    return compat.tree_map_only(Tensor, returned, result) if isinstance(result, Tensor | tuple | list) else result
+
+
+@forward_only
+def _gathered(tensor: ShardedTensor, op: str) -> Tensor:
+    return tensor._form.arrange(tensor._local_as(tensor._form.layout.whole(), op, copy=True))
+
+
+class _Copy:
+    def __init__(self, original: ShardedTensor, op: str) -> None:
+        self.original, self.whole = original, _gathered(original, op)
+        self._geometry, self._node = self._where(), self.whole.grad_fn
+        # Writes are found by value: inference tensors have no version counter, and batch norm doesn't bump it.
+        self._before = as_bytes(self.whole.detach()).clone()
+
+    def _where(self) -> tuple:
+        return self.whole.shape, self.whole.stride(), self.whole.data_ptr()
+
+    def was_written(self, op: str) -> bool:
+        """Raises, before any write is carried back, if this one can't be."""
+        if self._where() != self._geometry:
+            raise ShardingError(
+                f"{op} would change the shape or memory of a ShardedTensor in place, which can't be done"
+            )
+        if self.whole.grad_fn is self._node and torch.equal(as_bytes(self.whole.detach()), self._before):
+            return False
+        self.original._before_write(op)
+        return True
+
+
+@forward_only
+def _snapshot(view: Tensor, base: Form, op: str) -> ShardedTensor:
+    layout = Layout(base.layout.mesh, view.shape)
+    snapshot = wrap(view.detach(), Form(base.group, layout, view.stride()))
+    snapshot._shared_memory().read_only = f"the {op} that made it gathered its base"
+    snapshot._has_base = True
+    return snapshot
+
+
+def _frames_in_libraries() -> int:
+    """The `stacklevel` of the user's own code."""
+    frame, level = sys._getframe(1), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("sharded", "torch"):
+        frame, level = frame.f_back, level + 1
+    return level

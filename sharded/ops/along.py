@@ -1,0 +1,146 @@
+"""Ops that work along some dims, and treat the others as a batch."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sharded.call import Call, Operand, Step, wrap_dim, wrap_dims
+from sharded.dispatch import composite, rule
+from sharded.errors import NoRule
+from sharded.layout import box_shape
+from sharded.ops.reduction import widened
+from sharded.rules import Plan, Signature, pattern
+from sharded.steps import by_signature
+
+
+def along(call: Call, dims: Iterable[int], *, keepdim: bool = True, local: Callable[..., Any] | None = None) -> Step:
+    """The op needs `dims` whole, unless `local` deals with their split. It decides their size in the result."""
+    input, dims = call.operands["input"], set(dims)
+    if len(call.operands) > 1:
+        raise NoRule
+    labels = pattern(input.ndim)
+    output = labels if call.writes else pattern(input.ndim, dict.fromkeys(dims, "?" if keepdim else ""))
+    needed = " ".join(f"d{dim}" for dim in dims)
+    signature = Signature(
+        {"input": labels}, [output], mutates="input" * call.writes, **{"merged" if local else "whole": needed}
+    )
+    return by_signature(
+        call, signature, local and (lambda plan: local), rehearse=lambda name, operand: operand.miniature(dims)
+    )
+
+
+@rule("cumprod cumprod_ cummax cummin logcumsumexp glu sort argsort")
+def one_dim(call: Call, input: Operand, dim: Any = -1, *args: Any, **options: Any) -> Step:
+    """Along the split dim, the whole tensor."""
+    if isinstance(dim, bool):
+        raise NoRule
+    return along(call, [wrap_dim(dim, input.ndim)])
+
+
+@rule("kthvalue")
+def kthvalue(call: Call, input: Operand, k: int, dim: int = -1, keepdim: bool = False) -> Step:
+    """Along the split dim, the whole tensor."""
+    return along(call, [wrap_dim(dim, input.ndim)], keepdim=keepdim)
+
+
+@rule("diff fft.fft fft.ifft fft.rfft fft.irfft fft.hfft fft.ihfft")
+def dim_after_a_count(call: Call, input: Operand, n: Any = None, dim: int = -1, *args: Any, **options: Any) -> Step:
+    """Along the split dim, the whole tensor."""
+    return along(call, [wrap_dim(dim, input.ndim)])
+
+
+@rule("flip")
+def flip(call: Call, input: Operand, dims: Any, *more: int) -> Step:
+    """Along the split dim, the whole tensor."""
+    return along(call, wrap_dims([dims, *more] if more else dims, input.ndim))
+
+
+@rule("flipud fliplr msort")
+def fixed_dim(call: Call, input: Operand) -> Step:
+    """Along the split dim, the whole tensor."""
+    return along(call, [1 if call.op == "fliplr" else 0])
+
+
+@rule("roll")
+def roll(call: Call, input: Operand, shifts: Any, dims: Any = ()) -> Step:
+    """Along the split dim, the whole tensor."""
+    return along(call, wrap_dims(dims, input.ndim) or range(input.ndim))
+
+
+@rule("repeat_interleave")
+def repeat_interleave(call: Call, input: Operand, repeats: int, dim: int) -> Step:
+    """Along the split dim, the whole tensor."""
+    return along(call, [wrap_dim(dim, input.ndim)])
+
+
+@rule("F.pad constant_pad_nd")
+def pad(call: Call, input: Operand, pad: Any, *args: Any, **options: Any) -> Step:
+    """Along the split dim, the whole tensor."""
+    return along(call, [input.ndim - 1 - index // 2 for index, width in enumerate(pad) if width])
+
+
+@rule("tril triu tril_ triu_")
+def triangle(call: Call, input: Operand, diagonal: int = 0) -> Step:
+    """Nothing."""
+    if len(call.operands) > 1:
+        raise NoRule
+
+    def local(plan: Plan) -> Callable[..., Tensor]:
+        (row, _), (column, _) = plan.inputs["input"].box(call.group.rank)[-2:]
+        return lambda input, *_, **__: call.func(input, diagonal + row - column)
+
+    return by_signature(call, Signature({"input": "... i j"}, ["... i j"], mutates="input" * call.writes), local)
+
+
+@rule("cumsum cumsum_")
+def cumsum(call: Call, input: Operand, dim: int, *, dtype: torch.dtype | None = None) -> Step:
+    """Along the split dim, each rank's totals."""
+    dim = wrap_dim(dim, input.ndim)
+    if dim not in input.layout.split_dims:
+        return along(call, [dim])
+    result_dtype, spans = call.rehearse()[0].dtype, input.layout.spans(dim)
+    earlier = [rank for rank, span in enumerate(spans) if span < spans[call.group.rank]]
+
+    def local(input: Tensor, *_: Any, **__: Any) -> Tensor:
+        x = input.to(result_dtype).to(widened(result_dtype))
+        before = call.group.stack(x.sum(dim, keepdim=True), call.op)[earlier].sum(0)
+        result = (x.cumsum(dim) + before).to(result_dtype)
+        return input.copy_(result) if call.writes else result
+
+    return by_signature(call, Signature({"input": "..."}, ["..."], mutates="input" * call.writes), lambda plan: local)
+
+
+@rule("topk")
+def topk(call: Call, input: Operand, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Step:
+    """Along the split dim, each rank's best k + 1. If those tie, CPU ranks gather all, to break ties as torch does."""
+    dim = wrap_dim(dim, input.ndim)
+    if dim not in input.layout.split_dims or not isinstance(k, int):
+        return along(call, [dim])
+    group, spans = call.group, input.layout.spans(dim)
+    counts = [min(k + 1, length) for length in box_shape(spans)]
+    slots = tuple((sum(counts[:rank]), sum(counts[: rank + 1])) for rank in range(group.size))
+
+    def local(input: Tensor, *_: Any, **__: Any) -> Any:
+        values, indices = input.topk(counts[group.rank], dim, largest)
+        indices = group.all_gather(indices + spans[group.rank][0], dim, slots, call.op)
+        values, picked = group.all_gather(values, dim, slots, call.op).topk(min(k + 1, sum(counts)), dim, largest)
+        ranked = values.movedim(dim, 0)
+        if input.is_cpu and ((ranked[1:] == ranked[:-1]) | (ranked[1:].isnan() & ranked[:-1].isnan())).any():
+            return group.all_gather(input, dim, spans, call.op).topk(k, dim, largest, sorted)
+        return values.narrow(dim, 0, k), indices.gather(dim, picked.narrow(dim, 0, k))
+
+    return along(call, [dim], local=local)
+
+
+@composite("F.softmin")
+def softmin(func: Any, input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: Any = None) -> Tensor:
+    """As `softmax`."""
+    return torch.nn.functional.softmax(-input, dim, dtype=dtype)
+
+
+@composite("F.normalize")
+def normalize(func: Any, input: Tensor, p: float = 2.0, dim: Any = 1, eps: float = 1e-12) -> Tensor:
+    """As `norm`."""
+    return input / input.norm(p, dim, keepdim=True).clamp_min(eps)

@@ -1,0 +1,75 @@
+"""Scaled dot-product attention."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sharded.call import Call, Operand, Step
+from sharded.dispatch import rule
+from sharded.errors import NoRule
+from sharded.layout import Split
+from sharded.rules import Plan, Signature
+from sharded.steps import by_signature, plan_for
+
+
+@rule("F.scaled_dot_product_attention")
+def attention(
+    call: Call,
+    query: Operand,
+    key: Operand,
+    value: Operand,
+    attn_mask: Operand | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Step:
+    """Nothing when split by batch, or by head in whole KV groups. Otherwise keys and values are gathered, and so are
+    queries split by token if `is_causal`.
+    """
+    if dropout_p or len(call.operands) != 3 + (attn_mask is not None):
+        raise NoRule
+    grouped = enable_gqa and min(query.ndim, key.ndim, value.ndim) > 2 and query.shape[-3] != key.shape[-3]
+    if grouped and (not key.shape[-3] or query.shape[-3] % key.shape[-3] or key.shape[-3] != value.shape[-3]):
+        raise NoRule
+    heads, kv_heads = ("... head", "... kv_head") if grouped else ("...", "...")
+    inputs = {
+        "query": f"{heads} query_token width",
+        "key": f"{kv_heads} key_token width",
+        "value": f"{kv_heads} key_token value_width",
+        "attn_mask": f"{heads} query_token key_token",
+    }
+    whole = "value_width query_token" if is_causal else "value_width"
+    signature = Signature(inputs, [f"{heads} query_token value_width"], whole=whole, broadcast="attn_mask")
+    plan = plan_for(call, signature)
+    split = plan.outputs[0].splits[-3] if grouped else None
+    if split is None:
+        return by_signature(call, signature, plan=plan)
+
+    size = query.shape[-3] // key.shape[-3]
+    if all(edge % size == 0 for span in split.spans for edge in span):
+        groups = Split(split.axes, tuple((start // size, stop // size) for start, stop in split.spans))
+        for name in "key", "value":
+            plan.inputs[name] = plan.inputs[name].with_split(call.operands[name].ndim - 3, groups)
+        return by_signature(call, signature, plan=plan)
+    return by_signature(call, signature, lambda plan: _with_own_kv_heads(call, plan, size), plan=plan)
+
+
+def _with_own_kv_heads(call: Call, plan: Plan, group_size: int) -> Callable[..., Tensor]:
+    """Where a KV group straddles ranks, each of this rank's heads picks its own from the whole keys and values."""
+    start, stop = plan.outputs[0].box(call.group.rank)[-3]
+    run = call.bind(call.func)
+
+    def on_shards(shards: list[Any]) -> Tensor:
+        query = shards[call.slot("query")]
+        if start == stop:
+            return query.new_empty(plan.outputs[0].local_shape(call.group.rank))
+        wanted = torch.arange(start, stop, device=query.device) // group_size
+        for slot in call.slot("key"), call.slot("value"):
+            shards[slot] = shards[slot].index_select(-3, wanted)
+        return run(shards)
+
+    return call.unbind(on_shards)

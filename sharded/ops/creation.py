@@ -1,0 +1,54 @@
+"""New tensors that take their shape, dtype or device from a sharded one."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sharded.call import Call, Operand, Step
+from sharded.dispatch import composite, internal
+from sharded.errors import NoRule
+from sharded.form import Form, dense_strides, dim_order
+from sharded.layout import Layout
+from sharded.tensor import ShardedTensor, wrap_result
+
+
+def form_like(call: Call, input: Operand, example: Tensor) -> Form:
+    """`input`'s shards, in `example`'s order in memory. A sum that is pending doesn't carry over."""
+    layout = Layout(input.layout.mesh, input.shape, input.layout.splits)
+    return Form(call.group, layout, dense_strides(input.shape, dim_order(example.stride())))
+
+
+@composite("empty_like zeros_like ones_like full_like")
+def like(func: Callable[..., Tensor], input: Tensor, *args: Any, requires_grad: bool = False, **options: Any) -> Tensor:
+    """Nothing."""
+    if not isinstance(input, ShardedTensor) or options.get("layout", torch.strided) is not torch.strided:
+        raise NoRule
+    return _like(input.detach(), func, *args, **options).requires_grad_(requires_grad)
+
+
+@internal("like", lambda input, func, *args, **options: func(input, *args, **options))
+def _like(call: Call, input: Operand, *args: Any, **options: Any) -> Step:
+    if len(call.operands) > 1:
+        raise NoRule
+    form, run = form_like(call, input, call.rehearse()[0]), call.bind(call.func)
+
+    def step(values: Sequence[Any]) -> Tensor:
+        return wrap_result(form.arrange(run([values[0]._local, *values[1:]])), form)
+
+    return step
+
+
+@composite("new new_empty new_zeros new_ones new_full new_empty_strided new_tensor")
+def new(func: Callable[..., Tensor], input: Tensor, *args: Any, **options: Any) -> Tensor:
+    """Nothing. The result is a plain tensor."""
+    if not isinstance(input, ShardedTensor):
+        raise NoRule
+    return func(input._local, *args, **options)
+
+
+@composite("eye")
+def eye(func: Callable[..., Tensor], *args: Any, **options: Any) -> Tensor:
+    """Nothing, when `out` is sharded."""
+    return func(*args, **options)

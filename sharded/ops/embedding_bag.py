@@ -1,0 +1,59 @@
+"""Sums, means and maxima of rows of a table."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from sharded.call import Call, Operand, Step
+from sharded.dispatch import rule
+from sharded.errors import NoRule
+from sharded.layout import Layout
+from sharded.ops.index import INDEX_DTYPES, checked
+from sharded.rules import Signature, pattern
+from sharded.steps import by_signature, plan_for
+
+
+@rule("F.embedding_bag")
+def embedding_bag(
+    call: Call,
+    input: Operand,
+    weight: Operand,
+    offsets: Operand | None = None,
+    max_norm: float | None = None,
+    mode: str = "mean",
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+    **options: Any,
+) -> Step:
+    """Split ids are gathered. A split vocabulary leaves a pending sum, or for "max" sends each rank's result."""
+    one_form = input.ndim == (2 if offsets is None else 1) and (offsets is None or offsets.ndim == 1)
+    if max_norm is not None or not one_form or input.dtype not in INDEX_DTYPES or weight.ndim != 2:
+        raise NoRule
+    vocabulary, bags = weight.shape[0], input.shape[0] if offsets is None else offsets.shape[0] - include_last_offset
+    if not (weight.layout.numel and bags > 0 and -vocabulary <= (padding_idx or 0) < vocabulary):
+        raise NoRule
+    ids = pattern(input.ndim)
+    inputs = {"input": ids, "per_sample_weights": ids, "offsets": "offset", "weight": "vocabulary width"}
+    signature = Signature(inputs, ["? width"], **{"merged" if mode == "max" else "summed": "vocabulary"})
+    plan = plan_for(call, signature)
+    (output,), (start, stop) = plan.outputs, plan.inputs["weight"].box(call.group.rank)[0]
+    output = Layout(output.mesh, (bags, weight.shape[1]), output.splits, output.pending)
+
+    def local(input: Tensor, weight: Tensor, padding_idx: int | None = None, **options: Any) -> Tensor:
+        # A table with a row for each id, and one for padding, so that every rank runs torch's checks on the bags.
+        flat, width = checked(input, vocabulary, call.op).flatten(), weight.shape[1]
+        rows = weight.new_full((len(flat) + 1, max(width, 1)), -torch.inf if mode == "max" else 0)
+        if weight.numel():
+            nearest = flat.clamp(start, stop - 1)
+            rows[:-1] = torch.where((nearest == flat).unsqueeze(1), weight[nearest - start], rows[:-1])
+        positions = torch.arange(len(flat), device=input.device, dtype=input.dtype).view_as(input)
+        if padding_idx is not None:
+            positions = positions.masked_fill(input == padding_idx % vocabulary, len(flat))
+        bagged = F.embedding_bag(positions, rows, padding_idx=None if padding_idx is None else len(flat), **options)
+        if mode == "max" and plan.inputs["weight"].splits[0]:
+            return call.group.stack(bagged, call.op).amax(0)
+        return bagged[:, :width]
+
+    return by_signature(call, signature, lambda plan: local, plan=plan._replace(outputs=[output]), rehearse=False)

@@ -1,0 +1,200 @@
+"""Ops that read or write at the positions in an index tensor.
+
+Along the split dim each rank sees the whole index. To read, it supplies the elements that it holds and the results
+are summed. To write, it sends the positions that it doesn't hold to a spare slot.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sharded import compat
+from sharded.call import Call, Operand, Step, wrap_dim
+from sharded.dispatch import composite, internal, rule
+from sharded.errors import BadIndexError, NoRule
+from sharded.ops.pointwise import with_in_place
+from sharded.rules import Signature, pattern
+from sharded.steps import by_signature, plan_for
+
+INDEX_DTYPES = (torch.int32, torch.int64)
+
+
+def checked(index: Tensor, length: int, op: str, *, from_end: bool = False) -> Tensor:
+    """`index`, with no negative positions. On a GPU a bad one is a device-side assert, as in torch."""
+    lowest = -length if from_end else 0
+    if not index.is_cpu:
+        compat.assert_on_device(((index >= lowest) & (index < length)).all())
+    elif index.numel():
+        for extreme in map(int, torch.aminmax(index)):
+            if not lowest <= extreme < length:
+                raise BadIndexError(f"{op}: index {extreme} is out of bounds for a dim of size {length}")
+    return torch.where(index < 0, index + length, index) if from_end else index
+
+
+def _indexing(
+    call: Call,
+    signature: Signature,
+    indexed: dict[str, int],
+    *,
+    from_end: bool = False,
+    as_in_result: Callable[[Tensor], Tensor] | None = None,
+) -> Step:
+    """`indexed` maps each index operand to the dim of the input that it addresses.
+
+    Reads give `as_in_result`, which reshapes a mask over an index so that it broadcasts against the result.
+    """
+    input, group, op = call.operands.get("input"), call.group, call.op
+    indices = [call.operands.get(name) for name in indexed]
+    if not (
+        input and input.ndim and input.layout.numel and all(each and each.dtype in INDEX_DTYPES for each in indices)
+    ):
+        raise NoRule
+    plan, run, first = plan_for(call, signature), call.bind(call.func), call.slot("input")
+    layout = plan.inputs["input"]
+    split_index = next((name for name, dim in indexed.items() if layout.splits[dim]), None)
+
+    def on_shards(shards: list[Any]) -> Tensor:
+        for name, dim in indexed.items():
+            shards[call.slot(name)] = checked(shards[call.slot(name)], input.shape[dim], op, from_end=from_end)
+        if split_index is None:
+            return run(shards)
+        shard, dim, slot = shards[first], indexed[split_index], call.slot(split_index)
+        start, stop = layout.spans(dim)[group.rank]
+        foreign = (shards[slot] < start) | (shards[slot] >= stop)
+        if not (as_in_result and start < stop):
+            spare = shard.new_zeros([1 if each == dim else size for each, size in enumerate(shard.shape)])
+            shards[first] = torch.cat([shard, spare], dim)
+        shards[slot] = (shards[slot] - start).masked_fill(foreign, 0 if as_in_result else stop - start)
+        result = run(shards)
+        if as_in_result:  # -0.0, because adding it changes nothing, not even a zero's sign
+            return group.reduce(result.masked_fill_(as_in_result(foreign), -0.0), op)
+        result = result.narrow(dim, 0, stop - start)
+        return shard.copy_(result) if call.writes else result
+
+    def stand_in(name: str, operand: Operand) -> Tensor:
+        return (
+            operand.miniature().new_zeros(()).expand(operand.miniature().shape)
+            if name in indexed
+            else operand.miniature()
+        )
+
+    may_fail = input.device.type == "cpu" and any(not plan.inputs[name].is_whole for name in indexed)
+    return by_signature(
+        call, signature, lambda plan: call.unbind(on_shards), plan=plan, rehearse=stand_in, may_fail=may_fail
+    )
+
+
+def _written(call: Call, inputs: dict[str, str], whole: str = "", broadcast: str = "") -> Signature:
+    """The result lies as the input does, and only the input's split counts."""
+    return Signature(inputs, [inputs["input"]], whole=whole, broadcast=broadcast, mutates="input" * call.writes)
+
+
+@rule("index_select")
+def index_select(call: Call, input: Operand, dim: int, index: Operand) -> Step:
+    """Along the split dim, an all-reduce of the result."""
+    dim = wrap_dim(dim, input.ndim)
+    count = "n" if getattr(index, "ndim", 1) else "1"
+    inputs = {"input": pattern(input.ndim), "index": count.strip("1")}
+    signature = Signature(inputs, [pattern(input.ndim, {dim: count})], whole="n", merged=f"d{dim}")
+    return _indexing(
+        call, signature, {"index": dim}, as_in_result=lambda mask: mask.view(-1, *[1] * (input.ndim - dim - 1))
+    )
+
+
+def _alongside(input: Operand, dim: int, others: dict[str, Any]) -> tuple[dict[str, str], str]:
+    """Patterns for gather and scatter, and their whole labels. Operands may be shorter than the input in any dim."""
+    others = {name: each for name, each in others.items() if isinstance(each, Operand)}
+    if "index" not in others or any(each.ndim != input.ndim for each in others.values()):
+        raise NoRule
+    index, source = others["index"], others.get("src", others["index"])
+    for each in range(input.ndim):
+        if index.shape[each] > source.shape[each] or (each != dim and index.shape[each] > input.shape[each]):
+            raise NoRule
+    own = [
+        each
+        for each in range(input.ndim)
+        if each == dim or not input.shape[each] == index.shape[each] == source.shape[each]
+    ]
+    inputs = {name: pattern(input.ndim, {each: f"{name}{each}" for each in own}) for name in others}
+    whole = [f"index{each}" for each in own] + [f"d{each}" for each in own if each != dim]
+    return {"input": pattern(input.ndim), **inputs}, " ".join(whole)
+
+
+@rule("gather")
+def gather(call: Call, input: Operand, dim: int, index: Operand, *, sparse_grad: bool = False) -> Step:
+    """Along the split dim, an all-reduce of the result."""
+    dim = wrap_dim(dim, input.ndim)
+    inputs, whole = _alongside(input, dim, {"index": index})
+    signature = Signature(inputs, [inputs["index"]], whole=whole, merged=f"d{dim}")
+    return _indexing(call, signature, {"index": dim}, as_in_result=lambda mask: mask)
+
+
+@composite("take_along_dim")
+def take_along_dim(func: Any, input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
+    """As `gather`."""
+    if dim is None or input.ndim != indices.ndim or not input.numel() or indices.dtype is not torch.int64:
+        raise NoRule
+    dim = wrap_dim(dim, input.ndim)
+    sizes = [b if a == 1 else a for a, b in zip(input.shape, indices.shape, strict=True)]
+    sizes[dim] = -1
+    return torch.gather(
+        input.expand(sizes), dim, torch.where(indices < 0, indices + input.shape[dim], indices).expand(sizes)
+    )
+
+
+@rule(with_in_place("scatter scatter_add scatter_reduce"))
+def scatter(call: Call, input: Operand, dim: int, index: Operand, src: Any = None, *args: Any, **options: Any) -> Step:
+    """Nothing of the input. Along the split dim, the index and source are gathered."""
+    dim = wrap_dim(dim, input.ndim)
+    if isinstance(options.get("value"), Operand):
+        raise NoRule
+    return _indexing(call, _written(call, *_alongside(input, dim, {"index": index, "src": src})), {"index": dim})
+
+
+@rule(with_in_place("index_copy index_add index_reduce index_fill"))
+def index_write(call: Call, input: Operand, dim: int, index: Operand, *args: Any, **options: Any) -> Step:
+    """Nothing of the input. Along the split dim, the index and source are gathered."""
+    dim, fills = wrap_dim(dim, input.ndim), "fill" in call.op
+    if getattr(index, "ndim", 0) != 1:
+        raise NoRule
+    inputs = dict.fromkeys(call.operands, "" if fills else pattern(input.ndim, {dim: "n"}))
+    inputs |= {"input": pattern(input.ndim), "index": "n"}
+    if not fills and any(each.ndim != input.ndim for name, each in call.operands.items() if name != "index"):
+        raise NoRule
+    return _indexing(call, _written(call, inputs), {"index": dim}, from_end=fills)
+
+
+def _leading(call: Call, input: Operand, indices: Sequence[Any]) -> tuple[dict[str, str], dict[str, int], str, str]:
+    """For indices of one shape into the first dims: patterns, indexed dims, the indices' labels and the result's."""
+    if (
+        not all(isinstance(each, Operand) and each.shape == indices[0].shape for each in indices)
+        or len(indices) > input.ndim
+    ):
+        raise NoRule
+    indexed = {f"indices[{dim}]": dim for dim in range(len(indices))}
+    labels = pattern(indices[0].ndim).replace("d", "n")
+    result = f"{labels} {pattern(input.ndim, dict.fromkeys(range(len(indices)), ''))}"
+    return {"input": pattern(input.ndim), **dict.fromkeys(indexed, labels)}, indexed, labels, result
+
+
+@internal("getitem", lambda input, indices: input[indices], lists=True)
+def take(call: Call, input: Operand, indices: Sequence[Operand]) -> Step:
+    inputs, indexed, labels, result = _leading(call, input, indices)
+    signature, trailing = (
+        Signature(inputs, [result], whole=labels, merged=pattern(len(indices))),
+        input.ndim - len(indices),
+    )
+    return _indexing(
+        call, signature, indexed, from_end=True, as_in_result=lambda mask: mask.view((*mask.shape, *[1] * trailing))
+    )
+
+
+@rule("index_put index_put_", lists=True)
+def index_put(
+    call: Call, input: Operand, indices: Sequence[Operand], values: Operand, accumulate: bool = False
+) -> Step:
+    """Nothing of the input. Along the split dim, the indices and values are gathered."""
+    inputs, indexed, _, result = _leading(call, input, indices)
+    return _indexing(call, _written(call, inputs | {"values": result}, broadcast="values"), indexed, from_end=True)

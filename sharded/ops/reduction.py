@@ -1,0 +1,195 @@
+"""Reductions. Over the split dim, ranks exchange statistics or candidates, in fp32 or wider."""
+
+import math
+from collections.abc import Callable
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sharded.call import Call, Operand, Step
+from sharded.dispatch import rule
+from sharded.errors import NoRule
+from sharded.ops.pointwise import elementwise
+from sharded.rules import Signature, pattern
+from sharded.steps import by_signature
+
+_MAX_DIMS = 8
+
+
+def widened(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32) if dtype.is_floating_point or dtype.is_complex else dtype
+
+
+class Reduction:
+    """One planned call. Its methods run on every rank, and give results that keep the reduced dims."""
+
+    def __init__(self, call: Call, input: Operand) -> None:
+        if input.ndim > _MAX_DIMS or input.layout.numel == 0 or len(call.operands) > 1:
+            raise NoRule
+        # Torch reads `dim` in many ways. Given a different size in each dim, its result shows which were reduced.
+        sizes = range(2, input.ndim + 2)
+        result, _ = call.rehearse(lambda *_: torch.ones(tuple(sizes), dtype=input.dtype, device=input.device))
+        examples = result if isinstance(result, tuple) else (result,)
+        self.call, self.layout, self.several = call, input.layout, isinstance(result, tuple)
+        self.dims = tuple(dim for dim, size in enumerate(sizes) if size not in examples[0].shape)
+        self.keepdim, self.dtypes = examples[0].ndim == input.ndim, [example.dtype for example in examples]
+        self.count = math.prod(input.shape[dim] for dim in self.dims)
+        shapes = [input.layout.local_shape(rank) for rank in range(call.group.size)]
+        self._holders = [rank for rank, shape in enumerate(shapes) if 0 not in shape]
+        self.counts = [math.prod(shapes[rank][dim] for dim in self.dims) for rank in self._holders]
+
+    def step(self, merge: Callable[[Tensor], Any] | None) -> Step:
+        """`merge` computes the results from this rank's shard. Without it, a split dim is gathered."""
+        ndim, split = len(self.layout.shape), set(self.layout.split_dims) & set(self.dims)
+        output = pattern(ndim, dict.fromkeys(self.dims, "1" if self.keepdim else ""))
+        if not (split and merge):
+            return by_signature(self.call, Signature({"input": pattern(ndim)}, [output]))
+
+        def local(shards: list[Any]) -> Any:
+            merged = merge(shards[self.call.slot("input")])
+            results = [
+                (each if self.keepdim else each.squeeze(self.dims)).to(dtype)
+                for each, dtype in zip(merged if self.several else [merged], self.dtypes, strict=True)
+            ]
+            return results if self.several else results[0]
+
+        signature = Signature({"input": pattern(ndim)}, [output], merged=" ".join(f"d{dim}" for dim in split))
+        return by_signature(self.call, signature, lambda plan: self.call.unbind(local))
+
+    def total(self, x: Tensor, dtype: torch.dtype, add: Callable[..., Tensor] = torch.sum) -> Tensor:
+        return self.call.group.reduce(add(x, self.dims, True, dtype=widened(dtype)), self.call.op)
+
+    def collect(self, x: Tensor, statistics: Callable[[Tensor], Any]) -> list[Tensor]:
+        """Each of the statistics of every shard that has elements, stacked along a new first dim."""
+        if x.numel() == 0:  # this rank must still send something, which all then drop
+            x = x.new_zeros([max(size, 1) for size in x.shape])
+        found = statistics(x)
+        return [
+            self.call.group.stack(each, self.call.op)[self._holders]
+            for each in (found if isinstance(found, tuple) else [found])
+        ]
+
+    def twice(self, x: Tensor, reduce: Callable[..., Tensor]) -> Tensor:
+        """For reductions that also merge their own results."""
+        return reduce(self.collect(x, lambda shard: reduce(shard, dim=self.dims, keepdim=True))[0], dim=0)
+
+    def best(self, x: Tensor, pick: Callable[..., Any]) -> tuple[Tensor, Tensor]:
+        """The value that `pick` chooses, and its index among the reduced dims flattened. Ties go to the first."""
+        box, shape = self.layout.box(self.call.group.rank), self.layout.shape
+        kept = [1 if dim in self.dims else size for dim, size in enumerate(shape)]
+
+        def candidate(shard: Tensor) -> tuple[Tensor, Tensor]:
+            value, local = pick(shard.flatten(self.dims[0], self.dims[-1]), self.dims[0])
+            index, stride = torch.zeros_like(local), 1
+            for dim in reversed(self.dims):
+                index += (local % shard.shape[dim] + box[dim][0]) * stride
+                local, stride = local // shard.shape[dim], stride * shape[dim]
+            return value.reshape(kept), index.reshape(kept)
+
+        values, indices = self.collect(x, candidate)
+        indices, order = indices.sort(0)
+        value, winner = pick(values.gather(0, order), 0)
+        return value, indices.gather(0, winner.unsqueeze(0))[0]
+
+
+@rule("sum nansum mean nanmean count_nonzero")
+def sums(call: Call, input: Operand, *args: Any, dtype: torch.dtype | None = None, **options: Any) -> Step:
+    """Over the split dim, one all-reduce of the result's size; `nanmean` needs two."""
+    plan = Reduction(call, input)
+
+    def merge(x: Tensor) -> Tensor:
+        x = x != 0 if call.op == "count_nonzero" else x.to(dtype or x.dtype)
+        total = plan.total(x, plan.dtypes[0], torch.nansum if "nan" in call.op else torch.sum)
+        if "mean" not in call.op:
+            return total
+        return total / (plan.total(~x.isnan(), torch.int64) if "nan" in call.op else plan.count)
+
+    return plan.step(merge)
+
+
+def _prod(x: Tensor, dim: Any, keepdim: bool = False) -> Tensor:
+    for each in dim if isinstance(dim, tuple) else [dim]:
+        x = x.prod(each, keepdim)
+    return x
+
+
+@rule("amax amin any all prod logsumexp")
+def associative(call: Call, input: Operand, *args: Any, **options: Any) -> Step:
+    """Over the split dim, each rank's own result."""
+    plan, reduce = Reduction(call, input), _prod if call.op == "prod" else getattr(torch, call.op)
+    if call.op in ("prod", "logsumexp"):
+        return plan.step(
+            lambda x: plan.twice(x.to(options.get("dtype") or x.dtype).to(widened(plan.dtypes[0])), reduce)
+        )
+    return plan.step(lambda x: plan.twice(x, reduce))
+
+
+@rule("aminmax")
+def aminmax(call: Call, input: Operand, **options: Any) -> Step:
+    """Over the split dim, each rank's own result."""
+    plan = Reduction(call, input)
+    return plan.step(lambda x: (plan.twice(x, torch.amin), plan.twice(x, torch.amax)))
+
+
+@rule("max min argmax argmin")
+def extremes(call: Call, input: Operand, *args: Any, **options: Any) -> Signature | Step:
+    """Over the split dim, each rank's best value and its index."""
+    if len(call.operands) == 2 and "arg" not in call.op:
+        return elementwise(call)
+    plan, name = Reduction(call, input), call.op.removeprefix("arg")
+    if name != call.op:
+        return plan.step(lambda x: plan.best(x, getattr(torch, name))[1])
+    if plan.several:
+        return plan.step(lambda x: plan.best(x, getattr(torch, name)))
+    return plan.step(lambda x: plan.twice(x, getattr(torch, f"a{name}")))
+
+
+@rule("var std var_mean std_mean")
+def spread(
+    call: Call, input: Operand, dim: Any = None, unbiased: Any = None, keepdim: bool = False, *, correction: Any = None
+) -> Step:
+    """Over the split dim, each rank's mean and variance."""
+    plan = Reduction(call, input)
+    if correction is None:
+        correction = dim if isinstance(dim, bool) else unbiased is not False
+
+    def merge(x: Tensor) -> Any:
+        variances, means = plan.collect(
+            x, lambda shard: torch.var_mean(shard.to(widened(x.dtype)), plan.dims, correction=0, keepdim=True)
+        )
+        mean = sum(part * (count / plan.count) for part, count in zip(means, plan.counts, strict=True))
+        # Variance within the shards plus variance between them: no large squares are subtracted.
+        parts = variances + (means - mean).abs().square()
+        squares: Any = sum(part * (count / plan.count) for part, count in zip(parts, plan.counts, strict=True))
+        variance = squares * plan.count / max(plan.count - correction, 0)
+        result = variance.sqrt() if "std" in call.op else variance
+        return (result, mean) if plan.several else result
+
+    return plan.step(merge)
+
+
+@rule("norm linalg.vector_norm linalg.norm")
+def norm(
+    call: Call, input: Operand, p: Any = None, *args: Any, ord: Any = None, dtype: Any = None, **options: Any
+) -> Step:
+    """Over the split dim, each rank's own norm. A matrix norm other than Frobenius's gathers that dim."""
+    plan, order = Reduction(call, input), p if ord is None else ord
+    of_matrices = order == "nuc" or (call.func is torch.linalg.norm and len(plan.dims) == 2 and isinstance(order, Real))
+    order = 2 if order in (None, "fro") else order
+
+    def merge(x: Tensor) -> Tensor:
+        if order == 0:
+            return plan.total(x != 0, torch.int64)
+        return plan.twice(
+            x.to(widened(dtype or x.dtype)), lambda x, **where: torch.linalg.vector_norm(x, order, **where)
+        )
+
+    return plan.step(None if of_matrices else merge)
+
+
+@rule("median nanmedian mode")
+def by_rank(call: Call, input: Operand, *args: Any, **options: Any) -> Step:
+    """Over the split dim, the whole tensor."""
+    return Reduction(call, input).step(None)

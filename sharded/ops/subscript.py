@@ -1,0 +1,125 @@
+"""`x[...]` and `x[...] = value`: a view for the ints and slices, and then an index op for the tensors."""
+
+import operator
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from sharded.dispatch import composite
+from sharded.errors import NoRule, ShapeError
+from sharded.ops.index import INDEX_DTYPES, take
+from sharded.ops.view import sliced
+from sharded.tensor import ShardedTensor
+
+_ALL = slice(None)
+
+
+class _Subscript(NamedTuple):
+    view: Tensor
+    dims: list[int]  # of the view, which the tensors address
+    tensors: list[Tensor]
+
+    def front(self) -> tuple[Tensor, tuple[Tensor, ...]]:
+        """The view with the addressed dims first, and a whole index of one shape for each."""
+        indices: list[Tensor] = []
+        for tensor in self.tensors:
+            tensor = tensor.full_tensor() if isinstance(tensor, ShardedTensor) else tensor
+            indices += tensor.nonzero().unbind(1) if tensor.dtype is torch.bool else [tensor]
+        try:
+            indices = torch.broadcast_tensors(*(index.to(self.view.device) for index in indices))
+        except RuntimeError as error:
+            raise IndexError(f"shape mismatch: indexing tensors could not be broadcast together: {error}") from None
+        return self.view.movedim(self.dims, list(range(len(self.dims)))), tuple(indices)
+
+    def block(self, index: Tensor) -> tuple[list[int], list[int]]:
+        """Where the index's dims lie in the result: first after `front`, and in place of adjacent dims in torch."""
+        start = self.dims[0] if self.dims[-1] - self.dims[0] == len(self.dims) - 1 else 0
+        return list(range(index.ndim)), list(range(start, start + index.ndim))
+
+
+def _item(item: Any) -> Any:
+    if isinstance(item, slice):
+        return slice(*(None if each is None else operator.index(each) for each in (item.start, item.stop, item.step)))
+    if isinstance(item, list) and item and all(isinstance(each, int) for each in item):
+        return torch.tensor(item)
+    if isinstance(item, Tensor) and (item.dtype in INDEX_DTYPES or (item.dtype is torch.bool and item.ndim)):
+        return item if item.ndim else int(item)
+    if item is None or item is Ellipsis or (isinstance(item, Integral) and not isinstance(item, bool)):
+        return item
+    raise NoRule
+
+
+def _width(item: Any) -> int:
+    """How many dims of the input an item uses up."""
+    if isinstance(item, Tensor):
+        return item.ndim if item.dtype is torch.bool else 1
+    return int(item is not None and item is not Ellipsis)
+
+
+def _parse(input: Tensor, subscript: Any) -> _Subscript:
+    items = [_item(item) for item in (subscript if isinstance(subscript, tuple) else [subscript])]
+    widths = [_width(item) for item in items]
+    if sum(item is Ellipsis for item in items) > 1:
+        raise NoRule
+    basic: list[Any] = []
+    dims: list[int] = []
+    tensors, dim = [], 0
+    for item, width in zip(items, widths, strict=True):
+        if isinstance(item, Tensor):
+            tensors.append(item)
+            dims += range(dim, dim + width)
+        basic += [_ALL] * width if isinstance(item, Tensor) else [item]
+        if not isinstance(item, Integral):
+            dim += input.ndim - sum(widths) if item is Ellipsis else max(width, 1)
+    view = sliced(input, tuple(basic)) if isinstance(input, ShardedTensor) else input[tuple(basic)]
+    addressed = iter(view.shape[dim] for dim in dims)
+    for tensor in tensors:
+        shape = [next(addressed) for _ in range(_width(tensor))]
+        if tensor.dtype is torch.bool and list(tensor.shape) != shape:
+            raise IndexError(f"The shape of the mask {list(tensor.shape)} does not match the indexed dims {shape}")
+    return _Subscript(view, dims, tensors)
+
+
+@composite("Tensor.__getitem__")
+def read(func: Any, input: Tensor, subscript: Any) -> Tensor:
+    """Ints and slices give a view that stays with its owners. Index tensors are gathered, and act as `index_select`."""
+    parsed = _parse(input, subscript)
+    if not parsed.tensors:
+        return parsed.view
+    front, indices = parsed.front()
+    taken = take(front, indices) if isinstance(front, ShardedTensor) else front[indices]
+    return taken.movedim(*parsed.block(indices[0])).contiguous()
+
+
+@composite("Tensor.__setitem__")
+def write(func: Any, input: Tensor, subscript: Any, value: Any) -> None:
+    """Nothing of the target. The value moves to where it is written."""
+    if not isinstance(value, Tensor | int | float | complex):
+        raise NoRule
+    parsed = _parse(input, subscript)
+    view = parsed.view
+    if not isinstance(value, Tensor):
+        value = torch.empty((), dtype=input.dtype, device=input.device).fill_(value)
+    if not parsed.tensors:
+        view.copy_(_without_leading_ones(value, view.ndim))
+    elif len(parsed.tensors) == 1 and parsed.tensors[0].dtype is torch.bool and value.ndim == 0:
+        trailing = [1] * (view.ndim - parsed.dims[-1] - 1)
+        view.masked_fill_(parsed.tensors[0].view(*parsed.tensors[0].shape, *trailing).to(view.device), value)
+    else:
+        front, indices = parsed.front()
+        ndim = indices[0].ndim + front.ndim - len(indices)
+        value = _without_leading_ones(value, ndim)
+        if value.ndim > ndim:
+            raise ShapeError(
+                f"a value of shape {list(value.shape)} can't be broadcast to an indexing result of {ndim} dims"
+            )
+        value = value[(None,) * (ndim - value.ndim)].movedim(*reversed(parsed.block(indices[0])))
+        front.index_put_(indices, value)
+
+
+def _without_leading_ones(value: Tensor, ndim: int) -> Tensor:
+    while value.ndim > ndim and value.shape[0] == 1:
+        value = value.squeeze(0)
+    return value

@@ -1,0 +1,32 @@
+"""Values that reach Python. Every rank gets the whole."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sharded.dispatch import composite
+from sharded.errors import NoRule
+from sharded.tensor import ShardedTensor
+
+
+@composite("item is_nonzero __bool__ __int__ __float__ __complex__ __index__")
+def scalar(func: Callable[..., Any], input: ShardedTensor) -> Any:
+    """The one element."""
+    if input.numel() != 1:
+        return func(torch.zeros((), dtype=input.dtype, device="cpu").expand(input.shape))  # raises torch's error
+    return func(input.detach().full_tensor())
+
+
+@composite("tolist numpy __array__")
+def contents(func: Callable[..., Any], input: Tensor, *args: Any, **options: Any) -> Any:
+    """The whole tensor. An array is a read-only snapshot."""
+    if not isinstance(input, ShardedTensor):
+        raise NoRule
+    result = func(
+        input.full_tensor().requires_grad_() if input.requires_grad else input.full_tensor(), *args, **options
+    )
+    if hasattr(result, "setflags") and not options.get("copy"):
+        result.setflags(write=False)  # in torch, a write to the array would reach the tensor
+    return result

@@ -1,0 +1,137 @@
+"""Random chains of ops, views and writes on random layouts. Every tensor, inputs too, must end as in plain torch."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from sharded import ShardedTensor, ShardingError
+from tests.oracle import assert_matches, rank, shard, specs, world
+from tests.ranks import PURE_TORCH, device, pool_of
+
+
+def dim_of(x, n):
+    return n % max(x.ndim, 1)
+
+
+def ids(x, n):
+    """Distinct positions along a dim."""
+    return torch.arange(x.shape[dim_of(x, n)]).flip(0)[::2]
+
+
+def assign(x, subscript, value):
+    x[subscript] = value
+    return x
+
+
+def reshard(x, n):
+    if isinstance(x, ShardedTensor) and x.ndim:
+        choices = list(specs(x.shape, dim_of(x, n)))
+        return x.redistribute(choices[n % len(choices)])
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+# Each takes two tensors and a number.
+READS = {
+    "add": lambda x, y, n: x + y,
+    "sub": lambda x, y, n: torch.sub(x, y, alpha=2),
+    "mul": lambda x, y, n: x * y,
+    "scale": lambda x, y, n: x * 0.5,
+    "where": lambda x, y, n: torch.where(x > 0.1234, x, y),
+    "matmul": lambda x, y, n: x @ y.transpose(0, -1),
+    "sum": lambda x, y, n: x.sum(dim_of(x, n), keepdim=n > 5),
+    "amax": lambda x, y, n: x.amax(dim_of(x, n)),
+    "cumsum": lambda x, y, n: x.cumsum(dim_of(x, n)),
+    "sort": lambda x, y, n: x.sort(dim_of(x, n)).values,
+    "softmax": lambda x, y, n: x.softmax(dim_of(x, n)),
+    "norm": lambda x, y, n: F.layer_norm(x, x.shape[-1:], eps=0.1),
+    "cat": lambda x, y, n: torch.cat([x, x], dim_of(x, n)),
+    "stack": lambda x, y, n: torch.stack([x, y], dim_of(x, n)),
+    "index_select": lambda x, y, n: x.index_select(dim_of(x, n), ids(x, n)),
+    "clone": lambda x, y, n: x.clone(),
+    "contiguous": lambda x, y, n: x.contiguous(),
+    "redistribute": lambda x, y, n: reshard(x, n),
+    "transpose": lambda x, y, n: x.transpose(0, dim_of(x, n)),
+    "flatten": lambda x, y, n: x.flatten(dim_of(x, n)),
+    "reshape": lambda x, y, n: x.reshape(1 + n % 3, -1),
+    "select": lambda x, y, n: x.select(dim_of(x, n), n // 4 - 1),
+    "slice": lambda x, y, n: x[(slice(None),) * dim_of(x, n) + (slice(n % 2, None, 1 + n // 6),)],
+    "unsqueeze": lambda x, y, n: x.unsqueeze(dim_of(x, n)),
+    "squeeze": lambda x, y, n: x.squeeze(),
+    "expand": lambda x, y, n: x.unsqueeze(0).expand(2, *x.shape).clone(),
+    "chunk": lambda x, y, n: x.chunk(2, dim_of(x, n))[-1],
+    "diagonal": lambda x, y, n: x.diagonal(),
+}
+# A second operand is cloned, because what torch makes of overlapping ones is undefined.
+WRITES = {
+    "add_": lambda x, y, n: x.add_(y.clone()),
+    "mul_": lambda x, y, n: x.mul_(-2),
+    "relu_": lambda x, y, n: x.relu_(),
+    "copy_": lambda x, y, n: x.copy_(y.clone()),
+    "cumsum_": lambda x, y, n: x.cumsum_(dim_of(x, n)),
+    "index_fill_": lambda x, y, n: x.index_fill_(dim_of(x, n), ids(x, n), n),
+    "set item": lambda x, y, n: assign(x, (..., -1), n),
+    "set mask": lambda x, y, n: assign(x, x > 0.1234, -1.0),
+    "fill_diagonal_": lambda x, y, n: x.fill_diagonal_(n),
+}
+OPS = READS | WRITES
+
+
+def make_input(shape, kind, n):
+    terms = torch.randn(world(), *shape, dtype=torch.float64)
+    value = terms.sum(0)
+    if kind == "plain":
+        return value.clone(), value
+    if kind == "split":
+        return reshard(shard(value, 0), n), value
+    owed = ShardedTensor.from_partial(terms[rank()].clone())
+    return owed.clone() if kind == "owned" else owed, value
+
+
+def is_snapshot(tensor):
+    return bool(isinstance(tensor, ShardedTensor) and tensor._memory and tensor._memory.read_only)
+
+
+def run_chain(shape, inputs, steps):
+    torch.manual_seed(0)
+    with warnings.catch_warnings(), device():
+        warnings.simplefilter("ignore")
+        pairs = [make_input(shape, *each) for each in inputs]
+        for name, first, second, n in steps:
+            (x, plain_x), (y, plain_y) = pairs[-1 - first % len(pairs)], pairs[-1 - second % len(pairs)]
+            if name in WRITES and is_snapshot(x):
+                before = x.full_tensor()
+                with pytest.raises(ShardingError, match="read-only"):
+                    x.add_(1)
+                assert_matches(x, before)
+                continue
+            try:
+                expected = OPS[name](plain_x, plain_y, n)
+            except (RuntimeError, IndexError) as error:
+                with pytest.raises(type(error)):
+                    OPS[name](x, y, n)
+                continue
+            found = OPS[name](x, y, n)
+            # The documented difference: later writes to its base don't reach a snapshot.
+            pairs.append((found, copy.deepcopy(expected) if is_snapshot(found) else expected))
+        for found, expected in pairs:
+            assert_matches(found, expected)
+
+
+NUMBER = st.integers(0, 11)
+
+
+@pytest.mark.timeout(400)
+@pytest.mark.parametrize("ranks", [1, 2, 3, PURE_TORCH])
+@settings(max_examples=150, derandomize=True, deadline=None, database=None)
+@given(
+    shape=st.lists(st.sampled_from([3, 4, 1, 2, 5, 16]), min_size=1, max_size=3),
+    inputs=st.lists(st.tuples(st.sampled_from(["split", "pending", "owned", "plain"]), NUMBER), min_size=2, max_size=3),
+    steps=st.lists(st.tuples(st.sampled_from(sorted(OPS)), st.integers(0, 3), NUMBER, NUMBER), min_size=4, max_size=10),
+)
+def test_chains(ranks, shape, inputs, steps):
+    pool_of(ranks).run(run_chain, shape, inputs, steps)

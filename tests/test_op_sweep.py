@@ -1,0 +1,117 @@
+"""A seeded part of tools/op_sweep.py, and a check that every registered op has a sample."""
+
+import operator
+from collections import Counter
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from sharded.dispatch import REGISTRY
+from tests.oracle import assert_as_in_torch, assert_exact, shard
+from tests.ranks import on_ranks, pool_of
+from tools import op_sweep, ops_table
+
+# In-place forms that would change a tensor's shape, which a ShardedTensor refuses.
+RESHAPE_IN_PLACE = {
+    "addbmm",
+    "as_strided",
+    "resize_",
+    "resize_as_",
+    "squeeze",
+    "squeeze.multiple",
+    "t",
+    "transpose",
+    "unsqueeze",
+}
+RESHAPE_IN_PLACE |= {"as_strided.partial_views"}
+DTYPES = (torch.float32, torch.int64, torch.complex64)
+
+
+def sweep():
+    """Each op in the first dtype that it takes."""
+    outcomes = {}
+    for dtype in DTYPES:
+        for name in op_sweep.op_names(dtype):
+            if name not in outcomes:
+                outcomes[name] = op_sweep.sweep_op(name, dtype, 2, every_form=True)
+    return outcomes
+
+
+def sweep_errors():
+    return {name: op_sweep.sweep_errors(name) for name in op_sweep.op_names(torch.float32)}
+
+
+def worst_of_ranks(function):
+    ranks = pool_of(3).run(function)
+    return {name: op_sweep.worst([each[name] for each in ranks]) for name in ranks[0]}
+
+
+@pytest.mark.timeout(900)
+def test_opinfo_samples_give_torchs_answer():
+    outcomes = worst_of_ranks(sweep)
+    for name, (verdict, detail) in outcomes.items():
+        assert verdict not in ("differs", "other error") and (verdict != "raises" or name in RESHAPE_IN_PLACE), detail
+    counts = Counter(outcome.verdict for outcome in outcomes.values())
+    assert counts["rule"] >= 300 and counts["raises"] <= 0.02 * len(outcomes), counts
+
+
+@pytest.mark.timeout(600)
+def test_opinfo_errors_have_torchs_type():
+    outcomes = worst_of_ranks(sweep_errors).values()
+    assert [each for each in outcomes if each.verdict not in ("same error", "not run")] == []
+    assert sum(each.verdict == "same error" for each in outcomes) > 50
+
+
+def through_operators(names, dtype):
+    """Forward, reflected and in place."""
+
+    def sample(x, name):
+        x, op = (x * 3 + 1).to(dtype), getattr(operator, f"__{name}__")
+        in_place = getattr(operator, f"__i{name}__", op)
+        return op(x, 2), op(2, x), in_place(x.clone(), x)
+
+    return {f"__{form}{name}__": partial(sample, name=name) for name in names.split() for form in ("", "r", "i")}
+
+
+def seeded(op):
+    return lambda x: (torch.manual_seed(0), op(x))[1]
+
+
+def method(name, *args):
+    return {name: lambda x: getattr(x, name)(*args)}
+
+
+# For the names that OpInfo has no entry for. Each takes a [3, 4] tensor of values between 0 and 1.
+SAMPLES = {
+    **through_operators("add sub mul truediv pow floordiv mod eq ne lt le gt ge", torch.float64),
+    **through_operators("and or xor lshift rshift", torch.int64),
+}
+
+
+@on_ranks(3)
+def test_ops_that_opinfo_lacks():
+    for sample in SAMPLES.values():
+        assert_as_in_torch(sample, torch.rand(3, 4))
+
+
+def names_in_opinfo():
+    names = set()
+    for dtype in DTYPES:
+        for op in op_sweep.op_infos(dtype).values():
+            for each in op, *op.aliases:
+                name = each.name.rpartition(".")[2]
+                names |= {name, f"{name}_"} if each.inplace_variant else {name}
+    return names
+
+
+def test_every_registered_op_has_a_sample():
+    # Registrations without a docstring describe a tensor, and are tested with it.
+    registered = {each.name for each in REGISTRY if each.source.__doc__}
+    assert sorted(registered - pool_of(3).run(names_in_opinfo)[0] - SAMPLES.keys()) == []
+
+
+def test_the_table_of_ops_is_current():
+    assert (Path(__file__).parent.parent / "docs/ops.md").read_text() == ops_table.render(), "run tools/ops_table.py"

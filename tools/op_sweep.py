@@ -1,0 +1,230 @@
+"""Runs PyTorch's own OpInfo samples with each tensor operand split in turn, and compares with one process.
+
+Usage: python tools/op_sweep.py [--library sharded|dtensor] [--ranks 3] [--samples N] [--dtype D] [--only PATTERN]
+"""
+
+import argparse
+import random
+import re
+import signal
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
+
+import sharded
+
+# From best to worst. An op gets the verdict of its worst call.
+VERDICTS = ("not run", "same error", "rule", "fallback", "other error", "raises", "differs")
+UNINITIALISED = re.compile(r"(new_)?empty.*|resize_.*")
+
+
+class Outcome(NamedTuple):
+    verdict: str
+    detail: str = ""
+
+
+class Library(NamedTuple):
+    split: Callable[[torch.Tensor, int], torch.Tensor]
+    whole: Callable[[torch.Tensor], torch.Tensor]  # for the operands that are not split
+
+
+@cache
+def load_library(name: str) -> Library:
+    ranks = list(range(dist.get_world_size()))
+    if name == "sharded":
+        # The first dim lies in rank order, and the last in another.
+        return Library(
+            lambda t, dim: sharded.shard_tensor(t, sharded.ChunkShardingSpec(dim, ranks[dim:] + ranks[:dim]), None),
+            lambda t: t,
+        )
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
+
+    mesh = init_device_mesh(device(), (len(ranks),))
+    return Library(
+        lambda t, dim: distribute_tensor(t, mesh, [Shard(dim % t.ndim)], src_data_rank=None),
+        lambda t: distribute_tensor(t, mesh, [Replicate()], src_data_rank=None) if is_dense(t) else t,
+    )
+
+
+def device() -> str:
+    return "cuda" if dist.is_initialized() and dist.get_backend() == "nccl" else "cpu"
+
+
+@cache
+def op_infos(dtype: torch.dtype) -> dict[str, Any]:
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    return {op.full_name: op for op in op_db if op.supports_dtype(dtype, device())}
+
+
+def op_names(dtype: torch.dtype) -> list[str]:
+    return list(op_infos(dtype))
+
+
+def is_dense(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.layout is torch.strided
+
+
+def other_forms(op: Any) -> list[Callable[..., Any]]:
+    """The op as a method, in place, as an operator, and under its aliases."""
+    forms = [op.operator_variant, op.inplace_operator_variant, op.method_variant, op.inplace_variant]
+    for alias in op.aliases:
+        forms += [alias.op, alias.method_variant, alias.inplace_variant]
+    return [form for form in forms if form is not None]
+
+
+def _plain(value: Any) -> Any:
+    value = value.full_tensor() if hasattr(value, "full_tensor") else value
+    return value.to_dense() if isinstance(value, torch.Tensor) and not is_dense(value) else value
+
+
+def _call(func: Callable[..., Any], leaves: list[Any], structure: Any) -> Any:
+    args, kwargs = tree_unflatten(leaves, structure)
+    torch.manual_seed(0)
+    return func(*args, **kwargs)
+
+
+def _copies(leaves: list[Any]) -> list[Any]:
+    return [leaf.clone(memory_format=torch.contiguous_format) if is_dense(leaf) else leaf for leaf in leaves]
+
+
+def _compare(found: Any, expected: Any, values: bool) -> None:
+    found, expected = tree_flatten(found)[0], tree_flatten(expected)[0]
+    assert len(found) == len(expected), f"{len(found)} results, not {len(expected)}"
+    for ours, theirs in zip(found, expected, strict=True):
+        if not isinstance(theirs, torch.Tensor):
+            assert ours == theirs or ours != ours, f"{ours} is not {theirs}"
+        elif not values:
+            assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), "shape or dtype"
+        else:
+            # Sums run in another order, so the error scales with the terms, which the result's size only hints at.
+            finite = (
+                theirs[theirs.isfinite()] if theirs.dtype in (torch.float32, torch.float64) else theirs.new_zeros(0)
+            )
+            scale = max(1.0, finite.abs().max().item()) if finite.numel() else None
+            tolerances = {"rtol": 1e-5, "atol": 1e-5 * scale} if scale else {}
+            torch.testing.assert_close(ours, theirs, equal_nan=True, **tolerances)
+
+
+def _split_in_turn(library: Library, leaves: list[Any]) -> Iterator[tuple[str, list[Any]]]:
+    for slot, leaf in enumerate(leaves):
+        for dim in [0, -1][: leaf.ndim] if is_dense(leaf) else []:
+            inputs = _copies(leaves)
+            for at in filter(lambda at: is_dense(leaves[at]), range(len(leaves))):
+                inputs[at] = library.split(inputs[at], dim) if at == slot else library.whole(inputs[at])
+            yield f"operand {slot} on dim {dim}", inputs
+
+
+def _calls(
+    library: Library, name: str, func: Callable[..., Any], sample: Any, refusals_only: bool = False
+) -> Iterator[Outcome]:
+    leaves, structure = tree_flatten(((sample.input, *sample.args), sample.kwargs))
+    after, refusal = _copies(leaves), None
+    try:
+        expected = tree_map(_plain, _call(func, after, structure))
+    except Exception as error:
+        refusal = type(error)
+    if refusals_only and not refusal:
+        return  # it was refused for how its operands lie in memory, which copying has changed
+    for split, inputs in _split_in_turn(library, leaves):
+        where = f"{getattr(func, '__name__', name)}, {split}, {sample.summary()}"
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            try:
+                found = tree_map(_plain, _call(func, inputs, structure))
+                written = [_plain(each) for each in inputs if is_dense(each)]
+            except Exception as error:
+                if refusal and isinstance(error, refusal):
+                    yield Outcome("same error")
+                else:
+                    yield Outcome("other error" if refusal else "raises", f"{error!r:.200} from {where}")
+                continue
+        if refusal:
+            yield Outcome("other error", f"no {refusal.__name__} from {where}")
+            continue
+        try:
+            _compare(found, expected, not UNINITIALISED.fullmatch(name))
+            _compare(written, [each for each in after if is_dense(each)], True)
+        except (AssertionError, TypeError, AttributeError) as error:
+            yield Outcome("differs", f"{error!s:.300} from {where}")
+            continue
+        fell_back = any(issubclass(each.category, sharded.FallbackWarning) for each in caught)
+        yield Outcome("fallback" if fell_back else "rule", where)
+
+
+def sweep_errors(name: str, library: str = "sharded") -> Outcome:
+    """Where torch refuses a call, the same type of error should be raised."""
+    op = op_infos(torch.float32)[name]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        samples = [each.sample_input for each in op.error_inputs(device())] if op.error_inputs_func else []
+        outcomes = [each for sample in samples for each in _calls(load_library(library), name, op.op, sample, True)]
+    return worst(outcomes)
+
+
+def sweep_op(
+    name: str, dtype: torch.dtype, samples: int | None, library: str = "sharded", every_form: bool = False
+) -> Outcome:
+    """This rank's worst outcome, on all of an op's samples or a seeded choice of them."""
+    op = op_infos(dtype)[name]
+    torch.manual_seed(0)
+    random.seed(0)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        chosen = [
+            each
+            for each in op.sample_inputs(device(), dtype)
+            if any(is_dense(x) and x.ndim for x in tree_flatten((each.input, each.args, each.kwargs))[0])
+        ]
+        chosen = random.Random(name).sample(chosen, min(samples or len(chosen), len(chosen)))
+        runs = [(op.op, sample) for sample in chosen]
+        runs += [(form, sample) for form in other_forms(op) for sample in chosen[: samples and 1]] if every_form else []
+        outcomes = [outcome for func, sample in runs for outcome in _calls(load_library(library), name, func, sample)]
+    return worst(outcomes)
+
+
+def worst(outcomes: list[Outcome]) -> Outcome:
+    return max(outcomes, key=lambda outcome: VERDICTS.index(outcome.verdict), default=Outcome(VERDICTS[0]))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--library", choices=["sharded", "dtensor"], default="sharded")
+    parser.add_argument("--ranks", type=int, default=3)
+    parser.add_argument("--samples", type=int, help="at most this many for each op")
+    parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--only", default="", help="a regular expression for the ops' names")
+    parser.add_argument("--every-form", action="store_true", help="also methods, operators, in-place forms and aliases")
+    parser.add_argument("--errors", action="store_true", help="run the samples that torch refuses instead")
+    parser.add_argument("--timeout", type=int, default=120, help="seconds for an op; a hang counts as raising")
+    parser.add_argument("--verbose", action="store_true", help="also list the ops that fall back")
+    args = parser.parse_args()
+    dtype, counts, pool = getattr(torch, args.dtype), Counter(), sharded.Pool(args.ranks)
+    for name in filter(re.compile(args.only).search, pool.run(op_names, dtype)[0]):
+        try:
+            pool.run(signal.alarm, args.timeout)
+            if args.errors:
+                outcome = worst(pool.run(sweep_errors, name, args.library))
+            else:
+                outcome = worst(pool.run(sweep_op, name, dtype, args.samples, args.library, args.every_form))
+        except Exception as error:
+            outcome = Outcome("raises", f"hung or crashed: {error!r}")
+            pool.close()
+            pool = sharded.Pool(args.ranks)
+        counts[outcome.verdict] += 1
+        if outcome.verdict in VERDICTS[VERDICTS.index("fallback") + (not args.verbose) :]:
+            print(f"{outcome.verdict}: {name}: {' '.join(outcome.detail.split())}", flush=True)
+    pool.close()
+    if args.library == "dtensor":
+        counts["matches"] = counts.pop("rule", 0)
+    print(", ".join(f"{verdict}: {count}" for verdict, count in counts.most_common()))
+
+
+if __name__ == "__main__":
+    main()
