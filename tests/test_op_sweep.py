@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from sharded.dispatch import REGISTRY
-from tests.oracle import assert_as_in_torch, assert_exact, shard
+from tests.oracle import assert_as_in_torch
 from tests.ranks import on_ranks, pool_of
 from tools import op_sweep, ops_table
 
@@ -77,17 +77,45 @@ def through_operators(names, dtype):
 
 
 def seeded(op):
-    return lambda x: (torch.manual_seed(0), op(x))[1]
+    def sample(x):
+        torch.manual_seed(0)
+        return op(x)
+
+    return sample
 
 
-def method(name, *args):
-    return {name: lambda x: getattr(x, name)(*args)}
+def as_tensor(op):
+    return lambda x: torch.tensor(op(x))
 
 
 # For the names that OpInfo has no entry for. Each takes a [3, 4] tensor of values between 0 and 1.
 SAMPLES = {
     **through_operators("add sub mul truediv pow floordiv mod eq ne lt le gt ge", torch.float64),
     **through_operators("and or xor lshift rshift", torch.int64),
+    **{f"__{op.__name__}__": op for op in (operator.abs, operator.neg, operator.pos)},
+    **{f"__{op.__name__}__": as_tensor(lambda x, op=op: op(x[2, 3] * 9)) for op in (bool, int, float, complex)},
+    **{name: operator.methodcaller(name) for name in ("cpu", "detach", "relu_")},
+    "cuda": lambda x: x.cuda() if x.is_cuda else x.cpu(),
+    "__index__": as_tensor(lambda x: operator.index(x.long()[2, 3])),
+    "__invert__": lambda x: ~(x > 0.5),
+    "__idiv__": lambda x: x.__idiv__(2),
+    "__matmul__": lambda x: x @ x.T,
+    "__setitem__": lambda x: (x.__setitem__(1, 2), x)[1],
+    "__array__": as_tensor(lambda x: x.cpu().__array__()),
+    "numpy": as_tensor(lambda x: x.cpu().numpy()),
+    "tolist": as_tensor(lambda x: x.tolist()),
+    "is_nonzero": as_tensor(lambda x: x[0, 0].is_nonzero()),
+    "bernoulli_": seeded(lambda x: x.bernoulli_(0.3)),
+    "random_": seeded(lambda x: x.random_(9)),
+    "dropout1d": seeded(F.dropout1d),
+    "kaiming_uniform_": seeded(torch.nn.init.kaiming_uniform_),
+    "constant_": lambda x: torch.nn.init.constant_(x, 2),
+    "copy_": lambda x: x.copy_(x[1].clone()),
+    "hardtanh_": lambda x: F.hardtanh_(x, 0.2, 0.7),
+    "new": lambda x: x.new([1, 2]),
+    "new_tensor": lambda x: x.new_tensor([1, 2]),
+    "type": lambda x: x.type(torch.float64),
+    "type_as": lambda x: x.type_as(x.long()),
 }
 
 

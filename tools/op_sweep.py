@@ -20,7 +20,9 @@ from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 import sharded
 
 # From best to worst. An op gets the verdict of its worst call.
-VERDICTS = ("not run", "same error", "rule", "fallback", "other error", "raises", "differs")
+VERDICTS = ("not run", "same error", "rule", "fallback", "matches in fp64", "other error", "raises", "differs")
+TOLERANCES = {torch.float64: 1e-9, torch.complex128: 1e-9, torch.float32: 1e-5, torch.complex64: 1e-5}
+TOLERANCES |= {torch.float16: 1e-3, torch.complex32: 1e-3, torch.bfloat16: 1.6e-2}
 UNINITIALISED = re.compile(r"(new_)?empty.*|resize_.*")
 
 
@@ -104,12 +106,10 @@ def _compare(found: Any, expected: Any, values: bool) -> None:
             assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), "shape or dtype"
         else:
             # Sums run in another order, so the error scales with the terms, which the result's size only hints at.
-            finite = (
-                theirs[theirs.isfinite()] if theirs.dtype in (torch.float32, torch.float64) else theirs.new_zeros(0)
-            )
-            scale = max(1.0, finite.abs().max().item()) if finite.numel() else None
-            tolerances = {"rtol": 1e-5, "atol": 1e-5 * scale} if scale else {}
-            torch.testing.assert_close(ours, theirs, equal_nan=True, **tolerances)
+            tolerance = TOLERANCES.get(theirs.dtype, 0)
+            finite = theirs[theirs.isfinite()].abs() if tolerance else theirs.new_zeros(0)
+            scale = max(1.0, finite.max().item()) if finite.numel() else 1.0
+            torch.testing.assert_close(ours, theirs, equal_nan=True, rtol=tolerance, atol=tolerance * scale)
 
 
 def _split_in_turn(library: Library, leaves: list[Any]) -> Iterator[tuple[str, list[Any]]]:
@@ -123,8 +123,23 @@ def _split_in_turn(library: Library, leaves: list[Any]) -> Iterator[tuple[str, l
 
 def _calls(
     library: Library, name: str, func: Callable[..., Any], sample: Any, refusals_only: bool = False
-) -> Iterator[Outcome]:
+) -> list[Outcome]:
     leaves, structure = tree_flatten(((sample.input, *sample.args), sample.kwargs))
+    outcomes = list(_outcomes(library, name, func, leaves, structure, refusals_only))
+    if any(outcome.verdict == "differs" for outcome in outcomes):
+        # Some samples magnify rounding errors. A wrong formula would differ in fp64 too.
+        wide = [leaf.double() if is_dense(leaf) and leaf.is_floating_point() else leaf for leaf in leaves]
+        if worst(list(_outcomes(library, name, func, wide, structure, False))).verdict in ("rule", "fallback"):
+            outcomes = [
+                each._replace(verdict="matches in fp64") if each.verdict == "differs" else each for each in outcomes
+            ]
+    about = f"from {getattr(func, '__name__', name)} on {sample.summary()}"
+    return [outcome._replace(detail=f"{outcome.detail} {about}") for outcome in outcomes]
+
+
+def _outcomes(
+    library: Library, name: str, func: Callable[..., Any], leaves: list[Any], structure: Any, refusals_only: bool
+) -> Iterator[Outcome]:
     after, refusal = _copies(leaves), None
     try:
         expected = tree_map(_plain, _call(func, after, structure))
@@ -133,29 +148,26 @@ def _calls(
     if refusals_only and not refusal:
         return  # it was refused for how its operands lie in memory, which copying has changed
     for split, inputs in _split_in_turn(library, leaves):
-        where = f"{getattr(func, '__name__', name)}, {split}, {sample.summary()}"
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             try:
                 found = tree_map(_plain, _call(func, inputs, structure))
                 written = [_plain(each) for each in inputs if is_dense(each)]
             except Exception as error:
-                if refusal and isinstance(error, refusal):
-                    yield Outcome("same error")
-                else:
-                    yield Outcome("other error" if refusal else "raises", f"{error!r:.200} from {where}")
+                verdict = "raises" if not refusal else "same error" if isinstance(error, refusal) else "other error"
+                yield Outcome(verdict, f"{error!r:.200} with {split}")
                 continue
         if refusal:
-            yield Outcome("other error", f"no {refusal.__name__} from {where}")
+            yield Outcome("other error", f"no {refusal.__name__} with {split}")
             continue
         try:
             _compare(found, expected, not UNINITIALISED.fullmatch(name))
             _compare(written, [each for each in after if is_dense(each)], True)
         except (AssertionError, TypeError, AttributeError) as error:
-            yield Outcome("differs", f"{error!s:.300} from {where}")
+            yield Outcome("differs", f"{error!s:.300} with {split}")
             continue
         fell_back = any(issubclass(each.category, sharded.FallbackWarning) for each in caught)
-        yield Outcome("fallback" if fell_back else "rule", where)
+        yield Outcome("fallback" if fell_back else "rule", split)
 
 
 def sweep_errors(name: str, library: str = "sharded") -> Outcome:
