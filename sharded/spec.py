@@ -114,9 +114,7 @@ def validated(spec: ChunkShardingSpec, ndim: int) -> ChunkShardingSpec:
 def resolve(spec: ShardingSpec, shape: Sequence[int], dtype: torch.dtype, mesh: Mesh) -> tuple[Layout, list[Placement]]:
     """The layout that `spec` gives a tensor, and the placements that it names."""
     if not isinstance(spec, ShardingSpec):
-        raise ValueError(
-            f"expected a ShardingSpec, such as sharded.ChunkShardingSpec, but got a {type(spec).__module__}.{type(spec).__name__}"
-        )
+        raise ValueError(f"expected a ShardingSpec, such as sharded.ChunkShardingSpec, but got a {type(spec)}")
     shards = spec.build_metadata(torch.Size(shape), TensorProperties(dtype)).shards_metadata
     placements = [Placement(shard.placement) for shard in shards]
     _check_distinct(placements)

@@ -70,7 +70,7 @@ def by_signature(
     result, arguments = call.rehearse(rehearse if callable(rehearse) else None) if rehearse else (None, {})
     if result is NotImplemented:
         return lambda values: NotImplemented
-    examples = list(result) if isinstance(result, tuple) else [result]
+    examples: list[Any] = list(result) if isinstance(result, tuple) else [result]
     for name in call.operands if rehearse and not signature.mutates else ():
         if result is arguments[name]:
             return itemgetter(call.slot(name))

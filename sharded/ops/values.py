@@ -16,7 +16,7 @@ def scalar(func: Callable[..., Any], input: ShardedTensor) -> Any:
     """The one element."""
     if input.numel() != 1:
         return func(torch.zeros((), dtype=input.dtype, device="cpu").expand(input.shape))  # raises torch's error
-    return func(input.detach().full_tensor())
+    return func(input.full_tensor().detach())
 
 
 @composite("tolist numpy __array__")
