@@ -30,3 +30,12 @@ def live_process_groups() -> list[dist.ProcessGroup]:
 
 def has_forward_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+# Renamed along with `all_gather_single`.
+reduce_scatter_single: Callable[..., Any] = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+def current_cuda_stream(device_index: int) -> int:
+    """The stream's handle, without the cost of making a `torch.cuda.Stream`."""
+    return torch._C._cuda_getCurrentRawStream(device_index)

@@ -1,6 +1,7 @@
 """Collectives over torch.distributed, kept within what both Gloo and NCCL accept.
 
-Buffers are contiguous, all-gathers have equal counts, and data that is only moved travels as bytes.
+Buffers are contiguous, all-gathers and reduce-scatters have equal counts, and data that is only moved travels as
+bytes. With NCCL, nothing here waits for a GPU tensor. That path has not run on a GPU: see docs/gpu.md.
 """
 
 import math
@@ -13,15 +14,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from sharded import compat
+from sharded.comm.slots import Slots, resized
 from sharded.errors import CollectiveError
 from sharded.kernels.native import as_bytes, dense
-from sharded.layout import Span, box_shape
-
-
-def resized(shape: Sequence[int], dim: int, length: int) -> tuple[int, ...]:
-    sizes = list(shape)
-    sizes[dim] = length
-    return tuple(sizes)
+from sharded.layout import Span
 
 
 def _widened(tensor: Tensor) -> torch.dtype:
@@ -34,6 +30,12 @@ class Backend:
         self._process_group = weakref.ref(process_group)
         self.rank, self.size = dist.get_rank(process_group), dist.get_world_size(process_group)
         self.names = dict(entry.split(":") for entry in dist.get_backend_config(process_group).split(","))
+        # Gloo copies GPU tensors through the host, and not for every collective, so `wire` does that instead.
+        if self.names.get("cuda") == "gloo":
+            del self.names["cuda"]
+            self.names.setdefault("cpu", "gloo")
+        # Each rank's GPU, as far as specs have named it: metadata shows it, and must not communicate.
+        self.gpus: dict[int, torch.device] = {}
 
     @property
     def process_group(self) -> dist.ProcessGroup:
@@ -46,7 +48,11 @@ class Backend:
         """Where data from `device` must lie to travel."""
         if device.type in self.names:
             return device
-        return torch.device("cpu") if "cpu" in self.names else torch.device("cuda", torch.cuda.current_device())
+        if "cpu" in self.names:
+            return torch.device("cpu")
+        # Without `set_device`, every rank's current GPU is the first, and NCCL refuses two ranks on one GPU.
+        named = self.process_group.bound_device_id or self.gpus.get(self.rank)
+        return named or torch.device("cuda", torch.cuda.current_device())
 
     def name(self, device: torch.device) -> str:
         return self.names[self.wire(device).type]
@@ -64,6 +70,8 @@ class Backend:
         return total.to(tensor.device, tensor.dtype)
 
     def reduce_scatter(self, tensor: Tensor, dim: int, spans: Sequence[Span]) -> Tensor:
+        if self.name(tensor.device) == "nccl":
+            return self._reduce_scatter_slots(tensor, dim, spans)
         # Gloo's own reduce-scatter is a whole all-reduce, and sums half precision in half precision.
         pieces = [tensor.narrow(dim, start, stop - start) for start, stop in spans]
         mine = pieces[self.rank]
@@ -79,19 +87,35 @@ class Backend:
             total += piece
         return total.to(tensor.dtype)
 
+    def _reduce_scatter_slots(self, tensor: Tensor, dim: int, spans: Sequence[Span]) -> Tensor:
+        slots = Slots.cut_from(tensor, dim, spans)
+        terms = slots.buffer.to(self.wire(tensor.device))
+        if not terms.numel():
+            return tensor.new_empty(slots.piece_shape(self.rank))
+        if self.size == 2 or terms.dtype is _widened(terms):
+            total = terms.new_empty(terms.shape[1])
+            self._run(compat.reduce_scatter_single, total, terms.view(-1))
+        else:
+            # NCCL would round to half precision at every hop. This moves the same bytes, and rounds once.
+            received = torch.empty_like(terms)
+            self._run(dist.all_to_all_single, as_bytes(received), as_bytes(terms))
+            total = received.sum(0)
+        shape = slots.piece_shape(self.rank)
+        if math.prod(shape) < total.numel():
+            total = total[: math.prod(shape)].clone()  # a shard must not keep its padding alive
+        return total.resize_(shape).to(tensor.device)
+
     def all_gather(self, piece: Tensor, dim: int, spans: Sequence[Span]) -> Tensor:
-        lengths = box_shape(tuple(spans))
-        padded_shape = resized(piece.shape, dim, max(lengths))
-        padded = piece.to(self.wire(piece.device))
-        if piece.shape != padded_shape:
-            padded = padded.new_empty(padded_shape)
-            padded.narrow(dim, 0, piece.shape[dim]).copy_(piece)
-        slots = padded.new_empty((self.size, *padded_shape))
-        if slots.numel():
-            self._run(compat.all_gather_single, as_bytes(slots), as_bytes(padded))
-        order = sorted(range(self.size), key=spans.__getitem__)
-        whole = torch.cat([slots[rank].narrow(dim, 0, lengths[rank]) for rank in order], dim)
-        return whole.contiguous().to(piece.device)
+        slots = Slots.empty(piece, resized(piece.shape, dim, max(stop for _, stop in spans)), dim, spans)
+        slots.piece(self.rank).copy_(piece)
+        return self.all_gather_slots(slots)
+
+    def all_gather_slots(self, slots: Slots) -> Tensor:
+        """The whole tensor, once each rank has filled its own slot. The gather is in place."""
+        buffer = slots.buffer.to(self.wire(slots.buffer.device))
+        if buffer.numel():
+            self._run(compat.all_gather_single, as_bytes(buffer), as_bytes(buffer[self.rank]))
+        return slots._replace(buffer=buffer.to(slots.buffer.device)).joined()
 
     def all_to_all(
         self, outgoing: Sequence[Tensor | None], incoming: Sequence[Sequence[int] | None], like: Tensor

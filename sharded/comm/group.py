@@ -15,6 +15,7 @@ from torch import Tensor
 from sharded.comm import messages, segment, tracing
 from sharded.comm.backend import Backend
 from sharded.comm.shm import SharedMemory
+from sharded.comm.slots import Slots
 from sharded.errors import ShapeError, ShardingError
 from sharded.kernels.native import DTYPE_CODES, dense
 from sharded.kernels.norm import Norm, add_norm
@@ -32,8 +33,7 @@ class Group:
         self.rank, self.size = self._backend.rank, self._backend.size
         self.global_ranks = dist.get_process_group_ranks(process_group)
         self.mesh = Mesh((self.size,))
-        # Each rank's GPU, as far as specs have named it: metadata shows it, and must not communicate.
-        self.gpus: dict[int, torch.device] = {}
+        self.gpus = self._backend.gpus
 
     def __deepcopy__(self, memo: dict) -> Group:
         return self
@@ -108,7 +108,14 @@ class Group:
                 if gather:
                     self._record("all_gather", normed.nbytes - total.nbytes, op, transport, partial)
             return normed, total
-        normed, total = add_norm(self.reduce(partial, op, dim, spans), residual, norm)
+        reduced = self.reduce(partial, op, dim, spans)
+        if gather and self.size > 1 and isinstance(transport, Backend) and norm.keeps_dtype(reduced, residual):
+            slots = Slots.empty(partial, partial.shape, dim, spans)
+            piece, total = add_norm(reduced, residual, norm, out=slots.piece(self.rank))
+            normed = transport.all_gather_slots(slots)
+            self._record("all_gather", normed.nbytes - piece.nbytes, op, transport, partial)
+            return normed, total
+        normed, total = add_norm(reduced, residual, norm)
         return self.all_gather(normed, dim, spans, op) if gather else normed, total
 
     def exchange(

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from sharded import compat
-from sharded.comm.backend import Backend, resized
+from sharded.comm.backend import Backend
 from sharded.comm.segment import Segment
+from sharded.comm.slots import resized
 from sharded.errors import CollectiveError
 from sharded.kernels import native
 from sharded.kernels.native import DTYPE_CODES, address, dense

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <new>
 
+#include "arguments.h"
 #include "collectives.h"
 
 namespace sharded {
@@ -32,23 +33,6 @@ class Unlocked : public Watchdog {
   PyObject* on_wait_;
   PyThreadState* state_;
 };
-
-// Converters for PyArg_ParseTuple's "O&".
-
-int to_address(PyObject* object, void* out) {
-  *static_cast<void**>(out) = PyLong_AsVoidPtr(object);
-  return !PyErr_Occurred();
-}
-
-int to_norm(PyObject* object, void* out) {
-  int centered;
-  long long hidden;
-  Norm& norm = *static_cast<Norm*>(out);
-  if (!PyArg_ParseTuple(object, "pLdO&O&", &centered, &hidden, &norm.eps, to_address, &norm.weight, to_address, &norm.bias)) return 0;
-  norm.centered = centered;
-  norm.hidden = hidden;
-  return 1;
-}
 
 // (outer, length, inner, item_bytes, spans), where the split dim has `length` slices of `inner` items.
 int to_partition(PyObject* object, void* out) {

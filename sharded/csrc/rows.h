@@ -17,6 +17,7 @@ struct Norm {
   double eps;
   const char* weight;  // may be null
   const char* bias;    // may be null
+  float weight_offset;  // added to the weight, in fp32
 };
 
 constexpr int64_t kStreams = 4;

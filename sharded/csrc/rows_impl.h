@@ -55,13 +55,14 @@ void norm_row(const Norm& norm, const char* x, const char* residual, char* total
     m = moments<true, true>(hidden, SHARDED_VISITOR({ return first_lanes(load<T>(row, at, count) - estimate, count); }));
   }
   const double variance = m.mean_square - m.mean * m.mean;
+  const float weight_offset = norm.weight_offset;
   const float correction = m.mean, scale = 1 / __builtin_sqrt((variance < 0 ? 0 : variance) + norm.eps);
 
   sweep(hidden, SHARDED_VISITOR({
     Floats v = load<T>(row, at, count);
     if (kCentered) v = v - estimate - correction;
     v *= scale;
-    if (weight) v *= load<T>(weight, at, count);
+    if (weight) v *= load<T>(weight, at, count) + weight_offset;
     if (bias) v += load<T>(bias, at, count);
     store<T>(out, at, count, v);
   }));

@@ -1,4 +1,4 @@
-"""Loads the optional CPU extension, and knows why it is missing."""
+"""Loads the optional CPU and CUDA extensions, and knows why one is missing."""
 
 import importlib
 import os
@@ -9,7 +9,7 @@ import torch
 # The numbering of DType in csrc/rows.h.
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64)
 DTYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
-_KERNEL_DTYPES = frozenset(DTYPES[:3])
+KERNEL_DTYPES = frozenset(DTYPES[:3])
 
 
 def setting(name: str, choices: tuple[str, ...]) -> str:
@@ -20,18 +20,22 @@ def setting(name: str, choices: tuple[str, ...]) -> str:
     return value
 
 
-def _load() -> tuple[Any, str]:
+def _load(name: str, needs: str) -> tuple[Any, str]:
     if setting("SHARDED_KERNELS", ("1", "0")) == "0":
         return None, "SHARDED_KERNELS=0 is set"
     try:
-        return importlib.import_module("sharded.kernels._cpu"), ""
+        return importlib.import_module(f"sharded.kernels._{name}"), ""
     except ModuleNotFoundError:
-        return None, "the CPU extension was not built; install a C++17 compiler and reinstall with SHARDED_BUILD=cpu"
+        return (
+            None,
+            f"the {name.upper()} extension was not built; install {needs} and reinstall with SHARDED_BUILD={name}",
+        )
     except ImportError as error:
-        return None, f"the CPU extension doesn't load: {error}"
+        return None, f"the {name.upper()} extension doesn't load: {error}"
 
 
-cpu, why_missing = _load()
+cpu, why_missing = _load("cpu", "a C++17 compiler")
+cuda, why_cuda_missing = _load("cuda", "nvcc")
 
 
 def accepts(first: torch.Tensor, *others: torch.Tensor | None) -> bool:
@@ -40,7 +44,7 @@ def accepts(first: torch.Tensor, *others: torch.Tensor | None) -> bool:
     for other in others:
         if other is not None and not (other.dtype is dtype and other.is_cpu):
             return False
-    return cpu is not None and first.is_cpu and dtype in _KERNEL_DTYPES
+    return cpu is not None and first.is_cpu and dtype in KERNEL_DTYPES
 
 
 def dense(tensor: torch.Tensor) -> torch.Tensor:

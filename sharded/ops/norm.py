@@ -14,6 +14,7 @@ from sharded.dispatch import handler
 from sharded.errors import ShapeError
 from sharded.form import Form, contiguous_form
 from sharded.kernels.norm import Norm, add_norm, apply_statistics, reference_add_norm, row_statistics, statistics_dtype
+from sharded.kernels.reference import is_autocast
 from sharded.layout import Layout
 from sharded.sequence import MIN_TOKENS, sequence_norm, token_layout
 from sharded.tensor import ShardedTensor, local_as, plain, wrap, wrap_result
@@ -84,15 +85,19 @@ def checked_norm(
                 raise ShapeError(f"{name} has shape {list(parameter.shape)}, but normalized_shape is {list(shape)}")
             usual = usual and parameter.dtype is dtype and parameter.device == x.device
     if not usual:  # Torch decides which mixtures it takes, but might not look at an empty shard.
-        weight_like, bias_like = (None if each is None else _one_like(each) for each in (weight, bias))
-        reference_add_norm(_one_like(x), None, Norm(centered, (1,), weight_like, bias_like, 1.0))
+        _rehearse(x, Norm(centered, shape, weight, bias, 1.0))
     if eps is None and not centered:
         eps = torch.finfo(statistics_dtype(x.dtype)).eps
     return Norm(centered, shape, weight, bias, float(eps))  # type: ignore[arg-type]
 
 
-def _one_like(tensor: Tensor) -> Tensor:
-    return torch.ones(1, dtype=tensor.dtype, device=tensor.device)
+def _rehearse(x: Tensor, norm: Norm) -> Tensor:
+    """Torch's own norm on one element, with these dtypes and devices."""
+    one, weight, bias = (
+        None if each is None else torch.ones(1, dtype=each.dtype, device=each.device)
+        for each in (x, norm.weight, norm.bias)
+    )
+    return reference_add_norm(one, None, norm._replace(shape=(1,), weight=weight, bias=bias))[0]  # type: ignore[arg-type]
 
 
 def _splits_rows(layout: Layout, normalized_dims: int) -> bool:
@@ -142,10 +147,12 @@ def _over_split_rows(op: str, x: ShardedTensor, norm: Norm) -> ShardedTensor:
     group, layout, dims = x._form.group, x._form.layout, len(norm.shape)
     row = Layout(layout.mesh, norm.shape, layout.splits[-dims:])
     weight, bias = (None if each is None else local_as(each, row, group, op) for each in (norm.weight, norm.bias))
-    part = Norm(norm.centered, row.local_shape(group.rank), weight, bias, norm.eps)
-    statistics = group.stack(row_statistics(x._local, part), op)
+    part, local = norm._replace(shape=row.local_shape(group.rank), weight=weight, bias=bias), x._local
+    if is_autocast(local):
+        local = local.to(_rehearse(local, part).dtype)
+    statistics = group.stack(row_statistics(local, part), op)
     counts = [math.prod(row.local_shape(rank)) for rank in range(group.size)]
-    return wrap(apply_statistics(x._local, statistics, counts, part).contiguous(), contiguous_form(group, layout))
+    return wrap(apply_statistics(local, statistics, counts, part).contiguous(), contiguous_form(group, layout))
 
 
 def _add_and_normalize(

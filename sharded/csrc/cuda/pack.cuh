@@ -1,0 +1,77 @@
+// What one thread loads or stores at once: 16 bytes, or a single element where rows are not aligned for that.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstring>
+#include <type_traits>
+
+#define SHARDED_DEVICE __device__ __forceinline__
+
+namespace sharded::cuda {
+
+template <class To, class From>
+SHARDED_DEVICE To bit_cast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(static_cast<void*>(&to), &from, sizeof(To));
+  return to;
+}
+
+template <class T, int kCount>
+struct Array {
+  T at[kCount];
+};
+
+template <class T, bool kWide>
+struct Pack {
+  using Bits = std::conditional_t<kWide, uint4, std::conditional_t<sizeof(T) == 4, unsigned, unsigned short>>;
+  static constexpr int kWidth = sizeof(Bits) / sizeof(T);
+  static constexpr int kHeld = kWide ? 4 : 8;  // packs in each thread's registers, which are all loaded at once
+  using Floats = Array<float, kWidth>;
+
+  // Half-precision values convert two at a time.
+  static constexpr bool kPaired = kWide && sizeof(T) == 2;
+  static constexpr bool kIsHalf = std::is_same_v<T, __half>;
+  using Pairs = Array<std::conditional_t<kIsHalf, __half2, __nv_bfloat162>, 4>;
+
+  static SHARDED_DEVICE Floats widen(const Bits& bits) {
+    if constexpr (kPaired) {
+      const auto words = bit_cast<Array<unsigned, 4>>(bits);
+      Floats values;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const unsigned word = words.at[i];  // a bf16 is the upper half of an fp32, so one instruction widens it
+        values.at[2 * i] = kIsHalf ? float(bit_cast<__half2>(word).x) : bit_cast<float>(word << 16);
+        values.at[2 * i + 1] = kIsHalf ? float(bit_cast<__half2>(word).y) : bit_cast<float>(word & 0xffff0000u);
+      }
+      return values;
+    } else if constexpr (kWide) {
+      return bit_cast<Floats>(bits);
+    } else {
+      return {{float(bit_cast<T>(bits))}};
+    }
+  }
+
+  static SHARDED_DEVICE Bits round(const Floats& values) {
+    if constexpr (kPaired) {
+      Pairs pairs;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        if constexpr (kIsHalf) {
+          pairs.at[i] = __floats2half2_rn(values.at[2 * i], values.at[2 * i + 1]);
+        } else {
+          pairs.at[i] = __floats2bfloat162_rn(values.at[2 * i], values.at[2 * i + 1]);
+        }
+      }
+      return bit_cast<Bits>(pairs);
+    } else if constexpr (kWide) {
+      return bit_cast<Bits>(values);
+    } else {
+      return bit_cast<Bits>(T(values.at[0]));
+    }
+  }
+};
+
+}  // namespace sharded::cuda

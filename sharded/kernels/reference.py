@@ -1,0 +1,106 @@
+"""What each norm computes, in plain torch. It runs wherever no kernel does, and the kernels are checked against it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from sharded.kernels import native
+from sharded.kernels.native import address, dense
+
+
+class Norm(NamedTuple):
+    """Callers see to it that weight and bias have this shape, and that inputs end in it."""
+
+    centered: bool  # LayerNorm; otherwise RMSNorm
+    shape: tuple[int, ...]
+    weight: Tensor | None
+    bias: Tensor | None
+    eps: float
+    weight_offset: float = 0.0  # Gemma scales by 1 + weight. The sum is in fp32, since bf16 would lose small weights.
+
+    def is_native(self, x: Tensor, residual: Tensor | None) -> bool:
+        """Whether the CPU kernel can run this."""
+        return native.accepts(x, residual, self.weight, self.bias) and 0 not in self.shape
+
+    def keeps_dtype(self, x: Tensor, residual: Tensor | None) -> bool:
+        """Whether torch is sure to give a result of `x`'s dtype, on its device."""
+        dtype, device = x.dtype, x.device
+        for other in residual, self.weight, self.bias:
+            if other is not None and (other.dtype is not dtype or other.device != device):
+                return False
+        return dtype.itemsize > 2 or not is_autocast(x)
+
+    def for_native(self) -> tuple[tuple, object]:
+        """The extensions' form of this norm, and the tensors to keep alive while it is in use."""
+        weight = None if self.weight is None else dense(self.weight)
+        bias = None if self.bias is None else dense(self.bias)
+        arguments = self.centered, math.prod(self.shape), self.eps, address(weight), address(bias), self.weight_offset
+        return arguments, (weight, bias)
+
+    def wide_weight(self, dtype: torch.dtype) -> Tensor | None:
+        """The factor that rows are multiplied by, for arithmetic in `dtype`."""
+        if self.weight is None or not self.weight_offset:
+            return self.weight
+        return self.weight.to(dtype) + self.weight_offset
+
+    def statistics_shape(self, x: Tensor) -> tuple[int, ...]:
+        return (1 + self.centered, *x.shape[: -len(self.shape)], *[1] * len(self.shape))
+
+
+def is_autocast(x: Tensor) -> bool:
+    """CUDA's autocast may widen a norm's result to fp32. The CPU's leaves norms alone."""
+    return x.is_cuda and torch.is_autocast_enabled("cuda")
+
+
+def statistics_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+def add_norm(x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+    total = x if residual is None else x + residual
+    if norm.weight_offset and norm.weight is not None:
+        wide = statistics_dtype(total.dtype)
+        bias = None if norm.bias is None else norm.bias.to(wide)
+        widened = norm._replace(weight=norm.wide_weight(wide), bias=bias, weight_offset=0.0)
+        return add_norm(total.to(wide), None, widened)[0].to(total.dtype), total
+    if norm.centered:
+        return F.layer_norm(total, norm.shape, norm.weight, norm.bias, norm.eps), total
+    return F.rms_norm(total, list(norm.shape), norm.weight, norm.eps), total
+
+
+def row_statistics(x: Tensor, norm: Norm) -> Tensor:
+    dims = tuple(range(-len(norm.shape), 0))
+    x = x.to(statistics_dtype(x.dtype))
+    if x.numel() == 0:
+        return x.new_zeros(norm.statistics_shape(x))
+    if not norm.centered:
+        return (x * x).mean(dims, keepdim=True).unsqueeze(0)
+    mean = x.mean(dims, keepdim=True)
+    return torch.stack([mean, (x - mean).square_().mean(dims, keepdim=True)])
+
+
+def apply_statistics(x: Tensor, statistics: Tensor, counts: Sequence[int], norm: Norm) -> Tensor:
+    def average(parts: Tensor) -> Tensor:
+        weighted = [part * (count / sum(counts)) for part, count in zip(parts, counts, strict=True) if count]
+        return sum(weighted[1:], weighted[0])
+
+    if x.numel() == 0:
+        return torch.empty_like(x)
+    if norm.centered:
+        means, variances = statistics.unbind(1)
+        mean = average(means)
+        # Variance within the parts plus variance between them: no large squares are subtracted.
+        out = (x - mean).mul_(torch.rsqrt(average(variances + (means - mean).square()) + norm.eps))
+    else:
+        out = x * torch.rsqrt(average(statistics[:, 0]) + norm.eps)
+    if (weight := norm.wide_weight(out.dtype)) is not None:
+        out.mul_(weight)
+    if norm.bias is not None:
+        out.add_(norm.bias)
+    return out.to(x.dtype)
