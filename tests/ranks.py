@@ -10,8 +10,11 @@ import torch
 import torch.distributed as dist
 
 from sharded import Pool
+from tests import strict_nccl
 
-PURE_TORCH = "3-pure-torch"  # three ranks without the extension, and so without shared memory
+# Three ranks without the extensions, and so without shared memory. They take the library's NCCL path: see strict_nccl.
+PURE_TORCH = "3-pure-torch"
+GLOO = "3-gloo"  # the same on the library's Gloo path, which differs in its reduce-scatter
 EVERY_WORLD = (1, 2, 3, 4, PURE_TORCH)
 
 _pools = {}
@@ -19,8 +22,10 @@ _pools = {}
 
 def pool_of(world):
     if world not in _pools or not _pools[world]._stop.alive:
-        with mock.patch.dict(os.environ, {"SHARDED_KERNELS": "0"} if world == PURE_TORCH else {}):
-            _pools[world] = Pool(3 if world == PURE_TORCH else world)
+        with mock.patch.dict(os.environ, {} if isinstance(world, int) else {"SHARDED_KERNELS": "0"}):
+            _pools[world] = Pool(world if isinstance(world, int) else 3)
+        if world == PURE_TORCH:
+            _pools[world].run(strict_nccl.install)
     return _pools[world]
 
 

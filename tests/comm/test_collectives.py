@@ -7,7 +7,7 @@ from sharded.kernels import native
 from sharded.kernels.norm import Norm, add_norm
 from sharded.spec import resolve
 from tests.oracle import communicates, rank, specs, world
-from tests.ranks import on_ranks
+from tests.ranks import EVERY_WORLD, GLOO, on_ranks
 
 SUMMABLE = [torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.int16, torch.complex64]
 
@@ -30,7 +30,7 @@ def mine(tensor, dim, spans):
     return tensor.narrow(dim, start, stop - start)
 
 
-@on_ranks(dtype=SUMMABLE)
+@on_ranks(*EVERY_WORLD, GLOO, dtype=SUMMABLE)
 def test_sums_are_wide_ordered_and_the_same_everywhere(dtype):
     group = group_of(None)
     for shape in (3, 5, 7), (1, 1, 1), (2, 0, 3):
