@@ -19,8 +19,9 @@ def build(tmp_path):
     for name in "setup.py", "setup.cfg", "pyproject.toml", "README.md", "LICENSE":
         shutil.copy(ROOT / name, source)
 
-    def run(required):
+    def run(required, **settings):
         environment = os.environ | {"CC": "no-such-compiler", "CXX": "no-such-compiler", "SHARDED_BUILD": required}
+        environment |= {"CUDA_HOME": str(tmp_path / "cuda"), **settings}
         command = [sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, source]
         return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
 
@@ -48,3 +49,19 @@ def test_it_installs_and_runs_on_pure_torch(build, tmp_path):
 def test_a_required_extension_must_build(build):
     result = build("cpu")
     assert result.returncode != 0 and "no-such-compiler" in result.stdout + result.stderr
+
+
+def test_required_cuda_kernels_need_nvcc(build):
+    result = build("cuda")
+    assert result.returncode != 0 and "the CUDA extension needs nvcc" in result.stdout + result.stderr
+
+
+@pytest.mark.parametrize("cuda_version", [None, "12.8"])
+def test_nvcc_is_tried_only_for_a_cuda_torch_and_may_fail(build, tmp_path, cuda_version):
+    nvcc, version = tmp_path / "cuda/bin/nvcc", tmp_path / "site/torch/version.py"
+    for path, text in (nvcc, '#!/bin/sh\ntouch "$0.ran"\nexit 1'), (version, f"cuda: Optional[str] = {cuda_version!r}"):
+        path.parent.mkdir(parents=True)
+        path.write_text(text)
+    nvcc.chmod(0o755)
+    assert build("", PYTHONPATH=str(tmp_path / "site")).returncode == 0
+    assert nvcc.with_suffix(".ran").exists() == bool(cuda_version)

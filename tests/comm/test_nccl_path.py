@@ -56,7 +56,6 @@ def test_two_ranks_sum_half_precision_in_nccl_itself():
     if rank() != 1:
         group, spans = group_of(pair), ((0, 3), (3, 5))
         with mock.patch.object(compat, "reduce_scatter_single", wraps=compat.reduce_scatter_single) as native:
-            native.__name__ = "reduce_scatter_single"
             piece = group.reduce(terms[rank()], "test", 0, spans)
         assert native.called and torch.equal(piece, (terms[0] + terms[2])[slice(*spans[group.rank])])
         assert piece.untyped_storage().nbytes() == piece.nbytes

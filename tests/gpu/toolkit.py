@@ -18,7 +18,8 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is n
 def search_path():
     home = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
     from_pypi = Path(sysconfig.get_path("platlib"), "nvidia").glob("cu*/bin")
-    return os.pathsep.join(map(str, [os.environ["PATH"], home, *from_pypi]))
+    folders = [home, os.environ["PATH"]] if "CUDA_HOME" in os.environ else [os.environ["PATH"], home]  # as in setup.py
+    return os.pathsep.join(map(str, [*folders, *from_pypi]))
 
 
 def tool(name):

@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from transformers.models.gemma2.modeling_gemma2 import Gemma2RMSNorm
 
 from sharded import add_layer_norm, add_rms_norm
 from sharded.kernels import native
@@ -68,6 +69,17 @@ def test_offsets_constants_and_non_finite_rows():
     x[1], x[2, 7], x[3, 299] = 3.3, torch.nan, torch.inf
     for centered in False, True:
         check(x, None, Norm(centered, (300,), None, None, 1e-5))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_a_weight_offset_computes_gemmas_norm(dtype):
+    gemma, x = Gemma2RMSNorm(111, eps=1e-5).requires_grad_(False), torch.randn(5, 111).to(dtype)
+    weight = gemma.weight.normal_(std=0.01).to(dtype)
+    norm, expected = Norm(False, (111,), weight, None, 1e-5, weight_offset=1.0), gemma.to(dtype)(x)
+    for found, _ in add_norm(x, None, norm), reference_add_norm(x, None, norm):
+        torch.testing.assert_close(found, expected)
+        # Rounding 1 + weight to half precision would change about a quarter of the results.
+        assert dtype is torch.float32 or (found != expected).float().mean() < 0.01
 
 
 def test_threads_and_instruction_sets_give_the_same_bits():
