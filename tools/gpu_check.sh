@@ -36,7 +36,7 @@ pytest=("$python" -m pytest -q -rfEs -k real -W "ignore::pytest.PytestConfigWarn
 
 step "torch sees a GPU" 60 "$python" -c "import torch; print(torch.__version__, torch.cuda.get_device_name())" || finish
 step "build" 150 env SHARDED_BUILD=cuda "$python" setup.py --quiet build_ext --inplace --parallel 2 || finish
-step "info" 60 "$python" -m sharded info
+step "the extension loads" 60 "$python" -c "import sharded.kernels._cuda, sharded.cli; sharded.cli.main(['info'])" || finish
 step "kernel tests" 120 "${pytest[@]}" tests/gpu/test_kernels.py tests/gpu/test_device.py
 if command -v compute-sanitizer >/dev/null; then
   for tool in memcheck racecheck; do

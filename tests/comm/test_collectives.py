@@ -14,7 +14,8 @@ SUMMABLE = [torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.i
 
 def terms_and_sum(shape, dtype):
     """The sum is in rank order, in fp32 or wider, and rounded once."""
-    terms = (torch.randn(world(), *shape) * 100).to(dtype)
+    terms = torch.randn(world(), *shape) * 100
+    terms = (terms.round() if terms.is_cuda else terms).to(dtype)  # NCCL picks its own order; integers don't mind
     wide = terms.float() if dtype in (torch.bfloat16, torch.float16) else terms
     return terms[rank()], sum(wide[1:], wide[0]).to(dtype)
 

@@ -40,7 +40,9 @@ def test_a_first_use_during_capture_takes_the_reference(monkeypatch):
 
 def test_it_runs_in_order_on_the_current_stream_and_does_not_wait():
     x, stream = torch.zeros(4, 64), torch.cuda.Stream()
-    add_rms_norm(x.fill_(0), None, None, 1e-5)  # loading a kernel may wait, so load these first
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        add_rms_norm(x.fill_(0), None, None, 1e-5)  # loading a kernel or a first allocation may wait
     torch.cuda.synchronize()
     with torch.cuda.stream(stream), launches(1):
         torch.cuda._sleep(10**9)
