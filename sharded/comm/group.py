@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import builtins
+import weakref
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any, TypeVar
-from weakref import WeakKeyDictionary
+from typing import Any, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from sharded import errors
 from sharded.comm import messages, segment, tracing
 from sharded.comm.backend import Backend
 from sharded.comm.shm import SharedMemory
@@ -34,9 +35,14 @@ class Group:
         self.global_ranks = dist.get_process_group_ranks(process_group)
         self.mesh = Mesh((self.size,))
         self.gpus = self._backend.gpus
+        # Tensors and cached plans may outlive the process group, and must not keep its shared memory.
+        weakref.finalize(process_group, vars(self).update, _shared_memory=None)
 
     def __deepcopy__(self, memo: dict) -> Group:
         return self
+
+    def __reduce__(self) -> NoReturn:
+        raise ShardingError("a parallel layer belongs to its process group and can't be pickled; save its state_dict()")
 
     @property
     def default_device(self) -> torch.device:
@@ -169,12 +175,12 @@ class Group:
 
 
 def _error_type(name: str) -> type[Exception]:
-    kind = {"ShapeError": ShapeError, "ShardingError": ShardingError}.get(name) or getattr(builtins, name, None)
+    kind = getattr(errors, name, None) or getattr(builtins, name, None)
     usable = isinstance(kind, type) and issubclass(kind, Exception) and not issubclass(kind, UnicodeError)
     return kind if usable else RuntimeError  # type: ignore[return-value]
 
 
-_groups: WeakKeyDictionary[dist.ProcessGroup, Group] = WeakKeyDictionary()
+_groups: weakref.WeakKeyDictionary[dist.ProcessGroup, Group] = weakref.WeakKeyDictionary()
 
 
 def group_of(process_group: dist.ProcessGroup | None) -> Group:

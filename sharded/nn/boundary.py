@@ -38,6 +38,8 @@ def _split_by_head(weights: Tensor, group: Group, heads: Split) -> Tensor:
 
 def generate_in_step(group: Group, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Runs `generate` on rank 0's random numbers, since ranks that sampled different tokens would mix their sums."""
+    if kwargs.get("max_time") or getattr(kwargs.get("generation_config"), "max_time", None):
+        raise ValueError("max_time would stop each rank at a different token; limit max_new_tokens instead")
     generators = [torch.default_generator]
     if torch.cuda.is_initialized():
         generators.append(torch.cuda.default_generators[torch.cuda.current_device()])

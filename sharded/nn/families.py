@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from sharded import compat
+
 
 class Style(NamedTuple):
     kind: str  # "column", "row", "vocab" or "norm"
@@ -48,11 +50,14 @@ def family_for(config: Any) -> Family:
 
 def family_of(model: nn.Module) -> Family:
     family = family_for(getattr(model, "config", None))
-    # Local tensors are safe only in code that is known not to mix heads or features.
-    for name, module in model.named_modules():
-        is_block = any(hasattr(module, layer) for layer in ("q_proj", "gate_proj"))
-        if is_block and not type(module).forward.__module__.startswith("transformers."):
-            raise ValueError(
-                f"the built-in plan is for transformers' own layers, but {name} is a {type(module).__name__}"
-            )
-    return family
+    blocks = [module for module in model.modules() if hasattr(module, "q_proj") or hasattr(module, "gate_proj")]
+    inner = [module for block in blocks for module in block.modules() if module is not block]
+    if all(map(_is_stock, blocks + inner)) and not any(map(compat.has_forward_hooks, inner)):
+        return family
+    # Code of the user's own might mix heads or features, so it gets ShardedTensors.
+    return Family({pattern: style._replace(local=False) for pattern, style in family.styles.items()})
+
+
+def _is_stock(module: nn.Module) -> bool:
+    known = ("transformers.", "torch.nn.modules.linear", "torch.nn.modules.dropout")
+    return "forward" not in vars(module) and (type(module) is nn.SiLU or type(module).__module__.startswith(known))

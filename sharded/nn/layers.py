@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -11,10 +12,11 @@ from torch.distributed import ProcessGroup
 
 from sharded import compat
 from sharded.autograd import forward_only
+from sharded.comm import Group
 from sharded.errors import ShapeError
 from sharded.form import contiguous_form, pending_form
 from sharded.kernels.linear import linear
-from sharded.layout import Layout, Split
+from sharded.layout import Layout
 from sharded.nn.weights import Weights
 from sharded.tensor import ShardedTensor, local_as, wrap
 
@@ -63,15 +65,9 @@ class _ParallelLinear(ParallelLayer):
     weight: ShardedTensor
     bias: Any
 
-    def __init__(self, module: nn.Linear, weights: Weights, unit: int = 1, local: bool = False) -> None:
-        """Features are split at multiples of `unit`. With `local`, the split side of the layer is a plain tensor.
-
-        That saves dispatching every op between a column layer and its row layer, and is right only if none of those
-        ops mixes units.
-        """
+    def __init__(self, module: nn.Linear, weights: Weights) -> None:
         super().__init__(module, weights)
         self.in_features, self.out_features = module.in_features, module.out_features
-        self._unit, self._local = unit, local
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
@@ -81,60 +77,85 @@ class ColumnParallelLinear(_ParallelLinear):
     """Splits the output features. Gathers an input that is split, and gives a result that is split on its last dim."""
 
     def __init__(self, module: nn.Linear, weights: Weights, unit: int = 1, local: bool = False) -> None:
-        super().__init__(module, weights, unit, local)
+        super().__init__(module, weights)
         self.weight = weights.split(module.weight, 0, unit)
         self.register_parameter("bias", weights.split(module.bias, 0, unit))
+        self._split = _Split.of(self.weight, unit, local)
 
     def forward(self, input: Tensor) -> Tensor:
-        return _column_linear(input, self.weight, self.bias, self._unit, self._local)
+        return _column_linear(input, self.weight, self.bias, self._split)
 
 
 class RowParallelLinear(_ParallelLinear):
     """Splits the input features, and gives a pending sum."""
 
     def __init__(self, module: nn.Linear, weights: Weights, unit: int = 1, local: bool = False) -> None:
-        super().__init__(module, weights, unit, local)
+        super().__init__(module, weights)
         self.weight = weights.split(module.weight, 1, unit)
         self.register_parameter("bias", weights.whole(module.bias))
+        self._split = _Split.of(self.weight, unit, local)
 
     def forward(self, input: Tensor) -> Tensor:
-        return _row_linear(input, self.weight, self.bias, self._local)
+        return _row_linear(input, self.weight, self.bias, self._split)
 
 
-def _moved(input: Tensor, weight: ShardedTensor, split: Split | None) -> Tensor:
-    """This rank's part of `input`, with its features split as given."""
-    group = weight._form.group
-    if input.shape[-1:] != weight.shape[1:]:
-        raise ShapeError(
-            f"linear: in_features sizes differ: input is {list(input.shape)}, weight is {weight._form.layout}"
-        )
-    if input.dtype != weight.dtype and not torch.is_autocast_enabled(input.device.type):
-        raise RuntimeError(f"linear: input is {input.dtype}, but weight is {weight.dtype}")
-    return local_as(input, Layout(group.mesh, input.shape).with_split(input.ndim - 1, split), group, "linear")
+@dataclass(frozen=True)
+class _Split:
+    """How a linear layer was split. Its parameters may since have been resharded or replaced."""
+
+    group: Group
+    weight: Layout
+    bias: Layout
+    unit: int  # features are split at multiples of this
+    # Whether the split side of the layer is a plain tensor. That saves dispatching every op between a column layer and
+    # its row layer, and is right only if none of those ops mixes units.
+    local: bool
+
+    @staticmethod
+    def of(weight: ShardedTensor, unit: int, local: bool) -> _Split:
+        layout = weight._form.layout
+        return _Split(weight._form.group, layout, Layout(layout.mesh, layout.shape[:1], layout.splits[:1]), unit, local)
+
+    def part(self, parameter: Any, layout: Layout) -> Any:
+        if parameter is None:
+            return None
+        if type(parameter) is ShardedTensor and parameter._form.layout is layout:
+            return parameter._local
+        if parameter.shape != layout.shape:
+            raise ShapeError(f"linear: a parameter of shape {list(layout.shape)} has become {list(parameter.shape)}")
+        return local_as(parameter, layout, self.group, "linear")
+
+    def features(self, input: Tensor, dtype: torch.dtype) -> Tensor:
+        """This rank's part of `input`, with its features split as the weight's columns are."""
+        if input.shape[-1:] != self.weight.shape[1:]:
+            raise ShapeError(f"linear: in_features sizes differ: input is {list(input.shape)}, weight is {self.weight}")
+        if input.dtype != dtype and not torch.is_autocast_enabled(input.device.type):
+            raise RuntimeError(f"linear: input is {input.dtype}, but weight is {dtype}")
+        layout = Layout(self.group.mesh, input.shape).with_split(input.ndim - 1, self.weight.splits[1])
+        return local_as(input, layout, self.group, "linear")
 
 
 @forward_only
-def _column_linear(input: Tensor, weight: ShardedTensor, bias: ShardedTensor | None, unit: int, local: bool) -> Tensor:
-    if not local or type(input) is not Tensor:
-        input = _moved(input, weight, None)
-    out = linear(input, weight._local, None if bias is None else bias._local)
-    if local:
+def _column_linear(input: Tensor, weight: Tensor, bias: Tensor | None, split: _Split) -> Tensor:
+    if not split.local or type(input) is not Tensor:
+        input = split.features(input, weight.dtype)
+    out = linear(input, split.part(weight, split.weight), split.part(bias, split.bias))
+    if split.local:
         # Model code can't reshape into zero heads, so a rank without any gets a blank one. The row layer drops it.
-        return out if weight._local.numel() else out.new_zeros((*out.shape[:-1], unit))
-    group, rows = weight._form.group, weight._form.layout
-    layout = Layout(group.mesh, (*out.shape[:-1], rows.shape[0])).with_split(out.ndim - 1, rows.splits[0])
-    return wrap(out.contiguous(), contiguous_form(group, layout))
+        return out if out.shape[-1] else out.new_zeros((*out.shape[:-1], split.unit))
+    layout = Layout(split.group.mesh, (*out.shape[:-1], *split.bias.shape)).with_split(out.ndim - 1, *split.bias.splits)
+    return wrap(out.contiguous(), contiguous_form(split.group, layout))
 
 
 @forward_only
-def _row_linear(input: Tensor, weight: ShardedTensor, bias: Tensor | None, local: bool) -> Tensor:
-    group = weight._form.group
-    if not local:
-        input = _moved(input, weight, weight._form.layout.splits[1])
-    elif not weight._local.numel():
+def _row_linear(input: Tensor, weight: Tensor, bias: Tensor | None, split: _Split) -> Tensor:
+    weight, bias = split.part(weight, split.weight), split.part(bias, split.bias)
+    if not split.local or type(input) is not Tensor:
+        input = split.features(input, weight.dtype)
+    elif not weight.numel():
         input = input[..., :0]
-    partial = linear(input, weight._local, bias if group.rank == 0 else None)
-    return wrap(partial.contiguous(), pending_form(group, partial.shape))
+    partial = linear(input, weight, bias if split.group.rank == 0 else None)
+    return wrap(partial.contiguous(), pending_form(split.group, partial.shape))
 
 
 class VocabParallelEmbedding(ParallelLayer):

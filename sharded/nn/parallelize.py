@@ -118,7 +118,7 @@ def _close_boundary(model: nn.Module, family: Family, styles: dict[str, Style], 
     for name in _matching(model, family.attention) if family.attention else []:
         attention: Any = model.get_submodule(name)
         rows = attention.q_proj.weight._form.layout.splits[0]
-        head = attention.q_proj._unit // family.heads_per_unit
+        head = attention.q_proj._split.unit // family.heads_per_unit
         heads = Split(rows.axes, tuple((start // head, stop // head) for start, stop in rows.spans))
         attention.register_forward_hook(partial(boundary.mark_attention_weights, group, heads), prepend=True)
     language_heads = [model.get_submodule(name) for name, style in styles.items() if style.head]

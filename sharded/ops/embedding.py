@@ -8,26 +8,17 @@ from torch import Tensor
 
 from sharded.call import Call, Operand, Step
 from sharded.dispatch import handler, rule
-from sharded.errors import ShardingError
+from sharded.errors import NoRule
 from sharded.layout import Span
+from sharded.ops.index import INDEX_DTYPES, checked
 from sharded.rules import Plan, Signature
 from sharded.steps import by_signature, plan_for
 
 SIGNATURE = Signature({"input": "...", "weight": "vocabulary width"}, ["... width"], summed="vocabulary")
 
 
-def _check_range(ids: Tensor, vocabulary: int) -> None:
-    if not ids.is_cpu:
-        # A device-side assert, as in torch: reading the ids here would stall the stream.
-        torch.embedding(ids.new_empty(1, 1).expand(vocabulary, 1), ids)
-    elif ids.numel():
-        for extreme in map(int, torch.aminmax(ids)):
-            if not 0 <= extreme < vocabulary:
-                raise IndexError(f"embedding: index out of range: id {extreme} in a table of {vocabulary} rows")
-
-
 def _look_up(ids: Tensor, rows: Tensor, held: Span, vocabulary: int) -> Tensor:
-    _check_range(ids, vocabulary)
+    checked(ids, vocabulary, "embedding")
     start, stop = held
     if rows.numel() == 0:
         return rows.new_zeros((*ids.shape, rows.shape[1]))
@@ -41,11 +32,11 @@ def _look_up(ids: Tensor, rows: Tensor, held: Span, vocabulary: int) -> Tensor:
 def embedding(
     call: Call, input: Operand, weight: Operand, padding_idx: int | None = None, max_norm: Any = None, **options: Any
 ) -> Step:
-    ids_are_split = not plan_for(call, SIGNATURE).inputs["input"].is_whole
-    vocabulary = weight.shape[0]
-    if max_norm is not None:
-        raise ShardingError("embedding: max_norm rewrites the weight, which is not supported on sharded tensors")
-    if input.dtype not in (torch.int32, torch.int64):
+    """Nothing, but with split ids, CPU ranks tell each other of a bad one."""
+    if max_norm is not None:  # it rewrites the weight
+        raise NoRule
+    ids_are_split, vocabulary = not plan_for(call, SIGNATURE).inputs["input"].is_whole, weight.shape[0]
+    if input.dtype not in INDEX_DTYPES:
         raise RuntimeError(f"embedding: the ids must be int32 or int64, but are {input.dtype}")
     if padding_idx is not None and not -vocabulary <= padding_idx < vocabulary:
         raise AssertionError("Padding_idx must be within num_embeddings")

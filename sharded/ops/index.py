@@ -29,7 +29,7 @@ def checked(index: Tensor, length: int, op: str, *, from_end: bool = False) -> T
     elif index.numel():
         for extreme in map(int, torch.aminmax(index)):
             if not lowest <= extreme < length:
-                raise BadIndexError(f"{op}: index {extreme} is out of bounds for a dim of size {length}")
+                raise BadIndexError(f"{op}: index out of range: {extreme} is out of bounds for a dim of size {length}")
     return torch.where(index < 0, index + length, index) if from_end else index
 
 

@@ -32,6 +32,7 @@ def layer_norm(
     eps: float = 1e-5,
     cudnn_enable: bool = True,
 ) -> Tensor:
+    """Over the split dim, two numbers for each row. A pending sum is reduced in the same step."""
     return normalize("layer_norm", input, checked_norm(input, True, normalized_shape, weight, bias, eps))
 
 
@@ -40,6 +41,7 @@ def layer_norm(
 def rms_norm(
     input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:
+    """Over the split dim, one number for each row. A pending sum is reduced in the same step."""
     return normalize("rms_norm", input, checked_norm(input, False, normalized_shape, weight, None, eps))
 
 

@@ -1,5 +1,6 @@
 """Choosing shared memory, and waiting in it. Each test makes Gloo groups of its own, which it may break."""
 
+import gc
 import os
 import tempfile
 import threading
@@ -97,6 +98,23 @@ def test_ranks_that_disagree_all_raise():
         with pytest.raises(CollectiveError, match=r"ranks disagree.*bfloat16"):
             sum_ones(group, dtype=torch.bfloat16 if rank() else torch.float16)
         assert sum_ones(group) == "shm"
+
+
+@on_ranks(2)
+def test_destroying_a_group_frees_its_memory():
+    def mappings():
+        gc.collect()
+        return Path("/proc/self/maps").read_text().count(f"{segment.FOLDER}/sharded-")
+
+    before = mappings()
+    with new_group() as group:
+        survivor = ShardedTensor.from_partial(torch.ones(4, device="cpu"), group)
+        survivor.relu()
+        assert mappings() == before + 1
+    del group
+    assert mappings() == before
+    with pytest.raises(CollectiveError, match="destroyed"):
+        survivor.full_tensor()
 
 
 def outlive_a_peer(report):

@@ -40,6 +40,10 @@ def meta(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
+def ids(*shape):
+    return meta(*shape, dtype=torch.int64)
+
+
 OPS = {
     "pointwise": lambda x: (F.gelu(x) * 2 - meta(4)).masked_fill(meta(17, 1, dtype=torch.bool), 0) / x,
     "in place": lambda x: x.clone().add_(meta(*SHAPE)).mul_(x),
@@ -52,6 +56,15 @@ OPS = {
     "rms_norm": lambda x: F.rms_norm(meta(*SHAPE) + x.clone(), (4,), meta(4)),
     "add_rms_norm": lambda x: add_rms_norm(x, meta(*SHAPE), meta(4), 1e-5, gather=True)[0],
     "add_layer_norm": lambda x: add_layer_norm(x, None, None, meta(4), 1e-5)[0],
+    "reductions": lambda x: x.sum(0) + x.mean() + x.amax(0) + x.var(0) + x.norm(dim=0) + x.logsumexp(0),
+    "candidates": lambda x: x.argmax() + x.max(1).indices + x.topk(1, 1).indices.squeeze(1),
+    "along a dim": lambda x: x.cumsum(1).sort(2).values.tril(),
+    "joins": lambda x: torch.stack([torch.cat([x, meta(*SHAPE)], 1)] * 2)[1, :, 3:],
+    "reading by index": lambda x: x.gather(1, ids(*SHAPE)).index_select(0, ids(3))[:, ids(5)],
+    "writing by index": lambda x: x.scatter(1, ids(*SHAPE), 1).index_copy_(0, ids(2), meta(*SHAPE)),
+    "attention": lambda x: F.scaled_dot_product_attention(x, x[:1], x[:1], enable_gqa=True),
+    "losses": lambda x: F.cross_entropy(x, ids(2, 4)) + F.mse_loss(x, meta(*SHAPE)),
+    "new tensors": lambda x: F.dropout(torch.rand_like(x)) + torch.zeros_like(x) + x.new_ones(4),
     "reshard": lambda x: x.redistribute(even(1)) if isinstance(x, ShardedTensor) else x,
 }
 
@@ -81,9 +94,9 @@ def test_ops_stay_on_their_operands_device(name):
 
 @on_ranks(PURE_TORCH)
 def test_an_embedding_never_reads_its_ids_on_the_host():
-    ids, table = meta(2, 17, dtype=torch.int64), meta(4, 6)
+    table = meta(4, 6)
     with strict_nccl.on_meta(), OneDevice():
-        for each_ids, dim in itertools.product([ids, shard(ids, 1)], [0, 1]):
+        for each_ids, dim in itertools.product([ids(2, 17), shard(ids(2, 17), 1)], [0, 1]):
             assert_alike(F.embedding(each_ids, shard(table, dim)), meta(2, 17, 6))
 
 

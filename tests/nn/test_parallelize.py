@@ -1,13 +1,14 @@
 import copy
+import pickle
 
 import pytest
 import torch
 import transformers
 from torch import nn
 
-from sharded import ShardedTensor, ShardingError, parallelize
+from sharded import ChunkShardingSpec, ShardedTensor, ShardingError, parallelize
 from tests.nn.models import tiny
-from tests.oracle import assert_matches, communicates, rank, refused
+from tests.oracle import assert_matches, communicates, rank, refused, without_fallback
 from tests.ranks import on_ranks
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
@@ -127,3 +128,29 @@ def test_a_bad_plan_changes_nothing():
     parallelize(tied)
     with refused(ValueError, "already"):
         parallelize(tied)
+
+
+@on_ranks(2, 4, attention=["sdpa", "eager"])
+def test_a_hook_that_mixes_features_gets_sharded_tensors(attention):
+    reference, ids = tiny(attention=attention), torch.randint(2, 101, (2, 20))
+    reference.model.layers[0].mlp.act_fn.register_forward_hook(lambda _, __, out: out / out.norm(dim=-1, keepdim=True))
+    model, options = parallelize(copy.deepcopy(reference)), {"max_new_tokens": 3, "do_sample": False}
+    with without_fallback():
+        assert_matches(model(ids).logits, reference(ids).logits, **CLOSE)
+        assert torch.equal(model.generate(ids, **options), reference.generate(ids, **options))
+
+
+@on_ranks(3)
+def test_weights_may_be_resharded_or_replaced():
+    reference, ids = tiny(mlp_bias=True), torch.randint(101, (1, 5))
+    model = parallelize(copy.deepcopy(reference))
+    mlp = model.model.layers[0].mlp
+    mlp.up_proj.weight.reshard(ChunkShardingSpec(0, [1, 0, 2]))
+    mlp.down_proj.weight.reshard(ChunkShardingSpec(0, [0, 1, 2]))
+    assert_matches(model(ids).logits, reference(ids).logits, **CLOSE)
+    model.load_state_dict(reference.state_dict(), assign=True)
+    assert_matches(model(ids).logits, reference(ids).logits, **CLOSE)
+    with refused(ValueError, "max_time"):
+        model.generate(ids, max_time=1)
+    with refused(ShardingError, "state_dict"):
+        pickle.dumps(mlp)

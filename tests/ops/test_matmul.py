@@ -96,7 +96,6 @@ def test_bad_operands_raise_on_every_rank():
         (lambda: a @ 2, TypeError, None),
         (lambda: F.linear(a, torch.randn(3, 5), torch.randn(2)), ValueError, "out_features sizes differ"),
         (lambda: F.embedding(torch.ones(2), shard(table, 0)), RuntimeError, "int32 or int64"),
-        (lambda: F.embedding(torch.arange(2), shard(table, 0), max_norm=1), ShardingError, "max_norm"),
     ]:
         with refused(error, message):
             op()

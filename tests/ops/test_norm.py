@@ -4,8 +4,9 @@ import re
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.testing._internal.two_tensor import TwoTensor
 
-from sharded import ShardedTensor, add_layer_norm, add_rms_norm
+from sharded import ShardedTensor, ShardingError, add_layer_norm, add_rms_norm
 from tests.oracle import (
     assert_exact,
     assert_matches,
@@ -94,6 +95,8 @@ def test_errors():
             F.layer_norm(tensor, (26,), torch.ones(26).double())
     with refused(RuntimeError):
         add_rms_norm(pending(4, 8)[0], torch.ones(4, 7), torch.ones(8), 1e-5)
+    with refused(ShardingError, "TwoTensor"):  # a wrapper has no memory for the kernel to read
+        add_rms_norm(torch.ones(4, 8), None, TwoTensor(torch.ones(8), torch.ones(8)), 1e-5)
     with refused(ValueError):
         add_rms_norm(pending(4, 8)[0], torch.ones(4, 8), torch.ones(7), 1e-5)
 
