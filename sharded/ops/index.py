@@ -74,11 +74,8 @@ def _indexing(
         return shard.copy_(result) if call.writes else result
 
     def stand_in(name: str, operand: Operand) -> Tensor:
-        return (
-            operand.miniature().new_zeros(()).expand(operand.miniature().shape)
-            if name in indexed
-            else operand.miniature()
-        )
+        ones = operand.miniature()
+        return torch.zeros_like(ones) if name in indexed else ones
 
     may_fail = input.device.type == "cpu" and any(not plan.inputs[name].is_whole for name in indexed)
     return by_signature(

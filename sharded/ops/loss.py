@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sharded import compat
 from sharded.call import Call, Operand, Step
 from sharded.dispatch import composite, internal
 from sharded.errors import NoRule
@@ -96,4 +97,8 @@ def classification_loss(
 
 
 def _result_dtype(input: Tensor) -> torch.dtype:
-    return widened(input.dtype) if torch.is_autocast_enabled(input.device.type) else input.dtype
+    return (
+        widened(input.dtype)
+        if compat.is_autocast_on() and torch.is_autocast_enabled(input.device.type)
+        else input.dtype
+    )
