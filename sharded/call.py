@@ -93,7 +93,7 @@ class Call:
         lists: bool,
     ) -> None:
         self.op, self.func, self.writes = op, func, writes
-        self._positional, self._keywords = len(args), tuple(kwargs)
+        self.positional, self._keywords = len(args), tuple(kwargs)
         unnamed = [f"argument{index + 1}" for index in range(len(parameters), len(args))]
         names = [*parameters[: len(args)], *unnamed, *(parameter_name(func, key) for key in kwargs)]
         given = (*args, *kwargs.values())
@@ -127,7 +127,7 @@ class Call:
 
     def bind(self, func: Callable[..., Any]) -> Step:
         """`func`, taking its arguments in one list as steps do."""
-        positional, keywords, lengths = self._positional, self._keywords, self._lengths
+        positional, keywords, lengths = self.positional, self._keywords, self._lengths
 
         def run(values: Sequence[Any]) -> Any:
             if any(lengths):

@@ -143,6 +143,9 @@ def _with_out(op: str, func: Any, entry: Entry, args: tuple, kwargs: dict[str, A
     else:
         result = func(*args, **rest)
     results, outs = flatten([tuple(result) if isinstance(result, tuple) else result]), flatten([out])
+    for target, value in zip(outs, results, strict=False):
+        if type(target) is Tensor and not target.numel() and isinstance(value, Tensor) and value.dtype is target.dtype:
+            target.resize_(value.shape)
     kinds = [
         [(each.shape, each.dtype, each.device) for each in side if isinstance(each, Tensor)] for side in (results, outs)
     ]
@@ -151,6 +154,10 @@ def _with_out(op: str, func: Any, entry: Entry, args: tuple, kwargs: dict[str, A
     for target, value in zip(outs, results, strict=True):
         target.copy_(value)
     return type(result)(outs) if isinstance(result, tuple) else out
+
+
+def _autocast_dtypes() -> tuple:
+    return tuple(torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda"))
 
 
 def _key(value: Any) -> Any:
@@ -186,7 +193,7 @@ def _planned(name: str, func: Any, source: Any, *, first_operand_only: bool, lis
             if "out" in kwargs:
                 return _with_out(op, func, entry, args, kwargs)
             values, writes = (*args, *kwargs.values()), writes or bool(kwargs.get("inplace"))
-        parts = [entry, compat.is_autocast_on(), torch.get_default_dtype(), *kwargs]
+        parts: list[Any] = [entry, compat.is_autocast_on() and _autocast_dtypes(), torch.get_default_dtype(), *kwargs]
         if lists:
             parts += [len(value) for value in values if type(value) in (list, tuple)]
             values = flatten(values)

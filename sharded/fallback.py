@@ -19,10 +19,10 @@ from sharded.tensor import ShardedTensor, wrap
 # These reach for a tensor's memory or identity, and a gathered copy has neither.
 _REFUSED = {
     *("data_ptr", "const_data_ptr", "untyped_storage", "storage", "_typed_storage", "is_set_to", "share_memory_"),
-    *("dlpack", "record_stream", "register_hook", "register_post_accumulate_grad_hook", "retain_grad"),
+    *("dlpack", "dlpack_device", "record_stream", "register_hook", "register_post_accumulate_grad_hook", "retain_grad"),
 }
 # These address the buffer behind a view, which gathering leaves behind.
-_NEED_THE_BASE = {"as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter", "storage_offset"}
+_NEED_THE_BASE = {"as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter"}
 
 
 def run_gathered(op: str, func: Callable[..., Any], args: tuple, kwargs: dict[str, Any], *, warn: bool = True) -> Any:
@@ -40,8 +40,7 @@ def run_gathered(op: str, func: Callable[..., Any], args: tuple, kwargs: dict[st
     copies = {key: _Copy(tensor, op) for key, tensor in operands.items()}
     args, kwargs = compat.tree_map_only(ShardedTensor, lambda tensor: copies[id(tensor)].whole, (args, kwargs))
     result = func(*args, **kwargs)
-    for copy in [copy for copy in copies.values() if copy.was_written(op)]:
-        copy.original.copy_(copy.whole)
+    _write_back(op, [copy for copy in copies.values() if copy.was_written(op)])
 
     def returned(tensor: Tensor) -> Tensor:
         for copy in copies.values():
@@ -54,6 +53,21 @@ def run_gathered(op: str, func: Callable[..., Any], args: tuple, kwargs: dict[st
     return compat.tree_map_only(Tensor, returned, result) if isinstance(result, Tensor | tuple | list) else result
 
 
+def _write_back(op: str, written: list["_Copy"]) -> None:
+    for done, copy in enumerate(written):
+        memory = copy.original._memory
+        related = memory and any(earlier.original._memory is memory for earlier in written[:done])
+        if related and not _same_bits(copy.original.full_tensor(), copy.before):
+            for earlier in written[:done]:
+                earlier.original.copy_(earlier.before)
+            raise ShardingError(f"{op} writes to operands that overlap, which their gathered copies don't")
+        copy.original.copy_(copy.whole)
+
+
+def _same_bits(a: Tensor, b: Tensor) -> bool:
+    return torch.equal(as_bytes(a.detach()), as_bytes(b.detach()))
+
+
 @forward_only
 def _gathered(tensor: ShardedTensor, op: str) -> Tensor:
     return tensor._form.arrange(tensor._local_as(tensor._form.layout.whole(), op, copy=True))
@@ -64,7 +78,7 @@ class _Copy:
         self.original, self.whole = original, _gathered(original, op)
         self._geometry, self._node = self._where(), self.whole.grad_fn
         # Writes are found by value: inference tensors have no version counter, and batch norm doesn't bump it.
-        self._before = as_bytes(self.whole.detach()).clone()
+        self.before = self.whole.detach().clone()
 
     def _where(self) -> tuple:
         return self.whole.shape, self.whole.stride(), self.whole.data_ptr()
@@ -75,7 +89,7 @@ class _Copy:
             raise ShardingError(
                 f"{op} would change the shape or memory of a ShardedTensor in place, which can't be done"
             )
-        if self.whole.grad_fn is self._node and torch.equal(as_bytes(self.whole.detach()), self._before):
+        if self.whole.grad_fn is self._node and _same_bits(self.whole, self.before):
             return False
         self.original._before_write(op)
         return True

@@ -1,5 +1,6 @@
 """Pickles and copies hold this rank's part alone, so making one never communicates."""
 
+import copy
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from sharded import compat
 from sharded.comm import Group, group_of
 from sharded.dispatch import handler
 from sharded.errors import ShardingError
-from sharded.form import Form
+from sharded.form import Form, dense_strides, dim_order
 from sharded.layout import Layout, Split
 from sharded.memory import Addend
 from sharded.mesh import Mesh
@@ -32,7 +33,7 @@ def _layout_state(layout: Layout) -> dict[str, Any]:
 
 def _layout(state: dict[str, Any]) -> Layout:
     splits = [split and Split(*split) for split in state["splits"]]
-    return Layout(Mesh(state["mesh"]), state["shape"], splits, state["pending"], state.get("owner"))
+    return Layout(Mesh(state["mesh"]), state["shape"], splits, state["pending"], state["owner"])
 
 
 def _own(local: Tensor, tensor: ShardedTensor) -> Tensor:
@@ -40,29 +41,35 @@ def _own(local: Tensor, tensor: ShardedTensor) -> Tensor:
     return local.clone() if tensor._memory or local.untyped_storage().nbytes() > local.nbytes else local
 
 
-def _finish(local: Tensor, form: Form, addend: Addend | None, requires_grad: bool, is_parameter: bool) -> ShardedTensor:
-    tensor = wrap(form.arrange(local), form)
-    tensor._addend = addend
-    if is_parameter:
-        return torch.nn.Parameter(tensor, requires_grad)  # type: ignore[return-value]
-    tensor.requires_grad_(requires_grad)
-    return tensor
-
-
-@handler("Tensor.__reduce_ex__")
-def reduce(tensor: ShardedTensor, protocol: int) -> tuple:
+def _state(tensor: ShardedTensor) -> dict[str, Any]:
     group, addend = tensor._form.group, tensor._addend
-    state = {
+    return {
         "version": FORMAT_VERSION,
         "group_ranks": group.global_ranks,
         "rank": group.rank,
         "layout": _layout_state(tensor._form.layout),
+        "dim_order": dim_order(tensor._form.strides),
         "local": _own(tensor._local, tensor),
         "addend": addend and {"rows": addend.rows.clone(), "layout": _layout_state(addend.layout)},
         "requires_grad": tensor.requires_grad,
         "is_parameter": isinstance(tensor, torch.nn.Parameter),
+        "attributes": {name: value for name, value in vars(tensor).items() if not name.startswith("_")},
     }
-    return rebuild, (state,)
+
+
+def _from_state(state: dict[str, Any], group: Group) -> ShardedTensor:
+    layout = _layout(state["layout"])
+    form = Form(group, layout, dense_strides(layout.shape, state["dim_order"]))
+    tensor: Any = wrap(form.arrange(state["local"]), form)
+    tensor._addend = state["addend"] and Addend(state["addend"]["rows"], _layout(state["addend"]["layout"]))
+    tensor = torch.nn.Parameter(tensor, False) if state["is_parameter"] else tensor
+    vars(tensor).update(state["attributes"])
+    return tensor.requires_grad_(state["requires_grad"])
+
+
+@handler("Tensor.__reduce_ex__")
+def reduce(tensor: ShardedTensor, protocol: int) -> tuple:
+    return rebuild, (_state(tensor),)
 
 
 def rebuild(state: dict[str, Any]) -> ShardedTensor:
@@ -72,9 +79,7 @@ def rebuild(state: dict[str, Any]) -> ShardedTensor:
     group = _find_group(state["group_ranks"])
     if group.rank != state["rank"]:
         raise ShardingError(f"this is rank {state['rank']}'s shard, which rank {group.rank} can't load as its own")
-    addend = state["addend"] and Addend(state["addend"]["rows"], _layout(state["addend"]["layout"]))
-    form = Form(group, _layout(state["layout"]))
-    return _finish(state["local"], form, addend, state["requires_grad"], state["is_parameter"])
+    return _from_state(state, group)
 
 
 def _find_group(global_ranks: list[int]) -> Group:
@@ -89,9 +94,10 @@ def _find_group(global_ranks: list[int]) -> Group:
 
 @handler("Tensor.__deepcopy__")
 def deepcopy(tensor: ShardedTensor, memo: dict) -> ShardedTensor:
-    addend = tensor._addend and Addend(tensor._addend.rows.clone(), tensor._addend.layout)
-    form = Form(tensor._form.group, tensor._form.layout)
-    return _finish(tensor._local.clone(), form, addend, tensor.requires_grad, isinstance(tensor, torch.nn.Parameter))
+    state = _state(tensor)
+    if state["local"] is tensor._local:
+        state["local"] = tensor._local.clone()
+    return _from_state(state | {"attributes": copy.deepcopy(state["attributes"], memo)}, tensor._form.group)
 
 
 def _shallow_copy(tensor: ShardedTensor) -> Tensor:

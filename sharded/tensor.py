@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -40,7 +40,9 @@ class ShardedTensor(Tensor):
         raise TypeError("make a ShardedTensor with shard_tensor, ShardedTensor.from_local or .from_partial")
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:  # type: ignore[override]
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func is torch.ops.aten._local_scalar_dense.default or func is torch.ops.aten.item.default:
+            return args[0].full_tensor().item()  # torch is reading an argument as a number
         raise ShardingError(f"{func} was called in a way that bypasses __torch_function__; pass it .full_tensor()")
 
     @staticmethod
@@ -162,7 +164,11 @@ class ShardedTensor(Tensor):
         return f"ShardedTensor({layout}, {self.dtype}, {self.device}{held})"
 
     def __format__(self, format_spec: str) -> str:
-        return object.__format__(self, format_spec)
+        if format_spec:
+            raise TypeError(
+                "formatting never communicates, so it can't show a ShardedTensor's value; call .item() first"
+            )
+        return repr(self)
 
     # These two make `Module.to` replace a parameter whole, where it would otherwise leave a stale dtype.
 
@@ -217,6 +223,13 @@ class ShardedTensor(Tensor):
         view._memory, view._has_base, memory.viewed = memory, True, True
         return view
 
+    def _placeholder(self, shape: tuple[int, ...]) -> Tensor:
+        """For a view of which this rank holds nothing. It is an inference tensor just when the owner's part is."""
+        if self._local.is_inference() == torch.is_inference_mode_enabled():
+            return self._local.new_zeros(shape)
+        with torch.inference_mode(self._local.is_inference()):
+            return self._local.new_zeros(shape)
+
     def _add_addend(self, op: str) -> None:
         if addend := self._addend:
             total = reshard(self._form.group, self._local, self._form.layout, addend.layout, op)
@@ -248,6 +261,8 @@ class ShardedTensor(Tensor):
         memory.partial, memory.members, memory.exposed = total, (), False
 
     def _before_write(self, op: str) -> None:
+        if self._local.is_inference() and not torch.is_inference_mode_enabled():
+            raise RuntimeError("Inplace update to inference tensor outside InferenceMode is not allowed.")
         if self._memory and self._memory.read_only:
             raise ShardingError(f"{op}: this tensor is a read-only snapshot, as {self._memory.read_only}; .clone() it")
         if self._form.layout.pending:

@@ -45,6 +45,7 @@ def test_a_write_that_cant_be_carried_back_raises():
             (lambda: diagonal.zero_(), "read-only"),
             (lambda: diagonal[1:].zero_(), "read-only"),
             (lambda: diagonal.put_(torch.tensor([0]), torch.ones(1)), "read-only"),
+            (lambda: torch._foreach_add_([tensor, tensor[0]], 1), "overlap"),
             (lambda: tensor.t_(), "shape or memory"),
             (lambda: tensor.resize_(2), "shape or memory"),
             (lambda: torch.add(values, 1, out=tensor[:2]), "shape or memory"),
@@ -78,8 +79,9 @@ def test_out():
     assert torch.max(tensor, 0, out=outs).indices is outs[1]
     for found, expected in zip(outs, (-a).max(0), strict=True):
         assert_exact(found, expected)
-    with pytest.warns(FallbackWarning):
+    with without_fallback():
         assert_matches(torch.sum(tensor, 0, out=torch.empty(0)), -a.sum(0))
+    with pytest.warns(FallbackWarning):
         assert_exact(
             torch.neg(tensor, out=shard(b.clone(), 1)).double(), torch.add(a, 0, out=shard(b.double(), 1)).full_tensor()
         )

@@ -185,3 +185,18 @@ def test_traces_nest_and_print():
         "2",
         "128",
     ]
+
+
+@on_ranks(2, mode=[torch.enable_grad, torch.inference_mode])
+def test_idioms_of_module_code(mode):
+    with mode():
+        values, layer = torch.randn(4, 3), nn.Linear(3, 4)
+        layer.weight = nn.Parameter(shard(values.t().contiguous(), 0).t().clone())
+        layer.weight.data += 1
+        layer.weight.note = ["kept"]
+        with communicates():
+            twin = copy.deepcopy(layer.weight)
+            assert torch.result_type(twin, 1j) is torch.complex64 and twin.is_same_size(values) and twin.real is twin
+        assert (twin.stride(), twin.dim_order(), twin.note) == ((1, 4), (1, 0), ["kept"])
+        assert_exact(layer.half().weight.detach(), (values + 1).half())
+        assert torch.full((1,), shard(values, 0)[3, 1]).item() == values[3, 1].item()

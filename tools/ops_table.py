@@ -27,7 +27,8 @@ warnings.simplefilter("error", sharded.FallbackWarning)
 
 Its results are plain tensors. A write to an operand is carried back to the shards, and a view comes back as a
 read-only snapshot. These raise `ShardingError`: changing a tensor's shape in place (`t_`, `resize_`, or an `out` of
-another shape), reaching for its memory (`data_ptr`, `storage`, DLPack), `as_strided` on a view, and gradient hooks.
+another shape), reaching for its memory (`data_ptr`, `storage`, DLPack), `as_strided` on a view, writing two
+operands that overlap, and gradient hooks.
 """
 
 

@@ -114,7 +114,7 @@ def cumsum(call: Call, input: Operand, dim: int, *, dtype: torch.dtype | None = 
 
 @rule("topk")
 def topk(call: Call, input: Operand, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Step:
-    """Along the split dim, each rank's best k + 1. If those tie, CPU ranks gather all, to break ties as torch does."""
+    """Along the split dim, each rank's best k + 1. On the CPU, rows with ties among those are gathered."""
     dim = wrap_dim(dim, input.ndim)
     if dim not in input.layout.split_dims or not isinstance(k, int):
         return along(call, [dim])
@@ -126,10 +126,16 @@ def topk(call: Call, input: Operand, k: int, dim: int = -1, largest: bool = True
         values, indices = input.topk(counts[group.rank], dim, largest)
         indices = group.all_gather(indices + spans[group.rank][0], dim, slots, call.op)
         values, picked = group.all_gather(values, dim, slots, call.op).topk(min(k + 1, sum(counts)), dim, largest)
-        ranked = values.movedim(dim, 0)
-        if input.is_cpu and ((ranked[1:] == ranked[:-1]) | (ranked[1:].isnan() & ranked[:-1].isnan())).any():
-            return group.all_gather(input, dim, spans, call.op).topk(k, dim, largest, sorted)
-        return values.narrow(dim, 0, k), indices.gather(dim, picked.narrow(dim, 0, k))
+        best = values.narrow(dim, 0, k).clone(), indices.gather(dim, picked.narrow(dim, 0, k))
+        if input.is_cpu:
+            ranked = values.movedim(dim, -1)
+            ties = (ranked[..., 1:] == ranked[..., :-1]) | (ranked[..., 1:].isnan() & ranked[..., :-1].isnan())
+            rows = ties.any(-1) | (not sorted)
+            if rows.any():
+                whole_rows = group.all_gather(input.movedim(dim, -1)[rows], 1, spans, call.op)
+                for result, as_in_torch in zip(best, whole_rows.topk(k, -1, largest, sorted), strict=True):
+                    result.movedim(dim, -1)[rows] = as_in_torch
+        return best
 
     return along(call, [dim], local=local)
 

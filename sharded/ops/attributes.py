@@ -31,14 +31,37 @@ def _on_wrapper(func: Callable[..., Any]) -> Callable[..., Any]:
 for _name, _descriptor in inspect.getmembers(Tensor, inspect.isgetsetdescriptor):
     if _name not in ("data", "T", "mT", "H", "mH", "real", "imag"):
         HANDLERS[_descriptor.__get__] = _on_wrapper(_descriptor.__get__)
-for _func in (
-    *(Tensor.requires_grad.__set__, Tensor.grad.__set__, Tensor.requires_grad_, Tensor.is_inference, Tensor.__dir__),  # type: ignore[attr-defined, union-attr]
-    *(Tensor.numel, torch.numel, Tensor.nelement, Tensor.dim, Tensor.ndimension, Tensor.element_size, Tensor.__len__),
-    *(Tensor.is_floating_point, torch.is_floating_point, Tensor.is_complex, torch.is_complex, Tensor.is_signed),
-    *(Tensor.detach_, Tensor.is_same_size, torch.is_same_size, Tensor.is_shared, Tensor.is_pinned),
-    *(torch.result_type, Tensor.get_device, torch._has_compatible_shallow_copy_type),
-):
+for _name in "requires_grad_ __dir__ numel nelement dim ndimension element_size __len__".split():  # noqa: SIM905
+    HANDLERS[getattr(Tensor, _name)] = _on_wrapper(getattr(Tensor, _name))
+for _func in Tensor.requires_grad.__set__, Tensor.grad.__set__, torch.numel:  # type: ignore[attr-defined, union-attr]
     HANDLERS[_func] = _on_wrapper(_func)
+
+
+@composite(
+    "is_conj is_neg is_inference is_pinned is_shared is_floating_point is_complex is_signed get_device result_type "
+    "_has_compatible_shallow_copy_type"
+)
+def as_for_the_shard(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = compat.tree_map_only(ShardedTensor, attrgetter("_local"), (args, kwargs))
+    return func(*args, **kwargs)
+
+
+def _on_meta(tensor: ShardedTensor) -> Tensor:
+    return torch.empty_strided(tensor.shape, tensor._form.strides, dtype=tensor.dtype, device="meta")
+
+
+@composite("is_same_size dim_order storage_offset")
+def as_for_the_whole(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if func is Tensor.storage_offset and args[0]._has_base:
+        raise ShardingError("storage_offset: a view of a ShardedTensor has no single buffer to be offset in")
+    args, kwargs = compat.tree_map_only(ShardedTensor, _on_meta, (args, kwargs))
+    return func(*args, **kwargs)
+
+
+@handler("detach_")
+def detach_in_place(input: ShardedTensor) -> Tensor:
+    with compat.without_subclasses(), torch.inference_mode(False):
+        return Tensor.detach_(input)
 
 
 @handler("Tensor.size")
@@ -55,14 +78,7 @@ def stride(tensor: ShardedTensor, dim: int | None = None) -> tuple[int, ...] | i
 def is_contiguous(tensor: ShardedTensor, memory_format: torch.memory_format = torch.contiguous_format) -> bool:
     if memory_format is torch.contiguous_format:
         return tensor._form.is_contiguous
-    return torch.empty_strided(tensor.shape, tensor._form.strides, device="meta").is_contiguous(
-        memory_format=memory_format
-    )
-
-
-@composite("is_conj is_neg")
-def flag(func: Callable[..., bool], input: ShardedTensor) -> bool:
-    return func(input._local)
+    return _on_meta(tensor).is_contiguous(memory_format=memory_format)
 
 
 @handler("detach")
@@ -72,7 +88,9 @@ def detach(input: ShardedTensor) -> ShardedTensor:
     return input._view(input._local, input._form)
 
 
-def _set_data(tensor: ShardedTensor, value: Tensor) -> NoReturn:
+def _set_data(tensor: ShardedTensor, value: Tensor) -> None:
+    if getattr(value, "_local", None) is tensor._local:  # as `x.data += 1` assigns
+        return
     raise ShardingError("the .data of a ShardedTensor can't be assigned; replace the tensor or parameter instead")
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from sharded import compat
 from sharded.call import Call, Operand, Step, wrap_dim
 from sharded.dispatch import composite, internal, rule
-from sharded.errors import BadIndexError, NoRule
+from sharded.errors import BadIndexError, NoRule, ShardingError
 from sharded.ops.pointwise import with_in_place
 from sharded.rules import Signature, pattern
 from sharded.steps import by_signature, plan_for
@@ -51,13 +51,25 @@ def _indexing(
         input and input.ndim and input.layout.numel and all(each and each.dtype in INDEX_DTYPES for each in indices)
     ):
         raise NoRule
+    if call.writes and any(stride == 0 and size > 1 for size, stride in zip(input.shape, input.strides, strict=True)):
+        raise ShardingError(f"{op}: the target is an expanded view, whose elements share memory; .clone() it")
     plan, run, first = plan_for(call, signature), call.bind(call.func), call.slot("input")
     layout = plan.inputs["input"]
     split_index = next((name for name, dim in indexed.items() if layout.splits[dim]), None)
 
-    def on_shards(shards: list[Any]) -> Tensor:
+    # Where the index is split, only some ranks may hold a bad position. All must know before any writes.
+    tell_others = input.device.type == "cpu" and any(not plan.inputs[name].is_whole for name in indexed)
+
+    def check(shards: list[Any]) -> tuple[None, dict]:
         for name, dim in indexed.items():
             shards[call.slot(name)] = checked(shards[call.slot(name)], input.shape[dim], op, from_end=from_end)
+        return None, {}
+
+    def on_shards(shards: list[Any]) -> Tensor:
+        if tell_others:
+            group.together(op, lambda: check(shards))
+        else:
+            check(shards)
         if split_index is None:
             return run(shards)
         shard, dim, slot = shards[first], indexed[split_index], call.slot(split_index)
@@ -77,10 +89,7 @@ def _indexing(
         ones = operand.miniature()
         return torch.zeros_like(ones) if name in indexed else ones
 
-    may_fail = input.device.type == "cpu" and any(not plan.inputs[name].is_whole for name in indexed)
-    return by_signature(
-        call, signature, lambda plan: call.unbind(on_shards), plan=plan, rehearse=stand_in, may_fail=may_fail
-    )
+    return by_signature(call, signature, lambda plan: call.unbind(on_shards), plan=plan, rehearse=stand_in)
 
 
 def _written(call: Call, inputs: dict[str, str], whole: str = "", broadcast: str = "") -> Signature:

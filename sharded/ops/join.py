@@ -69,6 +69,8 @@ def stack_on_a_fixed_dim(func: Callable[..., Tensor], tensors: Sequence[Tensor])
 @rule("repeat tile")
 def repeat(call: Call, input: Operand, *counts: Any) -> Step:
     """Along the split dim, the whole tensor."""
+    if len(call.operands) > 1:
+        raise NoRule
     counts = tuple(counts[0]) if len(counts) == 1 and isinstance(counts[0], tuple | list) else counts
     if len(counts) > input.ndim:
         extra = (None,) * (len(counts) - input.ndim)

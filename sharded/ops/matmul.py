@@ -1,12 +1,17 @@
 """Matrix products. Batch, row and column splits are local, and a split contraction leaves a pending sum."""
 
 import re
+from collections.abc import Callable
 from typing import Any
+
+from torch import Tensor
 
 from sharded.call import Call, Operand, Step
 from sharded.dispatch import rule
 from sharded.errors import NoRule
-from sharded.rules import Signature
+from sharded.ops.pointwise import is_finite
+from sharded.rules import Plan, Signature
+from sharded.steps import by_signature
 
 # The two factors' patterns, and the product's.
 _PRODUCTS = {
@@ -20,34 +25,40 @@ _PRODUCTS = {
 _SAME_AS = {"vdot": "dot", "ger": "outer", "addmm": "mm", "baddbmm": "bmm", "addmv": "mv", "addr": "outer"}
 
 
-def _product(call: Call, left: str, right: str, term: str = "") -> Signature:
+def _product(call: Call, term: str = "") -> Signature:
     op = call.op.rstrip("_")
     *factors, result = _PRODUCTS[_SAME_AS.get(op, op)]
-    inputs = dict(zip((left, right), factors, strict=True)) | ({term: result} if term else {})
-    if inputs.keys() != call.operands.keys():
+    # Positional operands come first, and torch's names for the others (mat, vec; batch1, batch2) sort into their order.
+    names = sorted(call.operands, key=lambda name: (min(call.slot(name), call.positional), name != "input", name))
+    patterns = [result, *factors] if term else factors
+    if len(names) != len(patterns) or names[0] != "input":
         raise NoRule
     summed = "inner batch" if op == "addbmm" else "inner"
+    inputs = dict(zip(names, patterns, strict=True))
     return Signature(inputs, [result], summed=summed, added=term, broadcast=term, mutates=term * call.writes)
 
 
-@rule("bmm mm")
-def matrices(call: Call, input: Operand, mat2: Operand) -> Signature:
+@rule("bmm mm mv dot vdot outer ger")
+def product(call: Call, input: Operand, mat2: Operand | None = None, **named: Operand) -> Signature:
     """Nothing. A split contraction leaves a pending sum."""
-    return _product(call, "input", "mat2")
-
-
-@rule("mv dot vdot outer ger")
-def vectors(call: Call, input: Operand, other: Operand) -> Signature:
-    """Nothing. A split contraction leaves a pending sum."""
-    return _product(call, "input", "other")
+    if len(call.values) != 2:
+        raise NoRule
+    return _product(call)
 
 
 @rule("addmm addmm_ baddbmm baddbmm_ addbmm addbmm_ addmv addmv_ addr addr_")
-def add_product(
-    call: Call, input: Operand, mat1: Operand, mat2: Operand, *, beta: Any = 1, alpha: Any = 1
-) -> Signature:
+def add_product(call: Call, input: Operand, *factors: Operand, beta: Any = 1, alpha: Any = 1, **named: Operand) -> Step:
     """Nothing. A split contraction leaves a pending sum."""
-    return _product(call, "mat1", "mat2", "input")
+    if len(factors) + len(named) != 2 or not (is_finite(alpha) and is_finite(beta)):
+        raise NoRule
+    run, slot = call.bind(call.func), call.slot("input")
+
+    def local(plan: Plan) -> Callable[..., Tensor]:
+        # With nothing to contract, torch's addmv would return the term as it is, and not broadcast it.
+        shape = plan.outputs[0].local_shape(call.group.rank)
+        return call.unbind(lambda shards: run([*shards[:slot], shards[slot].expand(shape), *shards[slot + 1 :]]))
+
+    return by_signature(call, _product(call, "input"), local)
 
 
 @rule("matmul linalg.matmul __matmul__ __rmatmul__")
@@ -89,7 +100,9 @@ def einsum(call: Call, equation: str, *operands: Any) -> Signature:
         name: " ".join("1" if word in longer and sizes[name][word] == 1 else word for word in words)
         for name, words in inputs.items()
     }
-    summed = " ".join(letter for letter in left if letter.isalpha() and letter not in right)
+    # An operand without the letter would multiply each rank's term, and infinity times an empty term's 0 is NaN.
+    in_all = set.intersection(*(set(each.split()) for each in patterns.values()))
+    summed = " ".join(letter for letter in sorted(in_all) if letter.isalpha() and letter not in right)
     return Signature(patterns, [" ".join(re.findall(r"\.\.\.|\w", right))], whole=" ".join(diagonals), summed=summed)
 
 

@@ -55,7 +55,7 @@ def elementwise(call: Call, linear: str = "") -> Signature:
     return Signature(inputs, ["..."], mutates="input") if call.writes else Signature(inputs, ["..."], linear=linear)
 
 
-def _is_finite(value: Any) -> bool:
+def is_finite(value: Any) -> bool:
     # Terms of opposite signs times infinity would add up to NaN.
     return isinstance(value, Complex) and cmath.isfinite(value)
 
@@ -102,15 +102,15 @@ def add(call: Call, input: Any, other: Any, *rest: Any, alpha: Any = 1) -> Signa
         return elementwise(call)
     if call.op in ("add", "radd") and len(call.values) == 2 and is_residual_add(input, other):
         return residual_add(call, input, other)
-    return elementwise(call, "input other" if _is_finite(alpha) else "")
+    return elementwise(call, "input other" if is_finite(alpha) else "")
 
 
 @rule(with_in_place("mul multiply") + operators("mul"))
 def mul(call: Call, input: Any, other: Any) -> Signature:
     """Nothing. A pending sum times a finite number stays pending."""
-    if _is_inexact(input) and _is_finite(other):
+    if _is_inexact(input) and is_finite(other):
         return elementwise(call, "input")
-    return elementwise(call, "other" if _is_finite(input) and _is_inexact(other) else "")
+    return elementwise(call, "other" if is_finite(input) and _is_inexact(other) else "")
 
 
 @rule(with_in_place("div divide true_divide") + "__truediv__ __itruediv__ __idiv__")
@@ -118,7 +118,7 @@ def div(call: Call, input: Any, other: Any, *, rounding_mode: str | None = None)
     """Nothing. A pending sum over a finite, non-zero number stays pending."""
     if rounding_mode is not None:
         return whole_division(call, input, other)
-    return elementwise(call, "input" if _is_inexact(input) and _is_finite(other) and other != 0 else "")
+    return elementwise(call, "input" if _is_inexact(input) and is_finite(other) and other != 0 else "")
 
 
 @rule(with_in_place("floor_divide remainder fmod") + operators("floordiv mod"))

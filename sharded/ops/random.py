@@ -64,7 +64,7 @@ def _draw_on_values(
     """For ops whose draws don't depend on the values, so that zeros can stand in for other ranks' shards."""
     form, op = input._form, func.__name__
     if not form.layout.split_dims:
-        return func(input.full_tensor(), **options)
+        return func(form.arrange(input.full_tensor()), **options)
     whole = form.arrange(input._local.new_zeros(input.shape))
     _my_part(whole, form).copy_(input._local)
     drawn = form.group.together(op, lambda: (func(whole, **options), {})) if may_fail else func(whole, **options)

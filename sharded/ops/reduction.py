@@ -13,7 +13,7 @@ from sharded.dispatch import rule
 from sharded.errors import NoRule
 from sharded.ops.pointwise import elementwise
 from sharded.rules import Signature, pattern
-from sharded.steps import by_signature
+from sharded.steps import by_signature, plan_for
 
 _MAX_DIMS = 8
 
@@ -40,11 +40,14 @@ class Reduction:
         self._holders = [rank for rank, shape in enumerate(shapes) if 0 not in shape]
         self.counts = [math.prod(shapes[rank][dim] for dim in self.dims) for rank in self._holders]
 
-    def step(self, merge: Callable[[Tensor], Any] | None) -> Step:
-        """`merge` computes the results from this rank's shard. Without it, a split dim is gathered."""
+    def step(self, merge: Callable[[Tensor], Any] | None, *, linear: bool = False) -> Step:
+        """`merge` computes the results from this rank's shard, or if it is `linear` from its term of a pending sum.
+
+        Without it, a split dim is gathered.
+        """
         ndim, split = len(self.layout.shape), set(self.layout.split_dims) & set(self.dims)
         output = pattern(ndim, dict.fromkeys(self.dims, "1" if self.keepdim else ""))
-        if not (split and merge):
+        if not (merge and (split or (linear and self.layout.pending))):
             return by_signature(self.call, Signature({"input": pattern(ndim)}, [output]))
 
         def local(shards: list[Any]) -> Any:
@@ -56,7 +59,8 @@ class Reduction:
             return results if self.several else results[0]
 
         signature = Signature({"input": pattern(ndim)}, [output], merged=" ".join(f"d{dim}" for dim in split))
-        return by_signature(self.call, signature, lambda plan: self.call.unbind(local))
+        plan = plan_for(self.call, signature)._replace(inputs={"input": self.layout})
+        return by_signature(self.call, signature, lambda plan: self.call.unbind(local), plan=plan)
 
     def total(self, x: Tensor, dtype: torch.dtype, add: Callable[..., Tensor] = torch.sum) -> Tensor:
         return self.call.group.reduce(add(x, self.dims, True, dtype=widened(dtype)), self.call.op)
@@ -96,7 +100,7 @@ class Reduction:
 
 @rule("sum nansum mean nanmean count_nonzero")
 def sums(call: Call, input: Operand, *args: Any, dtype: torch.dtype | None = None, **options: Any) -> Step:
-    """Over the split dim, one all-reduce of the result's size; `nanmean` needs two."""
+    """Over the split dim or of a pending sum, one all-reduce of the result's size; `nanmean` needs two."""
     plan = Reduction(call, input)
 
     def merge(x: Tensor) -> Tensor:
@@ -106,7 +110,7 @@ def sums(call: Call, input: Operand, *args: Any, dtype: torch.dtype | None = Non
             return total
         return total / (plan.total(~x.isnan(), torch.int64) if "nan" in call.op else plan.count)
 
-    return plan.step(merge)
+    return plan.step(merge, linear=call.op in ("sum", "mean") and dtype is None and input.dtype.is_floating_point)
 
 
 def _prod(x: Tensor, dim: Any, keepdim: bool = False) -> Tensor:
@@ -136,7 +140,7 @@ def aminmax(call: Call, input: Operand, **options: Any) -> Step:
 @rule("max min argmax argmin")
 def extremes(call: Call, input: Operand, *args: Any, **options: Any) -> Signature | Step:
     """Over the split dim, each rank's best value and its index."""
-    if len(call.operands) == 2 and "arg" not in call.op:
+    if len(call.operands) == len(call.values) == 2 and "arg" not in call.op and "dim" not in call.names:
         return elementwise(call)
     plan, name = Reduction(call, input), call.op.removeprefix("arg")
     if name != call.op:

@@ -44,6 +44,8 @@ def _item(item: Any) -> Any:
         return slice(*(None if each is None else operator.index(each) for each in (item.start, item.stop, item.step)))
     if isinstance(item, list) and item and all(isinstance(each, int) for each in item):
         return torch.tensor(item)
+    if hasattr(item, "__array_interface__") and item.ndim:
+        item = torch.tensor(item)
     if isinstance(item, Tensor) and (item.dtype in INDEX_DTYPES or (item.dtype is torch.bool and item.ndim)):
         return item if item.ndim else int(item)
     if item is None or item is Ellipsis or (isinstance(item, Integral) and not isinstance(item, bool)):

@@ -56,8 +56,8 @@ def reshape(call: Call, input: Operand, *args: Any, **kwargs: Any) -> Step:
     placeholder = math.prod(local_shape) != math.prod(source.local_shape(call.group.rank))
 
     def view(values: Sequence[Any]) -> Tensor:
-        local = values[slot]._local
-        return values[slot]._view(local.new_zeros(local_shape) if placeholder else local.view(local_shape), form)
+        base = values[slot]
+        return base._view(base._placeholder(local_shape) if placeholder else base._local.view(local_shape), form)
 
     def copy(values: Sequence[Any]) -> ShardedTensor:
         return wrap(form.arrange(values[slot]._local_as(source, op, copy=True).view(local_shape)), form)
@@ -91,6 +91,7 @@ def _reverse_dims(tensor: Tensor) -> Tensor:
 
 ShardedTensor.T = property(_reverse_dims)  # type: ignore[assignment]
 ShardedTensor.mT = property(lambda tensor: tensor.transpose(-2, -1))  # type: ignore[assignment]
+ShardedTensor.real = property(torch.real, lambda tensor, value: Tensor.real.__set__(tensor, value))  # type: ignore[assignment, attr-defined]
 ShardedTensor.mH = property(lambda tensor: tensor.mT.conj())  # type: ignore[assignment]
 
 
@@ -149,7 +150,7 @@ def _part(
         result.box(rank),
     )
     if 0 in shape or result.owner not in (None, rank):
-        return lambda base: base._view(base._local.new_zeros(shape), form)
+        return lambda base: base._view(base._placeholder(shape), form)
 
     first = [start - low for start, (low, _) in zip(starts, held, strict=True)]
     for walk, (low, _) in zip(walks, wanted, strict=True):

@@ -104,3 +104,14 @@ def test_bad_operands_raise_on_every_rank():
             for left, right in (ids, shard(table, 0)), (ids, shard(table, 1)), (shard(ids, 0), table):
                 with refused(IndexError, "out of range"):
                     F.embedding(left, right)
+
+
+@on_ranks(3)
+def test_empty_shards_give_what_the_others_do():
+    a, b = torch.randn(4, 4), torch.randn(4)
+    for dtype in torch.float16, torch.bfloat16:
+        with torch.autocast(a.device.type, dtype):
+            assert_matches(shard(a, 0) @ a, a @ a)
+    assert_matches(torch.addmv(b[0], vec=b, mat=shard(a, 1)), torch.addmv(b[0], a, b))
+    a[0, 0] = torch.inf
+    assert_matches(torch.einsum("ij,k->ij", a, shard(b.abs(), 0)), a * b.abs().sum())

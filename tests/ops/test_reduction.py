@@ -3,7 +3,16 @@ from functools import partial
 
 import torch
 
-from tests.oracle import assert_as_in_torch, assert_matches, communicates, receives_at_most, refused, shard, world
+from tests.oracle import (
+    assert_as_in_torch,
+    assert_matches,
+    communicates,
+    pending,
+    receives_at_most,
+    refused,
+    shard,
+    world,
+)
 from tests.ranks import on_ranks
 
 NAMES = "sum nansum mean nanmean prod amax amin any all logsumexp var std var_mean std_mean max min argmax argmin"
@@ -43,6 +52,7 @@ def test_ties_nans_and_infinities():
         assert_as_in_torch(lambda x: (x.argmax(), x.t().argmin(), x.max()), part)
     if values.is_cpu:  # elsewhere torch leaves the order of ties open
         assert_as_in_torch(lambda x: x.topk(3, 0), values)
+        assert_as_in_torch(lambda x: x.topk(4, sorted=False), torch.randn(9))
         assert_as_in_torch(lambda x: x.topk(2, 0, largest=False), values[:, :1])
 
 
@@ -91,6 +101,13 @@ def test_only_statistics_and_candidates_travel():
         assert tensor.cumsum(1).metadata() == tensor.metadata()
     with receives_at_most(rows * peers * 12 * 6):
         tensor.topk(5)
+    tensor[0] = 1
+    with receives_at_most(rows * peers * 12 * 6 + 3000 * 4):  # one row of ties
+        tensor.topk(5)
+    owed, value = pending(rows, 30)
+    with receives_at_most(rows * peers * 4):
+        means = owed.mean(1)
+    assert_matches(means, value.mean(1))
 
 
 @on_ranks()

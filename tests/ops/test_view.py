@@ -226,3 +226,18 @@ def test_sizes_given_as_tensors_count_by_value():
             lambda x, n: x[:n],
         ):
             assert_exact(op(shard(values, 0), size), op(values, size))
+
+
+@on_ranks(3)
+def test_inference_mode_treats_all_ranks_alike():
+    ordinary = shard(torch.zeros(4, 2), 0)
+    with torch.inference_mode():
+        views, frozen = [ordinary[2], ordinary[2, 0]], shard(torch.zeros(4, 2), 0)
+    for view in views:
+        view += 1
+    assert ordinary.sum() == 3
+    for write in lambda x: x[2].zero_(), lambda x: x.cumprod_(1):
+        with refused(RuntimeError, "inference tensor"):
+            write(frozen)
+    with refused(ShardingError, "expanded"):
+        ordinary[:1].expand(3, 2).index_fill_(0, torch.tensor([1]), 1)
