@@ -30,8 +30,9 @@ def _with_numbers(call: Call) -> Step | None:
     slots = [call.slot(name) for name in call.operands if name != "input"]
     if not slots or call.op.endswith("_as"):
         return None
-    if call.op != "tensor_split" and any(call.values[slot].layout.numel != 1 for slot in slots):
-        raise NoRule
+    for size in (call.values[slot] for slot in slots):
+        if size.dtype not in (torch.int32, torch.int64) or (size.layout.numel != 1 and call.op != "tensor_split"):
+            raise NoRule
     again = call.bind(call.func)
     return lambda values: again([value.tolist() if slot in slots else value for slot, value in enumerate(values)])
 
