@@ -2,14 +2,19 @@
 
 from sharded import nn, ops, pickling  # noqa: F401 (the last two register ops)
 from sharded.comm import trace
+from sharded.custom import register_sharding
 from sharded.errors import CollectiveError, FallbackWarning, ShardingError
 from sharded.factories import empty, full, ones, rand, randn, zeros
 from sharded.launch import Pool, spawn
+from sharded.mesh import Mesh
+from sharded.mesh_spec import MeshShardingSpec
 from sharded.metadata import Shard, ShardMetadata
 from sharded.nn.parallelize import parallelize
 from sharded.nn.pretrained import from_pretrained
 from sharded.ops.norm import add_layer_norm, add_rms_norm
+from sharded.plans import one_step_layouts, plan_reshard
 from sharded.replicated import ReplicatedTensor
+from sharded.rules import Signature
 from sharded.scatter import shard_tensor
 from sharded.spec import ChunkShardingSpec, ShardingSpec
 from sharded.tensor import ShardedTensor
@@ -20,6 +25,8 @@ __all__ = [
     "ChunkShardingSpec",
     "CollectiveError",
     "FallbackWarning",
+    "Mesh",
+    "MeshShardingSpec",
     "Pool",
     "ReplicatedTensor",
     "Shard",
@@ -27,6 +34,7 @@ __all__ = [
     "ShardedTensor",
     "ShardingError",
     "ShardingSpec",
+    "Signature",
     "_shard_tensor",
     "add_layer_norm",
     "add_rms_norm",
@@ -34,10 +42,13 @@ __all__ = [
     "from_pretrained",
     "full",
     "nn",
+    "one_step_layouts",
     "ones",
     "parallelize",
+    "plan_reshard",
     "rand",
     "randn",
+    "register_sharding",
     "shard_tensor",
     "spawn",
     "trace",

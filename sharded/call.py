@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sharded.comm import Group
+from sharded.comm import Group, Line, line_of
 from sharded.errors import NoRule, ShardingError
 from sharded.form import dim_order, is_contiguous
 from sharded.layout import Layout
@@ -110,17 +110,26 @@ class Call:
         if not groups:
             raise NoRule
         self.group: Group = groups.pop()
+        meshes = (value._form.layout.mesh for value in values if isinstance(value, ShardedTensor))
+        self.mesh = max(meshes, key=lambda mesh: len(mesh.shape))
         self.values = [self._describe(value) if isinstance(value, Tensor) else value for value in values]
         self.operands = {name: v for name, v in zip(self.names, self.values, strict=True) if isinstance(v, Operand)}
 
     def _describe(self, tensor: Tensor) -> Operand:
         if isinstance(tensor, ShardedTensor):
-            return Operand(tensor._form.layout, tensor._form.strides, tensor.dtype, tensor.device, True)
+            layout = tensor._form.layout
+            if layout.mesh != self.mesh and not (layout := layout.on(self.mesh)):  # type: ignore[assignment]
+                raise NoRule
+            return Operand(layout, tensor._form.strides, tensor.dtype, tensor.device, True)
         if hasattr(tensor, "__tensor_flatten__"):
             raise ShardingError(f"{self.op}: a ShardedTensor can't be mixed with a {type(tensor).__name__}")
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
             raise NoRule
-        return Operand(Layout(self.group.mesh, tensor.shape), tensor.stride(), tensor.dtype, tensor.device, False)
+        return Operand(Layout(self.mesh, tensor.shape), tensor.stride(), tensor.dtype, tensor.device, False)
+
+    def across(self, layout: Layout, *dims: int) -> Line:
+        """The ranks that share `dims` with this one, and hold the same part of the others."""
+        return line_of(self.group, layout.mesh, layout.axes_of(dims))
 
     def slot(self, name: str) -> int:
         return self.names.index(name)

@@ -26,6 +26,34 @@ def cpu_timeout_seconds(process_group: dist.ProcessGroup) -> float:
     return backend.options._timeout.total_seconds()
 
 
+def copy_timeout(source: dist.ProcessGroup, target: dist.ProcessGroup, device: torch.device) -> None:
+    """New groups get torch's default timeout, and not that of the group that they are cut from."""
+    backend: Any = source._get_backend(device)
+    target.set_timeout(backend.options._timeout)
+
+
+def flattened_group(device_mesh: Any) -> dist.ProcessGroup:
+    return device_mesh._flatten().get_group()
+
+
+def schemas(op: Any) -> dict[Any, Any]:
+    """The schema of each object that torch may name when a `torch.library` op is called. Empty for other functions."""
+    op = getattr(op, "_opoverload", op)
+    packet = getattr(op, "overloadpacket", op)
+    if not isinstance(packet, torch._ops.OpOverloadPacket):
+        return {}
+    overloads = [getattr(packet, name) for name in packet.overloads()]
+    if len(overloads) == 1:
+        return dict.fromkeys([packet, *overloads], overloads[0]._schema)
+    if op is packet:
+        raise ValueError(f"{op} has several overloads; register one of them, such as {overloads[0]}")
+    return {op: op._schema}
+
+
+def version(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
 def live_process_groups() -> list[dist.ProcessGroup]:
     return list(dist.distributed_c10d._world.pg_map)
 

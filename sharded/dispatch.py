@@ -21,7 +21,7 @@ from sharded.autograd import guarded, needs_guard
 from sharded.call import Call, Step, flatten, parameter_name
 from sharded.errors import NoRule
 from sharded.fallback import run_gathered
-from sharded.rules import Signature
+from sharded.rules import OpSignature
 from sharded.steps import by_signature
 from sharded.tensor import ShardedTensor
 
@@ -182,7 +182,7 @@ def _planned(name: str, func: Any, source: Any, *, first_operand_only: bool, lis
         try:
             call = Call(op, func, parameters, args, kwargs, writes, lists)
             made = call.bind(partial(_apply, source, func, call))(call.values)
-            return by_signature(call, made) if isinstance(made, Signature) else made
+            return by_signature(call, made) if isinstance(made, OpSignature) else made
         except NoRule:
             return None
 

@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch.distributed import ProcessGroup
 
-from sharded.comm import group_of
 from sharded.form import Form
-from sharded.placing import place
+from sharded.placing import group_for, place
 from sharded.spec import ShardingSpec
 from sharded.tensor import ShardedTensor, wrap
 
@@ -21,7 +20,7 @@ def empty(
     process_group: ProcessGroup | None = None,
 ) -> ShardedTensor:
     """An uninitialised tensor. Where the spec names no device, it lies on the one that the group's backend uses."""
-    group, shape = group_of(process_group), torch.empty(*size, device="meta").shape
+    group, shape = group_for(spec, process_group), torch.empty(*size, device="meta").shape
     like = torch.empty(0, dtype=dtype, device=group.default_device)
     layout, device = place(group, spec, shape, like)
     tensor = wrap(like.new_empty(layout.local_shape(group.rank), device=device), Form(group, layout))

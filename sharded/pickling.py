@@ -9,12 +9,13 @@ from torch import Tensor
 
 from sharded import compat
 from sharded.comm import Group, group_of
+from sharded.comm.grid import is_connected
 from sharded.dispatch import handler
 from sharded.errors import ShardingError
 from sharded.form import Form, dense_strides, dim_order
-from sharded.layout import Layout, Split
+from sharded.grid import Grid
+from sharded.layout import Layout, Owner, Split
 from sharded.memory import Addend
-from sharded.mesh import Mesh
 from sharded.tensor import ShardedTensor, wrap
 
 FORMAT_VERSION = 1
@@ -27,13 +28,16 @@ def _layout_state(layout: Layout) -> dict[str, Any]:
         "shape": layout.shape,
         "splits": splits,
         "pending": layout.pending,
-        "owner": layout.owner,
+        "owner": layout.owner and layout.owner.position,
+        "owner_axes": layout.owner and layout.owner.axes,
+        "axis_names": layout.mesh.names,
     }
 
 
 def _layout(state: dict[str, Any]) -> Layout:
     splits = [split and Split(*split) for split in state["splits"]]
-    return Layout(Mesh(state["mesh"]), state["shape"], splits, state["pending"], state["owner"])
+    owner = None if state["owner"] is None else Owner(state.get("owner_axes", (0,)), state["owner"])
+    return Layout(Grid(state["mesh"], state.get("axis_names", ())), state["shape"], splits, state["pending"], owner)
 
 
 def _own(local: Tensor, tensor: ShardedTensor) -> Tensor:
@@ -76,16 +80,23 @@ def rebuild(state: dict[str, Any]) -> ShardedTensor:
     """Stored pickles call this by its module and name."""
     if state["version"] != FORMAT_VERSION:
         raise ShardingError(f"this shard has format version {state['version']}, which needs a newer torch-sharded")
-    group = _find_group(state["group_ranks"])
+    group = _find_group(state["group_ranks"], Grid(state["layout"]["mesh"]))
     if group.rank != state["rank"]:
         raise ShardingError(f"this is rank {state['rank']}'s shard, which rank {group.rank} can't load as its own")
     return _from_state(state, group)
 
 
-def _find_group(global_ranks: list[int]) -> Group:
-    for process_group in compat.live_process_groups():
-        if dist.get_process_group_ranks(process_group) == global_ranks:
-            return group_of(process_group)
+def _find_group(global_ranks: list[int], mesh: Grid) -> Group:
+    groups = [
+        group_of(each) for each in compat.live_process_groups() if dist.get_process_group_ranks(each) == global_ranks
+    ]
+    for group in groups:
+        if is_connected(group, mesh):
+            return group
+    if groups:
+        raise ShardingError(
+            f"this shard lies on a mesh of shape {mesh.shape}; make that Mesh on every rank, then load it"
+        )
     raise ShardingError(
         f"this shard belongs to a process group of the ranks {global_ranks}, and this process is in no such group; "
         "to take a tensor out of its group, call .full_tensor() first"

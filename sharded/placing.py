@@ -5,12 +5,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
-from sharded.comm import Group
+from sharded.comm import Group, group_of
 from sharded.errors import ShapeError
-from sharded.layout import Layout
+from sharded.layout import Layout, Split
+from sharded.mesh import Mesh
+from sharded.mesh_spec import MeshShardingSpec, layout_of, mesh_spec_of
 from sharded.metadata import Placement
-from sharded.spec import ChunkShardingSpec, ShardingSpec, as_integer, resolve, validated
+from sharded.spec import ChunkShardingSpec, ShardingSpec, as_integer, resolve, spec_of, validated
 
 
 def check_rank(group: Group, rank: Any, name: str) -> int:
@@ -29,8 +32,23 @@ def check_plain(tensor: Any, name: str) -> None:
         raise ValueError(f"{name} must be a dense tensor; sparse, nested and quantised ones can't be sharded")
 
 
-def place(group: Group, spec: ShardingSpec, shape: Sequence[int], like: Tensor) -> tuple[Layout, torch.device]:
+def group_for(spec: ShardingSpec, process_group: ProcessGroup | None) -> Group:
+    """With no process group, that of the spec's mesh or else the default one."""
+    if process_group is None and isinstance(spec, MeshShardingSpec) and getattr(spec.mesh, "_group", None):
+        return spec.mesh._group  # type: ignore[return-value]
+    return group_of(process_group)
+
+
+def place(
+    group: Group, spec: ShardingSpec, shape: Sequence[int], like: Tensor, *, may_be_pending: bool = False
+) -> tuple[Layout, torch.device]:
     """A rank whose placement names no device keeps that of `like`, unless others name another kind of device."""
+    if isinstance(spec, MeshShardingSpec):
+        layout = layout_of(spec, shape)
+        if layout.pending and not may_be_pending:
+            raise ValueError("the spec has a pending sum; only ShardedTensor.from_local can make one from its terms")
+        spec.mesh._connect(group)
+        return layout, like.device
     layout, placements = resolve(spec, shape, like.dtype, group.mesh)
     named = {placement.rank(): device for placement in placements if (device := placement.device())}
     kinds = {device.type for device in named.values()} or {like.device.type}
@@ -56,13 +74,22 @@ def placements_of(group: Group, device: torch.device) -> list[Placement]:
     return [Placement(f"{rank}/cpu" if device.type == "cpu" else rank) for rank in range(group.size)]
 
 
+def spec_for(group: Group, layout: Layout, device: torch.device) -> ShardingSpec:
+    """The inverse of `place`."""
+    if len(layout.mesh.shape) > 1:
+        return mesh_spec_of(layout, Mesh._of(layout.mesh, group))
+    return spec_of(layout, placements_of(group, device))
+
+
 def place_shards(group: Group, local: Tensor, spec: ShardingSpec) -> tuple[Layout, torch.device]:
     """As `place`, for shards that exist already. Their lengths are exchanged."""
+    if isinstance(spec, MeshShardingSpec):
+        return _layout_of_shards(group, local, spec), local.device
 
     def check_arguments() -> tuple[ChunkShardingSpec, dict[str, Any]]:
         check_plain(local, "local")
         if not isinstance(spec, ChunkShardingSpec):
-            raise ValueError(f"from_local needs a ChunkShardingSpec, not {type(spec).__name__}")
+            raise ValueError(f"from_local needs a ChunkShardingSpec or a MeshShardingSpec, not {type(spec).__name__}")
         chunks = validated(spec, local.ndim)
         facts = {
             "spec": f"dim {chunks.dim} on ranks {[each.rank() for each in chunks.placements]}, sizes {chunks.sizes}",
@@ -84,3 +111,33 @@ def place_shards(group: Group, local: Tensor, spec: ShardingSpec) -> tuple[Layou
     if chunks.sizes not in (None, sizes):
         raise ShapeError(f"from_local: the spec gives sizes {chunks.sizes}, but the shards have lengths {sizes}")
     return placed
+
+
+def _layout_of_shards(group: Group, local: Tensor, spec: MeshShardingSpec) -> Layout:
+    def check_arguments() -> tuple[Layout, dict[str, Any]]:
+        check_plain(local, "local")
+        outline = layout_of(MeshShardingSpec(spec.mesh, spec.splits, pending=spec.pending), local.shape)
+        if outline.pending and local.dtype is torch.bool:
+            raise ValueError("from_local: bool tensors have no sum of their own dtype; cast to an integer dtype")
+        return outline, {"spec": f"{outline.notation()} {outline.mesh.shape} {spec.spans}", "dtype": str(local.dtype)}
+
+    outline = group.together("from_local", check_arguments)
+    spec.mesh._connect(group)
+    mesh, shapes = outline.mesh, [tuple(shape) for shape in group.share(local.shape)]
+    shape, splits = list(shapes[0]), list(outline.splits)
+    for dim, split in enumerate(outline.splits):
+        if split:
+            lengths = dict(zip(mesh.positions(split.axes), (each[dim] for each in shapes), strict=True))
+            order = range(len(lengths))
+            shape[dim] = sum(lengths.values())
+            splits[dim] = Split.from_sizes(split.axes, len(order), order, [lengths[at] for at in order])
+    given = layout_of(spec, shape).splits
+    named = {dim % len(shape) for dim in spec.spans}
+    layout = Layout(
+        mesh, shape, [(given if dim in named else splits)[dim] for dim in range(len(shape))], outline.pending
+    )
+    if shapes != [layout.local_shape(rank) for rank in range(group.size)]:
+        raise ShapeError(
+            f"from_local: the ranks' shards, of shapes {shapes}, don't fit together as {layout.notation()}"
+        )
+    return layout

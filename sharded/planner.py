@@ -1,60 +1,66 @@
-"""Chooses the collective that takes a tensor from one layout to another."""
+"""Chooses the moves that take a tensor from one layout to another. Every rank finds the same ones."""
 
 from __future__ import annotations
 
+import heapq
 from functools import lru_cache
-from typing import Literal, NamedTuple
+from itertools import count
 
-from sharded.layout import Box, Layout
+from sharded.layout import Layout
+from sharded.moves import Costs, Move, direct_move, seconds, single_axis_moves
 
-
-class Move(NamedTuple):
-    kind: Literal["slice", "all_gather", "all_to_all", "all_reduce", "reduce_scatter", "broadcast"]
-    source: Layout
-    target: Layout
-    dim: int = 0  # of an all-gather or a reduce-scatter
+# The order of magnitude of a fast network: seconds, and bytes a second.
+LATENCY, BANDWIDTH = 5e-6, 1e10
 
 
 @lru_cache(maxsize=1024)
-def plan_moves(source: Layout, target: Layout) -> tuple[Move, ...]:
-    """The same on every rank, so that all run the same collectives. A pending sum is kept or reduced in full."""
+def plan_moves(source: Layout, target: Layout, costs: Costs | None = None, direct: bool = True) -> tuple[Move, ...]:
+    """Without `costs`, all axes are alike, and then nothing beats one direct move."""
     if source is target:
         return ()
-    if source.owner is not None:
-        return Move("broadcast", source, source.whole()), *plan_moves(source.whole(), target)
-    if source.pending != target.pending:
-        for dim in target.split_dims:
-            split = target.splits[dim]
-            if split and split.axes == source.pending and source.splits[dim] is None:
-                scattered = source.summed().with_split(dim, split)
-                return Move("reduce_scatter", source, scattered, dim), *plan_moves(scattered, target)
-        return Move("all_reduce", source, source.summed()), *plan_moves(source.summed(), target)
-    if is_local(source, target):
-        return (Move("slice", source, target),)
-    if len(source.mesh.shape) == 1 and target.is_whole:
-        return (Move("all_gather", source, target, source.split_dims[0]),)
-    return (Move("all_to_all", source, target),)
+    if source.owner:
+        spread = Layout(source.mesh, (), (), source.pending)
+        return Move("broadcast", source.owner.axes, source, spread), *plan_moves(spread, target)
+    source, target = _on_one_mesh(source, target)
+    if not set(target.pending) <= set(source.pending) or (target.pending and source.mesh != target.mesh):
+        raise ValueError(f"a pending sum can be reduced, but not made: {source} can't become {target}")
+    if source.mesh != target.mesh and source.pending:
+        return *plan_moves(source, source.summed()), *plan_moves(source.summed(), target)
+    if direct and (costs is None or source.mesh != target.mesh) and (move := direct_move(source, target)):
+        return (move,)
+    axes = len(source.mesh.shape)
+    return _search(source, target, costs or Costs((LATENCY,) * axes, (4 / BANDWIDTH,) * axes), direct)
 
 
-def is_local(source: Layout, target: Layout) -> bool:
-    """Whether every rank already holds its part of `target`."""
-    return all(contains(source.box(rank), target.box(rank)) for rank in range(source.mesh.size))
+def _on_one_mesh(source: Layout, target: Layout) -> tuple[Layout, Layout]:
+    if source.mesh == target.mesh:
+        return source, target
+    if len(target.mesh.shape) > 1 and (lifted := source.on(target.mesh)):
+        return lifted, target
+    return source, target.on(source.mesh) or target
 
 
-def intersect(a: Box, b: Box) -> Box | None:
-    common = tuple((max(s[0], t[0]), min(s[1], t[1])) for s, t in zip(a, b, strict=True))
-    return common if all(start < stop for start, stop in common) else None
-
-
-def contains(outer: Box, inner: Box) -> bool:
-    return any(start == stop for start, stop in inner) or intersect(outer, inner) == inner
-
-
-def transfer(source: Layout, target: Layout, sender: int, receiver: int) -> Box | None:
-    """What `sender` gives `receiver`. Of several ranks with the same data, the one in line with the receiver sends."""
-    mesh = source.mesh
-    split_axes = {axis for split in source.splits if split for axis in split.axes}
-    others = tuple(axis for axis in range(len(mesh.shape)) if axis not in split_axes)
-    if mesh.position(sender, others) != mesh.position(receiver, others):
-        return None
-    return intersect(source.box(sender), target.box(receiver))
+def _search(source: Layout, target: Layout, costs: Costs, direct: bool) -> tuple[Move, ...]:
+    """Dijkstra's search. With `direct`, a route may also begin or end with one move over several axes."""
+    found, visited = count(), set()
+    queue: list[tuple[float, int, int, Layout, tuple[Move, ...]]] = [(0.0, 0, next(found), source, ())]
+    # The layouts from which the target is only gathered are worth a direct move: replicas then share the slow links.
+    goals = [target]
+    for goal in goals if direct else ():
+        goals += {move.target: None for move in single_axis_moves(goal) if move.kind == "slice"}.keys() - goals
+    goals.sort(key=Layout.notation)
+    while queue:
+        cost, _, _, layout, route = heapq.heappop(queue)
+        if layout is target:
+            return route
+        if layout in visited:
+            continue
+        visited.add(layout)
+        moves: list[Move | None] = [*single_axis_moves(layout, target)]
+        if direct:
+            moves += [direct_move(layout, goal) for goal in (goals if layout is source else [target])]
+        for move in moves:
+            if move and move.target not in visited and set(target.pending) <= set(move.target.pending):
+                total = round(cost + seconds(move, costs), 15)  # so that a tie goes to the shorter route
+                heapq.heappush(queue, (total, len(route), next(found), move.target, (*route, move)))
+    raise ValueError(f"no single-axis moves lead from {source} to {target}, whose spans don't nest; use direct=True")

@@ -4,8 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from sharded.layout import Layout, Split, box_shape
-from sharded.mesh import Mesh
+from sharded.layout import Box, Layout, Owner, Split, box_shape
 
 
 def permuted(layout: Layout, order: Sequence[int]) -> Layout:
@@ -35,33 +34,45 @@ def strided(layout: Layout, starts: Sequence[int], walks: Sequence[Walk]) -> Lay
     """A view that begins at the index `starts`. Every element stays with its owner."""
     shape = [walk.length for walk in walks]
     splits: list[Split | None] = [None] * len(walks)
-    owner = layout.owner
+    owners = [layout.owner] if layout.owner else []
     for dim, split in enumerate(layout.splits):
         if split is None:
             continue
         new_dim = next((index for index, walk in enumerate(walks) if walk.dim == dim), None)
         if new_dim is None:
-            owner = next(rank for rank, (low, high) in enumerate(layout.spans(dim)) if low <= starts[dim] < high)
+            owners.append(_owner(split, starts[dim]))
             continue
         length, _, step = walks[new_dim]
         spans = (tuple(min(max(-((starts[dim] - edge) // step), 0), length) for edge in span) for span in split.spans)
         splits[new_dim] = Split.of(split.axes, spans, length)  # type: ignore[arg-type]
-    return Layout(layout.mesh, shape, splits, layout.pending) if owner is None else held_by(owner, layout.mesh, shape)
+    return _held_by(owners, Layout(layout.mesh, shape, splits, layout.pending))
 
 
-def held_by(owner: int, mesh: Mesh, shape: Sequence[int]) -> Layout:
-    """All of a tensor on one rank."""
-    if not shape:
-        return Layout(mesh, (), owner=owner)
-    axes = tuple(range(len(mesh.shape)))
-    return Layout(mesh, shape).with_split(0, Split.from_sizes(axes, mesh.size, [owner], shape[:1]))
+def _owner(split: Split, index: int) -> Owner:
+    return Owner(split.axes, next((at for at, (low, high) in enumerate(split.spans) if low <= index < high), 0))
+
+
+def _held_by(owners: Sequence[Owner], layout: Layout) -> Layout:
+    """`layout`, with nothing on the ranks that are not among all of `owners`."""
+    if not owners:
+        return layout
+    mesh, axes, position = layout.mesh, sum((owner.axes for owner in owners), ()), 0
+    for owner in owners:
+        position = position * mesh.extent(owner.axes) + owner.position
+    if not layout.shape:
+        return Layout(mesh, (), (), layout.pending, Owner(axes, position))
+    first = layout.splits[0] or Split((), ((0, layout.shape[0]),))
+    spans = [span if at == position else (0, 0) for at in range(mesh.extent(axes)) for span in first.spans]
+    return layout.with_split(0, Split.of(axes + first.axes, spans, layout.shape[0]))
 
 
 def reshaped(layout: Layout, shape: Sequence[int]) -> tuple[Layout, Layout]:
     """The layout that the input needs, which is its own wherever spans can express the result, and the result's."""
-    if layout.owner is not None or (layout.split_dims and not shape):
-        holds = (rank for rank in range(layout.mesh.size) if 0 not in layout.local_shape(rank))
-        return layout, held_by(next(holds) if layout.owner is None else layout.owner, layout.mesh, shape)
+    if layout.owner or (layout.split_dims and not shape):
+        owners = [layout.owner] if layout.owner else [_owner(split, 0) for split in layout.splits if split]
+        return layout, _held_by(owners, Layout(layout.mesh, shape, (), layout.pending))
+    if len(layout.split_dims) > 1 and (target := _in_place(layout, shape)):
+        return layout, target
     before: list[Split | None] = [None] * len(layout.shape)
     after: list[Split | None] = [None] * len(shape)
     for dim, split in enumerate(layout.splits):
@@ -76,6 +87,59 @@ def reshaped(layout: Layout, shape: Sequence[int]) -> tuple[Layout, Layout]:
         if followed and before[old_dim] is None and after[followed[0]] is None:
             before[old_dim], after[followed[0]] = old_split, followed[1]
     return Layout(layout.mesh, layout.shape, before, layout.pending), Layout(layout.mesh, shape, after, layout.pending)
+
+
+def _in_place(layout: Layout, shape: Sequence[int]) -> Layout | None:
+    """Where several splits meet in one dim and each rank's elements still form a box, the layout of those boxes."""
+    mesh, axes = layout.mesh, tuple(axis for split in layout.splits if split for axis in split.axes)
+    boxes = [_box_in(layout.box(rank), layout.shape, shape) for rank in range(mesh.size)]
+    if None in boxes or not layout.numel:
+        return None
+    held = {rank: box for rank, box in enumerate(boxes) if box}
+    # An axis belongs to the first dim whose span changes along it, and to dim 0 if there is none.
+    lines = {axis: [[held[rank] for rank in line if rank in held] for line in mesh.lines((axis,))] for axis in axes}
+    dims = range(len(shape))
+    homes = {
+        axis: next((dim for dim in dims if any(len({box[dim] for box in line}) > 1 for line in lines[axis])), 0)
+        for axis in axes
+    }
+    splits = []
+    for dim in dims:
+        over = tuple(axis for axis in axes if homes[axis] == dim)
+        spans = {mesh.position(rank, over): box[dim] for rank, box in held.items()}
+        if sum(box_shape(tuple(spans.values()))) != shape[dim]:
+            return None
+        every = (spans.get(position, (0, 0)) for position in range(mesh.extent(over)))
+        splits.append(Split.of(over, every, shape[dim]) if over else None)
+    target = Layout(mesh, shape, splits, layout.pending)
+    fits = (target.box(rank) == box if box else not target.holds_elements(rank) for rank, box in enumerate(boxes))
+    return target if all(fits) else None
+
+
+def _box_in(box: Box, old: Sequence[int], new: Sequence[int]) -> Box | None:
+    """The same elements as a box of `new`: () if there are none, and None if they don't form one."""
+    if 0 in box_shape(box):
+        return ()
+    first, last = (_reindexed(corner, old, new) for corner in ([a for a, _ in box], [b - 1 for _, b in box]))
+    found = tuple((start, end + 1) for start, end in zip(first, last, strict=True))
+    return found if _runs(found, new) == _runs(box, old) else None
+
+
+def _reindexed(index: Sequence[int], old: Sequence[int], new: Sequence[int]) -> list[int]:
+    flat = sum(at * math.prod(old[dim + 1 :]) for dim, at in enumerate(index))
+    return [flat // math.prod(new[dim + 1 :]) % length for dim, length in enumerate(new)]
+
+
+def _runs(box: Box, shape: Sequence[int]) -> list[tuple[int, int]]:
+    """The (count, stride) pairs that walk a box in a contiguous tensor, innermost first and as few as can be."""
+    runs: list[tuple[int, int]] = []
+    for dim, count in reversed(list(enumerate(box_shape(box)))):
+        stride = math.prod(shape[dim + 1 :])
+        if runs and math.prod(runs[-1]) == stride:
+            runs[-1] = runs[-1][0] * count, runs[-1][1]
+        elif count != 1:
+            runs.append((count, stride))
+    return runs
 
 
 def _follow(old: Sequence[int], dim: int, split: Split, new: Sequence[int]) -> tuple[int, Split] | None:

@@ -1,11 +1,14 @@
 """Runs the planner's moves on this rank's plain tensor."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
-from sharded.comm import Group
+from sharded.comm import Group, line_of
 from sharded.layout import Box, Layout, box_shape
-from sharded.planner import Move, plan_moves, transfer
+from sharded.moves import Move, transfer
+from sharded.planner import plan_moves
 
 
 def region(local: Tensor, held: Box, wanted: Box) -> Tensor:
@@ -21,7 +24,10 @@ def region(local: Tensor, held: Box, wanted: Box) -> Tensor:
 
 def reshard(group: Group, local: Tensor, source: Layout, target: Layout, op: str, *, copy: bool = False) -> Tensor:
     """This rank's part of `target`. It may alias `local`; with `copy` it is new and contiguous."""
-    moves = () if source is target else plan_moves(source, target)
+    return run_moves(group, local, () if source is target else plan_moves(source, target), op, copy)
+
+
+def run_moves(group: Group, local: Tensor, moves: Sequence[Move], op: str, copy: bool) -> Tensor:
     for move in moves:
         local = _run(group, local, move, op)
     if copy and (not moves or moves[-1].kind == "slice"):
@@ -29,22 +35,24 @@ def reshard(group: Group, local: Tensor, source: Layout, target: Layout, op: str
     return local
 
 
-def _run(group: Group, local: Tensor, move: Move, op: str) -> Tensor:
-    kind, source, target, dim = move
-    if source.owner is not None:
-        return group.broadcast(local, source.owner, op)
+def _run(everyone: Group, local: Tensor, move: Move, op: str) -> Tensor:
+    kind, axes, source, target, dim = move
+    rank = everyone.rank
+    if kind == "slice":
+        return region(local, source.box(rank), target.box(rank))
+    group, peers = line = line_of(everyone, source.mesh, axes)
     if kind == "all_reduce":
         return group.reduce(local, op)
     if kind == "reduce_scatter":
-        return group.reduce(local, op, dim, target.spans(dim))
+        return group.reduce(local, op, dim, line.spans(target, dim))
     if kind == "all_gather":
-        return group.all_gather(local, dim, source.spans(dim), op)
-    held, wanted = source.box(group.rank), target.box(group.rank)
-    if kind == "slice":
-        return region(local, held, wanted)
+        return group.all_gather(local, dim, line.spans(source, dim), op)
+    if kind == "broadcast":
+        return group.broadcast(local, [source.holds_elements(peer) for peer in peers].index(True), op)
+    held, wanted = source.box(rank), target.box(rank)
     out = local.new_empty(box_shape(wanted))
-    sent = [transfer(source, target, group.rank, peer) for peer in range(group.size)]
-    received = [transfer(source, target, peer, group.rank) for peer in range(group.size)]
+    sent = [transfer(source, target, rank, peer) for peer in peers]
+    received = [transfer(source, target, peer, rank) for peer in peers]
     outgoing = [region(local, held, box) if box else None for box in sent]
     group.exchange(outgoing, [region(out, wanted, box) if box else None for box in received], local, kind, op)
     return out

@@ -15,16 +15,23 @@ Labels = tuple[str | None, ...]  # None marks a dim of size 1 that broadcasts
 
 @dataclass(frozen=True)
 class Signature:
-    """Patterns are space-separated labels.
+    """Names an op's dims, as einsum does: `inputs` by parameter name, and `outputs` in order.
 
-    "..." stands for leading dims that broadcast, "1" for a dim of size 1, and "?" for a whole dim of an output, whose
-    size the op decides.
+    A pattern is space-separated labels, where "..." stands for leading dims that broadcast and "1" for a dim of size 1.
+    Labels in `whole` are never split. Nor is one that an output lacks, unless it is in `summed`: splitting it then
+    leaves a pending sum.
     """
 
     inputs: Mapping[str, str]
     outputs: Sequence[str]
-    whole: str = ""  # labels that are never split; so are those missing from the outputs, unless summed
-    summed: str = ""  # labels whose split leaves a pending sum
+    whole: str = ""
+    summed: str = ""
+
+
+@dataclass(frozen=True)
+class OpSignature(Signature):
+    """What the package's own rules can say besides. In an output, "?" is a whole dim whose size the op decides."""
+
     merged: str = ""  # labels whose split the local op itself removes, by exchanging statistics
     broadcast: str = ""  # inputs that broadcast against their pattern, as a bias does
     added: str = ""  # inputs that are added after that sum, and so must count once
@@ -43,7 +50,7 @@ class Plan(NamedTuple):
     summed_axes: tuple[int, ...] = ()  # where the op itself leaves a pending sum
 
 
-def solve(op: str, signature: Signature, operands: Mapping[str, Layout]) -> Plan:
+def solve(op: str, signature: OpSignature, operands: Mapping[str, Layout]) -> Plan:
     """Raises ShapeError from global shapes alone, and so on every rank."""
     labels, sizes = _label_dims(op, signature, operands)
     outputs = [_expand(each, _batch(sizes)) for each in signature.outputs]
@@ -65,7 +72,7 @@ def solve(op: str, signature: Signature, operands: Mapping[str, Layout]) -> Plan
             clashing = (
                 layout.numel
                 for name, layout in operands.items()
-                if any(other != offer and other[1].axes == offer[1].axes for other in _offers(labels[name], layout))
+                if any(other != offer and _compete(other, offer) for other in _offers(labels[name], layout))
             )
             return sum(clashing) + (result_numel if offer[0] in summed else 0)
 
@@ -73,16 +80,17 @@ def solve(op: str, signature: Signature, operands: Mapping[str, Layout]) -> Plan
             offers.sort(key=elements_moved)
 
     chosen: dict[str | None, Split] = {}
-    for label, split in offers:
-        axes_are_free = not any(set(split.axes) & set(taken.axes) for taken in chosen.values())
-        if label in splittable and label not in chosen and axes_are_free:
-            chosen[label] = split
+    for offer in offers:
+        if offer[0] in splittable and not any(_compete(offer, taken) for taken in chosen.items()):
+            chosen[offer[0]] = offer[1]
 
     linear = signature.linear.split()
-    pendings = {operands[name].pending for name in linear}
-    carried = pendings.pop() if len(pendings) == 1 else ()
-    if any(axis in carried for split in chosen.values() for axis in split.axes):
-        carried = ()
+    carried = tuple(
+        axis
+        for axis in (operands[linear[0]].pending if linear else ())
+        if all(axis in operands[name].pending for name in linear)
+        and not any(axis in split.axes for split in chosen.values())
+    )
     summed_axes = tuple(sorted(axis for label, split in chosen.items() if label in summed for axis in split.axes))
     mesh = next(iter(operands.values())).mesh
     inputs = {
@@ -91,14 +99,17 @@ def solve(op: str, signature: Signature, operands: Mapping[str, Layout]) -> Plan
     }
     if target and not operands[target].shape:
         inputs[target] = operands[target]  # a scalar stays with its owner
-    return Plan(
-        inputs,
-        [
-            Layout(mesh, map(sizes.__getitem__, output), map(chosen.get, output), tuple(sorted(carried + summed_axes)))
-            for output in outputs
-        ],
-        summed_axes,
-    )
+    results = []
+    for output in outputs:
+        owed = [axis for label, split in chosen.items() if label in summed.difference(output) for axis in split.axes]
+        shape = [sizes[label] for label in output]
+        results.append(Layout(mesh, shape, map(chosen.get, output), tuple(sorted((*carried, *owed)))))
+    return Plan(inputs, results, summed_axes)
+
+
+def _compete(a: tuple[str | None, Split], b: tuple[str | None, Split]) -> bool:
+    """A label has one split, and a mesh axis splits one label."""
+    return a[0] == b[0] or not set(a[1].axes).isdisjoint(b[1].axes)
 
 
 def _offers(labels: Labels, layout: Layout) -> list[tuple[str, Split]]:
@@ -114,7 +125,7 @@ def _expand(text: str, batch: Sequence[str]) -> list[str]:
 
 
 def _label_dims(
-    op: str, signature: Signature, operands: Mapping[str, Layout]
+    op: str, signature: OpSignature, operands: Mapping[str, Layout]
 ) -> tuple[dict[str, Labels], dict[str, int]]:
     """Each operand's labels, and each label's size. Broadcast dims are ".", "..", and so on from the right."""
     named: dict[str, list[str]] = {}

@@ -7,10 +7,9 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from sharded.autograd import forward_only
-from sharded.comm import group_of
 from sharded.form import Form
 from sharded.layout import Layout
-from sharded.placing import check_plain, check_rank, place
+from sharded.placing import check_plain, check_rank, group_for, place
 from sharded.reshard import reshard, scatter_from
 from sharded.spec import ShardingSpec
 from sharded.tensor import ShardedTensor, plain, wrap
@@ -32,7 +31,7 @@ def shard_tensor(
 def scatter(
     tensor: Tensor, spec: ShardingSpec, src_rank: int | None, process_group: ProcessGroup | None
 ) -> ShardedTensor:
-    group, op = group_of(process_group), "shard_tensor"
+    group, op = group_for(spec, process_group), "shard_tensor"
 
     def check_arguments() -> tuple[tuple[Layout, torch.device], dict[str, Any]]:
         check_plain(tensor, "the tensor to shard")

@@ -4,9 +4,11 @@ from functools import lru_cache
 
 from torch import Tensor
 
-from sharded.comm import Group
+from sharded.comm import Group, line_of
 from sharded.kernels.norm import Norm, add_norm
-from sharded.layout import Layout, Split, chunk_sizes
+from sharded.layout import Layout, Span, refined
+from sharded.moves import is_local
+from sharded.planner import plan_moves
 from sharded.reshard import reshard
 
 # With fewer tokens, one all-reduce beats two collectives. Not scaled by the world size, since result types follow it.
@@ -20,11 +22,30 @@ def token_layout(pending: Layout, normalized_dims: int = 1, min_tokens: int = MI
     Tokens are dim 0 of [tokens, hidden], and dim 1 of [batch, tokens, ..., hidden].
     """
     dim = min(1, len(pending.shape) - normalized_dims - 1)
-    if dim < 0 or pending.shape[dim] < min_tokens or pending.splits[dim]:
+    if dim < 0 or pending.shape[dim] < min_tokens:
         return pending.summed()
-    ranks = pending.mesh.size
-    split = Split.from_sizes(pending.pending, ranks, range(ranks), chunk_sizes(pending.shape[dim], ranks))
-    return pending.summed().with_split(dim, split)
+    return pending.summed().with_split(
+        dim, refined(pending.mesh, pending.splits[dim], pending.shape[dim], pending.pending)
+    )
+
+
+def rows_layout(x: Layout, residual: Layout | None, normalized_dims: int = 1, min_tokens: int = MIN_TOKENS) -> Layout:
+    """Where `x + residual` goes: as the residual lies, unless that leaves the axes of x's pending sum unused."""
+    own = token_layout(x, normalized_dims, min_tokens) if x.pending else x
+    if residual is None or not residual.split_dims:
+        return own
+    unused = residual.mesh == x.mesh and set(x.pending) <= set(residual.replica_axes)
+    return own if x.pending and unused and is_local(residual, own) else residual.summed()
+
+
+@lru_cache(maxsize=1024)
+def _one_reduction(group: Group, source: Layout, rows: Layout) -> tuple[Group, int, tuple[Span, ...]] | None:
+    """The group, dim and spans, if one collective takes `source` to `rows`."""
+    first, *more = plan_moves(source, rows)
+    if more:
+        return None
+    line = line_of(group, first.source.mesh, first.axes)
+    return line.group, first.dim, line.spans(first.target, first.dim) if first.kind == "reduce_scatter" else ()
 
 
 def sequence_norm(
@@ -34,8 +55,11 @@ def sequence_norm(
 
     `rows` keeps the normalised dims whole. The residual and both results lie so, but `gather` makes `normed` whole.
     """
-    if source.pending:
-        dim, spans = (rows.split_dims[0], rows.spans(rows.split_dims[0])) if rows.split_dims else (0, ())
-        return group.reduce_add_norm(x, dim, spans, residual, norm, gather, op)
+    if source.pending and (reduction := _one_reduction(group, source, rows)):
+        peers, dim, spans = reduction
+        normed, total = peers.reduce_add_norm(x, dim, spans, residual, norm, gather, op)
+        if gather and source.split_dims:
+            normed = reshard(group, normed, source.summed(), source.whole(), op)
+        return normed, total
     normed, total = add_norm(reshard(group, x, source, rows, op), residual, norm)
     return reshard(group, normed, rows, rows.whole(), op) if gather else normed, total

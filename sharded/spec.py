@@ -13,8 +13,8 @@ import torch
 from torch.distributed import ProcessGroup
 
 from sharded.errors import ShapeError
+from sharded.grid import Grid
 from sharded.layout import Layout, Split, box_shape, chunk_sizes
-from sharded.mesh import Mesh
 from sharded.metadata import Placement, ShardedTensorMetadata, ShardMetadata, TensorProperties
 
 
@@ -30,7 +30,7 @@ class ShardingSpec(ABC):
         """Splits `src_rank`'s values of `tensor`, and returns the ShardedTensor."""
 
 
-class _BuiltInSpec(ShardingSpec):
+class BuiltInSpec(ShardingSpec):
     def shard(self, tensor: torch.Tensor, src_rank: int | None = 0, process_group: ProcessGroup | None = None) -> Any:
         from sharded.scatter import scatter
 
@@ -38,7 +38,7 @@ class _BuiltInSpec(ShardingSpec):
 
 
 @dataclass(init=False)
-class ChunkShardingSpec(_BuiltInSpec):
+class ChunkShardingSpec(BuiltInSpec):
     """Cuts `dim` into chunks, and puts chunk i on `placements[i]`.
 
     A placement is "rank:2/cuda:2", "rank:2/cpu" or the bare rank 2, which keeps the tensor's device. Ranks count
@@ -52,8 +52,8 @@ class ChunkShardingSpec(_BuiltInSpec):
 
     def __init__(self, dim: int, placements: Iterable[Any], sizes: Iterable[int] | None = None) -> None:
         self.dim = as_integer(dim, "dim")
-        self.placements = [Placement(placement) for placement in _as_list(placements, "placements")]
-        self.sizes = None if sizes is None else [as_integer(size, "a size") for size in _as_list(sizes, "sizes")]
+        self.placements = [Placement(placement) for placement in as_list(placements, "placements")]
+        self.sizes = None if sizes is None else [as_integer(size, "a size") for size in as_list(sizes, "sizes")]
         if not self.placements:
             raise ValueError("placements is empty")
         _check_distinct(self.placements)
@@ -75,7 +75,7 @@ class ChunkShardingSpec(_BuiltInSpec):
 
 
 @dataclass
-class WholeSpec(_BuiltInSpec):
+class WholeSpec(BuiltInSpec):
     """A whole copy on every rank, as a sum has once it is reduced."""
 
     placements: list[Placement]
@@ -91,7 +91,7 @@ def as_integer(value: Any, what: str) -> int:
     return operator.index(value)
 
 
-def _as_list(values: Any, what: str) -> list:
+def as_list(values: Any, what: str) -> list:
     if isinstance(values, str | bytes) or not isinstance(values, Iterable):
         raise ValueError(f"{what} must be a list, not {values!r}")
     return list(values)
@@ -111,7 +111,7 @@ def validated(spec: ChunkShardingSpec, ndim: int) -> ChunkShardingSpec:
     return spec
 
 
-def resolve(spec: ShardingSpec, shape: Sequence[int], dtype: torch.dtype, mesh: Mesh) -> tuple[Layout, list[Placement]]:
+def resolve(spec: ShardingSpec, shape: Sequence[int], dtype: torch.dtype, mesh: Grid) -> tuple[Layout, list[Placement]]:
     """The layout that `spec` gives a tensor, and the placements that it names."""
     if not isinstance(spec, ShardingSpec):
         raise ValueError(f"expected a ShardingSpec, such as sharded.ChunkShardingSpec, but got a {type(spec)}")

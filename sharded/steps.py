@@ -14,19 +14,19 @@ from sharded.errors import NoRule
 from sharded.form import Form, dense_strides, dim_order
 from sharded.layout import Layout
 from sharded.reshard import reshard
-from sharded.rules import Plan, Signature, solve
+from sharded.rules import OpSignature, Plan, solve
 from sharded.tensor import ShardedTensor, local_as, wrap, wrap_result
 
 # Given the plan, makes what runs on the shards in place of torch's op. It takes that op's arguments.
 LocalOp = Callable[[Plan], Callable[..., Any]]
 
 
-def plan_for(call: Call, signature: Signature) -> Plan:
+def plan_for(call: Call, signature: OpSignature) -> Plan:
     layouts = {name: operand.layout for name, operand in call.operands.items() if name in signature.inputs}
     return solve(call.op, signature, layouts)
 
 
-def localize(call: Call, signature: Signature, plan: Plan) -> Callable[[Sequence[Any]], list[Any]]:
+def localize(call: Call, signature: OpSignature, plan: Plan) -> Callable[[Sequence[Any]], list[Any]]:
     """Makes the function that replaces each operand by this rank's part of it, moved as `plan` says."""
     group, op = call.group, call.op
     in_place, moved = [], []
@@ -36,7 +36,7 @@ def localize(call: Call, signature: Signature, plan: Plan) -> Callable[[Sequence
             in_place.append(call.slot(name))
         else:
             moved.append((call.slot(name), target))
-    counted_elsewhere = group.mesh.position(group.rank, plan.summed_axes) > 0
+    counted_elsewhere = call.mesh.position(group.rank, plan.summed_axes) > 0
     zeroed = [call.slot(name) for name in signature.added.split() if counted_elsewhere and name in call.operands]
 
     def run(values: Sequence[Any]) -> list[Any]:
@@ -54,7 +54,7 @@ def localize(call: Call, signature: Signature, plan: Plan) -> Callable[[Sequence
 
 def by_signature(
     call: Call,
-    signature: Signature,
+    signature: OpSignature,
     local: LocalOp | None = None,
     *,
     plan: Plan | None = None,

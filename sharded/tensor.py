@@ -4,24 +4,28 @@ from __future__ import annotations
 
 import weakref
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from sharded import compat
+from sharded import compat, dtensors
 from sharded.autograd import forward_only, guarded, needs_guard
-from sharded.comm import Group, group_of
+from sharded.comm import Group, group_of, line_of
 from sharded.errors import ShapeError, ShardingError
 from sharded.form import Form, contiguous_form, pending_form
 from sharded.layout import Layout
 from sharded.memory import Addend, Memory, with_ref
 from sharded.metadata import Shard, ShardedTensorMetadata, TensorProperties
-from sharded.placing import check_plain, check_rank, place, place_shards, placements_of
+from sharded.moves import same_shards
+from sharded.placing import check_plain, check_rank, group_for, place, place_shards, placements_of, spec_for
 from sharded.planner import plan_moves
 from sharded.reshard import gather_to, reshard
-from sharded.spec import ShardingSpec, shards_of, spec_of
+from sharded.spec import ShardingSpec, shards_of
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 
 
 class ShardedTensor(Tensor):
@@ -49,7 +53,7 @@ class ShardedTensor(Tensor):
     @forward_only
     def from_local(local: Tensor, spec: ShardingSpec, process_group: ProcessGroup | None = None) -> ShardedTensor:
         """Wraps each rank's shard, of any length. A contiguous shard on the spec's device is not copied."""
-        group = group_of(process_group)
+        group = group_for(spec, process_group)
         layout, device = place_shards(group, local, spec)
         return _wrap_exposed(plain(local).to(device), Form(group, layout))
 
@@ -61,6 +65,26 @@ class ShardedTensor(Tensor):
         if local.dtype is torch.bool:
             raise ValueError("from_partial: bool tensors have no sum of their own dtype; cast to an integer dtype")
         return _wrap_exposed(plain(local), pending_form(group_of(process_group), local.shape))
+
+    @staticmethod
+    def from_dtensor(tensor: DTensor) -> ShardedTensor:
+        """Shares the DTensor's shards. Strided shards, and pending reductions other than sums, are resolved first."""
+        return _from_foreign(*dtensors.unpack(tensor))
+
+    def to_dtensor(self) -> DTensor:
+        """Shares the shards if they lie as DTensor would cut them, and otherwise moves a copy."""
+        self._add_addend("to_dtensor")
+        layout = dtensors.nearest_layout(self._form.layout)
+        return dtensors.pack(self._to_foreign(layout), Form(self._form.group, layout, self._form.strides))
+
+    @forward_only
+    def _to_foreign(self, layout: Layout) -> Tensor:
+        # Deferred sums may read a pending buffer that only we could reach, and a snapshot must stay unwritten.
+        memory = self._shared_memory()
+        if same_shards(self._form.layout, layout) and not memory.read_only and (memory.exposed or not layout.pending):
+            memory.expose()
+            return self._local.detach()
+        return self._form.arrange(self._local_as(layout, "to_dtensor", copy=True))
 
     @forward_only
     def local_tensor(self) -> Tensor:
@@ -76,7 +100,7 @@ class ShardedTensor(Tensor):
 
     def sharding_spec(self) -> ShardingSpec:
         """A new spec that reproduces this layout."""
-        return spec_of(self._reduced_layout("sharding_spec"), placements_of(self._form.group, self._local.device))
+        return spec_for(self._form.group, self._reduced_layout("sharding_spec"), self._local.device)
 
     def metadata(self) -> ShardedTensorMetadata:
         """A new description of every rank's shard."""
@@ -146,7 +170,7 @@ class ShardedTensor(Tensor):
         if layout is self._form.layout and device == self._local.device:
             return self
         old = self._memory
-        if old and old.viewed:
+        if old and old.viewed and not layout.pending:
             self._settle("reshard")
         self._become(self._like_self(self._local_as(layout, "reshard", copy=True).to(device)), layout)
         if old and (old.read_only or (self._has_base and not isinstance(self, torch.nn.Parameter))):
@@ -193,7 +217,9 @@ class ShardedTensor(Tensor):
         return self._form.layout
 
     def _destination(self, spec: ShardingSpec, op: str) -> tuple[Layout, torch.device]:
-        layout, device = place(self._form.group, spec, self.shape, self._local)
+        layout, device = place(self._form.group, spec, self.shape, self._local, may_be_pending=True)
+        if layout.pending:
+            self._add_addend(op)
         # An all-to-all with different specs would scramble the data. On a GPU this check would stall the stream.
         if self.is_cpu and any(move.kind == "all_to_all" for move in plan_moves(self._form.layout, layout)):
             self._form.group.together(op, lambda: (None, {"spec": layout.spans_text()}))
@@ -232,7 +258,7 @@ class ShardedTensor(Tensor):
 
     def _add_addend(self, op: str) -> None:
         if addend := self._addend:
-            total = reshard(self._form.group, self._local, self._form.layout, addend.layout, op)
+            total = reshard(self._form.group, self._local, self._form.layout, addend.layout, op, copy=True)
             self._become(self._like_self(total.add_(addend.rows)), addend.layout)
 
     def _like_self(self, local: Tensor) -> Tensor:
@@ -249,14 +275,17 @@ class ShardedTensor(Tensor):
             return
         memory = self._shared_memory()
         base, members = (memory.partial, [ref() for ref in memory.members]) if memory.viewed else (self._local, [self])
-        total = self._form.group.reduce(base, op)
+        group, layout = self._form.group, self._form.layout
+        total = line_of(group, layout.mesh, layout.pending).group.reduce(base, op)
         if not base.is_contiguous():
             total = torch.empty_like(base).copy_(total)
         total = self._like_self(total)
         for member in members:
-            if member is not None:
+            if member is not None and member._memory is memory:  # one that was resharded has left
                 old, form = member._local, member._form
-                member._local = total.as_strided(old.shape, old.stride(), old.storage_offset() - base.storage_offset())
+                if form.layout.holds_elements(group.rank):  # other ranks have a placeholder, which is no view
+                    offset = old.storage_offset() - base.storage_offset()
+                    member._local = total.as_strided(old.shape, old.stride(), offset)
                 member._form = Form(form.group, form.layout.summed(), form.strides)
         memory.partial, memory.members, memory.exposed = total, (), False
 
@@ -285,9 +314,14 @@ def wrap_result(local: Tensor, form: Form) -> Tensor:
 
 
 def _wrap_exposed(local: Tensor, form: Form) -> ShardedTensor:
-    tensor = wrap(local.detach().contiguous(), form)
+    tensor = wrap(form.arrange(local.detach()), form)
     tensor._shared_memory().expose()
     return tensor
+
+
+@forward_only
+def _from_foreign(local: Tensor, form: Form) -> ShardedTensor:
+    return _wrap_exposed(local, form)
 
 
 def plain(tensor: Tensor) -> Tensor:

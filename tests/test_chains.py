@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sharded import ShardedTensor, ShardingError
+from sharded import Mesh, MeshShardingSpec, ShardedTensor, ShardingError
 from tests.oracle import assert_matches, rank, shard, specs, world
 from tests.ranks import PURE_TORCH, device, pool_of
 
@@ -28,9 +28,18 @@ def assign(x, subscript, value):
     return x
 
 
+def spec_choices(shape, n):
+    """Four ranks form a 2 x 2 mesh."""
+    dim, other = n % len(shape), (n + 1) % len(shape)
+    if world() < 4:
+        return list(specs(shape, dim))
+    splits = [{dim: 0, other: 1} if other != dim else {dim: (0, 1)}, {dim: (1, 0)}, {dim: 0}, {dim: 1}]
+    return [MeshShardingSpec(Mesh((2, 2)), each) for each in splits] + list(specs(shape, dim))[1:2]
+
+
 def reshard(x, n):
     if isinstance(x, ShardedTensor) and x.ndim:
-        choices = list(specs(x.shape, dim_of(x, n)))
+        choices = spec_choices(x.shape, n)
         return x.redistribute(choices[n % len(choices)])
     return x.clone(memory_format=torch.contiguous_format)
 
@@ -89,6 +98,9 @@ def make_input(shape, kind, n):
     if kind == "split":
         return reshard(shard(value, 0), n), value
     owed = ShardedTensor.from_partial(terms[rank()].clone())
+    if world() == 4 and n % 4:
+        splits = {n % len(shape): 1 - n % 2} if n % 4 > 1 else {}
+        owed = owed.redistribute(MeshShardingSpec(Mesh((2, 2)), splits, pending=n % 2))
     return owed.clone() if kind == "owned" else owed, value
 
 
@@ -126,7 +138,7 @@ NUMBER = st.integers(0, 11)
 
 
 @pytest.mark.timeout(400)
-@pytest.mark.parametrize("ranks", [1, 2, 3, PURE_TORCH])
+@pytest.mark.parametrize("ranks", [1, 2, 3, 4, PURE_TORCH])
 @settings(max_examples=150, derandomize=True, deadline=None, database=None)
 @given(
     shape=st.lists(st.sampled_from([3, 4, 1, 2, 5, 16]), min_size=1, max_size=3),

@@ -6,14 +6,15 @@ import math
 import pytest
 import torch
 
+from sharded.grid import Grid
 from sharded.layout import Layout, Split, chunk_sizes
-from sharded.mesh import Mesh
-from sharded.planner import is_local, plan_moves, transfer
+from sharded.moves import is_local, transfer
+from sharded.planner import plan_moves
 from sharded.reshapes import reshaped
-from sharded.rules import Signature, solve
+from sharded.rules import OpSignature, solve
 
-LINE, GRID = Mesh((3,)), Mesh((2, 3))
-BMM = Signature({"input": "batch m k", "mat2": "batch k n"}, ["batch m n"], summed="k")
+LINE, GRID = Grid((3,)), Grid((2, 3))
+BMM = OpSignature({"input": "batch m k", "mat2": "batch k n"}, ["batch m n"], summed="k")
 
 
 def layout(mesh, shape, *axes, pending=()):
@@ -80,7 +81,7 @@ def test_the_smaller_operand_moves():
 
 def test_labels_that_vanish_or_are_named_whole_are_not_split():
     rows = layout(LINE, (4, 5), (0,), ())
-    for signature in Signature({"x": "a b"}, ["b"]), Signature({"x": "a b"}, ["a b"], whole="a"):
+    for signature in OpSignature({"x": "a b"}, ["b"]), OpSignature({"x": "a b"}, ["a b"], whole="a"):
         assert solve("op", signature, {"x": rows}).inputs["x"].is_whole
 
 
@@ -92,7 +93,7 @@ def test_errors_show_the_operands():
     assert isinstance(raised.value, RuntimeError)
 
 
-@pytest.mark.parametrize("mesh", [Mesh((1,)), Mesh((2,)), LINE, Mesh((5,)), GRID], ids=str)
+@pytest.mark.parametrize("mesh", [Grid((1,)), Grid((2,)), LINE, Grid((5,)), GRID], ids=str)
 def test_every_reshape_leaves_each_rank_the_right_elements(mesh):
     sizes = (1, 2, 3, 4, 6, 8, 12, 24)
     shapes = [shape for ndim in (1, 2, 3) for shape in itertools.product(sizes, repeat=ndim) if math.prod(shape) == 24]

@@ -6,7 +6,7 @@ import torch
 from parameterized import parameterized
 
 from sharded import ChunkShardingSpec, ShardingSpec
-from sharded.mesh import Mesh
+from sharded.grid import Grid
 from sharded.metadata import Placement, TensorProperties
 from sharded.spec import resolve, spec_of
 
@@ -81,7 +81,7 @@ class TestChunkShardingSpec:
     @parameterized.expand([([2, 0, 1], None), ([1, 2], None), ([2, 1, 0], [1, 2, 4]), ([1], None)])
     def test_survives_the_trip_through_a_layout(self, ranks, sizes):
         spec = ChunkShardingSpec(1, ranks, sizes)
-        layout, _ = resolve(spec, (2, 7), torch.float32, Mesh((3,)))
+        layout, _ = resolve(spec, (2, 7), torch.float32, Grid((3,)))
         assert spec_of(layout, [Placement(rank) for rank in range(3)]) == spec
 
 

@@ -1,6 +1,7 @@
 """Runs PyTorch's own OpInfo samples with each tensor operand split in turn, and compares with one process.
 
-Usage: python tools/op_sweep.py [--library sharded|dtensor] [--ranks 3] [--samples N] [--dtype D] [--only PATTERN]
+Usage: python tools/op_sweep.py [--library sharded|mesh|dtensor] [--ranks 3] [--samples N] [--dtype D] [--only PATTERN]
+With "mesh", the ranks form a mesh of 2 x n, and operands have two splits, replicas or a pending sum.
 """
 
 import argparse
@@ -9,8 +10,8 @@ import re
 import signal
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
-from functools import cache
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -32,8 +33,20 @@ class Outcome(NamedTuple):
 
 
 class Library(NamedTuple):
-    split: Callable[[torch.Tensor, int], torch.Tensor]
+    split: Callable[[torch.Tensor, Any], torch.Tensor]
     whole: Callable[[torch.Tensor], torch.Tensor]  # for the operands that are not split
+    ways: Callable[[torch.Tensor], Sequence[Any]] = lambda t: [0, -1][: t.ndim]  # the second argument of `split`
+
+
+def _on_mesh(mesh: sharded.Mesh, tensor: torch.Tensor, way: str) -> torch.Tensor:
+    two_dims = {0: 1, -1: 0} if tensor.ndim > 1 else {0: (1, 0)}
+    splits = {"two axes": two_dims, "replicas": {-1: 0}, "pending": {0: 1}}[way]
+    split = sharded.shard_tensor(tensor, sharded.MeshShardingSpec(mesh, splits), None)
+    if way != "pending" or not tensor.is_floating_point():
+        return split
+    # One term is the value and the other is -0.0, so that the sum is exact.
+    term = split.local_tensor() if dist.get_rank() >= mesh.shape[1] else torch.full_like(split.local_tensor(), -0.0)
+    return sharded.ShardedTensor.from_local(term, sharded.MeshShardingSpec(mesh, splits, pending=0))
 
 
 @cache
@@ -45,6 +58,9 @@ def load_library(name: str) -> Library:
             lambda t, dim: sharded.shard_tensor(t, sharded.ChunkShardingSpec(dim, ranks[dim:] + ranks[:dim]), None),
             lambda t: t,
         )
+    if name == "mesh":
+        split = partial(_on_mesh, sharded.Mesh((2, len(ranks) // 2)))
+        return Library(split, lambda t: t, lambda t: ["two axes", "replicas", "pending"] if t.ndim else [])
     from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
 
     mesh = init_device_mesh(device(), (len(ranks),))
@@ -114,11 +130,11 @@ def _compare(found: Any, expected: Any, values: bool) -> None:
 
 def _split_in_turn(library: Library, leaves: list[Any]) -> Iterator[tuple[str, list[Any]]]:
     for slot, leaf in enumerate(leaves):
-        for dim in [0, -1][: leaf.ndim] if is_dense(leaf) else []:
+        for way in library.ways(leaf) if is_dense(leaf) else []:
             inputs = _copies(leaves)
             for at in filter(lambda at: is_dense(leaves[at]), range(len(leaves))):
-                inputs[at] = library.split(inputs[at], dim) if at == slot else library.whole(inputs[at])
-            yield f"operand {slot} on dim {dim}", inputs
+                inputs[at] = library.split(inputs[at], way) if at == slot else library.whole(inputs[at])
+            yield f"operand {slot} split by {way}", inputs
 
 
 def _calls(
@@ -207,7 +223,7 @@ def worst(outcomes: list[Outcome]) -> Outcome:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--library", choices=["sharded", "dtensor"], default="sharded")
+    parser.add_argument("--library", choices=["sharded", "mesh", "dtensor"], default="sharded")
     parser.add_argument("--ranks", type=int, default=3)
     parser.add_argument("--samples", type=int, help="at most this many for each op")
     parser.add_argument("--dtype", default="float32")

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from sharded.cli import generate, info
+from sharded.cli import generate, info, plan
 from sharded.errors import CollectiveError
 
 
@@ -17,7 +17,7 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="sharded", description="Run PyTorch models split across ranks.")
     commands = parser.add_subparsers(required=True, metavar="command")
-    for name, command in ("generate", generate), ("info", info):
+    for name, command in ("generate", generate), ("info", info), ("plan", plan):
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run)
@@ -29,5 +29,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as with `| head`
         return 141
     except (OSError, ValueError, ImportError, CollectiveError) as error:
-        print("sharded:", " ".join(str(error).split()), file=sys.stderr)
+        points_at_input = str(error).endswith("^")
+        print("sharded:", error if points_at_input else " ".join(str(error).split()), file=sys.stderr)
         return 2

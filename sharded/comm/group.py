@@ -18,10 +18,10 @@ from sharded.comm.backend import Backend
 from sharded.comm.shm import SharedMemory
 from sharded.comm.slots import Slots
 from sharded.errors import ShapeError, ShardingError
+from sharded.grid import Grid
 from sharded.kernels.native import DTYPE_CODES, dense
 from sharded.kernels.norm import Norm, add_norm
 from sharded.layout import Span
-from sharded.mesh import Mesh
 
 T = TypeVar("T")
 
@@ -33,7 +33,7 @@ class Group:
         self._backend = Backend(process_group)
         self.rank, self.size = self._backend.rank, self._backend.size
         self.global_ranks = dist.get_process_group_ranks(process_group)
-        self.mesh = Mesh((self.size,))
+        self.mesh = Grid((self.size,))
         self.gpus = self._backend.gpus
         # Tensors and cached plans may outlive the process group, and must not keep its shared memory.
         weakref.finalize(process_group, vars(self).update, _shared_memory=None)

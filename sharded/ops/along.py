@@ -11,7 +11,7 @@ from sharded.dispatch import composite, rule
 from sharded.errors import NoRule
 from sharded.layout import box_shape
 from sharded.ops.reduction import widened
-from sharded.rules import Plan, Signature, pattern
+from sharded.rules import OpSignature, Plan, pattern
 from sharded.steps import by_signature
 
 
@@ -23,7 +23,7 @@ def along(call: Call, dims: Iterable[int], *, keepdim: bool = True, local: Calla
     labels = pattern(input.ndim)
     output = labels if call.writes else pattern(input.ndim, dict.fromkeys(dims, "?" if keepdim else ""))
     needed = " ".join(f"d{dim}" for dim in dims)
-    signature = Signature(
+    signature = OpSignature(
         {"input": labels}, [output], mutates="input" * call.writes, **{"merged" if local else "whole": needed}
     )
     return by_signature(
@@ -91,7 +91,7 @@ def triangle(call: Call, input: Operand, diagonal: int = 0) -> Step:
         (row, _), (column, _) = plan.inputs["input"].box(call.group.rank)[-2:]
         return lambda input, *_, **__: call.func(input, diagonal + row - column)
 
-    return by_signature(call, Signature({"input": "... i j"}, ["... i j"], mutates="input" * call.writes), local)
+    return by_signature(call, OpSignature({"input": "... i j"}, ["... i j"], mutates="input" * call.writes), local)
 
 
 @rule("cumsum cumsum_")
@@ -100,16 +100,17 @@ def cumsum(call: Call, input: Operand, dim: int, *, dtype: torch.dtype | None = 
     dim = wrap_dim(dim, input.ndim)
     if dim not in input.layout.split_dims:
         return along(call, [dim])
-    result_dtype, spans = call.rehearse()[0].dtype, input.layout.spans(dim)
-    earlier = [rank for rank, span in enumerate(spans) if span < spans[call.group.rank]]
+    result_dtype, line = call.rehearse()[0].dtype, call.across(input.layout, dim)
+    group, spans = line.group, line.spans(input.layout, dim)
+    earlier = [rank for rank, span in enumerate(spans) if span < spans[group.rank]]
 
     def local(input: Tensor, *_: Any, **__: Any) -> Tensor:
         x = input.to(result_dtype).to(widened(result_dtype))
-        before = call.group.stack(x.sum(dim, keepdim=True), call.op)[earlier].sum(0)
+        before = group.stack(x.sum(dim, keepdim=True), call.op)[earlier].sum(0)
         result = (x.cumsum(dim) + before).to(result_dtype)
         return input.copy_(result) if call.writes else result
 
-    return by_signature(call, Signature({"input": "..."}, ["..."], mutates="input" * call.writes), lambda plan: local)
+    return by_signature(call, OpSignature({"input": "..."}, ["..."], mutates="input" * call.writes), lambda plan: local)
 
 
 @rule("topk")
@@ -118,7 +119,8 @@ def topk(call: Call, input: Operand, k: int, dim: int = -1, largest: bool = True
     dim = wrap_dim(dim, input.ndim)
     if dim not in input.layout.split_dims or not isinstance(k, int):
         return along(call, [dim])
-    group, spans = call.group, input.layout.spans(dim)
+    line = call.across(input.layout, dim)
+    group, spans = line.group, line.spans(input.layout, dim)
     counts = [min(k + 1, length) for length in box_shape(spans)]
     slots = tuple((sum(counts[:rank]), sum(counts[: rank + 1])) for rank in range(group.size))
 

@@ -10,7 +10,7 @@ from sharded.call import Call, Operand, Step
 from sharded.dispatch import rule
 from sharded.errors import NoRule
 from sharded.layout import Split
-from sharded.rules import Plan, Signature
+from sharded.rules import OpSignature, Plan
 from sharded.steps import by_signature, plan_for
 
 
@@ -43,7 +43,7 @@ def attention(
         "attn_mask": f"{heads} query_token key_token",
     }
     whole = "value_width query_token" if is_causal else "value_width"
-    signature = Signature(inputs, [f"{heads} query_token value_width"], whole=whole, broadcast="attn_mask")
+    signature = OpSignature(inputs, [f"{heads} query_token value_width"], whole=whole, broadcast="attn_mask")
     plan = plan_for(call, signature)
     split = plan.outputs[0].splits[-3] if grouped else None
     if split is None:

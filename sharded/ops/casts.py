@@ -6,7 +6,7 @@ from torch import Tensor
 
 from sharded.call import Call, Operand, Step
 from sharded.dispatch import rule
-from sharded.rules import Signature
+from sharded.rules import OpSignature
 from sharded.steps import by_signature
 
 
@@ -16,7 +16,7 @@ def _copying(call: Call, linear: str = "") -> Step:
         # The whole tensor needs a copy here, even if this rank's shard happens to be contiguous already.
         return result.clone() if result is input else result
 
-    return by_signature(call, Signature({"input": "..."}, ["..."], linear=linear), lambda plan: convert)
+    return by_signature(call, OpSignature({"input": "..."}, ["..."], linear=linear), lambda plan: convert)
 
 
 @rule("clone contiguous")

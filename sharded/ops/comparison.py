@@ -7,10 +7,10 @@ import torch
 
 from sharded.call import Call, Operand, Step
 from sharded.dispatch import rule
-from sharded.rules import Signature
+from sharded.rules import OpSignature
 from sharded.steps import localize, plan_for
 
-SIGNATURE = Signature({"input": "...", "other": "..."}, ["..."])
+SIGNATURE = OpSignature({"input": "...", "other": "..."}, ["..."])
 
 
 @rule("allclose equal")

@@ -11,10 +11,10 @@ from sharded.dispatch import handler, rule
 from sharded.errors import NoRule
 from sharded.layout import Span
 from sharded.ops.index import INDEX_DTYPES, checked
-from sharded.rules import Plan, Signature
+from sharded.rules import OpSignature, Plan
 from sharded.steps import by_signature, plan_for
 
-SIGNATURE = Signature({"input": "...", "weight": "vocabulary width"}, ["... width"], summed="vocabulary")
+SIGNATURE = OpSignature({"input": "...", "weight": "vocabulary width"}, ["... width"], summed="vocabulary")
 
 
 def _look_up(ids: Tensor, rows: Tensor, held: Span, vocabulary: int) -> Tensor:

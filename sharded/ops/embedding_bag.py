@@ -11,7 +11,7 @@ from sharded.dispatch import rule
 from sharded.errors import NoRule
 from sharded.layout import Layout
 from sharded.ops.index import INDEX_DTYPES, checked
-from sharded.rules import Signature, pattern
+from sharded.rules import OpSignature, pattern
 from sharded.steps import by_signature, plan_for
 
 
@@ -36,7 +36,7 @@ def embedding_bag(
         raise NoRule
     ids = pattern(input.ndim)
     inputs = {"input": ids, "per_sample_weights": ids, "offsets": "offset", "weight": "vocabulary width"}
-    signature = Signature(inputs, ["? width"], **{"merged" if mode == "max" else "summed": "vocabulary"})
+    signature = OpSignature(inputs, ["? width"], **{"merged" if mode == "max" else "summed": "vocabulary"})
     plan = plan_for(call, signature)
     (output,), (start, stop) = plan.outputs, plan.inputs["weight"].box(call.group.rank)[0]
     output = Layout(output.mesh, (bags, weight.shape[1]), output.splits, output.pending)
@@ -53,7 +53,7 @@ def embedding_bag(
             positions = positions.masked_fill(input == padding_idx % vocabulary, len(flat))
         bagged = F.embedding_bag(positions, rows, padding_idx=None if padding_idx is None else len(flat), **options)
         if mode == "max" and plan.inputs["weight"].splits[0]:
-            return call.group.stack(bagged, call.op).amax(0)
+            bagged = call.across(plan.inputs["weight"], 0).group.stack(bagged, call.op).amax(0)
         return bagged[:, :width]
 
     return by_signature(call, signature, lambda plan: local, plan=plan._replace(outputs=[output]), rehearse=False)

@@ -5,6 +5,7 @@ are summed. To write, it sends the positions that it doesn't hold to a spare slo
 """
 
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from sharded.call import Call, Operand, Step, wrap_dim
 from sharded.dispatch import composite, internal, rule
 from sharded.errors import BadIndexError, NoRule, ShardingError
 from sharded.ops.pointwise import with_in_place
-from sharded.rules import Signature, pattern
+from sharded.rules import OpSignature, pattern
 from sharded.steps import by_signature, plan_for
 
 INDEX_DTYPES = (torch.int32, torch.int64)
@@ -35,7 +36,7 @@ def checked(index: Tensor, length: int, op: str, *, from_end: bool = False) -> T
 
 def _indexing(
     call: Call,
-    signature: Signature,
+    signature: OpSignature,
     indexed: dict[str, int],
     *,
     from_end: bool = False,
@@ -55,7 +56,8 @@ def _indexing(
         raise ShardingError(f"{op}: the target is an expanded view, whose elements share memory; .clone() it")
     plan, run, first = plan_for(call, signature), call.bind(call.func), call.slot("input")
     layout = plan.inputs["input"]
-    split_index = next((name for name, dim in indexed.items() if layout.splits[dim]), None)
+    split = {call.slot(name): dim for name, dim in indexed.items() if layout.splits[dim]}
+    held = layout.box(group.rank)
 
     # Where the index is split, only some ranks may hold a bad position. All must know before any writes.
     tell_others = input.device.type == "cpu" and any(not plan.inputs[name].is_whole for name in indexed)
@@ -70,19 +72,22 @@ def _indexing(
             group.together(op, lambda: check(shards))
         else:
             check(shards)
-        if split_index is None:
+        if not split:
             return run(shards)
-        shard, dim, slot = shards[first], indexed[split_index], call.slot(split_index)
-        start, stop = layout.spans(dim)[group.rank]
-        foreign = (shards[slot] < start) | (shards[slot] >= stop)
-        if not (as_in_result and start < stop):
-            spare = shard.new_zeros([1 if each == dim else size for each, size in enumerate(shard.shape)])
-            shards[first] = torch.cat([shard, spare], dim)
-        shards[slot] = (shards[slot] - start).masked_fill(foreign, 0 if as_in_result else stop - start)
+        shard, foreign = shards[first], []
+        for slot, dim in split.items():
+            start, stop = held[dim]
+            foreign.append((shards[slot] < start) | (shards[slot] >= stop))
+            if not (as_in_result and start < stop):
+                spare = shard.new_zeros([1 if each == dim else size for each, size in enumerate(shards[first].shape)])
+                shards[first] = torch.cat([shards[first], spare], dim)
+            shards[slot] = (shards[slot] - start).masked_fill(foreign[-1], 0 if as_in_result else stop - start)
         result = run(shards)
         if as_in_result:  # -0.0, because adding it changes nothing, not even a zero's sign
-            return group.reduce(result.masked_fill_(as_in_result(foreign), -0.0), op)
-        result = result.narrow(dim, 0, stop - start)
+            result.masked_fill_(as_in_result(reduce(torch.logical_or, foreign)), -0.0)
+            return call.across(layout, *split.values()).group.reduce(result, op)
+        for dim in split.values():
+            result = result.narrow(dim, 0, shard.shape[dim])
         return shard.copy_(result) if call.writes else result
 
     def stand_in(name: str, operand: Operand) -> Tensor:
@@ -92,9 +97,9 @@ def _indexing(
     return by_signature(call, signature, lambda plan: call.unbind(on_shards), plan=plan, rehearse=stand_in)
 
 
-def _written(call: Call, inputs: dict[str, str], whole: str = "", broadcast: str = "") -> Signature:
+def _written(call: Call, inputs: dict[str, str], whole: str = "", broadcast: str = "") -> OpSignature:
     """The result lies as the input does, and only the input's split counts."""
-    return Signature(inputs, [inputs["input"]], whole=whole, broadcast=broadcast, mutates="input" * call.writes)
+    return OpSignature(inputs, [inputs["input"]], whole=whole, broadcast=broadcast, mutates="input" * call.writes)
 
 
 @rule("index_select")
@@ -103,7 +108,7 @@ def index_select(call: Call, input: Operand, dim: int, index: Operand) -> Step:
     dim = wrap_dim(dim, input.ndim)
     count = "n" if getattr(index, "ndim", 1) else "1"
     inputs = {"input": pattern(input.ndim), "index": count.strip("1")}
-    signature = Signature(inputs, [pattern(input.ndim, {dim: count})], whole="n", merged=f"d{dim}")
+    signature = OpSignature(inputs, [pattern(input.ndim, {dim: count})], whole="n", merged=f"d{dim}")
     return _indexing(
         call, signature, {"index": dim}, as_in_result=lambda mask: mask.view(-1, *[1] * (input.ndim - dim - 1))
     )
@@ -133,7 +138,7 @@ def gather(call: Call, input: Operand, dim: int, index: Operand, *, sparse_grad:
     """Along the split dim, an all-reduce of the result."""
     dim = wrap_dim(dim, input.ndim)
     inputs, whole = _alongside(input, dim, {"index": index})
-    signature = Signature(inputs, [inputs["index"]], whole=whole, merged=f"d{dim}")
+    signature = OpSignature(inputs, [inputs["index"]], whole=whole, merged=f"d{dim}")
     return _indexing(call, signature, {"index": dim}, as_in_result=lambda mask: mask)
 
 
@@ -189,7 +194,7 @@ def _leading(call: Call, input: Operand, indices: Sequence[Any]) -> tuple[dict[s
 def take(call: Call, input: Operand, indices: Sequence[Operand]) -> Step:
     inputs, indexed, labels, result = _leading(call, input, indices)
     signature, trailing = (
-        Signature(inputs, [result], whole=labels, merged=pattern(len(indices))),
+        OpSignature(inputs, [result], whole=labels, merged=pattern(len(indices))),
         input.ndim - len(indices),
     )
     return _indexing(

@@ -12,7 +12,7 @@ from sharded.errors import NoRule, ShapeError
 from sharded.layout import Layout
 from sharded.ops.along import along
 from sharded.reshapes import narrowed
-from sharded.rules import Plan, Signature, pattern
+from sharded.rules import OpSignature, Plan, pattern
 from sharded.steps import by_signature, plan_for
 
 
@@ -28,12 +28,12 @@ def cat(call: Call, tensors: Sequence[Operand], dim: int = 0) -> Step:
     inputs = {
         name: pattern(ndim, {dim: f"part{call.slot(name)}"}) if name in parts else "none" for name in call.operands
     }
-    signature = Signature(inputs, [pattern(ndim, {dim: "?"})])
+    signature = OpSignature(inputs, [pattern(ndim, {dim: "?"})])
     plan = plan_for(call, signature)
     (output,), length = plan.outputs, sum(each.shape[dim] for each in parts.values())
     output = Layout(output.mesh, [length if size < 0 else size for size in output.shape], output.splits)
     split = next(filter(None, (each.layout.splits[dim] for each in parts.values())), None)
-    if split and output.is_whole:
+    if split and set(split.axes) <= set(output.replica_axes):
         output, start = output.with_split(dim, split.rechunked(length, 1)), 0
         for name, part in parts.items():
             plan.inputs[name] = narrowed(output, dim, start, part.shape[dim])
@@ -42,7 +42,7 @@ def cat(call: Call, tensors: Sequence[Operand], dim: int = 0) -> Step:
 
 
 @rule("stack", lists=True)
-def stack(call: Call, tensors: Sequence[Operand], dim: int = 0) -> Signature:
+def stack(call: Call, tensors: Sequence[Operand], dim: int = 0) -> OpSignature:
     """Nothing."""
     if len(call.operands) != len(tensors):
         raise NoRule
@@ -51,7 +51,7 @@ def stack(call: Call, tensors: Sequence[Operand], dim: int = 0) -> Signature:
     labels = pattern(tensors[0].ndim).split()
     inputs = dict.fromkeys(call.operands, " ".join(labels))
     labels.insert(wrap_dim(dim, len(labels) + 1), "?")
-    return Signature(inputs, [" ".join(labels)])
+    return OpSignature(inputs, [" ".join(labels)])
 
 
 @composite("hstack vstack row_stack dstack column_stack")

@@ -10,7 +10,7 @@ from sharded.call import Call, Operand, Step
 from sharded.dispatch import rule
 from sharded.errors import NoRule
 from sharded.ops.pointwise import is_finite
-from sharded.rules import Plan, Signature
+from sharded.rules import OpSignature, Plan
 from sharded.steps import by_signature
 
 # The two factors' patterns, and the product's.
@@ -25,7 +25,7 @@ _PRODUCTS = {
 _SAME_AS = {"vdot": "dot", "ger": "outer", "addmm": "mm", "baddbmm": "bmm", "addmv": "mv", "addr": "outer"}
 
 
-def _product(call: Call, term: str = "") -> Signature:
+def _product(call: Call, term: str = "") -> OpSignature:
     op = call.op.rstrip("_")
     *factors, result = _PRODUCTS[_SAME_AS.get(op, op)]
     # Positional operands come first, and torch's names for the others (mat, vec; batch1, batch2) sort into their order.
@@ -35,11 +35,11 @@ def _product(call: Call, term: str = "") -> Signature:
         raise NoRule
     summed = "inner batch" if op == "addbmm" else "inner"
     inputs = dict(zip(names, patterns, strict=True))
-    return Signature(inputs, [result], summed=summed, added=term, broadcast=term, mutates=term * call.writes)
+    return OpSignature(inputs, [result], summed=summed, added=term, broadcast=term, mutates=term * call.writes)
 
 
 @rule("bmm mm mv dot vdot outer ger")
-def product(call: Call, input: Operand, mat2: Operand | None = None, **named: Operand) -> Signature:
+def product(call: Call, input: Operand, mat2: Operand | None = None, **named: Operand) -> OpSignature:
     """Nothing. A split contraction leaves a pending sum."""
     if len(call.values) != 2:
         raise NoRule
@@ -62,7 +62,7 @@ def add_product(call: Call, input: Operand, *factors: Operand, beta: Any = 1, al
 
 
 @rule("matmul linalg.matmul __matmul__ __rmatmul__")
-def matmul(call: Call, input: Operand, other: Any) -> Signature | Step:
+def matmul(call: Call, input: Operand, other: Any) -> OpSignature | Step:
     """Nothing. A split contraction leaves a pending sum."""
     if not isinstance(other, Operand):
         refusal, _ = call.rehearse()
@@ -70,19 +70,19 @@ def matmul(call: Call, input: Operand, other: Any) -> Signature | Step:
     first, second = ("other", "input") if call.op == "rmatmul" else ("input", "other")
     left, row = ("inner", "") if call.operands[first].ndim == 1 else ("... row inner", "row")
     right, column = ("inner", "") if call.operands[second].ndim == 1 else ("... inner column", "column")
-    return Signature({first: left, second: right}, [f"... {row} {column}"], summed="inner")
+    return OpSignature({first: left, second: right}, [f"... {row} {column}"], summed="inner")
 
 
 @rule("F.linear")
-def linear(call: Call, input: Operand, weight: Operand, bias: Operand | None = None) -> Signature:
+def linear(call: Call, input: Operand, weight: Operand, bias: Operand | None = None) -> OpSignature:
     """Nothing. A split contraction leaves a pending sum."""
     features = "out_features" if weight.ndim != 1 else ""
     inputs = {"input": "... in_features", "weight": f"{features} in_features", "bias": f"... {features}"}
-    return Signature(inputs, [f"... {features}"], summed="in_features", added="bias", broadcast="bias")
+    return OpSignature(inputs, [f"... {features}"], summed="in_features", added="bias", broadcast="bias")
 
 
 @rule("einsum", lists=True)
-def einsum(call: Call, equation: str, *operands: Any) -> Signature:
+def einsum(call: Call, equation: str, *operands: Any) -> OpSignature:
     """Nothing. A split contraction leaves a pending sum."""
     if not isinstance(equation, str):
         raise NoRule
@@ -103,7 +103,7 @@ def einsum(call: Call, equation: str, *operands: Any) -> Signature:
     # An operand without the letter would multiply each rank's term, and infinity times an empty term's 0 is NaN.
     in_all = set.intersection(*(set(each.split()) for each in patterns.values()))
     summed = " ".join(letter for letter in sorted(in_all) if letter.isalpha() and letter not in right)
-    return Signature(patterns, [" ".join(re.findall(r"\.\.\.|\w", right))], whole=" ".join(diagonals), summed=summed)
+    return OpSignature(patterns, [" ".join(re.findall(r"\.\.\.|\w", right))], whole=" ".join(diagonals), summed=summed)
 
 
 def _letter_sizes(words: list[str], shape: tuple[int, ...]) -> dict[str, int]:

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from sharded.autograd import forward_only
-from sharded.comm import Group
+from sharded.comm import Group, line_of
 from sharded.dispatch import handler
 from sharded.errors import ShapeError
 from sharded.form import Form, contiguous_form
 from sharded.kernels.norm import Norm, add_norm, apply_statistics, reference_add_norm, row_statistics, statistics_dtype
 from sharded.kernels.reference import is_autocast
 from sharded.layout import Layout
-from sharded.sequence import MIN_TOKENS, sequence_norm, token_layout
+from sharded.sequence import MIN_TOKENS, rows_layout, sequence_norm
 from sharded.tensor import ShardedTensor, local_as, plain, wrap, wrap_result
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter, type(None))
@@ -111,9 +111,7 @@ def _rows_form(group: Group, x: Layout, residual: Layout | None, normalized_dims
     """Where the rows are normalised, or None if an operand cuts through them."""
     if _splits_rows(x, normalized_dims) or (residual and _splits_rows(residual, normalized_dims)):
         return None
-    if residual and residual.split_dims:
-        return Form(group, residual)
-    return Form(group, token_layout(x, normalized_dims, min_tokens) if x.pending else x)
+    return Form(group, rows_layout(x, residual, normalized_dims, min_tokens))
 
 
 def _whole(tensor: Any, op: str) -> Any:
@@ -146,14 +144,15 @@ def normalize(op: str, x: Tensor, norm: Norm, gather: bool = False) -> Tensor:
 
 
 def _over_split_rows(op: str, x: ShardedTensor, norm: Norm) -> ShardedTensor:
-    group, layout, dims = x._form.group, x._form.layout, len(norm.shape)
+    group, layout, dims = x._form.group, x._form.layout.summed(), len(norm.shape)
     row = Layout(layout.mesh, norm.shape, layout.splits[-dims:])
     weight, bias = (None if each is None else local_as(each, row, group, op) for each in (norm.weight, norm.bias))
-    part, local = norm._replace(shape=row.local_shape(group.rank), weight=weight, bias=bias), x._local
+    part, local = norm._replace(shape=row.local_shape(group.rank), weight=weight, bias=bias), x._local_as(layout, op)
     if is_autocast(local):
         local = local.to(_rehearse(local, part).dtype)
-    statistics = group.stack(row_statistics(local, part), op)
-    counts = [math.prod(row.local_shape(rank)) for rank in range(group.size)]
+    line = line_of(group, row.mesh, row.axes_of(row.split_dims))
+    statistics = line.group.stack(row_statistics(local, part), op)
+    counts = [math.prod(row.local_shape(peer)) for peer in line.peers]
     return wrap(apply_statistics(local, statistics, counts, part).contiguous(), contiguous_form(group, layout))
 
 
@@ -183,7 +182,7 @@ def _add_and_normalize(
         local = plain(x)
     if group is None:
         return add_norm(local, _whole(residual, op), _with_whole_parameters(norm, op))
-    source = source or Layout(group.mesh, x.shape)
+    source = source or Layout(other.mesh, x.shape)  # type: ignore[union-attr]
     # Without the gather there is one collective either way, and the reduce-scatter is the cheaper.
     rows = _rows_form(group, source, other, len(norm.shape), MIN_TOKENS if gather else 0)
     if rows is None:

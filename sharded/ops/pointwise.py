@@ -10,7 +10,7 @@ from sharded.call import Call, Operand, Step
 from sharded.dispatch import rule
 from sharded.errors import NoRule
 from sharded.ops.residual import is_residual_add, residual_add
-from sharded.rules import Signature, pattern
+from sharded.rules import OpSignature, pattern
 from sharded.steps import by_signature
 
 ACTIVATIONS = """
@@ -47,12 +47,12 @@ def operators(names: str) -> str:
     return " ".join(f"__{name}__ __r{name}__ __i{name}__" for name in names.split()) + " "
 
 
-def elementwise(call: Call, linear: str = "") -> Signature:
+def elementwise(call: Call, linear: str = "") -> OpSignature:
     """Pending sums stay pending through the operands in `linear`, except in a write, which needs the value."""
     inputs = dict.fromkeys(call.operands, "...")
     if call.op not in ("neg", "negative") and any(each.dtype is torch.float16 for each in call.operands.values()):
         linear = ""  # terms that cancel could overflow on their own
-    return Signature(inputs, ["..."], mutates="input") if call.writes else Signature(inputs, ["..."], linear=linear)
+    return OpSignature(inputs, ["..."], mutates="input") if call.writes else OpSignature(inputs, ["..."], linear=linear)
 
 
 def is_finite(value: Any) -> bool:
@@ -69,13 +69,13 @@ def _is_inexact(operand: Any) -> bool:
     + operators("abs pos invert pow and or xor lshift rshift eq ne lt le gt ge")
     + "__rdiv__ __rtruediv__"
 )
-def nonlinear(call: Call, input: Any = None, other: Any = None, *rest: Any, **options: Any) -> Signature:
+def nonlinear(call: Call, input: Any = None, other: Any = None, *rest: Any, **options: Any) -> OpSignature:
     """Nothing."""
     return elementwise(call)
 
 
 @rule("where")
-def where(call: Call, *operands: Any, **named: Any) -> Signature:
+def where(call: Call, *operands: Any, **named: Any) -> OpSignature:
     """Nothing."""
     if len(call.values) != 3:
         raise NoRule  # with one argument it is `nonzero`
@@ -83,20 +83,20 @@ def where(call: Call, *operands: Any, **named: Any) -> Signature:
 
 
 @rule("prelu")
-def prelu(call: Call, input: Operand, weight: Operand) -> Signature:
+def prelu(call: Call, input: Operand, weight: Operand) -> OpSignature:
     """Nothing."""
     channels = "d1" if weight.layout.numel > 1 and input.ndim > 1 else "1"
-    return Signature({"input": pattern(input.ndim), "weight": channels * weight.ndim}, [pattern(input.ndim)])
+    return OpSignature({"input": pattern(input.ndim), "weight": channels * weight.ndim}, [pattern(input.ndim)])
 
 
 @rule(with_in_place("neg negative") + "__neg__")
-def neg(call: Call, input: Operand) -> Signature:
+def neg(call: Call, input: Operand) -> OpSignature:
     """Nothing. A pending sum stays pending."""
     return elementwise(call, "input")
 
 
 @rule(with_in_place("add sub subtract rsub") + operators("add sub"))
-def add(call: Call, input: Any, other: Any, *rest: Any, alpha: Any = 1) -> Signature | Step:
+def add(call: Call, input: Any, other: Any, *rest: Any, alpha: Any = 1) -> OpSignature | Step:
     """Nothing. Two pending sums stay pending, and `residual + pending` may wait for a norm."""
     if not (isinstance(input, Operand) and isinstance(other, Operand) and input.dtype == other.dtype):
         return elementwise(call)
@@ -106,7 +106,7 @@ def add(call: Call, input: Any, other: Any, *rest: Any, alpha: Any = 1) -> Signa
 
 
 @rule(with_in_place("mul multiply") + operators("mul"))
-def mul(call: Call, input: Any, other: Any) -> Signature:
+def mul(call: Call, input: Any, other: Any) -> OpSignature:
     """Nothing. A pending sum times a finite number stays pending."""
     if _is_inexact(input) and is_finite(other):
         return elementwise(call, "input")
@@ -114,7 +114,7 @@ def mul(call: Call, input: Any, other: Any) -> Signature:
 
 
 @rule(with_in_place("div divide true_divide") + "__truediv__ __itruediv__ __idiv__")
-def div(call: Call, input: Any, other: Any, *, rounding_mode: str | None = None) -> Signature | Step:
+def div(call: Call, input: Any, other: Any, *, rounding_mode: str | None = None) -> OpSignature | Step:
     """Nothing. A pending sum over a finite, non-zero number stays pending."""
     if rounding_mode is not None:
         return whole_division(call, input, other)

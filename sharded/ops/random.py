@@ -1,6 +1,7 @@
 """Random ops. Each rank draws for the whole tensor and keeps its part.
 
-So ranks with one seed get what one process would, shards never repeat, and the generators stay in step.
+So ranks with one seed get what one process would, shards never repeat, and the generators stay in step. On a mesh,
+replicas of a shard take the first one's draw, so that they agree whatever their seeds.
 """
 
 from collections.abc import Callable
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from sharded.autograd import forward_only
+from sharded.comm import line_of
 from sharded.dispatch import composite
 from sharded.errors import NoRule
 from sharded.form import Form, dense_strides, dim_order
@@ -30,23 +32,27 @@ def _my_part(whole: Tensor, form: Form) -> Tensor:
     return region(whole, form.layout.whole().box(rank), form.layout.box(rank))
 
 
+@forward_only
 def _keep_my_part(whole: Tensor, like: Form) -> Tensor:
     layout = Layout(like.layout.mesh, like.shape, like.layout.splits)
     form = Form(like.group, layout, dense_strides(like.shape, dim_order(whole.stride())))
-    return wrap_result(form.arrange(_my_part(whole, form).clone()), form)
+    mine = _my_part(whole, form).clone()
+    if layout.split_dims and layout.mesh.extent(layout.replica_axes) > 1:
+        mine = line_of(like.group, layout.mesh, layout.replica_axes).group.broadcast(mine, 0, "random")
+    return wrap_result(form.arrange(mine), form)
 
 
 @composite("uniform_ normal_ bernoulli_ random_ exponential_ cauchy_ log_normal_ geometric_")
-def fill(func: Callable[..., Tensor], input: Tensor, *args: Any, **options: Any) -> Tensor:
+def fill(func: Callable[..., Tensor], input: ShardedTensor, *args: Any, **options: Any) -> Tensor:
     """Nothing."""
-    return input.copy_(func(_blank(input), *args, **options))
+    return input.copy_(_keep_my_part(func(_blank(input), *args, **options), input._form))
 
 
 @composite("init.uniform_ init.normal_ init.constant_ init.kaiming_uniform_")
-def initialize(func: Callable[..., Tensor], tensor: Tensor, **options: Any) -> Tensor:
+def initialize(func: Callable[..., Tensor], tensor: ShardedTensor, **options: Any) -> Tensor:
     """Nothing. Fans come from the whole shape. The rest of `nn.init` is written in terms of other ops."""
     with torch.no_grad():
-        return tensor.copy_(func(_blank(tensor), **options))
+        return tensor.copy_(_keep_my_part(func(_blank(tensor), **options), tensor._form))
 
 
 @composite("rand_like randn_like randint_like")
@@ -62,11 +68,13 @@ def _draw_on_values(
     func: Callable[..., Tensor], input: ShardedTensor, may_fail: bool, options: dict[str, Any]
 ) -> Tensor:
     """For ops whose draws don't depend on the values, so that zeros can stand in for other ranks' shards."""
-    form, op = input._form, func.__name__
+    op = func.__name__
+    input._add_addend(op)
+    form = input._form
     if not form.layout.split_dims:
         return func(form.arrange(input.full_tensor()), **options)
     whole = form.arrange(input._local.new_zeros(input.shape))
-    _my_part(whole, form).copy_(input._local)
+    _my_part(whole, form).copy_(input._local_as(form.layout.summed(), op))
     drawn = form.group.together(op, lambda: (func(whole, **options), {})) if may_fail else func(whole, **options)
     return _keep_my_part(drawn, form)
 

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from sharded.call import Call, Operand, Step
+from sharded.comm import line_of
 from sharded.dispatch import rule
 from sharded.errors import NoRule
 from sharded.ops.pointwise import elementwise
-from sharded.rules import Signature, pattern
+from sharded.rules import OpSignature, pattern
 from sharded.steps import by_signature, plan_for
 
 _MAX_DIMS = 8
@@ -36,19 +37,21 @@ class Reduction:
         self.dims = tuple(dim for dim, size in enumerate(sizes) if size not in examples[0].shape)
         self.keepdim, self.dtypes = examples[0].ndim == input.ndim, [example.dtype for example in examples]
         self.count = math.prod(input.shape[dim] for dim in self.dims)
-        shapes = [input.layout.local_shape(rank) for rank in range(call.group.size)]
-        self._holders = [rank for rank, shape in enumerate(shapes) if 0 not in shape]
-        self.counts = [math.prod(shapes[rank][dim] for dim in self.dims) for rank in self._holders]
+        self._split = [dim for dim in self.dims if input.layout.splits[dim]]
 
     def step(self, merge: Callable[[Tensor], Any] | None, *, linear: bool = False) -> Step:
         """`merge` computes the results from this rank's shard, or if it is `linear` from its term of a pending sum.
 
         Without it, a split dim is gathered.
         """
-        ndim, split = len(self.layout.shape), set(self.layout.split_dims) & set(self.dims)
+        ndim, split = len(self.layout.shape), self._split
+        layout = self.layout if linear and ndim else self.layout.summed()
         output = pattern(ndim, dict.fromkeys(self.dims, "1" if self.keepdim else ""))
-        if not (merge and (split or (linear and self.layout.pending))):
-            return by_signature(self.call, Signature({"input": pattern(ndim)}, [output]))
+        if not (merge and (split or layout.pending)):
+            return by_signature(self.call, OpSignature({"input": pattern(ndim)}, [output]))
+        self._group, peers = line_of(self.call.group, layout.mesh, layout.axes_of(split) + layout.pending)
+        counts = [math.prod(layout.local_shape(peer)[dim] for dim in self.dims) for peer in peers]
+        self._holders, self.counts = [at for at, count in enumerate(counts) if count], list(filter(None, counts))
 
         def local(shards: list[Any]) -> Any:
             merged = merge(shards[self.call.slot("input")])
@@ -58,20 +61,21 @@ class Reduction:
             ]
             return results if self.several else results[0]
 
-        signature = Signature({"input": pattern(ndim)}, [output], merged=" ".join(f"d{dim}" for dim in split))
-        plan = plan_for(self.call, signature)._replace(inputs={"input": self.layout})
+        signature = OpSignature({"input": pattern(ndim)}, [output], merged=" ".join(f"d{dim}" for dim in split))
+        plan = plan_for(self.call, signature)._replace(inputs={"input": layout})
         return by_signature(self.call, signature, lambda plan: self.call.unbind(local), plan=plan)
 
     def total(self, x: Tensor, dtype: torch.dtype, add: Callable[..., Tensor] = torch.sum) -> Tensor:
-        return self.call.group.reduce(add(x, self.dims, True, dtype=widened(dtype)), self.call.op)
+        return self._group.reduce(add(x, self.dims, True, dtype=widened(dtype)), self.call.op)
 
     def collect(self, x: Tensor, statistics: Callable[[Tensor], Any]) -> list[Tensor]:
         """Each of the statistics of every shard that has elements, stacked along a new first dim."""
+        shape = [1 if dim in self.dims else size for dim, size in enumerate(x.shape)]
         if x.numel() == 0:  # this rank must still send something, which all then drop
             x = x.new_zeros([max(size, 1) for size in x.shape])
         found = statistics(x)
         return [
-            self.call.group.stack(each, self.call.op)[self._holders]
+            self._group.stack(each if 0 not in shape else each.new_empty(shape), self.call.op)[self._holders]
             for each in (found if isinstance(found, tuple) else [found])
         ]
 
@@ -82,7 +86,6 @@ class Reduction:
     def best(self, x: Tensor, pick: Callable[..., Any]) -> tuple[Tensor, Tensor]:
         """The value that `pick` chooses, and its index among the reduced dims flattened. Ties go to the first."""
         box, shape = self.layout.box(self.call.group.rank), self.layout.shape
-        kept = [1 if dim in self.dims else size for dim, size in enumerate(shape)]
 
         def candidate(shard: Tensor) -> tuple[Tensor, Tensor]:
             value, local = pick(shard.flatten(self.dims[0], self.dims[-1]), self.dims[0])
@@ -90,6 +93,7 @@ class Reduction:
             for dim in reversed(self.dims):
                 index += (local % shard.shape[dim] + box[dim][0]) * stride
                 local, stride = local // shard.shape[dim], stride * shape[dim]
+            kept = [1 if dim in self.dims else size for dim, size in enumerate(shard.shape)]
             return value.reshape(kept), index.reshape(kept)
 
         values, indices = self.collect(x, candidate)
@@ -138,7 +142,7 @@ def aminmax(call: Call, input: Operand, **options: Any) -> Step:
 
 
 @rule("max min argmax argmin")
-def extremes(call: Call, input: Operand, *args: Any, **options: Any) -> Signature | Step:
+def extremes(call: Call, input: Operand, *args: Any, **options: Any) -> OpSignature | Step:
     """Over the split dim, each rank's best value and its index."""
     if len(call.operands) == len(call.values) == 2 and "arg" not in call.op and "dim" not in call.names:
         return elementwise(call)

@@ -8,7 +8,7 @@ from torch import Tensor
 from sharded.call import Call, Operand, Step
 from sharded.form import Form
 from sharded.memory import Addend
-from sharded.sequence import token_layout
+from sharded.sequence import rows_layout
 from sharded.tensor import ShardedTensor, local_as, wrap, wrap_result
 
 
@@ -21,7 +21,7 @@ def residual_add(call: Call, a: Operand, b: Operand) -> Step:
     group, op = call.group, call.op
     pending_slot = 0 if call.values[0].layout.pending else 1
     source, other = (a.layout, b.layout) if a.layout.pending else (b.layout, a.layout)
-    target = other if other.split_dims else token_layout(source)
+    target = rows_layout(source, other)
     deferred, settled = Form(group, source), Form(group, target)
 
     def step(values: Sequence[Any]) -> Tensor:
@@ -29,7 +29,7 @@ def residual_add(call: Call, a: Operand, b: Operand) -> Step:
         rows = local_as(residual, target, group, op)
         # Either operand might be written before the sum is used. That is safe only where we would see the write.
         if pending._memory and pending._memory.exposed:
-            return wrap_result(pending._local_as(target, op).add_(rows), settled)
+            return wrap_result(pending._local_as(target, op, copy=True).add_(rows), settled)
         total = wrap(pending._local, deferred)
         if isinstance(residual, ShardedTensor) and not residual._shared_memory().exposed:
             total._addend = Addend(rows, target)

@@ -10,10 +10,10 @@ from sharded.call import Call, Operand, Step, wrap_dim
 from sharded.comm import Group
 from sharded.dispatch import rule
 from sharded.kernels.norm import statistics_dtype
-from sharded.rules import Signature
+from sharded.rules import OpSignature
 from sharded.steps import by_signature
 
-SIGNATURE = Signature({"input": "..."}, ["..."])
+SIGNATURE = OpSignature({"input": "..."}, ["..."])
 
 
 def _across_ranks(group: Group, x: Tensor, dim: int, log: bool, op: str) -> Tensor:
@@ -35,14 +35,14 @@ def _across_ranks(group: Group, x: Tensor, dim: int, log: bool, op: str) -> Tens
 @rule("softmax log_softmax")
 def softmax(
     call: Call, input: Operand, dim: Any = None, dtype: torch.dtype | None = None, **options: Any
-) -> Signature | Step:
+) -> OpSignature | Step:
     """Over the split dim, two numbers for each row."""
     dim = wrap_dim(dim, input.ndim)
     if dim not in input.layout.split_dims:
         return SIGNATURE
-    log = call.op == "log_softmax"
+    log, group = call.op == "log_softmax", call.across(input.layout, dim).group
 
     def local(input: Tensor, *_: Any, **__: Any) -> Tensor:
-        return _across_ranks(call.group, input.to(dtype or input.dtype), dim, log, call.op)
+        return _across_ranks(group, input.to(dtype or input.dtype), dim, log, call.op)
 
     return by_signature(call, SIGNATURE, lambda plan: local)

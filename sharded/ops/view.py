@@ -13,7 +13,7 @@ from sharded.dispatch import composite, internal, rule
 from sharded.errors import NoRule, ShapeError
 from sharded.form import Form, dense_strides
 from sharded.layout import Layout
-from sharded.planner import is_local
+from sharded.moves import is_local
 from sharded.reshapes import Walk, permuted, reshaped, strided
 from sharded.tensor import ShardedTensor, wrap
 
@@ -140,7 +140,7 @@ def _part(
                 and all(walk.dim != dim for walk in walks)
             ):
                 walks[new_dim] = Walk(length, dim, stride // tag)
-    if part.numel() == 0 and layout.split_dims and not any(walk.dim in layout.split_dims for walk in walks):
+    if part.numel() == 0 and not {walk.dim for walk in walks}.issuperset(layout.split_dims):
         result = Layout(layout.mesh, part.shape)
     else:
         result = strided(layout, starts, walks)
@@ -150,7 +150,7 @@ def _part(
         layout.box(rank),
         result.box(rank),
     )
-    if 0 in shape or result.owner not in (None, rank):
+    if not result.holds_elements(rank):
         return lambda base: base._view(base._placeholder(shape), form)
 
     first = [start - low for start, (low, _) in zip(starts, held, strict=True)]

@@ -1,0 +1,109 @@
+"""The process groups of a mesh: one for each set of its axes, so that every collective is an ordinary group's."""
+
+from __future__ import annotations
+
+import weakref
+from functools import lru_cache
+from itertools import combinations
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from sharded import compat
+from sharded.comm.group import Group, group_of
+from sharded.grid import Axes, Grid
+from sharded.layout import Layout, Span
+
+# By the process group of all of a mesh's ranks: the group of each line that this rank is in, and torch's meshes.
+_lines: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[tuple, Any]] = weakref.WeakKeyDictionary()
+_device_meshes: dict[tuple[Group, Grid, str], weakref.ref[DeviceMesh]] = {}
+
+
+class Line(NamedTuple):
+    """The ranks that differ from this one only along some axes."""
+
+    group: Group
+    peers: tuple[int, ...]  # their ranks in the mesh, in the group's order
+
+    def spans(self, layout: Layout, dim: int) -> tuple[Span, ...]:
+        return _spans(self.peers, layout, dim)
+
+
+@lru_cache(maxsize=1024)
+def _spans(peers: tuple[int, ...], layout: Layout, dim: int) -> tuple[Span, ...]:
+    """Each peer's span of `dim`, within the stretch that they hold together."""
+    spans = [span for rank, span in enumerate(layout.spans(dim)) if rank in peers]
+    first, length = min(start for start, _ in spans), sum(stop - start for start, stop in spans)
+    return tuple((start - first, stop - first) if start < stop else (length, length) for start, stop in spans)
+
+
+def _known(everyone: Group) -> dict[tuple, Any]:
+    return _lines.setdefault(everyone._backend.process_group, {})
+
+
+def _key(mesh: Grid, axes: Axes) -> tuple:
+    return mesh.shape, tuple(axis for axis in mesh.axes if axis in axes and mesh.shape[axis] > 1)
+
+
+@lru_cache(maxsize=1024)
+def line_of(everyone: Group, mesh: Grid, axes: Axes) -> Line:
+    """Never communicates. `everyone` has all the ranks of the mesh."""
+    peers = tuple(mesh.line(everyone.rank, axes))
+    return Line(everyone if len(peers) == everyone.size else _known(everyone)[_key(mesh, axes)], peers)
+
+
+def is_connected(everyone: Group, mesh: Grid) -> bool:
+    return len(mesh.shape) == 1 or (mesh.shape,) in _known(everyone)
+
+
+def connect(mesh: Grid, device_mesh: DeviceMesh | None = None) -> Group:
+    """Makes the groups that the mesh lacks, and returns that of all its ranks. Every rank must call this.
+
+    The mesh is `device_mesh`, or else covers the default group.
+    """
+    partial = device_mesh is not None and mesh.size < dist.get_world_size()
+    everyone = group_of(_flattened(device_mesh) if partial else None)  # type: ignore[arg-type]
+    if device_mesh is not None:
+        _device_meshes[everyone, mesh, device_mesh.device_type] = weakref.ref(device_mesh)
+    if is_connected(everyone, mesh):
+        return everyone
+    ours, known, device = device_mesh is None, _known(everyone), everyone.default_device
+    device_mesh = device_mesh or DeviceMesh(device.type, _ranks(everyone, mesh))
+    for axes in (axes for count in range(1, len(mesh.shape)) for axes in combinations(mesh.axes, count)):
+        if _key(mesh, axes) in known:
+            continue
+        if len(axes) == 1:
+            process_group = device_mesh.get_group(axes[0])
+        elif partial:
+            process_group = _flattened(device_mesh[tuple(mesh.names[axis] for axis in axes)])
+        else:
+            process_group, _ = dist.new_subgroups_by_enumeration(mesh.lines(axes))
+        if ours or (len(axes) > 1 and not partial):
+            compat.copy_timeout(everyone._backend.process_group, process_group, device)
+        known[_key(mesh, axes)] = group_of(process_group)
+    # Kept for `device_mesh_of`, unless it refers to the group that must be free to die.
+    known[mesh.shape,] = device_mesh if ours and max(mesh.shape) < mesh.size else None
+    return everyone
+
+
+def _flattened(device_mesh: DeviceMesh) -> dist.ProcessGroup:
+    return device_mesh.get_group() if device_mesh.ndim == 1 else compat.flattened_group(device_mesh)
+
+
+def _ranks(everyone: Group, mesh: Grid) -> torch.Tensor:
+    return torch.tensor(everyone.global_ranks, device="cpu").view(mesh.shape)
+
+
+def device_mesh_of(everyone: Group, mesh: Grid, device_type: str) -> DeviceMesh:
+    """The one that the mesh came from, if that still lives, and otherwise a new one over the same groups."""
+    if (kept := _device_meshes.get((everyone, mesh, device_type))) and (device_mesh := kept()):
+        return device_mesh
+    if len(mesh.shape) == 1:
+        return DeviceMesh.from_group(everyone._backend.process_group, device_type)
+    if not mesh.names and (own := _known(everyone)[mesh.shape,]) and own.device_type == device_type:
+        return own
+    groups = [line_of(everyone, mesh, (axis,)).group._backend.process_group for axis in mesh.axes]
+    names = mesh.names or tuple(map(str, mesh.axes))
+    return DeviceMesh.from_group(groups, device_type, _ranks(everyone, mesh), mesh_dim_names=names)

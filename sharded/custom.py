@@ -1,0 +1,207 @@
+"""Sharding rules for users' own ops. They go through the same solver as the built-in ones."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator
+from functools import lru_cache, wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sharded import compat
+from sharded.autograd import guarded, needs_guard
+from sharded.comm import Group
+from sharded.custom_signatures import Parameters, check_signature, for_solver, parameters_of
+from sharded.dispatch import HANDLERS
+from sharded.errors import ShardingError
+from sharded.form import contiguous_form
+from sharded.layout import Layout
+from sharded.rules import Plan, Signature, solve
+from sharded.tensor import ShardedTensor, local_as, plain, wrap, wrap_result
+
+
+def register_sharding(op: Callable[..., Any], rule: Signature | Callable[..., Signature]) -> Callable[..., Any]:
+    """Makes `op` run on each rank's shards, moved first if the rule needs that.
+
+    `rule` is a Signature, or a function of the op's arguments that returns one. Torch intercepts calls of a
+    `torch.library` op. It can't intercept a plain Python function, so call the function that this returns instead.
+    """
+    if not callable(op):
+        raise ValueError(f"op must be a function or a torch.library op, not {op!r}")
+    parameters = parameters_of(op)
+    if isinstance(rule, Signature):
+        check_signature(rule, parameters)
+    elif not callable(rule):
+        raise ValueError(f"rule must be a Signature or a function that returns one, not {rule!r}")
+
+    @wraps(op, updated=())
+    def entry(*args: Any, **kwargs: Any) -> Any:
+        leaves = compat.tree_leaves((args, kwargs))
+        if not any(isinstance(leaf, ShardedTensor) for leaf in leaves):
+            return op(*args, **kwargs)
+        bound = parameters.signature.bind(*args, **kwargs)
+        signature = rule if isinstance(rule, Signature) else _ask(rule, parameters, args, kwargs)
+        call = _CustomCall(op, parameters, signature, bound)
+        if not needs_guard(leaves):
+            return call.run()
+        result = guarded(parameters.op, leaves, call.run)
+        for name in call.written:
+            guarded(parameters.op, leaves, lambda: None, call.tensors[name])
+        return result
+
+    names = compat.schemas(op)
+    HANDLERS.update(dict.fromkeys(names or [op], entry))
+    return op if names else entry
+
+
+def _ask(rule: Callable[..., Signature], parameters: Parameters, args: tuple, kwargs: dict[str, Any]) -> Signature:
+    """Asked at every call, so that no plan goes stale. The rule needn't repeat the op's defaults."""
+    bound = parameters.signature.bind(*args, **kwargs)
+    bound.apply_defaults()
+    try:
+        inspect.signature(rule).bind(*bound.args, **bound.kwargs)
+        args, kwargs = bound.args, bound.kwargs
+    except TypeError:
+        pass
+    signature = rule(*args, **kwargs)
+    if not isinstance(signature, Signature):
+        raise ValueError(f"{parameters.op}: the rule must return a Signature, not {signature!r}")
+    check_signature(signature, parameters)
+    return signature
+
+
+@lru_cache(maxsize=1024)
+def _plan(op: str, signature: tuple, operands: tuple[tuple[str, str, Layout], ...], written: tuple[str, ...]) -> Plan:
+    inputs = {name: pattern for name, pattern, _ in operands}
+    full = for_solver(Signature(inputs, *signature), written)
+    plan = solve(op, full, {name: layout for name, _, layout in operands})
+    return plan._replace(outputs=plan.outputs[len(full.outputs) - len(signature[0]) :])
+
+
+class _CustomCall:
+    def __init__(
+        self, op: Callable[..., Any], parameters: Parameters, signature: Signature, bound: inspect.BoundArguments
+    ) -> None:
+        self.op, self.name, self.signature, self.bound = op, parameters.op, signature, bound
+        self.tensors: dict[str, Tensor] = {}
+        self.patterns: dict[str, str] = {}
+        self.written: list[str] = []
+        for parameter, name, tensor in self._operands():
+            if parameter not in signature.inputs:
+                raise ValueError(f"{self.name}: the signature has no pattern for the tensor parameter {parameter!r}")
+            self.tensors[name], self.patterns[name] = tensor, signature.inputs[parameter]
+            self.written += [name] * (parameter in parameters.written)
+        groups = {tensor._form.group for tensor in self.tensors.values() if isinstance(tensor, ShardedTensor)}
+        if len(groups) > 1:
+            raise ShardingError(f"{self.name}: the operands belong to different process groups")
+        self.group: Group = groups.pop()
+        self.grad_enabled = torch.is_grad_enabled()
+        for name in self.written:
+            self._before_write(self.tensors[name])
+
+    def _operands(self) -> Iterator[tuple[str, str, Tensor]]:
+        for parameter, value in self.bound.arguments.items():
+            tensors = [leaf for leaf in compat.tree_leaves(value) if isinstance(leaf, Tensor)]
+            for index, tensor in enumerate(tensors):
+                yield parameter, parameter if tensor is value else f"{parameter}[{index}]", tensor
+
+    def _before_write(self, tensor: Tensor) -> None:
+        if self.grad_enabled and tensor.requires_grad and tensor.is_leaf:
+            raise RuntimeError("a leaf Variable that requires grad is being used in an in-place operation.")
+        if isinstance(tensor, ShardedTensor):
+            tensor._before_write(self.name)
+
+    def _layouts(self) -> dict[str, Layout]:
+        own = {}
+        for name, tensor in self.tensors.items():
+            if isinstance(tensor, ShardedTensor):
+                tensor._add_addend(self.name)
+                own[name] = tensor._form.layout
+        mesh = max((layout.mesh for layout in own.values()), key=lambda mesh: len(mesh.shape))
+        return {
+            name: (name in own and own[name].on(mesh)) or Layout(mesh, tensor.shape)
+            for name, tensor in self.tensors.items()
+        }
+
+    def run(self) -> Any:
+        layouts, signature = self._layouts(), self.signature
+        operands = tuple((name, self.patterns[name], layout) for name, layout in layouts.items())
+        fixed = tuple(signature.outputs), signature.whole, signature.summed
+        plan = _plan(self.name, fixed, operands, tuple(self.written))
+        shards = {name: self._shard(tensor, plan.inputs[name]) for name, tensor in self.tensors.items()}
+        versions, items = {name: compat.version(shard) for name, shard in shards.items()}, iter(shards.values())
+        arguments = {
+            parameter: compat.tree_map_only(Tensor, lambda _: next(items), value)
+            for parameter, value in self.bound.arguments.items()
+        }
+        local = inspect.BoundArguments(self.bound.signature, arguments)
+        result = self.op(*local.args, **local.kwargs)
+        self.written = [
+            name for name in shards if name in self.written or compat.version(shards[name]) != versions[name]
+        ]
+        for name in self.written:
+            self._write_back(name, shards[name], plan)
+        return self._results(result, plan, shards)
+
+    def _shard(self, tensor: Tensor, layout: Layout) -> Tensor:
+        """It has a version counter of its own, even in inference mode, which shows whether the op wrote to it."""
+        local = local_as(tensor, layout, self.group, self.name)
+        if isinstance(tensor, ShardedTensor) and tensor._memory:
+            tensor._memory.reclaim()
+            local = local.clone() if tensor._memory.read_only else local
+        local = local.resolve_conj().resolve_neg()
+        with torch.inference_mode(False):
+            alias = torch.empty(0, dtype=local.dtype, device=local.device)
+            return alias.set_(local.untyped_storage(), local.storage_offset(), local.shape, local.stride())
+
+    def _write_back(self, name: str, shard: Tensor, plan: Plan) -> None:
+        tensor, used = self.tensors[name], plan.inputs[name]
+        in_use = {axis for layout in plan.inputs.values() for axis in layout.axes_of(layout.split_dims)}
+        if in_use & set(used.replica_axes) or shard.shape != used.local_shape(self.group.rank):
+            raise ShardingError(
+                f"{self.name} resized {name}, or wrote to it from operands that are split on a label it lacks, "
+                "so it now differs between ranks; name that label in `whole`"
+            )
+        self._before_write(tensor)
+        if isinstance(tensor, ShardedTensor):
+            if tensor._form.layout is not used or not compat.is_alias(shard, tensor._local):
+                tensor.copy_(
+                    wrap(shard.clone(memory_format=torch.contiguous_format), contiguous_form(self.group, used))
+                )
+        elif not (used.is_whole and compat.is_alias(shard, tensor)):
+            plain(tensor).copy_(wrap(shard.contiguous(), contiguous_form(self.group, used)).full_tensor())
+
+    def _results(self, result: Any, plan: Plan, shards: dict[str, Tensor]) -> Any:
+        leaves = [leaf for leaf in compat.tree_leaves(result) if leaf is not None]
+        # An in-place op that returns nothing may still describe its target as the output.
+        if len(leaves) != len(plan.outputs) and (leaves or not self.written):
+            raise ValueError(
+                f"{self.name} returned {len(leaves)} values, but its signature has {len(plan.outputs)} outputs"
+            )
+        if not all(isinstance(leaf, Tensor) for leaf in leaves):
+            raise ValueError(f"{self.name} must return only tensors, since any other value could differ between ranks")
+        outputs = enumerate(plan.outputs)
+        return compat.tree_map_only(Tensor, lambda local: self._result(local, *next(outputs), shards), result)
+
+    def _result(self, local: Tensor, index: int, layout: Layout, shards: dict[str, Tensor]) -> Tensor:
+        if -1 in layout.shape and local.ndim == len(layout.shape):
+            shape = [found if size < 0 else size for size, found in zip(layout.shape, local.shape, strict=True)]
+            layout = Layout(layout.mesh, shape, layout.splits, layout.pending)
+            if not layout.is_whole:  # a size that depends on the values would differ
+                self.group.together(self.name, lambda: (None, {"shape": shape}))
+        if local.shape != layout.local_shape(self.group.rank):
+            raise ValueError(
+                f"{self.name}: output {index} is {list(local.shape)} on this rank, but its pattern "
+                f"{self.signature.outputs[index]!r} makes it {list(layout.local_shape(self.group.rank))}"
+            )
+        for name, shard in shards.items():
+            if local is shard and not layout.pending:
+                return self.tensors[name]
+        form = contiguous_form(self.group, layout)
+        if not any(compat.is_alias(local, shard) for shard in shards.values()):
+            return wrap_result(local.detach().contiguous(), form)
+        snapshot = wrap(local.detach().clone(memory_format=torch.contiguous_format), form)
+        snapshot._shared_memory().read_only = f"it is a view that {self.name} returned"
+        return snapshot

@@ -1,0 +1,178 @@
+"""Reshard plans that users can read, price and run. Planning needs no process group."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from numbers import Real
+from typing import Any
+
+import torch
+
+from sharded.autograd import forward_only
+from sharded.form import Form
+from sharded.grid import Grid
+from sharded.layout import Layout
+from sharded.mesh import Mesh
+from sharded.mesh_spec import MeshShardingSpec, layout_of, mesh_spec_of
+from sharded.metadata import Placement
+from sharded.moves import Costs, Move, received, seconds, single_axis_moves
+from sharded.planner import BANDWIDTH, LATENCY, plan_moves
+from sharded.reshard import run_moves
+from sharded.spec import ChunkShardingSpec, ShardingSpec, as_integer, as_list, resolve
+from sharded.tensor import ShardedTensor, wrap
+
+PerAxis = float | Sequence[float] | Mapping[Any, float] | None
+
+
+@dataclass(frozen=True, repr=False)
+class Step:
+    """One collective, or a slice, which needs none."""
+
+    _move: Move
+
+    @property
+    def kind(self) -> str:
+        """A kind of event in `trace`, or "slice"."""
+        return self._move.kind
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        """The mesh axes that data crosses, or that a slice splits over."""
+        source, target = self._move.source, self._move.target
+        return self._move.axes or tuple(axis for axis in source.replica_axes if axis not in target.replica_axes)
+
+    @property
+    def result(self) -> MeshShardingSpec:
+        return mesh_spec_of(self._move.target, Mesh._of(self._move.target.mesh, None))
+
+    def __repr__(self) -> str:
+        axes = f" on {'axis' if len(self.axes) == 1 else 'axes'} {', '.join(map(str, self.axes))}" * bool(self.axes)
+        return f"{self.kind}{axes} -> {self.result}"
+
+
+@dataclass(frozen=True, repr=False)
+class ReshardPlan:
+    """What `plan_reshard` returns."""
+
+    steps: tuple[Step, ...]
+    _source: Layout
+    _target: Layout
+    _costs: Costs
+    _itemsize: int
+
+    @cached_property
+    def received(self) -> int:
+        """The most elements that any rank receives from others."""
+        return max(map(sum, zip(*(received(step._move) for step in self.steps), strict=True)), default=0)
+
+    @cached_property
+    def cost(self) -> float:
+        """Modelled seconds."""
+        return sum((seconds(step._move, self._costs) for step in self.steps), 0.0)
+
+    @forward_only
+    def execute(self, tensor: ShardedTensor) -> ShardedTensor:
+        """As `tensor.redistribute(target)`, by these steps. The tensor must lie as the plan's source says."""
+        if not isinstance(tensor, ShardedTensor):
+            raise ValueError(f"a plan runs on a ShardedTensor, not a {type(tensor).__name__}")
+        tensor._add_addend("reshard")
+        group, layout = tensor._form.group, tensor._form.layout
+        if layout.mesh.size != self._source.mesh.size or layout.on(self._source.mesh) is not self._source:
+            found, planned = (f"{each} ({each.spans_text()})" for each in (layout, self._source))
+            raise ValueError(f"the plan starts from {planned}, but the tensor is {found}")
+        for mesh in self._source.mesh, self._target.mesh:
+            Mesh._of(mesh, None)._connect(group)
+        if tensor.is_cpu:  # different plans would scramble the data. On a GPU this check would stall the stream.
+            group.together("execute", lambda: (None, {"plan": f"{self.steps} {self._target.spans_text()}"}))
+        local = run_moves(group, tensor._local, [step._move for step in self.steps], "reshard", True)
+        return wrap(local, Form(group, self._target))
+
+    def __repr__(self) -> str:
+        def price(elements: int, time: float) -> str:
+            return f"{elements:,} elements ({elements * self._itemsize:,} bytes), {time * 1e6:,.1f} us"
+
+        lines = [f"{list(self._source.shape)} from {self._source.notation()} to {self._target.notation()}"]
+        for number, step in enumerate(self.steps, 1):
+            lines.append(f"  {number}. {step}: {price(max(received(step._move)), seconds(step._move, self._costs))}")
+        return "\n".join([*lines, f"  a rank receives at most {price(self.received, self.cost)} in all"])
+
+
+def plan_reshard(
+    shape: Sequence[int],
+    source: ShardingSpec,
+    target: ShardingSpec,
+    *,
+    direct: bool = True,
+    latency: PerAxis = None,
+    bandwidth: PerAxis = None,
+    dtype: torch.dtype = torch.float32,
+) -> ReshardPlan:
+    """The cheapest way from one layout to another. `direct=False` allows single-axis collectives only.
+
+    `latency` in seconds and `bandwidth` in bytes a second are one number, one for each mesh axis, or a dict by axis.
+    Without them this is the plan that `reshard` runs, in which a rank receives only what it lacks.
+    """
+    mesh = _mesh_of(source, target)
+    start, end = _layout(source, shape, mesh), _layout(target, shape, mesh)
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"dtype must be a torch.dtype, not {dtype!r}")
+    speeds = _per_axis(bandwidth, BANDWIDTH, mesh, "bandwidth")
+    if 0 in speeds:
+        raise ValueError("bandwidth must be more than 0")
+    costs = Costs(_per_axis(latency, LATENCY, mesh, "latency"), tuple(dtype.itemsize / speed for speed in speeds))
+    alike = direct and not start.pending and all(len(set(each)) == 1 for each in costs)
+    as_reshard = alike or (direct and latency is None and bandwidth is None)
+    return _plan(start, end, costs, as_reshard, bool(direct), dtype.itemsize)
+
+
+@lru_cache(maxsize=256)
+def _plan(source: Layout, target: Layout, costs: Costs, as_reshard: bool, direct: bool, itemsize: int) -> ReshardPlan:
+    moves = plan_moves(source, target) if as_reshard else plan_moves(source, target, costs, direct)
+    return ReshardPlan(tuple(map(Step, moves)), source, target, costs, itemsize)
+
+
+def one_step_layouts(shape: Sequence[int], spec: ShardingSpec) -> list[Step]:
+    """Every step that one single-axis gather, all-to-all, slice or reduction can take from `spec`."""
+    return list(map(Step, single_axis_moves(_layout(spec, shape, _mesh_of(spec)))))
+
+
+def _mesh_of(*specs: ShardingSpec) -> Mesh:
+    """Chunk specs on their own lie on a line of ranks, up to the last that they name."""
+    for spec in specs:
+        if not isinstance(spec, MeshShardingSpec | ChunkShardingSpec):
+            raise ValueError(f"expected a MeshShardingSpec or a ChunkShardingSpec, but got {spec!r}")
+    meshes = [spec.mesh for spec in specs if isinstance(spec, MeshShardingSpec)]
+    if len({mesh.shape for mesh in meshes}) > 1:
+        raise ValueError(f"a plan needs both layouts on one mesh, but they are on {meshes[0]} and {meshes[1]}")
+    if meshes:
+        return meshes[0]
+    chunked: Any = specs
+    return Mesh((1 + max(Placement(each).rank() for spec in chunked for each in spec.placements),))
+
+
+def _layout(spec: ShardingSpec, shape: Sequence[int], mesh: Mesh) -> Layout:
+    shape = [as_integer(size, "a size") for size in as_list(shape, "shape")]
+    if min(shape, default=0) < 0:
+        raise ValueError(f"the shape {shape} has a negative size")
+    if isinstance(spec, MeshShardingSpec):
+        layout = layout_of(spec, shape)
+    else:
+        layout, _ = resolve(spec, shape, torch.float32, Grid((mesh._grid.size,)))
+    return layout.on(mesh._grid) or layout
+
+
+def _per_axis(given: Any, default: float, mesh: Mesh, name: str) -> tuple[float, ...]:
+    axes = mesh._grid.axes
+    if given is None or isinstance(given, Real):
+        values: list[Any] = [default if given is None else given] * len(axes)
+    elif isinstance(given, Mapping):
+        named = {mesh._axis(axis): value for axis, value in given.items()}
+        values = [named.get(axis, default) for axis in axes]
+    else:
+        values = as_list(given, name)
+    if len(values) != len(axes) or not all(isinstance(each, int | float) and 0 <= each < math.inf for each in values):
+        raise ValueError(f"{name} needs a finite number of 0 or more for each axis of {mesh}, but is {given!r}")
+    return tuple(map(float, values))
