@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+from collections.abc import Sequence
 from functools import lru_cache
 from itertools import count
 
@@ -11,6 +12,8 @@ from sharded.moves import Costs, Move, direct_move, seconds, single_axis_moves
 
 # The order of magnitude of a fast network: seconds, and bytes a second.
 LATENCY, BANDWIDTH = 5e-6, 1e10
+# The search takes time quadratic in this. Two axes on a tensor of up to 6 dims have fewer layouts.
+_MAX_STOPS = 64
 
 
 @lru_cache(maxsize=1024)
@@ -29,7 +32,8 @@ def plan_moves(source: Layout, target: Layout, costs: Costs | None = None, direc
     if direct and (costs is None or source.mesh != target.mesh) and (move := direct_move(source, target)):
         return (move,)
     axes = len(source.mesh.shape)
-    return _search(source, target, costs or Costs((LATENCY,) * axes, (4 / BANDWIDTH,) * axes), direct)
+    stops = [] if not direct else _nearby(target) if costs else [target]
+    return _search(source, target, costs or Costs((LATENCY,) * axes, (4 / BANDWIDTH,) * axes), stops)
 
 
 def _on_one_mesh(source: Layout, target: Layout) -> tuple[Layout, Layout]:
@@ -40,15 +44,20 @@ def _on_one_mesh(source: Layout, target: Layout) -> tuple[Layout, Layout]:
     return source, target.on(source.mesh) or target
 
 
-def _search(source: Layout, target: Layout, costs: Costs, direct: bool) -> tuple[Move, ...]:
-    """Dijkstra's search. With `direct`, a route may also begin or end with one move over several axes."""
+def _nearby(target: Layout) -> list[Layout]:
+    """The layouts that are the fewest single-axis moves away, itself included."""
+    found = [target]
+    for layout in found:
+        found += [move.target for move in single_axis_moves(layout) if move.target not in found]
+        if len(found) >= _MAX_STOPS:
+            break
+    return found[:_MAX_STOPS]
+
+
+def _search(source: Layout, target: Layout, costs: Costs, stops: Sequence[Layout]) -> tuple[Move, ...]:
+    """Dijkstra's search over single-axis moves, and direct moves to `stops`."""
     found, visited = count(), set()
     queue: list[tuple[float, int, int, Layout, tuple[Move, ...]]] = [(0.0, 0, next(found), source, ())]
-    # The layouts from which the target is only gathered are worth a direct move: replicas then share the slow links.
-    goals = [target]
-    for goal in goals if direct else ():
-        goals += {move.target: None for move in single_axis_moves(goal) if move.kind == "slice"}.keys() - goals
-    goals.sort(key=Layout.notation)
     while queue:
         cost, _, _, layout, route = heapq.heappop(queue)
         if layout is target:
@@ -56,10 +65,8 @@ def _search(source: Layout, target: Layout, costs: Costs, direct: bool) -> tuple
         if layout in visited:
             continue
         visited.add(layout)
-        moves: list[Move | None] = [*single_axis_moves(layout, target)]
-        if direct:
-            moves += [direct_move(layout, goal) for goal in (goals if layout is source else [target])]
-        for move in moves:
+        directs = (direct_move(layout, stop) for stop in stops if stop not in visited)
+        for move in *single_axis_moves(layout, target), *directs:
             if move and move.target not in visited and set(target.pending) <= set(move.target.pending):
                 total = round(cost + seconds(move, costs), 15)  # so that a tie goes to the shorter route
                 heapq.heappush(queue, (total, len(route), next(found), move.target, (*route, move)))

@@ -71,8 +71,6 @@ def reshaped(layout: Layout, shape: Sequence[int]) -> tuple[Layout, Layout]:
     if layout.owner or (layout.split_dims and not shape):
         owners = [layout.owner] if layout.owner else [_owner(split, 0) for split in layout.splits if split]
         return layout, _held_by(owners, Layout(layout.mesh, shape, (), layout.pending))
-    if len(layout.split_dims) > 1 and (target := _in_place(layout, shape)):
-        return layout, target
     before: list[Split | None] = [None] * len(layout.shape)
     after: list[Split | None] = [None] * len(shape)
     for dim, split in enumerate(layout.splits):
@@ -86,11 +84,14 @@ def reshaped(layout: Layout, shape: Sequence[int]) -> tuple[Layout, Layout]:
         # Where two splits would meet in one dim, the later is given up.
         if followed and before[old_dim] is None and after[followed[0]] is None:
             before[old_dim], after[followed[0]] = old_split, followed[1]
-    return Layout(layout.mesh, layout.shape, before, layout.pending), Layout(layout.mesh, shape, after, layout.pending)
+    source = Layout(layout.mesh, layout.shape, before, layout.pending)
+    if source is not layout and len(layout.axes_of(layout.split_dims)) > 1 and (target := _in_place(layout, shape)):
+        return layout, target
+    return source, Layout(layout.mesh, shape, after, layout.pending)
 
 
 def _in_place(layout: Layout, shape: Sequence[int]) -> Layout | None:
-    """Where several splits meet in one dim and each rank's elements still form a box, the layout of those boxes."""
+    """Where axes meet in one dim or part ways, each rank's elements may still form a box: the layout of those."""
     mesh, axes = layout.mesh, tuple(axis for split in layout.splits if split for axis in split.axes)
     boxes = [_box_in(layout.box(rank), layout.shape, shape) for rank in range(mesh.size)]
     if None in boxes or not layout.numel:
