@@ -5,7 +5,7 @@ give them none. Either is silent. So ops run without autograd, and this node lin
 """
 
 from collections.abc import Callable, Iterable
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, NoReturn, TypeVar, cast
 
 import torch
@@ -86,9 +86,8 @@ def forward_only(function: Function) -> Function:
 
     @wraps(function)
     def run(*args: Any, **kwargs: Any) -> Any:
-        inputs = (*args, *kwargs.values()) if kwargs else args
-        if needs_guard(inputs):
-            return guarded(op, inputs, lambda: function(*args, **kwargs))
+        if torch.is_grad_enabled() and needs_guard(inputs := (*args, *kwargs.values())):
+            return guarded(op, inputs, partial(function, *args, **kwargs))
         return function(*args, **kwargs)
 
     return cast(Function, run)

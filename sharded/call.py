@@ -13,7 +13,8 @@ from torch import Tensor
 
 from sharded.comm import Group, Line, line_of
 from sharded.errors import NoRule, ShardingError
-from sharded.form import dim_order, is_contiguous
+from sharded.form import dim_order
+from sharded.grid import finest
 from sharded.layout import Layout
 from sharded.tensor import ShardedTensor
 
@@ -33,7 +34,9 @@ class Operand(NamedTuple):
     strides: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
+    is_contiguous: bool
     sharded: bool
+    subclassed: bool = False  # a plain tensor's type would carry over to the result
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -43,10 +46,6 @@ class Operand(NamedTuple):
     def ndim(self) -> int:
         return len(self.strides)
 
-    @property
-    def is_contiguous(self) -> bool:
-        return is_contiguous(self.shape, self.strides)
-
     def meta(self) -> Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="meta")
 
@@ -55,7 +54,7 @@ class Operand(NamedTuple):
 
         Dims are at most 2 long, except those in `full_size`.
         """
-        shape = [size if dim in full_size else min(size, 2) for dim, size in enumerate(self.shape)]
+        shape = [size if size < 2 or dim in full_size else 2 for dim, size in enumerate(self.layout.shape)]
         if self.is_contiguous:
             return torch.ones(shape, dtype=self.dtype, device=self.device)
         strides, extent, gapless = [0] * self.ndim, 1, 1
@@ -98,20 +97,22 @@ class Call:
         names = [*parameters[: len(args)], *unnamed, *(parameter_name(func, key) for key in kwargs)]
         given = (*args, *kwargs.values())
         self._lengths = [len(value) if lists and holds_tensors(value) else None for value in given]
-        self.names = [
-            item
-            for name, length in zip(names, self._lengths, strict=True)
-            for item in ([name] if length is None else [f"{name}[{index}]" for index in range(length)])
-        ]
-        values = flatten(given) if lists else given
-        groups = {value._form.group for value in values if isinstance(value, ShardedTensor)}
+        self.is_flat = not (kwargs or any(self._lengths))  # then `values` are just the positional arguments
+        values, self.names = flatten(given) if lists else given, names
+        if lists:
+            self.names = [
+                item
+                for name, length in zip(names, self._lengths, strict=True)
+                for item in ([name] if length is None else [f"{name}[{index}]" for index in range(length)])
+            ]
+        forms = [value._form for value in values if type(value) is ShardedTensor]
+        groups = {form.group for form in forms}
         if len(groups) > 1:
             raise ShardingError(f"{op}: the operands belong to different process groups")
         if not groups:
             raise NoRule
         self.group: Group = groups.pop()
-        meshes = (value._form.layout.mesh for value in values if isinstance(value, ShardedTensor))
-        self.mesh = max(meshes, key=lambda mesh: len(mesh.shape))
+        self.mesh = finest([form.layout.mesh for form in forms])
         self.values = [self._describe(value) if isinstance(value, Tensor) else value for value in values]
         self.operands = {name: v for name, v in zip(self.names, self.values, strict=True) if isinstance(v, Operand)}
 
@@ -120,12 +121,13 @@ class Call:
             layout = tensor._form.layout
             if layout.mesh != self.mesh and not (layout := layout.on(self.mesh)):  # type: ignore[assignment]
                 raise NoRule
-            return Operand(layout, tensor._form.strides, tensor.dtype, tensor.device, True)
+            return Operand(layout, tensor._form.strides, tensor.dtype, tensor.device, tensor._form.is_contiguous, True)
         if hasattr(tensor, "__tensor_flatten__"):
             raise ShardingError(f"{self.op}: a ShardedTensor can't be mixed with a {type(tensor).__name__}")
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
             raise NoRule
-        return Operand(Layout(self.mesh, tensor.shape), tensor.stride(), tensor.dtype, tensor.device, False)
+        layout, subclassed = Layout(self.mesh, tensor.shape), type(tensor) not in (Tensor, torch.nn.Parameter)
+        return Operand(layout, tensor.stride(), tensor.dtype, tensor.device, tensor.is_contiguous(), False, subclassed)
 
     def across(self, layout: Layout, *dims: int) -> Line:
         """The ranks that share `dims` with this one, and hold the same part of the others."""
@@ -136,6 +138,8 @@ class Call:
 
     def bind(self, func: Callable[..., Any]) -> Step:
         """`func`, taking its arguments in one list as steps do."""
+        if self.is_flat:
+            return lambda values: func(*values)
         positional, keywords, lengths = self.positional, self._keywords, self._lengths
 
         def run(values: Sequence[Any]) -> Any:
@@ -144,7 +148,7 @@ class Call:
                 values = [next(items) if length is None else tuple(islice(items, length)) for length in lengths]
             return func(*values[:positional], **dict(zip(keywords, values[positional:], strict=True)))
 
-        return run if keywords or any(lengths) else lambda values: func(*values)
+        return run
 
     def unbind(self, step: Callable[[list[Any]], Any]) -> Callable[..., Any]:
         """The inverse of `bind`."""

@@ -17,6 +17,7 @@ from sharded.custom_signatures import Parameters, check_signature, for_solver, p
 from sharded.dispatch import HANDLERS
 from sharded.errors import ShardingError
 from sharded.form import contiguous_form
+from sharded.grid import finest
 from sharded.layout import Layout
 from sharded.rules import Plan, Signature, solve
 from sharded.tensor import ShardedTensor, local_as, plain, wrap, wrap_result
@@ -119,7 +120,7 @@ class _CustomCall:
             if isinstance(tensor, ShardedTensor):
                 tensor._add_addend(self.name)
                 own[name] = tensor._form.layout
-        mesh = max((layout.mesh for layout in own.values()), key=lambda mesh: len(mesh.shape))
+        mesh = finest([layout.mesh for layout in own.values()])
         return {
             name: (name in own and own[name].on(mesh)) or Layout(mesh, tensor.shape)
             for name, tensor in self.tensors.items()

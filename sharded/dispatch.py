@@ -14,13 +14,14 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, get_default_dtype, is_grad_enabled
 
-from sharded import compat
 from sharded.autograd import guarded, needs_guard
 from sharded.call import Call, Step, flatten, parameter_name
+from sharded.compat import any_requires_grad, is_autocast_on
 from sharded.errors import NoRule
 from sharded.fallback import run_gathered
+from sharded.memory import Memory
 from sharded.rules import OpSignature
 from sharded.steps import by_signature
 from sharded.tensor import ShardedTensor
@@ -188,28 +189,34 @@ def _planned(name: str, func: Any, source: Any, *, first_operand_only: bool, lis
 
     def entry(*args: Any, **kwargs: Any) -> Any:
         values: Any = args
-        writes = always_writes
+        writes, target = always_writes, None
+        parts: list[Any] = [entry, is_autocast_on() and _autocast_dtypes(), get_default_dtype()]
         if kwargs:
             if "out" in kwargs:
                 return _with_out(op, func, entry, args, kwargs)
             values, writes = (*args, *kwargs.values()), writes or bool(kwargs.get("inplace"))
-        parts: list[Any] = [entry, compat.is_autocast_on() and _autocast_dtypes(), torch.get_default_dtype(), *kwargs]
+            parts += kwargs
         if lists:
             parts += [len(value) for value in values if type(value) in (list, tuple)]
             values = flatten(values)
-        target = (args[0] if args else kwargs.get("input")) if writes else None
-        inputs = args[:1] if first_operand_only and args else values
-        if needs_guard(inputs):
-            return guarded(op, inputs, lambda: entry(*args, **kwargs), target)
-        if type(target) is ShardedTensor:
+        if writes:
+            target = args[0] if args else kwargs.get("input")
+        if is_grad_enabled() and (Memory.any_history or any_requires_grad(*values)):  # saves the call, as a rule
+            inputs = args[:1] if first_operand_only and args else values
+            if needs_guard(inputs):
+                return guarded(op, inputs, partial(entry, *args, **kwargs), target)
+        if writes and type(target) is ShardedTensor:
             target._before_write(op)
 
         for value in values:
-            if type(value) is ShardedTensor:
+            kind = type(value)
+            if kind is ShardedTensor:
                 if value._addend is not None:
                     value._add_addend(op)
                 local = value._local
-                parts += value._form, local.dtype, local.device
+                parts += value._form, local.dtype, local.is_cpu or local.device
+            elif kind is int or kind is float:
+                parts += kind, value
             else:
                 parts.append(_key(value))
         key: tuple | None = tuple(parts)

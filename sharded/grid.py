@@ -1,7 +1,7 @@
 """The arithmetic of a mesh, without its process groups."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -52,3 +52,8 @@ class Grid(NamedTuple):
 
     def line(self, rank: int, axes: Axes) -> list[int]:
         return self.lines(axes)[self.position(rank, self.others(axes))]
+
+
+def finest(meshes: Sequence[Grid]) -> Grid:
+    """The first of those with the most axes, on which the others' layouts may be expressed."""
+    return meshes[0] if meshes.count(meshes[0]) == len(meshes) else max(meshes, key=lambda mesh: len(mesh.shape))

@@ -52,6 +52,11 @@ class Plan(NamedTuple):
 
 def solve(op: str, signature: OpSignature, operands: Mapping[str, Layout]) -> Plan:
     """Raises ShapeError from global shapes alone, and so on every rank."""
+    first, *others = operands.values()
+    # Elementwise on operands that lie alike, as in each step of a loop over growing shapes: there is nothing to choose.
+    alike = others.count(first) == len(others) and not (first.pending or first.owner)
+    if alike and {*signature.inputs.values(), *signature.outputs} == {"..."}:
+        return Plan(dict(operands), [first] * len(signature.outputs))
     labels, sizes = _label_dims(op, signature, operands)
     outputs = [_expand(each, _batch(sizes)) for each in signature.outputs]
     summed = set(signature.summed.split())

@@ -11,7 +11,7 @@ from sharded import compat
 from sharded.call import Call, Operand, Step
 from sharded.comm import Group
 from sharded.errors import NoRule
-from sharded.form import Form, dense_strides, dim_order
+from sharded.form import Form, contiguous_form, dense_strides, dim_order
 from sharded.layout import Layout
 from sharded.reshard import reshard
 from sharded.rules import OpSignature, Plan, solve
@@ -79,10 +79,14 @@ def by_signature(
 
     layouts = plan.outputs * len(examples) if len(plan.outputs) == 1 else plan.outputs
     forms = [_form_like(call.group, *pair) for pair in zip(layouts, examples, strict=True)]
-    to_shards, run = localize(call, signature, plan), call.bind(local(plan) if local else call.func)
-    rank = call.group.rank
+    func, rank = local(plan) if local else call.func, call.group.rank
     elementwise = list(signature.outputs) == ["..."]
-    if rehearse and not (local or elementwise) and all(0 in form.layout.local_shape(rank) for form in forms):
+    idle = rehearse and not (local or elementwise) and all(0 in form.layout.local_shape(rank) for form in forms)
+    special = idle or may_fail or signature.mutates or isinstance(result, tuple) or plan.summed_axes
+    if not special and (step := _local_step(call, plan, func, forms[0])):
+        return step
+    to_shards, run = localize(call, signature, plan), call.bind(func)
+    if idle:
         run = _nothing_to_do(
             [(form.layout.local_shape(rank), each.new_empty(0)) for form, each in zip(forms, examples, strict=True)],
             result,
@@ -97,9 +101,28 @@ def by_signature(
             [wrap_result(form.arrange(each), form) for each, form in zip(run(to_shards(values)), forms, strict=True)]
         )
     (form,) = forms
-    if form.is_contiguous and not form.layout.is_whole:
-        return lambda values: wrap(run(to_shards(values)).contiguous(), form)
     return lambda values: wrap_result(form.arrange(run(to_shards(values))), form)
+
+
+def _local_step(call: Call, plan: Plan, func: Callable[..., Tensor], form: Form) -> Step | None:
+    """The commonest step, with no detours: nothing moves, and there is one contiguous, sharded result."""
+    if not (call.is_flat and form.is_contiguous) or form.layout.is_whole:
+        return None
+    slots = []
+    for name, operand in call.operands.items():
+        if plan.inputs.get(name, operand.layout) is not operand.layout or operand.subclassed:
+            return None
+        slots += [call.slot(name)] * operand.sharded
+
+    def step(values: Sequence[Any]) -> Tensor:
+        shards = [*values]
+        for slot in slots:
+            shards[slot] = shards[slot]._local
+        return wrap(func(*shards).contiguous(), form)
+
+    if slots == [0, 1] and len(call.values) == 2:
+        return lambda values: wrap(func(values[0]._local, values[1]._local).contiguous(), form)
+    return step
 
 
 def _form_like(group: Group, layout: Layout, example: Tensor | None) -> Form:
@@ -111,9 +134,9 @@ def _form_like(group: Group, layout: Layout, example: Tensor | None) -> Form:
     if -1 in layout.shape:
         shape = [found if size < 0 else size for size, found in zip(layout.shape, example.shape, strict=True)]
         layout = Layout(layout.mesh, shape, layout.splits, layout.pending)
-    return Form(
-        group, layout, None if example.is_contiguous() else dense_strides(layout.shape, dim_order(example.stride()))
-    )
+    if example.is_contiguous():
+        return contiguous_form(group, layout)
+    return Form(group, layout, dense_strides(layout.shape, dim_order(example.stride())))
 
 
 def _nothing_to_do(results: list[tuple[tuple[int, ...], Tensor]], example: Any) -> Step:

@@ -7,12 +7,13 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, strided
 from torch.distributed import ProcessGroup
 
-from sharded import compat, dtensors
+from sharded import dtensors
 from sharded.autograd import forward_only, guarded, needs_guard
 from sharded.comm import Group, group_of, line_of
+from sharded.compat import forbid_data_ptr, make_wrapper
 from sharded.errors import ShapeError, ShardingError
 from sharded.form import Form, contiguous_form, pending_form
 from sharded.layout import Layout
@@ -241,7 +242,7 @@ class ShardedTensor(Tensor):
         self._memory = self._addend = None
 
     def _view(self, local: Tensor, form: Form) -> ShardedTensor:
-        view, memory = wrap(local, form), self._shared_memory()
+        view, memory = wrap(local, form), self._memory or self._shared_memory()
         if form.layout.pending:
             if not memory.viewed:
                 memory.partial, memory.members = self._local, (weakref.ref(self),)
@@ -301,8 +302,8 @@ class ShardedTensor(Tensor):
 
 
 def wrap(local: Tensor, form: Form) -> ShardedTensor:
-    tensor = compat.make_wrapper(ShardedTensor, form.shape, None, None, None, local.dtype, torch.strided, local.device)
-    compat.forbid_data_ptr(tensor)  # it has no data of its own, and DLPack would hand out a null pointer
+    tensor = make_wrapper(ShardedTensor, form.shape, None, None, None, local.dtype, strided, local.device)
+    forbid_data_ptr(tensor)  # it has no data of its own, and DLPack would hand out a null pointer
     tensor._local = local
     tensor._form = form
     return tensor

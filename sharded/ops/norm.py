@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from sharded.sequence import MIN_TOKENS, rows_layout, sequence_norm
 from sharded.tensor import ShardedTensor, local_as, plain, wrap, wrap_result
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter, type(None))
+_USUAL_DTYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 
 
 @handler("layer_norm")
@@ -69,28 +70,42 @@ def checked_norm(
     x: Tensor, centered: bool, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float | None
 ) -> Norm:
     """Validates on global shapes, so that all ranks raise together and the kernels can trust their arguments."""
-    shape = tuple(shape)
-    if not shape:
-        raise ShapeError("normalized_shape must have at least one dim")
-    if len(shape) > x.ndim:
-        raise ShapeError("normalized_shape dim must not be greater than the dim of the sharded tensor.")
-    if tuple(x.shape)[-len(shape) :] != shape:
-        raise ShapeError(
-            f"Given normalized_shape={list(shape)}, expected input with shape [*, {', '.join(map(str, shape))}], "
-            f"but got input of size {list(x.shape)}."
-        )
-    dtype = x.dtype
-    usual = dtype.is_floating_point and dtype.itemsize > 1
+    local, whole_shape = (x._local, x._form.shape) if type(x) is ShardedTensor else (x, x.shape)
+    shape, dtype = tuple(shape), local.dtype
+    _check_shape(whole_shape, shape)
+    usual = dtype in _USUAL_DTYPES
     for name, parameter in ("weight", weight), ("bias", bias):
         if parameter is not None:
             if parameter.shape != shape:
                 raise ShapeError(f"{name} has shape {list(parameter.shape)}, but normalized_shape is {list(shape)}")
-            usual = usual and parameter.dtype is dtype and parameter.device == x.device
+            usual = (
+                usual
+                and parameter.dtype is dtype
+                and (parameter.is_cpu if local.is_cpu else parameter.device == local.device)
+            )
     if not usual:  # Torch decides which mixtures it takes, but might not look at an empty shard.
         _rehearse(x, Norm(centered, shape, weight, bias, 1.0))
     if eps is None and not centered:
-        eps = torch.finfo(statistics_dtype(x.dtype)).eps
+        eps = _default_eps(dtype)
     return Norm(centered, shape, weight, bias, float(eps))  # type: ignore[arg-type]
+
+
+@lru_cache(maxsize=1024)
+def _check_shape(whole: torch.Size, shape: tuple[int, ...]) -> None:
+    if not shape:
+        raise ShapeError("normalized_shape must have at least one dim")
+    if len(shape) > len(whole):
+        raise ShapeError("normalized_shape dim must not be greater than the dim of the sharded tensor.")
+    if whole[-len(shape) :] != shape:
+        raise ShapeError(
+            f"Given normalized_shape={list(shape)}, expected input with shape [*, {', '.join(map(str, shape))}], "
+            f"but got input of size {list(whole)}."
+        )
+
+
+@cache
+def _default_eps(dtype: torch.dtype) -> float:
+    return torch.finfo(statistics_dtype(dtype)).eps
 
 
 def _rehearse(x: Tensor, norm: Norm) -> Tensor:
@@ -137,6 +152,8 @@ def normalize(op: str, x: Tensor, norm: Norm, gather: bool = False) -> Tensor:
         split = _over_split_rows(op, x, norm)
         return _whole(split, op) if gather else split
     residual, norm = addend.rows if addend else None, _with_whole_parameters(norm, op)
+    if source is rows.layout and not gather:
+        return wrap_result(add_norm(x._local, None, norm)[0].contiguous(), rows)
     normed, total = sequence_norm(group, x._local, source, rows.layout, residual, norm, gather, op)
     if source.pending and x._form.is_contiguous and not (x._memory and (x._memory.viewed or x._memory.exposed)):
         x._become(x._like_self(total), rows.layout)  # so that the residual stream, which is `x`, is not reduced again

@@ -13,8 +13,10 @@ from sharded.tensor import ShardedTensor, local_as, wrap, wrap_result
 
 
 def is_residual_add(a: Operand, b: Operand) -> bool:
+    if bool(a.layout.pending) == bool(b.layout.pending):
+        return False
     alike = (a.shape, a.dtype, a.device) == (b.shape, b.dtype, b.device) and a.is_contiguous and b.is_contiguous
-    return alike and a.ndim > 1 and a.dtype.is_floating_point and bool(a.layout.pending) != bool(b.layout.pending)
+    return alike and a.ndim > 1 and a.dtype.is_floating_point
 
 
 def residual_add(call: Call, a: Operand, b: Operand) -> Step:

@@ -55,10 +55,11 @@ def reshape(call: Call, input: Operand, *args: Any, **kwargs: Any) -> Step:
     form, local_shape = Form(call.group, target, result.stride()), target.local_shape(call.group.rank)
     # Ranks that don't own a scalar hold a placeholder, which has an element that an empty shard has not.
     placeholder = math.prod(local_shape) != math.prod(source.local_shape(call.group.rank))
+    sizes: Any = local_shape or [()]  # torch reads separate arguments faster than a tuple
 
     def view(values: Sequence[Any]) -> Tensor:
         base = values[slot]
-        return base._view(base._placeholder(local_shape) if placeholder else base._local.view(local_shape), form)
+        return base._view(base._placeholder(local_shape) if placeholder else base._local.view(*sizes), form)
 
     def copy(values: Sequence[Any]) -> ShardedTensor:
         return wrap(form.arrange(values[slot]._local_as(source, op, copy=True).view(local_shape)), form)
@@ -83,7 +84,9 @@ def permute(call: Call, input: Operand, *args: Any, **kwargs: Any) -> Step:
     order, slot = numbered.stride(), call.slot("input")
     layout = permuted(input.layout, order) if order else input.layout
     form = Form(call.group, layout, tuple(input.strides[dim] for dim in order))
-    return lambda values: values[slot]._view(values[slot]._local.permute(order), form)
+    moved = [dim for dim, old in enumerate(order) if dim != old]
+    func, dims = (Tensor.transpose, moved) if len(moved) == 2 else (Tensor.permute, order or [()])
+    return lambda values: values[slot]._view(func(values[slot]._local, *dims), form)  # type: ignore[operator]
 
 
 def _reverse_dims(tensor: Tensor) -> Tensor:
