@@ -15,76 +15,85 @@ struct Moments {
 };
 
 // Of the lanes that `visit` returns. Blocks are totalled in fp64, so that long rows lose no accuracy.
-template <bool kMean, bool kSquares, class Visit>
+template <bool kMean, class Visit>
 SHARDED_INLINE Moments moments(int64_t elements, const Visit& visit) {
   constexpr int64_t kBlock = 1024;
   double sum = 0, squares = 0;
   for (int64_t at = 0; at < elements;) {
     const int64_t end = elements - at > kBlock ? at + kBlock : elements;
-    Floats block_sum = {}, block_squares = {};
-    for (; at + 2 * kLanes <= end; at += 2 * kLanes) {
-      Floats a = visit(at, kLanes), b = visit(at + kLanes, kLanes);
-      block_sum += a + b;
-      block_squares += a * a + b * b;
-    }
-    for (; at < end; at += kLanes) {
-      Floats a = at + kLanes <= end ? visit(at, kLanes) : visit(at, int(end - at));
-      block_sum += a;
-      block_squares += a * a;
-    }
-    if (kMean) sum += add_lanes(block_sum);
-    if (kSquares) squares += add_lanes(block_squares);
+    Lanes block_sum = {}, block_squares = {};
+    const auto add = [&](Lanes v) __attribute__((always_inline)) {
+      block_sum = block_sum + v;
+      block_squares = block_squares + v * v;
+    };
+    for (; at + kLanes <= end; at += kLanes) add(visit(at, kLanes));
+    if (at < end) add(visit(at, int(end - at)));
+    at = end;
+    if (kMean) sum += block_sum.sum();
+    squares += block_squares.sum();
   }
   return {sum / elements, squares / elements};
 }
 
-template <class T, bool kCentered>
+template <class T, bool kCentered, bool kWeight, bool kBias>
 void norm_row(const Norm& norm, const char* x, const char* residual, char* total, char* out) {
-  const int64_t hidden = norm.hidden;
+  const int64_t hidden = norm.hidden, row_bytes = hidden * T::kBytes;
   const char *weight = norm.weight, *bias = norm.bias, *row = residual ? total : x;
   // The sum is rounded to the storage type before it is normalised, as in unfused torch.
   auto add = SHARDED_VISITOR({
+    __builtin_prefetch(out + at * T::kBytes, 1);
     return store<T>(total, at, count, load<T>(x, at, count) + load<T>(residual, at, count));
   });
-  auto read = SHARDED_VISITOR({ return load<T>(x, at, count); });
-  Moments m = residual ? moments<kCentered, !kCentered>(hidden, add) : moments<kCentered, !kCentered>(hidden, read);
+  auto alone = SHARDED_VISITOR({ return load<T>(x, at, count); });
+  Moments m = residual ? moments<kCentered>(hidden, add) : moments<kCentered>(hidden, alone);
 
-  // Variance is taken about a first estimate of the mean, so that a large offset cancels nothing.
-  const float estimate = m.mean;
-  if (kCentered) {
-    m = moments<true, true>(hidden, SHARDED_VISITOR({ return first_lanes(load<T>(row, at, count) - estimate, count); }));
+  // Where the mean is large beside the spread, squares about zero would cancel, so they are taken again about it.
+  float estimate = 0;
+  if (kCentered && !(m.mean * m.mean < m.mean_square / 2 && m.mean_square < __builtin_inf())) {
+    estimate = m.mean;
+    m = moments<true>(hidden, SHARDED_VISITOR({ return first_elements<T>(load<T>(row, at, count) - estimate, count); }));
   }
   const double variance = m.mean_square - m.mean * m.mean;
   const float weight_offset = norm.weight_offset;
   const float correction = m.mean, scale = 1 / __builtin_sqrt((variance < 0 ? 0 : variance) + norm.eps);
 
+  // Each pass fetches what the next will need, so that memory is never idle. Past the last row that is harmless.
+  const char* next_x = x + row_bytes;
+  const char* next_residual = residual ? residual + row_bytes : next_x;
   sweep(hidden, SHARDED_VISITOR({
-    Floats v = load<T>(row, at, count);
+    __builtin_prefetch(next_x + at * T::kBytes, 0, 2);
+    __builtin_prefetch(next_residual + at * T::kBytes, 0, 2);
+    Lanes v = load<T>(row, at, count);
     if (kCentered) v = v - estimate - correction;
-    v *= scale;
-    if (weight) v *= load<T>(weight, at, count) + weight_offset;
-    if (bias) v += load<T>(bias, at, count);
+    v = v * scale;
+    if (kWeight) v = v * (load<T>(weight, at, count) + weight_offset);
+    if (kBias) v = v + load<T>(bias, at, count);
     store<T>(out, at, count, v);
   }));
 }
 
-template <class T>
-void norm_row(const Norm& norm, const char* x, const char* residual, char* total, char* out) {
-  (norm.centered ? norm_row<T, true> : norm_row<T, false>)(norm, x, residual, total, out);
+template <class T, bool... kKnown>
+void norm_row_with(const Norm& norm, const char* x, const char* residual, char* total, char* out) {
+  if constexpr (sizeof...(kKnown) == 3) {
+    norm_row<T, kKnown...>(norm, x, residual, total, out);
+  } else {
+    const bool flags[] = {norm.centered, norm.weight != nullptr, norm.bias != nullptr};
+    (flags[sizeof...(kKnown)] ? norm_row_with<T, kKnown..., true> : norm_row_with<T, kKnown..., false>)(norm, x, residual, total, out);
+  }
 }
 
 void norm(DType dtype, const Norm& norm, const char* x, const char* residual, char* total, char* out) {
-  if (dtype == kFloat32) return norm_row<Float32>(norm, x, residual, total, out);
-  if (dtype == kBFloat16) return norm_row<BFloat16>(norm, x, residual, total, out);
-  norm_row<Float16>(norm, x, residual, total, out);
+  if (dtype == kFloat32) return norm_row_with<Float32>(norm, x, residual, total, out);
+  if (dtype == kBFloat16) return norm_row_with<BFloat16>(norm, x, residual, total, out);
+  norm_row_with<Float16>(norm, x, residual, total, out);
 }
 
 template <class T>
 void sum_in_fp32(const char* const* sources, int ranks, int64_t offset, int64_t elements, char* out) {
   const char* first = sources[0] + offset;
   sweep(elements, SHARDED_VISITOR({
-    Floats total = load<T>(first, at, count);
-    for (int rank = 1; rank < ranks; ++rank) total += load<T>(sources[rank] + offset, at, count);
+    Lanes total = load<T>(first, at, count);
+    for (int rank = 1; rank < ranks; ++rank) total = total + load<T>(sources[rank] + offset, at, count);
     store<T>(out, at, count, total);
   }));
 }
@@ -111,7 +120,7 @@ void sum(DType dtype, const char* const* sources, int ranks, int64_t offset, int
 // Reading rows that lie far apart keeps several streams from memory in flight: nearly twice as fast as one.
 template <class T>
 void linear_rows(const Linear& op, int64_t first) {
-  const int64_t row_bytes = op.in_features * kBytes<T>;
+  const int64_t row_bytes = op.in_features * T::kBytes;
   int64_t features[kStreams];
   const char* rows[kStreams];
   for (int stream = 0; stream < kStreams; ++stream) {
@@ -120,14 +129,14 @@ void linear_rows(const Linear& op, int64_t first) {
     rows[stream] = op.weight + features[stream] * row_bytes;
   }
   for (int64_t token = 0; token < op.tokens; ++token) {
-    Floats sums[kStreams] = {};
+    Lanes sums[kStreams] = {};
     sweep(op.in_features, SHARDED_VISITOR({
-      const Floats x = load<T>(op.x + token * row_bytes, at, count);
-      for (int stream = 0; stream < kStreams; ++stream) sums[stream] += x * load<T>(rows[stream], at, count);
+      const Lanes x = load<T>(op.x + token * row_bytes, at, count);
+      for (int stream = 0; stream < kStreams; ++stream) sums[stream] = sums[stream] + x * load<T>(rows[stream], at, count);
     }));
     for (int stream = 0; stream < kStreams; ++stream) {
-      Floats out = {add_lanes(sums[stream])};
-      if (op.bias) out += load<T>(op.bias, features[stream], 1);
+      Lanes out = {{sums[stream].sum()}, {}};
+      if (op.bias) out = out + load<T>(op.bias, features[stream], 1);
       store<T>(op.out, token * op.out_features + features[stream], 1, out);
     }
   }
