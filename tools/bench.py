@@ -1,160 +1,95 @@
-"""Times this library beside its peers. Contenders take turns in one run, after their results are checked to agree.
+"""Times this library beside its peers, on 2 ranks. Run it while the machine is otherwise idle.
 
-Usage: python tools/bench.py [--only norm|decode] [--rounds N]. Run it while the machine is otherwise idle.
+Contenders take turns in one run, after their results are checked to agree. With 2 GPUs it runs on CUDA and NCCL.
 """
 
 import argparse
+import os
 import platform
-import statistics
-import time
+import sys
 from collections.abc import Callable
-from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
-import torch.nn.functional as F
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import sharded
 from sharded.launch import available_cores
+from tools.benchmarks import growth, models, ops, planning, plot
+from tools.benchmarks.timing import RANKS, Row, device
 
-RANKS = 2
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-HIDDEN, EPS = 4096, 1e-5
-PROMPT_TOKENS, NEW_TOKENS = 7, 32
-
-Samples = dict[str, list[float]]
-
-
-def device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.device_count() >= RANKS else "cpu")
-
-
-def now() -> float:
-    if device().type == "cuda":
-        torch.cuda.synchronize()
-    return time.perf_counter()
+ON_RANKS = {
+    "dispatch": ops.dispatch,
+    "shapes": ops.new_shapes,
+    "norm": ops.norm_path,
+    "local": ops.local_norms,
+    "split": ops.split_dim,
+    "graph": planning.graph_pass,
+}
+PARTS = [*ON_RANKS, "model", "growth", "planner"]
+TRANSPORTS = {"auto": "default transport", "torch": "SHARDED_TRANSPORT=torch"}
 
 
-def take_turns(contenders: dict[str, Callable[[], Any]], rounds: int, turn_seconds: float = 0.2) -> Samples:
-    """Seconds a call in each round. Every rank must call this."""
-
-    def turn(contender: Callable[[], Any], calls: int) -> float:
-        dist.barrier()
-        start = now()
-        for _ in range(calls):
-            contender()
-        slowest = torch.tensor((now() - start) / calls, device=device())
-        dist.all_reduce(slowest, dist.ReduceOp.MAX)
-        return slowest.item()
-
-    calls = {name: max(3, int(turn_seconds / turn(contender, 5))) for name, contender in contenders.items()}
-    samples: Samples = {name: [] for name in contenders}
-    for _ in range(rounds):
-        for name, contender in contenders.items():
-            samples[name].append(turn(contender, calls[name]))
-    return samples
+def without_autograd(part: Callable[[int], Any], rounds: int) -> Any:
+    with torch.no_grad():
+        return part(rounds)
 
 
-@torch.no_grad()
-def norm_path(tokens: int, rounds: int) -> Samples:
-    """Pending sum → add → RMSNorm → gather. The residual is split by token, as between a model's layers."""
-    torch.manual_seed(0)
-    terms, residual = torch.randn(RANKS, tokens, HIDDEN, device=device()), torch.randn(tokens, HIDDEN, device=device())
-    weight, term = torch.randn(HIDDEN, device=device()), terms[dist.get_rank()]
-    ours = sharded.shard_tensor(residual, sharded.ChunkShardingSpec(0, range(RANKS)))
-    mesh = init_device_mesh(device().type, (RANKS,))
-    theirs, their_weight = distribute_tensor(residual, mesh, [Shard(0)]), distribute_tensor(weight, mesh, [Replicate()])
-
-    def fused() -> torch.Tensor:
-        return sharded.add_rms_norm(sharded.ShardedTensor.from_partial(term), ours, weight, EPS, gather=True)[0]
-
-    def dtensor() -> torch.Tensor:
-        total = DTensor.from_local(term, mesh, [Partial()], run_check=False).redistribute(mesh, [Shard(0)]) + theirs
-        return F.rms_norm(total, (HIDDEN,), their_weight, EPS).full_tensor()
-
-    contenders = {"sharded": fused, "DTensor": dtensor}
-    for contender in contenders.values():
-        torch.testing.assert_close(contender(), F.rms_norm(terms.sum(0) + residual, (HIDDEN,), weight, EPS))
-    return take_turns(contenders, rounds)
+def duration(*seconds: float) -> list[str]:
+    """In the unit that suits the first."""
+    scale, unit = (1e6, "us") if seconds[0] < 1e-3 else (1e3, "ms")
+    return [*(f"{float(f'{each * scale:.3g}'):g}" for each in seconds), unit]
 
 
-@cache
-def model(split: bool) -> Any:
-    import transformers
-
-    transformers.logging.disable_progress_bar()
-    load = sharded.from_pretrained if split else transformers.AutoModelForCausalLM.from_pretrained
-    return load(MODEL, dtype=torch.float32).to(device())
-
-
-class Clock:
-    """A streamer for `generate` that notes when each token arrives."""
-
-    def __init__(self) -> None:
-        self.times: list[float] = []
-
-    def put(self, token: torch.Tensor) -> None:
-        self.times.append(now())
-
-    def end(self) -> None:
-        pass
-
-
-@torch.inference_mode()
-def decode(language_model: Any) -> tuple[list[int], float]:
-    """The tokens, and seconds for each after the first."""
-    ids, clock = torch.arange(100, 100 + PROMPT_TOKENS, device=device())[None], Clock()
-    lengths = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
-    tokens = language_model.generate(
-        ids, attention_mask=torch.ones_like(ids), do_sample=False, streamer=clock, **lengths
-    )
-    return tokens[0].tolist(), (clock.times[-1] - clock.times[1]) / (NEW_TOKENS - 1)
-
-
-def decode_on_rank() -> tuple[list[int], float]:
-    return decode(model(True))
-
-
-def compare_decode(pool: sharded.Pool, rounds: int) -> Samples:
-    contenders = {"sharded": lambda: pool.run(decode_on_rank)[0], "one process": lambda: decode(model(False))}
-    ours, theirs = (contender()[0] for contender in contenders.values())
-    assert ours == theirs, "the contenders generate different tokens"
-    samples: Samples = {name: [] for name in contenders}
-    for _ in range(rounds):
-        for name, contender in contenders.items():
-            samples[name].append(contender()[1])
-    return samples
-
-
-def report(work: str, samples: Samples) -> None:
-    def cell(name: str) -> str:
-        milliseconds = [1000 * seconds for seconds in samples[name]]
-        return f"{name} {statistics.median(milliseconds):.3g} ms ({min(milliseconds):.3g} to {max(milliseconds):.3g})"
-
-    ours, peer = samples
-    ratio = statistics.median(samples[peer]) / statistics.median(samples[ours])
-    print(f"{work:32}{cell(ours):38}{cell(peer):38}{ratio:6.2f}x", flush=True)
+def report(rows: list[Row]) -> list[Row]:
+    for row in rows:
+        cells, ratios = [], row.ratios()
+        for name, samples in row.samples.items():
+            median, low, high, unit = duration(row.median(name), min(samples), max(samples))
+            cells.append(
+                f"{name} {median} {unit} ({low} to {high})" + (f" {ratios[name]:.2f}x" if name in ratios else "")
+            )
+        print(f"{row.work:50}" + "".join(f"{cell:42}  " for cell in cells).rstrip(), flush=True)
+    return rows
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["norm", "decode"])
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--transport", nargs="+", choices=list(TRANSPORTS), default=list(TRANSPORTS))
     parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--plot", metavar="FILE", help="needs matplotlib")
     args = parser.parse_args()
-    with sharded.Pool(RANKS) as pool:
-        print(
-            f"torch {torch.__version__}, {platform.machine()}, {available_cores()} cores, fp32 on {device().type}; "
-            f"threads: {pool.run(torch.get_num_threads)} on the ranks, {torch.get_num_threads()} in one process; "
-            f"median (range) of {args.rounds} rounds"
-        )
-        if args.only != "decode":
-            for tokens in 2, 64, 512:
-                report(f"norm path, {tokens} x {HIDDEN}", pool.run(norm_path, tokens, args.rounds)[0])
-        if args.only != "norm":
-            report("SmolLM2-135M decode, a token", compare_decode(pool, args.rounds))
+    print(
+        f"torch {torch.__version__}, {platform.machine()}, {available_cores()} cores, {device().type}. Median (range) "
+        f"of {args.rounds} rounds; a ratio is the peer's time over ours."
+    )
+    results: dict[str, list[Row]] = {}
+    points: dict[str, list[growth.Point]] = {}
+    for transport in args.transport:
+        os.environ["SHARDED_TRANSPORT"] = transport
+        rows = results[TRANSPORTS[transport]] = []
+        with sharded.Pool(RANKS) as pool:
+            threads = f"{pool.run(torch.get_num_threads)} on the ranks, {torch.get_num_threads()} in one process"
+            print(f"\n{TRANSPORTS[transport]}; threads: {threads}")
+            for name, part in ON_RANKS.items():
+                if name in args.only:
+                    rows += report(pool.run(without_autograd, part, args.rounds)[0])
+            if "model" in args.only:
+                rows += report(models.language_model(pool, args.rounds))
+            if "growth" in args.only and not points:
+                points = pool.run(without_autograd, growth.growth, min(args.rounds, 5))[0]
+    for work, series in points.items():
+        print(f"\n{work}")
+        for rows_count, seconds, peak in series:
+            print(f"  {rows_count:6} rows  {' '.join(duration(seconds)):>10}  {peak / 2**20:7.1f} MiB at the peak")
+    if "planner" in args.only:
+        print()
+        report(planning.reshard_planner())
+    if args.plot:
+        plot.plot(args.plot, results, points)
 
 
 if __name__ == "__main__":
