@@ -1,0 +1,152 @@
+"""Follows values through a graph, past the nodes that only copy, reshape or cast them."""
+
+from collections.abc import Collection, Iterator
+from functools import reduce
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch.fx import Graph, Node
+
+from sharded import compat
+from sharded.fx.aliases import Aliases
+from sharded.fx.nodes import argument, first, holds, is_size_query, kind_of, name_of, results, second, tensor_of
+from sharded.fx.sizes import same_shape
+
+_RETURN_THEIR_TARGET = {"copy_", "add_", "sub_", "mul_", "div_", "truediv_", "_c10d_functional::all_reduce_"}
+_REDUCTIONS = {int(getattr(dist.ReduceOp, name.upper())): name for name in ("sum", "avg", "product", "min", "max")}
+_HARMLESS = ("clone", "view", "to", "getitem", "copy")
+
+
+def _rewrite_process_group_call(node: Node) -> None:
+    """`make_fx` records `dist.all_reduce` with a list of tensors, and with its group and reduction as attributes."""
+    graph, (tensors, *objects) = node.graph, node.args[:3]
+    (outer,), works = results(node, 0) or [None], results(node, 1)
+    if graph.owning_module is None or any(each.op != "get_attr" for each in objects):  # type: ignore[union-attr]
+        return
+    group, op = (reduce(getattr, each.target.split("."), graph.owning_module) for each in objects)  # type: ignore
+    if len(tensors) != 1 or op.op() not in _REDUCTIONS or any(work.users for work in works):  # type: ignore
+        return
+    if outer is None or len(results(outer, 0)) != len(outer.users):
+        return
+    with graph.inserting_before(node):
+        arguments = tensors[0], _REDUCTIONS[op.op()], dist.ProcessGroup.unbox(group).group_name  # type: ignore
+        started = graph.call_function(compat.functional_collectives.all_reduce_.default, arguments)
+        done = graph.call_function(compat.functional_collectives.wait_tensor.default, (started,))
+    started.meta["val"] = done.meta["val"] = tensor_of(tensors[0])  # type: ignore[index]
+    for inner in list(outer.users):
+        inner.replace_all_uses_with(done)
+        graph.erase_node(inner)
+    for old in outer, *works, node:
+        graph.erase_node(old)
+
+
+def _bring_to_one_form(graph: Graph) -> None:
+    """Has each reader of a tensor name the last node that wrote it. Dynamo goes on using the old name."""
+    for node in [node for node in graph.nodes if name_of(node) == "c10d::allreduce_"]:
+        _rewrite_process_group_call(node)
+    latest: dict[Node, Node] = {}
+    origin: dict[Node, Node] = {}
+    for node in graph.nodes:
+        for source in node.all_input_nodes:
+            if (newest := latest.get(origin.get(source, source), source)) is not source:
+                node.replace_input_with(source, newest)
+        name = name_of(node)
+        waits_in_place = kind_of(node) == "wait" and first(node) in origin
+        if (name in _RETURN_THEIR_TARGET or waits_in_place) and tensor_of(first(node)) is not None:
+            origin[node] = origin.get(first(node), first(node))
+            latest[origin[node]] = node
+
+
+def _is_idle_dropout(node: Node) -> bool:
+    if kind_of(node) != "dropout":
+        return False
+    return argument(node, 2, "train", "training", default=True) is False or argument(node, 1, "p") == 0
+
+
+class Trail(NamedTuple):
+    """The way back from a value to the node that computed it."""
+
+    reader: Node
+    steps: list[Node]  # the nodes between the two, the last one first
+    origin: Node
+
+    @property
+    def start(self) -> Node:
+        return self.steps[0] if self.steps else self.origin
+
+    def edges(self) -> Iterator[tuple[Node, Node]]:
+        """Each value, and the node that reads it."""
+        return zip([*self.steps, self.origin], [self.reader, *self.steps], strict=True)
+
+    def casts(self) -> list[torch.dtype]:
+        """The dtypes that the value is cast to, in order."""
+        dtypes = [tensor_of(node).dtype for node in [self.origin, *reversed(self.steps)]] if self.steps else []
+        return [new for old, new in zip(dtypes, dtypes[1:], strict=False) if new is not old]
+
+
+class Flow:
+    def __init__(self, graph: Graph, transparent_ops: Collection[Any] = ()) -> None:
+        self.graph = graph
+        self._markers = [compat.op_packet(op) for op in transparent_ops]
+        _bring_to_one_form(graph)
+        self.aliases = Aliases(graph, self.is_marker)
+
+    def is_marker(self, node: Node) -> bool:
+        return node.op == "call_function" and compat.op_packet(node.target) in self._markers
+
+    def source(self, node: Node, exact: bool = False) -> Node | None:
+        """The input whose elements `node` passes on. With `exact`, in the same shape and without rounding."""
+        kind = kind_of(node)
+        if self.is_marker(node) and node.all_input_nodes:
+            source = node.all_input_nodes[0]
+        elif kind in ("wait", "clone", "view", "to") or _is_idle_dropout(node):
+            source = first(node)
+        elif kind == "copy":
+            source = second(node)
+        else:
+            return None
+        before, after = tensor_of(source), tensor_of(node)
+        if before is None or after is None:
+            return None if exact or not isinstance(source, Node) else source  # whoever needs the shapes will object
+        if before.device != after.device or (kind == "view" and before.dtype is not after.dtype):
+            return None
+        if exact and not holds(after.dtype, before.dtype):
+            return None
+        return source if (kind == "view" and not exact) or same_shape(before.shape, after.shape) else None
+
+    def trail(self, value: Node, reader: Node, exact: bool = False) -> Trail:
+        steps = []
+        while (source := self.source(value, exact)) is not None:
+            steps.append(value)
+            value = source
+        return Trail(reader, steps, value)
+
+    def is_disturbed(self, trail: Trail) -> bool:
+        """Whether a write changes the value on its way, or a node on the way writes what others can see."""
+        return any(
+            self.aliases.is_written(value, value, reader) or self.aliases.writes_visibly(value)
+            for value, reader in trail.edges()
+        )
+
+    def is_idle(self, node: Node) -> bool:
+        """Whether it only checks metadata, or makes something that nothing needs."""
+        if kind_of(node) == "_assert_tensor_metadata":
+            return True
+        is_harmless = (
+            kind_of(node) in _HARMLESS or self.is_marker(node) or is_size_query(node) or _is_idle_dropout(node)
+        )
+        return is_harmless and not self.aliases.writes_visibly(node) and all(map(self.is_idle, node.users))
+
+    def readers(self, node: Node) -> list[Node]:
+        return [user for user in node.users if not self.is_idle(user) and not is_size_query(user)]
+
+    def erase_if_unused(self, node: Node) -> bool:
+        """The caller knows that running `node` has no effect."""
+        if not all(map(self.is_idle, node.users)):
+            return False
+        for user in list(node.users):
+            if user in node.users:  # else it went with an earlier one
+                self.erase_if_unused(user)
+        self.graph.erase_node(node)
+        return True

@@ -1,0 +1,53 @@
+"""Questions about sizes that may be symbolic. Only `at_least` adds a guard, so one graph still serves every length."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sharded import compat
+
+
+def _symbolic_shapes() -> Any:
+    from torch.fx.experimental import symbolic_shapes  # it imports sympy, which is slow
+
+    return symbolic_shapes
+
+
+def same_size(a: Any, b: Any) -> bool:
+    """Whether they are equal for every input."""
+    return a == b if isinstance(a, int) and isinstance(b, int) else _symbolic_shapes().statically_known_true(a == b)
+
+
+def same_shape(a: Sequence[Any], b: Sequence[Any]) -> bool:
+    return len(a) == len(b) and all(map(same_size, a, b))
+
+
+def without_guards(*sizes: Any) -> AbstractContextManager:
+    symbolic = next((size for size in sizes if isinstance(size, torch.SymInt)), None)
+    return nullcontext() if symbolic is None else symbolic.node.shape_env.suppress_guards()
+
+
+def at_least(size: Any, bound: int) -> bool:
+    """For the traced input. Dynamo compiles again when the answer changes. A size that depends on data passes."""
+    if isinstance(size, int):
+        return size >= bound
+    with nullcontext() if compat.is_dynamo_compiling() else without_guards(size):
+        return _symbolic_shapes().guard_or_true(size >= bound)
+
+
+def _typical(size: Any) -> int:
+    if isinstance(size, int):
+        return size
+    expression = size.node.expr
+    return int(expression.xreplace(dict.fromkeys(expression.free_symbols, 64)))
+
+
+def memory_order(tensor: Tensor) -> list[int] | None:
+    """Its dims from the outermost in memory to the innermost, or None if that is their own order."""
+    strides = [_typical(stride) for stride in tensor.stride()]
+    order = sorted(range(tensor.ndim), key=lambda dim: -strides[dim])
+    long_dims = [dim for dim in order if _typical(tensor.shape[dim]) > 1]
+    return None if long_dims == sorted(long_dims) else order
