@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from sharded import compat
-from sharded.fx.nodes import argument, first, kind_of, name_of, recorded
+from sharded.fx.nodes import argument, first, kind_of, name_of, recorded, tensor_of
 
 # Stands for the graph's inputs, parameters and buffers. The caller sees them, and any of them may be another.
 _OUTSIDE = object()
@@ -55,7 +55,9 @@ def _written_by(node: Node, name: str) -> list[Node]:
     if isinstance(node.target, compat.OpOverload) or "::" in name:
         written = [argument(node, *parameter) for parameter in _written_parameters(node.target)]
     else:
-        by_name = name == "setitem" or (name.endswith("_") and node.target not in (operator.and_, operator.or_))
+        by_name = name in ("setitem", "setattr") or (
+            name.endswith("_") and node.target not in (operator.and_, operator.or_)
+        )
         written = [first(node) if by_name or _has_inplace_flag(node) else None, node.kwargs.get("out")]
     found: list[Node] = []
     torch.fx.map_arg(written, found.append)
@@ -72,9 +74,16 @@ def _holds_no_tensor(node: Node) -> bool:
     return value is not None and not any(isinstance(leaf, Tensor) for leaf in compat.tree_leaves(value))
 
 
+def _changes_dtype(cast: Node) -> bool:
+    before, after = tensor_of(first(cast)), tensor_of(cast)
+    return before is not None and after is not None and before.dtype is not after.dtype
+
+
 def _shared_with(node: Node, name: str) -> list[Node]:
     """The inputs whose memory the result may use."""
     kind = kind_of(node)
+    if kind == "div" or (kind == "to" and _changes_dtype(node)):
+        return []
     if kind in ("view", "to", "wait", "dropout") or (kind == "clone" and name != "clone"):
         return [first(node)]  # these return their input at some strides or dtypes
     if not name or _may_return_view(name):

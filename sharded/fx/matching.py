@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from sharded.fx import ops
 from sharded.fx.flow import Flow, Trail
-from sharded.fx.nodes import argument, first, group_name, kind_of, results, second, tensor_of
+from sharded.fx.nodes import argument, first, group_name, kind_of, recorded, results, second, tensor_of
 from sharded.fx.norms import NormNodes
 from sharded.fx.sizes import at_least, same_shape, same_size
 
@@ -136,7 +136,7 @@ class Matcher:
         if not term.all_reduces():
             return Term(trail)
         if self._lacks_shapes(first(add), second(add)):
-            is_number = any(kind_of(each) in ("item", "sym_size") for each in (first(add), second(add)))
+            is_number = any(isinstance(recorded(each), torch.types.py_sym_types) for each in (first(add), second(add)))
             return self._decline(term, "the residual broadcasts" if is_number else _NO_SHAPES)
         a, b = tensor_of(first(add)), tensor_of(second(add))
         if not same_shape(a.shape, b.shape):

@@ -13,6 +13,8 @@ _OPERATORS_IN_PLACE = {
     for name in ("add", "sub", "mul", "matmul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
 }  # fmt: skip
 _SYNONYMS = {
+    "all_reduce": "",  # somebody's method, not one of the ops below
+    "wait": "",
     "truediv": "div",
     "true_divide": "div",
     "divide": "div",
@@ -31,6 +33,11 @@ _SYNONYMS = {
 }
 
 
+def _is_builtin(module: str) -> bool:
+    """Not the functions of torch.distributed, which write their arguments without a sign of it in their names."""
+    return module.split(".")[0] in ("torch", "_operator", "builtins", "math") and "distributed" not in module
+
+
 def name_of(node: Node) -> str:
     """As aten spells it, or "namespace::name" for other ops. Empty for what is not torch's or Python's own."""
     target = compat.op_packet(node.target)
@@ -40,7 +47,7 @@ def name_of(node: Node) -> str:
         return ""
     elif isinstance(target, compat.OpOverloadPacket):
         name = compat.op_name(target).removeprefix("aten::")
-    elif (getattr(target, "__module__", None) or "").split(".")[0] in ("torch", "_operator", "builtins", "math"):
+    elif _is_builtin(getattr(target, "__module__", None) or ""):
         name = getattr(target, "__name__", "")
     else:
         return ""

@@ -126,7 +126,7 @@ class _Spelling:
         aliases = self.flow.aliases
         for user in *inner, node:
             _require(not aliases.writes_visibly(user))
-            for each in user.all_input_nodes:
+            for each in {source, *inner}.intersection(user.all_input_nodes):
                 _require(not aliases.is_written(each, reader if each is source else each, user))
         return NormNodes(source, reader, node, x is not None, self.dims, eps, inner=inner)
 

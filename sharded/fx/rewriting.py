@@ -148,8 +148,8 @@ class Rewrite:
         node = self.norm.last
         if not self.norm.gives_tuple:
             return [node]
-        values, users, after = recorded(node) or (None, None), list(node.users), node.next
-        picks = []
+        values = recorded(node) if isinstance(recorded(node), tuple | list) else (None, None)
+        users, after, picks = list(node.users), node.next, []
         for index in range(2 if self.norm.is_fused else 1):
             old = results(node, index)
             picks.append(_pick(after, node, index, next((tensor_of(each) for each in old), values[index])))

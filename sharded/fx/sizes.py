@@ -34,8 +34,13 @@ def at_least(size: Any, bound: int) -> bool:
     """For the traced input. Dynamo compiles again when the answer changes. A size that depends on data passes."""
     if isinstance(size, int):
         return size >= bound
-    with nullcontext() if compat.is_dynamo_compiling() else without_guards(size):
-        return _symbolic_shapes().guard_or_true(size >= bound)
+    shapes, is_guarded = _symbolic_shapes(), compat.is_dynamo_compiling()
+    # `mark_dynamic` forbids a guard that narrows the range it was given, or that leaves one length: sizes start at 2.
+    for mark in compat.dynamic_marks(size) if is_guarded else ():
+        if bound == 3 or isinstance(mark, shapes.StrictMinMaxConstraint):
+            return not shapes.statically_known_true(size < bound)
+    with nullcontext() if is_guarded else without_guards(size):
+        return shapes.guard_or_true(size >= bound)
 
 
 def _typical(size: Any) -> int:

@@ -11,7 +11,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch.distributed import _functional_collectives as functional
 
-from tests.fx.harness import EPS, HIDDEN
+from tests.fx.harness import EPS, HIDDEN, group_names
 
 ops = torch.ops.sharded
 GROUPS = {}  # names, filled in on each rank
@@ -34,6 +34,10 @@ def case(collectives, reason="", dtype=torch.float32, **options):
         return function
 
     return add
+
+
+def name_groups():
+    GROUPS.update(zip(["world", "other", "alone"], group_names(), strict=True))
 
 
 def reduced(x, group="world"):

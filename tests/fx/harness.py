@@ -1,6 +1,7 @@
 """Traces a function in each way that users do, rewrites it, and compares it with the function itself."""
 
 import copy
+from contextlib import contextmanager
 from functools import cache
 
 import torch
@@ -38,6 +39,14 @@ class Wrapper(torch.nn.Module):
 
     def forward(self, x, y, r, w):
         return self.function(x, y, r, w)
+
+
+@contextmanager
+def naming(what):
+    try:
+        yield
+    except Exception as error:
+        raise AssertionError(f"in {what}: {error!r}") from error
 
 
 def copies(arguments):

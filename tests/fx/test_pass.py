@@ -1,7 +1,6 @@
 import copy
 import pickle
 import sys
-from contextlib import contextmanager
 from unittest import mock
 
 import pytest
@@ -14,25 +13,13 @@ from sharded import ShardingError, trace
 from sharded.comm import Group
 from sharded.fx import Pattern1Rewriter, Pattern2Rewriter, Pattern3Rewriter, SequenceParallelPass
 from tests.fx import cases, harness
-from tests.fx.cases import CASES, norm, ops, reduced
-from tests.fx.harness import EPS, HIDDEN, assert_same_results, by_make_fx, calls, collectives, inputs, rewrite
+from tests.fx.cases import CASES, name_groups, norm, ops, reduced
+from tests.fx.harness import EPS, HIDDEN, assert_same_results, by_make_fx, calls, collectives, inputs, naming, rewrite
 from tests.oracle import world
 from tests.ranks import on_ranks
 from tools import llama_block
 
 ROUNDED = {"rtol": 0.03, "atol": 0.03}  # bf16: the kernel rounds once where the spelled-out norm rounds twice
-
-
-def name_groups():
-    cases.GROUPS.update(zip(["world", "other", "alone"], harness.group_names(), strict=True))
-
-
-@contextmanager
-def naming(what):
-    try:
-        yield
-    except Exception as error:
-        raise AssertionError(f"in {what}: {error!r}") from error
 
 
 def check(case, module, report, runnable):
@@ -163,6 +150,19 @@ def test_dynamo_guards_on_min_tokens_alone():
     assert len(graphs) == 2
 
 
+@on_ranks(3)
+def test_a_range_from_mark_dynamic_gets_one_graph():
+    name_groups()
+    for tokens, limits in (9, {"min": 2, "max": 64}), (2, {}):
+        torch.compiler.reset()
+        runnable, arguments = torch.compile(cases.plain_norm, backend=SequenceParallelPass()), inputs(tokens)
+        torch._dynamo.mark_dynamic(arguments[0], 1, **limits)
+        runnable(*arguments)
+        with torch.compiler.set_stance("fail_on_recompile"):
+            for length in 2, 7:
+                assert assert_same_results(runnable, cases.plain_norm, inputs(length)) == "rs ag"
+
+
 @on_ranks(2)
 def test_the_back_end_is_found_by_name():
     """By its entry point, so the package must be installed."""
@@ -247,6 +247,15 @@ def test_work_is_linear_in_the_graph():
     name_groups()
     work(1)  # fills caches
     assert work(100) < 10.5 * work(10)
+
+
+def test_a_function_that_is_only_called_all_reduce_is_kept():
+    graph = Graph()
+    x = graph.placeholder("x")
+    graph.call_function(torch.distributed.all_reduce, (x,))
+    graph.call_method("all_reduce", (x,))
+    graph.output(x)
+    assert len(SequenceParallelPass()(GraphModule({}, graph)).graph.nodes) == 4
 
 
 def test_bad_arguments():
