@@ -103,7 +103,7 @@ def before_and_after(
 
 
 def pass_timer(layers: int) -> Callable[[], float]:
-    """A function that runs the pass on a new graph of so many layers, and returns its CPU seconds. Call it on a rank."""
+    """Call it on every rank. Its result runs the pass on a new graph of so many layers, and returns CPU seconds."""
     block = LlamaBlock(our_all_reduce, layers).requires_grad_(False)
     traced = make_fx(block, pre_dispatch=True)(torch.randn(1, 8, 48))
 

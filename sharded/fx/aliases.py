@@ -111,6 +111,7 @@ class Aliases:
             return []
         name = name_of(node)
         written: list[Any]
+        shared: list[Any]
         if node.op in ("placeholder", "get_attr"):
             written, shared = [], [_OUTSIDE]
         elif is_marker:

@@ -1,7 +1,8 @@
 """Follows values through a graph, past the nodes that only copy, reshape or cast them."""
 
 from collections.abc import Collection, Iterator
-from functools import reduce
+from itertools import pairwise
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -18,33 +19,34 @@ _REDUCTIONS = {int(getattr(dist.ReduceOp, name.upper())): name for name in ("sum
 _HARMLESS = ("clone", "view", "to", "getitem", "copy")
 
 
-def _rewrite_process_group_call(node: Node) -> None:
+def _make_functional(node: Node) -> None:
     """`make_fx` records `dist.all_reduce` with a list of tensors, and with its group and reduction as attributes."""
-    graph, (tensors, *objects) = node.graph, node.args[:3]
-    (outer,), works = results(node, 0) or [None], results(node, 1)
-    if graph.owning_module is None or any(each.op != "get_attr" for each in objects):  # type: ignore[union-attr]
+    graph, tensors, objects = node.graph, first(node), [argument(node, 1), argument(node, 2)]
+    lists, works = results(node, 0), results(node, 1)
+    items = [user for each in lists for user in each.users]
+    if graph.owning_module is None or len(tensors) != 1 or any(each.op != "get_attr" for each in objects):
         return
-    group, op = (reduce(getattr, each.target.split("."), graph.owning_module) for each in objects)  # type: ignore
-    if len(tensors) != 1 or op.op() not in _REDUCTIONS or any(work.users for work in works):  # type: ignore
-        return
-    if outer is None or len(results(outer, 0)) != len(outer.users):
+    group, op = (attrgetter(each.target)(graph.owning_module) for each in objects)
+    if op.op() not in _REDUCTIONS or any(work.users for work in works) or any(kind_of(x) != "getitem" for x in items):
         return
     with graph.inserting_before(node):
-        arguments = tensors[0], _REDUCTIONS[op.op()], dist.ProcessGroup.unbox(group).group_name  # type: ignore
-        started = graph.call_function(compat.functional_collectives.all_reduce_.default, arguments)
+        arguments = tensors[0], _REDUCTIONS[op.op()], dist.ProcessGroup.unbox(group).group_name
+        started = graph.create_node(
+            "call_function", compat.functional_collectives.all_reduce_.default, arguments, name="all_reduce"
+        )
         done = graph.call_function(compat.functional_collectives.wait_tensor.default, (started,))
-    started.meta["val"] = done.meta["val"] = tensor_of(tensors[0])  # type: ignore[index]
-    for inner in list(outer.users):
-        inner.replace_all_uses_with(done)
-        graph.erase_node(inner)
-    for old in outer, *works, node:
-        graph.erase_node(old)
+    started.meta["val"] = done.meta["val"] = tensor_of(tensors[0])
+    for item in items:
+        item.replace_all_uses_with(done)
+    for old in *items, *lists, *works, node, *objects:
+        if not old.users:
+            graph.erase_node(old)
 
 
 def _bring_to_one_form(graph: Graph) -> None:
     """Has each reader of a tensor name the last node that wrote it. Dynamo goes on using the old name."""
     for node in [node for node in graph.nodes if name_of(node) == "c10d::allreduce_"]:
-        _rewrite_process_group_call(node)
+        _make_functional(node)
     latest: dict[Node, Node] = {}
     origin: dict[Node, Node] = {}
     for node in graph.nodes:
@@ -82,7 +84,7 @@ class Trail(NamedTuple):
     def casts(self) -> list[torch.dtype]:
         """The dtypes that the value is cast to, in order."""
         dtypes = [tensor_of(node).dtype for node in [self.origin, *reversed(self.steps)]] if self.steps else []
-        return [new for old, new in zip(dtypes, dtypes[1:], strict=False) if new is not old]
+        return [new for old, new in pairwise(dtypes) if new is not old]
 
 
 class Flow:

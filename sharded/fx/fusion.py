@@ -12,29 +12,37 @@ from sharded import compat
 from sharded.fx import ops
 from sharded.fx.aliases import Aliases
 from sharded.fx.nodes import first, group_name, kind_of, results, second, tensor_of
-from sharded.fx.norms import whole_norm
+from sharded.fx.norms import NormNodes, whole_norm
 
 MARK = "sequence_parallel"  # in the `meta` of the norms and gathers that the pass made, whose shapes are known to fit
 
 
+def _operands(norm: NormNodes) -> tuple[Node, Node, Node | None] | None:
+    """The node that has the sum, the reduce-scatter that only it needs, and the residual, if they fit one step."""
+    if not norm.is_fused and norm.x.target is ops.reduce_scatter:
+        return norm.x, norm.x, None
+    if not norm.is_fused and (kind_of(norm.x) != "add" or norm.x.kwargs):
+        return None
+    add = norm.last if norm.is_fused else norm.x
+    early, late = sorted([first(add), second(add)])
+    if early is not late and tensor_of(early).dtype is tensor_of(late).dtype:
+        for scatter, residual in (late, early), (early, late):
+            if scatter.target is ops.reduce_scatter and len(scatter.users) == 1:
+                return add, scatter, residual
+    return None
+
+
 def _fuse(node: Node, aliases: Aliases) -> None:
     graph, norm = node.graph, whole_norm(node)
-    if norm is None:
+    if norm is None or (operands := _operands(norm)) is None:
         return
-    add = node if norm.is_fused else norm.x if kind_of(norm.x) == "add" and not norm.x.kwargs else None
-    operands = sorted([first(add), second(add)]) if add else [norm.x]
-    scatters = [each for each in operands if each.target is ops.reduce_scatter and min(each.users) is (add or node)]
-    scatters = [each for each in scatters if not add or len(each.users) == 1]
-    if not scatters or len({tensor_of(each).dtype for each in operands}) > 1 or len(set(operands)) < len(operands):
-        return
-    scatter = scatters[-1]
-    residual = next((each for each in operands if each is not scatter), None)
-    if aliases.is_written(first(scatter), scatter, node) or (residual and aliases.is_written(residual, add, node)):  # type: ignore[arg-type]
+    add, scatter, residual = operands
+    if aliases.is_written(first(scatter), scatter, node) or (residual and aliases.is_written(residual, add, node)):
         return
     if norm.gives_tuple:
         normed, totals = results(node, 0), results(node, 1)
     else:
-        normed, totals = [node], [] if norm.is_fused else [add or scatter]
+        normed, totals = [node], [] if norm.is_fused else [add]
     if any(user < node for total in totals for user in total.users):
         return
     users = [user for each in normed for user in each.users]
@@ -49,7 +57,7 @@ def _fuse(node: Node, aliases: Aliases) -> None:
             for each in old:
                 new.meta = each.meta
                 each.replace_all_uses_with(new)
-    for old_node in sorted({*(users if gather else []), *normed, *totals, node, add or node, scatter}, reverse=True):
+    for old_node in sorted({*(users if gather else []), *normed, *totals, node, add, scatter}, reverse=True):
         graph.erase_node(old_node)
 
 
@@ -60,7 +68,7 @@ def fused(graph: Graph) -> Graph:
     marked = [node for node in copy.nodes if node.meta.get(MARK)]
     for node in marked:
         if node.target is ops.all_gather:
-            node.target = ops.gather_tokens
+            node.target = ops.gather_tokens  # which skips the exchange that checks `size`
     aliases = Aliases(copy)
     for node in [node for node in marked if node.target is not ops.gather_tokens]:
         _fuse(node, aliases)
@@ -71,6 +79,8 @@ def fused(graph: Graph) -> Graph:
 
 
 class FusingGraph(Graph):
+    """What a rewritten graph becomes, so that it stays fused through `recompile` and `deepcopy`."""
+
     def python_code(self, *args: Any, **kwargs: Any) -> Any:
         return fused(self).python_code(*args, **kwargs)
 

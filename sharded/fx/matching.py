@@ -171,7 +171,7 @@ class Matcher:
 
     def view_sizes(self, shape: torch.Size) -> list[int | tuple[Node, int]] | None:
         """For a view to `shape`, each size as a number or as a dim of an input. One is left to be inferred."""
-        sizes = [size if isinstance(size, int) else self._sizes.get(str(size), -1) for size in shape]
+        sizes: list[Any] = [size if isinstance(size, int) else self._sizes.get(str(size), -1) for size in shape]
         if -1 not in sizes and sizes and not any(same_size(size, 0) for size in shape):
             sizes[min(token_dim(shape), len(sizes) - 1)] = -1  # a graph traced at one length may run at another
         return sizes if sizes.count(-1) <= 1 else None

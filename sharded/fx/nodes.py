@@ -8,10 +8,8 @@ from torch.fx import Node
 
 from sharded import compat
 
-_OPERATORS_IN_PLACE = {
-    f"i{name}": f"{name}_"
-    for name in ("add", "sub", "mul", "matmul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
-}  # fmt: skip
+_OPERATORS = ("add", "sub", "mul", "matmul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
+_OPERATORS_IN_PLACE = {f"i{name}": f"{name}_" for name in (*_OPERATORS, "lshift", "rshift")}
 _SYNONYMS = {
     "all_reduce": "",  # somebody's method, not one of the ops below
     "wait": "",

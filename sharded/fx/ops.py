@@ -17,9 +17,9 @@ from sharded.autograd import refuse_backward
 from sharded.comm import group_of
 from sharded.comm.slots import resized
 from sharded.errors import ShapeError
+from sharded.grid import Grid
 from sharded.kernels.norm import Norm, add_norm
 from sharded.layout import Layout, Span, chunk_sizes
-from sharded.mesh import Mesh
 from sharded.ops.norm import checked_norm
 from sharded.sequence import sequence_norm, token_layout
 
@@ -123,7 +123,7 @@ def _slice_tokens(x: Tensor, dim: int, size: int, group_name: str) -> Tensor:
     return x.narrow(dim, start, stop - start).clone(memory_format=torch.contiguous_format)
 
 
-def _empty_in_order(x: Tensor, order: Sequence[int]) -> Tensor:
+def _empty_in_order(x: Tensor, order: list[int]) -> Tensor:
     return torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device)
 
 
@@ -146,7 +146,7 @@ def _fake_add_rms_norm2(x: Tensor, residual: Tensor | None, weight: Tensor | Non
 
 
 @lru_cache(maxsize=1024)
-def _layouts(mesh: Mesh, shape: Sequence[int], dims: int) -> tuple[Layout, Layout]:
+def _layouts(mesh: Grid, shape: Sequence[int], dims: int) -> tuple[Layout, Layout]:
     pending = Layout(mesh, shape, pending=(0,))
     return pending, token_layout(pending, dims, min_tokens=0)
 

@@ -158,7 +158,7 @@ class Rewrite:
                 each.replace_all_uses_with(picks[-1])
         for user in users:
             if kind_of(user) != "getitem" or user.users:  # it takes the whole tuple
-                user.args, user.kwargs = map_arg(  # type: ignore[misc]
+                user.args, user.kwargs = map_arg(
                     (user.args, user.kwargs), lambda each: tuple(picks) if each is node and self.norm.is_fused else each
                 )
         return picks
@@ -220,7 +220,7 @@ def _rows_of_gather(node: Node, gather: Node) -> Node | None:
     before, after, at = tensor_of(gather).shape, tensor_of(first(node)).shape, node.args[1]
     if group_name(gather) != group_name(node) or not same_size(before[dim], after[at]):
         return None
-    if not same_size(math.prod(before[:dim]), math.prod(after[:at])):  # type: ignore[misc]
+    if not same_size(math.prod(before[:dim]), math.prod(after[:at])):
         return None
     if same_shape(before, after):
         return local
