@@ -15,7 +15,7 @@ from sharded.fx import Pattern1Rewriter, Pattern2Rewriter, Pattern3Rewriter, Seq
 from tests.fx import cases, harness
 from tests.fx.cases import CASES, name_groups, norm, ops, reduced
 from tests.fx.harness import EPS, HIDDEN, assert_same_results, by_make_fx, calls, collectives, inputs, naming, rewrite
-from tests.oracle import world
+from tests.oracle import rank, world
 from tests.ranks import on_ranks
 from tools import llama_block
 
@@ -102,6 +102,16 @@ def test_rewritten_graphs_run_on_the_eager_primitive():
             assert assert_same_results(each, three_patterns, inputs()) == "rs ag rs ag rs ag rs ag"
         assert [call.args[6] for call in step.call_args_list] == [True] * 4  # the gather is part of the step
     assert_same_results(torch.fx.Interpreter(module).run, three_patterns, inputs())  # and op by op
+
+
+@on_ranks(3)
+def test_a_subgroup_counts_its_own_ranks():
+    group = torch.distributed.new_group([1, 2])
+    if rank():
+        with mock.patch.dict(cases.GROUPS, world=group.group_name):
+            module = by_make_fx(cases.layer_norms, inputs())
+            rewrite(module)
+            assert assert_same_results(module, cases.layer_norms, inputs()) == "rs ag rs ag"
 
 
 def built_by_hand():

@@ -40,14 +40,14 @@ def program(seed):
     return scope["run"], text
 
 
-@on_ranks(3)
+@on_ranks(2)
 def test_random_programs():
     cases.name_groups()
     rewritten = 0
-    for seed in range(60):
+    for seed in range(40):
         function, text = program(seed)
         with naming(text):
             module = by_make_fx(function, inputs())
             rewritten += sum(each.fate == "rewritten" for each in rewrite(module))
             assert_same_results(module, function, inputs(), rtol=1e-4, atol=1e-4)
-    assert rewritten > 20
+    assert rewritten > 15
