@@ -1,6 +1,6 @@
 """Run a PyTorch tensor, or a whole model, split across ranks in plain eager code."""
 
-from sharded import nn, ops, pickling  # noqa: F401 (the last two register ops)
+from sharded import fx, nn, ops, pickling  # noqa: F401 (the last two register ops)
 from sharded.comm import trace
 from sharded.custom import register_sharding
 from sharded.errors import CollectiveError, FallbackWarning, ShardingError
@@ -41,6 +41,7 @@ __all__ = [
     "empty",
     "from_pretrained",
     "full",
+    "fx",
     "nn",
     "one_step_layouts",
     "ones",

@@ -69,3 +69,48 @@ reduce_scatter_single: Callable[..., Any] = getattr(dist, "reduce_scatter_single
 def current_cuda_stream(device_index: int) -> int:
     """The stream's handle, without the cost of making a `torch.cuda.Stream`."""
     return torch._C._cuda_getCurrentRawStream(device_index)
+
+
+resolve_process_group: Callable[[Any], dist.ProcessGroup] = dist.distributed_c10d._resolve_process_group
+OpOverload, OpOverloadPacket = torch._ops.OpOverload, torch._ops.OpOverloadPacket
+HigherOrderOperator = torch._ops.HigherOrderOperator
+functional_collectives = torch.ops._c10d_functional
+
+
+def op_packet(op: Any) -> Any:
+    """All overloads of an op or of a `torch.library.custom_op`. Anything else is returned as it is."""
+    op = getattr(op, "_opoverload", op)
+    return op.overloadpacket if isinstance(op, OpOverload) else op
+
+
+def op_name(packet: Any) -> str:
+    return packet._qualified_op_name
+
+
+def op_schema(overload: Any) -> torch.FunctionSchema:
+    return overload._schema
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """Equal for views of one tensor, even a fake one."""
+    return tensor.untyped_storage()._cdata
+
+
+def graph_codegen(graph: torch.fx.Graph) -> Any:
+    return graph._codegen
+
+
+def is_dynamo_compiling() -> bool:
+    """Whether a guard on a symbolic size will be checked on each call."""
+    return torch._guards.TracingContext.try_get() is not None
+
+
+def dynamic_marks(size: torch.SymInt) -> list[Any]:
+    """The constraints that `mark_dynamic` put on the input dims that `size` depends on."""
+    symbols, marks = size.node.expr.free_symbols, []
+    for tracked in size.node.shape_env.tracked_fakes or ():
+        for dim, mark in enumerate(getattr(tracked.symbolic_context, "constraint_sizes", None) or ()):
+            length = tracked.fake.shape[dim]
+            if mark and not mark.warn_only and isinstance(length, torch.SymInt) and length.node.expr in symbols:
+                marks.append(mark)
+    return marks

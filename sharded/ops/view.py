@@ -86,7 +86,7 @@ def permute(call: Call, input: Operand, *args: Any, **kwargs: Any) -> Step:
     form = Form(call.group, layout, tuple(input.strides[dim] for dim in order))
     moved = [dim for dim, old in enumerate(order) if dim != old]
     func, dims = (Tensor.transpose, moved) if len(moved) == 2 else (Tensor.permute, order or [()])
-    return lambda values: values[slot]._view(func(values[slot]._local, *dims), form)  # type: ignore[operator]
+    return lambda values: values[slot]._view(func(values[slot]._local, *dims), form)
 
 
 def _reverse_dims(tensor: Tensor) -> Tensor:
