@@ -1,42 +1,76 @@
 """Makes a parallelized model look like a plain one from outside."""
 
-from collections.abc import Callable
+import copy
+import dataclasses
+from collections.abc import Callable, Iterable
+from functools import partial, update_wrapper
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from sharded import compat
-from sharded.autograd import forward_only
 from sharded.comm import Group
-from sharded.form import Form
-from sharded.layout import Layout, Split
-from sharded.tensor import ShardedTensor, wrap
+from sharded.tensor import ShardedTensor
 
 
-def plain_outputs(module: nn.Module, args: Any, output: Any) -> Any:
-    """A forward hook."""
-    if any(isinstance(leaf, ShardedTensor) for leaf in compat.tree_leaves(output)):
-        return compat.tree_map_only(ShardedTensor, ShardedTensor.full_tensor, output)
+def close(model: Any, heads: Iterable[nn.Module], group: Group) -> None:
+    for module in {model, getattr(model, "base_model", model), *heads}:
+        if isinstance(module, nn.Module):
+            module.register_forward_hook(_plain_outputs)
+    for name, wrapper in ("generate", _generate_in_step), ("save_pretrained", _save_whole):
+        if callable(method := getattr(model, name, None)) and not isinstance(method, nn.Module):
+            vars(model)[name] = update_wrapper(partial(wrapper, group, method), method, updated=())
+    if getattr(model, "generation_config", None) is not None:
+        # Transformers would size a static cache for all heads, and on a GPU compile the steps that use one.
+        vars(model).update(_get_static_cache_init_shape=_decline, _valid_auto_compile_criteria=_decline)
+
+
+def _decline(*args: Any, **kwargs: Any) -> None:
     return None
 
 
-def mark_attention_weights(group: Group, heads: Split, module: nn.Module, args: Any, output: tuple) -> tuple | None:
-    """A forward hook. Attention weights cover this rank's heads alone, and must not pass for all of them."""
-    if output[1] is None:
-        return None
-    return output[0], _split_by_head(output[1], group, heads), *output[2:]
+def _plain_outputs(module: nn.Module, args: Any, output: Any) -> Any:
+    return _plain(output)
 
 
-@forward_only
-def _split_by_head(weights: Tensor, group: Group, heads: Split) -> Tensor:
-    start, stop = heads.spans[group.rank]
-    shape = (weights.shape[0], max(end for _, end in heads.spans), *weights.shape[2:])
-    layout = Layout(group.mesh, shape).with_split(1, heads)
-    return wrap(weights[:, : stop - start].detach().contiguous(), Form(group, layout))
+def _plain(value: Any) -> Any:
+    """`value` itself, if it holds no ShardedTensor."""
+    if isinstance(value, Tensor):
+        return value.full_tensor() if isinstance(value, ShardedTensor) else value
+    leaves = compat.tree_leaves(value)
+    if len(leaves) != 1 or leaves[0] is not value:
+        plain = [_plain(leaf) for leaf in leaves]
+        if all(new is old for new, old in zip(plain, leaves, strict=True)):
+            return value
+        return compat.tree_map_only(object, lambda _: plain.pop(0), value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        original = value
+        for field in dataclasses.fields(value):
+            if (new := _plain(old := getattr(value, field.name, None))) is not old:
+                value = copy.copy(value) if value is original else value
+                object.__setattr__(value, field.name, new)
+    return value
 
 
-def generate_in_step(group: Group, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _save_whole(group: Group, save_pretrained: Any, *args: Any, **kwargs: Any) -> None:
+    """Every rank calls this. Rank 0 gathers the whole model, and writes it."""
+    wholes: dict[int, Tensor | None] = {}  # so that tied weights stay tied
+
+    def whole(tensor: Any) -> Any:
+        if isinstance(tensor, ShardedTensor) and id(tensor) not in wholes:
+            out = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu") if group.rank == 0 else None
+            wholes[id(tensor)] = tensor.detach().gather(dst=0, out=out)
+        return wholes.get(id(tensor), tensor.detach())
+
+    state = kwargs.pop("state_dict", None) or save_pretrained.__self__.state_dict(keep_vars=True)
+    state = {name: whole(tensor) for name, tensor in state.items()}
+    group.together(
+        "save_pretrained", lambda: (group.rank == 0 and save_pretrained(*args, state_dict=state, **kwargs), {})
+    )
+
+
+def _generate_in_step(group: Group, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Runs `generate` on rank 0's random numbers, since ranks that sampled different tokens would mix their sums."""
     if kwargs.get("max_time") or getattr(kwargs.get("generation_config"), "max_time", None):
         raise ValueError("max_time would stop each rank at a different token; limit max_new_tokens instead")

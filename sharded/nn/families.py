@@ -1,63 +1,81 @@
 """Plans for known architectures."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
-
-from torch import nn
-
-from sharded import compat
 
 
 class Style(NamedTuple):
-    kind: str  # "column", "row", "vocab" or "norm"
-    unit: int = 1
-    local: bool = False  # see the linear layers
-    head: bool = False  # a language-model head, which base models lack, and whose logits are gathered
+    kind: str  # "column", "row", "vocab" or "norm"; or "kept" for a module that stays, with its parameters split
+    parts: tuple[str, ...] = ("even",)  # what the split dim is made of: even shares, or attributes of `Heads`
+    gather: bool = True  # false for a norm whose result is only added to the residual stream
+    head: bool = False  # part of a language-model head, which base models lack, and whose logits are gathered
 
 
 class Family(NamedTuple):
     styles: dict[str, Style]
-    attention: str = ""  # modules whose second result, if any, is attention weights for this rank's heads
-    heads_per_unit: int = 1
+    blocks: tuple[str, ...] = ()  # modules that mix no heads or features between their column and row layers
+    attention: str = ""  # modules that fill the KV cache, and whose second result is their attention weights
 
 
-def _llama(config: Any) -> Family:
-    head = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    group = config.num_attention_heads // config.num_key_value_heads
-    styles = {
-        "embed_tokens": Style("vocab"),
-        "self_attn.q_proj": Style("column", head * group, local=True),
-        "self_attn.[kv]_proj": Style("column", head, local=True),
-        "self_attn.o_proj": Style("row", head * group, local=True),
-        "mlp.gate_proj": Style("column", local=True),
-        "mlp.up_proj": Style("column", local=True),
-        "mlp.down_proj": Style("row", local=True),
-        "*norm": Style("norm"),
-        "lm_head": Style("column", head=True),
+COLUMN, ROW, VOCAB, NORM = Style("column"), Style("row"), Style("vocab"), Style("norm")
+QUERY, KEY_OR_VALUE, ATTENTION_OUT = Style("column", ("queries",)), Style("column", ("keys",)), Style("row", ("owned",))
+FUSED_QKV, FUSED_GATE_UP = Style("column", ("queries", "keys", "keys")), Style("column", ("even", "even"))
+HEAD = Style("column", head=True)
+
+_DECODER = {"embed_tokens": VOCAB, "o_proj": ATTENTION_OUT, "down_proj": ROW, "lm_head": HEAD}
+_UNFUSED = {"q_proj": QUERY, "[kv]_proj": KEY_OR_VALUE, "gate_proj": COLUMN, "up_proj": COLUMN}
+
+_LLAMA = Family(_DECODER | _UNFUSED | {"*norm": NORM}, ("self_attn", "mlp"), "self_attn")
+_PHI3 = _LLAMA._replace(styles=_DECODER | {"qkv_proj": FUSED_QKV, "gate_up_proj": FUSED_GATE_UP, "*norm": NORM})
+_GEMMA2 = _LLAMA._replace(
+    styles={
+        **_DECODER,
+        **_UNFUSED,
+        "embed_tokens": Style("kept"),  # it scales its result
+        **dict.fromkeys(["input_layernorm", "pre_feedforward_layernorm", "norm"], NORM),
+        "post_*_layernorm": Style("norm", gather=False),
     }
-    return Family(styles, "self_attn", group)
+)
+_GPT2 = Family(
+    {
+        "wte": VOCAB,
+        "attn.c_attn": FUSED_QKV,
+        "attn.c_proj": ATTENTION_OUT,
+        "mlp.c_fc": COLUMN,
+        "mlp.c_proj": ROW,
+        "ln_*": NORM,
+        "lm_head": HEAD,
+    },
+    ("attn", "mlp"),
+    "attn",
+)
+_BERT = Family(
+    {
+        "word_embeddings": VOCAB,
+        "attention.self.query": QUERY,
+        "attention.self.key": KEY_OR_VALUE,
+        "attention.self.value": KEY_OR_VALUE,
+        "attention.output.dense": ATTENTION_OUT,
+        "intermediate.dense": COLUMN,
+        "layer.*[0-9].output.dense": ROW,
+        "LayerNorm": NORM,
+        "predictions": Style("kept", head=True),  # it also holds the decoder's bias
+        "predictions.decoder": HEAD,
+    },
+    ("attention", "layer.*[0-9]"),
+    "attention.self",
+)
 
-
-FAMILIES: dict[str, Callable[[Any], Family]] = {"llama": _llama, "mistral": _llama, "qwen2": _llama}
+FAMILIES = {
+    **dict.fromkeys(["llama", "mistral", "qwen2", "qwen3"], _LLAMA),
+    **{"gemma2": _GEMMA2, "phi3": _PHI3, "gpt2": _GPT2, "bert": _BERT},
+}
 
 
 def family_for(config: Any) -> Family:
     model_type = getattr(config, "model_type", None)
     if model_type not in FAMILIES:
-        raise ValueError(f"there is no built-in plan for {model_type or 'this'} models, only for {', '.join(FAMILIES)}")
-    return FAMILIES[model_type](config)
-
-
-def family_of(model: nn.Module) -> Family:
-    family = family_for(getattr(model, "config", None))
-    blocks = [module for module in model.modules() if hasattr(module, "q_proj") or hasattr(module, "gate_proj")]
-    inner = [module for block in blocks for module in block.modules() if module is not block]
-    if all(map(_is_stock, blocks + inner)) and not any(map(compat.has_forward_hooks, inner)):
-        return family
-    # Code of the user's own might mix heads or features, so it gets ShardedTensors.
-    return Family({pattern: style._replace(local=False) for pattern, style in family.styles.items()})
-
-
-def _is_stock(module: nn.Module) -> bool:
-    known = ("transformers.", "torch.nn.modules.linear", "torch.nn.modules.dropout")
-    return "forward" not in vars(module) and (type(module) is nn.SiLU or type(module).__module__.startswith(known))
+        known = ", ".join(FAMILIES)
+        if not model_type:
+            raise ValueError(f"there is no built-in plan for this model, only for {known}; pass a plan")
+        raise ValueError(f"there is no built-in plan for {model_type} models, only for {known}")
+    return FAMILIES[model_type]

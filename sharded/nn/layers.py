@@ -12,11 +12,13 @@ from torch.distributed import ProcessGroup
 
 from sharded import compat
 from sharded.autograd import forward_only
-from sharded.comm import Group
 from sharded.errors import ShapeError
-from sharded.form import contiguous_form, pending_form
+from sharded.form import pending_form
 from sharded.kernels.linear import linear
 from sharded.layout import Layout
+from sharded.nn.blocks import Block
+from sharded.nn.pieced import PiecedTensor, buffer_of
+from sharded.nn.pieces import Pieces
 from sharded.nn.weights import Weights
 from sharded.tensor import ShardedTensor, local_as, wrap
 
@@ -42,11 +44,16 @@ class ParallelLayer(nn.Module):
     @classmethod
     def _check(cls, module: nn.Module) -> None:
         """Raises ValueError unless this class computes what `module` does."""
-        if not isinstance(module, cls._replaces) or type(module).forward is not cls._replaces.forward:
+        check_float(module)
+        if not cls._is_stock(module):
             raise ValueError(
                 f"{cls.__name__} replaces a stock nn.{cls._replaces.__name__}, not {type(module).__name__}"
             )
         cls._check_unmodified(module)
+
+    @classmethod
+    def _is_stock(cls, module: nn.Module) -> bool:
+        return isinstance(module, cls._replaces) and type(module).forward is cls._replaces.forward
 
     @classmethod
     def _check_unmodified(cls, module: nn.Module) -> None:
@@ -55,107 +62,134 @@ class ParallelLayer(nn.Module):
         extras = [name for name in module.state_dict() if name not in ("weight", "bias")]
         if extras:
             raise ValueError(f"this {type(module).__name__} also holds {extras}, which {cls.__name__} would drop")
-        for name, parameter in module.named_parameters():
-            if type(parameter) is not nn.Parameter or not (parameter.is_floating_point() or parameter.is_complex()):
-                raise ValueError(f"its {name} is quantised or sharded already; it must be a plain float parameter")
 
 
-class _ParallelLinear(ParallelLayer):
+def check_float(module: nn.Module) -> None:
+    if "quantized" in type(module).__module__:
+        raise ValueError("it is quantised; it must have plain float parameters")
+    for name, parameter in module.named_parameters(recurse=False):
+        is_float = (parameter.is_floating_point() or parameter.is_complex()) and parameter.itemsize > 1
+        if type(parameter) is not nn.Parameter or not is_float:
+            raise ValueError(f"its {name} is quantised, lazy or sharded already; it must be a plain float parameter")
+
+
+def is_transposed(module: nn.Module) -> bool:
+    """Whether this is transformers' Conv1D, a linear layer whose weight is [in, out]."""
+    return (type(module).__module__, type(module).__name__) == ("transformers.pytorch_utils", "Conv1D")
+
+
+class ParallelLinear(ParallelLayer):
     _replaces = nn.Linear
-    weight: ShardedTensor
-    bias: Any
+    _splits_input: ClassVar[bool]
+    _block: Block | None = None
 
-    def __init__(self, module: nn.Linear, weights: Weights) -> None:
+    def __init__(self, module: Any, weights: Weights, pieces: Pieces | None = None) -> None:
         super().__init__(module, weights)
-        self.in_features, self.out_features = module.in_features, module.out_features
+        transposed, dim = is_transposed(module), self.split_dim(module)
+        self.out_features, self.in_features = module.weight.shape[:: -1 if transposed else 1]
+        pieces = pieces or Pieces.even(weights.group, module.weight.shape[dim])
+        self.weight = weights.split(module.weight, dim, pieces)
+        bias = weights.whole(module.bias) if self._splits_input else weights.split(module.bias, 0, pieces)
+        self.register_parameter("bias", bias)
+        bias_part = _Part.of(pieces, (self.out_features,), None if self._splits_input else 0)
+        self._split = _Split(pieces, _Part.of(pieces, self.weight.shape, dim), bias_part, self.in_features, transposed)
+
+    @classmethod
+    def split_dim(cls, module: nn.Module) -> int:
+        return int(cls._splits_input != is_transposed(module))
+
+    @classmethod
+    def _is_stock(cls, module: nn.Module) -> bool:
+        return is_transposed(module) or super()._is_stock(module)
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
 
 
-class ColumnParallelLinear(_ParallelLinear):
+class ColumnParallelLinear(ParallelLinear):
     """Splits the output features. Gathers an input that is split, and gives a result that is split on its last dim."""
 
-    def __init__(self, module: nn.Linear, weights: Weights, unit: int = 1, local: bool = False) -> None:
-        super().__init__(module, weights)
-        self.weight = weights.split(module.weight, 0, unit)
-        self.register_parameter("bias", weights.split(module.bias, 0, unit))
-        self._split = _Split.of(self.weight, unit, local)
+    _splits_input = False
 
     def forward(self, input: Tensor) -> Tensor:
-        return _column_linear(input, self.weight, self.bias, self._split)
+        return _column_linear(input, self.weight, self.bias, self._split, self._block is not None and self._block.local)
 
 
-class RowParallelLinear(_ParallelLinear):
+class RowParallelLinear(ParallelLinear):
     """Splits the input features, and gives a pending sum."""
 
-    def __init__(self, module: nn.Linear, weights: Weights, unit: int = 1, local: bool = False) -> None:
-        super().__init__(module, weights)
-        self.weight = weights.split(module.weight, 1, unit)
-        self.register_parameter("bias", weights.whole(module.bias))
-        self._split = _Split.of(self.weight, unit, local)
+    _splits_input = True
 
     def forward(self, input: Tensor) -> Tensor:
-        return _row_linear(input, self.weight, self.bias, self._split)
+        return _row_linear(input, self.weight, self.bias, self._split, self._block is not None and self._block.local)
+
+
+@dataclass(frozen=True)
+class _Part:
+    """What this rank needs of a parameter, which may since have been resharded or replaced."""
+
+    pieces: Pieces
+    shape: tuple[int, ...]
+    dim: int | None
+    layout: Layout | None
+
+    @staticmethod
+    def of(pieces: Pieces, shape: tuple[int, ...], dim: int | None) -> _Part:
+        if dim is None:
+            return _Part(pieces, shape, dim, Layout(pieces.group.mesh, shape))
+        return _Part(pieces, tuple(shape), dim, pieces.layout(shape, dim) if pieces.is_split else None)
+
+    def take(self, parameter: Any) -> Any:
+        if parameter is None:
+            return None
+        kind = type(parameter)
+        if kind is ShardedTensor and parameter._form.layout is self.layout:
+            return parameter._local
+        if kind is PiecedTensor and parameter._pieces is self.pieces and parameter._dim == self.dim:
+            return parameter._local
+        if parameter.shape != self.shape:
+            raise ShapeError(f"linear: a parameter of shape {list(self.shape)} has become {list(parameter.shape)}")
+        if self.dim is None:
+            return local_as(parameter, self.layout, self.pieces.group, "linear")  # type: ignore[arg-type]
+        return buffer_of(parameter, self.pieces, self.dim, "linear")
 
 
 @dataclass(frozen=True)
 class _Split:
-    """How a linear layer was split. Its parameters may since have been resharded or replaced."""
+    pieces: Pieces
+    weight: _Part
+    bias: _Part
+    in_features: int
+    transposed: bool
 
-    group: Group
-    weight: Layout
-    bias: Layout
-    unit: int  # features are split at multiples of this
-    # Whether the split side of the layer is a plain tensor. That saves dispatching every op between a column layer and
-    # its row layer, and is right only if none of those ops mixes units.
-    local: bool
-
-    @staticmethod
-    def of(weight: ShardedTensor, unit: int, local: bool) -> _Split:
-        layout = weight._form.layout
-        return _Split(weight._form.group, layout, Layout(layout.mesh, layout.shape[:1], layout.splits[:1]), unit, local)
-
-    def part(self, parameter: Any, layout: Layout) -> Any:
-        if parameter is None:
-            return None
-        if type(parameter) is ShardedTensor and parameter._form.layout is layout:
-            return parameter._local
-        if parameter.shape != layout.shape:
-            raise ShapeError(f"linear: a parameter of shape {list(layout.shape)} has become {list(parameter.shape)}")
-        return local_as(parameter, layout, self.group, "linear")
-
-    def features(self, input: Tensor, dtype: torch.dtype) -> Tensor:
-        """This rank's part of `input`, with its features split as the weight's columns are."""
-        if input.shape[-1:] != self.weight.shape[1:]:
-            raise ShapeError(f"linear: in_features sizes differ: input is {list(input.shape)}, weight is {self.weight}")
-        if input.dtype != dtype and not torch.is_autocast_enabled(input.device.type):
-            raise RuntimeError(f"linear: input is {input.dtype}, but weight is {dtype}")
-        layout = Layout(self.group.mesh, input.shape).with_split(input.ndim - 1, self.weight.splits[1])
-        return local_as(input, layout, self.group, "linear")
+    def check(self, input: Tensor, weight: Tensor) -> None:
+        if input.shape[-1:] != (self.in_features,):
+            shapes = f"input is {list(input.shape)}, weight is {list(self.weight.shape)}"
+            raise ShapeError(f"linear: in_features sizes differ: {shapes}")
+        if input.dtype != weight.dtype and not torch.is_autocast_enabled(input.device.type):
+            raise RuntimeError(f"linear: input is {input.dtype}, but weight is {weight.dtype}")
 
 
 @forward_only
-def _column_linear(input: Tensor, weight: Tensor, bias: Tensor | None, split: _Split) -> Tensor:
-    if not split.local or type(input) is not Tensor:
-        input = split.features(input, weight.dtype)
-    out = linear(input, split.part(weight, split.weight), split.part(bias, split.bias))
-    if split.local:
-        # Model code can't reshape into zero heads, so a rank without any gets a blank one. The row layer drops it.
-        return out if out.shape[-1] else out.new_zeros((*out.shape[:-1], split.unit))
-    layout = Layout(split.group.mesh, (*out.shape[:-1], *split.bias.shape)).with_split(out.ndim - 1, *split.bias.splits)
-    return wrap(out.contiguous(), contiguous_form(split.group, layout))
+def _column_linear(input: Tensor, weight: Tensor, bias: Tensor | None, split: _Split, local: bool) -> Tensor:
+    weight, group = split.weight.take(weight), split.pieces.group
+    if not local or type(input) is not Tensor:
+        split.check(input, weight)
+        input = local_as(input, Layout(group.mesh, input.shape), group, "linear")
+    out = linear(input, weight.T if split.transposed else weight, split.bias.take(bias))
+    return out if local else split.pieces.join(out, out.ndim - 1, "linear")
 
 
 @forward_only
-def _row_linear(input: Tensor, weight: Tensor, bias: Tensor | None, split: _Split) -> Tensor:
-    weight, bias = split.part(weight, split.weight), split.part(bias, split.bias)
-    if not split.local or type(input) is not Tensor:
-        input = split.features(input, weight.dtype)
+def _row_linear(input: Tensor, weight: Tensor, bias: Tensor | None, split: _Split, local: bool) -> Tensor:
+    weight, bias, group = split.weight.take(weight), split.bias.take(bias), split.pieces.group
+    if not local or type(input) is not Tensor:
+        split.check(input, weight)
+        input = split.pieces.take(input, input.ndim - 1, "linear")
     elif not weight.numel():
         input = input[..., :0]
-    partial = linear(input, weight, bias if split.group.rank == 0 else None)
-    return wrap(partial.contiguous(), pending_form(split.group, partial.shape))
+    partial = linear(input, weight.T if split.transposed else weight, bias if group.rank == 0 else None)
+    return wrap(partial.contiguous(), pending_form(group, partial.shape))
 
 
 class VocabParallelEmbedding(ParallelLayer):

@@ -9,14 +9,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sharded.autograd import forward_only
-from sharded.nn.layers import ParallelLayer
+from sharded.nn.layers import ParallelLayer, check_float
 from sharded.nn.weights import Weights
 from sharded.ops.norm import checked_norm, normalize
 
 
 class _ParallelNorm(ParallelLayer):
-    def __init__(self, module: Any, weights: Weights) -> None:
+    def __init__(self, module: Any, weights: Weights, gather: bool = True) -> None:
         super().__init__(module, weights)
+        self._gather = gather
         self.normalized_shape, self.eps = _shape_and_eps(module)
         self.register_parameter("weight", weights.whole(module.weight))
         self.register_parameter("bias", weights.whole(getattr(module, "bias", None)))
@@ -31,13 +32,17 @@ def _shape_and_eps(module: Any) -> tuple[tuple[int, ...], float | None]:
 
 
 @forward_only
-def _rms_norm(input: Tensor, shape: tuple[int, ...], weight: Any, eps: float | None) -> Tensor:
-    return normalize("rms_norm", input, checked_norm(input, False, shape, weight, None, eps), gather=True)
+def _rms_norm(input: Tensor, weight: Any, layer: RMSNorm) -> Tensor:
+    norm = checked_norm(input, False, layer.normalized_shape, weight, None, layer.eps)
+    if layer._weight_offset:
+        norm = norm._replace(weight_offset=layer._weight_offset)
+    return normalize("rms_norm", input, norm, layer._gather)
 
 
 @forward_only
-def _layer_norm(input: Tensor, shape: tuple[int, ...], weight: Any, bias: Any, eps: float | None) -> Tensor:
-    return normalize("layer_norm", input, checked_norm(input, True, shape, weight, bias, eps), gather=True)
+def _layer_norm(input: Tensor, weight: Any, bias: Any, layer: LayerNorm) -> Tensor:
+    norm = checked_norm(input, True, layer.normalized_shape, weight, bias, layer.eps)
+    return normalize("layer_norm", input, norm, layer._gather)
 
 
 class LayerNorm(_ParallelNorm):
@@ -46,34 +51,42 @@ class LayerNorm(_ParallelNorm):
     _replaces = nn.LayerNorm
 
     def forward(self, input: Tensor) -> Tensor:
-        return _layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+        return _layer_norm(input, self.weight, self.bias, self)
 
 
 class RMSNorm(_ParallelNorm):
-    """As `LayerNorm`. It replaces nn.RMSNorm, or a model's own class that computes the same."""
+    """As `LayerNorm`. It replaces nn.RMSNorm, or a model's own class that computes the same or scales by 1 + weight."""
+
+    def __init__(self, module: Any, weights: Weights, gather: bool = True) -> None:
+        super().__init__(module, weights, gather)
+        self._weight_offset = _weight_offset(module)
 
     @classmethod
     def _check(cls, module: nn.Module) -> None:
+        check_float(module)
         cls._check_unmodified(module)
-        if type(module) is not nn.RMSNorm and not _behaves_as_rms_norm(module):
+        if _weight_offset(module) is None:
             raise ValueError(
                 f"{type(module).__name__} doesn't compute weight * x / sqrt(mean(x²) + eps), as RMSNorm does"
             )
 
     def forward(self, input: Tensor) -> Tensor:
-        return _rms_norm(input, self.normalized_shape, self.weight, self.eps)
+        return _rms_norm(input, self.weight, self)
 
 
-def _behaves_as_rms_norm(module: nn.Module) -> bool:
+def _weight_offset(module: nn.Module) -> float | None:
     """Models define their own RMSNorm, and some differ (Gemma's uses 1 + weight), so try it out."""
+    if type(module) is nn.RMSNorm:
+        return 0.0
     generator = torch.Generator().manual_seed(0)
     try:
         shape, eps = _shape_and_eps(module)
         weight, *rows = torch.randn(3, *shape, generator=generator, dtype=torch.float32, device="cpu")
         x = torch.stack([rows[0] + 1, rows[1] * (eps or 1e-7) ** 0.5]).unsqueeze(0)  # the second row shows eps
         found = torch.func.functional_call(module, {"weight": weight}, x)
-        return getattr(module, "bias", None) is None and torch.allclose(
-            found, F.rms_norm(x, list(shape), weight, eps), 1e-4, 1e-5
-        )
+        for offset in (0.0, 1.0) if getattr(module, "bias", None) is None else ():
+            if torch.allclose(found, F.rms_norm(x, list(shape), weight + offset, eps), 1e-4, 1e-5):
+                return offset
     except (AttributeError, TypeError, ValueError, RuntimeError):
-        return False
+        pass
+    return None

@@ -3,18 +3,32 @@
 import hashlib
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
-from functools import partial
 from typing import Any, TypeVar
 
 from torch import nn
 from torch.distributed import ProcessGroup
 
-from sharded.layout import Split
+from sharded.comm import Group, group_of
 from sharded.nn import boundary
-from sharded.nn.families import Family, Style, family_of
-from sharded.nn.layers import ColumnParallelLinear, ParallelLayer, RowParallelLinear, VocabParallelEmbedding
+from sharded.nn.attention import LocalAttention
+from sharded.nn.blocks import Block, is_stock
+from sharded.nn.families import Family, Style, family_for
+from sharded.nn.heads import Heads
+from sharded.nn.layers import (
+    ColumnParallelLinear,
+    ParallelLayer,
+    ParallelLinear,
+    RowParallelLinear,
+    VocabParallelEmbedding,
+    check_float,
+    is_transposed,
+)
 from sharded.nn.norms import LayerNorm, RMSNorm
+from sharded.nn.pieces import Pieces
 from sharded.nn.weights import Weights
+from sharded.scatter import shard_tensor
+from sharded.spec import ShardingSpec
+from sharded.tensor import ShardedTensor
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -35,26 +49,69 @@ def parallelize(
     one, the model must be of a known family. The model still takes and returns plain tensors.
     """
     weights = Weights(process_group)
+    group = weights.group
 
-    def check() -> tuple[tuple[Family, dict[str, Style]], dict[str, Any]]:
+    def check() -> tuple[tuple[Family, Heads | None, dict[str, Style]], dict[str, Any]]:
+        if not isinstance(model, nn.Module):
+            raise ValueError(f"parallelize takes an nn.Module, not {type(model).__name__}")
         if any(isinstance(module, ParallelLayer) for module in model.modules()):
             raise ValueError("this model is parallelized already")
-        family = family_of(model) if plan is None else _family_from(plan)
-        styles = _assign(model, family)
+        config = getattr(model, "config", None)
+        if getattr(config, "quantization_config", None):
+            raise ValueError("this model has quantised weights, which can't be split")
+        family = family_for(config) if plan is None else _family_from(plan)
+        heads = Heads.of(config, group.size) if family.attention else None
+        styles = _assign(model, family, heads, group)
         _check_ties(model, styles)
         tensors = [
             (name, t.shape, t.dtype, t.is_meta) for name, t in (*model.named_parameters(), *model.named_buffers())
         ]
-        return (family, styles), {"model or plan": hashlib.sha256(repr((tensors, styles)).encode()).hexdigest()[:12]}
+        digest = hashlib.sha256(repr((tensors, styles, heads)).encode()).hexdigest()[:12]
+        return (family, heads, styles), {"model or plan": digest}
 
-    family, styles = weights.group.together("parallelize", check)
+    family, heads, styles = group.together("parallelize", check)
     _copy_first_ranks_rest(model, styles, weights)
-    for name, style in styles.items():
-        module = model.get_submodule(name)
-        options = {"unit": style.unit, "local": style.local} if style.kind in ("column", "row") else {}
-        model.set_submodule(name, _layer_for(module, style)(module, weights, **options))
-    _close_boundary(model, family, styles, weights)
+    modules = {name: model.get_submodule(name) for name in styles}
+    twins: dict[nn.Module, nn.Module] = {}  # a module may have several names
+    for name, module in modules.items():
+        if module not in twins:
+            twins[module] = _twin(module, styles[name], heads, weights)
+        model.set_submodule(name, twins[module])
+    if heads:
+        _localize_blocks(model, family, heads, group)
+    boundary.close(model, [model.get_submodule(name) for name, style in styles.items() if style.head], group)
     return model
+
+
+def shard_parameter(
+    module: nn.Module,
+    name: str,
+    spec: ShardingSpec,
+    src_rank: int | None = 0,
+    process_group: ProcessGroup | None = None,
+) -> None:
+    """Replaces the parameter `name` with a ShardedTensor of `src_rank`'s values. The module's code needs no change.
+
+    `name` may be dotted. Wherever else `module` holds the same parameter, it stays tied.
+    """
+
+    def find() -> tuple[nn.Parameter, dict[str, Any]]:
+        if not isinstance(module, nn.Module):
+            raise ValueError(f"shard_parameter takes an nn.Module, not {type(module).__name__}")
+        parameters = dict(module.named_parameters(remove_duplicate=False))
+        if not isinstance(name, str) or name not in parameters:
+            some = ", ".join(list(parameters)[:6]) + ", ..." * (len(parameters) > 6)
+            raise ValueError(f"{type(module).__name__} has no parameter {name!r}; it has {some or 'none'}")
+        if isinstance(parameters[name], ShardedTensor):
+            raise ValueError(f"{name} is sharded already; to move it, use its .reshard(spec)")
+        return parameters[name], {"name": name}
+
+    parameter = group_of(process_group).together("shard_parameter", find)
+    shard = nn.Parameter(shard_tensor(parameter.detach(), spec, src_rank, process_group), parameter.requires_grad)
+    for alias, each in list(module.named_parameters(remove_duplicate=False)):
+        if each is parameter:
+            owner, _, attribute = alias.rpartition(".")
+            setattr(module.get_submodule(owner), attribute, shard)
 
 
 def _family_from(plan: Mapping[str, str]) -> Family:
@@ -78,7 +135,32 @@ def _layer_for(module: nn.Module, style: Style) -> type[ParallelLayer]:
     return LayerNorm if style.kind == "norm" and isinstance(module, nn.LayerNorm) else _LAYERS[style.kind]
 
 
-def _assign(model: nn.Module, family: Family) -> dict[str, Style]:
+def _pieces(module: Any, style: Style, heads: Heads | None, group: Group) -> Pieces:
+    """Of the features that a linear layer splits."""
+    length = module.weight.shape[
+        (ColumnParallelLinear if style.kind == "column" else RowParallelLinear).split_dim(module)
+    ]
+    if heads is None or "even" in style.parts:
+        pieces = Pieces.even(group, length, len(style.parts))
+    else:
+        pieces = Pieces.of(group, [heads.features(part) for part in style.parts])
+    if pieces.length != length:
+        raise ValueError(f"it has {length} features, but the model's configuration makes that {pieces.length}")
+    return pieces
+
+
+def _twin(module: nn.Module, style: Style, heads: Heads | None, weights: Weights) -> nn.Module:
+    if style.kind == "kept":
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            setattr(module, name, weights.split(parameter, 0))
+        return module
+    layer: Any = _layer_for(module, style)
+    if issubclass(layer, ParallelLinear):
+        return layer(module, weights, _pieces(module, style, heads, weights.group))
+    return layer(module, weights, style.gather) if style.kind == "norm" else layer(module, weights)
+
+
+def _assign(model: nn.Module, family: Family, heads: Heads | None, group: Group) -> dict[str, Style]:
     styles: dict[str, Style] = {}
     for pattern, style in family.styles.items():
         names = _matching(model, pattern)
@@ -89,7 +171,9 @@ def _assign(model: nn.Module, family: Family) -> dict[str, Style]:
                 raise ValueError(f"the plan makes {name} both {styles[name].kind!r} and {style.kind!r}")
             module = model.get_submodule(name)
             try:
-                _layer_for(module, style)._check(module)
+                check_float(module) if style.kind == "kept" else _layer_for(module, style)._check(module)
+                if style.kind in ("column", "row"):
+                    _pieces(module, style, heads, group)
             except ValueError as error:
                 raise ValueError(f"{name} can't be made {style.kind!r}: {error}") from None
     return styles
@@ -98,32 +182,38 @@ def _assign(model: nn.Module, family: Family) -> dict[str, Style]:
 def _check_ties(model: nn.Module, styles: dict[str, Style]) -> None:
     first_seen: dict[int, tuple[str, Any]] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
-        style = styles.get(name.rpartition(".")[0])
-        split = style and (style.kind.replace("vocab", "column"), style.unit)
+        owner = name.rpartition(".")[0]
+        style, transposed = styles.get(owner), is_transposed(model.get_submodule(owner))
+        split = style and ("column" if style.kind in ("vocab", "kept") else style.kind, style.parts, transposed)
         other, other_split = first_seen.setdefault(id(parameter), (name, split))
         if split != other_split:
             raise ValueError(f"{other} and {name} are tied, so the plan must split both in the same way, or neither")
 
 
 def _copy_first_ranks_rest(model: nn.Module, styles: dict[str, Style], weights: Weights) -> None:
-    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-        if name.rpartition(".")[0] not in styles and not tensor.is_meta:
+    rest = [(name, each) for name, each in model.named_parameters() if name.rpartition(".")[0] not in styles]
+    for _, tensor in (*rest, *model.named_buffers()):
+        if not tensor.is_meta and not isinstance(tensor, ShardedTensor):
             values = weights.first_ranks(tensor)
             if not values.equal(tensor):
                 tensor.detach().copy_(values)
 
 
-def _close_boundary(model: nn.Module, family: Family, styles: dict[str, Style], weights: Weights) -> None:
-    group = weights.group
-    for name in _matching(model, family.attention) if family.attention else []:
-        attention: Any = model.get_submodule(name)
-        rows = attention.q_proj.weight._form.layout.splits[0]
-        head = attention.q_proj._split.unit // family.heads_per_unit
-        heads = Split(rows.axes, tuple((start // head, stop // head) for start, stop in rows.spans))
-        attention.register_forward_hook(partial(boundary.mark_attention_weights, group, heads), prepend=True)
-    language_heads = [model.get_submodule(name) for name, style in styles.items() if style.head]
-    for module in {model, getattr(model, "base_model", model), *language_heads}:
-        module.register_forward_hook(boundary.plain_outputs)
-    generate = getattr(model, "generate", None)
-    if callable(generate):
-        vars(model)["generate"] = partial(boundary.generate_in_step, group, generate)
+def _localize_blocks(model: nn.Module, family: Family, heads: Heads, group: Group) -> None:
+    attentions = {model.get_submodule(name) for name in _matching(model, family.attention)}
+    claimed: set[nn.Module] = set()  # where blocks nest, the inner one comes first
+    for name in (name for pattern in family.blocks for name in _matching(model, pattern)):
+        module = model.get_submodule(name)
+        members = set(module.modules()) - claimed
+        claimed |= members
+        if not members or not is_stock(module):
+            continue
+        stand_ins = {each: LocalAttention(each, heads, group) for each in members & attentions}
+        for attention, stand_in in stand_ins.items():
+            vars(attention)["forward"] = stand_in
+        vars(module)["forward"] = block = Block(module)
+        for stand_in in stand_ins.values():
+            stand_in.block = block
+        for layer in members:
+            if isinstance(layer, ParallelLinear):
+                layer._block = block

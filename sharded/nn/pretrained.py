@@ -2,17 +2,19 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from sharded.comm import group_of
+from sharded.comm import Group, group_of
 from sharded.nn.families import family_for
 from sharded.nn.parallelize import parallelize
+from sharded.nn.pieced import PiecedTensor
 from sharded.tensor import ShardedTensor, wrap
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
@@ -44,7 +46,7 @@ def from_pretrained(
         "from_pretrained", lambda: ((_empty_model(name, auto_class, hub, kwargs), _weight_files(name, hub)), {})
     )
     parallelize(model, process_group=process_group)
-    return group.together("from_pretrained", lambda: (_load_slices(model, files, group.default_device), {})).eval()
+    return group.together("from_pretrained", lambda: (_load_slices(model, files, group), {})).eval()
 
 
 @contextmanager
@@ -109,40 +111,57 @@ def _open(file: str) -> Any:
         raise OSError(f"{file} is damaged: {error}") from None
 
 
-def _load_slices(model: Any, files: list[str], device: torch.device) -> Any:
-    prefix = f"{model.base_model_prefix}."  # a base model and a model with a head name the same weights differently
+def _load_slices(model: Any, files: list[str], group: Group) -> Any:
+    def canonical(name: str) -> str:
+        """A base model and a model with a head name the same weights differently, and so do old BERT files."""
+        name = name.removeprefix(f"{model.base_model_prefix}.")
+        return re.sub(r"LayerNorm\.gamma$", "LayerNorm.weight", re.sub(r"LayerNorm\.beta$", "LayerNorm.bias", name))
+
+    stored = {}
+    for file in files:
+        with _open(file) as handle:
+            stored |= {canonical(key): (file, key) for key in handle.keys()}  # noqa: SIM118
     names: dict[nn.Parameter, list[str]] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         names.setdefault(parameter, []).append(name)
-    with ExitStack() as stack:
-        handles = [stack.enter_context(_open(file)) for file in files]
-        stored = {key.removeprefix(prefix): handle.get_slice(key) for handle in handles for key in handle.keys()}  # noqa: SIM118
-        for parameter, aliases in names.items():
-            found = [stored[key] for alias in aliases if (key := alias.removeprefix(prefix)) in stored]
-            if not found:
-                raise ValueError(f"the checkpoint has no {aliases[0]}")
-            loaded, *copies = (_read(each, aliases[0], parameter, device) for each in found)
-            if not all(torch.equal(copy, loaded) for copy in copies):
-                raise ValueError(f"{' and '.join(aliases)} differ in the checkpoint; pass tie_word_embeddings=False")
-            value = wrap(loaded, parameter._form) if isinstance(parameter, ShardedTensor) else loaded
-            replacement = nn.Parameter(value, parameter.requires_grad)
-            for alias in aliases:
-                owner, _, attribute = alias.rpartition(".")
-                setattr(model.get_submodule(owner), attribute, replacement)
+    if missing := [aliases[0] for aliases in names.values() if not stored.keys() & map(canonical, aliases)]:
+        more = f", and lacks {len(missing) - 1} more" * (len(missing) > 1)
+        raise ValueError(f"the checkpoint has no {missing[0]}{more} of the weights of a {type(model).__name__}")
+
+    bar = import_transformers().logging.tqdm
+    for parameter, aliases in bar(names.items(), desc="Loading shards") if group.rank == 0 else names.items():
+        found = [stored[key] for key in map(canonical, aliases) if key in stored]
+        loaded, *copies = (_read(*each, parameter, group.default_device) for each in found)
+        if not all(torch.equal(copy, loaded) for copy in copies):
+            raise ValueError(f"{' and '.join(aliases)} differ in the checkpoint; pass tie_word_embeddings=False")
+        replacement = nn.Parameter(_held_as(parameter, loaded), parameter.requires_grad)
+        for alias in aliases:
+            owner, _, attribute = alias.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, replacement)
     for buffer in model.buffers():
-        buffer.data = buffer.to(device)
+        buffer.data = buffer.to(group.default_device)
     return model
 
 
-def _read(stored: Any, name: str, parameter: Tensor, device: torch.device) -> Tensor:
-    if stored.get_shape() != list(parameter.shape):
-        raise ValueError(f"{name} is {stored.get_shape()} in the checkpoint, but {list(parameter.shape)} in the model")
-    if stored.get_dtype() not in ("F64", "F32", "F16", "BF16"):
-        raise ValueError(f"{name} is quantised to {stored.get_dtype()} in the checkpoint, and can't be split")
-    if not isinstance(parameter, ShardedTensor):
-        values = stored[...]
-    elif parameter._local.numel() == 0:
-        values = torch.empty(parameter._local.shape)
-    else:
-        values = stored[tuple(slice(*span) for span in parameter._form.layout.box(parameter._form.group.rank))]
-    return values.to(device, parameter.dtype, copy=True, memory_format=torch.contiguous_format)
+def _held_as(parameter: Tensor, local: Tensor) -> Any:
+    if isinstance(parameter, PiecedTensor):
+        return parameter._like(local)
+    return wrap(local, parameter._form) if isinstance(parameter, ShardedTensor) else local
+
+
+def _read(file: str, key: str, parameter: Tensor, device: torch.device) -> Tensor:
+    """This rank's part. The file is mapped anew for each weight, or every page read would stay in this process."""
+    with _open(file) as handle:
+        stored, shape = handle.get_slice(key), list(parameter.shape)
+        if stored.get_shape() != shape:
+            raise ValueError(f"{key} is {stored.get_shape()} in the checkpoint, but {shape} in the model")
+        if stored.get_dtype() not in ("F64", "F32", "F16", "BF16"):
+            raise ValueError(f"{key} is quantised to {stored.get_dtype()} in the checkpoint, and can't be split")
+        if not isinstance(parameter, ShardedTensor):
+            return stored[...].to(device, parameter.dtype, copy=True)
+        local = torch.empty(parameter._local.shape, dtype=parameter.dtype, device=device)
+        for shard in _held_as(parameter, local).local_shards():
+            if shard.tensor.numel():
+                box = zip(shard.metadata.shard_offsets, shard.metadata.shard_sizes, strict=True)
+                shard.tensor.copy_(stored[tuple(slice(start, start + size) for start, size in box)])
+        return local

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from sharded.comm import group_of
-from sharded.layout import chunk_sizes
+from sharded.nn.pieced import pieced
+from sharded.nn.pieces import Pieces
 from sharded.scatter import shard_tensor
 from sharded.spec import ChunkShardingSpec
 
@@ -23,20 +25,28 @@ class Weights:
         self.process_group, self.group = process_group, group_of(process_group)
         self._converted: dict[tuple, tuple[Tensor, nn.Parameter]] = {}
 
-    def split(self, parameter: Any, dim: int, unit: int = 1) -> Any:
-        """Cut only at multiples of `unit`."""
+    def split(self, parameter: Any, dim: int, pieces: Pieces | None = None) -> Any:
+        """Into even chunks, unless `pieces` says otherwise."""
         if parameter is None:
             return None
-        key = (id(parameter), dim, unit)
+        pieces = pieces or Pieces.even(self.group, parameter.shape[dim])
+        key = (id(parameter), dim, pieces)
         if key not in self._converted:
-            ranks = self.group.size
-            units = parameter.shape[dim] // unit
-            sizes = [unit * (units // ranks + (rank < units % ranks)) for rank in range(ranks)]
-            spec = ChunkShardingSpec(dim, range(ranks), sizes if unit > 1 else chunk_sizes(units, ranks))
-            shard = shard_tensor(parameter.detach(), spec, None if parameter.is_meta else 0, self.process_group)
+            shard = self._scatter(parameter.detach(), dim, pieces)
             # The original is kept too, so that its id is not reused.
             self._converted[key] = parameter, nn.Parameter(shard, parameter.requires_grad)
         return self._converted[key][1]
+
+    def _scatter(self, whole: Tensor, dim: int, pieces: Pieces) -> Tensor:
+        ranks, source = range(self.group.size), None if whole.is_meta else 0
+        spec = ChunkShardingSpec(dim, ranks, pieces.sizes)
+        if pieces.is_split:
+            return shard_tensor(whole, spec, source, self.process_group)
+        if self.group.rank == source:
+            packed = torch.cat([pieces.select(whole, dim, rank) for rank in ranks], dim)
+        else:
+            packed = whole.new_empty(pieces.layout(whole.shape, dim).shape)
+        return pieced(shard_tensor(packed, spec, source, self.process_group)._local, pieces, dim)
 
     def whole(self, parameter: Any) -> Any:
         if parameter is None:

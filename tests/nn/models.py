@@ -1,25 +1,65 @@
 """Models for the tests."""
 
-from functools import cache
+import copy
+from functools import cache, partial
 
 import torch
 import transformers
 
+from sharded import parallelize
 from tests.ranks import device
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 
 
 def tiny(model_type="llama", auto_class=transformers.AutoModelForCausalLM, attention="sdpa", **overrides):
     """Two layers with 6 heads in 3 KV groups, sizes that divide badly, and no trivial weight."""
     sizes = {"vocab_size": 101, "hidden_size": 24, "intermediate_size": 37, "num_hidden_layers": 2}
     heads = {"num_attention_heads": 6, "num_key_value_heads": 3, "head_dim": 8}
+    if model_type in ("gpt2", "bert"):
+        heads = {"num_attention_heads": 3, "max_position_embeddings": 64}
     tokens = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
     config = transformers.AutoConfig.for_model(model_type, **sizes | heads | tokens | overrides)
     model = auto_class.from_config(config, attn_implementation=attention).eval()
     for parameter in model.parameters():
         torch.nn.init.normal_(parameter, std=1 if parameter.ndim == 1 else 0.3)
     return model
+
+
+def with_twin(reference, **options):
+    """A parallelized copy, and the original."""
+    return parallelize(copy.deepcopy(reference), **options), reference
+
+
+def padded_batch(batch, tokens):
+    ids, mask = torch.randint(2, 101, (batch, tokens)), torch.ones(batch, tokens, dtype=torch.long)
+    mask[1:, :4] = 0
+    return {"input_ids": ids, "attention_mask": mask}
+
+
+# 9 heads in 3 groups lie 5/4 on 2 ranks, across a group. 2 heads leave ranks without any.
+NINE_HEADS = {"num_attention_heads": 9, "hidden_size": 18}
+FAMILIES = {
+    "llama": lambda **options: tiny(attention_bias=True, mlp_bias=True, tie_word_embeddings=True, **options),
+    "llama, 9 heads": partial(tiny, **NINE_HEADS),
+    "llama, 1 KV head": partial(tiny, num_key_value_heads=1),
+    "llama, 2 heads": partial(tiny, num_attention_heads=2, num_key_value_heads=1, intermediate_size=3),
+    "mistral": partial(tiny, "mistral", sliding_window=5),
+    "qwen2": partial(tiny, "qwen2", num_key_value_heads=6),
+    "qwen3": partial(tiny, "qwen3", attention_bias=True, **NINE_HEADS),
+    "gemma2": lambda attention="eager": tiny(
+        "gemma2",
+        attention=attention,
+        attn_logit_softcapping=3.0 if attention == "eager" else None,
+        sliding_window=5,
+        attention_bias=True,
+        **NINE_HEADS,
+    ),
+    "phi3": partial(tiny, "phi3", **NINE_HEADS),
+    "gpt2": partial(tiny, "gpt2", n_inner=37),
+    "bert": partial(tiny, "bert", transformers.AutoModelForMaskedLM),
+}
 
 
 @cache

@@ -1,0 +1,58 @@
+"""The methods through which torch.distributed.checkpoint saves and loads a ShardedTensor.
+
+Each rank offers the boxes that it holds. Torch keeps one of each box that several ranks offer, and on loading reads
+whatever overlaps. Its modules are slow to import, so that waits until it calls.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sharded.tensor import ShardedTensor
+
+
+def _boxes(tensor: ShardedTensor) -> dict[torch.Size, Tensor]:
+    """This rank's shards by their offsets."""
+    if tensor.ndim == 0 and (owner := tensor._form.layout.owner) is not None:
+        return {torch.Size(): tensor._local} if owner == tensor._form.group.rank else {}
+    shards = tensor.detach().local_shards()
+    if tensor.numel() == 0:  # a tensor without any box would be left out of the checkpoint
+        return {torch.Size([0] * tensor.ndim): tensor._local.new_empty(tensor.shape)}
+    return {torch.Size(shard.metadata.shard_offsets): shard.tensor for shard in shards if shard.tensor.numel()}
+
+
+def _chunks(tensor: ShardedTensor) -> list[Any]:
+    from torch.distributed.checkpoint import ChunkStorageMetadata
+
+    return [ChunkStorageMetadata(offsets, shard.shape) for offsets, shard in _boxes(tensor).items()]
+
+
+def _write_items(tensor: ShardedTensor, name: str, _: Any) -> list[Any]:
+    from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
+    from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
+
+    properties = TensorProperties(tensor.dtype, requires_grad=tensor.requires_grad)
+    return [
+        WriteItem(
+            MetadataIndex(name, chunk.offsets),
+            WriteItemType.SHARD,
+            tensor_data=TensorWriteData(chunk, properties, tensor.shape),
+        )
+        for chunk in _chunks(tensor)
+    ]
+
+
+def _chunks_to_load(tensor: ShardedTensor) -> list[Any]:
+    chunks = _chunks(tensor)
+    tensor._before_write("load")
+    return chunks
+
+
+def _shard(tensor: ShardedTensor, index: Any) -> Tensor:
+    return _boxes(tensor)[index.offset]
+
+
+ShardedTensor.__create_write_items__ = _write_items  # type: ignore[attr-defined]
+ShardedTensor.__create_chunk_list__ = _chunks_to_load  # type: ignore[attr-defined]
+ShardedTensor.__get_tensor_shard__ = _shard  # type: ignore[attr-defined]

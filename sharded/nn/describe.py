@@ -1,0 +1,70 @@
+"""A table of what a model's ranks hold."""
+
+import math
+import re
+
+from torch import Tensor, nn
+
+from sharded.nn.layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
+from sharded.nn.pieced import PiecedTensor
+from sharded.tensor import ShardedTensor
+
+_STYLES = {ColumnParallelLinear: "column", RowParallelLinear: "row", VocabParallelEmbedding: "vocab"}
+
+
+class _Table(str):
+    __repr__ = str.__str__  # so that a notebook shows its lines
+
+
+def describe(model: nn.Module) -> str:
+    """A table of the parameters that are split, how, and the bytes on each rank. It never communicates."""
+    if not isinstance(model, nn.Module):
+        raise ValueError(f"describe takes an nn.Module, not {type(model).__name__}")
+    aliases: dict[Tensor, list[str]] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        aliases.setdefault(parameter, []).append(name)
+    whole = [each.nbytes for each in aliases if not isinstance(each, ShardedTensor)]
+    alike: dict[tuple, list[str]] = {}
+    for parameter, (name, *tied) in aliases.items():
+        if isinstance(parameter, ShardedTensor):
+            style = _STYLES.get(type(model.get_submodule(name.rpartition(".")[0])))
+            how, held = _split(parameter)
+            how = ", ".join(filter(None, [style, how, *(f"tied to {other}" for other in tied)]))
+            alike.setdefault((re.sub(r"\b\d+\b", "*", name), str(list(parameter.shape)), how, held), []).append(name)
+
+    rows: list[tuple[str, str, str, list[int]]] = []
+    for (pattern, shape, how, held), names in alike.items():
+        if len(names) > 2:
+            rows.append((f"{pattern} ({len(names)})", shape, how, [len(names) * size for size in held]))
+        else:
+            rows += [(name, shape, how, list(held)) for name in names]
+    ranks = range(max((len(row[3]) for row in rows), default=1))
+    rows.append((f"{'others' if rows else 'all'} ({len(whole)})", "", "whole", [sum(whole) for _ in ranks]))
+    totals = [sum(sum(row[3][rank : rank + 1]) for row in rows) for rank in ranks]
+    size = sum(each.nbytes for each in aliases)
+    return _aligned(
+        [
+            ["parameter", "shape", "split", *(f"bytes on rank {rank}" for rank in ranks)],
+            *([*row[:3], *(f"{each:,}" for each in row[3])] for row in [*rows, ("total", "", "", totals)]),
+            [f"share of {size:,} bytes", "", "", *(f"{each / (size or 1):.1%}" for each in totals)],
+        ]
+    )
+
+
+def _split(parameter: ShardedTensor) -> tuple[str, tuple[int, ...]]:
+    """In words, and in bytes on each rank."""
+    if isinstance(parameter, PiecedTensor):
+        pieces = parameter._pieces
+        sizes = ["+".join(str(stop - start) for start, stop in spans) or "0" for spans in pieces.spans]
+        how = f"dim {parameter._dim}: {'/'.join(sizes)}" + " with repeats" * (sum(pieces.sizes) > pieces.length)
+        return how, tuple(parameter.nbytes // pieces.length * size for size in pieces.sizes)
+    layout = parameter._form.layout
+    shapes = [layout.local_shape(rank) for rank in range(layout.mesh.size)]
+    dims = [f"dim {dim}: {'/'.join(str(shape[dim]) for shape in shapes)}" for dim in layout.split_dims]
+    return ", ".join(dims) or "whole", tuple(math.prod(shape) * parameter.itemsize for shape in shapes)
+
+
+def _aligned(rows: list[list[str]]) -> str:
+    widths = [max(len(row[column]) for row in rows if column < len(row)) for column in range(len(rows[0]))]
+    cells = [[(str.ljust if at < 3 else str.rjust)(cell, widths[at]) for at, cell in enumerate(row)] for row in rows]
+    return _Table("\n".join("  ".join(row) for row in cells))
