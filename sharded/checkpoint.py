@@ -16,7 +16,8 @@ def _boxes(tensor: ShardedTensor) -> dict[torch.Size, Tensor]:
     """This rank's shards by their offsets."""
     if tensor.ndim == 0 and (owner := tensor._form.layout.owner) is not None:
         return {torch.Size(): tensor._local} if owner == tensor._form.group.rank else {}
-    shards = tensor.detach().local_shards()
+    with torch.no_grad():
+        shards = tensor.local_shards()
     if tensor.numel() == 0:  # a tensor without any box would be left out of the checkpoint
         return {torch.Size([0] * tensor.ndim): tensor._local.new_empty(tensor.shape)}
     return {torch.Size(shard.metadata.shard_offsets): shard.tensor for shard in shards if shard.tensor.numel()}

@@ -20,18 +20,18 @@ def python(*arguments, **environment):
     return subprocess.run(command, capture_output=True, text=True, timeout=170, env=os.environ | environment, cwd=ROOT)
 
 
-def test_generate_streams_one_process_text_once():
-    result = python("-m", "sharded", "generate", "--prompt", "Name a colour.", "--max-new-tokens", 8, "--check")
+def test_generate_streams_one_process_text_once(capfd):
+    status = main(["generate", "--prompt", "Name a colour.", "--max-new-tokens", "8", "--check"])
+    printed = capfd.readouterr()
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM)
     chat = [{"role": "user", "content": "Name a colour."}]
     inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True, return_tensors="pt")
     model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
     tokens = model.generate(**inputs, max_new_tokens=8)[0, inputs["input_ids"].shape[1] :]
-    assert (result.returncode, result.stdout) == (0, tokenizer.decode(tokens, skip_special_tokens=True) + "\n"), (
-        result.stderr
-    )
-    for fact in "on 2 ranks", "tokens/s", "weight bytes a rank: 286,795,008; 251,405,568", "all_reduce", "check passed":
-        assert fact in result.stderr
+    assert (status, printed.out) == (0, tokenizer.decode(tokens, skip_special_tokens=True) + "\n"), printed.err
+    weights = "weight bytes a rank: 277,947,648; 269,100,288"
+    for fact in "on 2 ranks", "tokens/s", weights, "peak RSS bytes a rank", "all_reduce", "check passed":
+        assert fact in printed.err
 
 
 def test_generate_under_torchrun(tmp_path):
@@ -49,12 +49,10 @@ def test_an_unknown_model_or_no_network_is_one_line(tmp_path):
 
 
 def test_an_unknown_architecture_is_one_line(tmp_path, capsys):
-    transformers.GPT2Config().save_pretrained(tmp_path)
+    transformers.GPTNeoXConfig().save_pretrained(tmp_path)
     assert main(["generate", "--model", str(tmp_path)]) == 2
-    assert (
-        capsys.readouterr().err
-        == "sharded: there is no built-in plan for gpt2 models, only for llama, mistral, qwen2\n"
-    )
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("sharded: there is no built-in plan for gpt_neox models, only for llama, mistral, ")
 
 
 @pytest.mark.parametrize(
@@ -78,5 +76,6 @@ def test_info_says_what_is_active_and_why(capsys, monkeypatch):
 
 @pytest.mark.parametrize("example", sorted(path.name for path in (ROOT / "examples").glob("*.py")))
 def test_examples_run(example):
-    result = python(ROOT / "examples" / example)
+    file = ROOT / "examples" / example
+    result = python(*(TORCHRUN if "Run with: torchrun" in file.read_text() else []), file)
     assert result.returncode == 0 and "matches torch: True" in result.stdout, result.stderr

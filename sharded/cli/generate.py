@@ -2,8 +2,10 @@
 
 import argparse
 import os
+import resource
 import sys
 import time
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -91,6 +93,14 @@ def _greedy(model: Any, inputs: Any, args: argparse.Namespace, streamer: Any = N
     return ids[0, inputs["input_ids"].shape[1] :]
 
 
+def peak_rss() -> int:
+    """The most memory that this process has held, in bytes."""
+    if sys.platform == "linux":  # where getrusage would count the process that started this one too
+        status = Path("/proc/self/status").read_text()
+        return 1024 * int(status.partition("VmHWM:")[2].split()[0])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
 def _generate(args: argparse.Namespace) -> int:
     transformers, group = _quiet_transformers(), group_of(None)
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
@@ -102,6 +112,7 @@ def _generate(args: argparse.Namespace) -> int:
     with trace() as collectives:
         tokens = _greedy(model, inputs, args, streamer if group.rank == 0 else None)
     seconds = time.perf_counter() - start
+    peaks = group.share(peak_rss())
     if group.rank != 0:
         return 0
 
@@ -110,6 +121,7 @@ def _generate(args: argparse.Namespace) -> int:
         f"\n{len(tokens)} tokens in {seconds:.2f} s on {group.size} rank{'s' * (group.size > 1)}: "
         f"{len(tokens) / seconds:.1f} tokens/s, with the prompt of {inputs['input_ids'].shape[1]} tokens",
         f"weight bytes a rank: {'; '.join(f'{size:,}' for size in held)} (the whole model: {whole:,})",
+        f"peak RSS bytes a rank: {'; '.join(f'{size:,}' for size in peaks)}",
         f"collectives on rank 0:\n{collectives}",
         sep="\n",
         file=sys.stderr,

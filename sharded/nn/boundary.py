@@ -53,15 +53,18 @@ def _plain(value: Any) -> Any:
     return value
 
 
+@torch.no_grad()
 def _save_whole(group: Group, save_pretrained: Any, *args: Any, **kwargs: Any) -> None:
     """Every rank calls this. Rank 0 gathers the whole model, and writes it."""
     wholes: dict[int, Tensor | None] = {}  # so that tied weights stay tied
 
     def whole(tensor: Any) -> Any:
-        if isinstance(tensor, ShardedTensor) and id(tensor) not in wholes:
+        if not isinstance(tensor, ShardedTensor):
+            return tensor.detach()
+        if id(tensor) not in wholes:
             out = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu") if group.rank == 0 else None
-            wholes[id(tensor)] = tensor.detach().gather(dst=0, out=out)
-        return wholes.get(id(tensor), tensor.detach())
+            wholes[id(tensor)] = tensor.gather(dst=0, out=out)
+        return wholes[id(tensor)]
 
     state = kwargs.pop("state_dict", None) or save_pretrained.__self__.state_dict(keep_vars=True)
     state = {name: whole(tensor) for name, tensor in state.items()}

@@ -3,7 +3,7 @@
 import math
 import re
 
-from torch import Tensor, nn
+from torch import nn
 
 from sharded.nn.layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
 from sharded.nn.pieced import PiecedTensor
@@ -20,7 +20,7 @@ def describe(model: nn.Module) -> str:
     """A table of the parameters that are split, how, and the bytes on each rank. It never communicates."""
     if not isinstance(model, nn.Module):
         raise ValueError(f"describe takes an nn.Module, not {type(model).__name__}")
-    aliases: dict[Tensor, list[str]] = {}
+    aliases: dict[nn.Parameter, list[str]] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         aliases.setdefault(parameter, []).append(name)
     whole = [each.nbytes for each in aliases if not isinstance(each, ShardedTensor)]

@@ -82,6 +82,8 @@ class ParallelLinear(ParallelLayer):
     _replaces = nn.Linear
     _splits_input: ClassVar[bool]
     _block: Block | None = None
+    weight: ShardedTensor
+    bias: Any
 
     def __init__(self, module: Any, weights: Weights, pieces: Pieces | None = None) -> None:
         super().__init__(module, weights)

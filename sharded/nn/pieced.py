@@ -57,12 +57,12 @@ class PiecedTensor(ShardedTensor):
         )
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+    def __torch_function__(cls, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if name in _DESCRIBING and func not in _TRANSPOSES:
             with compat.without_subclasses():
                 return func(*args, **kwargs)
-        first = args[0] if args else kwargs.get("tensor", kwargs.get("input"))
+        first: Any = args[0] if args else kwargs.get("tensor", kwargs.get("input"))
         writes = isinstance(first, cls) and (name in _WRITING or (name.endswith("_") and not name.endswith("__")))
         inputs = (*args, *kwargs.values())
         if needs_guard(inputs):
@@ -135,7 +135,7 @@ class PiecedTensor(ShardedTensor):
     def full_tensor(self) -> Tensor:
         return self._joined("full_tensor").full_tensor()
 
-    def _gather(self, **options: Any) -> Tensor | None:  # type: ignore[override]
+    def _gather(self, **options: Any) -> Tensor | None:
         return self._joined("gather").gather(**options)
 
     @forward_only

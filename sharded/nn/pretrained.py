@@ -117,7 +117,7 @@ def _load_slices(model: Any, files: list[str], group: Group) -> Any:
         name = name.removeprefix(f"{model.base_model_prefix}.")
         return re.sub(r"LayerNorm\.gamma$", "LayerNorm.weight", re.sub(r"LayerNorm\.beta$", "LayerNorm.bias", name))
 
-    stored = {}
+    stored: dict[str, tuple[str, str]] = {}
     for file in files:
         with _open(file) as handle:
             stored |= {canonical(key): (file, key) for key in handle.keys()}  # noqa: SIM118

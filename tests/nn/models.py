@@ -48,13 +48,9 @@ FAMILIES = {
     "mistral": partial(tiny, "mistral", sliding_window=5),
     "qwen2": partial(tiny, "qwen2", num_key_value_heads=6),
     "qwen3": partial(tiny, "qwen3", attention_bias=True, **NINE_HEADS),
-    "gemma2": lambda attention="eager": tiny(
-        "gemma2",
-        attention=attention,
-        attn_logit_softcapping=3.0 if attention == "eager" else None,
-        sliding_window=5,
-        attention_bias=True,
-        **NINE_HEADS,
+    # Its capped scores need eager attention.
+    "gemma2": lambda attention=None: tiny(
+        "gemma2", attention="eager", attn_logit_softcapping=3.0, sliding_window=5, attention_bias=True, **NINE_HEADS
     ),
     "phi3": partial(tiny, "phi3", **NINE_HEADS),
     "gpt2": partial(tiny, "gpt2", n_inner=37),

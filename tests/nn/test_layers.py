@@ -4,6 +4,7 @@ import torch
 from torch import nn
 from transformers.models.gemma2.modeling_gemma2 import Gemma2RMSNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
+from transformers.pytorch_utils import Conv1D
 
 from sharded import ShardedTensor
 from sharded.nn import ColumnParallelLinear, LayerNorm, RMSNorm, RowParallelLinear, VocabParallelEmbedding
@@ -28,6 +29,9 @@ def test_each_layer_computes_what_its_original_does():
         (LayerNorm, nn.LayerNorm((17, 6), elementwise_affine=False)),
         (RMSNorm, nn.RMSNorm(6)),
         (RMSNorm, LlamaRMSNorm(6, eps=1e-2)),
+        (RMSNorm, Gemma2RMSNorm(6)),
+        (ColumnParallelLinear, Conv1D(5, 6)),
+        (RowParallelLinear, Conv1D(5, 6)),
     ]:
         layer, values = kind.from_module(randomized(module)), torch.randn(2, 17, 6)
         assert list(layer.state_dict()) == list(module.state_dict())
@@ -70,7 +74,6 @@ def test_modules_that_compute_something_else_are_refused():
     hooked = nn.Linear(2, 2)
     hooked.register_forward_hook(lambda *_: None)
     for kind, module, message in [
-        (RMSNorm, Gemma2RMSNorm(4), "doesn't compute"),
         (RMSNorm, nn.LayerNorm(4, bias=False), "doesn't compute"),
         (RMSNorm, nn.Linear(4, 4), "doesn't compute"),
         (LayerNorm, nn.RMSNorm(4), "stock nn.LayerNorm"),

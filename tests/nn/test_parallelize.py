@@ -1,61 +1,17 @@
 import copy
+import dataclasses
 import pickle
 
 import pytest
 import torch
-import transformers
+import torch.distributed as dist
+import torch.nn.functional as F
 from torch import nn
 
-from sharded import ChunkShardingSpec, ShardedTensor, ShardingError, parallelize
-from tests.nn.models import tiny
-from tests.oracle import assert_matches, communicates, rank, refused, without_fallback
+from sharded import ChunkShardingSpec, ShardedTensor, ShardingError, describe, parallelize, shard_parameter
+from tests.nn.models import CLOSE, FAMILIES, tiny, with_twin
+from tests.oracle import assert_matches, communicates, even, rank, refused, specs, world
 from tests.ranks import on_ranks
-
-CLOSE = {"rtol": 1e-4, "atol": 1e-4}
-VARIANTS = {
-    "llama": lambda: tiny(attention_bias=True, mlp_bias=True, tie_word_embeddings=True),
-    "one-kv-head": lambda: tiny(num_key_value_heads=1, attention="eager"),
-    "mistral": lambda: tiny("mistral", sliding_window=5),
-    "qwen2": lambda: tiny("qwen2", num_key_value_heads=6),
-}
-
-
-@on_ranks(variant=VARIANTS)
-def test_logits_and_text_match_one_process(variant):
-    reference = VARIANTS[variant]()
-    model = copy.deepcopy(reference)
-    assert parallelize(model) is model and list(model.state_dict()) == list(reference.state_dict())
-    assert (model.lm_head.weight is model.model.embed_tokens.weight) == (variant == "llama")
-    assert all(isinstance(each, ShardedTensor) for each in model.parameters() if each.ndim == 2)
-    for shape in (1, 1), (1, 7), (3, 33):
-        ids, mask = torch.randint(2, 101, shape), torch.ones(shape, dtype=torch.long)
-        mask[1:, :4] = 0
-        found, expected = (each(ids, attention_mask=mask).logits[mask.bool()] for each in (model, reference))
-        assert type(found) is torch.Tensor
-        assert_matches(found, expected, **CLOSE)
-        options = {"attention_mask": mask, "max_new_tokens": 5, "do_sample": False}
-        assert torch.equal(model.generate(ids, **options), reference.generate(ids, **options))
-
-
-@on_ranks(2, 4)
-def test_every_output_is_whole_and_plain():
-    reference, ids = tiny(attention="eager"), torch.randint(101, (2, 20))
-    options = {"output_hidden_states": True, "output_attentions": True}
-    reference(ids, **options)  # this installs transformers' own hooks ahead of ours
-    model = parallelize(copy.deepcopy(reference))
-    for ours, theirs in (model, reference), (model.model, reference.model):
-        found, expected = ours(ids, **options), theirs(ids, **options)
-        for a, b in zip(
-            found.hidden_states + found.attentions, expected.hidden_states + expected.attentions, strict=True
-        ):
-            assert type(a) is torch.Tensor
-            assert_matches(a, b, **CLOSE)
-    loss = model(ids, labels=ids).loss
-    assert_matches(loss, reference(ids, labels=ids).loss)
-    with pytest.raises(ShardingError, match="gradients"):
-        loss.backward()
-    embeds = torch.randn(1, 20, 24)
-    assert_matches(model(inputs_embeds=embeds).logits, reference(inputs_embeds=embeds).logits, **CLOSE)
 
 
 @on_ranks(mode=[torch.enable_grad, torch.inference_mode])
@@ -69,25 +25,28 @@ def test_each_norm_is_the_only_communication(mode):
             model(torch.tensor([[3]]), past_key_values=cache)
 
 
-@on_ranks(2, 3)
-def test_ranks_with_different_seeds_hold_one_model_and_sample_alike():
-    ids, options = torch.tensor([[5, 6]]), {"max_new_tokens": 8, "do_sample": True}
-    reference = tiny()
-    expected = reference.generate(ids, **options)
-    torch.manual_seed(rank())
-    model = parallelize(tiny())
-    if rank() == 0:
-        torch.manual_seed(0)
-        tiny()  # leaves the generator where the reference found it
-    assert torch.equal(model.generate(ids, **options), expected)
-
-
 @on_ranks(2)
 def test_converting_and_copying_a_parallel_model():
-    reference, ids = tiny(tie_word_embeddings=True), torch.randint(101, (1, 20))
-    model = copy.deepcopy(parallelize(copy.deepcopy(reference))).double()
-    assert model.lm_head.weight is model.model.embed_tokens.weight
-    assert_matches(model(ids).logits, reference.double()(ids).logits, **CLOSE)
+    ids = torch.randint(101, (1, 20))
+    for family in "llama", "phi3":
+        original, reference = with_twin(FAMILIES[family]())
+        model = copy.deepcopy(original).double()
+        for parameter in original.parameters():
+            parameter.data.zero_()
+        assert (model.lm_head.weight is model.model.embed_tokens.weight) == (family == "llama")
+        assert_matches(model(ids).logits, reference.double()(ids).logits, **CLOSE)
+        with pytest.raises(ShardingError, match="gradients"):
+            model(ids, labels=ids).loss.backward()
+
+
+@on_ranks(4)
+def test_each_subgroup_runs_its_own_batch():
+    group = [dist.new_group(ranks) for ranks in ([0, 2], [1, 3])][rank() % 2]
+    model, reference = with_twin(FAMILIES["phi3"](), process_group=group)
+    ids = torch.randint(2, 101, (2, 1, 20))[rank() % 2, :, : 20 - 15 * (rank() % 2)]
+    assert_matches(model(ids).logits, reference(ids).logits, **CLOSE)
+    assert torch.equal(*(each.generate(ids, max_new_tokens=3 + rank() % 2) for each in (model, reference)))
+    dist.destroy_process_group(group)
 
 
 class Block(nn.Module):
@@ -108,12 +67,91 @@ def test_a_model_of_ones_own_with_a_plan():
         assert_matches(model(x), reference(x))
 
 
+@dataclasses.dataclass(frozen=True)
+class Result:
+    features: list
+    count: int
+
+
+class Attention(nn.Module):
+    """3 heads from a fused layer, with a norm across all of them."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.qkv, self.norm = nn.Embedding(7, 6), nn.Linear(6, 18), nn.RMSNorm(6)
+        self.out, self.head = nn.Linear(6, 6), nn.Linear(6, 7)
+        self.head.weight = self.embed.weight
+
+    def forward(self, ids):
+        q, k, v = self.qkv(self.embed(ids)).chunk(3, -1)
+        heads = [each.unflatten(-1, (3, 2)).transpose(1, 2) for each in (self.norm(q), k, v)]
+        mixed = F.scaled_dot_product_attention(*heads, is_causal=True).transpose(1, 2).flatten(2)
+        return {"result": Result([self.head(self.out(mixed))], 1)}
+
+
+@on_ranks()
+def test_heads_that_dont_divide_shared_modules_and_nested_results():
+    plan = {"embed": "vocab", "qkv": "column", "norm": "norm", "out": "row", "head": "column"}
+    ids = torch.randint(7, (2, 20))
+    found, expected = (each(ids)["result"].features[0] for each in with_twin(Attention(), plan=plan))
+    assert type(found) is torch.Tensor
+    assert_matches(found, expected, **CLOSE)
+    block, x = Block(), torch.randn(2, 6)
+    model, reference = with_twin(nn.Sequential(block, block), plan={"up": "column", "down": "row"})
+    assert_matches(model(x), reference(x))
+
+
+@on_ranks(1, 3)
+def test_shard_parameter_needs_no_other_change():
+    reference, ids = Attention(), torch.randint(7, (2, 5))
+    expected = reference(ids)["result"].features[0]
+    for name, parameter in reference.named_parameters():
+        for spec in (spec for dim in range(parameter.ndim) for spec in list(specs(parameter.shape, dim))[::2]):
+            model = copy.deepcopy(reference)
+            if rank() < world() - 1:
+                nn.init.zeros_(model.get_parameter(name))
+            shard_parameter(model, name, spec, src_rank=world() - 1)
+            assert isinstance(model.get_parameter(name), ShardedTensor) and model.head.weight is model.embed.weight
+            assert_matches(model(ids)["result"].features[0], expected, **CLOSE)
+    for module, name, spec, message in [
+        (reference.out, "wieght", even(0), "no parameter 'wieght'; it has weight, bias"),
+        (reference.out, "bias", even(1), "out of range"),
+        (model, "head.bias", even(0), "sharded already"),
+        (reference.out.weight, "weight", even(0), "takes an nn.Module"),
+    ]:
+        with refused(ValueError, message):
+            shard_parameter(module, name, spec)
+    assert not any(isinstance(each, ShardedTensor) for each in reference.parameters())
+
+
+@on_ranks(2)
+def test_describe_shows_the_splits_and_the_true_bytes():
+    model = parallelize(tiny("phi3", num_attention_heads=9, hidden_size=18, num_hidden_layers=3))
+    with communicates():
+        lines = [" ".join(line.split()) for line in describe(model).splitlines()]
+    qkv = "model.layers.*.self_attn.qkv_proj.weight (3) [120, 18] column, dim 0: 40+16+16/32+16+16 with repeats"
+    assert f"{qkv} 15,552 13,824" in lines
+    assert "model.embed_tokens.weight [101, 18] vocab, dim 0: 51/50 3,672 3,600" in lines
+    held = sum((each.local_tensor() if isinstance(each, ShardedTensor) else each).nbytes for each in model.parameters())
+    assert lines[-2].split()[1 + rank()] == f"{held:,}"
+    block = Block()
+    assert "100.0%" in describe(block)
+    shard_parameter(block.up, "weight", even(1))
+    assert "dim 1: 3/3" in describe(block)
+
+
 @on_ranks(2)
 def test_a_bad_plan_changes_nothing():
-    tied, block = tiny(tie_word_embeddings=True), Block()
+    tied, block, pruned, narrow, packed = tiny(tie_word_embeddings=True), Block(), tiny(), tiny(), tiny()
+    pruned.model.layers[1].self_attn.q_proj = nn.Linear(24, 40)
+    narrow.model.layers[1].mlp.down_proj.to(torch.float8_e4m3fn)
+    packed.config.quantization_config = {"quant_method": "awq"}
     for model, plan, message in [
         (block, None, "no built-in plan"),
-        (transformers.GPT2Model(transformers.GPT2Config(n_layer=1, n_embd=12)), None, "no built-in plan for gpt2"),
+        (tiny("gpt_neox"), None, "no built-in plan for gpt_neox"),
+        (pruned, None, "it has 40 features"),
+        (narrow, None, "down_proj can't be made 'row': its weight is quantised"),
+        (packed, None, "quantised"),
         (block, {"up": "column", "dwon": "row"}, "'dwon' matches no module"),
         (block, {"up": "colwise"}, "one of"),
         (block, {"up": "column", "u*": "row"}, "both"),
@@ -130,16 +168,6 @@ def test_a_bad_plan_changes_nothing():
         parallelize(tied)
 
 
-@on_ranks(2, 4, attention=["sdpa", "eager"])
-def test_a_hook_that_mixes_features_gets_sharded_tensors(attention):
-    reference, ids = tiny(attention=attention), torch.randint(2, 101, (2, 20))
-    reference.model.layers[0].mlp.act_fn.register_forward_hook(lambda _, __, out: out / out.norm(dim=-1, keepdim=True))
-    model, options = parallelize(copy.deepcopy(reference)), {"max_new_tokens": 3, "do_sample": False}
-    with without_fallback():
-        assert_matches(model(ids).logits, reference(ids).logits, **CLOSE)
-        assert torch.equal(model.generate(ids, **options), reference.generate(ids, **options))
-
-
 @on_ranks(3)
 def test_weights_may_be_resharded_or_replaced():
     reference, ids = tiny(mlp_bias=True), torch.randint(101, (1, 5))
@@ -150,7 +178,5 @@ def test_weights_may_be_resharded_or_replaced():
     assert_matches(model(ids).logits, reference(ids).logits, **CLOSE)
     model.load_state_dict(reference.state_dict(), assign=True)
     assert_matches(model(ids).logits, reference(ids).logits, **CLOSE)
-    with refused(ValueError, "max_time"):
-        model.generate(ids, max_time=1)
     with refused(ShardingError, "state_dict"):
         pickle.dumps(mlp)

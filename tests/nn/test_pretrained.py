@@ -1,11 +1,25 @@
+import contextlib
+import io
+from pathlib import Path
+
 import pytest
 import safetensors.torch
 import torch
 import transformers
 
-from sharded import from_pretrained, trace
-from tests.nn.models import SMOLLM, logits_and_text, reference_on_device, smollm_prompts, tiny
-from tests.oracle import assert_exact, assert_matches, world
+from sharded import ShardedTensor, from_pretrained, trace
+from sharded.cli.generate import peak_rss
+from tests.nn.models import (
+    CLOSE,
+    FAMILIES,
+    SMOLLM,
+    logits_and_text,
+    reference_on_device,
+    smollm_prompts,
+    tiny,
+    with_twin,
+)
+from tests.oracle import assert_matches, rank, whole, world
 from tests.ranks import PURE_TORCH, pool_of
 
 
@@ -28,7 +42,12 @@ def loaded(name, **options):
 
 
 def check_smollm(expected):
+    Path("/proc/self/clear_refs").write_text("5")  # restarts the peak from what is held now
+    before = peak_rss()
     model = loaded(SMOLLM, dtype=torch.float32)
+    size = sum(each.nbytes for each in model.parameters())
+    held = sum((each.local_tensor() if isinstance(each, ShardedTensor) else each).nbytes for each in model.parameters())
+    assert held <= 1.1 * size / world() and peak_rss() - before < held + 0.25 * size
     assert model.lm_head.weight is model.model.embed_tokens.weight
     cases = torch.load(expected)
     assert [ids.shape[1] for ids, _, _ in cases] == [1, 7, 513]
@@ -49,13 +68,69 @@ def test_smollm_matches_one_process(one_process, ranks):
     pool_of(ranks).run(check_smollm, one_process)
 
 
+REAL = {"distilbert/distilgpt2": "AutoModelForCausalLM", "google-bert/bert-base-uncased": "AutoModelForMaskedLM"}
+
+
+def real_logits(name, inputs):
+    model = loaded(name, auto_class=getattr(transformers, REAL[name]))
+    with torch.inference_mode():
+        inputs = inputs.to(model.device)
+        tokens = model.generate(**inputs, max_new_tokens=6).tolist() if model.can_generate() else None
+        return model(**inputs).logits[:, -3:].cpu().clone(), tokens
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("name", REAL)
+def test_gpt2_and_bert_match_one_process(name):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    texts = [
+        "The capital of France is [MASK].",
+        "Splitting a model over several processes ought to change nothing that it",
+    ]
+    inputs = tokenizer(texts, padding=True, return_tensors="pt")
+    model = getattr(transformers, REAL[name]).from_pretrained(name)
+    with torch.inference_mode():
+        logits = model(**inputs).logits[:, -3:]
+        tokens = model.generate(**inputs, max_new_tokens=6).tolist() if model.can_generate() else None
+    for found_logits, found_tokens in pool_of(2).run(real_logits, name, inputs):
+        assert found_tokens == tokens and (found_logits - logits).abs().max() < 1e-3
+
+
+def assert_same_weights(model, reference):
+    torch.testing.assert_close(
+        {name: whole(value) for name, value in model.state_dict().items()}, dict(reference.state_dict()), rtol=0, atol=0
+    )
+
+
+def save_and_load_each_family(folder):
+    torch.manual_seed(0)
+    for family, make in FAMILIES.items():
+        model, reference = with_twin(make())
+        model.save_pretrained(folder / family, max_shard_size="20KB")
+        assert_same_weights(type(reference).from_pretrained(folder / family), reference)
+        transformers.logging.enable_progress_bar()
+        with contextlib.redirect_stderr(io.StringIO()) as shown:
+            model = loaded(folder / family, auto_class=type(reference), attn_implementation="eager")
+        assert ("Loading shards: 100%" in shown.getvalue()) == (rank() == 0)
+        assert_same_weights(model.cpu(), reference)
+        reference.set_attn_implementation("eager")
+        ids = torch.randint(2, 101, (1, 5))
+        assert_matches(model(ids).logits, reference(ids).logits, **CLOSE)
+    with pytest.raises(OSError):  # on every rank, though only rank 0 writes
+        model.save_pretrained(folder / family / "config.json" / "model")
+
+
+def test_each_family_is_saved_whole_and_loaded_in_slices(tmp_path):
+    pool_of(2).run(save_and_load_each_family, tmp_path)
+
+
 def check_folder(folder):
     for options in {}, {"dtype": "float64", "attn_implementation": "eager"}:
         model = loaded(folder, **options)
         reference, ids = reference_on_device(folder, **options), torch.tensor([[3, 100, 50]], device=model.device)
         assert not model.training and model.generation_config.top_k == 7
-        for name, value in reference.state_dict().items():
-            assert_exact(model.state_dict()[name], value)
+        assert_same_weights(model, reference)
         assert_matches(model(ids).logits, reference(ids).logits, rtol=1e-4, atol=1e-4)
     base = from_pretrained(folder, auto_class=transformers.AutoModel, dtype=torch.float64)
     assert_matches(base(ids).last_hidden_state, reference.model(ids).last_hidden_state, rtol=1e-4, atol=1e-4)
