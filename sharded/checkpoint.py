@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sharded.nn.pieced import PiecedTensor
 from sharded.tensor import ShardedTensor
 
 
 def _boxes(tensor: ShardedTensor) -> dict[torch.Size, Tensor]:
     """This rank's shards by their offsets."""
-    if tensor.ndim == 0 and (owner := tensor._form.layout.owner) is not None:
-        return {torch.Size(): tensor._local} if owner == tensor._form.group.rank else {}
+    if tensor.ndim == 0 and (layout := tensor._form.layout).owner is not None and not layout.pending:
+        return {torch.Size(): tensor._local} if layout.holds_elements(tensor._form.group.rank) else {}
     with torch.no_grad():
         shards = tensor.local_shards()
     if tensor.numel() == 0:  # a tensor without any box would be left out of the checkpoint
@@ -33,6 +34,10 @@ def _write_items(tensor: ShardedTensor, name: str, _: Any) -> list[Any]:
     from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
     from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
+    if isinstance(tensor, PiecedTensor):
+        # Torch's safetensors writer silently keeps only the last of several boxes from one rank.
+        tiled = vars(tensor)["_being_saved"] = tensor._tiled("save")
+        return _write_items(tiled, name, tiled)
     properties = TensorProperties(tensor.dtype, requires_grad=tensor.requires_grad)
     return [
         WriteItem(
@@ -45,13 +50,14 @@ def _write_items(tensor: ShardedTensor, name: str, _: Any) -> list[Any]:
 
 
 def _chunks_to_load(tensor: ShardedTensor) -> list[Any]:
+    vars(tensor).pop("_being_saved", None)
     chunks = _chunks(tensor)
     tensor._before_write("load")
     return chunks
 
 
 def _shard(tensor: ShardedTensor, index: Any) -> Tensor:
-    return _boxes(tensor)[index.offset]
+    return _boxes(vars(tensor).get("_being_saved", tensor))[index.offset]
 
 
 ShardedTensor.__create_write_items__ = _write_items  # type: ignore[attr-defined]

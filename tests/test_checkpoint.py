@@ -5,8 +5,8 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 
-from sharded import ReplicatedTensor, parallelize
-from tests.nn.models import CLOSE, FAMILIES
+from sharded import Mesh, MeshShardingSpec, ReplicatedTensor, parallelize
+from tests.nn.models import CLOSE, FAMILIES, with_twin
 from tests.oracle import assert_exact, assert_matches, communicates, layouts, pending, shard, whole
 from tests.ranks import pool_of
 
@@ -63,6 +63,27 @@ def test_tensors_in_every_layout(tmp_path):
     torch.testing.assert_close(state, expected_state(), rtol=0, atol=0)
 
 
+def between_meshes(folder):
+    mesh, values = Mesh((2, 2)), VALUES["uneven"]
+    specs = [MeshShardingSpec(mesh, splits) for splits in ("S0,S1", "S1,R", "R,S01", "R,R")]
+
+    def state(values, specs):
+        tensors = [shard(values, spec) for spec in specs]
+        return {"whole": tensors, "scalars": [tensor[5, 1] for tensor in tensors]}
+
+    dcp.save(state(values, specs), checkpoint_id=folder)
+    stored = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+    assert all(sum(chunk.sizes.numel() for chunk in each.chunks) == each.size.numel() for each in stored.values())
+    found = state(torch.zeros(7, 5), specs[::-1])
+    dcp.load(found, checkpoint_id=folder)
+    for tensor, scalar in zip(*found.values(), strict=True):
+        assert_exact(tensor, values), assert_exact(scalar, values[5, 1])
+
+
+def test_replicas_on_a_mesh(tmp_path):
+    pool_of(4).run(between_meshes, tmp_path)
+
+
 def refuse_and_fill_meta(folder):
     values = VALUES["uneven"]
     dcp.save({"x": shard(values, 0)}, checkpoint_id=folder / "good")
@@ -93,9 +114,7 @@ def parallel_models(seed):
 
 
 def save_models(folder):
-    state = parallel_models(0).state_dict()
-    with communicates():
-        dcp.save(state, checkpoint_id=folder)
+    dcp.save(parallel_models(0).state_dict(), checkpoint_id=folder)
 
 
 def load_models(folder, in_place):
@@ -122,3 +141,19 @@ def test_models_keep_their_names_shapes_and_order(tmp_path):
     pool_of(4).run(load_models, tmp_path / "sharded", True)
     dcp.save(expected, checkpoint_id=tmp_path / "plain")
     pool_of(2).run(load_models, tmp_path / "plain", False)
+
+
+def through_safetensors(folder):
+    torch.manual_seed(0)
+    model, reference = with_twin(FAMILIES["phi3"]())
+    state = model.state_dict()
+    dcp.save(state, storage_writer=dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True))
+    for value in state.values():
+        value.zero_()
+    dcp.load(state, storage_reader=dcp.HuggingFaceStorageReader(str(folder)))
+    for name, value in reference.state_dict().items():
+        assert torch.equal(whole(state[name]), value), name
+
+
+def test_torchs_safetensors_writer_loses_no_part_of_a_fused_weight(tmp_path):
+    pool_of(4).run(through_safetensors, tmp_path)

@@ -36,6 +36,9 @@ class LocalAttention:
         self._attributes = {"config": config} | {name: count for name, count in counts.items() if hasattr(module, name)}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        mask = kwargs.get("attention_mask")
+        if isinstance(mask, Tensor) and mask.ndim == 4 and mask.shape[1] > 1:  # it has all heads, so they must too
+            self.block.local = False
         if not self.block.local:
             return self._forward(*map(self._adapted, args), **{key: self._adapted(arg) for key, arg in kwargs.items()})
         state = vars(self._module)
@@ -94,20 +97,18 @@ class _UnevenGroups:
         from transformers import AttentionInterface
 
         AttentionInterface.register(_UNEVEN_GROUPS, _attend_unevenly)
-        counts = Counter(keys_by_query)
+        counts, last = Counter(keys_by_query), len(keys_by_query) - 1
         self._group = max(counts.values())
-        padded = [
-            keys_by_query.index(key) + min(index, count - 1)
-            for key, count in counts.items()
-            for index in range(self._group)
-        ]
-        unpadded = [padded.index(query) for query in range(len(keys_by_query))]
-        self._indices = [torch.tensor(each, device="cpu") for each in (keys_by_query, padded, unpadded)]
+        # Only the first and last groups can be short, so the padding lies at the ends.
+        before = self._group - counts[0]
+        padded = [min(max(slot - before, 0), last) for slot in range(self._group * len(counts))]
+        self._unpadded = before, last + 1
+        self._indices = [torch.tensor(each, device="cpu") for each in (keys_by_query, padded)]
 
     def attend(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> tuple:
         if self._indices[0].device != query.device:
             self._indices = [each.to(query.device) for each in self._indices]
-        (keys_by_query, padded, unpadded), state = self._indices, vars(module)
+        (keys_by_query, padded), state = self._indices, vars(module)
         state["config"] = config = state["config"].original
         source = sys.modules[type(module).__module__]
         kernel = source.ALL_ATTENTION_FUNCTIONS.get(config._attn_implementation, source.eager_attention_forward)
@@ -118,7 +119,7 @@ class _UnevenGroups:
             return kernel(module, query, key, value, *args, **kwargs)
         state["num_key_value_groups"] = self._group
         output, weights = kernel(module, query.index_select(1, padded), key, value, *args, **kwargs)
-        return output.index_select(2, unpadded), None if weights is None else weights.index_select(1, unpadded)
+        return output.narrow(2, *self._unpadded), None if weights is None else weights.narrow(1, *self._unpadded)
 
 
 def _attend_unevenly(module: Any, *args: Any, **kwargs: Any) -> tuple:

@@ -1,7 +1,7 @@
 """Lets a known block pass plain local tensors from its column layers to its row layer, which saves dispatching.
 
 That is right only while no other code can see them. So a block looks at each call, and passes ShardedTensors if it
-finds a hook or a foreign module inside. A hook on any module thus gets ShardedTensors or whole tensors, never a piece.
+finds a hook or a foreign module inside. A user's hook thus gets ShardedTensors or whole tensors, never a piece.
 """
 
 from __future__ import annotations
@@ -12,8 +12,11 @@ from typing import Any
 
 from torch import nn
 
+from sharded import compat
+
 _ELEMENTWISE = (nn.Dropout, nn.GELU, nn.Identity, nn.ReLU, nn.SiLU, nn.Tanh)
-_TRUSTED = ("transformers.", "sharded.nn.")
+_TRUSTED = ("transformers.", "sharded.")
+_GLOBAL_HOOKS = compat.global_forward_hook_tables()
 
 
 class Block:
@@ -23,9 +26,10 @@ class Block:
 
     def __init__(self, module: nn.Module) -> None:
         self._forward = forward_of(module)
-        self._classes = [(each, type(each), type(each).forward) for each in module.modules()]
-        self._inner = [each for each in module.modules() if each is not module]
-        self._children = [(each._modules, dict(each._modules)) for each in module.modules() if each._modules]
+        self._modules = list(module.modules())
+        self._children = [compat.child_table(each) for each in self._modules]
+        self._hooks = [table for each in self._modules[1:] for table in compat.forward_hook_tables(each)]
+        self._known = [dict(table) for table in self._children], self._code()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self.local = self._is_private()
@@ -34,20 +38,18 @@ class Block:
         finally:
             self.local = False
 
+    def _code(self) -> list[tuple]:
+        own, *inner = self._modules  # its own instance's `forward` is this object, or a wrapper around it
+        return [(type(own), type(own).forward)] + [
+            (type(each), type(each).forward, each.__dict__.get("forward")) for each in inner
+        ]
+
     def _is_private(self) -> bool:
-        for module, kind, forward in self._classes:
-            if type(module) is not kind or kind.forward is not forward:
-                return False
-        for children, known in self._children:
-            if children != known:
-                return False
-        for module in self._inner:
-            if "forward" in vars(module) and not _is_trusted(module.forward):
-                return False
-            # Transformers' own hooks stay for good once hidden states were asked for, and only collect them.
-            if (hooks := _forward_hooks(module)) and not all(map(_is_trusted, hooks)):
-                return False
-        return not _has_global_forward_hooks()
+        if (self._children, self._code()) != self._known:
+            return False
+        # Transformers' own hooks stay for good once hidden states were asked for, and only collect them.
+        tables = self._hooks + _GLOBAL_HOOKS
+        return not any(tables) or all(_is_trusted(hook) for table in tables for hook in table.values())
 
 
 def forward_of(module: nn.Module) -> Callable[..., Any]:
@@ -57,14 +59,6 @@ def forward_of(module: nn.Module) -> Callable[..., Any]:
 
 def _class_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return type(module).forward(module, *args, **kwargs)
-
-
-def _forward_hooks(module: nn.Module) -> list:
-    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
-
-
-def _has_global_forward_hooks() -> bool:
-    return bool(nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks)
 
 
 def _is_trusted(code: Any) -> bool:

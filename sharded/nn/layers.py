@@ -114,7 +114,8 @@ class ColumnParallelLinear(ParallelLinear):
     _splits_input = False
 
     def forward(self, input: Tensor) -> Tensor:
-        return _column_linear(input, self.weight, self.bias, self._split, self._block is not None and self._block.local)
+        local = self._block is not None and self._block.local
+        return _column_linear(input, *compat.weight_and_bias(self), self._split, local)
 
 
 class RowParallelLinear(ParallelLinear):
@@ -123,7 +124,8 @@ class RowParallelLinear(ParallelLinear):
     _splits_input = True
 
     def forward(self, input: Tensor) -> Tensor:
-        return _row_linear(input, self.weight, self.bias, self._split, self._block is not None and self._block.local)
+        local = self._block is not None and self._block.local
+        return _row_linear(input, *compat.weight_and_bias(self), self._split, local)
 
 
 @dataclass(frozen=True)

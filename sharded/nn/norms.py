@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from sharded import compat
 from sharded.autograd import forward_only
 from sharded.nn.layers import ParallelLayer, check_float
 from sharded.nn.weights import Weights
@@ -51,7 +52,7 @@ class LayerNorm(_ParallelNorm):
     _replaces = nn.LayerNorm
 
     def forward(self, input: Tensor) -> Tensor:
-        return _layer_norm(input, self.weight, self.bias, self)
+        return _layer_norm(input, *compat.weight_and_bias(self), self)
 
 
 class RMSNorm(_ParallelNorm):
@@ -71,7 +72,7 @@ class RMSNorm(_ParallelNorm):
             )
 
     def forward(self, input: Tensor) -> Tensor:
-        return _rms_norm(input, self.weight, self)
+        return _rms_norm(input, compat.weight_and_bias(self)[0], self)
 
 
 def _weight_offset(module: nn.Module) -> float | None:

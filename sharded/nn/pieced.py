@@ -14,7 +14,7 @@ from sharded.errors import ShardingError
 from sharded.metadata import Shard, ShardedTensorMetadata, ShardMetadata, TensorProperties
 from sharded.nn.pieces import Pieces
 from sharded.placing import placements_of
-from sharded.spec import ShardingSpec
+from sharded.spec import ChunkShardingSpec, ShardingSpec
 from sharded.tensor import ShardedTensor
 
 FORMAT_VERSION = 1
@@ -84,6 +84,13 @@ class PiecedTensor(ShardedTensor):
         joined._shared_memory().read_only = "it is part of a weight that is fused or has repeated heads"
         return joined
 
+    @forward_only
+    def _tiled(self, op: str) -> ShardedTensor:
+        """With one span for each rank, and no repeats."""
+        joined = self._joined(op)
+        even = ChunkShardingSpec(self._dim, range(self._pieces.group.size))
+        return joined.redistribute(even) if joined._form.layout.is_whole else joined
+
     def _write(self, op: str, func: Any, args: tuple, kwargs: dict[str, Any]) -> PiecedTensor:
         if op == "copy_" and len(args) > 1 and isinstance(args[1], Tensor) and args[1].shape == self.shape:
             self._local.copy_(buffer_of(args[1], self._pieces, self._dim, op))
@@ -126,7 +133,7 @@ class PiecedTensor(ShardedTensor):
 
     def _shards(self, rank: int) -> list[ShardMetadata]:
         placement, shards = placements_of(self._pieces.group, self.device)[rank], []
-        for start, stop in self._pieces.cells(rank) or [(self._pieces.length,) * 2]:
+        for start, stop in self._pieces.spans[rank] or [(self._pieces.length,) * 2]:
             shards.append(shard := ShardMetadata([0] * self.ndim, list(self.shape), placement))
             shard.shard_offsets[self._dim], shard.shard_sizes[self._dim] = start, stop - start
         return shards
@@ -141,6 +148,9 @@ class PiecedTensor(ShardedTensor):
     @forward_only
     def redistribute(self, spec: ShardingSpec) -> ShardedTensor:
         return self._joined("redistribute").redistribute(spec)
+
+    def to_dtensor(self) -> Any:
+        return self._tiled("to_dtensor").to_dtensor()
 
     def _before_write(self, op: str) -> None:
         """Nothing borrows this buffer, and it is never a snapshot."""

@@ -98,8 +98,3 @@ class Pieces:
         for (start, stop), part in zip(spans, parts, strict=True):
             whole.narrow(dim, start, stop - start).copy_(part)
         return wrap(whole, contiguous_form(self.group, Layout(self.group.mesh, whole.shape)))
-
-    def cells(self, rank: int) -> list[Span]:
-        """A rank's spans, cut wherever another rank's end, so that any two cells are equal or disjoint."""
-        edges = sorted({edge for spans in self.spans for span in spans for edge in span})
-        return [cell for cell in pairwise(edges) if any(start <= cell[0] < stop for start, stop in self.spans[rank])]

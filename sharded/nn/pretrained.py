@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -97,8 +98,11 @@ def _weight_files(name: str, hub: dict[str, Any]) -> list[str]:
     if single := find("model.safetensors"):
         return [single]
     if index := find("model.safetensors.index.json"):
-        with open(index, encoding="utf-8") as text:
-            return [cached_file(name, file, **hub) for file in sorted(set(json.load(text)["weight_map"].values()))]
+        try:
+            files = sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise OSError(f"{index} is damaged: {error!r}") from None
+        return [cached_file(name, file, **hub) for file in files]
     raise OSError(f"{name} has no weights in the safetensors format")
 
 

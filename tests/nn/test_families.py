@@ -1,5 +1,7 @@
 """Every built-in plan against one process."""
 
+import copy
+
 import torch
 import transformers
 from torch import nn
@@ -122,6 +124,7 @@ def test_code_of_ones_own_in_a_block_gets_sharded_tensors():
         lambda layer: setattr(layer.self_attn, "__class__", OwnAttention),
     ]:
         changed_after, reference = with_twin(FAMILIES["llama, 9 heads"]())
+        changed_after = copy.deepcopy(changed_after)
         change(changed_after.model.layers[0]), change(reference.model.layers[0])
         for model in changed_after, with_twin(reference)[0]:
             with without_fallback():
@@ -141,7 +144,7 @@ def test_global_hooks_and_direct_calls_see_no_local_features():
 
 
 @on_ranks(3)
-def test_other_heads_and_cross_attention():
+def test_other_heads_cross_attention_and_a_mask_for_each_head():
     ids, memory = torch.randint(2, 101, (2, 20)), {"encoder_hidden_states": torch.randn(2, 5, 24)}
     for reference, options in [
         (tiny("bert", transformers.AutoModelForSequenceClassification, chunk_size_feed_forward=5), {}),
@@ -149,6 +152,7 @@ def test_other_heads_and_cross_attention():
         (tiny("bert", is_decoder=True, add_cross_attention=True), memory),
         (tiny("gpt2", add_cross_attention=True), memory | {"token_type_ids": ids}),
         (tiny("gpt2", attention="eager", reorder_and_upcast_attn=True, scale_attn_by_inverse_layer_idx=True), {}),
+        (FAMILIES["phi3"](), {"attention_mask": torch.randn(2, 9, 20, 20)}),
         (tiny("qwen3", transformers.AutoModelForSequenceClassification), {}),
     ]:
         assert_matches(*(each(ids, **options).logits for each in with_twin(reference)), **CLOSE)

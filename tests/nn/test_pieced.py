@@ -42,6 +42,7 @@ def test_reading_gives_the_original():
         ]:
             torch.testing.assert_close(whole(op(weight)), op(values))
         assert_exact(weight.redistribute(even(1)), values)
+        assert torch.equal(weight.detach().to_dtensor().full_tensor(), values)
         out = weight.detach().gather(out=torch.empty(6, 4))
         assert rank() != 0 or torch.equal(out, values)
         for piece in weight.local_shards():

@@ -168,3 +168,5 @@ def test_checkpoints_that_dont_fit(tmp_path):
     assert_refused(OSError, "model.safetensors")
     file.unlink()
     assert_refused(OSError, "safetensors format")
+    (tmp_path / "model.safetensors.index.json").write_text("{}")
+    assert_refused(OSError, "index.json is damaged")
