@@ -1,6 +1,6 @@
 """Run a PyTorch tensor, or a whole model, split across ranks in plain eager code."""
 
-from sharded import fx, nn, ops, pickling  # noqa: F401 (the last two register ops)
+from sharded import checkpoint, fx, nn, ops, pickling  # noqa: F401 (checkpoint, ops and pickling add to ShardedTensor)
 from sharded.comm import trace
 from sharded.custom import register_sharding
 from sharded.errors import CollectiveError, FallbackWarning, ShardingError
@@ -9,7 +9,8 @@ from sharded.launch import Pool, spawn
 from sharded.mesh import Mesh
 from sharded.mesh_spec import MeshShardingSpec
 from sharded.metadata import Shard, ShardMetadata
-from sharded.nn.parallelize import parallelize
+from sharded.nn.describe import describe
+from sharded.nn.parallelize import parallelize, shard_parameter
 from sharded.nn.pretrained import from_pretrained
 from sharded.ops.norm import add_layer_norm, add_rms_norm
 from sharded.plans import one_step_layouts, plan_reshard
@@ -38,6 +39,7 @@ __all__ = [
     "_shard_tensor",
     "add_layer_norm",
     "add_rms_norm",
+    "describe",
     "empty",
     "from_pretrained",
     "full",
@@ -50,6 +52,7 @@ __all__ = [
     "rand",
     "randn",
     "register_sharding",
+    "shard_parameter",
     "shard_tensor",
     "spawn",
     "trace",

@@ -58,6 +58,27 @@ def live_process_groups() -> list[dist.ProcessGroup]:
     return list(dist.distributed_c10d._world.pg_map)
 
 
+def forward_hook_tables(module: torch.nn.Module) -> list[dict]:
+    """The module's own dicts, which follow later changes."""
+    return [module._forward_pre_hooks, module._forward_hooks]
+
+
+def child_table(module: torch.nn.Module) -> dict:
+    return module._modules
+
+
+def global_forward_hook_tables() -> list[dict]:
+    return [torch.nn.modules.module._global_forward_pre_hooks, torch.nn.modules.module._global_forward_hooks]
+
+
+def weight_and_bias(module: Any) -> tuple[Any, Any]:
+    """Quicker than the attributes, which Python looks for in vain before it asks the module."""
+    try:
+        return module._parameters["weight"], module._parameters["bias"]
+    except KeyError:  # pruned or parametrized
+        return module.weight, module.bias
+
+
 def has_forward_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
