@@ -1,0 +1,137 @@
+"""What one rank holds of a tensor, and the whole tensor that all ranks' pieces make."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sharded.debug.closeness import Tolerance, difference
+from sharded.debug.unshard import MissingRank, add_up
+from sharded.layout import Span
+
+Index = tuple[int, ...]
+Spans = list[list[Span]]  # for each dim, the spans of the whole tensor that a piece holds end to end
+
+
+class Piece(NamedTuple):
+    rank: int
+    value: Tensor
+    shape: tuple[int, ...]  # of the whole tensor
+    spans: Spans | None  # None for a scalar that another rank holds
+    group: tuple[int, ...] = ()  # the ranks that must each have a piece
+    term: int = 0  # the whole tensor is a sum of `terms` tensors, and this is a piece of one
+    terms: int = 1
+    addend: Piece | None = None  # added to that sum after it is rounded
+
+    @staticmethod
+    def whole(rank: int, value: Tensor, group: tuple[int, ...] = ()) -> Piece:
+        return Piece(rank, value, tuple(value.shape), [[(0, size)] for size in value.shape], group)
+
+    @property
+    def is_sum(self) -> bool:
+        return self.terms > 1 or self.addend is not None
+
+    def blocks(self) -> Iterator[tuple[tuple[slice, ...], Tensor]]:
+        """Each box of the whole tensor that this piece holds, and its values."""
+        if self.spans is not None:
+            for pairs in itertools.product(*map(_slice_pairs, self.spans)):
+                yield tuple(pair[0] for pair in pairs), self.value[tuple(pair[1] for pair in pairs)]
+
+    def element(self, index: Index) -> Tensor | None:
+        for box, block in self.blocks():
+            if all(span.start <= at < span.stop for at, span in zip(index, box, strict=True)):
+                return block[tuple(at - span.start for at, span in zip(index, box, strict=True))]
+        return None
+
+
+def _slice_pairs(spans: list[Span]) -> Iterator[tuple[slice, slice]]:
+    offset = 0
+    for start, stop in spans:
+        yield slice(start, stop), slice(offset, offset + stop - start)
+        offset += stop - start
+
+
+class Conflict(NamedTuple):
+    """The worst element on which two replicas differ."""
+
+    element: Index
+    ranks: tuple[int, int]
+    values: tuple[complex, complex]
+    error: float
+
+
+class Whole:
+    """The tensor that `pieces` make. Where replicas differ it has the lowest rank's values, and a `conflict`."""
+
+    def __init__(self, pieces: Sequence[Piece], tolerance: Tolerance) -> None:
+        self.pieces, self.conflict, self._tolerance = pieces, None, tolerance
+        self.value = self._assemble(pieces)
+
+    conflict: Conflict | None
+
+    def _assemble(self, pieces: Sequence[Piece]) -> Tensor:
+        _check_alike(pieces)
+        sums: dict[tuple[int, ...], list[Piece]] = {}
+        for piece in pieces:
+            if piece.is_sum:
+                sums.setdefault(piece.group, []).append(piece)
+        totals = [Piece.whole(terms[0].rank, self._sum(terms)) for terms in sums.values()]
+        return self._overlay([piece for piece in pieces if not piece.is_sum] + totals)
+
+    def _sum(self, pieces: list[Piece]) -> Tensor:
+        terms = pieces[0].terms
+        if len({(piece.terms, piece.addend is None) for piece in pieces}) > 1:
+            raise ValueError("the ranks disagree on the terms of the pending sum")
+        total = add_up(self._overlay([piece for piece in pieces if piece.term == term]) for term in range(terms))
+        addends = [piece.addend for piece in pieces if piece.addend]
+        return add_up([total, self._assemble(addends)]) if addends else total
+
+    def _overlay(self, pieces: list[Piece]) -> Tensor:
+        if not pieces or sum(piece.value.numel() for piece in pieces) < math.prod(pieces[0].shape):
+            raise MissingRank("the ranks' pieces don't cover the tensor")
+        whole = pieces[0].value.new_empty(pieces[0].shape)
+        held = whole.new_zeros(whole.shape, dtype=torch.bool)
+        for piece in pieces:
+            for box, block in piece.blocks():
+                if held[box].any():
+                    earlier = torch.where(held[box], whole[box], block)
+                    self._check_replica(pieces, piece, box, earlier, block)
+                    block = earlier
+                whole[box], held[box] = block, True
+        if not held.all():
+            raise MissingRank("the ranks' pieces don't cover the tensor")
+        return whole
+
+    def _check_replica(
+        self, pieces: list[Piece], piece: Piece, box: tuple[slice, ...], earlier: Tensor, block: Tensor
+    ) -> None:
+        if torch.equal(earlier, block):
+            return
+        found = difference(earlier, block, self._tolerance)
+        if found.worst is not None and (not self.conflict or found.absolute > self.conflict.error):
+            index = tuple(span.start + at for span, at in zip(box, found.worst, strict=True))
+            first = next(other.rank for other in pieces if other.element(index) is not None)
+            values = earlier[found.worst].item(), block[found.worst].item()
+            self.conflict = Conflict(index, (first, piece.rank), values, found.absolute)
+
+
+def _check_alike(pieces: Sequence[Piece]) -> None:
+    first = pieces[0]
+    for piece in pieces:
+        if (piece.shape, piece.value.dtype) != (first.shape, first.value.dtype):
+            raise ValueError(
+                f"inconsistent tensors: rank {first.rank} has {list(first.shape)} {first.value.dtype}, "
+                f"and rank {piece.rank} has {list(piece.shape)} {piece.value.dtype}"
+            )
+    if absent := {rank for piece in pieces for rank in piece.group} - {piece.rank for piece in pieces}:
+        raise MissingRank(f"there is no file from {ranks_text(absent)}")
+
+
+def ranks_text(ranks: Iterable[int]) -> str:
+    ranks = sorted(ranks)
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
