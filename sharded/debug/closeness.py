@@ -1,6 +1,7 @@
 """How far apart two tensors are, and whether rounding explains it."""
 
 import math
+import statistics
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from torch import Tensor
 # Wider than for one op, since rounding adds up over a model's layers. docs/debugging.md has the measured margins.
 _RTOL_BY_EPS = {2.0**-52: 1e-10, 2.0**-23: 1e-4, 2.0**-10: 1e-2, 2.0**-7: 5e-2}
 _MASKED = -9000  # attention masks are -10000 or less
+_TAIL = 256  # in real models, the largest rounding error is up to about 110 times the median one
 _CHUNK = 1 << 18
 
 
@@ -45,17 +47,28 @@ def _chunks(flat: Tensor) -> Iterator[tuple[int, Tensor]]:
     return ((start, flat[start : start + _CHUNK]) for start in range(0, len(flat), _CHUNK))
 
 
+def _is_ordinary(values: Tensor) -> Tensor:
+    return values.isfinite() & (values != 0) & (values.real > _MASKED)
+
+
 def _typical_magnitude(flat: Tensor) -> float:
     """A sum's rounding follows the size of its terms, so an element near zero is as noisy as its neighbours.
 
     A median, without zeros and masks, so that neither those nor a few outliers can hide an error.
     """
-    medians = []
-    for _, chunk in _chunks(flat):
-        values = _wide(chunk)
-        sizes = values[values.isfinite() & (values != 0) & (values.real > _MASKED)].abs()
-        medians += [sizes.median().item()] if len(sizes) else []
-    return sorted(medians)[len(medians) // 2] if medians else 0.0
+    chunks = (values[_is_ordinary(values)] for values in (_wide(chunk) for _, chunk in _chunks(flat)))
+    return statistics.median_low([chunk.abs().median().item() for chunk in chunks if len(chunk)] or [0.0])
+
+
+def _noise_ceiling(expected: Tensor, found: Tensor, magnitude: float, rtol: float) -> float:
+    """How far the worst element may stray. Rounding has long tails, but only errors that are small overall count."""
+    medians, norm, count = [], 0.0, 0
+    for start, chunk in _chunks(expected):
+        values, errors = _wide(chunk), _errors(chunk, found[start : start + _CHUNK])
+        if len(ratios := (errors / (magnitude + values.abs()))[_is_ordinary(values) | (errors > 0)]):
+            medians.append(ratios.median().item())
+            norm, count = math.hypot(norm, ratios.norm().item()), count + len(ratios)
+    return max(rtol, _TAIL * statistics.median_low(medians)) if count and norm <= rtol * math.sqrt(count) else rtol
 
 
 def _errors(expected: Tensor, found: Tensor) -> Tensor:
@@ -70,11 +83,19 @@ def _errors(expected: Tensor, found: Tensor) -> Tensor:
 def difference(expected: Tensor, found: Tensor, tolerance: Tolerance) -> Difference:
     """The shapes must be equal. Of two dtypes, the coarser sets the default tolerance."""
     default = max(default_rtol(expected.dtype), default_rtol(found.dtype))
-    flat, found = expected.detach().reshape(-1), found.detach().reshape(-1)
+    shape, expected, found = expected.shape, expected.detach().reshape(-1), found.detach().reshape(-1)
+    magnitude = _typical_magnitude(expected) if default and tolerance.atol is None else 0.0
     rtol = default if tolerance.rtol is None else tolerance.rtol
-    atol = default and default * _typical_magnitude(flat) if tolerance.atol is None else tolerance.atol
+    result = _measure(expected, found, shape, rtol, default * magnitude if tolerance.atol is None else tolerance.atol)
+    if result.count and default and tolerance == Tolerance():
+        rtol = _noise_ceiling(expected, found, magnitude, default)
+        return _measure(expected, found, shape, rtol, rtol * magnitude) if rtol > default else result
+    return result
+
+
+def _measure(expected: Tensor, found: Tensor, shape: tuple[int, ...], rtol: float, atol: float) -> Difference:
     count, worst, worst_error, absolute, error_norm, norm = 0, None, 0.0, 0.0, 0.0, 0.0
-    for start, chunk in _chunks(flat):
+    for start, chunk in _chunks(expected):
         errors, sizes = _errors(chunk, found[start : start + _CHUNK]), _wide(chunk).abs().nan_to_num(0, 0)
         failing = errors.masked_fill((errors <= atol + rtol * sizes) & errors.isfinite(), 0)
         count += int(failing.count_nonzero())
@@ -83,7 +104,7 @@ def difference(expected: Tensor, found: Tensor, tolerance: Tolerance) -> Differe
         absolute = max(absolute, errors.max().item())
         error_norm, norm = math.hypot(error_norm, errors.norm().item()), math.hypot(norm, sizes.norm().item())
     relative = error_norm and (error_norm / norm if norm and math.isfinite(error_norm) else math.inf)
-    return Difference(rtol, atol, count, None if worst is None else unravel(worst, expected.shape), absolute, relative)
+    return Difference(rtol, atol, count, None if worst is None else unravel(worst, shape), absolute, relative)
 
 
 def unravel(offset: int, shape: tuple[int, ...]) -> tuple[int, ...]:

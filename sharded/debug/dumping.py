@@ -15,6 +15,7 @@ from sharded.debug import files, sglang, stored
 from sharded.debug.pieces import Piece
 from sharded.layout import Layout
 from sharded.mesh import Mesh
+from sharded.nn.pieced import PiecedTensor
 from sharded.tensor import ShardedTensor, plain
 
 Folder = str | os.PathLike[str]
@@ -36,6 +37,10 @@ def _world() -> tuple[int, int]:
 def piece_of(tensor: Tensor) -> Piece:
     if not isinstance(tensor, ShardedTensor):
         return Piece.whole(_world()[0], files.dense(plain(tensor)))
+    if isinstance(tensor, PiecedTensor):
+        group, spans = tensor._pieces.group, [[(0, size)] for size in tensor.shape]
+        spans[tensor._dim], ranks = list(tensor._pieces.spans[group.rank]), tuple(group.global_ranks)
+        return Piece(ranks[group.rank], files.dense(tensor._local), tuple(tensor.shape), spans, ranks)
     group, addend = tensor._form.group, tensor._addend
     piece = _piece_under(tensor._form.layout, group, tensor._local)
     return piece._replace(addend=_piece_under(addend.layout, group, addend.rows)) if addend else piece
@@ -51,7 +56,9 @@ def _piece_under(layout: Layout, group: Group, local: Tensor) -> Piece:
 
 def description_of(tensor: Tensor) -> dict[str, Any]:
     if isinstance(tensor, ShardedTensor):
-        return {} if tensor._addend else sglang.describe(tensor._form.layout, tensor._form.group.rank)
+        if isinstance(tensor, PiecedTensor) or tensor._addend:
+            return {}
+        return sglang.describe(tensor._form.layout, tensor._form.group.rank)
     rank, size = _world()
     return sglang.describe(Layout(Mesh((size,)), (0,) * tensor.ndim), rank)
 
