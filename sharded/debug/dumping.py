@@ -13,8 +13,8 @@ from torch import Tensor
 from sharded.comm import Group
 from sharded.debug import files, sglang, stored
 from sharded.debug.pieces import Piece
+from sharded.grid import Grid
 from sharded.layout import Layout
-from sharded.mesh import Mesh
 from sharded.nn.pieced import PiecedTensor
 from sharded.tensor import ShardedTensor, plain
 
@@ -48,10 +48,10 @@ def piece_of(tensor: Tensor) -> Piece:
 
 def _piece_under(layout: Layout, group: Group, local: Tensor) -> Piece:
     mesh, rank = layout.mesh, group.rank
-    spans = [[span] for span in layout.box(rank)] if layout.owner in (None, rank) else None
-    term, last = mesh.position(rank, layout.pending), mesh.position(mesh.size - 1, layout.pending)
+    spans = [[span] for span in layout.box(rank)] if not layout.owner or layout.holds_elements(rank) else None
+    term, terms = mesh.position(rank, layout.pending), mesh.extent(layout.pending)
     ranks = tuple(group.global_ranks)
-    return Piece(ranks[rank], files.dense(local), layout.shape, spans, ranks, term, last + 1)
+    return Piece(ranks[rank], files.dense(local), layout.shape, spans, ranks, term, terms)
 
 
 def description_of(tensor: Tensor) -> dict[str, Any]:
@@ -60,7 +60,7 @@ def description_of(tensor: Tensor) -> dict[str, Any]:
             return {}
         return sglang.describe(tensor._form.layout, tensor._form.group.rank)
     rank, size = _world()
-    return sglang.describe(Layout(Mesh((size,)), (0,) * tensor.ndim), rank)
+    return sglang.describe(Layout(Grid((size,)), (0,) * tensor.ndim), rank)
 
 
 def _own_copy(piece: Piece) -> Piece:

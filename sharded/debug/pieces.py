@@ -29,8 +29,8 @@ class Piece(NamedTuple):
     addend: Piece | None = None  # added to that sum after it is rounded
 
     @staticmethod
-    def whole(rank: int, value: Tensor, group: tuple[int, ...] = ()) -> Piece:
-        return Piece(rank, value, tuple(value.shape), [[(0, size)] for size in value.shape], group)
+    def whole(rank: int, value: Tensor) -> Piece:
+        return Piece(rank, value, tuple(value.shape), [[(0, size)] for size in value.shape])
 
     @property
     def is_sum(self) -> bool:
@@ -69,10 +69,9 @@ class Whole:
     """The tensor that `pieces` make. Where replicas differ it has the lowest rank's values, and a `conflict`."""
 
     def __init__(self, pieces: Sequence[Piece], tolerance: Tolerance) -> None:
-        self.pieces, self.conflict, self._tolerance = pieces, None, tolerance
+        self.pieces, self._tolerance = pieces, tolerance
+        self.conflict: Conflict | None = None
         self.value = self._assemble(pieces)
-
-    conflict: Conflict | None
 
     def _assemble(self, pieces: Sequence[Piece]) -> Tensor:
         _check_alike(pieces)

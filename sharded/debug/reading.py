@@ -96,8 +96,7 @@ def load(tensor_files: list[DumpFile]) -> Loaded:
     try:
         if states or 0 < len(pieces) < len(metas):
             raise ValueError("the ranks' files are of different kinds")
-        stage = sglang.parallel_info(metas[0]).get("pp_rank")
-        return Loaded(pieces and sglang.place(pieces, metas), stage if isinstance(stage, int) else 0, None, {})
+        return Loaded(pieces and sglang.place(pieces, metas), sglang.stage_of(metas[0]), None, {})
     except ValueError as error:
         raise type(error)(f"{tensor_files[0].path}: {error}") from None
 

@@ -14,7 +14,7 @@ _INFO_KEYS = "sglang_parallel_info", "megatron_parallel_info"
 _SHARE_RANKS = ParallelAxis.SP, ParallelAxis.EP  # these are laid over the ranks of the other axes
 
 
-def parallel_info(meta: dict[str, Any]) -> dict[str, Any]:
+def _parallel_info(meta: dict[str, Any]) -> dict[str, Any]:
     """A dumper that can import both frameworks writes both keys, and only error flags under the idle one."""
     infos = [meta[key] for key in _INFO_KEYS if isinstance(meta.get(key), dict)]
     infos = [info for info in infos if any(str(key).endswith("_rank") for key in info)]
@@ -32,20 +32,35 @@ def _axes(info: dict[str, Any]) -> Info:
     return axes
 
 
+def stage_of(meta: dict[str, Any]) -> int:
+    stage = _parallel_info(meta).get("pp_rank")
+    return stage if isinstance(stage, int) else 0
+
+
 def place(pieces: Sequence[Piece], metas: Sequence[dict[str, Any]]) -> list[Piece]:
-    """Gives whole pieces the spans and terms that their metas imply. Without dims they stay replicas."""
+    """Gives whole pieces the spans and terms that their metas imply. Each pipeline stage holds a replica."""
+    placed = []
+    for stage in sorted(set(map(stage_of, metas))):
+        own = [index for index, meta in enumerate(metas) if stage_of(meta) == stage]
+        group = tuple(pieces[index].rank for index in own)
+        placed += _place([pieces[index]._replace(group=group) for index in own], [metas[index] for index in own])
+    return placed
+
+
+def _place(pieces: list[Piece], metas: list[dict[str, Any]]) -> list[Piece]:
+    """Without dims, the pieces stay replicas."""
     texts = [meta.get("dims") or None for meta in metas]
     if all(text is None for text in texts):
-        return list(pieces)
+        return pieces
     dims = parse_dims(texts[0] or "")
     for text in texts:
         if text != texts[0] and (not text or (other := parse_dims(text)) != dims or vars(other) != vars(dims)):
             raise ValueError(f"the ranks disagree on the dims: {texts[0]!r} and {text!r}")
     if any(piece.value.ndim != len(dims) for piece in pieces):
         raise ValueError(f"dims {texts[0]!r} don't fit the shapes {[list(piece.shape) for piece in pieces]}")
-    infos = [_axes(parallel_info(meta)) for meta in metas]
+    infos = [_axes(_parallel_info(meta)) for meta in metas]
     if not any(infos) and not any(spec.axes for spec in dims):
-        return list(pieces)
+        return pieces
     joined = [[piece] for piece in pieces]
     for plan in compute_unshard_plan(dims, _without_aliases(infos, dims)):
         parts, joined = joined, []
@@ -89,9 +104,7 @@ def _without_aliases(infos: list[Info], dims: Dims) -> list[Info]:
 
 def describe(layout: Layout, rank: int) -> dict[str, Any]:
     """The meta that lets SGLang's own tools join a tensor, if its words suffice. Axes are named as they come."""
-    mesh = layout.mesh
-    used = {*layout.pending, *(axis for split in layout.splits if split for axis in split.axes)}
-    spare = tuple(axis for axis in range(len(mesh.shape)) if axis not in used)
+    mesh, spare = layout.mesh, layout.replica_axes
     if len(layout.split_dims) + bool(layout.pending) + bool(spare) > len(ParallelAxis):
         return {}
     if layout.owner is not None or (layout.pending and not layout.shape):
@@ -101,7 +114,7 @@ def describe(layout: Layout, rank: int) -> dict[str, Any]:
     def name(axes: tuple[int, ...], order: list[int] | None = None) -> str:
         axis, position = next(names), mesh.position(rank, axes)
         info[f"{axis}_rank"] = order.index(position) if order else position
-        info[f"{axis}_size"] = mesh.position(mesh.size - 1, axes) + 1
+        info[f"{axis}_size"] = mesh.extent(axes)
         return axis
 
     words = [[name(split.axes, split.order)] if split else [] for split in layout.splits]

@@ -3,10 +3,13 @@
 import io
 import itertools
 import json
-from contextlib import redirect_stdout
+import shutil
+import tempfile
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 
 from sharded.cli import main
 from sharded.debug import reading
@@ -85,3 +88,14 @@ def assembled(folder):
     wholes = {key.name: Whole(reading.load(files).pieces, Tolerance(0, 0)) for key, files in dump.tensors(dump).items()}
     assert not any(whole.conflict for whole in wholes.values())
     return {name: whole.value for name, whole in wholes.items()}
+
+
+@contextmanager
+def shared_folder():
+    """A temporary folder that all ranks know."""
+    names = [tempfile.mkdtemp() if dist.get_rank() == 0 else None]
+    dist.broadcast_object_list(names)
+    yield Path(names[0])
+    dist.barrier()
+    if dist.get_rank() == 0:
+        shutil.rmtree(names[0])

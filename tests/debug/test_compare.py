@@ -54,6 +54,7 @@ def test_what_real_dumpers_write(runs):
         rows, columns = whole.chunk(2)[rank], whole.chunk(2, 1)[rank]
         cases = [(rows, "t[sp] h", megatron), (columns, "t h[tp]", megatron), (rows, "e[ep] h", moe)]
         cases += [(whole, "t h # tp:replicated", moe), (whole, None, tp), (whole.tolist(), None, tp)]
+        cases += [(whole, "t h[tp]", {"tp_rank": 0, "tp_size": 1, "pp_rank": rank, "pp_size": 2})]
         for index, case in enumerate(cases):
             save(runs[0], f"a___{index}", whole, index=index)
             path = save(runs[1], f"a___{index}___recompute_status=disabled", *case, rank=rank, index=index)
@@ -65,7 +66,7 @@ def test_what_real_dumpers_write(runs):
         save(folder, "rids", ["a", "b"])
     torch.save(whole, runs[0] / "bare.pt", _use_new_zipfile_serialization=False)
     torch.save(torch.nn.Parameter(whole), runs[1] / "forward_pass_id=0___rank=0___name=bare___dump_index=9.pt")
-    assert statuses(*runs) == {f"a___{index}": "match" for index in range(6)} | {"rids": "skipped", "bare": "match"}
+    assert statuses(*runs) == {f"a___{index}": "match" for index in range(7)} | {"rids": "skipped", "bare": "match"}
     assert compare(*runs)[0] == 0
 
 
@@ -130,6 +131,18 @@ def test_tolerances_follow_the_dtype(runs):
     assert found == {name: "differs" if name.endswith("1") else "match" for name in found} and len(found) == 22
     for flags, status in ("--atol 0.01", 0), ("--rtol 1", 0), ("--rtol 0 --atol 0", 1), ("--rtol 0 --atol 9e-4", 1):
         assert compare(*runs, "--filter", "float32", *flags.split())[0] == status
+
+
+def test_the_tail_of_rounding_noise_passes_but_no_fault_hides_in_it(runs):
+    x = torch.linspace(1, 2, 3000)
+    noisy = x + 1e-5 * x.mul(1e4).sin()
+    tail, spike, third = noisy.clone(), noisy.clone(), noisy.clone()
+    tail[7] += 1e-3
+    spike[7] += 1e-2
+    third[:1000] += 1e-3
+    pairs(runs, tail=(x, tail), spike=(x, spike), third=(x, third), alone=(x, x + (tail - noisy)))
+    assert statuses(*runs) == {"tail": "match", "spike": "differs", "third": "differs", "alone": "differs"}
+    assert statuses(*runs, "--rtol", 1e-4)["tail"] == "differs"
 
 
 def test_nan_and_infinity_must_be_on_both_sides(runs):
