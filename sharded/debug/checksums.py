@@ -37,7 +37,7 @@ def differing(baseline: Mapping[int, Checksums], target: Mapping[int, Checksums]
     found: dict[str, set[int]] = {}
     for rank, checksums in target.items():
         for key, sums in _by_index(checksums).items():
-            if any(expected.get(key, {}).get(index, total) != total for index, total in sums.items()):
+            if sums | expected.get(key, {}) != expected.get(key, {}) | sums:  # they disagree where both are known
                 found.setdefault(key[0], set()).add(rank)
     return {name: sorted(ranks) for name, ranks in found.items()}
 
