@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-# Wider than for one op, since rounding adds up over a model's layers. docs/debugging.md has the measured margins.
+# Wider than for one op, since rounding adds up over a model's layers.
 _RTOL_BY_EPS = {2.0**-52: 1e-10, 2.0**-23: 1e-4, 2.0**-10: 1e-2, 2.0**-7: 5e-2}
 _MASKED = -9000  # attention masks are -10000 or less
 _TAIL = 256  # in real models, the largest rounding error is up to about 110 times the median one
