@@ -1,6 +1,6 @@
 """Run a PyTorch tensor, or a whole model, split across ranks in plain eager code."""
 
-from sharded import checkpoint, fx, nn, ops, pickling  # noqa: F401 (checkpoint, ops and pickling add to ShardedTensor)
+from sharded import checkpoint, debug, fx, nn, ops, pickling  # noqa: F401 (some only add to ShardedTensor)
 from sharded.comm import trace
 from sharded.custom import register_sharding
 from sharded.errors import CollectiveError, FallbackWarning, ShardingError
@@ -39,6 +39,7 @@ __all__ = [
     "_shard_tensor",
     "add_layer_norm",
     "add_rms_norm",
+    "debug",
     "describe",
     "empty",
     "from_pretrained",

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from sharded.cli import generate, info, plan
+from sharded.cli import compare, generate, info, plan
 from sharded.errors import CollectiveError
 
 
@@ -17,7 +17,7 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="sharded", description="Run PyTorch models split across ranks.")
     commands = parser.add_subparsers(required=True, metavar="command")
-    for name, command in ("generate", generate), ("info", info), ("plan", plan):
+    for name, command in ("compare", compare), ("generate", generate), ("info", info), ("plan", plan):
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run)
