@@ -47,7 +47,7 @@ def _checked(min_tokens: int | None, transparent_ops: Iterable[Any]) -> tuple[in
 
 
 class _Rewriter:
-    pattern: ClassVar[int]
+    _pattern: ClassVar[int]
 
     def __init__(self, min_tokens: int | None = None, transparent_ops: Iterable[Any] = ()) -> None:
         self.min_tokens, self.transparent_ops = _checked(min_tokens, transparent_ops)
@@ -62,9 +62,9 @@ class _Rewriter:
         matcher, count = Matcher(Flow(graph, self.transparent_ops), self.min_tokens), 0
         for norm in _norms(matcher.flow):
             match = matcher.match(norm)
-            if isinstance(match, Match) and match.pattern == self.pattern:
+            if isinstance(match, Match) and match.pattern == self._pattern:
                 for node in match.root.all_reduces():
-                    fates[node] = Candidate(node.name, "rewritten", f"pattern {self.pattern}, with {norm.last.name}")
+                    fates[node] = Candidate(node.name, "rewritten", f"pattern {self._pattern}, with {norm.last.name}")
                 Rewrite(matcher, match).run()
                 count += 1
         if count:
@@ -76,19 +76,19 @@ class _Rewriter:
 class Pattern1Rewriter(_Rewriter):
     """All-reduce → norm."""
 
-    pattern = 1
+    _pattern = 1
 
 
 class Pattern2Rewriter(_Rewriter):
     """All-reduce → `add_rms_norm2`."""
 
-    pattern = 2
+    _pattern = 2
 
 
 class Pattern3Rewriter(_Rewriter):
     """All-reduce → add → norm, or all-reduce → `add_rms_norm`."""
 
-    pattern = 3
+    _pattern = 3
 
 
 class SequenceParallelPass:

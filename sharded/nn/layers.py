@@ -87,7 +87,7 @@ class ParallelLinear(ParallelLayer):
 
     def __init__(self, module: Any, weights: Weights, pieces: Pieces | None = None) -> None:
         super().__init__(module, weights)
-        transposed, dim = is_transposed(module), self.split_dim(module)
+        transposed, dim = is_transposed(module), self._split_dim(module)
         self.out_features, self.in_features = module.weight.shape[:: -1 if transposed else 1]
         pieces = pieces or Pieces.even(weights.group, module.weight.shape[dim])
         self.weight = weights.split(module.weight, dim, pieces)
@@ -97,7 +97,7 @@ class ParallelLinear(ParallelLayer):
         self._split = _Split(pieces, _Part.of(pieces, self.weight.shape, dim), bias_part, self.in_features, transposed)
 
     @classmethod
-    def split_dim(cls, module: nn.Module) -> int:
+    def _split_dim(cls, module: nn.Module) -> int:
         return int(cls._splits_input != is_transposed(module))
 
     @classmethod

@@ -138,7 +138,7 @@ def _layer_for(module: nn.Module, style: Style) -> type[ParallelLayer]:
 def _pieces(module: Any, style: Style, heads: Heads | None, group: Group) -> Pieces:
     """Of the features that a linear layer splits."""
     length = module.weight.shape[
-        (ColumnParallelLinear if style.kind == "column" else RowParallelLinear).split_dim(module)
+        (ColumnParallelLinear if style.kind == "column" else RowParallelLinear)._split_dim(module)
     ]
     if heads is None or "even" in style.parts:
         pieces = Pieces.even(group, length, len(style.parts))
