@@ -32,6 +32,10 @@ def copy_timeout(source: dist.ProcessGroup, target: dist.ProcessGroup, device: t
     target.set_timeout(backend.options._timeout)
 
 
+def is_slice(device_mesh: Any) -> bool:
+    return device_mesh._root_mesh is not None
+
+
 def flattened_group(device_mesh: Any) -> dist.ProcessGroup:
     return device_mesh._flatten().get_group()
 

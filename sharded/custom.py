@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterator
-from functools import lru_cache, wraps
+from functools import lru_cache, partial, wraps
+from itertools import product
 from typing import Any
 
 import torch
@@ -86,6 +87,7 @@ class _CustomCall:
         self, op: Callable[..., Any], parameters: Parameters, signature: Signature, bound: inspect.BoundArguments
     ) -> None:
         self.op, self.name, self.signature, self.bound = op, parameters.op, signature, bound
+        self.has_schema = parameters.has_schema
         self.tensors: dict[str, Tensor] = {}
         self.patterns: dict[str, str] = {}
         self.written: list[str] = []
@@ -131,20 +133,79 @@ class _CustomCall:
         operands = tuple((name, self.patterns[name], layout) for name, layout in layouts.items())
         fixed = tuple(signature.outputs), signature.whole, signature.summed
         plan = _plan(self.name, fixed, operands, tuple(self.written))
+        moved = {name for name, layout in layouts.items() if plan.inputs[name] is not layout}
+        self._refuse_overlaps(moved)
         shards = {name: self._shard(tensor, plan.inputs[name]) for name, tensor in self.tensors.items()}
-        versions, items = {name: compat.version(shard) for name, shard in shards.items()}, iter(shards.values())
-        arguments = {
+        versions = {name: compat.version(shard) for name, shard in shards.items()}
+        attempt = partial(self._attempt, plan, shards)
+        # On a GPU, telling the others of an error would stall the stream, so a torch.library op goes without.
+        quiet = self.has_schema and not any(-1 in layout.shape for layout in plan.outputs)
+        quiet = quiet and not all(shard.is_cpu for shard in shards.values())
+        result, outputs = attempt()[0] if quiet else self.group.together(self.name, attempt)
+
+        written = [name for name, shard in shards.items() if compat.version(shard) != versions[name]]
+        views: list[Any] = [
+            [index, name if local is shard else ""]
+            for index, (local, _) in enumerate(outputs)
+            for name, shard in shards.items()
+            if local is shard or (local.numel() and compat.is_alias(local, shard))
+        ]
+        if not self.has_schema:  # what a Python function does may depend on its shard, and all must act alike
+            empty = [index for index, (local, _) in enumerate(outputs) if not local.numel()]
+            reports = self.group.share([written, views, empty])
+            written = [name for report in reports for name in report[0]]
+            views = [view for _, seen, empty in reports for view in seen if view[0] not in empty or view[1] in written]
+        self.written = [name for name in shards if name in self.written or name in written]
+        self._refuse_overlaps(moved)
+        for name in self.written:
+            self._write_back(name, shards[name], plan)
+        wrapped = (
+            self._wrapped(local, layout, [name for at, name in views if at == index], shards)
+            for index, (local, layout) in enumerate(outputs)
+        )
+        return compat.tree_map_only(Tensor, lambda _: next(wrapped), result)
+
+    def _refuse_overlaps(self, moved: set[str]) -> None:
+        for name, other in product(self.written, self.tensors):
+            if name != other and {name, other} & moved and _share_memory(self.tensors[name], self.tensors[other]):
+                raise ShardingError(
+                    f"{self.name} writes {name}, which shares memory with {other}, and one of them has to be moved; "
+                    f".clone() {other}"
+                )
+
+    def _attempt(self, plan: Plan, shards: dict[str, Tensor]) -> tuple[tuple[Any, list[tuple[Tensor, Layout]]], dict]:
+        """The op's result with each of its tensors' layout, and the facts that ranks must agree on."""
+        items = iter(shards.values())
+        arguments: Any = {
             parameter: compat.tree_map_only(Tensor, lambda _: next(items), value)
             for parameter, value in self.bound.arguments.items()
         }
         local = inspect.BoundArguments(self.bound.signature, arguments)
         result = self.op(*local.args, **local.kwargs)
-        self.written = [
-            name for name in shards if name in self.written or compat.version(shards[name]) != versions[name]
-        ]
-        for name in self.written:
-            self._write_back(name, shards[name], plan)
-        return self._results(result, plan, shards)
+        for name, shard in shards.items():
+            if shard.shape != plan.inputs[name].local_shape(self.group.rank):
+                raise ShardingError(f"{self.name} resized {name}, which can't be done to a shard")
+        leaves = [leaf for leaf in compat.tree_leaves(result) if leaf is not None]
+        # An in-place op that returns nothing may still describe its target as the output.
+        if leaves and len(leaves) != len(plan.outputs):
+            raise ValueError(
+                f"{self.name} returned {len(leaves)} values, but its signature has {len(plan.outputs)} outputs"
+            )
+        outputs = [(leaf, self._layout_of(leaf, index, plan.outputs[index])) for index, leaf in enumerate(leaves)]
+        return (result, outputs), {"result": [f"{list(layout.shape)} {leaf.dtype}" for leaf, layout in outputs]}
+
+    def _layout_of(self, local: Any, index: int, layout: Layout) -> Layout:
+        if not isinstance(local, Tensor):
+            raise ValueError(f"{self.name} must return only tensors, since any other value could differ between ranks")
+        if -1 in layout.shape and local.ndim == len(layout.shape):
+            shape = [found if size < 0 else size for size, found in zip(layout.shape, local.shape, strict=True)]
+            layout = Layout(layout.mesh, shape, layout.splits, layout.pending)
+        if local.shape != layout.local_shape(self.group.rank):
+            raise ValueError(
+                f"{self.name}: output {index} is {list(local.shape)} for a shard, but its pattern "
+                f"{self.signature.outputs[index]!r} makes it {list(layout.local_shape(self.group.rank))}"
+            )
+        return layout
 
     def _shard(self, tensor: Tensor, layout: Layout) -> Tensor:
         """It has a version counter of its own, even in inference mode, which shows whether the op wrote to it."""
@@ -160,10 +221,10 @@ class _CustomCall:
     def _write_back(self, name: str, shard: Tensor, plan: Plan) -> None:
         tensor, used = self.tensors[name], plan.inputs[name]
         in_use = {axis for layout in plan.inputs.values() for axis in layout.axes_of(layout.split_dims)}
-        if in_use & set(used.replica_axes) or shard.shape != used.local_shape(self.group.rank):
+        if in_use & set(used.replica_axes):
             raise ShardingError(
-                f"{self.name} resized {name}, or wrote to it from operands that are split on a label it lacks, "
-                "so it now differs between ranks; name that label in `whole`"
+                f"{self.name} wrote {name} from operands that are split on a label it lacks, so it may now differ "
+                "between ranks; name that label in `whole`"
             )
         self._before_write(tensor)
         if isinstance(tensor, ShardedTensor):
@@ -174,35 +235,22 @@ class _CustomCall:
         elif not (used.is_whole and compat.is_alias(shard, tensor)):
             plain(tensor).copy_(wrap(shard.contiguous(), contiguous_form(self.group, used)).full_tensor())
 
-    def _results(self, result: Any, plan: Plan, shards: dict[str, Tensor]) -> Any:
-        leaves = [leaf for leaf in compat.tree_leaves(result) if leaf is not None]
-        # An in-place op that returns nothing may still describe its target as the output.
-        if len(leaves) != len(plan.outputs) and (leaves or not self.written):
-            raise ValueError(
-                f"{self.name} returned {len(leaves)} values, but its signature has {len(plan.outputs)} outputs"
-            )
-        if not all(isinstance(leaf, Tensor) for leaf in leaves):
-            raise ValueError(f"{self.name} must return only tensors, since any other value could differ between ranks")
-        outputs = enumerate(plan.outputs)
-        return compat.tree_map_only(Tensor, lambda local: self._result(local, *next(outputs), shards), result)
-
-    def _result(self, local: Tensor, index: int, layout: Layout, shards: dict[str, Tensor]) -> Tensor:
-        if -1 in layout.shape and local.ndim == len(layout.shape):
-            shape = [found if size < 0 else size for size, found in zip(layout.shape, local.shape, strict=True)]
-            layout = Layout(layout.mesh, shape, layout.splits, layout.pending)
-            if not layout.is_whole:  # a size that depends on the values would differ
-                self.group.together(self.name, lambda: (None, {"shape": shape}))
-        if local.shape != layout.local_shape(self.group.rank):
-            raise ValueError(
-                f"{self.name}: output {index} is {list(local.shape)} on this rank, but its pattern "
-                f"{self.signature.outputs[index]!r} makes it {list(layout.local_shape(self.group.rank))}"
-            )
-        for name, shard in shards.items():
-            if local is shard and not layout.pending:
+    def _wrapped(self, local: Tensor, layout: Layout, viewed: list[str], shards: dict[str, Tensor]) -> Tensor:
+        """`viewed` has an entry if the result is a view of an operand: its name, if it is that very tensor."""
+        for name in self.written:
+            if name in viewed:
                 return self.tensors[name]
-        form = contiguous_form(self.group, layout)
-        if not any(compat.is_alias(local, shard) for shard in shards.values()):
-            return wrap_result(local.detach().contiguous(), form)
-        snapshot = wrap(local.detach().clone(memory_format=torch.contiguous_format), form)
+        form, local = contiguous_form(self.group, layout), local.detach()
+        if any(compat.is_alias(local, shard) for shard in shards.values()):
+            local = local.clone(memory_format=torch.contiguous_format)
+        if not viewed:
+            return wrap_result(local.contiguous(), form)
+        snapshot = wrap(local.contiguous(), form)
         snapshot._shared_memory().read_only = f"it is a view that {self.name} returned"
         return snapshot
+
+
+def _share_memory(a: Tensor, b: Tensor) -> bool:
+    if isinstance(a, ShardedTensor) and isinstance(b, ShardedTensor):
+        return a is b or (a._memory is not None and a._memory is b._memory)
+    return not (isinstance(a, ShardedTensor) or isinstance(b, ShardedTensor)) and compat.is_alias(a, b)

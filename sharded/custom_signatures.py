@@ -15,6 +15,7 @@ class Parameters(NamedTuple):
 
     op: str
     signature: inspect.Signature
+    has_schema: bool = False
     required_tensors: Sequence[str] = ()
     others: Sequence[str] = ()  # that never hold a tensor
     written: Sequence[str] = ()
@@ -40,6 +41,7 @@ def parameters_of(op: Callable[..., Any]) -> Parameters:
     return Parameters(
         schema.name,
         signature,
+        True,
         [each.name for each in arguments if str(each.type) in ("Tensor", "List[Tensor]")],
         [each.name for each in arguments if "Tensor" not in str(each.type)],
         [each.name for each in arguments if each.alias_info and each.alias_info.is_write],
@@ -75,7 +77,11 @@ def for_solver(signature: Signature, written: Sequence[str]) -> OpSignature:
     """`signature` has a pattern for each tensor of one call. Written operands become outputs, before the op's own."""
     inputs = [pattern.split() for pattern in signature.inputs.values()]
     known = {"...", "1"}.union(*inputs)
-    outputs = [signature.inputs[name] for name in written] + list(signature.outputs) or [""]
+    outputs = [signature.inputs[name] for name in written] + list(signature.outputs)
+    if not outputs:  # a Python function, which may write any operand
+        outputs = [" ".join(word for word in inputs[0] if all(word in words for words in inputs))]
+    # A scalar may lie on one rank, and the result of a broadcast need not fit the target.
+    keeps_layout = written and signature.inputs[written[0]].split() and "..." not in signature.inputs[written[0]]
     diagonals = [word for words in (*inputs, *map(str.split, outputs)) for word in words if words.count(word) > 1]
     # An operand without the label might be added, as a bias is, and would then count once for each rank.
     summed = [label for label in signature.summed.split() if not written and all(label in words for words in inputs)]
@@ -84,5 +90,5 @@ def for_solver(signature: Signature, written: Sequence[str]) -> OpSignature:
         [" ".join(word if word in known else "?" for word in pattern.split()) for pattern in outputs],
         whole=" ".join([signature.whole, *diagonals]),
         summed=" ".join(summed),
-        mutates=written[0] if written and "..." not in signature.inputs[written[0]] else "",
+        mutates=written[0] if keeps_layout else "",
     )

@@ -45,8 +45,6 @@ class Mesh:
         ranks = device_mesh.mesh.flatten().tolist()
         if ranks != sorted(ranks):
             raise ValueError(f"the ranks of a mesh must ascend in row-major order, but are {device_mesh.mesh.tolist()}")
-        if device_mesh.ndim > 1 and len(ranks) < dist.get_world_size() and not device_mesh.mesh_dim_names:
-            raise ValueError("a DeviceMesh with several axes must cover all ranks, or be a slice of one that does")
         if dist.get_rank() not in ranks:
             raise ValueError(f"rank {dist.get_rank()} is not in the mesh {device_mesh.mesh.tolist()}")
         mesh = Mesh._of(Grid(tuple(device_mesh.shape), device_mesh.mesh_dim_names or ()), None)

@@ -110,6 +110,41 @@ def test_writes_that_cannot_land_raise():
         first(shard(x, 0)).zero_()
 
 
+@torch.library.custom_op("sharded_tests::step", mutates_args=["count", "values"])
+def step(count: Tensor, values: Tensor) -> None:
+    count += 1
+    values /= count
+
+
+register_sharding(step, Signature({"count": "", "values": "i"}, []))
+
+
+@on_ranks(3)
+def test_ranks_act_alike_whatever_their_shards():
+    def ruled(function, outputs=("i j",), **options):
+        names = function.__code__.co_varnames[: function.__code__.co_argcount]
+        return register_sharding(function, Signature(dict.fromkeys(names, "i j"), list(outputs), **options))
+
+    counts, values = shard(torch.arange(3.0), 0), shard(torch.full((3,), 3.0), 0)
+    step(counts[2], values)
+    assert (counts.tolist(), values.tolist()) == ([0, 1, 3], [1, 1, 1])
+
+    x, out = torch.randn(4, 2), torch.zeros(4, 2)  # the last rank's shard is empty
+    assert ruled(lambda out, x: out.add_(x) if x.numel() else out)(out, shard(x, 0)) is out
+    assert_matches(out, x)
+    ruled(lambda x: x * 2 if x.numel() else x)(shard(x, 0)).zero_()
+    with communicates():
+        ruled(lambda x: (x.add_(1), None)[1], outputs=[])(target := shard(x, 0))
+    assert_matches(target, x + 1)
+    with pytest.raises(ShardingError, match="read-only"):  # on the rank with one row, it is contiguous already
+        ruled(lambda x: x.contiguous())(shard(torch.randn(3, 7), 1).t()).zero_()
+    with pytest.raises(ValueError, match="output 0"):
+        ruled(lambda x: (x * 2).squeeze())(shard(torch.randn(7, 3), 0))
+    with pytest.raises(ShardingError, match="shares memory"):
+        ruled(lambda a, b: a.add_(1) + b, whole="i")(target[:3], target[1:])
+    assert_matches(target, x + 1)
+
+
 @on_ranks(3)
 def test_python_functions():
     def pad(x, *others, width=1):

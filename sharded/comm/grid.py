@@ -64,7 +64,7 @@ def connect(mesh: Grid, device_mesh: DeviceMesh | None = None) -> Group:
     The mesh is `device_mesh`, or else covers the default group.
     """
     partial = device_mesh is not None and mesh.size < dist.get_world_size()
-    everyone = group_of(_flattened(device_mesh) if partial else None)  # type: ignore[arg-type]
+    everyone = group_of(_group_of_slice(mesh, device_mesh) if device_mesh is not None and partial else None)
     if device_mesh is not None:
         _device_meshes[everyone, mesh, device_mesh.device_type] = weakref.ref(device_mesh)
     if is_connected(everyone, mesh):
@@ -77,7 +77,7 @@ def connect(mesh: Grid, device_mesh: DeviceMesh | None = None) -> Group:
         if len(axes) == 1:
             process_group = device_mesh.get_group(axes[0])
         elif partial:
-            process_group = _flattened(device_mesh[tuple(mesh.names[axis] for axis in axes)])
+            process_group = compat.flattened_group(device_mesh[tuple(mesh.names[axis] for axis in axes)])
         else:
             process_group, _ = dist.new_subgroups_by_enumeration(mesh.lines(axes))
         if ours or (len(axes) > 1 and not partial):
@@ -88,8 +88,16 @@ def connect(mesh: Grid, device_mesh: DeviceMesh | None = None) -> Group:
     return everyone
 
 
-def _flattened(device_mesh: DeviceMesh) -> dist.ProcessGroup:
-    return device_mesh.get_group() if device_mesh.ndim == 1 else compat.flattened_group(device_mesh)
+def _group_of_slice(mesh: Grid, device_mesh: DeviceMesh) -> dist.ProcessGroup:
+    if device_mesh.ndim == 1:
+        return device_mesh.get_group()
+    for process_group in compat.live_process_groups():  # `device_mesh_of` may have rebuilt it, without its root
+        same_ranks = dist.get_process_group_ranks(process_group) == device_mesh.mesh.flatten().tolist()
+        if same_ranks and (mesh.shape,) in _lines.get(process_group, ()):
+            return process_group
+    if not compat.is_slice(device_mesh):  # only the root tells every rank which groups the others make
+        raise ValueError("a DeviceMesh with several axes must cover all ranks, or be a slice of one that does")
+    return compat.flattened_group(device_mesh)
 
 
 def _ranks(everyone: Group, mesh: Grid) -> torch.Tensor:

@@ -37,20 +37,20 @@ def _keep_my_part(whole: Tensor, like: Form) -> Tensor:
     layout = Layout(like.layout.mesh, like.shape, like.layout.splits)
     form = Form(like.group, layout, dense_strides(like.shape, dim_order(whole.stride())))
     mine = _my_part(whole, form).clone()
-    if layout.split_dims and layout.mesh.extent(layout.replica_axes) > 1:
+    if len(layout.mesh.shape) > 1 and layout.mesh.extent(layout.replica_axes) > 1:
         mine = line_of(like.group, layout.mesh, layout.replica_axes).group.broadcast(mine, 0, "random")
     return wrap_result(form.arrange(mine), form)
 
 
 @composite("uniform_ normal_ bernoulli_ random_ exponential_ cauchy_ log_normal_ geometric_")
 def fill(func: Callable[..., Tensor], input: ShardedTensor, *args: Any, **options: Any) -> Tensor:
-    """Nothing."""
+    """Nothing, but on a mesh a shard is sent to its replicas."""
     return input.copy_(_keep_my_part(func(_blank(input), *args, **options), input._form))
 
 
 @composite("init.uniform_ init.normal_ init.constant_ init.kaiming_uniform_")
 def initialize(func: Callable[..., Tensor], tensor: ShardedTensor, **options: Any) -> Tensor:
-    """Nothing. Fans come from the whole shape. The rest of `nn.init` is written in terms of other ops."""
+    """As `uniform_`. Fans come from the whole shape. The rest of `nn.init` is written in terms of other ops."""
     with torch.no_grad():
         return tensor.copy_(_keep_my_part(func(_blank(tensor), **options), tensor._form))
 
@@ -59,7 +59,7 @@ def initialize(func: Callable[..., Tensor], tensor: ShardedTensor, **options: An
 def like(
     func: Callable[..., Tensor], input: ShardedTensor, *args: Any, requires_grad: bool = False, **options: Any
 ) -> Tensor:
-    """Nothing."""
+    """Nothing, but on a mesh a shard is sent to its replicas."""
     return _keep_my_part(func(_blank(input), *args, **options), input._form).requires_grad_(requires_grad)
 
 
@@ -81,7 +81,7 @@ def _draw_on_values(
 
 @composite("F.dropout F.dropout1d F.dropout2d F.dropout3d F.alpha_dropout F.feature_alpha_dropout")
 def dropout(func: Callable[..., Tensor], input: ShardedTensor, p: float, training: bool, inplace: bool) -> Tensor:
-    """Nothing."""
+    """Nothing, but on a mesh a shard is sent to its replicas."""
     func(torch.empty([1] * input.ndim, device="cpu"), p, False)  # checks the arguments
     if not (training and p):
         return input
@@ -91,5 +91,5 @@ def dropout(func: Callable[..., Tensor], input: ShardedTensor, p: float, trainin
 
 @composite("bernoulli", repeatable=False)
 def bernoulli(func: Callable[..., Tensor], input: ShardedTensor, *, generator: torch.Generator | None = None) -> Tensor:
-    """Nothing, but CPU ranks tell each other of a probability out of range."""
+    """As `uniform_`, and CPU ranks tell each other of a probability out of range."""
     return _draw_on_values(func, input, input.is_cpu, {"generator": generator})

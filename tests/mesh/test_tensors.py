@@ -181,6 +181,8 @@ def test_making_and_storing():
     assert ShardedTensor.from_local(values[: 1 + 3 * (rank() % 2)], spec).shape == (5, 5)
     torch.manual_seed(rank())
     drawn = sharded.randn(spec, 6, 2)
+    drawn[0, 0].uniform_()
+    drawn[5].normal_()
     assert_exact(drawn, drawn.full_tensor())
     assert sharded.ReplicatedTensor(drawn.full_tensor()).validate()
 
@@ -208,5 +210,14 @@ def test_three_axes_and_slices_of_a_device_mesh():
     for mesh in meshes:
         for spec in every_spec(mesh, 2):
             assert_matches(shard_tensor(values, spec).softmax(0), values.softmax(0))
+    ours = shard_tensor(values, MeshShardingSpec(meshes[1], "S0,S1"))  # nothing keeps that slice alive
+    assert_exact(ShardedTensor.from_dtensor(ours.to_dtensor()) + ours, values + values)
     with refused(ValueError, "another process group"):
         on_square(values, "S0,R").redistribute(MeshShardingSpec(meshes[1], "S0,R"))
+
+
+@on_ranks(1)
+def test_a_mesh_of_one_rank():
+    values = torch.randn(5, 3)
+    for spec in every_spec(Mesh((1, 1)), 2):
+        assert_matches(shard_tensor(values, spec).softmax(0).view(-1), values.softmax(0).view(-1))
