@@ -7,6 +7,8 @@ bytes. With NCCL, nothing here waits for a GPU tensor. That path has not run on 
 import math
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -14,14 +16,27 @@ import torch.distributed as dist
 from torch import Tensor
 
 from sharded import compat
-from sharded.comm.slots import Slots, resized
+from sharded.comm import peers
+from sharded.comm.intent import Intent, TensorIntent
+from sharded.comm.slots import Slots
 from sharded.errors import CollectiveError
 from sharded.kernels.native import as_bytes, dense
 from sharded.layout import Span
 
+_SIGNAL_PERIOD = timedelta(milliseconds=100)
+_UNUSED_TAG = 0x5AADED
+
 
 def _widened(tensor: Tensor) -> torch.dtype:
     return torch.promote_types(tensor.dtype, torch.float32) if tensor.is_floating_point() else tensor.dtype
+
+
+def _wait_interruptibly(work: Any) -> None:
+    """Python runs signal handlers only between waits."""
+    while not work.is_completed():
+        with suppress(RuntimeError):  # either this wait timed out, or the last wait will raise it again
+            work.wait(_SIGNAL_PERIOD)
+    work.wait()
 
 
 class Backend:
@@ -36,6 +51,8 @@ class Backend:
             self.names.setdefault("cpu", "gloo")
         # Each rank's GPU, as far as specs have named it: metadata shows it, and must not communicate.
         self.gpus: dict[int, torch.device] = {}
+        self.identities: list[tuple[str, int] | None] = []  # known once the group is set up
+        self.interrupted = False  # whether a wait on any transport was ended by an exception
 
     @property
     def process_group(self) -> dist.ProcessGroup:
@@ -43,6 +60,10 @@ class Backend:
         if process_group is None:
             raise CollectiveError("the process group of this tensor has been destroyed")
         return process_group
+
+    def is_destroyed(self) -> bool:
+        """The object lives on for as long as the user holds it."""
+        return self._process_group() not in compat.live_process_groups()
 
     def wire(self, device: torch.device) -> torch.device:
         """Where data from `device` must lie to travel."""
@@ -57,19 +78,49 @@ class Backend:
     def name(self, device: torch.device) -> str:
         return self.names[self.wire(device).type]
 
-    def _run(self, collective: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-        process_group = self.process_group
+    def _run(self, collective: Callable[..., Any], buffer: Tensor, *args: Any, **kwargs: Any) -> None:
+        process_group, waits = self.process_group, self.names.get(buffer.device.type) == "gloo"
         try:
-            collective(*args, group=process_group, **kwargs)
+            if waits:
+                _wait_interruptibly(collective(buffer, *args, group=process_group, async_op=True, **kwargs))
+            else:
+                collective(buffer, *args, group=process_group, **kwargs)
         except RuntimeError as error:
-            raise CollectiveError(f"{collective.__name__} failed on rank {self.rank}: {error}") from error
+            self.leave()  # first, since explaining takes a moment
+            raise CollectiveError(self._explain(error)) from error
+        except BaseException:
+            self.interrupted |= waits
+            raise
 
-    def all_reduce(self, tensor: Tensor) -> Tensor:
+    def _explain(self, error: RuntimeError) -> str:
+        if "Timed out" in str(error) and self.names.get("cpu") == "gloo":
+            timeout = compat.cpu_timeout_seconds(self.process_group)
+            return f"a rank did not arrive, or can't be reached, within the group's timeout of {timeout:g} s"
+        if gone := peers.exited(self.identities):
+            return f"{peers.named(gone)} exited"
+        if "by peer" in str(error):
+            return "another rank exited or left the group, and closed its connection"
+        return str(error)
+
+    def leave(self) -> None:
+        """Closes Gloo's connections, so that ranks which wait for this one raise too, and no Gloo thread waits on.
+
+        Gloo has no call for that, but does it when a receive times out.
+        """
+        process_group = self._process_group()
+        if process_group is None or self.names.get("cpu") != "gloo":
+            return
+        for peer in set(range(self.size)) - {self.rank}:
+            with suppress(RuntimeError):
+                process_group.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+
+    def all_reduce(self, intent: Intent, tensor: Tensor) -> Tensor:
         total = tensor.to(self.wire(tensor.device), _widened(tensor), copy=True)
         self._run(dist.all_reduce, total)
         return total.to(tensor.device, tensor.dtype)
 
-    def reduce_scatter(self, tensor: Tensor, dim: int, spans: Sequence[Span]) -> Tensor:
+    def reduce_scatter(self, intent: TensorIntent, tensor: Tensor) -> Tensor:
+        dim, spans = intent.dim, intent.spans
         if self.name(tensor.device) == "nccl":
             return self._reduce_scatter_slots(tensor, dim, spans)
         # Gloo's own reduce-scatter is a whole all-reduce, and sums half precision in half precision.
@@ -77,6 +128,7 @@ class Backend:
         mine = pieces[self.rank]
         others = [rank != self.rank for rank in range(self.size)]
         received = self.all_to_all(
+            intent,
             [piece if other else None for piece, other in zip(pieces, others, strict=True)],
             [mine.shape if other else None for other in others],
             tensor,
@@ -105,20 +157,27 @@ class Backend:
             total = total[: math.prod(shape)].clone()  # a shard must not keep its padding alive
         return total.resize_(shape).to(tensor.device)
 
-    def all_gather(self, piece: Tensor, dim: int, spans: Sequence[Span]) -> Tensor:
-        slots = Slots.empty(piece, resized(piece.shape, dim, max(stop for _, stop in spans)), dim, spans)
+    def all_gather(self, intent: TensorIntent, piece: Tensor) -> Tensor:
+        slots = Slots.empty(piece, intent.shape, intent.dim, intent.spans)
         slots.piece(self.rank).copy_(piece)
-        return self.all_gather_slots(slots)
+        return self.all_gather_slots(intent, slots)
 
-    def all_gather_slots(self, slots: Slots) -> Tensor:
+    def all_gather_slots(self, intent: Intent, slots: Slots) -> Tensor:
         """The whole tensor, once each rank has filled its own slot. The gather is in place."""
         buffer = slots.buffer.to(self.wire(slots.buffer.device))
         if buffer.numel():
             self._run(compat.all_gather_single, as_bytes(buffer), as_bytes(buffer[self.rank]))
         return slots._replace(buffer=buffer.to(slots.buffer.device)).joined()
 
+    def gather_bytes(self, intent: Intent, data: bytes) -> bytearray:
+        piece, whole = torch.frombuffer(bytearray(data), dtype=torch.uint8), bytearray(len(data) * self.size)
+        buffer = piece.new_empty(len(whole), device=self.wire(piece.device))
+        self._run(compat.all_gather_single, buffer, piece.to(buffer.device))
+        torch.frombuffer(whole, dtype=torch.uint8).copy_(buffer)
+        return whole
+
     def all_to_all(
-        self, outgoing: Sequence[Tensor | None], incoming: Sequence[Sequence[int] | None], like: Tensor
+        self, intent: Intent, outgoing: Sequence[Tensor | None], incoming: Sequence[Sequence[int] | None], like: Tensor
     ) -> list[Tensor | None]:
         """Sends `outgoing[r]` to rank r, and returns a tensor of shape `incoming[r]` from it."""
         send_counts = [0 if piece is None else piece.numel() for piece in outgoing]
@@ -138,7 +197,7 @@ class Backend:
         slots = receive.to(like.device).split(receive_counts)
         return [None if shape is None else slot.view(tuple(shape)) for shape, slot in zip(incoming, slots, strict=True)]
 
-    def broadcast(self, tensor: Tensor, source: int) -> Tensor:
+    def broadcast(self, intent: Intent, tensor: Tensor, source: int) -> Tensor:
         copy = dense(tensor).to(self.wire(tensor.device), copy=True)
         self._run(dist.broadcast, as_bytes(copy), group_src=source)
         return copy.to(tensor.device)

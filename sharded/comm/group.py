@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import builtins
+import functools
+import json
 import weakref
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -13,8 +14,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from sharded import errors
-from sharded.comm import messages, segment, tracing
+from sharded.comm import messages, tracing
 from sharded.comm.backend import Backend
+from sharded.comm.connection import Connection, Transport
+from sharded.comm.intent import to_broadcast, to_exchange, to_gather, to_reduce, to_share
 from sharded.comm.shm import SharedMemory
 from sharded.comm.slots import Slots
 from sharded.errors import ShapeError, ShardingError
@@ -27,7 +30,7 @@ T = TypeVar("T")
 
 
 class Group:
-    """Inputs are never changed, and results never alias them. `op` names the cause for `trace`."""
+    """Inputs are never changed, and results never alias them. `op` names the cause; all ranks must give the same."""
 
     def __init__(self, process_group: dist.ProcessGroup) -> None:
         self._backend = Backend(process_group)
@@ -35,8 +38,10 @@ class Group:
         self.global_ranks = dist.get_process_group_ranks(process_group)
         self.mesh = Grid((self.size,))
         self.gpus = self._backend.gpus
+        self._connection = Connection(self._backend)
+        self._transport, self._run = self._connection.transport, self._connection.run
         # Tensors and cached plans may outlive the process group, and must not keep its shared memory.
-        weakref.finalize(process_group, vars(self).update, _shared_memory=None)
+        weakref.finalize(process_group, vars(self._connection).update, host=None)
 
     def __deepcopy__(self, memo: dict) -> Group:
         return self
@@ -48,20 +53,11 @@ class Group:
     def default_device(self) -> torch.device:
         return self._backend.wire(torch.device("cpu"))
 
-    @cached_property
-    def _shared_memory(self) -> SharedMemory | None:
-        """Set up by the first collective, which every rank enters."""
-        mapped = segment.attach(self._backend) if self._backend.names.get("cpu") == "gloo" and self.size > 1 else None
-        return SharedMemory(self._backend, mapped) if mapped else None
-
-    def _transport(self, tensor: Tensor) -> SharedMemory | Backend:
-        return (tensor.is_cpu and self._shared_memory) or self._backend
-
-    def _record(self, kind: str, received: int, op: str, transport: SharedMemory | Backend, like: Tensor) -> None:
+    def _record(self, kind: str, received: int, op: str, transport: Transport, like: Tensor) -> None:
         for trace in tracing.active.get():
             trace.events.append(tracing.Event(kind, received, op, transport.name(like.device)))
 
-    def _record_sum(self, whole: Tensor, piece: Tensor | None, op: str, transport: SharedMemory | Backend) -> None:
+    def _record_sum(self, whole: Tensor, piece: Tensor | None, op: str, transport: Transport) -> None:
         if piece is None:  # an all-reduce counts as the reduce-scatter and all-gather that it amounts to
             self._record("all_reduce", 2 * whole.nbytes * (self.size - 1) // self.size, op, transport, whole)
         else:
@@ -77,17 +73,19 @@ class Group:
         if tensor.dtype not in DTYPE_CODES:
             wide = tensor.to(torch.float32 if tensor.is_floating_point() else torch.int64)
             return self.reduce(wide, op, dim, spans).to(tensor.dtype)
-        transport = self._transport(tensor)
-        total = transport.reduce_scatter(tensor, dim, spans) if spans else transport.all_reduce(tensor)
-        self._record_sum(tensor, total if spans else None, op, transport)
+        transport, intent = self._transport(op, tensor.is_cpu), to_reduce(op, tensor.shape, tensor.dtype, dim, spans)
+        total = self._run(transport.reduce_scatter if spans else transport.all_reduce, intent, tensor)
+        if tracing.active.get():
+            self._record_sum(tensor, total if spans else None, op, transport)
         return total
 
     def all_gather(self, piece: Tensor, dim: int, spans: Sequence[Span], op: str) -> Tensor:
         if self.size == 1:
             return piece.clone(memory_format=torch.contiguous_format)
-        transport = self._transport(piece)
-        whole = transport.all_gather(dense(piece), dim, spans)
-        self._record("all_gather", whole.nbytes - piece.nbytes, op, transport, piece)
+        transport, intent = self._transport(op, piece.is_cpu), to_gather(op, piece.shape, piece.dtype, dim, spans)
+        whole = self._run(transport.all_gather, intent, dense(piece))
+        if tracing.active.get():
+            self._record("all_gather", whole.nbytes - piece.nbytes, op, transport, piece)
         return whole
 
     def stack(self, tensor: Tensor, op: str) -> Tensor:
@@ -105,10 +103,11 @@ class Group:
         op: str,
     ) -> tuple[Tensor, Tensor]:
         """`reduce`, `add_norm` and, with `spans` and `gather`, an all-gather of the normed rows."""
-        transport = self._transport(partial)
+        transport = self._transport(op, partial.is_cpu)
         gather = gather and bool(spans)
         if isinstance(transport, SharedMemory) and transport.can_fuse(partial, residual, norm):
-            normed, total = transport.reduce_add_norm(partial, dim, spans, residual, norm, gather)
+            intent = to_reduce(op, partial.shape, partial.dtype, dim, spans, len(norm.shape), gather)
+            normed, total = self._run(transport.reduce_add_norm, intent, partial, residual, norm, gather)
             if tracing.active.get():
                 self._record_sum(partial, total if spans else None, op, transport)
                 if gather:
@@ -118,7 +117,7 @@ class Group:
         if gather and self.size > 1 and isinstance(transport, Backend) and norm.keeps_dtype(reduced, residual):
             slots = Slots.empty(partial, partial.shape, dim, spans)
             piece, total = add_norm(reduced, residual, norm, out=slots.piece(self.rank))
-            normed = transport.all_gather_slots(slots)
+            normed = self._run(transport.all_gather_slots, to_gather(op, piece.shape, piece.dtype, dim, spans), slots)
             self._record("all_gather", normed.nbytes - piece.nbytes, op, transport, partial)
             return normed, total
         normed, total = add_norm(reduced, residual, norm)
@@ -132,8 +131,11 @@ class Group:
         sends[self.rank] = shapes[self.rank] = None
         pieces: list[Tensor | None] = [None]
         if self.size > 1:
-            pieces = self._backend.all_to_all(sends, shapes, like)
-            self._record(kind, sum(piece.nbytes for piece in pieces if piece is not None), op, self._backend, like)
+            transport, intent = self._transport(op, like.is_cpu), to_exchange(op, kind, like.dtype)
+            if self._connection.checks and transport is self._backend:  # shared memory always does this
+                self._run(functools.partial(messages.agree_on_sizes, self._transport(op)), intent, sends, shapes, like)
+            pieces = self._run(transport.all_to_all, intent, sends, shapes, like)
+            self._record(kind, sum(piece.nbytes for piece in pieces if piece is not None), op, transport, like)
         pieces[self.rank] = outgoing[self.rank]
         for slot, piece in zip(incoming, pieces, strict=True):
             if slot is not None and piece is not None:
@@ -142,12 +144,18 @@ class Group:
     def broadcast(self, tensor: Tensor, source: int, op: str) -> Tensor:
         if self.size == 1:
             return tensor.clone()
-        self._record("broadcast", tensor.nbytes * (self.rank != source), op, self._backend, tensor)
-        return self._backend.broadcast(tensor, source)
+        transport = self._transport(op, tensor.is_cpu)
+        self._record("broadcast", tensor.nbytes * (self.rank != source), op, transport, tensor)
+        return self._run(transport.broadcast, to_broadcast(op, tensor.shape, tensor.dtype, source), tensor, source)
 
     def share(self, value: Any) -> list[Any]:
         """Every rank's small JSON value. This carries no tensor data, and is not traced."""
-        return messages.share(self._shared_memory or self._backend, value)
+        return self._share(value, "share")
+
+    def _share(self, value: Any, op: str) -> list[Any]:
+        if self.size == 1:
+            return [json.loads(json.dumps(value))]
+        return self._run(functools.partial(messages.share, self._transport(op)), to_share(op), value)
 
     def together(self, op: str, prepare: Callable[[], tuple[T, dict[str, Any]]]) -> T:
         """Runs `prepare` and returns its first result. If it raises on any rank, every rank raises.
@@ -157,9 +165,9 @@ class Group:
         try:
             result, facts = prepare()
         except Exception as error:
-            self.share({"error": [type(error).__name__, str(error)]})
+            self._share({"error": [type(error).__name__, str(error)]}, op)
             raise
-        reports = self.share({"facts": facts})
+        reports = self._share({"facts": facts}, op)
         for rank, report in enumerate(reports):
             if "error" in report:
                 kind, text = report["error"]

@@ -1,29 +1,74 @@
-"""Small JSON values exchanged between ranks, to check arguments and to set up shared memory."""
+"""Small JSON values exchanged between ranks: to check arguments and intents, and to set up shared memory."""
 
 import json
+import math
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import Any, Protocol
 
-import torch
 from torch import Tensor
 
-from sharded.layout import Span
+from sharded.comm.intent import Disagreement, Intent
+from sharded.errors import CollectiveError
+
+# Every exchange starts with one slot from each rank, so ranks with different intents still make the same call.
+_SLOT_BYTES, _LENGTH_BYTES = 256, 4
+_MAX_BYTES = 64 << 20
 
 
 class Gatherer(Protocol):
+    rank: int
     size: int
 
-    def all_gather(self, piece: Tensor, dim: int, spans: Sequence[Span]) -> Tensor: ...
+    def gather_bytes(self, intent: Intent, data: bytes) -> bytearray:
+        """Every rank's `data`, of one length, joined in rank order."""
 
 
-def share(transport: Gatherer, value: Any) -> list[Any]:
-    """Every rank's `value`, in rank order. Torch's object collectives would need NumPy, and unpickle."""
-    text = json.dumps(value).encode()
-    if transport.size == 1:
-        return [json.loads(text)]
-    one_each = tuple((rank, rank + 1) for rank in range(transport.size))
-    lengths = transport.all_gather(torch.tensor([len(text)], device="cpu"), 0, one_each).tolist()
-    spans = tuple((stop - length, stop) for length, stop in zip(lengths, accumulate(lengths), strict=True))
-    texts = bytes(transport.all_gather(torch.frombuffer(bytearray(text), dtype=torch.uint8), 0, spans).tolist())
-    return [json.loads(texts[start:stop]) for start, stop in spans]
+def share(transport: Gatherer, intent: Intent, value: Any = None) -> list[Any]:
+    """Every rank's `value`, in rank order, if all have this intent.
+
+    Torch's object collectives would need NumPy, and unpickle.
+    """
+    text = json.dumps([intent.text, value]).encode()
+    message = len(text).to_bytes(_LENGTH_BYTES, "little") + text
+    slots = _gather(transport, intent, message, _SLOT_BYTES)
+    ends = [_LENGTH_BYTES + int.from_bytes(slot[:_LENGTH_BYTES], "little") for slot in slots]
+    if max(ends) > _MAX_BYTES:
+        raise CollectiveError(f"rank {ends.index(max(ends))} sent a message that is corrupt or too long")
+    if max(ends) > _SLOT_BYTES:
+        slots = _gather(transport, intent, message, max(ends))
+    values = []
+    for peer, (slot, end) in enumerate(zip(slots, ends, strict=True)):
+        try:
+            theirs, their_value = json.loads(slot[_LENGTH_BYTES:end])
+        except (ValueError, TypeError):
+            raise CollectiveError(f"rank {peer} sent a corrupt message; is it in another collective?") from None
+        if theirs != intent.text:
+            raise Disagreement.between(transport.rank, intent.text, peer, theirs)
+        values.append(their_value)
+    return values
+
+
+def _gather(transport: Gatherer, intent: Intent, message: bytes, size: int) -> list[bytearray]:
+    joined = transport.gather_bytes(intent, message[:size].ljust(size, b"\0"))
+    return [joined[rank * size : (rank + 1) * size] for rank in range(transport.size)]
+
+
+def agree_on_sizes(
+    transport: Gatherer,
+    intent: Intent,
+    outgoing: Sequence[Tensor | None],
+    incoming: Sequence[Sequence[int] | None],
+    like: Tensor,
+) -> int:
+    """Checks that each rank sends each other the bytes that it expects. Returns the most that any sends to any."""
+    sent = [0 if piece is None else piece.numel() * like.itemsize for piece in outgoing]
+    expected = [0 if shape is None else math.prod(shape) * like.itemsize for shape in incoming]
+    sizes = share(transport, intent, [sent, expected])
+    for sender, (sends, _) in enumerate(sizes):
+        for receiver, (_, expects) in enumerate(sizes):
+            if sends[receiver] != expects[sender]:
+                raise Disagreement(
+                    f"in {intent.text}, rank {sender} sends {sends[receiver]} bytes to rank {receiver}, "
+                    f"which expects {expects[sender]}"
+                )
+    return max(max(sends) for sends, _ in sizes)

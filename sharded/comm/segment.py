@@ -11,7 +11,9 @@ import weakref
 from contextlib import suppress
 from pathlib import Path
 
+from sharded.comm import settings
 from sharded.comm.backend import Backend
+from sharded.comm.intent import Intent
 from sharded.comm.messages import share
 from sharded.kernels import native
 
@@ -25,7 +27,7 @@ class Segment:
     """A mapped file. Each rank locks its own byte of it, and the kernel frees that lock when the rank dies."""
 
     def __init__(self, name: str, rank: int, ranks: int, *, create: bool) -> None:
-        size = ranks * native.cpu.RANK_BYTES
+        self._rank, size = rank, ranks * native.cpu.RANK_BYTES
         self._file = os.open(FOLDER / name, os.O_RDWR | os.O_NOFOLLOW | (os.O_CREAT | os.O_EXCL) * create, 0o600)
         weakref.finalize(self, os.close, self._file)
         if create:
@@ -43,36 +45,48 @@ class Segment:
             return True
         return False
 
+    def detach(self) -> None:
+        """Tells the peers not to wait for this rank. The memory stays mapped."""
+        fcntl.lockf(self._file, fcntl.LOCK_UN, 1, self._rank)
+
 
 def why_unavailable() -> str:
     """Why this process can't use shared memory, or "" if it can try."""
-    if native.setting("SHARDED_TRANSPORT", ("auto", "torch")) == "torch":
+    if settings.read()["SHARDED_TRANSPORT"] == "torch":
         return "SHARDED_TRANSPORT=torch is set"
     if native.cpu is None:
         return native.why_missing
     return "" if sys.platform == "linux" and os.access(FOLDER, os.W_OK) else f"{FOLDER} is missing or not writable"
 
 
-def attach(backend: Backend) -> Segment | None:
+def offer() -> str | None:
+    """A name for the file, if this process can use shared memory."""
+    return None if why_unavailable() else f"sharded-{os.getpid()}-{secrets.token_hex(16)}"
+
+
+def attach(backend: Backend, intent: Intent, name: str) -> Segment | None:
     """A collective: every rank gets the segment, or none does.
 
-    Rank 0 makes a file with a random name, so finding that file proves that a rank shares rank 0's memory.
+    Rank 0 makes a file with its random name, so finding that file proves that a rank shares rank 0's memory.
     """
 
-    def try_open(name: str) -> Segment | None:
+    def try_open() -> Segment | None:
         with suppress(OSError):
             return Segment(name, backend.rank, backend.size, create=backend.rank == 0)
         return None
 
-    offers = share(backend, None if why_unavailable() else f"sharded-{secrets.token_hex(16)}")
-    if not all(offers):
-        return None
     try:
-        segment = try_open(offers[0]) if backend.rank == 0 else None
-        if share(backend, segment is not None)[0] and backend.rank != 0:
-            segment = try_open(offers[0])
-        return segment if all(share(backend, segment is not None)) else None
+        segment = try_open() if backend.rank == 0 else None
+        if share(backend, intent, segment is not None)[0] and backend.rank != 0:
+            segment = try_open()
+        return segment if all(share(backend, intent, segment is not None)) else None
     finally:
-        if backend.rank == 0:
-            with suppress(OSError):
-                (FOLDER / offers[0]).unlink()
+        with suppress(OSError):  # on every rank, since rank 0 may have died
+            (FOLDER / name).unlink()
+
+
+def remove_files_of(pid: int) -> None:
+    """For a process that is ended, and may be in the middle of `attach`."""
+    for file in FOLDER.glob(f"sharded-{pid}-*"):
+        with suppress(OSError):
+            file.unlink()

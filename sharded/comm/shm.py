@@ -1,9 +1,8 @@
 """Collectives through shared memory, for CPU ranks on one host. They run in csrc/collectives.cpp."""
 
+import ctypes
 import math
-import threading
 from collections.abc import Callable, Sequence
-from functools import lru_cache
 from typing import Any
 
 import torch
@@ -11,30 +10,38 @@ from torch import Tensor
 
 from sharded import compat
 from sharded.comm.backend import Backend
+from sharded.comm.intent import Disagreement, Intent, TensorIntent
+from sharded.comm.messages import agree_on_sizes
+from sharded.comm.peers import named
 from sharded.comm.segment import Segment
-from sharded.comm.slots import resized
 from sharded.errors import CollectiveError
 from sharded.kernels import native
 from sharded.kernels.native import DTYPE_CODES, address, dense
 from sharded.kernels.norm import Norm
-from sharded.layout import Span
 
-# The numbering of Collective in csrc/collectives.cpp.
-_COLLECTIVES = dict(enumerate(["all_reduce", "reduce_scatter", "all_gather"]))
 # Above this, reading every rank's whole tensor costs more than a second step does.
 _ONE_STEP_BYTES = 64 * 1024
 
 
-@lru_cache(maxsize=1024)
-def _partition(shape: Sequence[int], dim: int, spans: Sequence[Span], itemsize: int, row_dims: int = 0) -> tuple:
-    """As `to_partition` in csrc/cpu_module.cpp reads it. An item is an element, or a row of the last `row_dims`."""
-    items, row = shape[: len(shape) - row_dims] or (1,), shape[len(shape) - row_dims :]
-    return math.prod(items[:dim]), items[dim], math.prod(items[dim + 1 :]), itemsize * math.prod(row), spans
+class _Watchdog:
+    """Called while this rank sleeps. Raises to end the wait."""
+
+    def __init__(self, backend: Backend, segment: Segment) -> None:
+        self._backend, self._segment = backend, segment
+        self._gone: set[int] = set()
+
+    def __call__(self, late: list[int], seconds: float) -> None:
+        # A peer may publish and exit between our two looks, so it counts as dead only at the next call.
+        if gone := sorted(self._gone.intersection(late)):
+            raise CollectiveError(f"{named(gone)} exited or left the group")
+        self._gone.update(peer for peer in late if not self._segment.is_attached(peer))
+        timeout = compat.cpu_timeout_seconds(self._backend.process_group)
+        if late and seconds > timeout:
+            raise CollectiveError(f"{named(late)} did not arrive within the group's timeout of {timeout:g} s")
 
 
-def _describe(collective: int, dtype: int, size: int) -> str:
-    of_dtype = f" of {native.DTYPES[dtype]}" if 0 <= dtype < len(native.DTYPES) else ""
-    return f"{_COLLECTIVES.get(collective, 'an unknown collective')} on {size} bytes{of_dtype}"
+def _buffers(pieces: Sequence[Tensor | None]) -> list[tuple[int, int]]:
+    return [(0, 0) if piece is None else (piece.data_ptr(), piece.nbytes) for piece in pieces]
 
 
 class SharedMemory:
@@ -43,81 +50,85 @@ class SharedMemory:
     def __init__(self, backend: Backend, segment: Segment) -> None:
         self.rank, self.size = backend.rank, backend.size
         self._backend, self._segment = backend, segment
-        self._lock = threading.Lock()
-        self._failure = ""
-        self._gone: int | None = None
+        self._endpoint = segment.address, self.rank, self.size, _Watchdog(backend, segment)
+        self._one_each = tuple((rank, rank + 1) for rank in range(self.size))
 
     def name(self, device: torch.device) -> str:
         return "shm"
 
-    def _still_waiting(self, peer: int, seconds: float) -> None:
-        # A peer may publish and exit between our two looks, so it counts as dead only at the next call.
-        if self._gone == peer:
-            raise CollectiveError(f"rank {peer} has exited or left the group, while rank {self.rank} waits for it")
-        if not self._segment.is_attached(peer):
-            self._gone = peer
-        timeout = compat.cpu_timeout_seconds(self._backend.process_group)
-        if seconds > timeout:
-            raise CollectiveError(f"rank {peer} did not arrive within the group's timeout of {timeout:g} s")
+    def leave(self) -> None:
+        self._segment.detach()
 
-    def _run(self, collective: Callable[..., Any], *args: Any) -> None:
-        with self._lock:
-            if self._failure:
-                raise CollectiveError(
-                    f"this group is unusable after an earlier failure ({self._failure}); make a new one"
-                )
-            try:
-                disagreement = collective((self._segment.address, self.rank, self.size, self._still_waiting), *args)
-            except BaseException as error:
-                self._failure = repr(error)  # the ranks are out of step from here on
-                raise
+    def _run(self, collective: Callable[..., Any], intent: Intent, *args: Any) -> None:
+        try:
+            disagreement = collective(self._endpoint, intent.header, *args)
+        except BaseException:
+            self._backend.interrupted = True
+            raise
         if disagreement:
-            peer, mine, theirs = disagreement
-            other = "the same with another shape or split" if mine == theirs else _describe(*theirs)
-            raise CollectiveError(f"ranks disagree: rank {self.rank} runs {_describe(*mine)}, and rank {peer} {other}")
+            raise Disagreement.between(self.rank, intent.text, *disagreement)
 
-    def _empty_piece(self, whole: Tensor, dim: int, spans: Sequence[Span]) -> Tensor:
-        if not spans:
-            return torch.empty_like(whole)
-        start, stop = spans[self.rank]
-        return whole.new_empty(resized(whole.shape, dim, stop - start))
-
-    def all_reduce(self, tensor: Tensor) -> Tensor:
+    def all_reduce(self, intent: TensorIntent, tensor: Tensor) -> Tensor:
+        total, dtype = torch.empty_like(tensor), DTYPE_CODES[tensor.dtype]
+        if self.size == 2 or tensor.nbytes <= _ONE_STEP_BYTES:
+            self._run(native.cpu.reduce, intent, intent.partition, dtype, tensor.data_ptr(), total.data_ptr())
+            return total
         count = tensor.numel()
-        if self.size > 2 and tensor.nbytes > _ONE_STEP_BYTES:
-            spans = tuple((count * rank // self.size, count * (rank + 1) // self.size) for rank in range(self.size))
-            return self.all_gather(self.reduce_scatter(tensor.view(-1), 0, spans), 0, spans).view(tensor.shape)
-        total = torch.empty_like(tensor)
-        partition = (1, count, 1, tensor.itemsize, ())
-        self._run(native.cpu.reduce, partition, DTYPE_CODES[tensor.dtype], tensor.data_ptr(), total.data_ptr())
+        spans = tuple((count * rank // self.size, count * (rank + 1) // self.size) for rank in range(self.size))
+        partition = 1, count, 1, tensor.itemsize, spans
+        piece = tensor.new_empty(spans[self.rank][1] - spans[self.rank][0])
+        self._run(native.cpu.reduce, intent, partition, dtype, tensor.data_ptr(), piece.data_ptr())
+        self._run(native.cpu.all_gather, intent, partition, piece.data_ptr(), total.data_ptr())
         return total
 
-    def reduce_scatter(self, tensor: Tensor, dim: int, spans: Sequence[Span]) -> Tensor:
-        piece = self._empty_piece(tensor, dim, spans)
-        partition = _partition(tensor.shape, dim, spans, tensor.itemsize)
-        self._run(native.cpu.reduce, partition, DTYPE_CODES[tensor.dtype], tensor.data_ptr(), piece.data_ptr())
+    def reduce_scatter(self, intent: TensorIntent, tensor: Tensor) -> Tensor:
+        piece, dtype = tensor.new_empty(intent.piece_shapes[self.rank]), DTYPE_CODES[tensor.dtype]
+        self._run(native.cpu.reduce, intent, intent.partition, dtype, tensor.data_ptr(), piece.data_ptr())
         return piece
 
-    def all_gather(self, piece: Tensor, dim: int, spans: Sequence[Span]) -> Tensor:
-        whole = piece.new_empty(resized(piece.shape, dim, max(stop for _, stop in spans)))
-        partition = _partition(whole.shape, dim, spans, piece.itemsize)
-        self._run(native.cpu.all_gather, partition, piece.data_ptr(), whole.data_ptr())
+    def all_gather(self, intent: TensorIntent, piece: Tensor) -> Tensor:
+        whole = piece.new_empty(intent.shape)
+        self._run(native.cpu.all_gather, intent, intent.partition, piece.data_ptr(), whole.data_ptr())
         return whole
+
+    def gather_bytes(self, intent: Intent, data: bytes) -> bytearray:
+        piece, whole = bytearray(data), bytearray(len(data) * self.size)
+        addresses = [ctypes.addressof(ctypes.c_char.from_buffer(each)) for each in (piece, whole)]
+        self._run(native.cpu.all_gather, intent, (1, self.size, len(data), 1, self._one_each), *addresses)
+        return whole
+
+    def all_to_all(
+        self, intent: Intent, outgoing: Sequence[Tensor | None], incoming: Sequence[Sequence[int] | None], like: Tensor
+    ) -> list[Tensor | None]:
+        """Sends `outgoing[r]` to rank r, and returns a tensor of shape `incoming[r]` from it."""
+        sent = [None if piece is None else dense(piece.to(like.device, like.dtype)) for piece in outgoing]
+        received = [None if shape is None else like.new_empty(shape) for shape in incoming]
+        longest = agree_on_sizes(self, intent, outgoing, incoming, like)
+        self._run(native.cpu.all_to_all, intent, _buffers(sent), _buffers(received), longest)
+        return received
+
+    def broadcast(self, intent: Intent, tensor: Tensor, source: int) -> Tensor:
+        """An all-gather in which one rank has all the data."""
+        tensor = dense(tensor)
+        copy, spans = torch.empty_like(tensor), tuple((0, int(rank == source)) for rank in range(self.size))
+        self._run(native.cpu.all_gather, intent, (1, 1, tensor.nbytes, 1, spans), tensor.data_ptr(), copy.data_ptr())
+        return copy
 
     def can_fuse(self, partial: Tensor, residual: Tensor | None, norm: Norm) -> bool:
         row_fits = math.prod(norm.shape) * partial.itemsize * self.size <= native.cpu.BOX_BYTES
         return row_fits and norm.is_native(partial, residual)
 
     def reduce_add_norm(
-        self, partial: Tensor, dim: int, spans: Sequence[Span], residual: Tensor | None, norm: Norm, gather: bool
+        self, intent: TensorIntent, partial: Tensor, residual: Tensor | None, norm: Norm, gather: bool
     ) -> tuple[Tensor, Tensor]:
         partial, residual = dense(partial), None if residual is None else dense(residual)
-        total = self._empty_piece(partial, dim, spans)
+        total = partial.new_empty(intent.piece_shapes[self.rank]) if intent.spans else torch.empty_like(partial)
         normed = torch.empty_like(partial if gather else total)
         arguments, _alive = norm.for_native()
         self._run(
             native.cpu.reduce,
-            _partition(partial.shape, dim, spans, partial.itemsize, len(norm.shape)),
+            intent,
+            intent.partition,
             DTYPE_CODES[partial.dtype],
             partial.data_ptr(),
             total.data_ptr(),

@@ -1,8 +1,6 @@
 #include "channel.h"
 
-#include <chrono>
 #include <climits>
-#include <cstring>
 #include <thread>
 
 #ifdef __linux__
@@ -17,6 +15,8 @@ namespace {
 constexpr int kSpins = 200;
 // Ranks of a model drift apart by less than this between collectives, and a wake-up is slow.
 constexpr double kYieldSeconds = 0.002;
+
+double seconds_since(Clock::time_point start) { return std::chrono::duration<double>(Clock::now() - start).count(); }
 
 void relax() {
 #if defined(__x86_64__)
@@ -39,41 +39,46 @@ void wake_all(std::atomic<uint32_t>&) {}
 
 }  // namespace
 
-Channel::Channel(char* memory, int rank, int size, Watchdog& watchdog)
-    : rank(rank), size(size), memory_(memory), watchdog_(watchdog), steps_(control(rank).published.load()) {}
+Channel::Channel(char* memory, int rank, int size, const Intent& intent, Watchdog& watchdog)
+    : rank(rank), size(size), memory_(memory), intent_(intent), watchdog_(watchdog), steps_(control(rank).published.load()) {}
 
-void Channel::step(const Intent& intent) {
+void Channel::step() {
   Control& mine = control(rank);
-  ++steps_;
-  mine.intents[steps_ % 2] = intent;
+  const int turn = ++steps_ % 2;
+  mine.intents[turn] = intent_;
+  mine.digests[turn] = intent_.digest;
   mine.published.store(steps_);
   if (mine.sleepers.load()) wake_all(mine.published);
 
+  first_sleep_ = {};
   for (int peer = 0; peer < size; ++peer) wait_for(peer);
   for (int peer = 0; peer < size; ++peer) {
-    const Intent theirs = control(peer).intents[steps_ % 2];
-    if (std::memcmp(&theirs, &intent, sizeof intent)) throw Disagreement{peer, intent, theirs};
+    if (control(peer).digests[turn] != intent_.digest) throw Disagreement{peer, control(peer).intents[turn]};
   }
 }
 
 void Channel::wait_for(int peer) {
-  Control& theirs = control(peer);
-  const uint32_t behind = steps_ - 1;  // a peer is one step behind, level, or one ahead
   for (int spin = 0; spin < kSpins; ++spin) {
-    if (theirs.published.load() != behind) return;
+    if (!is_late(peer)) return;
     relax();
   }
-  const auto start = std::chrono::steady_clock::now();
-  const auto waited = [&] { return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count(); };
-  while (theirs.published.load() == behind) {
-    if (waited() < kYieldSeconds) {
+  const Clock::time_point start = Clock::now();
+  while (is_late(peer)) {
+    if (seconds_since(start) < kYieldSeconds) {
       std::this_thread::yield();  // with more ranks than cores, the peer may need this core
       continue;
     }
+    if (first_sleep_ == Clock::time_point{}) first_sleep_ = start;
+    Control& theirs = control(peer);
     ++theirs.sleepers;
-    sleep_while_equal(theirs.published, behind);
+    sleep_while_equal(theirs.published, steps_ - 1);
     --theirs.sleepers;
-    if (theirs.published.load() == behind) watchdog_.still_waiting(peer, waited());
+    if (!is_late(peer)) return;
+    std::vector<int> late;  // all of them, so that a slow peer can't hide a dead one
+    for (int other = peer; other < size; ++other) {
+      if (is_late(other)) late.push_back(other);
+    }
+    watchdog_.still_waiting(late, seconds_since(first_sleep_));
   }
 }
 

@@ -6,54 +6,65 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <cstdint>
+#include <vector>
 
 namespace sharded {
+
+using Clock = std::chrono::steady_clock;
 
 constexpr int64_t kBoxBytes = 1 << 20;
 constexpr int64_t kControlBytes = 4096;
 constexpr int64_t kRankBytes = kControlBytes + 2 * kBoxBytes;
 
-// What a rank believes it is doing. It is only compared, never used as a size.
+// What a rank believes it is doing. Ranks compare digests, and read each other's text only to report a difference.
 struct Intent {
-  int64_t collective, dtype, bytes, digest;
+  uint64_t digest;
+  char text[248];  // padded with zeros, if it is shorter
 };
 
 struct Disagreement {
   int peer;
-  Intent mine, theirs;
+  Intent theirs;
 };
 
 // Asked now and then while a rank sleeps. It gives up the wait by throwing.
 struct Watchdog {
-  virtual void still_waiting(int peer, double seconds) = 0;
+  virtual void still_waiting(const std::vector<int>& late_peers, double seconds) = 0;
 };
 
+// Serves one collective. Nothing that it reads from the shared memory is used as a size or an offset.
 class Channel {
  public:
-  Channel(char* memory, int rank, int size, Watchdog& watchdog);
+  Channel(char* memory, int rank, int size, const Intent& intent, Watchdog& watchdog);
 
   char* outbox() const { return box(rank, steps_ + 1); }
   const char* inbox(int peer) const { return box(peer, steps_); }
   // Publishes the outbox and waits for every inbox. Throws Disagreement, on all ranks alike.
-  void step(const Intent& intent);
+  void step();
 
   const int rank, size;
 
  private:
   struct Control {
     alignas(128) std::atomic<uint32_t> published;
-    Intent intents[2];
+    uint64_t digests[2];
     alignas(128) std::atomic<uint32_t> sleepers;
+    alignas(128) Intent intents[2];  // on cache lines that no peer reads while all agree
   };
+  static_assert(sizeof(Control) <= kControlBytes);
 
   Control& control(int peer) const { return *reinterpret_cast<Control*>(memory_ + peer * kRankBytes); }
   char* box(int peer, uint32_t step) const { return memory_ + peer * kRankBytes + kControlBytes + step % 2 * kBoxBytes; }
+  bool is_late(int peer) const { return control(peer).published.load() == steps_ - 1; }  // else level, or one ahead
   void wait_for(int peer);
 
   char* memory_;
+  const Intent& intent_;
   Watchdog& watchdog_;
   uint32_t steps_;
+  Clock::time_point first_sleep_;  // of this step, from which its timeout counts
 };
 
 }  // namespace sharded

@@ -5,24 +5,12 @@
 namespace sharded {
 namespace {
 
-// The numbering is shared with comm/shm.py.
-enum Collective : int64_t { kAllReduce, kReduceScatter, kAllGather };
-
 Span span_of(const Partition& parts, int rank) { return parts.spans.empty() ? Span{0, parts.length} : parts.spans[rank]; }
 
 int64_t longest_piece(const Partition& parts, int ranks) {
   int64_t longest = 0;
   for (int rank = 0; rank < ranks; ++rank) longest = std::max(longest, span_of(parts, rank).stop - span_of(parts, rank).start);
   return parts.outer * longest;
-}
-
-Intent intent_of(Collective collective, int64_t dtype, const Partition& parts, bool then_gather) {
-  uint64_t digest = then_gather;
-  const auto mix = [&](int64_t value) { digest = digest * 1000003 + value; };
-  mix(parts.outer);
-  mix(parts.item_bytes);
-  for (const Span& span : parts.spans) mix(span.start), mix(span.stop);
-  return {collective, dtype, parts.outer * parts.length * parts.item_bytes, int64_t(digest)};
 }
 
 // One stretch that is contiguous in the whole tensor. Offsets are in bytes.
@@ -54,25 +42,38 @@ void unpack_peers(const Channel& channel, const Partition& parts, int64_t first,
 
 }  // namespace
 
-// Both loops take a step even with nothing to move, so that ranks always compare their intents.
+// Every loop takes a step even with nothing to move, so that ranks always compare their intents.
 
 void all_gather(Channel& channel, const Partition& parts, const char* piece, char* whole) {
-  const Intent intent = intent_of(kAllGather, -1, parts, false);
   const int64_t batch = kBoxBytes / parts.item_bytes, longest = longest_piece(parts, channel.size);
   for (int64_t first = 0; first == 0 || first < longest; first += batch) {
     for_each_run(parts, channel.rank, first, batch, [&](const Run& run) {
       std::memcpy(channel.outbox() + run.in_box, piece + run.in_piece, run.bytes);
       std::memcpy(whole + run.in_whole, piece + run.in_piece, run.bytes);
     });
-    channel.step(intent);
+    channel.step();
     unpack_peers(channel, parts, first, batch, whole);
+  }
+}
+
+void all_to_all(Channel& channel, const std::vector<Buffer>& outgoing, const std::vector<Buffer>& incoming, int64_t longest) {
+  const int64_t lane_bytes = kBoxBytes / channel.size;  // a box has a lane for each receiver
+  for (int64_t first = 0; first == 0 || first < longest; first += lane_bytes) {
+    for (int peer = 0; peer < channel.size; ++peer) {
+      const int64_t bytes = std::min(outgoing[peer].bytes - first, lane_bytes);
+      if (bytes > 0) std::memcpy(channel.outbox() + peer * lane_bytes, outgoing[peer].data + first, bytes);
+    }
+    channel.step();
+    for (int peer = 0; peer < channel.size; ++peer) {
+      const int64_t bytes = std::min(incoming[peer].bytes - first, lane_bytes);
+      if (bytes > 0) std::memcpy(incoming[peer].data + first, channel.inbox(peer) + channel.rank * lane_bytes, bytes);
+    }
   }
 }
 
 void reduce(Channel& channel, const Partition& parts, const RowKernels& kernels, DType dtype, const char* whole,
             char* piece, const FusedNorm* fused) {
   const bool scatter = !parts.spans.empty(), gather = scatter && fused && fused->gather;
-  const Intent intent = intent_of(scatter ? kReduceScatter : kAllReduce, dtype, parts, gather);
   // To scatter, a box has a lane for each receiver. Otherwise all read the same lane.
   const int64_t batch = kBoxBytes / (scatter ? channel.size : 1) / parts.item_bytes;
   const int64_t lane_bytes = scatter ? batch * parts.item_bytes : 0, longest = longest_piece(parts, channel.size);
@@ -100,10 +101,10 @@ void reduce(Channel& channel, const Partition& parts, const RowKernels& kernels,
         std::memcpy(channel.outbox() + peer * lane_bytes + run.in_box, whole + run.in_whole, run.bytes);
       });
     }
-    channel.step(intent);
+    channel.step();
     for_each_run(parts, channel.rank, first, batch, reduce_run);
     if (gather) {
-      channel.step(intent);
+      channel.step();
       unpack_peers(channel, parts, first, batch, fused->out);
     }
   }

@@ -28,7 +28,16 @@ struct FusedNorm {
   int threads;
 };
 
+struct Buffer {
+  char* data;
+  int64_t bytes;
+};
+
 void all_gather(Channel& channel, const Partition& parts, const char* piece, char* whole);
+
+// Each list has a buffer for each rank. `longest` is the most bytes that any rank sends to any other. It sets the number
+// of steps, and never how much is copied.
+void all_to_all(Channel& channel, const std::vector<Buffer>& outgoing, const std::vector<Buffer>& incoming, int64_t longest);
 
 // Writes this rank's part of the sum over ranks to `piece`. An item must fit kBoxBytes / size.
 // With `fused` an item is a row, and `piece` includes the residual.

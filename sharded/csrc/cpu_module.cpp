@@ -20,9 +20,14 @@ class Unlocked : public Watchdog {
   explicit Unlocked(PyObject* on_wait = nullptr) : on_wait_(on_wait), state_(PyEval_SaveThread()) {}
   ~Unlocked() { PyEval_RestoreThread(state_); }
 
-  void still_waiting(int peer, double seconds) override {
+  void still_waiting(const std::vector<int>& late_peers, double seconds) override {
     PyEval_RestoreThread(state_);
-    PyObject* result = PyErr_CheckSignals() ? nullptr : PyObject_CallFunction(on_wait_, "id", peer, seconds);
+    PyObject* late = PyErr_CheckSignals() ? nullptr : PyList_New(late_peers.size());
+    for (size_t at = 0; late && at < late_peers.size(); ++at) {
+      PyObject* peer = PyLong_FromLong(late_peers[at]);
+      if (!peer || PyList_SetItem(late, at, peer)) Py_CLEAR(late);
+    }
+    PyObject* result = late ? PyObject_CallFunction(on_wait_, "Nd", late, seconds) : nullptr;
     const bool failed = !result;
     Py_XDECREF(result);
     state_ = PyEval_SaveThread();
@@ -47,21 +52,40 @@ int to_partition(PyObject* object, void* out) {
   return 1;
 }
 
-// Returns None, or (peer, this rank's intent, the peer's) where ranks disagree.
+// A list of (address, bytes).
+int to_buffers(PyObject* object, void* out) {
+  for (Py_ssize_t rank = 0; rank < PyList_Size(object); ++rank) {
+    char* data;
+    long long bytes;
+    if (!PyArg_ParseTuple(PyList_GetItem(object, rank), "O&L", to_address, &data, &bytes)) return 0;
+    static_cast<std::vector<Buffer>*>(out)->push_back({data, bytes});
+  }
+  return !PyErr_Occurred();
+}
+
+// Bytes: the digest, and then the text, which may be cut short.
+int to_intent(PyObject* object, void* out) {
+  char* data;
+  Py_ssize_t size;
+  if (PyBytes_AsStringAndSize(object, &data, &size)) return 0;
+  std::memcpy(out, data, std::min<size_t>(size, sizeof(Intent)));
+  return 1;
+}
+
+// Returns None, or where ranks disagree, a peer and the text of its intent.
 template <class Collective>
-PyObject* run_collective(PyObject* endpoint, const Collective& collective) {
+PyObject* run_collective(PyObject* endpoint, const Intent& intent, const Collective& collective) {
   char* memory;
   int rank, size;
   PyObject* on_wait;
   if (!PyArg_ParseTuple(endpoint, "O&iiO", to_address, &memory, &rank, &size, &on_wait)) return nullptr;
   try {
     Unlocked unlocked(on_wait);
-    Channel channel(memory, rank, size, unlocked);
+    Channel channel(memory, rank, size, intent, unlocked);
     collective(channel);
-  } catch (const Disagreement& d) {
-    using L = long long;
-    return Py_BuildValue("i(LLL)(LLL)", d.peer, L(d.mine.collective), L(d.mine.dtype), L(d.mine.bytes),
-                         L(d.theirs.collective), L(d.theirs.dtype), L(d.theirs.bytes));
+  } catch (const Disagreement& found) {
+    const char* text = found.theirs.text;
+    return Py_BuildValue("iN", found.peer, PyUnicode_DecodeUTF8(text, strnlen(text, sizeof found.theirs.text), "replace"));
   } catch (const PythonError&) {
     return nullptr;
   } catch (const std::bad_alloc&) {
@@ -72,23 +96,36 @@ PyObject* run_collective(PyObject* endpoint, const Collective& collective) {
 
 PyObject* py_all_gather(PyObject*, PyObject* args) {
   PyObject* endpoint;
+  Intent intent{};
   Partition parts;
   char *piece, *whole;
-  if (!PyArg_ParseTuple(args, "OO&O&O&", &endpoint, to_partition, &parts, to_address, &piece, to_address, &whole)) return nullptr;
-  return run_collective(endpoint, [&](Channel& channel) { all_gather(channel, parts, piece, whole); });
+  if (!PyArg_ParseTuple(args, "OO&O&O&O&", &endpoint, to_intent, &intent, to_partition, &parts, to_address, &piece,
+                        to_address, &whole)) return nullptr;
+  return run_collective(endpoint, intent, [&](Channel& channel) { all_gather(channel, parts, piece, whole); });
+}
+
+PyObject* py_all_to_all(PyObject*, PyObject* args) {
+  PyObject* endpoint;
+  Intent intent{};
+  std::vector<Buffer> outgoing, incoming;
+  long long longest;
+  if (!PyArg_ParseTuple(args, "OO&O&O&L", &endpoint, to_intent, &intent, to_buffers, &outgoing, to_buffers, &incoming,
+                        &longest)) return nullptr;
+  return run_collective(endpoint, intent, [&](Channel& channel) { all_to_all(channel, outgoing, incoming, longest); });
 }
 
 PyObject* py_reduce(PyObject*, PyObject* args) {
   PyObject* endpoint;
+  Intent intent{};
   Partition parts;
   char *whole, *piece;
   int dtype, gather = 0;
   FusedNorm fused{};
-  if (!PyArg_ParseTuple(args, "OO&iO&O&|O&O&O&pi", &endpoint, to_partition, &parts, &dtype, to_address, &whole,
-                        to_address, &piece, to_norm, &fused.norm, to_address, &fused.residual, to_address, &fused.out,
+  if (!PyArg_ParseTuple(args, "OO&O&iO&O&|O&O&O&pi", &endpoint, to_intent, &intent, to_partition, &parts, &dtype, to_address,
+                        &whole, to_address, &piece, to_norm, &fused.norm, to_address, &fused.residual, to_address, &fused.out,
                         &gather, &fused.threads)) return nullptr;
   fused.gather = gather;
-  return run_collective(endpoint, [&](Channel& channel) {
+  return run_collective(endpoint, intent, [&](Channel& channel) {
     reduce(channel, parts, *kernels, DType(dtype), whole, piece, fused.norm.hidden ? &fused : nullptr);
   });
 }
@@ -134,8 +171,9 @@ PyObject* py_use_portable(PyObject*, PyObject* portable) {
 PyMethodDef methods[] = {
     {"add_norm", py_add_norm, METH_VARARGS, "add_norm(dtype, norm, rows, x, residual, total, out, threads)"},
     {"linear", py_linear, METH_VARARGS, "linear(dtype, tokens, in_features, out_features, x, weight, bias, out, threads)"},
-    {"all_gather", py_all_gather, METH_VARARGS, "all_gather(endpoint, partition, piece, whole)"},
-    {"reduce", py_reduce, METH_VARARGS, "reduce(endpoint, partition, dtype, whole, piece[, norm, residual, out, gather, threads])"},
+    {"all_gather", py_all_gather, METH_VARARGS, "all_gather(endpoint, intent, partition, piece, whole)"},
+    {"all_to_all", py_all_to_all, METH_VARARGS, "all_to_all(endpoint, intent, outgoing, incoming, longest)"},
+    {"reduce", py_reduce, METH_VARARGS, "reduce(endpoint, intent, partition, dtype, whole, piece[, norm, residual, out, gather, threads])"},
     {"instruction_set", py_instruction_set, METH_NOARGS, "The name of the kernels in use."},
     {"use_portable", py_use_portable, METH_O, "Lets tests run the portable kernels on any processor."},
     {nullptr, nullptr, 0, nullptr},

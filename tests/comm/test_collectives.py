@@ -3,6 +3,7 @@ import itertools
 import torch
 
 from sharded.comm import group_of
+from sharded.comm.shm import SharedMemory
 from sharded.kernels import native
 from sharded.kernels.norm import Norm, add_norm
 from sharded.spec import resolve
@@ -18,6 +19,10 @@ def terms_and_sum(shape, dtype):
     terms = (terms.round() if terms.is_cuda else terms).to(dtype)  # NCCL picks its own order; integers don't mind
     wide = terms.float() if dtype in (torch.bfloat16, torch.float16) else terms
     return terms[rank()], sum(wide[1:], wide[0]).to(dtype)
+
+
+def uses_shared_memory(group):
+    return isinstance(group._connection.host, SharedMemory)
 
 
 def every_split(shape, dims):
@@ -39,7 +44,7 @@ def test_sums_are_wide_ordered_and_the_same_everywhere(dtype):
         untouched = term.clone()
         reduced = group.reduce(term.mT, "test").mT
         # A backend's all-reduce picks its own order; shared memory promises rank order.
-        exactly = {"rtol": 0, "atol": 0} if group._shared_memory else {}
+        exactly = {"rtol": 0, "atol": 0} if uses_shared_memory(group) else {}
         torch.testing.assert_close(reduced, total, **exactly)
         assert all(torch.equal(each, reduced) for each in group.stack(reduced, "test"))
         for dim, spans in every_split(shape, range(3)):
@@ -53,7 +58,7 @@ def test_sums_are_wide_ordered_and_the_same_everywhere(dtype):
 def test_large_tensors_stream():
     group, shape = group_of(None), (3, 1001, 1009)  # 12 MB
     term, total = terms_and_sum(shape, torch.float32)
-    torch.testing.assert_close(group.reduce(term, "test"), total, rtol=0, atol=0 if group._shared_memory else 1e-3)
+    torch.testing.assert_close(group.reduce(term, "test"), total, rtol=0, atol=0 if uses_shared_memory(group) else 1e-3)
     for dim, spans in every_split(shape, [1, 2]):
         assert torch.equal(group.all_gather(group.reduce(term, "test", dim, spans), dim, spans, "test"), total)
     assert native.cpu is None or native.cpu.RANK_BYTES <= 8 << 20

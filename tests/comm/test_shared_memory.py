@@ -14,7 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from sharded import CollectiveError, Pool, ShardedTensor, trace
+from sharded import CollectiveError, ShardedTensor, trace
 from sharded.comm import segment
 from tests.oracle import rank, world
 from tests.ranks import on_ranks
@@ -93,7 +93,7 @@ def test_the_groups_timeout_is_honoured():
 @on_ranks(3)
 def test_ranks_that_disagree_all_raise():
     with new_group() as group:
-        with pytest.raises(CollectiveError, match=r"ranks disagree.* 20 bytes"):
+        with pytest.raises(CollectiveError, match=r"ranks disagree.*float32 \[5\]"):
             sum_ones(group, size=4 + (rank() == 1))
         with pytest.raises(CollectiveError, match=r"ranks disagree.*bfloat16"):
             sum_ones(group, dtype=torch.bfloat16 if rank() else torch.float16)
@@ -115,19 +115,3 @@ def test_destroying_a_group_frees_its_memory():
     assert mappings() == before
     with pytest.raises(CollectiveError, match="destroyed"):
         survivor.full_tensor()
-
-
-def outlive_a_peer(report):
-    group = dist.new_group(backend="gloo")
-    sum_ones(group)
-    if rank() == 1:
-        os._exit(3)
-    with pytest.raises(CollectiveError) as raised:
-        sum_ones(group)
-    report.write_text(str(raised.value))
-
-
-def test_a_dead_peer_is_noticed(tmp_path):
-    with Pool(2) as pool, pytest.raises(CollectiveError, match="rank 1 exited with code 3"):
-        pool.run(outlive_a_peer, tmp_path / "report")
-    assert "rank 1 has exited" in (tmp_path / "report").read_text()

@@ -1,0 +1,77 @@
+"""A group's transports, and the guard that every collective on them passes through."""
+
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from sharded.comm import messages, peers, segment, settings
+from sharded.comm.backend import Backend
+from sharded.comm.intent import Disagreement, Intent
+from sharded.comm.shm import SharedMemory
+from sharded.errors import CollectiveError
+
+T = TypeVar("T")
+Transport = SharedMemory | Backend
+
+
+class Connection:
+    def __init__(self, backend: Backend) -> None:
+        settings.read()
+        self.backend = backend
+        self.host: Transport | None = None  # for CPU tensors and messages, once it is set up
+        self.checks = settings.CHECKING
+        self._lock = threading.Lock()
+        self._failure = ""
+
+    def transport(self, op: str, on_host: bool = True) -> Transport:
+        """The first collective that needs the host's transport sets it up. Every rank enters that one."""
+        if self.host is None and (on_host or self.checks):
+            uses_gloo = self.backend.names.get("cpu") == "gloo" and self.backend.size > 1
+            self.host = (
+                self.run(self._set_up, Intent(op, "the group's first collective")) if uses_gloo else self.backend
+            )
+        return self.host if on_host else self.backend  # type: ignore[return-value]
+
+    def _set_up(self, cause: Intent) -> Transport:
+        backend, intent = self.backend, Intent("set-up", f"SHARDED_CHECK={self.checks:d}")
+        offers = messages.share(backend, intent, [segment.offer(), peers.identity()])
+        backend.identities = [identity for _, identity in offers]
+        mapped = segment.attach(backend, intent, offers[0][0]) if all(name for name, _ in offers) else None
+        return SharedMemory(backend, mapped) if mapped else backend
+
+    def run(self, collective: Callable[..., T], intent: Intent, *args: Any) -> T:
+        """Names the op in any failure, and refuses all collectives after one that left the ranks out of step."""
+        if not self._lock.acquire(False):
+            # Taking turns is no cure: ranks could pair one thread's call with another's, and silently mix their data.
+            raise self._fail(intent, "two threads used one process group at once; give each its own")
+        try:
+            if self._failure or self.backend.is_destroyed():
+                raise CollectiveError
+            if self.checks and self.host:
+                messages.share(self.host, intent)
+            result = collective(intent, *args)
+            if self._failure:  # another thread came in between
+                raise CollectiveError
+            return result
+        except Disagreement as disagreement:
+            raise CollectiveError(f"ranks disagree: {disagreement}") from None
+        except CollectiveError as error:
+            raise self._fail(intent, str(error)) from error.__cause__
+        except BaseException as error:
+            if self.backend.interrupted or not isinstance(error, Exception):
+                self._fail(intent, f"it was interrupted by {type(error).__name__}")
+            raise
+        finally:
+            self._lock.release()
+
+    def _fail(self, intent: Intent, reason: str) -> CollectiveError:
+        failed = f"{intent.text} failed on rank {self.backend.rank}"
+        if self.backend.is_destroyed():
+            return CollectiveError(f"{failed}: its process group has been destroyed; make the tensors on a new one")
+        if self._failure:
+            return CollectiveError(
+                f"{failed}: make a new group, since this one had an earlier failure: {self._failure}"
+            )
+        self._failure = f"{failed}: {reason}"
+        (self.host or self.backend).leave()
+        return CollectiveError(self._failure)

@@ -1,0 +1,86 @@
+"""What a rank believes it is doing. Ranks compare intents, and errors quote them."""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+
+import torch
+
+from sharded.comm.slots import resized
+from sharded.layout import Span
+
+
+class Disagreement(Exception):
+    """All ranks raise this in the same step, so they stay in step. Users get it as a CollectiveError."""
+
+    @classmethod
+    def between(cls, rank: int, mine: str, peer: int, theirs: str) -> "Disagreement":
+        return cls(f"rank {rank} runs {mine}, but rank {peer} runs {theirs}")
+
+
+class Intent:
+    def __init__(self, op: str, action: str) -> None:
+        self.text = f"{op} ({action})"
+        text = self.text.encode()
+        self.header = hashlib.blake2b(text, digest_size=8).digest() + text  # `Intent` in csrc/channel.h
+
+
+class TensorIntent(Intent):
+    """A collective on a tensor of which rank r owns `spans[r]` of `dim`, or with no spans, all."""
+
+    def __init__(
+        self,
+        op: str,
+        kind: str,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        dim: int,
+        spans: Sequence[Span],
+        row_dims: int,
+    ) -> None:
+        dim = dim % len(shape) if spans else 0
+        cuts = ", ".join(f"{start}:{stop}" for start, stop in spans)
+        super().__init__(op, f"{kind} of {dtype} {list(shape)}" + (f", dim {dim} as {cuts}" if spans else ""))
+        self.shape, self.dim, self.spans = tuple(shape), dim, spans
+        self.piece_shapes = [resized(shape, dim, stop - start) for start, stop in spans]
+        # As `to_partition` in csrc/cpu_module.cpp reads it. An item is an element, or a row of the last `row_dims`.
+        items, row = shape[: len(shape) - row_dims] or (1,), shape[len(shape) - row_dims :]
+        outer, inner, item_bytes = math.prod(items[:dim]), math.prod(items[dim + 1 :]), dtype.itemsize * math.prod(row)
+        self.partition = outer, items[dim], inner, item_bytes, tuple(spans)
+
+
+@lru_cache(maxsize=1024)
+def to_reduce(
+    op: str,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    dim: int,
+    spans: Sequence[Span],
+    row_dims: int = 0,
+    gather: bool = False,
+) -> TensorIntent:
+    """With `row_dims`, a norm is fused in."""
+    kind = "reduce_scatter" if spans else "all_reduce"
+    if row_dims:
+        kind += f" + norm over {list(shape[-row_dims:])}" + " + all_gather" * gather
+    return TensorIntent(op, kind, shape, dtype, dim, spans, row_dims)
+
+
+@lru_cache(maxsize=1024)
+def to_gather(op: str, piece: Sequence[int], dtype: torch.dtype, dim: int, spans: Sequence[Span]) -> TensorIntent:
+    return TensorIntent(op, "all_gather", resized(piece, dim, max(stop for _, stop in spans)), dtype, dim, spans, 0)
+
+
+def to_broadcast(op: str, shape: Sequence[int], dtype: torch.dtype, source: int) -> Intent:
+    return Intent(op, f"broadcast from rank {source} of {dtype} {list(shape)}")
+
+
+@lru_cache(maxsize=1024)
+def to_exchange(op: str, kind: str, dtype: torch.dtype) -> Intent:
+    return Intent(op, f"{kind} of {dtype}")
+
+
+@lru_cache(maxsize=1024)
+def to_share(op: str) -> Intent:
+    return Intent(op, "an exchange of arguments")
