@@ -1,0 +1,170 @@
+"""Pools in a real IPython kernel, and in Python's own REPL."""
+
+import subprocess
+import sys
+from pathlib import Path
+from textwrap import dedent
+
+import pytest
+from jupyter_client.kernelspec import KernelSpecManager
+from jupyter_client.manager import KernelManager
+
+ROOT = Path(__file__).parent.parent
+
+
+class CellError(Exception):
+    pass
+
+
+@pytest.fixture(scope="module")
+def cell(tmp_path_factory):
+    """Runs code in a kernel that has a `pool` of 2 ranks."""
+    manager = KernelManager(
+        kernel_spec_manager=KernelSpecManager(kernel_dirs=[]),  # so that the kernel is this Python
+        transport="ipc",
+        ip=str(tmp_path_factory.mktemp("kernel") / "k"),
+    )
+    manager.start_kernel(cwd=ROOT)
+    client = manager.client()
+    client.start_channels()
+
+    def run(code):
+        reply = client.execute_interactive(dedent(code), timeout=120, output_hook=lambda message: None)["content"]
+        if reply["status"] != "ok":
+            raise CellError("\n".join(reply["traceback"]))
+
+    try:
+        client.wait_for_ready(60)
+        run("%colors nocolor\nimport sharded, torch, torch.distributed as dist\npool = sharded.Pool(2)")
+        yield run
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)
+
+
+def test_a_model_stays_loaded_between_cells(cell):
+    cell("""
+        from dataclasses import dataclass
+        from torch import nn
+
+        @dataclass
+        class Sizes:
+            hidden: int = 7
+
+        class Mlp(nn.Module):
+            def __init__(self, sizes):
+                super().__init__()
+                torch.manual_seed(0)
+                self.up, self.down = nn.Linear(4, sizes.hidden), nn.Linear(sizes.hidden, 4)
+
+            def forward(self, x):
+                return self.down(activation(self.up(x)))
+
+        def activation(x):
+            return x.relu()
+
+        def load(sizes):
+            global model
+            model = sharded.parallelize(Mlp(sizes), {"up": "column", "down": "row"})
+            return id(model), sizes
+
+        loaded = pool.run(load, Sizes())
+        assert loaded[0][1] == Sizes() and type(loaded[1][1]) is Sizes
+    """)
+    cell("""
+        model, x = Mlp(Sizes()), torch.randn(3, 4)  # the notebook's own model is another
+
+        @torch.no_grad()
+        def predict():
+            assert type(model.up.weight) is sharded.ShardedTensor
+            return id(model), model(x)
+
+        def check():
+            for (before, _), (now, y) in zip(loaded, pool.run(predict)):
+                assert before == now
+                torch.testing.assert_close(y, model(x))
+
+        check()
+    """)
+    cell("activation = torch.tanh\nx.mul_(2)\ncheck()")  # edits reach the ranks
+
+
+def test_ranks_keep_what_they_store_until_the_notebook_changes_it(cell):
+    cell("""
+        import functools
+        seen = []
+
+        @functools.cache
+        def load_once():
+            seen.append(dist.get_rank())
+
+        def visit():
+            load_once()
+            seen.append("visit")
+            return seen
+
+        pool.run(visit)
+        assert pool.run(visit) == [[0, "visit", "visit"], [1, "visit", "visit"]] and seen == []
+    """)
+    cell("seen = []\nassert pool.run(visit) == [['visit']] * 2")
+
+
+def test_closures_lambdas_and_submodules(cell):
+    cell("""
+        import wsgiref.util
+
+        def make(base):
+            def power(n, *, start=1):
+                return base * power(n - 1) if n else start
+            return power
+
+        assert pool.run(make(2), 5) == [32, 32]
+        assert pool.run(lambda: [wsgiref.util.is_hop_by_hop(name) for name in ["te"]]) == [[True]] * 2
+    """)
+
+
+def test_errors_show_the_cells_source_and_lose_nothing(cell):
+    with pytest.raises(CellError, match=r'(?s)rank 1 raised.*raise Odd\("no"\).*Odd: no'):
+        cell("""
+            class Odd(Exception):
+                pass
+
+            def fail():
+                if dist.get_rank():
+                    raise Odd("no")
+
+            pool.run(fail)
+        """)
+    with pytest.raises(CellError, match="the global 'lock', which the function uses: cannot pickle"):
+        cell("import threading\nlock = threading.Lock()\npool.run(lambda: lock.locked())")
+    with pytest.raises(CellError, match="invalid literal"):
+        cell("""
+            class Unloadable:
+                def __reduce__(self):
+                    return int, ("x",)
+
+            fine, broken = 5, Unloadable()
+            pool.run(lambda: (fine, broken))
+        """)
+    cell("assert pool.run(lambda: fine) == [5, 5]")
+
+
+def test_in_the_repl_only_classes_need_cloudpickle():
+    typed = """
+        import sys; sys.modules["cloudpickle"] = None
+        import sharded, torch
+        def load():
+            global x
+            x = sharded.shard_tensor(torch.arange(4), sharded.ChunkShardingSpec(0, [0]))
+
+        pool = sharded.Pool(1)
+        _ = pool.run(load)
+        pool.run(lambda: x.sum().item())
+        class Mine: pass
+
+        pool.run(lambda: Mine())
+    """
+    result = subprocess.run(
+        [sys.executable, "-i"], input=dedent(typed), cwd=ROOT, capture_output=True, text=True, timeout=120
+    )
+    assert result.stdout == "[6]\n" and "`pip install cloudpickle`" in result.stderr, result.stderr
