@@ -41,6 +41,7 @@ class StrictNccl:
 
     device = torch.device("cpu")
     get_rank, get_world_size = staticmethod(dist.get_rank), staticmethod(dist.get_world_size)
+    get_process_group_ranks = staticmethod(dist.get_process_group_ranks)
 
     def get_backend_config(self, group):
         return "cpu:nccl,meta:nccl"

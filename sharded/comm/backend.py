@@ -44,6 +44,7 @@ class Backend:
         # Weak, so that destroying the group frees its threads and sockets even while tensors live.
         self._process_group = weakref.ref(process_group)
         self.rank, self.size = dist.get_rank(process_group), dist.get_world_size(process_group)
+        self.global_ranks = dist.get_process_group_ranks(process_group)  # errors name ranks by these
         self.names = dict(entry.split(":") for entry in dist.get_backend_config(process_group).split(","))
         # Gloo copies GPU tensors through the host, and not for every collective, so `wire` does that instead.
         if self.names.get("cuda") == "gloo":
@@ -97,7 +98,7 @@ class Backend:
             timeout = compat.cpu_timeout_seconds(self.process_group)
             return f"a rank did not arrive, or can't be reached, within the group's timeout of {timeout:g} s"
         if gone := peers.exited(self.identities):
-            return f"{peers.named(gone)} exited"
+            return f"{peers.named(gone, self.global_ranks)} exited"
         if "by peer" in str(error):
             return "another rank exited or left the group, and closed its connection"
         return str(error)

@@ -65,7 +65,7 @@ class Connection:
             self._lock.release()
 
     def _fail(self, intent: Intent, reason: str) -> CollectiveError:
-        failed = f"{intent.text} failed on rank {self.backend.rank}"
+        failed = f"{intent.text} failed on rank {self.backend.global_ranks[self.backend.rank]}"
         if self.backend.is_destroyed():
             return CollectiveError(f"{failed}: its process group has been destroyed; make the tensors on a new one")
         if self._failure:

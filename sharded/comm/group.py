@@ -35,7 +35,7 @@ class Group:
     def __init__(self, process_group: dist.ProcessGroup) -> None:
         self._backend = Backend(process_group)
         self.rank, self.size = self._backend.rank, self._backend.size
-        self.global_ranks = dist.get_process_group_ranks(process_group)
+        self.global_ranks = self._backend.global_ranks
         self.mesh = Grid((self.size,))
         self.gpus = self._backend.gpus
         self._connection = Connection(self._backend)

@@ -18,6 +18,7 @@ _MAX_BYTES = 64 << 20
 class Gatherer(Protocol):
     rank: int
     size: int
+    global_ranks: list[int]
 
     def gather_bytes(self, intent: Intent, data: bytes) -> bytearray:
         """Every rank's `data`, of one length, joined in rank order."""
@@ -28,22 +29,23 @@ def share(transport: Gatherer, intent: Intent, value: Any = None) -> list[Any]:
 
     Torch's object collectives would need NumPy, and unpickle.
     """
+    ranks = transport.global_ranks
     text = json.dumps([intent.text, value]).encode()
     message = len(text).to_bytes(_LENGTH_BYTES, "little") + text
     slots = _gather(transport, intent, message, _SLOT_BYTES)
     ends = [_LENGTH_BYTES + int.from_bytes(slot[:_LENGTH_BYTES], "little") for slot in slots]
     if max(ends) > _MAX_BYTES:
-        raise CollectiveError(f"rank {ends.index(max(ends))} sent a message that is corrupt or too long")
+        raise CollectiveError(f"rank {ranks[ends.index(max(ends))]} sent a message that is corrupt or too long")
     if max(ends) > _SLOT_BYTES:
         slots = _gather(transport, intent, message, max(ends))
     values = []
-    for peer, (slot, end) in enumerate(zip(slots, ends, strict=True)):
+    for peer, slot, end in zip(ranks, slots, ends, strict=True):
         try:
             theirs, their_value = json.loads(slot[_LENGTH_BYTES:end])
         except (ValueError, TypeError):
             raise CollectiveError(f"rank {peer} sent a corrupt message; is it in another collective?") from None
         if theirs != intent.text:
-            raise Disagreement.between(transport.rank, intent.text, peer, theirs)
+            raise Disagreement.between(ranks[transport.rank], intent.text, peer, theirs)
         values.append(their_value)
     return values
 
@@ -63,12 +65,12 @@ def agree_on_sizes(
     """Checks that each rank sends each other the bytes that it expects. Returns the most that any sends to any."""
     sent = [0 if piece is None else piece.numel() * like.itemsize for piece in outgoing]
     expected = [0 if shape is None else math.prod(shape) * like.itemsize for shape in incoming]
-    sizes = share(transport, intent, [sent, expected])
+    sizes, ranks = share(transport, intent, [sent, expected]), transport.global_ranks
     for sender, (sends, _) in enumerate(sizes):
         for receiver, (_, expects) in enumerate(sizes):
             if sends[receiver] != expects[sender]:
                 raise Disagreement(
-                    f"in {intent.text}, rank {sender} sends {sends[receiver]} bytes to rank {receiver}, "
+                    f"in {intent.text}, rank {ranks[sender]} sends {sends[receiver]} bytes to rank {ranks[receiver]}, "
                     f"which expects {expects[sender]}"
                 )
     return max(max(sends) for sends, _ in sizes)

@@ -37,5 +37,5 @@ def exited(identities: Sequence[tuple[str, int] | None]) -> list[int]:
         time.sleep(0.02)
 
 
-def named(ranks: Sequence[int]) -> str:
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
+def named(ranks: Sequence[int], global_ranks: Sequence[int]) -> str:
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(str(global_ranks[rank]) for rank in ranks)}"

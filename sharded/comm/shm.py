@@ -33,11 +33,12 @@ class _Watchdog:
     def __call__(self, late: list[int], seconds: float) -> None:
         # A peer may publish and exit between our two looks, so it counts as dead only at the next call.
         if gone := sorted(self._gone.intersection(late)):
-            raise CollectiveError(f"{named(gone)} exited or left the group")
+            raise CollectiveError(f"{named(gone, self._backend.global_ranks)} exited or left the group")
         self._gone.update(peer for peer in late if not self._segment.is_attached(peer))
         timeout = compat.cpu_timeout_seconds(self._backend.process_group)
         if late and seconds > timeout:
-            raise CollectiveError(f"{named(late)} did not arrive within the group's timeout of {timeout:g} s")
+            who = named(late, self._backend.global_ranks)
+            raise CollectiveError(f"{who} did not arrive within the group's timeout of {timeout:g} s")
 
 
 def _buffers(pieces: Sequence[Tensor | None]) -> list[tuple[int, int]]:
@@ -48,7 +49,7 @@ class SharedMemory:
     """Takes contiguous CPU tensors. Sums run in rank order, so all ranks get the same bits."""
 
     def __init__(self, backend: Backend, segment: Segment) -> None:
-        self.rank, self.size = backend.rank, backend.size
+        self.rank, self.size, self.global_ranks = backend.rank, backend.size, backend.global_ranks
         self._backend, self._segment = backend, segment
         self._endpoint = segment.address, self.rank, self.size, _Watchdog(backend, segment)
         self._one_each = tuple((rank, rank + 1) for rank in range(self.size))
@@ -66,7 +67,8 @@ class SharedMemory:
             self._backend.interrupted = True
             raise
         if disagreement:
-            raise Disagreement.between(self.rank, intent.text, *disagreement)
+            peer, theirs = disagreement
+            raise Disagreement.between(self.global_ranks[self.rank], intent.text, self.global_ranks[peer], theirs)
 
     def all_reduce(self, intent: TensorIntent, tensor: Tensor) -> Tensor:
         total, dtype = torch.empty_like(tensor), DTYPE_CODES[tensor.dtype]

@@ -84,6 +84,23 @@ def test_the_fused_step_equals_its_parts(shape, dtype):
         torch.set_num_threads(threads)
 
 
+@on_ranks(2, 3, 4, GLOO)
+def test_uneven_exchanges_and_broadcasts_stream():
+    group, peers = group_of(None), range(world())
+
+    def piece(sender, receiver):  # from nothing to several boxes, and strided
+        count = [0, 3, 700_001][(2 * sender + receiver) % 3]
+        return (torch.arange(2 * count) + 10 * sender + receiver).to(torch.int16)[::2]
+
+    incoming = [torch.zeros_like(piece(peer, rank())) for peer in peers]
+    with communicates("all_to_all"):
+        group.exchange([piece(rank(), peer) for peer in peers], incoming, incoming[0], "all_to_all", "test")
+    assert all(torch.equal(incoming[peer], piece(peer, rank())) for peer in peers)
+    for values in torch.randn(700, 500).t(), torch.randn(0, 2), torch.tensor(True):
+        assert torch.equal(group.broadcast(values if rank() == 1 else torch.zeros_like(values), 1, "test"), values)
+    assert group.share("x" * 200 * rank()) == ["x" * 200 * peer for peer in peers]
+
+
 @on_ranks(4)
 def test_many_steps_stay_in_order():
     group = group_of(None)

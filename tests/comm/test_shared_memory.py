@@ -2,11 +2,13 @@
 
 import gc
 import os
+import re
+import shutil
+import subprocess
 import tempfile
 import threading
 import time
-from contextlib import contextmanager, nullcontext
-from datetime import timedelta
+from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -14,29 +16,14 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from sharded import CollectiveError, ShardedTensor, trace
-from sharded.comm import segment
-from tests.oracle import rank, world
-from tests.ranks import on_ranks
+from sharded import CollectiveError, ShardedTensor
+from sharded.comm import group_of, segment
+from sharded.comm.intent import to_share
+from tests.comm.groups import new_group, sum_ones
+from tests.oracle import rank
+from tests.ranks import on_ranks, pool_of
 
 pytestmark = pytest.mark.skipif(bool(segment.why_unavailable()), reason=segment.why_unavailable())
-
-
-@contextmanager
-def new_group(seconds=60):
-    dist.barrier()
-    group = dist.new_group(backend="gloo", timeout=timedelta(seconds=seconds))
-    yield group
-    dist.barrier()
-    dist.destroy_process_group(group)
-
-
-def sum_ones(group, size=4, dtype=torch.float32):
-    """Returns the transport that it took."""
-    with trace() as traced:
-        total = ShardedTensor.from_partial(torch.ones(size, dtype=dtype, device="cpu"), group).full_tensor()
-    assert total.eq(world()).all()
-    return traced.events[0].transport
 
 
 @on_ranks(3)
@@ -68,7 +55,7 @@ def test_a_waiting_rank_sleeps_and_releases_the_gil():
     with new_group() as group:
         sum_ones(group)
         if rank() == 1:
-            time.sleep(1.5)
+            time.sleep(1)
             sum_ones(group)
             return
         waiter, start, ticks = threading.Thread(target=sum_ones, args=[group]), time.process_time(), 0
@@ -76,28 +63,55 @@ def test_a_waiting_rank_sleeps_and_releases_the_gil():
         while waiter.is_alive():
             ticks += 1
             time.sleep(0.01)
-        assert ticks > 10 and time.process_time() - start < 0.5
+        assert ticks > 10 and time.process_time() - start < 0.3
+
+
+@pytest.fixture
+def small_tmpfs(tmp_path):
+    """A real one of 3 MiB, in a mount namespace of its own."""
+    script = 'mount -t tmpfs -o size=3m none "$0" && echo mounted && exec cat'
+    if not shutil.which("unshare"):
+        pytest.skip("there is no unshare")
+    command = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, tmp_path]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        if not holder.stdout.readline():
+            pytest.skip("this user can't make a mount namespace")
+        yield Path(f"/proc/{holder.pid}/root{tmp_path}")
+
+
+def sum_in(folder):
+    with new_group() as group, mock.patch.object(segment, "FOLDER", folder):
+        return sum_ones(group, size=1 << 20)
+
+
+def test_too_little_room_means_gloo(small_tmpfs):
+    assert pool_of(2).run(sum_in, small_tmpfs) == ["gloo"] * 2 and not os.listdir(small_tmpfs)
+    with pytest.raises(OSError, match="No space"):
+        (small_tmpfs / "filler").write_bytes(bytes(4 << 20))
+    assert pool_of(2).run(sum_in, small_tmpfs) == ["gloo"] * 2 and os.listdir(small_tmpfs) == ["filler"]
 
 
 @on_ranks(2)
-def test_the_groups_timeout_is_honoured():
-    with new_group(seconds=2) as group:
-        sum_ones(group)
-        if rank() == 0:
-            with pytest.raises(CollectiveError, match="rank 1 did not arrive within the group's timeout of 2 s"):
-                sum_ones(group)
-            with pytest.raises(CollectiveError, match="earlier failure"):
-                sum_ones(group)
+def test_the_file_is_private():
+    names = set()
+    for _ in range(2):
+        with new_group("shm") as group:
+            file = group_of(group)._connection.host._segment._file
+            assert (os.fstat(file).st_mode & 0o777, os.fstat(file).st_nlink) == (0o600, 0)
+            names.add(re.search(r"-([0-9a-f]{32}) ", os.readlink(f"/proc/self/fd/{file}"))[1])
+    assert len(names) == 2
 
 
-@on_ranks(3)
-def test_ranks_that_disagree_all_raise():
-    with new_group() as group:
-        with pytest.raises(CollectiveError, match=r"ranks disagree.*float32 \[5\]"):
-            sum_ones(group, size=4 + (rank() == 1))
-        with pytest.raises(CollectiveError, match=r"ranks disagree.*bfloat16"):
-            sum_ones(group, dtype=torch.bfloat16 if rank() else torch.float16)
-        assert sum_ones(group) == "shm"
+@on_ranks(2)
+def test_a_corrupt_message_is_refused():
+    for garbage in b"\xff\xff\xff\xff", b"\x02\0\0\0{]", b"\x01\0\0\x007":
+        with new_group("shm") as process_group:
+            group = group_of(process_group)
+            if rank() == 1:
+                group._connection.host.gather_bytes(to_share("share"), garbage.ljust(256, b"\0"))
+            else:
+                with pytest.raises(CollectiveError, match=r"rank 1 sent a.* corrupt"):
+                    group.share(None)
 
 
 @on_ranks(2)

@@ -1,0 +1,6 @@
+from tests.ranks import pool_of
+from tools import soak
+
+
+def test_a_short_soak():
+    assert soak.soak(pool_of(4), collectives=1500, lengths=30)
