@@ -42,7 +42,7 @@ def _wait_interruptibly(work: Any) -> None:
 class Backend:
     def __init__(self, process_group: dist.ProcessGroup) -> None:
         # Weak, so that destroying the group frees its threads and sockets even while tensors live.
-        self._process_group = weakref.ref(process_group)
+        self.reference = weakref.ref(process_group)
         self.rank, self.size = dist.get_rank(process_group), dist.get_world_size(process_group)
         self.global_ranks = dist.get_process_group_ranks(process_group)  # errors name ranks by these
         self.names = dict(entry.split(":") for entry in dist.get_backend_config(process_group).split(","))
@@ -57,14 +57,10 @@ class Backend:
 
     @property
     def process_group(self) -> dist.ProcessGroup:
-        process_group = self._process_group()
+        process_group = self.reference()
         if process_group is None:
             raise CollectiveError("the process group of this tensor has been destroyed")
         return process_group
-
-    def is_destroyed(self) -> bool:
-        """The object lives on for as long as the user holds it."""
-        return self._process_group() not in compat.live_process_groups()
 
     def wire(self, device: torch.device) -> torch.device:
         """Where data from `device` must lie to travel."""
@@ -108,7 +104,7 @@ class Backend:
 
         Gloo has no call for that, but does it when a receive times out.
         """
-        process_group = self._process_group()
+        process_group = self.reference()
         if process_group is None or self.names.get("cpu") != "gloo":
             return
         for peer in set(range(self.size)) - {self.rank}:

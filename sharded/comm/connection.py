@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from sharded import compat
 from sharded.comm import messages, peers, segment, settings
 from sharded.comm.backend import Backend
 from sharded.comm.intent import Disagreement, Intent
@@ -22,6 +23,8 @@ class Connection:
         self.checks = settings.CHECKING
         self._lock = threading.Lock()
         self._failure = ""
+        # A destroyed process group lives on for as long as the user holds it.
+        self._process_group, self._live = backend.reference, compat.live_process_groups()
 
     def transport(self, op: str, on_host: bool = True) -> Transport:
         """The first collective that needs the host's transport sets it up. Every rank enters that one."""
@@ -45,7 +48,7 @@ class Connection:
             # Taking turns is no cure: ranks could pair one thread's call with another's, and silently mix their data.
             raise self._fail(intent, "two threads used one process group at once; give each its own")
         try:
-            if self._failure or self.backend.is_destroyed():
+            if self._failure or self._process_group() not in self._live:
                 raise CollectiveError
             if self.checks and self.host:
                 messages.share(self.host, intent)
@@ -66,7 +69,7 @@ class Connection:
 
     def _fail(self, intent: Intent, reason: str) -> CollectiveError:
         failed = f"{intent.text} failed on rank {self.backend.global_ranks[self.backend.rank]}"
-        if self.backend.is_destroyed():
+        if self._process_group() not in self._live:
             return CollectiveError(f"{failed}: its process group has been destroyed; make the tensors on a new one")
         if self._failure:
             return CollectiveError(

@@ -68,12 +68,13 @@ class Group:
         if self.size == 1:
             return tensor.clone(memory_format=torch.contiguous_format)
         tensor = dense(tensor)
-        if tensor.is_complex():
-            return torch.view_as_complex(self.reduce(torch.view_as_real(tensor), op, dim, spans))
         if tensor.dtype not in DTYPE_CODES:
+            if tensor.is_complex():
+                return torch.view_as_complex(self.reduce(torch.view_as_real(tensor), op, dim, spans))
             wide = tensor.to(torch.float32 if tensor.is_floating_point() else torch.int64)
             return self.reduce(wide, op, dim, spans).to(tensor.dtype)
-        transport, intent = self._transport(op, tensor.is_cpu), to_reduce(op, tensor.shape, tensor.dtype, dim, spans)
+        transport = (tensor.is_cpu and self._connection.host) or self._transport(op, tensor.is_cpu)
+        intent = to_reduce(op, tensor.shape, tensor.dtype, dim, spans)
         total = self._run(transport.reduce_scatter if spans else transport.all_reduce, intent, tensor)
         if tracing.active.get():
             self._record_sum(tensor, total if spans else None, op, transport)
@@ -103,16 +104,17 @@ class Group:
         op: str,
     ) -> tuple[Tensor, Tensor]:
         """`reduce`, `add_norm` and, with `spans` and `gather`, an all-gather of the normed rows."""
-        transport = self._transport(op, partial.is_cpu)
+        transport = (partial.is_cpu and self._connection.host) or self._transport(op, partial.is_cpu)
         gather = gather and bool(spans)
-        if isinstance(transport, SharedMemory) and transport.can_fuse(partial, residual, norm):
+        if type(transport) is SharedMemory and norm.is_native(partial, residual):
             intent = to_reduce(op, partial.shape, partial.dtype, dim, spans, len(norm.shape), gather)
-            normed, total = self._run(transport.reduce_add_norm, intent, partial, residual, norm, gather)
-            if tracing.active.get():
-                self._record_sum(partial, total if spans else None, op, transport)
-                if gather:
-                    self._record("all_gather", normed.nbytes - total.nbytes, op, transport, partial)
-            return normed, total
+            if intent.item_bytes <= transport.longest_row:
+                normed, total = self._run(transport.reduce_add_norm, intent, partial, residual, norm, gather)
+                if tracing.active.get():
+                    self._record_sum(partial, total if spans else None, op, transport)
+                    if gather:
+                        self._record("all_gather", normed.nbytes - total.nbytes, op, transport, partial)
+                return normed, total
         reduced = self.reduce(partial, op, dim, spans)
         if gather and self.size > 1 and isinstance(transport, Backend) and norm.keeps_dtype(reduced, residual):
             slots = Slots.empty(partial, partial.shape, dim, spans)

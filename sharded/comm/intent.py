@@ -2,12 +2,14 @@
 
 import hashlib
 import math
+from array import array
 from collections.abc import Sequence
 from functools import lru_cache
 
 import torch
 
 from sharded.comm.slots import resized
+from sharded.kernels.native import DTYPE_CODES
 from sharded.layout import Span
 
 
@@ -26,6 +28,11 @@ class Intent:
         self.header = hashlib.blake2b(text, digest_size=8).digest() + text  # `Intent` in csrc/channel.h
 
 
+def partition(outer: int, length: int, inner: int, item_bytes: int, spans: Sequence[Span]) -> bytes:
+    """As `to_partition` in csrc/cpu_module.cpp reads it. The split dim has `length` slices of `inner` items."""
+    return array("q", [outer, length * inner, item_bytes, *(end * inner for span in spans for end in span)]).tobytes()
+
+
 class TensorIntent(Intent):
     """A collective on a tensor of which rank r owns `spans[r]` of `dim`, or with no spans, all."""
 
@@ -42,12 +49,14 @@ class TensorIntent(Intent):
         dim = dim % len(shape) if spans else 0
         cuts = ", ".join(f"{start}:{stop}" for start, stop in spans)
         super().__init__(op, f"{kind} of {dtype} {list(shape)}" + (f", dim {dim} as {cuts}" if spans else ""))
+        self.dtype_code = DTYPE_CODES.get(dtype)
         self.shape, self.dim, self.spans = tuple(shape), dim, spans
         self.piece_shapes = [resized(shape, dim, stop - start) for start, stop in spans]
-        # As `to_partition` in csrc/cpu_module.cpp reads it. An item is an element, or a row of the last `row_dims`.
+        # An item is an element, or a row of the last `row_dims`.
         items, row = shape[: len(shape) - row_dims] or (1,), shape[len(shape) - row_dims :]
-        outer, inner, item_bytes = math.prod(items[:dim]), math.prod(items[dim + 1 :]), dtype.itemsize * math.prod(row)
-        self.partition = outer, items[dim], inner, item_bytes, tuple(spans)
+        outer, inner = math.prod(items[:dim]), math.prod(items[dim + 1 :])
+        self.item_bytes = dtype.itemsize * math.prod(row)
+        self.partition = partition(outer, items[dim], inner, self.item_bytes, spans)
 
 
 @lru_cache(maxsize=1024)

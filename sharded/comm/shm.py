@@ -1,7 +1,6 @@
 """Collectives through shared memory, for CPU ranks on one host. They run in csrc/collectives.cpp."""
 
 import ctypes
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,13 +9,13 @@ from torch import Tensor
 
 from sharded import compat
 from sharded.comm.backend import Backend
-from sharded.comm.intent import Disagreement, Intent, TensorIntent
+from sharded.comm.intent import Disagreement, Intent, TensorIntent, partition
 from sharded.comm.messages import agree_on_sizes
 from sharded.comm.peers import named
 from sharded.comm.segment import Segment
 from sharded.errors import CollectiveError
 from sharded.kernels import native
-from sharded.kernels.native import DTYPE_CODES, address, dense
+from sharded.kernels.native import address, dense
 from sharded.kernels.norm import Norm
 
 # Above this, reading every rank's whole tensor costs more than a second step does.
@@ -52,6 +51,7 @@ class SharedMemory:
         self.rank, self.size, self.global_ranks = backend.rank, backend.size, backend.global_ranks
         self._backend, self._segment = backend, segment
         self._endpoint = segment.address, self.rank, self.size, _Watchdog(backend, segment)
+        self.longest_row = native.cpu.BOX_BYTES // self.size  # in bytes, for `reduce_add_norm`
         self._one_each = tuple((rank, rank + 1) for rank in range(self.size))
 
     def name(self, device: torch.device) -> str:
@@ -71,20 +71,20 @@ class SharedMemory:
             raise Disagreement.between(self.global_ranks[self.rank], intent.text, self.global_ranks[peer], theirs)
 
     def all_reduce(self, intent: TensorIntent, tensor: Tensor) -> Tensor:
-        total, dtype = torch.empty_like(tensor), DTYPE_CODES[tensor.dtype]
+        total, dtype = torch.empty_like(tensor), intent.dtype_code
         if self.size == 2 or tensor.nbytes <= _ONE_STEP_BYTES:
             self._run(native.cpu.reduce, intent, intent.partition, dtype, tensor.data_ptr(), total.data_ptr())
             return total
         count = tensor.numel()
         spans = tuple((count * rank // self.size, count * (rank + 1) // self.size) for rank in range(self.size))
-        partition = 1, count, 1, tensor.itemsize, spans
+        parts = partition(1, count, 1, tensor.itemsize, spans)
         piece = tensor.new_empty(spans[self.rank][1] - spans[self.rank][0])
-        self._run(native.cpu.reduce, intent, partition, dtype, tensor.data_ptr(), piece.data_ptr())
-        self._run(native.cpu.all_gather, intent, partition, piece.data_ptr(), total.data_ptr())
+        self._run(native.cpu.reduce, intent, parts, dtype, tensor.data_ptr(), piece.data_ptr())
+        self._run(native.cpu.all_gather, intent, parts, piece.data_ptr(), total.data_ptr())
         return total
 
     def reduce_scatter(self, intent: TensorIntent, tensor: Tensor) -> Tensor:
-        piece, dtype = tensor.new_empty(intent.piece_shapes[self.rank]), DTYPE_CODES[tensor.dtype]
+        piece, dtype = tensor.new_empty(intent.piece_shapes[self.rank]), intent.dtype_code
         self._run(native.cpu.reduce, intent, intent.partition, dtype, tensor.data_ptr(), piece.data_ptr())
         return piece
 
@@ -96,7 +96,7 @@ class SharedMemory:
     def gather_bytes(self, intent: Intent, data: bytes) -> bytearray:
         piece, whole = bytearray(data), bytearray(len(data) * self.size)
         addresses = [ctypes.addressof(ctypes.c_char.from_buffer(each)) for each in (piece, whole)]
-        self._run(native.cpu.all_gather, intent, (1, self.size, len(data), 1, self._one_each), *addresses)
+        self._run(native.cpu.all_gather, intent, partition(1, self.size, len(data), 1, self._one_each), *addresses)
         return whole
 
     def all_to_all(
@@ -113,12 +113,9 @@ class SharedMemory:
         """An all-gather in which one rank has all the data."""
         tensor = dense(tensor)
         copy, spans = torch.empty_like(tensor), tuple((0, int(rank == source)) for rank in range(self.size))
-        self._run(native.cpu.all_gather, intent, (1, 1, tensor.nbytes, 1, spans), tensor.data_ptr(), copy.data_ptr())
+        parts = partition(1, 1, tensor.nbytes, 1, spans)
+        self._run(native.cpu.all_gather, intent, parts, tensor.data_ptr(), copy.data_ptr())
         return copy
-
-    def can_fuse(self, partial: Tensor, residual: Tensor | None, norm: Norm) -> bool:
-        row_fits = math.prod(norm.shape) * partial.itemsize * self.size <= native.cpu.BOX_BYTES
-        return row_fits and norm.is_native(partial, residual)
 
     def reduce_add_norm(
         self, intent: TensorIntent, partial: Tensor, residual: Tensor | None, norm: Norm, gather: bool
@@ -131,7 +128,7 @@ class SharedMemory:
             native.cpu.reduce,
             intent,
             intent.partition,
-            DTYPE_CODES[partial.dtype],
+            intent.dtype_code,
             partial.data_ptr(),
             total.data_ptr(),
             arguments,

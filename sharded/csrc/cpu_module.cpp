@@ -39,16 +39,16 @@ class Unlocked : public Watchdog {
   PyThreadState* state_;
 };
 
-// (outer, length, inner, item_bytes, spans), where the split dim has `length` slices of `inner` items.
+// Bytes that hold int64s: outer, length, item_bytes, and then each rank's span. Parsing a tuple would cost more.
 int to_partition(PyObject* object, void* out) {
-  long long outer, length, inner, item_bytes, start, stop;
-  PyObject* spans;
-  if (!PyArg_ParseTuple(object, "LLLLO!", &outer, &length, &inner, &item_bytes, &PyTuple_Type, &spans)) return 0;
-  Partition& parts = *static_cast<Partition*>(out) = Partition{outer, length * inner, item_bytes, {}};
-  for (Py_ssize_t rank = 0; rank < PyTuple_Size(spans); ++rank) {
-    if (!PyArg_ParseTuple(PyTuple_GetItem(spans, rank), "LL", &start, &stop)) return 0;
-    parts.spans.push_back({start * inner, stop * inner});
-  }
+  char* data;
+  Py_ssize_t size;
+  if (PyBytes_AsStringAndSize(object, &data, &size)) return 0;
+  int64_t sizes[3];
+  std::memcpy(sizes, data, sizeof sizes);
+  Partition& parts = *static_cast<Partition*>(out) = Partition{sizes[0], sizes[1], sizes[2], {}};
+  parts.spans.resize((size - sizeof sizes) / sizeof(Span));
+  if (!parts.spans.empty()) std::memcpy(parts.spans.data(), data + sizeof sizes, size - sizeof sizes);
   return 1;
 }
 
@@ -75,10 +75,11 @@ int to_intent(PyObject* object, void* out) {
 // Returns None, or where ranks disagree, a peer and the text of its intent.
 template <class Collective>
 PyObject* run_collective(PyObject* endpoint, const Intent& intent, const Collective& collective) {
-  char* memory;
-  int rank, size;
-  PyObject* on_wait;
-  if (!PyArg_ParseTuple(endpoint, "O&iiO", to_address, &memory, &rank, &size, &on_wait)) return nullptr;
+  PyObject* on_wait = PyTuple_GetItem(endpoint, 3);  // after the memory's address, the rank and the group's size
+  if (!on_wait) return nullptr;
+  char* memory = static_cast<char*>(PyLong_AsVoidPtr(PyTuple_GetItem(endpoint, 0)));
+  const int rank = PyLong_AsLong(PyTuple_GetItem(endpoint, 1)), size = PyLong_AsLong(PyTuple_GetItem(endpoint, 2));
+  if (PyErr_Occurred()) return nullptr;
   try {
     Unlocked unlocked(on_wait);
     Channel channel(memory, rank, size, intent, unlocked);
