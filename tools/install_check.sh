@@ -43,7 +43,7 @@ expect() { # TEXT COMMAND...
 for way in "${ways[@]}"; do
   case $way in
     wheel) target=$wheel ;;
-    git) target="torch-sharded @ git+file://$work/source" ;;
+    git) target=git+file://$work/source ;;
     *) target=$sdist ;;
   esac
   kernels="native" compilers=()
