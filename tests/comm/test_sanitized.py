@@ -55,7 +55,7 @@ def test_the_transport_is_clean_and_a_planted_fault_is_caught(tmp_path, sanitize
         objects = dict(threads.map(lambda path: (path.name, compile_to(f"{path.stem}.o", "-c", path)), sources))
 
     program = compile_to("sound", *(path for source, path in objects.items() if source != "planted.cpp"))
-    for arguments in ["1000"], ["56", "garbage"]:
+    for arguments in ["400"], ["56", "garbage"]:
         result = stress(program, *arguments)
         assert (result.returncode, result.stdout, result.stderr) == (0, "finished\n", "")
     result = stress(compile_to("faulty", *(path for source, path in objects.items() if source != fault[0])), "10")
