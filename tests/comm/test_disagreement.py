@@ -87,6 +87,9 @@ def test_the_check_must_be_on_everywhere():
 
 
 def check_plain_operands():
+    from sharded import parallelize
+    from tests.nn.models import tiny  # here, so that the other tests' ranks need not import transformers
+
     torch.manual_seed(0)
     with torch.device(group_of(None).default_device):
         values, same = torch.randn(5, 4), torch.randn(4)
@@ -108,6 +111,10 @@ def check_plain_operands():
                 CollectiveError, match=f"^{op}: plain operands must be equal .* rank 0 has .* rank 1 has"
             ):
                 attempt()
+
+        model = tiny("gpt2", num_hidden_layers=1).to(x.device)  # its QKV weight is fused
+        expected = model(torch.tensor([[1, 2]])).logits
+        torch.testing.assert_close(parallelize(model)(torch.tensor([[1, 2]])).logits, expected, rtol=1e-4, atol=1e-4)
 
         with trace() as traced:
             found = x * same + torch.nan
