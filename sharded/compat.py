@@ -1,6 +1,6 @@
 """Every private torch name and version difference that the package relies on."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -58,8 +58,9 @@ def version(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
-def live_process_groups() -> list[dist.ProcessGroup]:
-    return list(dist.distributed_c10d._world.pg_map)
+def live_process_groups() -> Collection[dist.ProcessGroup]:
+    """A view, which follows groups as they are made and destroyed."""
+    return dist.distributed_c10d._world.pg_map.keys()
 
 
 def forward_hook_tables(module: torch.nn.Module) -> list[dict]:

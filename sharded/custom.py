@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from sharded import compat
+from sharded.agreement import checked
 from sharded.autograd import guarded, needs_guard
 from sharded.comm import Group
 from sharded.custom_signatures import Parameters, check_signature, for_solver, parameters_of
@@ -38,6 +39,7 @@ def register_sharding(op: Callable[..., Any], rule: Signature | Callable[..., Si
     elif not callable(rule):
         raise ValueError(f"rule must be a Signature or a function that returns one, not {rule!r}")
 
+    @checked(parameters.op)
     @wraps(op, updated=())
     def entry(*args: Any, **kwargs: Any) -> Any:
         leaves = compat.tree_leaves((args, kwargs))

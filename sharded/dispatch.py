@@ -16,6 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, get_default_dtype, is_grad_enabled
 
+from sharded.agreement import checked
 from sharded.autograd import guarded, needs_guard
 from sharded.call import Call, Step, flatten, parameter_name
 from sharded.compat import any_requires_grad, is_autocast_on
@@ -50,7 +51,8 @@ def _torch_function(cls: type, func: Any, types: Any, args: tuple = (), kwargs: 
     if entry is None:
         name = getattr(func, "__name__", str(func))
         name = getattr(func.__self__, "__name__", name) if name in ("__get__", "__set__") else name
-        return run_gathered(_op_name(name), func, args, kwargs or {})
+        gathered = checked(name)(lambda *args, **kwargs: run_gathered(_op_name(name), func, args, kwargs))
+        return gathered(*args, **kwargs or {})
     return entry(*args, **kwargs) if kwargs else entry(*args)
 
 
@@ -79,7 +81,7 @@ def _forms(names: str) -> Iterator[tuple[str, Callable[..., Any], bool]]:
 def _registrar(names: str, make_entry: Callable[[str, Any, Any], Entry]) -> Callable[[Function], Function]:
     def register(source: Function) -> Function:
         for name, func, is_method in _forms(names):
-            HANDLERS[func] = entry = make_entry(name, func, source)
+            HANDLERS[func] = entry = checked(name)(make_entry(name, func, source))
             REGISTRY.append(Registration(name, func, source))
             # Python would prefer our reflected operator to the forward one of a plain left operand.
             if is_method and not _is_variant(name, "r") and name != "gather":

@@ -21,7 +21,7 @@ def setting(name: str, choices: tuple[str, ...]) -> str:
 
 
 def _load(name: str, needs: str) -> tuple[Any, str]:
-    if setting("SHARDED_KERNELS", ("1", "0")) == "0":
+    if os.environ.get("SHARDED_KERNELS", "").strip() == "0":  # comm/settings.py reports a bad value
         return None, "SHARDED_KERNELS=0 is set"
     try:
         return importlib.import_module(f"sharded.kernels._{name}"), ""

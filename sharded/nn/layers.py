@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from sharded import compat
+from sharded.agreement import checked
 from sharded.autograd import forward_only
 from sharded.errors import ShapeError
 from sharded.form import pending_form
@@ -174,6 +175,7 @@ class _Split:
             raise RuntimeError(f"linear: input is {input.dtype}, but weight is {weight.dtype}")
 
 
+@checked("linear")
 @forward_only
 def _column_linear(input: Tensor, weight: Tensor, bias: Tensor | None, split: _Split, local: bool) -> Tensor:
     weight, group = split.weight.take(weight), split.pieces.group

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sharded.agreement import checked
 from sharded.autograd import forward_only
 from sharded.comm import Group, line_of
 from sharded.dispatch import handler
@@ -46,6 +47,7 @@ def rms_norm(
     return normalize("rms_norm", input, checked_norm(input, False, normalized_shape, weight, None, eps))
 
 
+@checked("add_rms_norm")
 @forward_only
 def add_rms_norm(
     x: Tensor, residual: Tensor | None, weight: Tensor | None, eps: float | None, *, gather: bool = False
@@ -58,6 +60,7 @@ def add_rms_norm(
     return _add_and_normalize("add_rms_norm", x, residual, False, weight, None, eps, gather)
 
 
+@checked("add_layer_norm")
 @forward_only
 def add_layer_norm(
     x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, eps: float, *, gather: bool = False
