@@ -2,7 +2,7 @@
 
 import ctypes
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from functools import wraps
 from itertools import zip_longest
@@ -70,9 +70,12 @@ def _compare(op: str, args: tuple, kwargs: dict[str, Any]) -> None:
         for name, value in leaves
         if not isinstance(value, ShardedTensor) and name.partition("[")[0] not in ignored
     ]
-    if group is None or not replicated:
-        return
-    op = op.strip("_") if op.startswith("__") else op
+    if group and replicated:
+        assert_replicated(group, op.strip("_") if op.startswith("__") else op, replicated)
+
+
+def assert_replicated(group: Group, op: str, replicated: Iterable[tuple[str, Any]]) -> None:
+    """Raises on every rank unless these named values are the same on all."""
     with torch.no_grad():
         reports = group.share([op, *(f"{name} as {_describe(value)}" for name, value in replicated)])
     for rank, report in enumerate(reports):

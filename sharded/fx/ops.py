@@ -13,8 +13,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from sharded import compat
+from sharded.agreement import assert_replicated
 from sharded.autograd import refuse_backward
 from sharded.comm import group_of
+from sharded.comm.settings import CHECKING
 from sharded.comm.slots import resized
 from sharded.errors import ShapeError
 from sharded.grid import Grid
@@ -119,6 +121,8 @@ def _slice_tokens(x: Tensor, dim: int, size: int, group_name: str) -> Tensor:
     if x.shape[dim] != size:
         raise ShapeError(f"the residual has {x.shape[dim]} tokens and the sum {size}, but they were traced as equal")
     group = process_group(group_name)
+    if CHECKING:
+        assert_replicated(group_of(group), "add", [("the residual", x)])
     start, stop = _spans(size, group.size())[group.rank()]
     return x.narrow(dim, start, stop - start).clone(memory_format=torch.contiguous_format)
 
@@ -168,6 +172,8 @@ def _reduce_scatter_norm(
         raise ShapeError(f"the residual no longer fits the sum of {list(x.shape)} in {x.dtype}: trace the model again")
     norm = checked_norm(x, centered, x.shape[-dims:], weight, bias, eps)
     op = "layer_norm" if centered else "rms_norm"
+    if CHECKING:
+        assert_replicated(group, op, [("the weight", weight), ("the bias", bias)])
     normed, total = sequence_norm(group, x, source, rows, residual, norm, gather, op)
     return normed.to(total.dtype).detach(), total.detach()
 

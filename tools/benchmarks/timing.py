@@ -1,0 +1,72 @@
+"""Contenders take turns in one run, after their results are checked to agree."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+RANKS = 2
+OURS = "sharded"
+
+Contenders = dict[str, Callable[[], Any]]
+Samples = dict[str, list[float]]
+
+
+class Row(NamedTuple):
+    """Seconds in each round, for each contender. Ours is first."""
+
+    work: str
+    samples: Samples
+
+    def median(self, name: str) -> float:
+        return statistics.median(self.samples[name])
+
+    def ratios(self) -> dict[str, float]:
+        """How many times as long each peer takes."""
+        ours, *peers = self.samples
+        return {peer: self.median(peer) / self.median(ours) for peer in peers}
+
+
+def device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.device_count() >= RANKS else "cpu")
+
+
+def now() -> float:
+    if device().type == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def whole(result: Any) -> Any:
+    if isinstance(result, tuple | list):
+        return [whole(each) for each in result]
+    return result.full_tensor() if hasattr(result, "full_tensor") else result
+
+
+def turn(contender: Callable[[], Any], calls: int) -> float:
+    """Seconds a call, on the slowest rank."""
+    dist.barrier()
+    start = now()
+    for _ in range(calls):
+        contender()
+    slowest = torch.tensor((now() - start) / calls, dtype=torch.float64, device=device())
+    dist.all_reduce(slowest, dist.ReduceOp.MAX)
+    return slowest.item()
+
+
+def check(contenders: Contenders, expected: Any, **tolerances: float) -> None:
+    for name, contender in contenders.items():
+        torch.testing.assert_close(whole(contender()), expected, msg=lambda text: f"{name}: {text}", **tolerances)  # noqa: B023
+
+
+def take_turns(contenders: Contenders, rounds: int, turn_seconds: float = 0.1) -> Samples:
+    """Every rank must call this."""
+    calls = {name: max(2, int(turn_seconds / turn(contender, 3))) for name, contender in contenders.items()}
+    samples: Samples = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, contender in contenders.items():
+            samples[name].append(turn(contender, calls[name]))
+    return samples
