@@ -95,6 +95,7 @@ def check_plain_operands():
         values, same = torch.randn(5, 4), torch.randn(4)
         x, own, ids = shard(values, 0), same + rank(), torch.tensor([rank()])
         column = ColumnParallelLinear.from_module(torch.nn.Linear(4, 6))
+        name = dist.group.WORLD.group_name
         for op, attempt in [
             ("add", lambda: x + own),
             ("mul", lambda: torch.mul(own, other=x)),
@@ -106,6 +107,9 @@ def check_plain_operands():
             ("add_rms_norm", lambda: add_rms_norm(pending(5, 4)[0], values + rank(), same, 1e-5)),
             ("linear", lambda: column(own)),
             ("kron", lambda: torch.kron(x, own)),  # it has no rule
+            # What the graph pass makes of a residual, and of a norm.
+            ("add", lambda: torch.ops.sharded._slice_tokens(own, 0, 4, name)),
+            ("rms_norm", lambda: torch.ops.sharded._reduce_scatter_norm(values, None, own, None, 1e-5, 0, 1, 1, name)),
         ]:
             with pytest.raises(
                 CollectiveError, match=f"^{op}: plain operands must be equal .* rank 0 has .* rank 1 has"
