@@ -2,6 +2,7 @@
 
 import importlib
 import os
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from unittest import mock
 
@@ -30,8 +31,9 @@ def pool_of(world):
 
 
 def close_pools():
-    while _pools:
-        _pools.popitem()[1].close()
+    with ThreadPoolExecutor() as threads:  # each takes seconds to exit
+        list(threads.map(Pool.close, _pools.values()))
+    _pools.clear()
 
 
 def device():

@@ -60,11 +60,11 @@ for way in "${ways[@]}"; do
 done
 
 if $tests; then
-  pip install pytest pytest-timeout numpy hypothesis expecttest parameterized
+  pip install pytest pytest-timeout numpy hypothesis expecttest parameterized cloudpickle
   rm -r source/sharded # so that the tests import the installed package
   cd source
   # In the environment, so that it holds in the ranks too.
   export PYTHONWARNINGS=error::DeprecationWarning,error::FutureWarning
-  python -m pytest -rfE tests/{comm,kernels,ops} tests/test_{autograd,cases,fallback,launch,pickling,replicated,scatter,tensor}.py \
+  python -m pytest -rfE tests/{comm,kernels,mesh,ops} tests/test_{autograd,cases,custom_ops,fallback,launch,pickling,replicated,scatter,tensor}.py \
     --ignore=tests/comm/test_{sanitized,two_hosts}.py
 fi

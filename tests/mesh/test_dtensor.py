@@ -38,6 +38,7 @@ def test_one_axis():
 @on_ranks(4)
 def test_two_axes():
     from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
+    from torch.distributed.tensor.placement_types import _StridedShard
 
     values = torch.randint(9, (5, 3)).float()
     for ours in every_tensor(values):
@@ -50,7 +51,8 @@ def test_two_axes():
     assert_exact(ShardedTensor.from_dtensor(distribute_tensor(values, mesh, [Shard(0), Shard(0)])), values)
     peak = DTensor.from_local(values + rank(), mesh, [Partial("max"), Shard(0)])
     assert_exact(ShardedTensor.from_dtensor(peak), torch.cat([values + 2, values + 3]))
-    strided = distribute_tensor(torch.arange(32.0).view(4, 8), mesh, [Shard(1), Shard(0)]).view(32)
+    local = on_square(torch.arange(32.0), "S10").local_tensor()
+    strided = DTensor.from_local(local, mesh, [_StridedShard(0, split_factor=2), Shard(0)])
     assert_exact(ShardedTensor.from_dtensor(strided), torch.arange(32.0))
 
 
