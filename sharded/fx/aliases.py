@@ -97,7 +97,7 @@ class Aliases:
 
     def __init__(self, graph: Graph, is_marker: Callable[[Node], bool] = lambda node: False) -> None:
         self._parent: dict[Any, Any] = {}
-        self._last_use: dict[Any, Node] = {_OUTSIDE: next(reversed(graph.nodes))}
+        self._last_use: dict[Any, Node] = {_OUTSIDE: list(graph.nodes)[-1]}
         self._visible: set[Node] = set()
         writes = [(target, node) for node in graph.nodes for target in self._add(node, is_marker(node))]
         self._writes: dict[Any, list[Node]] = defaultdict(list)
