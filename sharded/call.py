@@ -93,10 +93,11 @@ class Call:
     ) -> None:
         self.op, self.func, self.writes = op, func, writes
         self.positional, self._keywords = len(args), tuple(kwargs)
-        unnamed = [f"argument{index + 1}" for index in range(len(parameters), len(args))]
-        names = [*parameters[: len(args)], *unnamed, *(parameter_name(func, key) for key in kwargs)]
-        given = (*args, *kwargs.values())
-        self._lengths = [len(value) if lists and holds_tensors(value) else None for value in given]
+        names, given = [*parameters[: len(args)]], (*args, *kwargs.values())
+        if len(given) > len(names):
+            names += [f"argument{index + 1}" for index in range(len(parameters), len(args))]
+            names += [parameter_name(func, key) for key in kwargs]
+        self._lengths = [len(value) if holds_tensors(value) else None for value in given] if lists else []
         self.is_flat = not (kwargs or any(self._lengths))  # then `values` are just the positional arguments
         values, self.names = flatten(given) if lists else given, names
         if lists:
@@ -118,10 +119,11 @@ class Call:
 
     def _describe(self, tensor: Tensor) -> Operand:
         if isinstance(tensor, ShardedTensor):
-            layout = tensor._form.layout
+            form, local = tensor._form, tensor._local
+            layout = form.layout
             if layout.mesh != self.mesh and not (layout := layout.on(self.mesh)):  # type: ignore[assignment]
                 raise NoRule
-            return Operand(layout, tensor._form.strides, tensor.dtype, tensor.device, tensor._form.is_contiguous, True)
+            return Operand(layout, form.strides, local.dtype, local.device, form.is_contiguous, True)
         if hasattr(tensor, "__tensor_flatten__"):
             raise ShardingError(f"{self.op}: a ShardedTensor can't be mixed with a {type(tensor).__name__}")
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:

@@ -129,7 +129,9 @@ def rule(names: str, *, first_operand_only: bool = False, lists: bool = False) -
 def _apply(source: Callable[..., Any], func: Any, first: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Arguments that `source` has no parameters for belong to an overload that it doesn't cover."""
     try:
-        return source(first, *args, **{parameter_name(func, key): value for key, value in kwargs.items()})
+        if kwargs:
+            kwargs = {parameter_name(func, key): value for key, value in kwargs.items()}
+        return source(first, *args, **kwargs)
     except TypeError as error:
         if error.__traceback__ and error.__traceback__.tb_next:
             raise

@@ -74,8 +74,9 @@ def by_signature(
     for name in call.operands if rehearse and not signature.mutates else ():
         if result is arguments[name]:
             return itemgetter(call.slot(name))
-        if any(compat.is_alias(example, arguments[name]) for example in examples):
-            raise NoRule  # a view, such as the real part of a complex tensor
+        for example in examples:
+            if compat.is_alias(example, arguments[name]):
+                raise NoRule  # a view, such as the real part of a complex tensor
 
     layouts = plan.outputs * len(examples) if len(plan.outputs) == 1 else plan.outputs
     forms = [_form_like(call.group, *pair) for pair in zip(layouts, examples, strict=True)]

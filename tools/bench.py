@@ -66,6 +66,7 @@ def main() -> None:
         f"torch {torch.__version__}, {platform.machine()}, {available_cores()} cores, {device().type}. Median (range) "
         f"of {args.rounds} rounds; a ratio is the peer's time over ours."
     )
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler that measures memory would log each start
     results: dict[str, list[Row]] = {}
     points: dict[str, list[growth.Point]] = {}
     for transport in args.transport:
@@ -83,8 +84,10 @@ def main() -> None:
                 points = pool.run(without_autograd, growth.growth, min(args.rounds, 5))[0]
     for work, series in points.items():
         print(f"\n{work}")
-        for rows_count, seconds, peak in series:
-            print(f"  {rows_count:6} rows  {' '.join(duration(seconds)):>10}  {peak / 2**20:7.1f} MiB at the peak")
+        for point in series:
+            ours, clone = (" ".join(duration(each)) for each in (point.seconds, point.clone_seconds))
+            peak = f"{point.peak_bytes / 2**20:6.1f} MiB at the peak"
+            print(f"  {point.rows:6} rows {ours:>10}, {peak}; a clone of that, {clone}")
     if "planner" in args.only:
         print()
         report(planning.reshard_planner())

@@ -2,6 +2,8 @@
 
 #include <cstring>
 
+#include "pages.h"
+
 namespace sharded {
 namespace {
 
@@ -45,6 +47,7 @@ void unpack_peers(const Channel& channel, const Partition& parts, int64_t first,
 // Every loop takes a step even with nothing to move, so that ranks always compare their intents.
 
 void all_gather(Channel& channel, const Partition& parts, const char* piece, char* whole) {
+  prefer_huge_pages(whole, parts.outer * parts.length * parts.item_bytes);
   const int64_t batch = kBoxBytes / parts.item_bytes, longest = longest_piece(parts, channel.size);
   for (int64_t first = 0; first == 0 || first < longest; first += batch) {
     for_each_run(parts, channel.rank, first, batch, [&](const Run& run) {
@@ -78,6 +81,10 @@ void reduce(Channel& channel, const Partition& parts, const RowKernels& kernels,
   const int64_t batch = kBoxBytes / (scatter ? channel.size : 1) / parts.item_bytes;
   const int64_t lane_bytes = scatter ? batch * parts.item_bytes : 0, longest = longest_piece(parts, channel.size);
   std::vector<const char*> sources(channel.size);
+  const Span mine = span_of(parts, channel.rank);
+  const int64_t slice_bytes = parts.outer * parts.item_bytes, piece_bytes = (mine.stop - mine.start) * slice_bytes;
+  prefer_huge_pages(piece, piece_bytes);
+  if (fused) prefer_huge_pages(fused->out, gather ? parts.length * slice_bytes : piece_bytes);
 
   const auto reduce_run = [&](const Run& run) {
     for (int peer = 0; peer < channel.size; ++peer) {

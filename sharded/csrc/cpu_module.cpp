@@ -6,6 +6,7 @@
 
 #include "arguments.h"
 #include "collectives.h"
+#include "pages.h"
 
 namespace sharded {
 namespace {
@@ -140,6 +141,9 @@ PyObject* py_add_norm(PyObject*, PyObject* args) {
                         to_address, &total, to_address, &out, &threads)) return nullptr;
   {
     Unlocked unlocked;
+    const int64_t bytes = rows * norm.hidden * element_bytes(DType(dtype));
+    prefer_huge_pages(out, bytes);
+    if (residual) prefer_huge_pages(total, bytes);
     for_each_row(rows, norm.hidden, threads, [&](int64_t row) {
       const int64_t at = row * norm.hidden * element_bytes(DType(dtype));
       kernels->norm(DType(dtype), norm, x + at, residual ? residual + at : nullptr, residual ? total + at : nullptr, out + at);

@@ -24,6 +24,7 @@ class Point(NamedTuple):
     rows: int
     seconds: float
     peak_bytes: int
+    clone_seconds: float  # for a tensor of that many bytes, which shows what caches and the allocator do
 
 
 def peak_bytes(run: Callable[[], Any]) -> int:
@@ -40,7 +41,9 @@ def growth(rounds: int) -> dict[str, list[Point]]:
     for work, (base, make) in WORK.items():
         for rows in (base * factor for factor in FACTORS):
             contenders, expected = make(rows)
-            ours = {OURS: contenders[OURS]}
-            check(ours, expected)
-            found[work].append(Point(rows, statistics.median(take_turns(ours, rounds)[OURS]), peak_bytes(ours[OURS])))
+            ours = contenders[OURS]
+            check({OURS: ours}, expected)
+            peak = peak_bytes(ours)
+            samples = take_turns({OURS: ours, "clone": torch.ones(peak // 4, device=device()).clone}, rounds)
+            found[work].append(Point(rows, statistics.median(samples[OURS]), peak, statistics.median(samples["clone"])))
     return found
