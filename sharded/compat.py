@@ -43,8 +43,8 @@ def flattened_group(device_mesh: Any) -> dist.ProcessGroup:
 def schemas(op: Any) -> dict[Any, Any]:
     """The schema of each object that torch may name when a `torch.library` op is called. Empty for other functions."""
     op = getattr(op, "_opoverload", op)
-    packet = getattr(op, "overloadpacket", op)
-    if not isinstance(packet, torch._ops.OpOverloadPacket):
+    packet = op_packet(op)
+    if not isinstance(packet, OpOverloadPacket):
         return {}
     overloads = [getattr(packet, name) for name in packet.overloads()]
     if len(overloads) == 1:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from typing import Any
 
 import torch
@@ -10,8 +9,8 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from sharded import compat
+from sharded.agreement import checksum
 from sharded.comm import Group, group_of
-from sharded.kernels.native import as_bytes
 from sharded.placing import check_plain
 from sharded.tensor import ShardedTensor
 
@@ -51,12 +50,8 @@ class ReplicatedTensor(Tensor):
         """Returns True if all ranks hold the same bits, and otherwise raises ValueError on every rank."""
 
         def fingerprint() -> tuple[bool, dict[str, Any]]:
-            data = self.as_subclass(Tensor).detach().cpu()
-            content = bytearray(data.nbytes)
-            if content:
-                torch.frombuffer(content, dtype=torch.uint8).copy_(as_bytes(data))
-            digest = hashlib.sha256(content).hexdigest()[:16]
-            return True, {"shape": list(data.shape), "dtype": str(data.dtype), "checksum of the values": digest}
+            data = self.as_subclass(Tensor)
+            return True, {"shape": list(data.shape), "dtype": str(data.dtype), "checksum of the values": checksum(data)}
 
         return self._group.together("ReplicatedTensor.validate", fingerprint)
 
