@@ -13,10 +13,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import sharded
 
 name = sys.argv[1] if len(sys.argv) > 1 else "distilbert/distilgpt2"
-use_gpus = torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-if use_gpus:
-    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-dist.init_process_group("nccl" if use_gpus else "gloo")
+use_gpus = torch.cuda.is_available() and torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
+dist.init_process_group("cpu:gloo,cuda:nccl" if use_gpus else "gloo")  # each rank takes the GPU of its LOCAL_RANK
 
 model = sharded.from_pretrained(name, dtype=torch.float32)
 tokenizer = AutoTokenizer.from_pretrained(name)

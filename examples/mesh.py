@@ -10,7 +10,7 @@ from sharded import MeshShardingSpec, ShardedTensor
 def main():
     mesh = sharded.Mesh((2, 2), names=("dp", "tp"))
     torch.manual_seed(0)
-    device = torch.device("cuda" if torch.distributed.get_backend() == "nccl" else "cpu")
+    device = torch.device("cuda" if "nccl" in torch.distributed.get_backend() else "cpu")
     model = nn.Sequential(nn.Linear(16, 50), nn.GELU(), nn.Linear(50, 16), nn.LayerNorm(16)).to(device)
     batch = torch.randn(5, 20, 16, device=device)
     with torch.no_grad():

@@ -18,7 +18,7 @@ class Block(nn.Module):
 
 def main() -> None:
     torch.manual_seed(0)
-    device = "cuda" if dist.get_backend() == "nccl" else "cpu"
+    device = "cuda" if "nccl" in dist.get_backend() else "cpu"
     model, x = nn.Sequential(Block(), Block(), Block()).to(device), torch.randn(2, 40, 64, device=device)
     expected = model(x)
 

@@ -9,7 +9,7 @@ import sharded
 
 def main() -> None:
     torch.manual_seed(0)
-    device = "cuda" if dist.get_backend() == "nccl" else "cpu"
+    device = "cuda" if "nccl" in dist.get_backend() else "cpu"
     whole = torch.randn(16, 35, 26, device=device)
     x = sharded.shard_tensor(whole, sharded.ChunkShardingSpec(dim=1, placements=[0, 1]))
 

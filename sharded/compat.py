@@ -13,6 +13,7 @@ without_subclasses: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
 is_alias: Callable[[torch.Tensor, torch.Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
 any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad
 is_autocast_on: Callable[[], bool] = torch._C._is_any_autocast_enabled
+without_autocast: Callable[[], Any] = torch._C._DisableAutocast
 assert_on_device = torch._assert_async
 tree_leaves = _pytree.tree_leaves
 tree_map_only = _pytree.tree_map_only
@@ -95,6 +96,17 @@ reduce_scatter_single: Callable[..., Any] = getattr(dist, "reduce_scatter_single
 def current_cuda_stream(device_index: int) -> int:
     """The stream's handle, without the cost of making a `torch.cuda.Stream`."""
     return torch._C._cuda_getCurrentRawStream(device_index)
+
+
+def has_cuda_context(device_index: int) -> bool:
+    """Whether any thread of this process has used that GPU."""
+    return hasattr(torch._C, "_cuda_hasPrimaryContext") and torch._C._cuda_hasPrimaryContext(device_index)
+
+
+def nccl_collective_count(process_group: dist.ProcessGroup) -> int:
+    """How many collectives this rank has enqueued, the user's own included."""
+    backend: Any = process_group._get_backend(torch.device("cuda"))
+    return backend._get_sequence_number_for_group()
 
 
 resolve_process_group: Callable[[Any], dist.ProcessGroup] = dist.distributed_c10d._resolve_process_group

@@ -16,6 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, get_default_dtype, is_grad_enabled
 
+from sharded import autocast
 from sharded.agreement import checked
 from sharded.autograd import guarded, needs_guard
 from sharded.call import Call, Step, flatten, parameter_name
@@ -143,10 +144,8 @@ def _with_out(op: str, func: Any, entry: Entry, args: tuple, kwargs: dict[str, A
     out = kwargs["out"]
     if out is None:
         return entry(*args, **rest)
-    if any(isinstance(value, ShardedTensor) for value in flatten((*args, *rest.values()))):
-        result = entry(*args, **rest)
-    else:
-        result = func(*args, **rest)
+    is_sharded = any(isinstance(value, ShardedTensor) for value in flatten((*args, *rest.values())))
+    result = autocast.blind(entry if is_sharded else func)(*args, **rest)  # torch never autocasts an op with `out`
     results, outs = flatten([tuple(result) if isinstance(result, tuple) else result]), flatten([out])
     for target, value in zip(outs, results, strict=False):
         if type(target) is Tensor and not target.numel() and isinstance(value, Tensor) and value.dtype is target.dtype:
@@ -159,10 +158,6 @@ def _with_out(op: str, func: Any, entry: Entry, args: tuple, kwargs: dict[str, A
     for target, value in zip(outs, results, strict=True):
         target.copy_(value)
     return type(result)(outs) if isinstance(result, tuple) else out
-
-
-def _autocast_dtypes() -> tuple:
-    return tuple(torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda"))
 
 
 def _key(value: Any) -> Any:
@@ -194,7 +189,7 @@ def _planned(name: str, func: Any, source: Any, *, first_operand_only: bool, lis
     def entry(*args: Any, **kwargs: Any) -> Any:
         values: Any = args
         writes, target = always_writes, None
-        parts: list[Any] = [entry, is_autocast_on() and _autocast_dtypes(), get_default_dtype()]
+        parts: list[Any] = [entry, is_autocast_on() and autocast.state(), get_default_dtype()]
         if kwargs:
             if "out" in kwargs:
                 return _with_out(op, func, entry, args, kwargs)

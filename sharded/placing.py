@@ -42,29 +42,39 @@ def group_for(spec: ShardingSpec, process_group: ProcessGroup | None) -> Group:
 def place(
     group: Group, spec: ShardingSpec, shape: Sequence[int], like: Tensor, *, may_be_pending: bool = False
 ) -> tuple[Layout, torch.device]:
-    """A rank whose placement names no device keeps that of `like`, unless others name another kind of device."""
     if isinstance(spec, MeshShardingSpec):
         layout = layout_of(spec, shape)
         if layout.pending and not may_be_pending:
             raise ValueError("the spec has a pending sum; only ShardedTensor.from_local can make one from its terms")
         spec.mesh._connect(group)
-        return layout, like.device
+        return layout, group.locate(like.device)
     layout, placements = resolve(spec, shape, like.dtype, group.mesh)
+    return layout, device_for(group, placements, like)
+
+
+def device_for(group: Group, placements: Sequence[Placement], like: Tensor) -> torch.device:
+    """A rank whose placement names no device keeps that of `like`, unless others name another kind of device."""
     named = {placement.rank(): device for placement in placements if (device := placement.device())}
     kinds = {device.type for device in named.values()} or {like.device.type}
     if len(kinds) > 1:
         raise ValueError(f"the placements {placements} mix CPUs and GPUs")
     kind = kinds.pop()
     device = like.device if like.device.type == kind else torch.device(kind)
-    if kind == "cuda":
-        if not torch.cuda.is_available():
-            raise ValueError(f"the placements {placements} name GPUs, but CUDA is not available")
-        gpus = {rank: gpu for rank, gpu in named.items() if gpu.index is not None}
-        device = gpus.get(group.rank, device)
-        if (device.index or 0) >= torch.cuda.device_count():
-            raise ValueError(f"rank {group.rank} is placed on {device}, but sees {torch.cuda.device_count()} GPUs")
-        group.gpus.update(gpus)
-    return layout, device
+    if kind != "cuda":
+        return device
+    gpus = {rank: gpu for rank, gpu in named.items() if gpu.index is not None}
+    device = checked_gpu(group, gpus.get(group.rank, device), f"the placements {placements} name GPUs")
+    group.gpus.update(gpus)
+    return device
+
+
+def checked_gpu(group: Group, gpu: torch.device, request: str) -> torch.device:
+    """With its index. `request` says who asked for it."""
+    if not torch.cuda.is_available():
+        raise ValueError(f"{request}, but CUDA is not available")
+    if (gpu.index or 0) >= torch.cuda.device_count():
+        raise ValueError(f"rank {group.rank} is placed on {gpu}, but sees {torch.cuda.device_count()} GPUs")
+    return group.locate(gpu)
 
 
 def placements_of(group: Group, device: torch.device) -> list[Placement]:
@@ -95,6 +105,7 @@ def place_shards(group: Group, local: Tensor, spec: ShardingSpec) -> tuple[Layou
             "spec": f"dim {chunks.dim} on ranks {[each.rank() for each in chunks.placements]}, sizes {chunks.sizes}",
             "shape": ["*" if dim == chunks.dim else size for dim, size in enumerate(local.shape)],
             "dtype": str(local.dtype),
+            "kind of device": device_for(group, chunks.placements, local).type,
         }
         return chunks, facts
 
@@ -119,7 +130,11 @@ def _layout_of_shards(group: Group, local: Tensor, spec: MeshShardingSpec) -> La
         outline = layout_of(MeshShardingSpec(spec.mesh, spec.splits, pending=spec.pending), local.shape)
         if outline.pending and local.dtype is torch.bool:
             raise ValueError("from_local: bool tensors have no sum of their own dtype; cast to an integer dtype")
-        return outline, {"spec": f"{outline.notation()} {outline.mesh.shape} {spec.spans}", "dtype": str(local.dtype)}
+        return outline, {
+            "spec": f"{outline.notation()} {outline.mesh.shape} {spec.spans}",
+            "dtype": str(local.dtype),
+            "kind of device": group.locate(local.device).type,
+        }
 
     outline = group.together("from_local", check_arguments)
     spec.mesh._connect(group)

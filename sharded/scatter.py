@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from sharded.autograd import forward_only
+from sharded.comm import Group
 from sharded.form import Form
 from sharded.layout import Layout
 from sharded.placing import check_plain, check_rank, group_for, place
@@ -46,14 +47,23 @@ def scatter(
         }
         if tensor.is_meta and group.rank == src_rank:
             raise ValueError(f"{op}: the tensor on src_rank is on the meta device, so it has no values")
-        if device.type == "meta":
-            device = group.default_device
-        return (layout, device), {**facts, "kind of device": device.type}
+        return (layout, device), facts
 
     if src_rank is None:
         (layout, device), _ = check_arguments()
         local = reshard(group, plain(tensor).detach(), layout.whole(), layout, op, copy=True).to(device)
     else:
         layout, device = group.together(op, check_arguments)
+        device = _on_one_kind_of_device(group, device, src_rank, op)
         local = scatter_from(group, plain(tensor).detach(), src_rank, layout, device, op)
     return wrap(local, Form(group, layout))
+
+
+def _on_one_kind_of_device(group: Group, device: torch.device, source: int, op: str) -> torch.device:
+    """A rank that gave a meta tensor follows the source."""
+    kinds = group.share(device.type)
+    for rank, kind in enumerate(kinds):
+        if kind not in ("meta", kinds[source]):
+            sides = f"{kinds[source]} on rank {source}, {kind} on rank {rank}"
+            raise ValueError(f"{op}: the kind of device differs between ranks: {sides}")
+    return group.locate(torch.device(kinds[source])) if device.type == "meta" else device

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sharded import compat
+from sharded import autocast, compat
 from sharded.call import Call, Operand, Step
 from sharded.comm import Group
 from sharded.errors import NoRule
@@ -67,7 +67,8 @@ def by_signature(
     values, which only some ranks may hold: then all ranks are told.
     """
     plan = plan or plan_for(call, signature)
-    result, arguments = call.rehearse(rehearse if callable(rehearse) else None) if rehearse else (None, {})
+    stand_in = rehearse if callable(rehearse) else None
+    result, arguments = call.rehearse(stand_in) if rehearse else (None, {})
     if result is NotImplemented:
         return lambda values: NotImplemented
     examples: list[Any] = list(result) if isinstance(result, tuple) else [result]
@@ -81,6 +82,8 @@ def by_signature(
     layouts = plan.outputs * len(examples) if len(plan.outputs) == 1 else plan.outputs
     forms = [_form_like(call.group, *pair) for pair in zip(layouts, examples, strict=True)]
     func, rank = local(plan) if local else call.func, call.group.rank
+    if local and compat.is_autocast_on():
+        func = autocast.in_place_of(lambda: call.rehearse(stand_in)[0], func) if rehearse else autocast.blind(func)
     elementwise = list(signature.outputs) == ["..."]
     idle = rehearse and not (local or elementwise) and all(0 in form.layout.local_shape(rank) for form in forms)
     special = idle or may_fail or signature.mutates or isinstance(result, tuple) or plan.summed_axes

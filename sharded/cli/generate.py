@@ -2,17 +2,19 @@
 
 import argparse
 import os
+import re
 import resource
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
+from sharded.cli.ranks import is_launched, run_on_ranks
 from sharded.comm import group_of, trace
-from sharded.launch import join_group, spawn
+from sharded.launch.joining import DEVICES
 from sharded.nn.families import family_for
 from sharded.nn.pretrained import from_pretrained, import_transformers
 from sharded.tensor import ShardedTensor
@@ -30,7 +32,8 @@ def _positive(text: str) -> int:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name on the hub, or a folder (%(default)s)")
-    add("--ranks", type=_positive, help="how many ranks to start (2; under torchrun, those that it started)")
+    add("--ranks", type=_positive, help="how many ranks to start (2, or 1 on a single GPU; under torchrun, its own)")
+    add("--device", type=str.lower, choices=DEVICES, help="where they run (cuda, if there is a usable GPU for each)")
     add("--prompt", default="Explain in two sentences why the sky is blue.", help="sent as a chat message, if possible")
     add("--max-new-tokens", type=_positive, default=64, help="the longest reply (%(default)s)")
     add("--dtype", type=str.lower, choices=DTYPES, default="float32", help="of the weights (%(default)s)")
@@ -38,17 +41,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    launched = "RANK" in os.environ and "WORLD_SIZE" in os.environ
-    if launched and args.ranks not in (None, int(os.environ["WORLD_SIZE"])):
+    if is_launched() and args.ranks not in (None, int(os.environ["WORLD_SIZE"])):
         raise ValueError(f"--ranks is {args.ranks}, but the launcher started {os.environ['WORLD_SIZE']}")
     _check_model(args.model)
-    if not launched:
-        return spawn(_generate, args.ranks or 2, args)[0]
-    join_group(int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
-    try:
-        return _generate(args)
-    finally:
-        dist.destroy_process_group()
+    return run_on_ranks(_generate, args, args.ranks, args.device)
 
 
 def _quiet_transformers() -> Any:
@@ -95,10 +91,11 @@ def _greedy(model: Any, inputs: Any, args: argparse.Namespace, streamer: Any = N
 
 def peak_rss() -> int:
     """The most memory that this process has held, in bytes."""
-    if sys.platform == "linux":  # where getrusage would count the process that started this one too
-        status = Path("/proc/self/status").read_text()
-        return 1024 * int(status.partition("VmHWM:")[2].split()[0])
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # Linux's getrusage counts the process that started this one too, but some containers' /proc has nothing better.
+    with suppress(OSError):
+        if found := re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text()):
+            return 1024 * int(found[1])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def _generate(args: argparse.Namespace) -> int:

@@ -1,7 +1,7 @@
 """Collectives over torch.distributed, kept within what both Gloo and NCCL accept.
 
 Buffers are contiguous, all-gathers and reduce-scatters have equal counts, and data that is only moved travels as
-bytes. With NCCL, nothing here waits for a GPU tensor. That path has not run on a GPU: see docs/gpu.md.
+bytes. With NCCL, nothing here waits for a GPU tensor.
 """
 
 import math
@@ -17,6 +17,7 @@ from torch import Tensor
 
 from sharded import compat
 from sharded.comm import peers
+from sharded.comm.device import rank_gpu
 from sharded.comm.intent import Intent, TensorIntent
 from sharded.comm.slots import Slots
 from sharded.errors import CollectiveError
@@ -64,13 +65,12 @@ class Backend:
 
     def wire(self, device: torch.device) -> torch.device:
         """Where data from `device` must lie to travel."""
+        if device.type == "cuda" and "cuda" in self.names:
+            # From a second GPU, NCCL would connect anew, and wait for peers that see no reason to.
+            return rank_gpu(self.process_group, device)
         if device.type in self.names:
             return device
-        if "cpu" in self.names:
-            return torch.device("cpu")
-        # Without `set_device`, every rank's current GPU is the first, and NCCL refuses two ranks on one GPU.
-        named = self.process_group.bound_device_id or self.gpus.get(self.rank)
-        return named or torch.device("cuda", torch.cuda.current_device())
+        return torch.device("cpu") if "cpu" in self.names else rank_gpu(self.process_group)
 
     def name(self, device: torch.device) -> str:
         return self.names[self.wire(device).type]
@@ -90,6 +90,11 @@ class Backend:
             raise
 
     def _explain(self, error: RuntimeError) -> str:
+        if "Duplicate GPU" in str(error):
+            return (
+                f"another rank uses {rank_gpu(self.process_group)} too, but NCCL needs a GPU for each; start no more "
+                "ranks than there are GPUs, and call torch.cuda.set_device(local_rank) before anything uses 'cuda'"
+            )
         if "Timed out" in str(error) and self.names.get("cpu") == "gloo":
             timeout = compat.cpu_timeout_seconds(self.process_group)
             return f"a rank did not arrive, or can't be reached, within the group's timeout of {timeout:g} s"
@@ -148,7 +153,7 @@ class Backend:
             # NCCL would round to half precision at every hop. This moves the same bytes, and rounds once.
             received = torch.empty_like(terms)
             self._run(dist.all_to_all_single, as_bytes(received), as_bytes(terms))
-            total = received.sum(0)
+            total = received.sum(0, dtype=received.dtype)  # torch adds in fp32
         shape = slots.piece_shape(self.rank)
         if math.prod(shape) < total.numel():
             total = total[: math.prod(shape)].clone()  # a shard must not keep its padding alive

@@ -17,6 +17,7 @@ from sharded import errors
 from sharded.comm import messages, tracing
 from sharded.comm.backend import Backend
 from sharded.comm.connection import Connection, Transport
+from sharded.comm.device import rank_gpu
 from sharded.comm.intent import to_broadcast, to_exchange, to_gather, to_reduce, to_share
 from sharded.comm.shm import SharedMemory
 from sharded.comm.slots import Slots
@@ -51,7 +52,20 @@ class Group:
 
     @property
     def default_device(self) -> torch.device:
-        return self._backend.wire(torch.device("cpu"))
+        """This rank's GPU if the group has NCCL, and else the CPU."""
+        has_nccl = self._backend.names.get("cuda") == "nccl"
+        return self._backend.wire(torch.device("cuda" if has_nccl else "cpu"))
+
+    def locate(self, device: torch.device) -> torch.device:
+        """`device`, where a bare "cuda" means this rank's GPU. If that is still undecided, it becomes `device`."""
+        if device.type != "cuda":
+            return device
+        own = rank_gpu(self._backend.process_group, device)
+        return own if device.index is None else device
+
+    def transport_name(self, device: torch.device) -> str:
+        """As `trace` gives it. Every rank must call this."""
+        return self._transport("set-up", device.type == "cpu").name(device)
 
     def _record(self, kind: str, received: int, op: str, transport: Transport, like: Tensor) -> None:
         for trace in tracing.active.get():
@@ -117,7 +131,7 @@ class Group:
                 return normed, total
         reduced = self.reduce(partial, op, dim, spans)
         if gather and self.size > 1 and isinstance(transport, Backend) and norm.keeps_dtype(reduced, residual):
-            slots = Slots.empty(partial, partial.shape, dim, spans)
+            slots = Slots.empty(reduced, partial.shape, dim, spans)
             piece, total = add_norm(reduced, residual, norm, out=slots.piece(self.rank))
             normed = self._run(transport.all_gather_slots, to_gather(op, piece.shape, piece.dtype, dim, spans), slots)
             self._record("all_gather", normed.nbytes - piece.nbytes, op, transport, partial)

@@ -49,9 +49,10 @@ class TensorIntent(Intent):
         dim = dim % len(shape) if spans else 0
         cuts = ", ".join(f"{start}:{stop}" for start, stop in spans)
         super().__init__(op, f"{kind} of {dtype} {list(shape)}" + (f", dim {dim} as {cuts}" if spans else ""))
-        self.dtype_code = DTYPE_CODES.get(dtype)
+        self.dtype, self.dtype_code = dtype, DTYPE_CODES.get(dtype)
         self.shape, self.dim, self.spans = tuple(shape), dim, spans
         self.piece_shapes = [resized(shape, dim, stop - start) for start, stop in spans]
+        self.count, self.piece_counts = math.prod(shape), [math.prod(each) for each in self.piece_shapes]
         # An item is an element, or a row of the last `row_dims`.
         items, row = shape[: len(shape) - row_dims] or (1,), shape[len(shape) - row_dims :]
         outer, inner = math.prod(items[:dim]), math.prod(items[dim + 1 :])

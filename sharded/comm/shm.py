@@ -15,7 +15,7 @@ from sharded.comm.peers import named
 from sharded.comm.segment import Segment
 from sharded.errors import CollectiveError
 from sharded.kernels import native
-from sharded.kernels.native import address, dense
+from sharded.kernels.native import CPU, checked_address, dense
 from sharded.kernels.norm import Norm
 
 # Above this, reading every rank's whole tensor costs more than a second step does.
@@ -40,8 +40,14 @@ class _Watchdog:
             raise CollectiveError(f"{who} did not arrive within the group's timeout of {timeout:g} s")
 
 
-def _buffers(pieces: Sequence[Tensor | None]) -> list[tuple[int, int]]:
-    return [(0, 0) if piece is None else (piece.data_ptr(), piece.nbytes) for piece in pieces]
+def _whole_address(intent: TensorIntent, whole: Tensor) -> int:
+    return checked_address(whole, intent.count, intent.dtype, CPU)
+
+
+def _buffers(pieces: Sequence[Tensor | None], dtype: torch.dtype) -> list[tuple[int, int]]:
+    return [
+        (0, 0) if each is None else (checked_address(each, each.numel(), dtype, CPU), each.nbytes) for each in pieces
+    ]
 
 
 class SharedMemory:
@@ -70,27 +76,37 @@ class SharedMemory:
             peer, theirs = disagreement
             raise Disagreement.between(self.global_ranks[self.rank], intent.text, self.global_ranks[peer], theirs)
 
+    def _piece_address(self, intent: TensorIntent, piece: Tensor) -> int:
+        """Of this rank's part of the intent's tensor."""
+        count = intent.piece_counts[self.rank] if intent.spans else intent.count
+        return checked_address(piece, count, intent.dtype, CPU)
+
     def all_reduce(self, intent: TensorIntent, tensor: Tensor) -> Tensor:
         total, dtype = torch.empty_like(tensor), intent.dtype_code
+        total_address = _whole_address(intent, total)
         if self.size == 2 or tensor.nbytes <= _ONE_STEP_BYTES:
-            self._run(native.cpu.reduce, intent, intent.partition, dtype, tensor.data_ptr(), total.data_ptr())
+            self._run(native.cpu.reduce, intent, intent.partition, dtype, tensor.data_ptr(), total_address)
             return total
         count = tensor.numel()
         spans = tuple((count * rank // self.size, count * (rank + 1) // self.size) for rank in range(self.size))
         parts = partition(1, count, 1, tensor.itemsize, spans)
-        piece = tensor.new_empty(spans[self.rank][1] - spans[self.rank][0])
-        self._run(native.cpu.reduce, intent, parts, dtype, tensor.data_ptr(), piece.data_ptr())
-        self._run(native.cpu.all_gather, intent, parts, piece.data_ptr(), total.data_ptr())
+        start, stop = spans[self.rank]
+        piece = tensor.new_empty(stop - start)
+        piece_address = checked_address(piece, stop - start, intent.dtype, CPU)
+        self._run(native.cpu.reduce, intent, parts, dtype, tensor.data_ptr(), piece_address)
+        self._run(native.cpu.all_gather, intent, parts, piece_address, total_address)
         return total
 
     def reduce_scatter(self, intent: TensorIntent, tensor: Tensor) -> Tensor:
         piece, dtype = tensor.new_empty(intent.piece_shapes[self.rank]), intent.dtype_code
-        self._run(native.cpu.reduce, intent, intent.partition, dtype, tensor.data_ptr(), piece.data_ptr())
+        self._run(
+            native.cpu.reduce, intent, intent.partition, dtype, tensor.data_ptr(), self._piece_address(intent, piece)
+        )
         return piece
 
     def all_gather(self, intent: TensorIntent, piece: Tensor) -> Tensor:
         whole = piece.new_empty(intent.shape)
-        self._run(native.cpu.all_gather, intent, intent.partition, piece.data_ptr(), whole.data_ptr())
+        self._run(native.cpu.all_gather, intent, intent.partition, piece.data_ptr(), _whole_address(intent, whole))
         return whole
 
     def gather_bytes(self, intent: Intent, data: bytes) -> bytearray:
@@ -106,7 +122,7 @@ class SharedMemory:
         sent = [None if piece is None else dense(piece.to(like.device, like.dtype)) for piece in outgoing]
         received = [None if shape is None else like.new_empty(shape) for shape in incoming]
         longest = agree_on_sizes(self, intent, outgoing, incoming, like)
-        self._run(native.cpu.all_to_all, intent, _buffers(sent), _buffers(received), longest)
+        self._run(native.cpu.all_to_all, intent, _buffers(sent, like.dtype), _buffers(received, like.dtype), longest)
         return received
 
     def broadcast(self, intent: Intent, tensor: Tensor, source: int) -> Tensor:
@@ -114,7 +130,8 @@ class SharedMemory:
         tensor = dense(tensor)
         copy, spans = torch.empty_like(tensor), tuple((0, int(rank == source)) for rank in range(self.size))
         parts = partition(1, 1, tensor.nbytes, 1, spans)
-        self._run(native.cpu.all_gather, intent, parts, tensor.data_ptr(), copy.data_ptr())
+        copy_address = checked_address(copy, tensor.numel(), tensor.dtype, CPU)
+        self._run(native.cpu.all_gather, intent, parts, tensor.data_ptr(), copy_address)
         return copy
 
     def reduce_add_norm(
@@ -130,10 +147,10 @@ class SharedMemory:
             intent.partition,
             intent.dtype_code,
             partial.data_ptr(),
-            total.data_ptr(),
+            self._piece_address(intent, total),
             arguments,
-            address(residual),
-            normed.data_ptr(),
+            0 if residual is None else self._piece_address(intent, residual),
+            _whole_address(intent, normed) if gather else self._piece_address(intent, normed),
             gather,
             torch.get_num_threads(),
         )

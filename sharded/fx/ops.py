@@ -1,6 +1,7 @@
 """`torch.ops.sharded`: collectives and norms that a graph can hold. Names that start with `_` are the pass's own.
 
-Results are contiguous, and never alias an input. `torch.library.custom_op` would import Dynamo, and costs more a call.
+Results are contiguous, and never alias an input. They have their input's dtype, under autocast too.
+`torch.library.custom_op` would import Dynamo, and costs more a call.
 """
 
 from collections.abc import Callable, Sequence
@@ -132,14 +133,16 @@ def _empty_in_order(x: Tensor, order: list[int]) -> Tensor:
 
 
 def _rms(x: Tensor, weight: Tensor | None, eps: float | None) -> Norm:
-    return checked_norm(x, False, x.shape[-1:] if weight is None else weight.shape, weight, None, eps)
+    return checked_norm(x, False, x.shape[-1:] if weight is None else weight.shape, weight, None, eps)._replace(
+        dtype=None
+    )
 
 
 def _add_rms_norm2(x: Tensor, residual: Tensor | None, weight: Tensor | None, eps: float | None) -> tuple:
     if residual is not None and (residual.shape, residual.dtype, residual.device) != (x.shape, x.dtype, x.device):
         x, residual = x + residual, None  # torch's broadcasting and promotion, unfused
     normed, total = add_norm(x, residual, _rms(x, weight, eps))
-    return normed.to(total.dtype).contiguous(), total if total.is_contiguous() else total.contiguous()
+    return normed.contiguous(), total if total.is_contiguous() else total.contiguous()
 
 
 def _fake_add_rms_norm2(x: Tensor, residual: Tensor | None, weight: Tensor | None, eps: float | None) -> tuple:
@@ -170,12 +173,12 @@ def _reduce_scatter_norm(
     source, rows = _layouts(group.mesh, x.shape, dims)
     if residual is not None and (residual.shape != rows.local_shape(group.rank) or residual.dtype is not x.dtype):
         raise ShapeError(f"the residual no longer fits the sum of {list(x.shape)} in {x.dtype}: trace the model again")
-    norm = checked_norm(x, centered, x.shape[-dims:], weight, bias, eps)
+    norm = checked_norm(x, centered, x.shape[-dims:], weight, bias, eps)._replace(dtype=None)
     op = "layer_norm" if centered else "rms_norm"
     if CHECKING:
         assert_replicated(group, op, [("the weight", weight), ("the bias", bias)])
     normed, total = sequence_norm(group, x, source, rows, residual, norm, gather, op)
-    return normed.to(total.dtype).detach(), total.detach()
+    return normed.detach(), total.detach()
 
 
 def _fake_reduce_scatter_norm(x: Tensor, *others: Any) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""Launches the CUDA norm kernels, which have not run on a GPU: docs/gpu.md says what has been checked instead.
+"""Launches the CUDA norm kernels.
 
 Nothing here waits for the device, and all memory comes from torch, so a CUDA graph can capture these functions.
 Their meaning is that of their namesakes in `norm`.
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from sharded import compat
 from sharded.kernels import native
-from sharded.kernels.native import address, dense
+from sharded.kernels.native import address, checked_address, dense
 from sharded.kernels.reference import Norm
 
 # The numbering of Stage in csrc/cuda/norm.h.
@@ -50,6 +50,8 @@ def _launch(
     # Copies made here may be freed before the kernel runs: torch reuses memory only later on the same stream.
     arguments, _alive = norm.for_native()
     hidden, index = arguments[1], x.get_device()
+    rows, like_x = x.numel() // hidden, (x.numel(), x.dtype, x.device)
+    statistics_count = max(len(shares), 1) * (1 + norm.centered) * rows
     x, x_stride = _as_rows(x, hidden)
     residual, residual_stride = (None, 0) if residual is None else _as_rows(residual, hidden)
     with torch.cuda.device(index):
@@ -58,14 +60,14 @@ def _launch(
             stage,
             native.DTYPE_CODES[x.dtype],
             arguments,
-            x.numel() // hidden,
+            rows,
             x.data_ptr(),
             x_stride,
             address(residual),
             residual_stride,
-            address(total),
-            address(out),
-            address(statistics),
+            0 if total is None else checked_address(total, *like_x),
+            0 if out is None else checked_address(out, *like_x),
+            0 if statistics is None else checked_address(statistics, statistics_count, torch.float32, x.device),
             shares,
         )
 

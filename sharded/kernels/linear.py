@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sharded.kernels import native
-from sharded.kernels.native import address, dense
+from sharded.kernels.native import address, checked_address, dense
 
 # With more tokens the arithmetic counts too, and BLAS is better at that.
 _MAX_TOKENS = 4
@@ -20,15 +20,16 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return F.linear(x, weight, bias)
     shape[-1] = out_features
     x, bias, out = dense(x), None if bias is None else dense(bias), x.new_empty(shape)
+    tokens = x.numel() // in_features
     native.cpu.linear(
         native.DTYPE_CODES[x.dtype],
-        x.numel() // in_features,
+        tokens,
         in_features,
         out_features,
         x.data_ptr(),
         weight.data_ptr(),
         address(bias),
-        out.data_ptr(),
+        checked_address(out, tokens * out_features, x.dtype, native.CPU),
         torch.get_num_threads(),
     )
     return out

@@ -10,6 +10,7 @@ import torch
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64)
 DTYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
 KERNEL_DTYPES = frozenset(DTYPES[:3])
+CPU = torch.device("cpu")
 
 
 def setting(name: str, choices: tuple[str, ...]) -> str:
@@ -56,6 +57,14 @@ def dense(tensor: torch.Tensor) -> torch.Tensor:
 
 def address(tensor: torch.Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
+
+
+def checked_address(buffer: torch.Tensor, count: int, dtype: torch.dtype, device: torch.device) -> int:
+    """Of a buffer in which a kernel expects `count` such elements. The extensions trust every address they get."""
+    if buffer.dtype is not dtype or buffer.numel() != count or buffer.device != device or not buffer.is_contiguous():
+        found = f"{buffer.dtype} {list(buffer.shape)} with strides {list(buffer.stride())} on {buffer.device}"
+        raise RuntimeError(f"a kernel needs {count} contiguous elements of {dtype} on {device}, but got {found}")
+    return buffer.data_ptr()
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:

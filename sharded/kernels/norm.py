@@ -10,11 +10,10 @@ import torch
 from torch import Tensor
 
 from sharded.kernels import cuda, cuda_check, native, reference
-from sharded.kernels.native import address, dense
+from sharded.kernels.native import address, checked_address, dense
 from sharded.kernels.reference import Norm, statistics_dtype
-from sharded.kernels.reference import add_norm as reference_add_norm
 
-__all__ = ["Norm", "add_norm", "apply_statistics", "reference_add_norm", "row_statistics", "statistics_dtype"]
+__all__ = ["Norm", "add_norm", "apply_statistics", "row_statistics", "statistics_dtype"]
 
 
 def _runs_on_cuda(x: Tensor, residual: Tensor | None, norm: Norm) -> bool:
@@ -26,12 +25,17 @@ def add_norm(x: Tensor, residual: Tensor | None, norm: Norm, out: Tensor | None 
 
     `out` receives the first. It is contiguous, like `x` in shape, dtype and device, and overlaps no input.
     """
+    if residual is not None and residual.shape != x.shape:
+        raise RuntimeError(f"a norm of {list(x.shape)} got a residual of {list(residual.shape)}")
     if norm.is_native(x, residual):
         return _add_norm_on_cpu(x, residual, norm, out)
     if _runs_on_cuda(x, residual, norm):
         return cuda.add_norm(x, residual, norm, out)
-    normed, total = reference_add_norm(x, residual, norm)
-    return normed if out is None else out.copy_(normed), total
+    normed, total = reference.add_norm(x, residual, norm)
+    if out is None:
+        return normed, total
+    checked_address(out, normed.numel(), normed.dtype, normed.device)  # refuses what the kernels do
+    return out.copy_(normed), total
 
 
 def _add_norm_on_cpu(x: Tensor, residual: Tensor | None, norm: Norm, out: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -41,14 +45,15 @@ def _add_norm_on_cpu(x: Tensor, residual: Tensor | None, norm: Norm, out: Tensor
     if residual is not None:
         residual, total = dense(residual), torch.empty_like(rows)
     arguments, _alive = norm.for_native()
+    like_x = x.numel(), x.dtype, x.device
     native.cpu.add_norm(
         native.DTYPE_CODES[x.dtype],
         arguments,
         x.numel() // arguments[1],
         rows.data_ptr(),
         address(residual),
-        total.data_ptr(),
-        out.data_ptr(),
+        0 if residual is None else checked_address(total, *like_x),
+        checked_address(out, *like_x),
         torch.get_num_threads(),
     )
     return out, total

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sharded import autocast
 from sharded.kernels import native
 from sharded.kernels.native import address, dense
 
@@ -23,18 +24,20 @@ class Norm(NamedTuple):
     bias: Tensor | None
     eps: float
     weight_offset: float = 0.0  # Gemma scales by 1 + weight. The sum is in fp32, since bf16 would lose small weights.
+    dtype: torch.dtype | None = None  # of the result, where that need not be the input's, as under autocast
 
     def is_native(self, x: Tensor, residual: Tensor | None) -> bool:
         """Whether the CPU kernel can run this."""
-        return native.accepts(x, residual, self.weight, self.bias) and 0 not in self.shape
+        fits = self.dtype is None or self.dtype is x.dtype
+        return fits and native.accepts(x, residual, self.weight, self.bias) and 0 not in self.shape
 
     def keeps_dtype(self, x: Tensor, residual: Tensor | None) -> bool:
-        """Whether torch is sure to give a result of `x`'s dtype, on its device."""
+        """Whether all operands and the result have `x`'s dtype and device."""
         dtype, device = x.dtype, x.device
         for other in residual, self.weight, self.bias:
             if other is not None and (other.dtype is not dtype or other.device != device):
                 return False
-        return dtype.itemsize > 2 or not is_autocast(x)
+        return self.dtype is None or self.dtype is dtype
 
     def for_native(self) -> tuple[tuple, object]:
         """The extensions' form of this norm, and the tensors to keep alive while it is in use."""
@@ -53,27 +56,29 @@ class Norm(NamedTuple):
         return (1 + self.centered, *x.shape[: -len(self.shape)], *[1] * len(self.shape))
 
 
-def is_autocast(x: Tensor) -> bool:
-    """CUDA's autocast may widen a norm's result to fp32. The CPU's leaves norms alone."""
-    return x.is_cuda and torch.is_autocast_enabled("cuda")
-
-
 def statistics_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
+@autocast.blind
 def add_norm(x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
     total = x if residual is None else x + residual
-    if norm.weight_offset and norm.weight is not None:
-        wide = statistics_dtype(total.dtype)
-        bias = None if norm.bias is None else norm.bias.to(wide)
-        widened = norm._replace(weight=norm.wide_weight(wide), bias=bias, weight_offset=0.0)
-        return add_norm(total.to(wide), None, widened)[0].to(total.dtype), total
+    if norm.keeps_dtype(total, None) and not norm.weight_offset:
+        return torchs_norm(total, norm), total
+    dtype = norm.dtype or total.dtype
+    wide = statistics_dtype(torch.promote_types(total.dtype, dtype))
+    weight, bias = (None if each is None else each.to(wide) for each in (norm.wide_weight(wide), norm.bias))
+    return torchs_norm(total.to(wide), norm._replace(weight=weight, bias=bias)).to(dtype), total
+
+
+def torchs_norm(x: Tensor, norm: Norm) -> Tensor:
+    """Torch's own op, which knows neither `weight_offset` nor `dtype`."""
     if norm.centered:
-        return F.layer_norm(total, norm.shape, norm.weight, norm.bias, norm.eps), total
-    return F.rms_norm(total, list(norm.shape), norm.weight, norm.eps), total
+        return F.layer_norm(x, norm.shape, norm.weight, norm.bias, norm.eps)
+    return F.rms_norm(x, list(norm.shape), norm.weight, norm.eps)
 
 
+@autocast.blind
 def row_statistics(x: Tensor, norm: Norm) -> Tensor:
     dims = tuple(range(-len(norm.shape), 0))
     x = x.to(statistics_dtype(x.dtype))
@@ -85,13 +90,14 @@ def row_statistics(x: Tensor, norm: Norm) -> Tensor:
     return torch.stack([mean, (x - mean).square_().mean(dims, keepdim=True)])
 
 
+@autocast.blind
 def apply_statistics(x: Tensor, statistics: Tensor, counts: Sequence[int], norm: Norm) -> Tensor:
     def average(parts: Tensor) -> Tensor:
         weighted = [part * (count / sum(counts)) for part, count in zip(parts, counts, strict=True) if count]
         return sum(weighted[1:], weighted[0])
 
     if x.numel() == 0:
-        return torch.empty_like(x)
+        return torch.empty_like(x, dtype=norm.dtype)
     if norm.centered:
         means, variances = statistics.unbind(1)
         mean = average(means)
@@ -103,4 +109,4 @@ def apply_statistics(x: Tensor, statistics: Tensor, counts: Sequence[int], norm:
         out.mul_(weight)
     if norm.bias is not None:
         out.add_(norm.bias)
-    return out.to(x.dtype)
+    return out.to(norm.dtype or x.dtype)

@@ -8,15 +8,19 @@ import shutil
 import tempfile
 import threading
 import time
+import warnings
 import weakref
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
+from datetime import timedelta
 from multiprocessing.connection import Connection, wait
 from typing import Any, NamedTuple
 
+import torch
+
 from sharded.comm import segment, settings
 from sharded.errors import CollectiveError
-from sharded.launch import interactive
+from sharded.launch import interactive, joining, progress
 from sharded.launch.rank import serve
 from sharded.spec import as_integer
 
@@ -54,14 +58,19 @@ def _stop(processes: list[Any], pipes: list[Connection], folder: str) -> None:
 class Pool:
     """`world_size` ranks in one process group, which stay alive between calls. A context manager.
 
-    They use NCCL if there is a GPU for each, and otherwise Gloo, with the cores divided among them.
+    `device` is "cpu" or "cuda". By default the ranks use GPUs if there is a usable one for each, and otherwise the
+    CPU, with a warning if the host has GPUs. `timeout` limits how long a rank waits for the others, at start-up and
+    in each collective. It is 30 minutes by default.
     """
 
-    def __init__(self, world_size: int) -> None:
+    def __init__(self, world_size: int, *, device: str | None = None, timeout: timedelta | None = None) -> None:
         self._size = as_integer(world_size, "world_size")
         if self._size < 1:
             raise ValueError(f"world_size must be at least 1, not {world_size}")
+        device, timeout = joining.checked_device(device), joining.checked_timeout(timeout)
         settings.read()
+        if device == "cuda" and (obstacle := joining.why_too_few_gpus(self._size)):
+            raise ValueError(f"the device is 'cuda', but {obstacle}")
         folder = tempfile.mkdtemp(prefix="sharded-")
         self._processes: list[Any] = []
         self._pipes: list[Connection] = []
@@ -72,38 +81,49 @@ class Pool:
         try:
             with interactive.main_hidden() if is_interactive else nullcontext():
                 for rank in range(self._size):
-                    self._start(rank, folder)
+                    self._start(rank, device, timeout, folder)
+            self._why_on_cpu: str = self._results(self._collect())[0]
+            if self._why_on_cpu and torch.cuda.device_count():
+                message = f"sharded: the ranks use the CPU, because {self._why_on_cpu}. device='cpu' silences this."
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
         except BaseException:
             self._stop()
             raise
 
-    def _start(self, rank: int, folder: str) -> None:
+    def _start(self, rank: int, device: str | None, timeout: timedelta, folder: str) -> None:
         ours, theirs = _PROCESSES.Pipe()
         self._pipes.append(ours)
         with theirs:
-            process = _PROCESSES.Process(target=serve, args=(rank, self._size, folder, theirs), daemon=True)
+            arguments = rank, self._size, device, timeout, folder, theirs
+            process = _PROCESSES.Process(target=serve, args=arguments, daemon=True)
             process.start()
         self._processes.append(process)
 
     def run(self, fn: Callable[..., Any], *args: Any) -> list[Any]:
         """Calls `fn(*args)` on every rank, and returns the results in rank order. All are pickled.
 
-        If a rank raises, so does this, with that rank's traceback. The pool then closes unless all ranks returned.
-        Globals that `fn` sets stay on the ranks for later calls.
+        If a rank raises, so does this, with that rank's traceback. The pool then closes, unless all ranks returned
+        and are in step. Globals that `fn` sets stay on the ranks for later calls.
         """
         with self._lock:
             if not self._stop.alive:
                 raise RuntimeError(f"this pool is closed{self._why_closed}; make a new one")
             request = self._pickle(fn, args)
             try:
-                replies = self._call(request)
+                self._send(request)
+                replies = self._collect()
+                if any(reply.failed for reply in replies):
+                    self._close_unless_ready(replies)
             except BaseException as error:
                 self._abort(f"a call was interrupted by {type(error).__name__}")
                 raise
             if self._session and all(reply.loaded for reply in replies):
                 self._session.confirm()
-            if any(reply.failed for reply in replies):
-                raise self._first_cause(replies)
+            return self._results(replies)
+
+    def _results(self, replies: list[_Reply]) -> list[Any]:
+        if any(reply.failed for reply in replies):
+            raise self._first_cause(replies)
         return [pickle.loads(reply.pickled) for reply in sorted(replies)]  # type: ignore[arg-type]
 
     def _pickle(self, fn: Callable[..., Any], args: tuple) -> bytes:
@@ -115,11 +135,10 @@ class Pool:
             hint = "" if self._session else "; in a script, define functions and classes at the top level"
             raise ValueError(f"the call can't be sent to the ranks: {error}{hint}") from error
 
-    def _call(self, request: bytes) -> list[_Reply]:
-        """In order of arrival, and without the ranks that are stuck after another failed."""
-        self._send(request)
+    def _collect(self, deadline: float | None = None) -> list[_Reply]:
+        """In order of arrival, and without the ranks that miss the deadline, or are stuck after another failed."""
         replies: list[_Reply] = []
-        waiting, deadline = {pipe: rank for rank, pipe in enumerate(self._pipes)}, None
+        waiting = {pipe: rank for rank, pipe in enumerate(self._pipes)}
         while waiting and (ready := wait(list(waiting), deadline and max(0, deadline - time.monotonic()))):
             arrived = [self._receive(waiting.pop(pipe)) for pipe in list(waiting) if pipe in ready]
             replies += sorted(arrived, key=lambda reply: reply.pickled is not None)  # a death causes errors
@@ -139,12 +158,23 @@ class Pool:
             self._processes[rank].join(_GRACE_SECONDS)  # for its own exit code
             return _Reply(rank, None)
 
-    def _first_cause(self, replies: list[_Reply]) -> Exception:
-        """Also closes the pool, unless every rank is ready for another call."""
+    def _close_unless_ready(self, replies: list[_Reply]) -> None:
+        """After a failure, the pool stays open only if every rank is ready for another call."""
         if lost := sorted(set(range(self._size)) - {reply.rank for reply in replies if reply.pickled}):
             died = [reply.rank for reply in replies if reply.pickled is None]
             self._abort(f"rank {died[0]} exited" if died else f"rank {lost[0]} was still running after another raised")
-        closed = f"\nThe pool is now closed{self._why_closed}." if lost else ""
+        elif not self._are_in_step():
+            self._abort("a rank raised, and the ranks' GPUs have failed or may be in different collectives")
+
+    def _are_in_step(self) -> bool:
+        self._send(pickle.dumps((progress.report, ())))
+        replies = self._collect(time.monotonic() + _GRACE_SECONDS)
+        if len(replies) < self._size or any(reply.failed for reply in replies):
+            return False
+        return progress.are_in_step(self._results(replies))
+
+    def _first_cause(self, replies: list[_Reply]) -> Exception:
+        closed = f"\nThe pool is now closed{self._why_closed}." if self._why_closed else ""
         causes: list[Exception] = []
         consequences: list[Exception] = []
         for rank, pickled, traceback, _ in replies:
@@ -181,7 +211,12 @@ class Pool:
         self.close()
 
 
-def spawn(fn: Callable[..., Any], world_size: int, *args: Any) -> list[Any]:
-    """Starts `world_size` ranks, calls `fn(*args)` on each, and returns the results in rank order."""
-    with Pool(world_size) as pool:
+def spawn(
+    fn: Callable[..., Any], world_size: int, *args: Any, device: str | None = None, timeout: timedelta | None = None
+) -> list[Any]:
+    """Starts `world_size` ranks, calls `fn(*args)` on each, and returns the results in rank order.
+
+    `device` and `timeout` are those of `Pool`.
+    """
+    with Pool(world_size, device=device, timeout=timeout) as pool:
         return pool.run(fn, *args)

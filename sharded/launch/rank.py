@@ -9,7 +9,9 @@ import socket
 import sys
 import threading
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
+from datetime import timedelta
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
@@ -17,19 +19,9 @@ import torch
 import torch.distributed as dist
 
 from sharded.comm import segment
-
-
-def join_group(local_rank: int, local_ranks: int, **options: Any) -> None:
-    """Makes the default process group: NCCL if each rank of this host has a GPU, and otherwise Gloo."""
-    if dist.is_nccl_available() and torch.cuda.device_count() >= local_ranks:
-        torch.cuda.set_device(local_rank)
-        dist.init_process_group("nccl", **options)
-    else:
-        dist.init_process_group("gloo", **options)
-
-
-def available_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+from sharded.errors import CollectiveError
+from sharded.launch.cores import available_cores
+from sharded.launch.joining import join_group
 
 
 def _exit_as_orphan(folder: str) -> NoReturn:
@@ -45,16 +37,16 @@ def _exit_with_parent(folder: str) -> None:
         _exit_as_orphan(folder)
 
 
-def serve(rank: int, world_size: int, folder: str, pipe: Connection) -> None:
-    """Answers each request with the fields of a `_Reply`, until an empty one comes."""
+def serve(rank: int, world_size: int, device: str | None, timeout: timedelta, folder: str, pipe: Connection) -> None:
+    """Replies once it has joined the group, and then to each request, until an empty one comes."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     threading.Thread(target=_exit_with_parent, args=[folder], daemon=True).start()
     for name in (name for _, name in socket.if_nameindex() if name in ("lo", "lo0")):
         os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = name
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, min(torch.get_num_threads(), available_cores() // world_size)))
-    join_group(rank, world_size, store=dist.FileStore(f"{folder}/store", world_size), rank=rank, world_size=world_size)
     try:
+        pipe.send_bytes(_reply(_join, rank, world_size, device, timeout, folder))
         while request := pipe.recv_bytes():
             pipe.send_bytes(_answer(request))
     except (EOFError, OSError):
@@ -63,16 +55,37 @@ def serve(rank: int, world_size: int, folder: str, pipe: Connection) -> None:
         dist.destroy_process_group()
 
 
+def _join(rank: int, world_size: int, device: str | None, timeout: timedelta, folder: str) -> str:
+    try:
+        store = dist.FileStore(f"{folder}/store", world_size)
+        return join_group(
+            store, rank, world_size, local_rank=rank, local_ranks=world_size, device=device, timeout=timeout
+        )
+    except RuntimeError as error:
+        raise CollectiveError(f"the ranks did not start together, with a timeout of {timeout}: {error}") from error
+
+
 def _answer(request: bytes) -> bytes:
-    function = None
     try:
         function, args = pickle.loads(request)
+    except BaseException as error:
+        return _failure(error, loaded=False)
+    return _reply(function, *args)
+
+
+def _reply(function: Callable[..., Any], *args: Any) -> bytes:
+    """The pickled fields of the parent's `_Reply`."""
+    try:
         return pickle.dumps((pickle.dumps(function(*args)), None, True))
     except BaseException as error:
-        return pickle.dumps((_pickle_error(error), traceback.format_exc(), function is not None))
+        return _failure(error, loaded=True)
     finally:
         with suppress(OSError, ValueError):
             sys.stdout.flush()
+
+
+def _failure(error: BaseException, loaded: bool) -> bytes:
+    return pickle.dumps((_pickle_error(error), traceback.format_exc(), loaded))
 
 
 def _pickle_error(error: BaseException) -> bytes:

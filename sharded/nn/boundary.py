@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from functools import partial, update_wrapper
 from typing import Any
 
@@ -20,7 +21,7 @@ def close(model: Any, heads: Iterable[nn.Module], group: Group) -> None:
             module.register_forward_hook(_plain_outputs)
     for name, wrapper in ("generate", _generate_in_step), ("save_pretrained", _save_whole):
         if callable(method := getattr(model, name, None)) and not isinstance(method, nn.Module):
-            vars(model)[name] = update_wrapper(partial(wrapper, group, method), method, updated=())
+            vars(model)[name] = update_wrapper(partial(wrapper, group, model, method), method, updated=())
     if getattr(model, "generation_config", None) is not None:
         # Transformers would size a static cache for all heads, and on a GPU compile the steps that use one.
         vars(model).update(_get_static_cache_init_shape=_decline, _valid_auto_compile_criteria=_decline)
@@ -54,7 +55,7 @@ def _plain(value: Any) -> Any:
 
 
 @torch.no_grad()
-def _save_whole(group: Group, save_pretrained: Any, *args: Any, **kwargs: Any) -> None:
+def _save_whole(group: Group, model: nn.Module, save_pretrained: Any, /, *args: Any, **kwargs: Any) -> None:
     """Every rank calls this. Rank 0 gathers the whole model, and writes it."""
     wholes: dict[int, Tensor | None] = {}  # so that tied weights stay tied
 
@@ -66,25 +67,30 @@ def _save_whole(group: Group, save_pretrained: Any, *args: Any, **kwargs: Any) -
             wholes[id(tensor)] = tensor.gather(dst=0, out=out)
         return wholes[id(tensor)]
 
-    state = kwargs.pop("state_dict", None) or save_pretrained.__self__.state_dict(keep_vars=True)
+    state = kwargs.pop("state_dict", None) or model.state_dict(keep_vars=True)
     state = {name: whole(tensor) for name, tensor in state.items()}
     group.together(
         "save_pretrained", lambda: (group.rank == 0 and save_pretrained(*args, state_dict=state, **kwargs), {})
     )
 
 
-def _generate_in_step(group: Group, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _generate_in_step(
+    group: Group, model: nn.Module, generate: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
     """Runs `generate` on rank 0's random numbers, since ranks that sampled different tokens would mix their sums."""
     if kwargs.get("max_time") or getattr(kwargs.get("generation_config"), "max_time", None):
         raise ValueError("max_time would stop each rank at a different token; limit max_new_tokens instead")
+    # The model's GPU, since a new thread's current one is the first.
+    gpu = next((each.device for each in model.parameters() if each.is_cuda), None)
     generators = [torch.default_generator]
-    if torch.cuda.is_initialized():
-        generators.append(torch.cuda.default_generators[torch.cuda.current_device()])
+    if gpu:
+        generators.append(torch.cuda.default_generators[gpu.index])
     own = [generator.get_state() for generator in generators]
     for generator, state in zip(generators, group.share([bytes(s.tolist()).hex() for s in own])[0], strict=False):
         generator.set_state(torch.frombuffer(bytearray.fromhex(state), dtype=torch.uint8))
     try:
-        return generate(*args, **kwargs)
+        with torch.cuda.device(gpu) if gpu else nullcontext():
+            return generate(*args, **kwargs)
     finally:
         if group.rank != 0:
             for generator, own_state in zip(generators, own, strict=True):

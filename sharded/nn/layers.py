@@ -20,7 +20,7 @@ from sharded.layout import Layout
 from sharded.nn.blocks import Block
 from sharded.nn.pieced import PiecedTensor, buffer_of
 from sharded.nn.pieces import Pieces
-from sharded.nn.weights import Weights
+from sharded.nn.weights import Weights, device_facts
 from sharded.tensor import ShardedTensor, local_as, wrap
 
 Layer = TypeVar("Layer", bound="ParallelLayer")
@@ -39,7 +39,7 @@ class ParallelLayer(nn.Module):
     def from_module(cls: type[Layer], module: nn.Module, process_group: ProcessGroup | None = None) -> Layer:
         """The parallel twin of `module`, with rank 0's weights. `module` is left as it is."""
         weights = Weights(process_group)
-        weights.group.together("from_module", lambda: (cls._check(module), {}))
+        weights.group.together("from_module", lambda: (cls._check(module), device_facts(module, weights.group)))
         return cls(module, weights)
 
     @classmethod

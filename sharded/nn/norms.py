@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from sharded import compat
+from sharded import autocast, compat
 from sharded.autograd import forward_only
 from sharded.nn.layers import ParallelLayer, check_float
 from sharded.nn.weights import Weights
@@ -37,6 +38,8 @@ def _rms_norm(input: Tensor, weight: Any, layer: RMSNorm) -> Tensor:
     norm = checked_norm(input, False, layer.normalized_shape, weight, None, layer.eps)
     if layer._weight_offset:
         norm = norm._replace(weight_offset=layer._weight_offset)
+    if norm.dtype is not None and layer._original is not None:
+        norm = norm._replace(dtype=layer._original.result_dtype(input, weight, norm.shape))
     return normalize("rms_norm", input, norm, layer._gather)
 
 
@@ -61,6 +64,7 @@ class RMSNorm(_ParallelNorm):
     def __init__(self, module: Any, weights: Weights, gather: bool = True) -> None:
         super().__init__(module, weights, gather)
         self._weight_offset = _weight_offset(module)
+        self._original = None if type(module) is nn.RMSNorm else _Original(module)
 
     @classmethod
     def _check(cls, module: nn.Module) -> None:
@@ -75,6 +79,23 @@ class RMSNorm(_ParallelNorm):
         return _rms_norm(input, compat.weight_and_bias(self)[0], self)
 
 
+class _Original:
+    """A model's own norm. With mixed dtypes or under autocast, its result's dtype need not be that of torch's norm."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = copy.deepcopy(module)
+        self._dtypes: dict[tuple, torch.dtype] = {}
+
+    def result_dtype(self, input: Tensor, weight: Tensor | None, shape: tuple[int, ...]) -> torch.dtype:
+        key = autocast.state(), input.device.type, input.dtype, None if weight is None else weight.dtype
+        if key not in self._dtypes:
+            x = torch.ones(1, 1, *shape, dtype=input.dtype, device=input.device)
+            ones: Any = None if weight is None else x.new_ones(shape, dtype=weight.dtype)
+            self._dtypes[key] = torch.func.functional_call(self._module, {"weight": ones}, x).dtype
+        return self._dtypes[key]
+
+
+@autocast.blind
 def _weight_offset(module: nn.Module) -> float | None:
     """Models define their own RMSNorm, and some differ (Gemma's uses 1 + weight), so try it out."""
     if type(module) is nn.RMSNorm:

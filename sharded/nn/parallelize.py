@@ -25,9 +25,10 @@ from sharded.nn.layers import (
 )
 from sharded.nn.norms import LayerNorm, RMSNorm
 from sharded.nn.pieces import Pieces
-from sharded.nn.weights import Weights
+from sharded.nn.weights import Weights, device_facts
+from sharded.placing import device_for
 from sharded.scatter import shard_tensor
-from sharded.spec import ShardingSpec
+from sharded.spec import ChunkShardingSpec, ShardingSpec, validated
 from sharded.tensor import ShardedTensor
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -67,7 +68,7 @@ def parallelize(
             (name, t.shape, t.dtype, t.is_meta) for name, t in (*model.named_parameters(), *model.named_buffers())
         ]
         digest = hashlib.sha256(repr((tensors, styles, heads)).encode()).hexdigest()[:12]
-        return (family, heads, styles), {"model or plan": digest}
+        return (family, heads, styles), {"model or plan": digest, **device_facts(model, group)}
 
     family, heads, styles = group.together("parallelize", check)
     _copy_first_ranks_rest(model, styles, weights)
@@ -94,6 +95,7 @@ def shard_parameter(
 
     `name` may be dotted. Wherever else `module` holds the same parameter, it stays tied.
     """
+    group = group_of(process_group)
 
     def find() -> tuple[nn.Parameter, dict[str, Any]]:
         if not isinstance(module, nn.Module):
@@ -104,9 +106,11 @@ def shard_parameter(
             raise ValueError(f"{type(module).__name__} has no parameter {name!r}; it has {some or 'none'}")
         if isinstance(parameters[name], ShardedTensor):
             raise ValueError(f"{name} is sharded already; to move it, use its .reshard(spec)")
+        if isinstance(spec, ChunkShardingSpec):  # the first message should travel from the GPU that it names
+            device_for(group, validated(spec, parameters[name].ndim).placements, parameters[name])
         return parameters[name], {"name": name}
 
-    parameter = group_of(process_group).together("shard_parameter", find)
+    parameter = group.together("shard_parameter", find)
     shard = nn.Parameter(shard_tensor(parameter.detach(), spec, src_rank, process_group), parameter.requires_grad)
     for alias, each in list(module.named_parameters(remove_duplicate=False)):
         if each is parameter:

@@ -10,6 +10,7 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
+from sharded import autocast
 from sharded.comm import Group
 from sharded.form import contiguous_form
 from sharded.layout import Layout, Span, Split, chunk_sizes
@@ -74,6 +75,7 @@ class Pieces:
     def packed(self, local: Tensor, dim: int, sizes: list[int] | None = None) -> ShardedTensor:
         return wrap(local.contiguous(), contiguous_form(self.group, self.layout(local.shape, dim, sizes)))
 
+    @autocast.blind
     def select(self, whole: Tensor, dim: int, rank: int) -> Tensor:
         """What `rank` holds of a plain tensor, in new memory."""
         return torch.cat([whole.narrow(dim, start, stop - start) for start, stop in self.spans[rank] or [(0, 0)]], dim)

@@ -16,6 +16,7 @@ from sharded.comm import Group, group_of
 from sharded.nn.families import family_for
 from sharded.nn.parallelize import parallelize
 from sharded.nn.pieced import PiecedTensor
+from sharded.placing import checked_gpu
 from sharded.tensor import ShardedTensor, wrap
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
@@ -34,20 +35,38 @@ def from_pretrained(
     *,
     auto_class: Any = None,
     process_group: ProcessGroup | None = None,
+    device: str | int | torch.device | None = None,
     **kwargs: Any,
 ) -> Any:
     """A Hugging Face model, parallelized and in eval mode. Each rank reads only its slices of the safetensors files.
 
-    `auto_class` defaults to AutoModelForCausalLM. `kwargs` are `dtype`, `attn_implementation`, `config`, overrides
-    of the configuration, and the hub's options such as `revision`.
+    `auto_class` defaults to AutoModelForCausalLM, and `device` to this rank's GPU if the group has NCCL, and else the
+    CPU. `kwargs` are `dtype`, `attn_implementation`, `config`, overrides of the configuration, and the hub's options
+    such as `revision`.
     """
     group, name = group_of(process_group), os.fspath(name_or_folder)
     hub = {option: kwargs.pop(option) for option in _HUB_OPTIONS if option in kwargs}
-    model, files = group.together(
-        "from_pretrained", lambda: ((_empty_model(name, auto_class, hub, kwargs), _weight_files(name, hub)), {})
-    )
+
+    def prepare() -> tuple[tuple[torch.device, Any, list[str]], dict[str, Any]]:
+        target = _checked_device(device, group)
+        found = target, _empty_model(name, auto_class, hub, kwargs), _weight_files(name, hub)
+        return found, {"kind of device": target.type}
+
+    target, model, files = group.together("from_pretrained", prepare)
     parallelize(model, process_group=process_group)
-    return group.together("from_pretrained", lambda: (_load_slices(model, files, group), {})).eval()
+    return group.together("from_pretrained", lambda: (_load_slices(model, files, group, target), {})).eval()
+
+
+def _checked_device(device: Any, group: Group) -> torch.device:
+    if device is None:
+        return group.default_device
+    try:
+        named = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    except (RuntimeError, TypeError):
+        named = None
+    if named is None or named.type not in ("cpu", "cuda"):
+        raise ValueError(f"device must be 'cpu', 'cuda' for this rank's GPU, or one such as 'cuda:1', not {device!r}")
+    return checked_gpu(group, named, f"the device is {device!r}") if named.type == "cuda" else torch.device("cpu")
 
 
 @contextmanager
@@ -115,7 +134,7 @@ def _open(file: str) -> Any:
         raise OSError(f"{file} is damaged: {error}") from None
 
 
-def _load_slices(model: Any, files: list[str], group: Group) -> Any:
+def _load_slices(model: Any, files: list[str], group: Group, device: torch.device) -> Any:
     def canonical(name: str) -> str:
         """A base model and a model with a head name the same weights differently, and so do old BERT files."""
         name = name.removeprefix(f"{model.base_model_prefix}.")
@@ -135,7 +154,7 @@ def _load_slices(model: Any, files: list[str], group: Group) -> Any:
     bar = import_transformers().logging.tqdm
     for parameter, aliases in bar(names.items(), desc="Loading shards") if group.rank == 0 else names.items():
         found = [stored[key] for key in map(canonical, aliases) if key in stored]
-        loaded, *copies = (_read(*each, parameter, group.default_device) for each in found)
+        loaded, *copies = (_read(*each, parameter, device) for each in found)
         if not all(torch.equal(copy, loaded) for copy in copies):
             raise ValueError(f"{' and '.join(aliases)} differ in the checkpoint; pass tie_word_embeddings=False")
         replacement = nn.Parameter(_held_as(parameter, loaded), parameter.requires_grad)
@@ -143,7 +162,7 @@ def _load_slices(model: Any, files: list[str], group: Group) -> Any:
             owner, _, attribute = alias.rpartition(".")
             setattr(model.get_submodule(owner), attribute, replacement)
     for buffer in model.buffers():
-        buffer.data = buffer.to(group.default_device)
+        buffer.data = buffer.to(device)
     return model
 
 

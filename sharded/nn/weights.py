@@ -8,11 +8,17 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from sharded.comm import group_of
+from sharded import autocast
+from sharded.comm import Group, group_of
 from sharded.nn.pieced import pieced
 from sharded.nn.pieces import Pieces
 from sharded.scatter import shard_tensor
 from sharded.spec import ChunkShardingSpec
+
+
+def device_facts(module: nn.Module, group: Group) -> dict[str, Any]:
+    """For ranks to agree on. If the rank's GPU is still undecided, it becomes the module's."""
+    return {"kind of device": sorted({group.locate(each.device).type for each in module.parameters()})}
 
 
 class Weights:
@@ -37,6 +43,7 @@ class Weights:
             self._converted[key] = parameter, nn.Parameter(shard, parameter.requires_grad)
         return self._converted[key][1]
 
+    @autocast.blind
     def _scatter(self, whole: Tensor, dim: int, pieces: Pieces) -> Tensor:
         ranks, source = range(self.group.size), None if whole.is_meta else 0
         spec = ChunkShardingSpec(dim, ranks, pieces.sizes)
@@ -60,5 +67,6 @@ class Weights:
         """A copy of rank 0's values."""
         if tensor.is_meta:
             return tensor.detach()
-        self.group.together("parallelize", lambda: (None, {"shape": list(tensor.shape), "dtype": str(tensor.dtype)}))
+        facts = {"shape": list(tensor.shape), "dtype": str(tensor.dtype), "kind of device": tensor.device.type}
+        self.group.together("parallelize", lambda: (None, facts))
         return self.group.broadcast(tensor.detach(), 0, "parallelize")

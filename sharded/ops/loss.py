@@ -74,7 +74,8 @@ def classification_loss(
     classes, samples = input.shape[dim], (*input.shape[:dim], *input.shape[dim + 1 :])
     soft = from_logits and target.shape == input.shape and target.dtype == input.dtype and ignore_index < 0
     fits = soft or (target.shape == samples and target.dtype is torch.int64)
-    if not fits or (weight is not None and (weight.shape, weight.dtype) != ((classes,), input.dtype)):
+    dtype = _result_dtype(input)
+    if not fits or (weight is not None and (weight.shape, _result_dtype(weight)) != ((classes,), dtype)):
         raise NoRule
 
     wide = widened(input.dtype)
@@ -83,7 +84,7 @@ def classification_loss(
         scores = scores * weight.view(-1, *[1] * (input.ndim - dim - 1))
     if soft:
         losses = -(scores * (target * (1 - label_smoothing) + label_smoothing / classes)).sum(dim)
-        return _reduced(losses, reduction).to(_result_dtype(input))
+        return _reduced(losses, reduction).to(dtype)
     ignored = target == ignore_index
     target = target.masked_fill(ignored, 0)
     losses = -torch.gather(scores, dim, target.unsqueeze(dim)).sum(dim)
@@ -92,13 +93,11 @@ def classification_loss(
     losses = losses.masked_fill(ignored, 0)
     if reduction == "mean":
         counted = ~ignored if weight is None else weight.to(wide)[target].masked_fill(ignored, 0)
-        return (losses.sum() / counted.sum()).to(_result_dtype(input))
-    return _reduced(losses, reduction).to(_result_dtype(input))
+        return (losses.sum() / counted.sum()).to(dtype)
+    return _reduced(losses, reduction).to(dtype)
 
 
-def _result_dtype(input: Tensor) -> torch.dtype:
-    return (
-        widened(input.dtype)
-        if compat.is_autocast_on() and torch.is_autocast_enabled(input.device.type)
-        else input.dtype
-    )
+def _result_dtype(operand: Tensor) -> torch.dtype:
+    """Every autocast computes these losses in fp32."""
+    is_autocast = compat.is_autocast_on() and torch.is_autocast_enabled(operand.device.type)
+    return widened(operand.dtype) if is_autocast else operand.dtype

@@ -8,17 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sharded import autocast, compat
 from sharded.agreement import checked
 from sharded.autograd import forward_only
 from sharded.comm import Group, line_of
 from sharded.dispatch import handler
 from sharded.errors import ShapeError
 from sharded.form import Form, contiguous_form
-from sharded.kernels.norm import Norm, add_norm, apply_statistics, reference_add_norm, row_statistics, statistics_dtype
-from sharded.kernels.reference import is_autocast
+from sharded.kernels.norm import Norm, add_norm, apply_statistics, row_statistics, statistics_dtype
+from sharded.kernels.reference import torchs_norm
 from sharded.layout import Layout
 from sharded.sequence import MIN_TOKENS, rows_layout, sequence_norm
 from sharded.tensor import ShardedTensor, local_as, plain, wrap, wrap_result
+
+Kind = tuple[torch.dtype, torch.device] | None  # of an optional tensor
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter, type(None))
 _USUAL_DTYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
@@ -86,11 +89,12 @@ def checked_norm(
                 and parameter.dtype is dtype
                 and (parameter.is_cpu if local.is_cpu else parameter.device == local.device)
             )
-    if not usual:  # Torch decides which mixtures it takes, but might not look at an empty shard.
-        _rehearse(x, Norm(centered, shape, weight, bias, 1.0))
+    result_dtype = None
+    if not usual or compat.is_autocast_on():
+        result_dtype = _result_dtype(centered, autocast.state(), *map(_kind, (local, weight, bias)))
     if eps is None and not centered:
         eps = _default_eps(dtype)
-    return Norm(centered, shape, weight, bias, float(eps))  # type: ignore[arg-type]
+    return Norm(centered, shape, weight, bias, float(eps), 0.0, result_dtype)  # type: ignore[arg-type]
 
 
 @lru_cache(maxsize=1024)
@@ -111,13 +115,15 @@ def _default_eps(dtype: torch.dtype) -> float:
     return torch.finfo(statistics_dtype(dtype)).eps
 
 
-def _rehearse(x: Tensor, norm: Norm) -> Tensor:
-    """Torch's own norm on one element, with these dtypes and devices."""
-    one, weight, bias = (
-        None if each is None else torch.ones(1, dtype=each.dtype, device=each.device)
-        for each in (x, norm.weight, norm.bias)
-    )
-    return reference_add_norm(one, None, norm._replace(shape=(1,), weight=weight, bias=bias))[0]  # type: ignore[arg-type]
+def _kind(tensor: Tensor | None) -> Kind:
+    return None if tensor is None else (tensor.dtype, tensor.device)
+
+
+@cache
+def _result_dtype(centered: bool, autocast_state: tuple, *kinds: Kind) -> torch.dtype:
+    """Tries torch's norm on one element. It decides which mixtures it takes, but might not look at an empty shard."""
+    x, weight, bias = (kind and torch.ones(1, dtype=kind[0], device=kind[1]) for kind in kinds)
+    return torchs_norm(x, Norm(centered, (1,), weight, bias, 1.0)).dtype  # type: ignore[arg-type]
 
 
 def _splits_rows(layout: Layout, normalized_dims: int) -> bool:
@@ -168,8 +174,6 @@ def _over_split_rows(op: str, x: ShardedTensor, norm: Norm) -> ShardedTensor:
     row = Layout(layout.mesh, norm.shape, layout.splits[-dims:])
     weight, bias = (None if each is None else local_as(each, row, group, op) for each in (norm.weight, norm.bias))
     part, local = norm._replace(shape=row.local_shape(group.rank), weight=weight, bias=bias), x._local_as(layout, op)
-    if is_autocast(local):
-        local = local.to(_rehearse(local, part).dtype)
     line = line_of(group, row.mesh, row.axes_of(row.split_dims))
     statistics = line.group.stack(row_statistics(local, part), op)
     counts = [math.prod(row.local_shape(peer)) for peer in line.peers]

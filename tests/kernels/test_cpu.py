@@ -9,9 +9,10 @@ import torch.nn.functional as F
 from transformers.models.gemma2.modeling_gemma2 import Gemma2RMSNorm
 
 from sharded import add_layer_norm, add_rms_norm
-from sharded.kernels import native
+from sharded.kernels import native, reference
 from sharded.kernels.linear import linear
-from sharded.kernels.norm import Norm, add_norm, reference_add_norm
+from sharded.kernels.norm import Norm, add_norm
+from tests.gpu.checks import unfit_buffers
 
 pytestmark = pytest.mark.skipif(native.cpu is None, reason=native.why_missing)
 
@@ -30,7 +31,7 @@ def check(x, residual, norm):
     normed, total = add_norm(x, residual, norm)
     torch.testing.assert_close(total, x if residual is None else x + residual, rtol=0, atol=0, equal_nan=True)
     weight, bias = (None if each is None else each.double() for each in (norm.weight, norm.bias))
-    expected, _ = reference_add_norm(total.double(), None, norm._replace(weight=weight, bias=bias))
+    expected, _ = reference.add_norm(total.double(), None, norm._replace(weight=weight, bias=bias))
     torch.testing.assert_close(normed, expected.to(x.dtype), equal_nan=True)
 
 
@@ -76,7 +77,7 @@ def test_a_weight_offset_computes_gemmas_norm(dtype):
     gemma, x = Gemma2RMSNorm(111, eps=1e-5).requires_grad_(False), torch.randn(5, 111).to(dtype)
     weight = gemma.weight.normal_(std=0.01).to(dtype)
     norm, expected = Norm(False, (111,), weight, None, 1e-5, weight_offset=1.0), gemma.to(dtype)(x)
-    for found, _ in add_norm(x, None, norm), reference_add_norm(x, None, norm):
+    for found, _ in add_norm(x, None, norm), reference.add_norm(x, None, norm):
         torch.testing.assert_close(found, expected)
         # Rounding 1 + weight to half precision would change about a quarter of the results.
         assert dtype is torch.float32 or (found != expected).float().mean() < 0.01
@@ -103,3 +104,11 @@ def test_linear_on_a_few_tokens(dtype):
             torch.testing.assert_close(linear(x, weight, bias), (expected + bias).to(dtype))
     with pytest.raises(RuntimeError):
         linear(x[..., 1:], weight, bias)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["kernel", "reference"])
+def test_an_out_that_does_not_fit_is_refused(dtype):
+    x = torch.randn(4, 8, dtype=dtype)
+    for out in unfit_buffers(x):
+        with pytest.raises(RuntimeError, match=f"a kernel needs 32 contiguous elements of {dtype} on cpu, but got"):
+            add_norm(x, x, Norm(False, (8,), None, None, 1e-5), out)

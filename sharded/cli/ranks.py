@@ -1,0 +1,82 @@
+"""Starts a command's ranks, or joins those of torchrun, and says where they run."""
+
+import os
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from sharded.cli.info import cpu_kernels, cuda_kernels
+from sharded.comm import group_of
+from sharded.launch import Pool, join_group
+
+_TRANSPORTS = {"shm": "shared memory", "gloo": "Gloo", "nccl": "NCCL"}
+_ONE_GPU = "there is one GPU, so nothing is split; --ranks 2 splits the model on the CPU"
+
+
+def is_launched() -> bool:
+    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def run_on_ranks(main: Callable[[Any], int], args: Any, ranks: int | None, device: str | None) -> int:
+    """The exit status of `main(args)` on this rank, or on the first of those that this starts."""
+    if is_launched():
+        return _run_as_launched(main, args, device)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "sharded: the ranks use the CPU")  # the report says so
+        pool, note = _start(ranks, device)
+    with pool:
+        return pool.run(_report_and_run, note, main, args)[0]
+
+
+def _start(ranks: int | None, device: str | None) -> tuple[Pool, str]:
+    """Two ranks by default, but one on a host with a single usable GPU."""
+    if ranks is not None or device == "cpu" or torch.cuda.device_count() != 1:
+        pool = Pool(ranks or 2, device=device)
+        return pool, _cpu_note(pool._why_on_cpu)
+    pool = Pool(1, device=device)
+    if not pool._why_on_cpu:
+        return pool, _ONE_GPU
+    pool.close()
+    return Pool(2, device="cpu"), _cpu_note(pool._why_on_cpu)
+
+
+def _run_as_launched(main: Callable[[Any], int], args: Any, device: str | None) -> int:
+    store, rank, world_size = next(dist.rendezvous("env://"))
+    local_rank = int(os.environ.get("LOCAL_RANK", 0))
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", local_rank + 1))
+    why_on_cpu = join_group(
+        store,
+        rank,
+        world_size,
+        local_rank=local_rank,
+        local_ranks=local_ranks,
+        device=device,
+        timeout=dist.default_pg_timeout,
+    )
+    try:
+        return _report_and_run(_cpu_note(why_on_cpu), main, args)
+    finally:
+        dist.destroy_process_group()
+
+
+def _cpu_note(why_on_cpu: str) -> str:
+    return why_on_cpu and f"no GPU is used, because {why_on_cpu}"
+
+
+def _report_and_run(note: str, main: Callable[[Any], int], args: Any) -> int:
+    group = group_of(None)
+    device = group.default_device
+    transport = _TRANSPORTS[group.transport_name(device)]
+    if group.rank == 0:
+        is_gpu = device.type == "cuda"
+        lines = [
+            f"device: {device.type}, {group.size} rank{'s' * (group.size > 1)}" + (f"; {note}" if note else ""),
+            f"transport: {transport}",
+            f"kernels: {cuda_kernels(device) if is_gpu else cpu_kernels()}",
+        ]
+        print(*lines, sep="\n", file=sys.stderr, flush=True)
+    return main(args)
