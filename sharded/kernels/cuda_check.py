@@ -10,9 +10,9 @@ from torch import Tensor
 from sharded.kernels import cuda, reference
 from sharded.kernels.reference import Norm
 
-# (rows, hidden). With and without 16-byte accesses: rows that share a warp, that span warps, and that are too long for
-# registers. That reaches every compiled kernel.
-_SHAPES = [(19, 24), (19, 23), (3, 1032), (3, 301), (2, 32776), (2, 8193)]
+# (rows, hidden). With and without 16-byte accesses: rows that share a warp, that span warps, that take several
+# accesses a thread, and that are too long for registers. That reaches every compiled kernel.
+_SHAPES = [(19, 24), (19, 23), (3, 1032), (3, 301), (2, 8200), (2, 32776), (2, 8193)]
 
 _verdicts: dict[tuple[torch.device, torch.dtype], bool] = {}
 _failed_devices: set[torch.device] = set()
@@ -43,7 +43,7 @@ def first_failure(device: torch.device, dtype: torch.dtype) -> str:
     """What is wrong with the kernels here, or "". It draws no random number from torch's own generators."""
     tolerance = max(2 * torch.finfo(dtype).eps, 1e-4)
     try:
-        with torch.no_grad(), torch.autocast(device.type, enabled=False):
+        with torch.no_grad():
             for (rows, hidden), centered in itertools.product(_SHAPES, [False, True]):
                 for found, expected in _results(device, dtype, rows, hidden, centered):
                     if not torch.allclose(found.float(), expected.float(), tolerance, tolerance):

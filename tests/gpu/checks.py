@@ -11,6 +11,8 @@ from sharded.kernels import native
 from sharded.kernels.norm import Norm, add_norm, apply_statistics, row_statistics
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+# Five kinds, with two access widths and short or long rows; and three kinds for few rows.
+KERNELS_A_DTYPE = 5 * 2 * 2 + 3
 
 
 @contextmanager
@@ -22,10 +24,8 @@ def launches(count):
 
 
 def in_fp64(x, norm):
-    if norm.centered:
-        out = F.layer_norm(x.double(), norm.shape, eps=norm.eps)
-    else:
-        out = F.rms_norm(x.double(), norm.shape, eps=norm.eps)
+    """On the CPU, where an infinity leaves the rest of its row 0 in RMSNorm. Torch's CUDA kernel makes it NaN."""
+    out = (F.layer_norm if norm.centered else F.rms_norm)(x.double().cpu(), norm.shape, eps=norm.eps).to(x.device)
     if norm.weight is not None:
         out = out * (norm.weight.double() + norm.weight_offset)
     return (out if norm.bias is None else out + norm.bias.double()).to(x.dtype)
@@ -83,3 +83,8 @@ def check_misaligned(rows, hidden, dtype):
         check_whole(x, residual, Norm(True, (hidden,), weight, bias, 1e-5), out)
     for x, residual in itertools.permutations(late((rows, hidden + gap), 0)[:, :hidden] for gap in (0, 1)):
         check_whole(x, residual, Norm(False, (hidden,), None, None, 1e-5))
+
+
+def unfit_buffers(like):
+    """Of another size, dtype or device, or with its elements elsewhere."""
+    return [like[1:].clone(), like.bfloat16(), like.to("meta"), like[:1].expand(like.shape)]

@@ -10,11 +10,11 @@ import torch
 
 from sharded import add_rms_norm
 from tests.gpu import emulator
+from tests.gpu.checks import DTYPES, KERNELS_A_DTYPE
 from tests.gpu.toolkit import ROOT, run, search_path, tool
 
 ARCHITECTURES = ["sm_80", "sm_90", "sm_100"]
-KERNELS = 3 * 2 * 3 * 2  # dtypes, access widths, stages, and short or long rows
-MEASURE = "1"
+FIRST_HALF, SECOND_HALF = "3", "4"  # of `Kind`
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -49,16 +49,19 @@ def test_it_holds_code_for_each_architecture_and_ptx_for_later_ones(extension):
 def test_accesses_are_128_bits_and_nothing_spills(extension, architecture):
     listing = run(tool("cuobjdump"), "--dump-sass", "--gpu-architecture", architecture, extension)
     kernels = dict(kernel.split("\n", 1) for kernel in listing.split("Function : ")[1:])
-    assert len(kernels) == KERNELS
+    assert len(kernels) == len(DTYPES) * KERNELS_A_DTYPE
     for name, code in kernels.items():
         assert not re.search(r"\b(LDL|STL)\b", code), f"{name} uses local memory"
-        wide, stage = re.search(r"PackI\w+?Lb([01])EEELNS\w+?StageE(\d)", name).groups()
+        if architecture != "sm_80":  # these kernels start early, and must wait for the one before them
+            assert code.index("ACQBULK") < re.search(r"\b(LDG|STG)", code).start(), name
+            assert not re.search(r"\bLDG\S*CONSTANT", code), name
+        wide, held, kind = re.search(r"PackI\w+?Lb([01])ELi(\d+)EEELNS\w+?KindE(\d)", name).groups()
         if wide == "1":
             loads, stores = (re.findall(rf"\b{kind}\.E\S*", code) for kind in ("LDG", "STG"))
-            assert sum(".128" in load for load in loads) >= 4, name
-            assert stage == MEASURE or (stores and all(".128" in store for store in stores)), name
+            assert sum(".128" in load for load in loads) >= int(held), name
+            assert kind == FIRST_HALF or (stores and all(".128" in store for store in stores)), name
             # Only the statistics of a split row are single floats.
-            assert stage != "0" or all(".128" in load for load in loads), name
+            assert kind == SECOND_HALF or all(".128" in load for load in loads), name
 
 
 def test_it_needs_no_cuda_library_and_exports_none(extension):

@@ -76,6 +76,21 @@ def test_any_number_of_rows(rows):
     check_size(rows, 4, torch.float32)
 
 
+@pytest.mark.parametrize("hidden", [24, 128, 576, 1032, 4096])
+def test_on_both_sides_of_the_limit_for_few_rows(hidden):
+    few = 2**17 // (hidden // 8)
+    x, residual, weight = (
+        torch.randn(few + 1, hidden).bfloat16(),
+        torch.randn(few + 1, hidden).bfloat16(),
+        torch.randn(hidden).bfloat16(),
+    )
+    norm = Norm(False, (hidden,), weight, None, 1e-5)
+    check_whole(x[:few], residual[:few], norm)
+    check_whole(x, None, norm)
+    check_whole(x, residual, norm)
+    check_whole(x, residual, norm._replace(centered=True, bias=weight))
+
+
 @every_dtype
 @pytest.mark.parametrize("hidden", [8, 1032])
 def test_misaligned_buffers(dtype, hidden):

@@ -11,7 +11,7 @@ from sharded import add_rms_norm
 from sharded.kernels import cuda, cuda_check, native
 from sharded.kernels.norm import Norm, add_norm
 from tests.gpu import emulator
-from tests.gpu.checks import DTYPES, check_size, check_whole, in_fp64, launches
+from tests.gpu.checks import DTYPES, KERNELS_A_DTYPE, check_size, check_whole, in_fp64, launches, unfit_buffers
 
 INSUFFICIENT_DRIVER = 35
 
@@ -56,7 +56,7 @@ def test_accesses_are_16_bytes_where_pointers_and_strides_allow(emulated):
 
 def test_small_rows_share_a_block_and_no_rows_launch_nothing(emulated):
     check_whole(torch.randn(33, 128).bfloat16(), None, layer_norm(128))
-    assert (emulated.blocks, emulated.block_rows) == (3, 16)
+    assert (emulated.blocks, emulated.block_rows) == (5, 8)
     before = emulated.launches
     check_whole(torch.randn(0, 128), None, layer_norm(128))
     assert emulated.launches == before
@@ -107,7 +107,7 @@ def test_the_first_use_checks_every_kernel_and_draws_no_random_number(unchecked,
     random_state = torch.get_rng_state()
     with mock.patch.object(native.cuda, "launch", lambda *args: (launch(*args), kernels.add(unchecked.kernel))):
         add_rms_norm(x, x, None, 1e-5)
-    assert len(kernels) == 3 * 2 * 2  # stages, access widths, and short or long rows
+    assert len(kernels) == KERNELS_A_DTYPE
     assert torch.equal(torch.get_rng_state(), random_state)
     check_whole(x, x, layer_norm(8))
 
@@ -140,3 +140,16 @@ def test_a_wrong_kernel_warns_once_and_the_reference_runs(tmp_path):
     with emulator.emulating(path, trusted=False):
         assert cuda.add_norm(torch.randn(1, 2000), None, layer_norm(2000))[0].isnan().any()
         assert_falls_back("differs from torch's")
+
+
+def test_buffers_that_dont_fit_are_refused_before_any_launch(emulated):
+    x, norm = torch.randn(4, 8), layer_norm(8)
+    with launches(0):
+        for out in unfit_buffers(x):
+            with pytest.raises(RuntimeError, match=r"a kernel needs 32 contiguous elements of torch.float32 on cpu"):
+                add_norm(x, None, norm, out)
+        for statistics in unfit_buffers(torch.ones(2, 2, 4))[:3]:
+            with pytest.raises(RuntimeError, match="a kernel needs 16 contiguous"):
+                cuda.apply_statistics(x, statistics, [8, 8], norm)
+        with pytest.raises(RuntimeError, match=r"got a residual of \[3, 8\]"):
+            add_norm(x, x[:3], norm)

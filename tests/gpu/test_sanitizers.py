@@ -12,7 +12,7 @@ from tests.gpu import emulator
 from tests.gpu.sanitized import FINISHED
 from tests.gpu.toolkit import ROOT, run, tool
 
-OVERRUN = ("if (at < packs_) visit(i, at);", "if (at <= packs_) visit(i, at);")
+OVERRUN = ("if (at < end_) visit(i, at);", "if (at <= end_) visit(i, at);")
 NO_BARRIER = ("__syncthreads();", "")
 
 

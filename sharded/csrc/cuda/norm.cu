@@ -1,7 +1,7 @@
-// One kernel serves every norm. threadIdx.y picks a row of the block, and the threads along x take its packs in turn.
+// One kernel template serves every norm. threadIdx.y picks a row of the block, and the threads along x share that row.
 //
 // A row stays on the chip between the passes over it: in registers, and past those in shared memory. Only what fits
-// neither is read again. Options are branches that a whole grid takes alike, which cost little beside the memory.
+// neither is read again.
 #include <algorithm>
 
 #include "norm.h"
@@ -17,6 +17,20 @@ constexpr int kWarp = 32;
 constexpr int kMaxThreads = 1024;
 constexpr int kLongRowThreads = 512;  // fewer, since each needs more registers
 constexpr int kMinBlockThreads = 128;
+constexpr int kFewPacks = 1 << 17;  // so few that a large GPU has a thread for each
+
+// What a kernel is compiled for. The RMSNorm of language models has kernels of its own, which need fewer registers and
+// instructions. In the others, options are branches that a whole grid takes alike.
+enum Kind { kRms, kAddRms, kAnyNorm, kFirstHalf, kSecondHalf };
+
+template <Kind kKind>
+struct Options {
+  static constexpr bool kIsRms = kKind == kRms || kKind == kAddRms;
+  static SHARDED_DEVICE bool adds(const Job& job) { return kKind == kAddRms || (kKind == kAnyNorm && job.residual); }
+  static SHARDED_DEVICE bool centers(const Job& job) { return !kIsRms && job.norm.centered; }
+  static SHARDED_DEVICE bool scales(const Job& job) { return kIsRms || job.norm.weight; }
+  static SHARDED_DEVICE bool shifts(const Job& job) { return !kIsRms && job.norm.bias; }
+};
 
 struct Sums {
   float values, squares;
@@ -32,98 +46,131 @@ struct Moments {
   float estimate, correction, variance;
 };
 
-SHARDED_DEVICE Sums sum_over_lanes(Sums sums, int lanes) {
-  for (int distance = lanes / 2; distance > 0; distance /= 2) {
-    sums.values += __shfl_xor_sync(~0u, sums.values, distance);
+SHARDED_DEVICE Sums sum_over_lanes(Sums sums, int lanes, bool with_values) {
+#pragma unroll
+  for (int distance = kWarp / 2; distance > 0; distance /= 2) {
+    if (distance >= lanes) continue;
+    if (with_values) sums.values += __shfl_xor_sync(~0u, sums.values, distance);
     sums.squares += __shfl_xor_sync(~0u, sums.squares, distance);
   }
   return sums;
 }
 
 // Every thread of the block must call this, and each gets its row's total.
-SHARDED_DEVICE Sums sum_over_row(Sums sums, int reduction) {
-  if (blockDim.x <= kWarp) return sum_over_lanes(sums, blockDim.x);
+SHARDED_DEVICE Sums sum_over_row(Sums sums, int reduction, bool with_values) {
+  sums = sum_over_lanes({with_values ? sums.values : 0, sums.squares}, blockDim.x, with_values);
+  if (blockDim.x <= kWarp) return sums;
   const int warps = blockDim.x / kWarp, lane = threadIdx.x % kWarp;
   Sums* of_warp = reinterpret_cast<Scratch*>(shared_memory)->of_warp[reduction] + threadIdx.y * warps;
-  sums = sum_over_lanes(sums, kWarp);
   if (lane == 0) of_warp[threadIdx.x / kWarp] = sums;
   __syncthreads();
-  return sum_over_lanes(lane < warps ? of_warp[lane] : Sums{}, kWarp);
+  return sum_over_lanes(lane < warps ? of_warp[lane] : Sums{}, kWarp, with_values);
 }
 
 // One thread's share of one row. Only a long row has packs beyond those in registers.
-template <class P, bool kLong, bool kMayAdd>
+//
+// A team of threads takes a stretch of the row, so a thread's packs lie a constant distance apart, and one address
+// serves them all. Positions count from the thread's first pack.
+template <class P, Kind kKind, bool kLong>
 class Row {
  public:
   using Bits = typename P::Bits;
   using Floats = typename P::Floats;
+  using Has = Options<kKind>;
 
   // Past the last row a thread has no packs, but still takes part in the reductions.
   SHARDED_DEVICE Row(const Job& job, int64_t index)
-      : job_(job), index_(index < job.rows ? index : 0), packs_(index < job.rows ? job.norm.hidden / P::kWidth : 0) {}
+      : job_(job),
+        index_(index < job.rows ? index : 0),
+        first_(threadIdx.x / P::kTeam * P::kTeam * P::kHeld + threadIdx.x % P::kTeam),
+        end_(index < job.rows ? int(uint64_t(job.norm.hidden) / P::kWidth) - first_ : 0) {}
 
   // The first pass. It reads the inputs, writes x + residual, and calls `visit(position, values)` for each pack.
   template <class Visit>
   SHARDED_DEVICE void read(const Visit& visit) {
     if constexpr (kLong) {  // first, while the registers are free
-      for (int first = threadIdx.x + held_packs(); first < packs_; first += held_packs()) {
-        load_batch(first);
-        for_batch(first, [&](int i, int at) {
+      for (int start = batch_packs(); start < end_; start += batch_packs()) {
+        load_batch(start);
+        for_batch(start, [&](int i, int at) {
           if (is_stashed(at)) stash(at) = held_[i];
           visit(at, P::widen(held_[i]));
         });
       }
     }
-    load_batch(threadIdx.x);
-    for_batch(threadIdx.x, [&](int i, int at) { visit(at, P::widen(held_[i])); });
+    if (kPreloadsWeight && Has::scales(job_) && end_ > 0) weight_ = parameter(job_.norm.weight, 0);
+    load_batch(0);
+    for_batch(0, [&](int i, int at) { visit(at, P::widen(held_[i])); });
   }
 
   // A later pass. A thread meets only packs that it stored itself, so no barrier is needed.
   template <class Visit>
   SHARDED_DEVICE void revisit(const Visit& visit) const {
-    for_batch(threadIdx.x, [&](int i, int at) { visit(at, P::widen(held_[i])); });
+    for_batch(0, [&](int i, int at) { visit(at, P::widen_again(held_[i], job_.zero)); });
     if constexpr (kLong) {
-      const Bits* source = adds() ? output(job_.total) : input(job_.x, job_.x_stride);
-      for (int at = threadIdx.x + held_packs(); at < packs_; at += blockDim.x) {
-        visit(at, P::widen(is_stashed(at) ? stash(at) : __ldcg(source + at)));
+      const Bits* source = Has::adds(job_) ? output(job_.total) : input(job_.x, job_.x_stride);
+      for (int start = batch_packs(); start < end_; start += batch_packs()) {
+        for_batch(start, [&](int, int at) { visit(at, P::widen(is_stashed(at) ? stash(at) : __ldcg(source + at))); });
       }
     }
   }
 
-  SHARDED_DEVICE Bits* output(char* base) const {
-    return reinterpret_cast<Bits*>(base) + index_ * (job_.norm.hidden / P::kWidth);
+  SHARDED_DEVICE void write_normalized(int at, Floats values, const Moments& moments, float scale) const {
+#pragma unroll
+    for (int j = 0; j < P::kWidth; ++j) {
+      if constexpr (Has::kIsRms) {
+        values.at[j] *= scale;
+      } else {
+        values.at[j] = (values.at[j] - moments.estimate) * scale - moments.correction * scale;
+      }
+    }
+    if (Has::scales(job_)) {
+      const Floats weight = P::widen(kPreloadsWeight ? weight_ : parameter(job_.norm.weight, at));
+#pragma unroll
+      for (int j = 0; j < P::kWidth; ++j) values.at[j] *= weight.at[j] + job_.norm.weight_offset;
+    }
+    if (Has::shifts(job_)) {
+      const Floats bias = P::widen(parameter(job_.norm.bias, at));
+#pragma unroll
+      for (int j = 0; j < P::kWidth; ++j) values.at[j] += bias.at[j];
+    }
+    output(job_.out)[at] = P::round(values);
   }
 
  private:
-  SHARDED_DEVICE const Bits* input(const char* base, int64_t stride) const {
-    return reinterpret_cast<const Bits*>(base) + index_ * (stride / P::kWidth);
-  }
+  // With few rows, the time is that of the trips to memory. This spares the second.
+  static constexpr bool kPreloadsWeight = P::kHeld == 1;
 
-  SHARDED_DEVICE bool adds() const { return kMayAdd && job_.residual; }
-  SHARDED_DEVICE int held_packs() const { return P::kHeld * blockDim.x; }
-  SHARDED_DEVICE bool is_stashed(int at) const { return at - held_packs() < job_.stashed_packs; }
+  SHARDED_DEVICE const Bits* input(const char* base, int64_t stride) const {
+    return reinterpret_cast<const Bits*>(base + index_ * stride * (sizeof(Bits) / P::kWidth)) + first_;
+  }
+  SHARDED_DEVICE Bits* output(char* base) const { return const_cast<Bits*>(input(base, job_.norm.hidden)); }
+  SHARDED_DEVICE Bits parameter(const char* base, int at) const { return __ldca(input(base, 0) + at); }
+
+  SHARDED_DEVICE int batch_packs() const { return P::kHeld * blockDim.x; }
+  SHARDED_DEVICE bool is_stashed(int at) const { return first_ + at - batch_packs() < job_.stashed_packs; }
   SHARDED_DEVICE Bits& stash(int at) const {
-    return reinterpret_cast<Bits*>(shared_memory + sizeof(Scratch) / sizeof(uint4))[at - held_packs()];
+    return reinterpret_cast<Bits*>(shared_memory + sizeof(Scratch) / sizeof(uint4))[first_ + at - batch_packs()];
   }
 
   template <class Visit>
-  SHARDED_DEVICE void for_batch(int first, const Visit& visit) const {
+  SHARDED_DEVICE void for_batch(int start, const Visit& visit) const {
 #pragma unroll
     for (int i = 0; i < P::kHeld; ++i) {
-      const int at = first + i * blockDim.x;
-      if (at < packs_) visit(i, at);
+      const int at = start + i * P::kTeam;
+      if (at < end_) visit(i, at);
     }
   }
 
-  // Every load is issued before any is used, to keep enough bytes in flight.
-  SHARDED_DEVICE void load_batch(int first) {
+  // Every load is issued before any is used, to keep enough bytes in flight. Inputs are not needed again, so they are
+  // the first to leave the caches.
+  SHARDED_DEVICE void load_batch(int start) {
     const Bits* x = input(job_.x, job_.x_stride);
-    for_batch(first, [&](int i, int at) { held_[i] = __ldg(x + at); });
-    if (!adds()) return;
+    for_batch(start, [&](int i, int at) { held_[i] = __ldcs(x + at); });
+    if (!Has::adds(job_)) return;
     const Bits* residual = input(job_.residual, job_.residual_stride);
     Bits addends[P::kHeld] = {};
-    for_batch(first, [&](int i, int at) { addends[i] = __ldg(residual + at); });
-    for_batch(first, [&](int i, int at) {
+    for_batch(start, [&](int i, int at) { addends[i] = __ldcs(residual + at); });
+    for_batch(start, [&](int i, int at) {
       Floats sum = P::widen(held_[i]);
       const Floats addend = P::widen(addends[i]);
 #pragma unroll
@@ -135,32 +182,34 @@ class Row {
 
   const Job& job_;
   const int64_t index_;
-  const int packs_;
+  const int first_, end_;
   Bits held_[P::kHeld] = {};
+  Bits weight_ = {};
 };
 
-template <class P, class Row>
-SHARDED_DEVICE Moments measure(Row& row, const Norm& norm) {
+template <class Row>
+SHARDED_DEVICE Moments measure(Row& row, const Job& job) {
+  const bool centers = Row::Has::centers(job);
   Sums sums{};
   float estimate = 0;
-  const auto accumulate = [&](int, const typename P::Floats& values) {
+  const auto accumulate = [&](int, const typename Row::Floats& values) {
     Sums of_pack{};
 #pragma unroll
-    for (int j = 0; j < P::kWidth; ++j) {
-      const float deviation = values.at[j] - estimate;
+    for (const float value : values.at) {
+      const float deviation = value - estimate;
       of_pack.values += deviation, of_pack.squares += deviation * deviation;
     }
     sums.values += of_pack.values, sums.squares += of_pack.squares;
   };
-  const float hidden = int(norm.hidden);
   row.read(accumulate);
-  sums = sum_over_row(sums, 0);
-  if (!norm.centered) return {0, 0, sums.squares / hidden};
+  sums = sum_over_row(sums, 0, !Row::Has::kIsRms);
+  if (!centers) return {0, 0, sums.squares * job.share_of_element};
 
   // Variance is taken about a first estimate of the mean, so that a large offset cancels nothing.
+  const float hidden = int(job.norm.hidden);
   estimate = sums.values / hidden, sums = {};
   row.revisit(accumulate);
-  sums = sum_over_row(sums, 1);
+  sums = sum_over_row(sums, 1, true);
   const float correction = sums.values / hidden, variance = sums.squares / hidden - correction * correction;
   return {estimate, correction, variance < 0 ? 0 : variance};
 }
@@ -184,84 +233,100 @@ SHARDED_DEVICE Moments merge_parts(const Job& job, int64_t row) {
   return merged;
 }
 
-template <class P>
-SHARDED_DEVICE typename P::Bits normalized(typename P::Floats values, int at, const Moments& moments, float scale, const Norm& norm) {
-  const auto parameter = [&](const char* base) { return P::widen(__ldg(reinterpret_cast<const typename P::Bits*>(base) + at)); };
-#pragma unroll
-  for (int j = 0; j < P::kWidth; ++j) values.at[j] = (values.at[j] - moments.estimate) * scale - moments.correction * scale;
-  if (norm.weight) {
-    const auto weight = parameter(norm.weight);
-#pragma unroll
-    for (int j = 0; j < P::kWidth; ++j) values.at[j] *= weight.at[j] + norm.weight_offset;
-  }
-  if (norm.bias) {
-    const auto bias = parameter(norm.bias);
-#pragma unroll
-    for (int j = 0; j < P::kWidth; ++j) values.at[j] += bias.at[j];
-  }
-  return P::round(values);
+// From sm_90 on, a kernel is launched while the one before it still runs, which hides the launch's latency. It must
+// touch no memory until this returns. So no load is `__ldg`, which the compiler may move ahead of the wait.
+SHARDED_DEVICE void follow_the_previous_kernel() {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+  cudaGridDependencySynchronize();
+  cudaTriggerProgrammaticLaunchCompletion();
+#endif
 }
 
-template <class P, Stage kStage, bool kLong>
-__global__ void __launch_bounds__(kLong ? kLongRowThreads : kMaxThreads, 1) norm_kernel(const __grid_constant__ Job job) {
-  const int64_t index = int64_t(blockIdx.x) * blockDim.y + threadIdx.y;
-  Row<P, kLong, kStage == kWhole> row(job, index);
-  Moments moments;
-  if constexpr (kStage != kApply) moments = measure<P>(row, job.norm);
-  if (index >= job.rows) return;
-  if constexpr (kStage == kApply) moments = merge_parts(job, index);
+// Two full blocks fill a multiprocessor, which leaves each thread 32 registers. That is enough without the add.
+template <class P, Kind kKind, bool kLong>
+constexpr int kResidentBlocks = kKind == kRms && P::kWidth > 1 && !kLong ? 2 : 1;
 
-  if constexpr (kStage == kMeasure) {
+template <class P, Kind kKind, bool kLong>
+__global__ void __launch_bounds__(kLong ? kLongRowThreads : kMaxThreads, kResidentBlocks<P, kKind, kLong>)
+    norm_kernel(const __grid_constant__ Job job) {
+  const int64_t index = int64_t(blockIdx.x) * blockDim.y + threadIdx.y;
+  Row<P, kKind, kLong> row(job, index);
+  follow_the_previous_kernel();
+  Moments moments;
+  if constexpr (kKind != kSecondHalf) moments = measure(row, job);
+  if (index >= job.rows) return;
+  if constexpr (kKind == kSecondHalf) moments = merge_parts(job, index);
+
+  if constexpr (kKind == kFirstHalf) {
     if (threadIdx.x != 0) return;
     if (job.norm.centered) job.statistics[index] = moments.estimate + moments.correction;
     job.statistics[job.norm.centered * job.rows + index] = moments.variance;
   } else {
-    const float scale = rsqrtf(moments.variance + float(job.norm.eps));
-    typename P::Bits* out = row.output(job.out);
-    const auto write = [&](int at, const typename P::Floats& values) { out[at] = normalized<P>(values, at, moments, scale, job.norm); };
-    kStage == kApply ? row.read(write) : row.revisit(write);
+    const float scale = rsqrtf(moments.variance + job.eps);
+    const auto write = [&](int at, const typename P::Floats& values) { row.write_normalized(at, values, moments, scale); };
+    kKind == kSecondHalf ? row.read(write) : row.revisit(write);
   }
 }
 
 template <class P, bool kLong>
-auto kernel_for(Stage stage) {
-  return stage == kWhole ? norm_kernel<P, kWhole, kLong> : stage == kMeasure ? norm_kernel<P, kMeasure, kLong> : norm_kernel<P, kApply, kLong>;
+const void* kernel_for(const Job& job) {
+  void (*kernel)(Job) = norm_kernel<P, kAnyNorm, kLong>;
+  if (!job.norm.centered && job.norm.weight && !job.norm.bias) {
+    kernel = job.residual ? norm_kernel<P, kAddRms, kLong> : norm_kernel<P, kRms, kLong>;
+  }
+  if constexpr (P::kHeld > 1) {
+    if (job.stage == kMeasure) kernel = norm_kernel<P, kFirstHalf, kLong>;
+    if (job.stage == kApply) kernel = norm_kernel<P, kSecondHalf, kLong>;
+  }
+  return reinterpret_cast<const void*>(kernel);
 }
 
 constexpr int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
-// A power of two within a warp, or whole warps, as `sum_over_row` needs.
-int threads_for_row(int64_t packs, int held) {
-  constexpr int64_t kCoalesced = 8;  // 16-byte accesses in a cache line
-  const int64_t wanted = std::max(divide_up(packs, held), std::min(packs, kCoalesced));
-  if (wanted > kMaxThreads) return kLongRowThreads;
+// So many that they hold the whole row: a power of two within a warp, or whole warps, as `sum_over_row` needs.
+template <class P>
+int64_t threads_for_row(int64_t packs) {
+  const int64_t wanted = std::min(packs, divide_up(packs, P::kTeam * P::kHeld) * P::kTeam);
   if (wanted > kWarp) return divide_up(wanted, kWarp) * kWarp;
   int threads = 1;
   while (threads < wanted) threads *= 2;
   return threads;
 }
 
-template <class P>
-cudaError_t launch_packed(Job job, cudaStream_t stream) {
-  const int64_t packs = job.norm.hidden / P::kWidth;
-  const int threads = threads_for_row(packs, P::kHeld), block_rows = std::max(1, kMinBlockThreads / threads);
-  const int64_t blocks = divide_up(job.rows, block_rows), overflow = packs - int64_t(threads) * P::kHeld;
+template <class P, bool kLong>
+cudaError_t launch_shaped(Job job, int threads, int block_rows, cudaStream_t stream) {
+  const int64_t packs = job.norm.hidden / P::kWidth, blocks = divide_up(job.rows, block_rows);
   if (blocks > INT32_MAX || packs > INT32_MAX / 2) return cudaErrorInvalidValue;
-  const void* kernel = reinterpret_cast<const void*>(overflow > 0 ? kernel_for<P, true>(job.stage) : kernel_for<P, false>(job.stage));
+  const void* kernel = kernel_for<P, kLong>(job);
+  int device, generation;
+  if (cudaError_t error = cudaGetDevice(&device)) return error;
+  if (cudaError_t error = cudaDeviceGetAttribute(&generation, cudaDevAttrComputeCapabilityMajor, device)) return error;
 
-  job.stashed_packs = 0;
+  job.eps = job.norm.eps, job.share_of_element = 1.0 / job.norm.hidden, job.stashed_packs = job.zero = 0;
   const bool revisits = job.stage == kWhole || (job.stage == kMeasure && job.norm.centered);
-  if (overflow > 0 && revisits) {
-    int device, limit;
-    if (cudaError_t error = cudaGetDevice(&device)) return error;
+  if (kLong && revisits) {
+    int limit;
     if (cudaError_t error = cudaDeviceGetAttribute(&limit, cudaDevAttrMaxSharedMemoryPerBlockOptin, device)) return error;
     // Always the device's limit, so that launches from several threads can't lower it for each other.
     if (cudaError_t error = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limit)) return error;
-    job.stashed_packs = std::min<int64_t>(overflow, (limit - sizeof(Scratch)) / sizeof(typename P::Bits));
+    job.stashed_packs = std::min<int64_t>(packs - threads * P::kHeld, (limit - sizeof(Scratch)) / sizeof(typename P::Bits));
   }
   void* arguments[] = {&job};
   const size_t shared_bytes = sizeof(Scratch) + job.stashed_packs * sizeof(typename P::Bits);
-  return cudaLaunchKernel(kernel, dim3(blocks), dim3(threads, block_rows), arguments, shared_bytes, stream);
+  cudaLaunchAttribute overlap{};
+  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{dim3(blocks), dim3(threads, block_rows), shared_bytes, stream, &overlap, generation >= 9};
+  return cudaLaunchKernelExC(&config, kernel, arguments);
+}
+
+template <class P>
+cudaError_t launch_packed(const Job& job, cudaStream_t stream) {
+  const int64_t threads = threads_for_row<P>(job.norm.hidden / P::kWidth);
+  if constexpr (P::kHeld > 1) {
+    if (threads > kMaxThreads) return launch_shaped<P, true>(job, kLongRowThreads, 1, stream);
+  }
+  return launch_shaped<P, false>(job, threads, std::max<int>(1, kMinBlockThreads / threads), stream);
 }
 
 template <class T>
@@ -269,7 +334,10 @@ cudaError_t launch_typed(const Job& job, cudaStream_t stream) {
   uintptr_t low_bits = (job.norm.hidden | job.x_stride | job.residual_stride) * sizeof(T);
   const char* buffers[] = {job.x, job.residual, job.total, job.out, job.norm.weight, job.norm.bias};
   for (const char* buffer : buffers) low_bits |= reinterpret_cast<uintptr_t>(buffer);
-  return low_bits % sizeof(uint4) ? launch_packed<Pack<T, false>>(job, stream) : launch_packed<Pack<T, true>>(job, stream);
+  if (low_bits % sizeof(uint4)) return launch_packed<Pack<T, false, 8>>(job, stream);
+  const int64_t packs = job.norm.hidden * sizeof(T) / sizeof(uint4);
+  const bool has_few_rows = job.stage == kWhole && packs <= kMaxThreads && job.rows * packs <= kFewPacks;
+  return has_few_rows ? launch_packed<Pack<T, true, 1>>(job, stream) : launch_packed<Pack<T, true, 4>>(job, stream);
 }
 
 }  // namespace

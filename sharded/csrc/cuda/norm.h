@@ -1,4 +1,4 @@
-// RMSNorm and LayerNorm on CUDA. This code has not run on a GPU: docs/gpu.md says what has been checked instead.
+// RMSNorm and LayerNorm on CUDA.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -29,7 +29,11 @@ struct Job {
   float* statistics;
   int parts;
   float shares[kMaxParts];  // of the whole row, that each part holds
-  int stashed_packs;        // set by `launch`: how many packs of a long row wait in shared memory
+
+  // `launch` sets the rest.
+  int stashed_packs;  // how many packs of a long row wait in shared memory
+  float eps, share_of_element;
+  unsigned zero;  // see `Pack::widen_again`
 };
 
 // Enqueues one kernel on the current device. It neither allocates nor waits.

@@ -24,11 +24,13 @@ struct Array {
   T at[kCount];
 };
 
-template <class T, bool kWide>
+// Each thread holds `kCount` packs in registers, and loads them all at once.
+template <class T, bool kWide, int kCount>
 struct Pack {
   using Bits = std::conditional_t<kWide, uint4, std::conditional_t<sizeof(T) == 4, unsigned, unsigned short>>;
   static constexpr int kWidth = sizeof(Bits) / sizeof(T);
-  static constexpr int kHeld = kWide ? 4 : 8;  // packs in each thread's registers, which are all loaded at once
+  static constexpr int kHeld = kCount;
+  static constexpr int kTeam = kWide ? 8 : 32;  // threads whose packs lie side by side: a cache line's, or a warp
   using Floats = Array<float, kWidth>;
 
   // Half-precision values convert two at a time.
@@ -52,6 +54,12 @@ struct Pack {
     } else {
       return {{float(bit_cast<T>(bits))}};
     }
+  }
+
+  // The compiler would keep the floats of a first `widen`, in twice the registers. It can't know that `zero` is 0.
+  static SHARDED_DEVICE Floats widen_again(Bits bits, unsigned zero) {
+    if constexpr (kPaired) bits = {bits.x ^ zero, bits.y ^ zero, bits.z ^ zero, bits.w ^ zero};
+    return widen(bits);
   }
 
   static SHARDED_DEVICE Bits round(const Floats& values) {

@@ -28,7 +28,7 @@ float __shfl_xor_sync(unsigned mask, float value, int lane_mask);
 inline float rsqrtf(float value) { return 1 / std::sqrt(value); }
 
 template <class T>
-T __ldg(const T* address) {
+T __ldca(const T* address) {
   emulator::note_load(address, sizeof(T));
   T value;
   std::memcpy(&value, address, sizeof(T));
@@ -37,5 +37,10 @@ T __ldg(const T* address) {
 
 template <class T>
 T __ldcg(const T* address) {
-  return __ldg(address);
+  return __ldca(address);
+}
+
+template <class T>
+T __ldcs(const T* address) {
+  return __ldca(address);
 }

@@ -13,6 +13,8 @@
 #include "device.h"
 #include "norm.h"
 
+#undef blockDim  // here it is a member of a launch's configuration
+
 // Null unless that sanitizer is loaded.
 extern "C" {
 [[gnu::weak]] void* __tsan_get_current_fiber();
@@ -185,13 +187,15 @@ float __shfl_xor_sync(unsigned mask, float value, int lane_mask) {
   return fibers[(running - fibers) ^ lane_mask].offered[turn];
 }
 
-cudaError_t cudaLaunchKernel(const void* function, dim3 grid, dim3 block_size, void** arguments, size_t shared_bytes, cudaStream_t stream) {
+cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* function, void** arguments) {
+  const dim3 grid = config->gridDim, block_size = config->blockDim;
+  const size_t shared_bytes = config->dynamicSmemBytes;
   State& state = emulator_state;
   const int64_t threads = int64_t(block_size.x) * block_size.y * block_size.z;
   if (state.launch_error) return cudaError_t(state.launch_error);
   if (threads < 1 || threads > kMaxThreads || grid.x < 1 || grid.x > INT32_MAX || grid.y != 1 || grid.z != 1) return cudaErrorInvalidConfiguration;
   if (shared_bytes > size_t(function == opted_in_kernel ? opted_in_bytes : kDefaultSharedBytes)) return cudaErrorInvalidValue;
-  ++state.launches, state.stream = reinterpret_cast<int64_t>(stream), state.kernel = reinterpret_cast<int64_t>(function);
+  ++state.launches, state.stream = reinterpret_cast<int64_t>(config->stream), state.kernel = reinterpret_cast<int64_t>(function);
   state.blocks = grid.x, state.block_rows = block_size.y, state.loaded_bytes = state.widest_load = 0;
 
   kernel = reinterpret_cast<void (*)(Job)>(function), job = static_cast<Job*>(arguments[0]), block = block_size;
@@ -208,6 +212,7 @@ cudaError_t cudaLaunchKernel(const void* function, dim3 grid, dim3 block_size, v
 cudaError_t cudaGetDevice(int* device) { return *device = 0, cudaSuccess; }
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
+  if (attribute == cudaDevAttrComputeCapabilityMajor) return *value = 9, cudaSuccess;
   *value = emulator_state.shared_limit;
   return attribute == cudaDevAttrMaxSharedMemoryPerBlockOptin ? cudaSuccess : cudaErrorInvalidValue;
 }
