@@ -2,10 +2,19 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
+# The fused CUDA kernels need nvcc. A host that has an NVIDIA driver, or asks for them, gets it from PyPI if it has none.
+HAS_NVCC := $(or $(CUDA_HOME),$(shell command -v nvcc),$(wildcard /usr/local/cuda/bin/nvcc))
+WANTS_CUDA := $(or $(findstring cuda,$(SHARDED_BUILD)),$(shell command -v nvidia-smi))
+FETCH_NVCC := $(if $(HAS_NVCC),,$(WANTS_CUDA))
+NVCC_PACKAGES := $(foreach name,cuda-nvcc cuda-crt cuda-runtime cuda-cccl nvvm,"nvidia-$(name)==13.0.*")
+ifdef FETCH_NVCC
+export CUDA_HOME := $(abspath $(VENV))/nvcc/nvidia/cu13
+endif
+
 .PHONY: demo test lint bench clean
 
 demo: $(VENV)/installed
-	@$(BIN)/sharded generate --ranks 2
+	@$(BIN)/sharded generate
 
 test: $(VENV)/installed
 	$(BIN)/python -m pytest -rfEs
@@ -26,5 +35,8 @@ clean:
 $(VENV)/installed: setup.cfg setup.py $(wildcard sharded/csrc/* sharded/csrc/cuda/*)
 	@echo "Setting up $(VENV)" >&2
 	@test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+ifdef FETCH_NVCC
+	-@$(BIN)/pip install --quiet --upgrade --target $(VENV)/nvcc $(NVCC_PACKAGES) >&2
+endif
 	@$(BIN)/pip install --quiet torch==2.13.0 --editable ".[hf,dev]" >&2
 	@touch $@

@@ -13,6 +13,7 @@ from pathlib import Path
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CCompilerError, CompileError
+from setuptools.modified import newer_group
 
 LIMITED_API = ("Py_LIMITED_API", "0x030A0000")
 GPU_ARCHITECTURES = (80, 90, 100)
@@ -30,6 +31,7 @@ EXTENSIONS = {
     "cuda": Extension(
         "sharded.kernels._cuda",
         sources=["sharded/csrc/cuda/module.cpp", "sharded/csrc/cuda/norm.cu"],
+        depends=[*glob("sharded/csrc/*.h"), *glob("sharded/csrc/cuda/*"), "setup.py"],
         py_limited_api=True,
     ),
 }
@@ -67,6 +69,8 @@ class BuildExtensions(build_ext):
         nvcc, target = find_nvcc(), Path(self.get_ext_fullpath(extension.name))
         if nvcc is None:
             raise CompileError("the CUDA extension needs nvcc: put it on PATH, or set CUDA_HOME")
+        if not (self.force or newer_group(extension.depends, target)):
+            return
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
             known = subprocess.check_output([nvcc, "--list-gpu-code"], text=True).split()

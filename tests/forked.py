@@ -1,7 +1,6 @@
 """Pools for tests that break them. Their ranks fork from one process that has imported torch, and so start at once."""
 
 import multiprocessing
-import os
 import time
 from pathlib import Path
 from unittest import mock
@@ -13,9 +12,9 @@ CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["pytest", "sharded"])
 
 
-def forked_pool(size):
-    with mock.patch.object(pool, "_PROCESSES", CONTEXT), mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""):
-        return Pool(size)
+def forked_pool(size, **options):
+    with mock.patch.object(pool, "_PROCESSES", CONTEXT):
+        return Pool(size, **{"device": "cpu"} | options)
 
 
 def is_running(pid):

@@ -20,7 +20,9 @@ def world():
 
 
 def placement(number):
-    return f"rank:{number}/cuda:{number}" if device().type == "cuda" else f"rank:{number}/cpu"
+    return (
+        f"rank:{number}/cuda:{number % torch.cuda.device_count()}" if device().type == "cuda" else f"rank:{number}/cpu"
+    )
 
 
 def even(dim):

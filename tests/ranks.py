@@ -1,4 +1,4 @@
-"""Runs test functions on ranks that stay alive across tests: NCCL and CUDA with enough GPUs, else Gloo and the CPU."""
+"""Runs test functions on ranks that stay alive across tests: on the CPU, or with `--device cuda` on GPUs."""
 
 import importlib
 import os
@@ -8,26 +8,39 @@ from unittest import mock
 
 import pytest
 import torch
-import torch.distributed as dist
 
 from sharded import Pool
+from sharded.comm import group_of
 from tests import strict_nccl
+from tests.gpu.pools import start_gpu_ranks
+from tests.gpu.toolkit import needs_gpu
 
 # Three ranks without the extensions, and so without shared memory. They take the library's NCCL path: see strict_nccl.
 PURE_TORCH = "3-pure-torch"
 GLOO = "3-gloo"  # the same on the library's Gloo path, which differs in its reduce-scatter
 EVERY_WORLD = (1, 2, 3, 4, PURE_TORCH)
 
+options = {"device": "cpu"}  # conftest.py sets it
 _pools = {}
 
 
-def pool_of(world):
-    if world not in _pools or not _pools[world]._stop.alive:
-        with mock.patch.dict(os.environ, {} if isinstance(world, int) else {"SHARDED_KERNELS": "0"}):
-            _pools[world] = Pool(world if isinstance(world, int) else 3)
-        if world == PURE_TORCH:
-            _pools[world].run(strict_nccl.install)
-    return _pools[world]
+def _start(world, device):
+    if device == "cuda":
+        return start_gpu_ranks(world)
+    if isinstance(world, int):
+        return Pool(world, device="cpu")
+    with mock.patch.dict(os.environ, SHARDED_KERNELS="0"):
+        pool = Pool(3, device="cpu")
+    if world == PURE_TORCH:
+        pool.run(strict_nccl.install)
+    return pool
+
+
+def pool_of(world, device=None):
+    key = world, (device or options["device"]) if isinstance(world, int) else "cpu"
+    if key not in _pools or not _pools[key]._stop.alive:
+        _pools[key] = _start(*key)
+    return _pools[key]
 
 
 def close_pools():
@@ -37,22 +50,22 @@ def close_pools():
 
 
 def device():
-    return torch.device("cuda", torch.cuda.current_device()) if dist.get_backend() == "nccl" else torch.device("cpu")
+    return group_of(None).default_device
 
 
 def _run_body(module, name, arguments):
     torch.manual_seed(0)
     with device() if device().type == "cuda" else nullcontext():
         getattr(importlib.import_module(module), name).body(**arguments)
+    if device().type == "cuda":
+        torch.cuda.synchronize()  # so that a failed kernel fails its own test
 
 
-def on_ranks(*worlds, **cases):
-    """Runs the test's body on every rank, once for each world and each value of the keyword arguments."""
-
+def _on(device, worlds, cases):
     def decorate(body):
         def test(world, request):
             arguments = {name: request.getfixturevalue(name) for name in cases}
-            pool_of(world).run(_run_body, body.__module__, body.__name__, arguments)
+            pool_of(world, device).run(_run_body, body.__module__, body.__name__, arguments)
 
         test.body, test.__doc__ = body, body.__doc__
         for name, values in cases.items():
@@ -60,3 +73,13 @@ def on_ranks(*worlds, **cases):
         return pytest.mark.parametrize("world", worlds or EVERY_WORLD)(test)
 
     return decorate
+
+
+def on_ranks(*worlds, **cases):
+    """Runs the test's body on every rank, once for each world and each value of the keyword arguments."""
+    return _on(None, worlds, cases)
+
+
+def on_gpus(*sizes, **cases):
+    """As `on_ranks`, for a test that needs a GPU."""
+    return lambda body: needs_gpu(_on("cuda", sizes, cases)(body))

@@ -100,10 +100,9 @@ nccl = StrictNccl()
 
 
 def install():
-    """Call this on each rank before it uses the library. Ranks that have the real NCCL keep it."""
-    if dist.get_backend() == "gloo":
-        backend.dist = nccl
-        compat.all_gather_single, compat.reduce_scatter_single = nccl.all_gather_single, nccl.reduce_scatter_single
+    """Call this on each rank before it uses the library."""
+    backend.dist = nccl
+    compat.all_gather_single, compat.reduce_scatter_single = nccl.all_gather_single, nccl.reduce_scatter_single
 
 
 @contextmanager

@@ -138,12 +138,12 @@ NUMBER = st.integers(0, 11)
 
 
 @pytest.mark.timeout(400)
-@pytest.mark.parametrize("ranks", [1, 2, 3, 4, PURE_TORCH])
+@pytest.mark.parametrize("world", [1, 2, 3, 4, PURE_TORCH])
 @settings(max_examples=150, derandomize=True, deadline=None, database=None)
 @given(
     shape=st.lists(st.sampled_from([3, 4, 1, 2, 5, 16]), min_size=1, max_size=3),
     inputs=st.lists(st.tuples(st.sampled_from(["split", "pending", "owned", "plain"]), NUMBER), min_size=2, max_size=3),
     steps=st.lists(st.tuples(st.sampled_from(sorted(OPS)), st.integers(0, 3), NUMBER, NUMBER), min_size=4, max_size=10),
 )
-def test_chains(ranks, shape, inputs, steps):
-    pool_of(ranks).run(run_chain, shape, inputs, steps)
+def test_chains(world, shape, inputs, steps):
+    pool_of(world).run(run_chain, shape, inputs, steps)

@@ -1,27 +1,15 @@
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 import transformers
 
 from sharded.cli import main
 from sharded.kernels import native
+from tests.commands import ROOT, TORCHRUN, python
 from tests.nn.models import SMOLLM, tiny
-
-ROOT = Path(__file__).parent.parent
-TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-
-
-def python(*arguments, **environment):
-    command = [sys.executable, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=170, env=os.environ | environment, cwd=ROOT)
 
 
 def test_generate_streams_one_process_text_once(capfd):
-    status = main(["generate", "--prompt", "Name a colour.", "--max-new-tokens", "8", "--check"])
+    status = main(["generate", "--prompt", "Name a colour.", "--max-new-tokens", "8", "--check", "--device", "cpu"])
     printed = capfd.readouterr()
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM)
     chat = [{"role": "user", "content": "Name a colour."}]
@@ -30,6 +18,7 @@ def test_generate_streams_one_process_text_once(capfd):
     tokens = model.generate(**inputs, max_new_tokens=8)[0, inputs["input_ids"].shape[1] :]
     assert (status, printed.out) == (0, tokenizer.decode(tokens, skip_special_tokens=True) + "\n"), printed.err
     weights = "weight bytes a rank: 277,947,648; 269,100,288"
+    assert printed.err.startswith("device: cpu, 2 ranks\ntransport: ") and "\nkernels: " in printed.err
     for fact in "on 2 ranks", "tokens/s", weights, "peak RSS bytes a rank", "all_reduce", "check passed":
         assert fact in printed.err
 
@@ -56,7 +45,8 @@ def test_an_unknown_architecture_is_one_line(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    "flags", [["--ranks", "0"], ["--ranks", "two"], ["--max-new-tokens", "-1"], ["--dtype", "int8"]]
+    "flags",
+    [["--ranks", "0"], ["--ranks", "two"], ["--max-new-tokens", "-1"], ["--dtype", "int8"], ["--device", "tpu"]],
 )
 def test_bad_flags(flags, capsys):
     with pytest.raises(SystemExit, match="2"):

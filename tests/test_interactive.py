@@ -35,7 +35,7 @@ def cell(tmp_path_factory):
 
     try:
         client.wait_for_ready(60)
-        run("%colors nocolor\nimport sharded, torch, torch.distributed as dist\npool = sharded.Pool(2)")
+        run("%colors nocolor\nimport sharded, torch, torch.distributed as dist\npool = sharded.Pool(2, device='cpu')")
         yield run
     finally:
         client.stop_channels()
@@ -157,7 +157,7 @@ def test_in_the_repl_only_classes_need_cloudpickle():
             global x
             x = sharded.shard_tensor(torch.arange(4), sharded.ChunkShardingSpec(0, [0]))
 
-        pool = sharded.Pool(1)
+        pool = sharded.Pool(1, device='cpu')
         _ = pool.run(load)
         pool.run(lambda: x.sum().item())
         class Mine: pass

@@ -30,18 +30,22 @@ RESHAPE_IN_PLACE |= {"as_strided.partial_views"}
 DTYPES = (torch.float32, torch.int64, torch.complex64)
 
 
+def library():
+    return op_sweep.load_library("sharded", "cpu")
+
+
 def sweep():
     """Each op in the first dtype that it takes."""
     outcomes = {}
     for dtype in DTYPES:
-        for name in op_sweep.op_names(dtype):
+        for name in op_sweep.op_names(dtype, "cpu"):
             if name not in outcomes:
-                outcomes[name] = op_sweep.sweep_op(name, dtype, 2, every_form=True)
+                outcomes[name] = op_sweep.sweep_op(name, dtype, 2, library(), every_form=True)
     return outcomes
 
 
 def sweep_errors():
-    return {name: op_sweep.sweep_errors(name) for name in op_sweep.op_names(torch.float32)}
+    return {name: op_sweep.sweep_errors(name, library()) for name in op_sweep.op_names(torch.float32, "cpu")}
 
 
 def worst_of_ranks(function):
@@ -52,7 +56,7 @@ def worst_of_ranks(function):
 @pytest.mark.timeout(900)
 def test_opinfo_samples_give_torchs_answer():
     outcomes = worst_of_ranks(sweep)
-    for name, (verdict, detail) in outcomes.items():
+    for name, (verdict, detail, _) in outcomes.items():
         assert verdict not in ("differs", "other error") and (verdict != "raises" or name in RESHAPE_IN_PLACE), detail
     counts = Counter(outcome.verdict for outcome in outcomes.values())
     assert counts["rule"] >= 300 and counts["raises"] <= 0.02 * len(outcomes), counts
@@ -128,7 +132,7 @@ def test_ops_that_opinfo_lacks():
 def names_in_opinfo():
     names = set()
     for dtype in DTYPES:
-        for op in op_sweep.op_infos(dtype).values():
+        for op in op_sweep.op_infos(dtype, "cpu").values():
             for each in op, *op.aliases:
                 name = each.name.rpartition(".")[2]
                 names |= {name, f"{name}_"} if each.inplace_variant else {name}

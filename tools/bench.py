@@ -72,7 +72,7 @@ def main() -> None:
     for transport in args.transport:
         os.environ["SHARDED_TRANSPORT"] = transport
         rows = results[TRANSPORTS[transport]] = []
-        with sharded.Pool(RANKS) as pool:
+        with sharded.Pool(RANKS, device=device().type) as pool:
             threads = f"{pool.run(torch.get_num_threads)} on the ranks, {torch.get_num_threads()} in one process"
             print(f"\n{TRANSPORTS[transport]}; threads: {threads}")
             for name, part in ON_RANKS.items():

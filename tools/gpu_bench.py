@@ -1,6 +1,5 @@
 """Prints the norm kernel's GB/s in bf16 beside a device copy, `F.rms_norm` and `torch.compile`.
 
-This has not run on a GPU.
 Usage: python tools/gpu_bench.py [--sizes ROWSxHIDDEN ...] [--no-compile] [--device cpu]
 Bytes are those that must move: each input read once and each output written once. "eager" includes the cost of each
 Python call, and "graph" replays the same calls from a CUDA graph. Calls cycle through up to 64 inputs, so that large
@@ -60,7 +59,7 @@ def captured(work: Callable[[], None]) -> Callable[[], None]:
     return graph.replay
 
 
-def seconds_a_call(works: dict[str, Callable[[], None]], device: torch.device) -> dict[str, float]:
+def seconds_a_call(works: dict[str, Callable[[], None]], device: torch.device, calls: int) -> dict[str, float]:
     """Medians. Contenders take turns, so that a drift in clock speed reaches all of them."""
     wait, samples = torch.get_device_module(device).synchronize, {name: [] for name in works}
     for _ in range(ROUNDS):
@@ -69,7 +68,7 @@ def seconds_a_call(works: dict[str, Callable[[], None]], device: torch.device) -
             start = time.perf_counter()
             work()
             wait()
-            samples[name].append((time.perf_counter() - start) / CALLS)
+            samples[name].append((time.perf_counter() - start) / calls)
     return {name: statistics.median(each) for name, each in samples.items()}
 
 
@@ -98,7 +97,7 @@ def measure(size: str, add: bool, device: torch.device, compiles: bool) -> None:
     if device.type == "cuda":
         modes["graph"] = {name: captured(work) for name, work in modes["eager"].items()}
     for mode, works in modes.items():
-        seconds = seconds_a_call(works, device)
+        seconds = seconds_a_call(works, device, CALLS)
         rates = [f"{moved / seconds[name] / 1e9:,.1f}" if name in seconds else "-" for name in COLUMNS]
         shares = [f"{seconds[name] / seconds['sharded']:.0%}" if name in seconds else "-" for name in COLUMNS[::3]]
         print_row(size, "add + norm" if add else "norm", mode, *rates, *shares)

@@ -1,21 +1,22 @@
 #!/usr/bin/env bash
-# Builds, tests and times the CUDA path. It needs a GPU, torch, nvcc, setuptools and pytest, and no network.
-# This has not run on a GPU. Usage: [PYTHON=.venv/bin/python] tools/gpu_check.sh
+# Builds, tests and times the CUDA path on one GPU or more, with no network. docs/gpu.md says what it needs.
+# Usage: [PYTHON=.venv/bin/python] tools/gpu_check.sh [PART...]
+# Without a part it runs them all. Each part runs alone too, and is stopped before 8 minutes are over.
 set -uo pipefail
 cd "$(dirname "$0")/.."
 
-python=${PYTHON:-python3}
-export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH} PATH=$PATH:${CUDA_HOME:-/usr/local/cuda}/bin
+readonly all_parts=(kernels hosts autocast ranks1 ranks2 ranks3 bandwidth llama)
+readonly python=${PYTHON:-python3} part_seconds=${GPU_CHECK_SECONDS:-465}
+export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH} PATH=$PATH:${CUDA_HOME:-/usr/local/cuda}/bin HF_HUB_OFFLINE=1
 unset SHARDED_KERNELS
-readonly deadline=${GPU_CHECK_SECONDS:-465}
-summary=() status=0
+summary=() status=0 deadline=$part_seconds
 
-# step NAME SECONDS COMMAND...: a step gets no more than its own limit, or what is left of the whole check's.
+# step NAME COMMAND...: a step gets what is left of its part's time.
 step() {
-  local name=$1 limit=$(($2 < deadline - SECONDS ? $2 : deadline - SECONDS)) start=$SECONDS code=124 verdict
+  local name=$1 start=$SECONDS code=124 verdict
   echo "== $name"
-  if ((limit > 0)); then
-    timeout --kill-after=5 "$limit" "${@:3}" </dev/null
+  if ((deadline > SECONDS)); then
+    timeout --kill-after=5 $((deadline - SECONDS)) "${@:2}" </dev/null
     code=$?
   fi
   case $code in
@@ -32,21 +33,57 @@ finish() {
   exit "$status"
 }
 
-pytest=("$python" -m pytest -q -rfEs -k real -W "ignore::pytest.PytestConfigWarning")
+tests() {
+  step "$1" "$python" -m pytest -q -rfEs --tb=short -W "ignore::pytest.PytestConfigWarning" "${@:2}"
+}
 
-step "torch sees a GPU" 60 "$python" -c "import torch; print(torch.__version__, torch.cuda.get_device_name())" || finish
-step "build" 150 env SHARDED_BUILD=cuda "$python" setup.py --quiet build_ext --inplace --parallel 2 || finish
-step "the extension loads" 60 "$python" -c "import sharded.kernels._cuda, sharded.cli; sharded.cli.main(['info'])" || finish
-step "kernel tests" 120 "${pytest[@]}" tests/gpu/test_kernels.py tests/gpu/test_device.py
-if command -v compute-sanitizer >/dev/null; then
+kernels() {
+  tests "kernel tests" -k real tests/gpu/test_{kernels,device,ranks}.py
+  if ! command -v compute-sanitizer >/dev/null; then
+    summary+=("compute-sanitizer: skipped, as it is not installed")
+    return
+  fi
   for tool in memcheck racecheck; do
     # Without the caching allocator, each tensor is an allocation whose ends memcheck knows.
-    step "compute-sanitizer $tool" 60 env PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool "$tool" \
+    step "compute-sanitizer $tool" env PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool "$tool" \
       --error-exitcode 1 --report-api-errors no --kernel-name kns=sharded "$python" -m tests.gpu.sanitized
   done
-else
-  summary+=("compute-sanitizer: skipped, as it is not installed")
-fi
-step "multi-rank tests" 170 "${pytest[@]}" --capture=no tests/gpu/test_ranks.py
-step "bandwidth" "$deadline" "$python" tools/gpu_bench.py
+}
+
+hosts() { tests "pools, torchrun and the commands" tests/gpu/test_hosts.py; }
+
+autocast() { tests "every rule under autocast" -k real tests/test_autocast.py; }
+
+on_ranks() {
+  tests "op and model tests on $1 rank(s)" --device cuda --world "$1" tests/{ops,nn,fx} tests/gpu/test_models.py \
+    tests/comm/test_collectives.py tests/test_{autocast,autograd,cases,custom_ops,fallback,pickling,scatter,tensor}.py
+}
+ranks1() { on_ranks 1; }
+ranks2() { on_ranks 2; }
+ranks3() { on_ranks 3; }
+
+bandwidth() { step "the kernels' bandwidth" "$python" -m tools.gpu_bench; }
+
+llama() { step "one rank of Llama-3-8B" "$python" -m tools.gpu_model_bench; }
+
+(($#)) || set -- "${all_parts[@]}"
+for part in "$@"; do
+  if [[ ! $part =~ ^[a-z0-9]+$ || " ${all_parts[*]} " != *" $part "* ]]; then
+    echo "there is no part '$part'; the parts are: ${all_parts[*]}" >&2
+    exit 2
+  fi
+done
+
+step "a GPU is usable" "$python" -c "
+import sys, torch
+from sharded.launch.joining import why_too_few_gpus, why_unusable
+sys.exit(why_too_few_gpus(1) or why_unusable(0) or print(torch.__version__, torch.cuda.get_device_name()))" || finish
+step "build" env SHARDED_BUILD=cpu,cuda "$python" setup.py --quiet build_ext --inplace --parallel 2 || finish
+step "the extensions load" "$python" -c "
+import sharded.kernels._cpu, sharded.kernels._cuda, sharded.cli
+sharded.cli.main(['info'])" || finish
+for part in "$@"; do
+  "$part"
+  deadline=$((SECONDS + part_seconds))
+done
 finish

@@ -1,6 +1,7 @@
 """Runs PyTorch's own OpInfo samples with each tensor operand split in turn, and compares with one process.
 
-Usage: python tools/op_sweep.py [--library sharded|mesh|dtensor] [--ranks 3] [--samples N] [--dtype D] [--only PATTERN]
+Usage: python tools/op_sweep.py [--library NAME] [--ranks 3] [--samples N] [--dtype D] [--only PATTERN]
+With "pending", operands are also pending sums.
 With "mesh", the ranks form a mesh of 2 x n, and operands have two splits, replicas or a pending sum.
 """
 
@@ -30,12 +31,15 @@ UNINITIALISED = re.compile(r"(new_)?empty.*|resize_.*")
 class Outcome(NamedTuple):
     verdict: str
     detail: str = ""
+    may_be_rounding: bool = False
 
 
 class Library(NamedTuple):
     split: Callable[[torch.Tensor, Any], torch.Tensor]
     whole: Callable[[torch.Tensor], torch.Tensor]  # for the operands that are not split
+    device: str
     ways: Callable[[torch.Tensor], Sequence[Any]] = lambda t: [0, -1][: t.ndim]  # the second argument of `split`
+    autocast: torch.dtype | None = None
 
 
 def _on_mesh(mesh: sharded.Mesh, tensor: torch.Tensor, way: str) -> torch.Tensor:
@@ -49,40 +53,48 @@ def _on_mesh(mesh: sharded.Mesh, tensor: torch.Tensor, way: str) -> torch.Tensor
     return sharded.ShardedTensor.from_local(term, sharded.MeshShardingSpec(mesh, splits, pending=0))
 
 
-@cache
-def load_library(name: str) -> Library:
+def _on_line(tensor: torch.Tensor, way: int | str) -> torch.Tensor:
+    if way == "pending":  # one term is the value and the others are -0.0, so that the sum is exact
+        return sharded.ShardedTensor.from_partial(torch.full_like(tensor, -0.0) if dist.get_rank() else tensor)
     ranks = list(range(dist.get_world_size()))
+    # The first dim lies in rank order, and the last in another.
+    return sharded.shard_tensor(tensor, sharded.ChunkShardingSpec(way, ranks[way:] + ranks[:way]), None)
+
+
+def _dims_and_pending(tensor: torch.Tensor) -> list[int | str]:
+    dims = [0, -1][: tensor.ndim]
+    return [*dims, "pending"] if tensor.is_floating_point() else dims
+
+
+@cache
+def load_library(name: str, device: str) -> Library:
+    ranks = dist.get_world_size()
     if name == "sharded":
-        # The first dim lies in rank order, and the last in another.
-        return Library(
-            lambda t, dim: sharded.shard_tensor(t, sharded.ChunkShardingSpec(dim, ranks[dim:] + ranks[:dim]), None),
-            lambda t: t,
-        )
+        return Library(_on_line, lambda t: t, device)
+    if name == "pending":
+        return Library(_on_line, lambda t: t, device, _dims_and_pending)
     if name == "mesh":
-        split = partial(_on_mesh, sharded.Mesh((2, len(ranks) // 2)))
-        return Library(split, lambda t: t, lambda t: ["two axes", "replicas", "pending"] if t.ndim else [])
+        split = partial(_on_mesh, sharded.Mesh((2, ranks // 2)))
+        return Library(split, lambda t: t, device, lambda t: ["two axes", "replicas", "pending"] if t.ndim else [])
     from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
 
-    mesh = init_device_mesh(device(), (len(ranks),))
+    mesh = init_device_mesh(device, (ranks,))
     return Library(
         lambda t, dim: distribute_tensor(t, mesh, [Shard(dim % t.ndim)], src_data_rank=None),
         lambda t: distribute_tensor(t, mesh, [Replicate()], src_data_rank=None) if is_dense(t) else t,
+        device,
     )
 
 
-def device() -> str:
-    return "cuda" if dist.is_initialized() and dist.get_backend() == "nccl" else "cpu"
-
-
 @cache
-def op_infos(dtype: torch.dtype) -> dict[str, Any]:
+def op_infos(dtype: torch.dtype, device: str) -> dict[str, Any]:
     from torch.testing._internal.common_methods_invocations import op_db
 
-    return {op.full_name: op for op in op_db if op.supports_dtype(dtype, device())}
+    return {op.full_name: op for op in op_db if op.supports_dtype(dtype, device)}
 
 
-def op_names(dtype: torch.dtype) -> list[str]:
-    return list(op_infos(dtype))
+def op_names(dtype: torch.dtype, device: str) -> list[str]:
+    return list(op_infos(dtype, device))
 
 
 def is_dense(value: Any) -> bool:
@@ -102,27 +114,30 @@ def _plain(value: Any) -> Any:
     return value.to_dense() if isinstance(value, torch.Tensor) and not is_dense(value) else value
 
 
-def _call(func: Callable[..., Any], leaves: list[Any], structure: Any) -> Any:
+def _call(library: Library, func: Callable[..., Any], leaves: list[Any], structure: Any) -> Any:
     args, kwargs = tree_unflatten(leaves, structure)
     torch.manual_seed(0)
-    return func(*args, **kwargs)
+    with torch.autocast(library.device, library.autocast, enabled=library.autocast is not None):
+        return tree_map(_plain, func(*args, **kwargs))
 
 
 def _copies(leaves: list[Any]) -> list[Any]:
     return [leaf.clone(memory_format=torch.contiguous_format) if is_dense(leaf) else leaf for leaf in leaves]
 
 
-def _compare(found: Any, expected: Any, values: bool) -> None:
+def _compare(found: Any, expected: Any, values: bool, autocast: torch.dtype | None) -> None:
     found, expected = tree_flatten(found)[0], tree_flatten(expected)[0]
     assert len(found) == len(expected), f"{len(found)} results, not {len(expected)}"
     for ours, theirs in zip(found, expected, strict=True):
         if not isinstance(theirs, torch.Tensor):
             assert ours == theirs or ours != ours, f"{ours} is not {theirs}"
-        elif not values:
-            assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), "shape or dtype"
-        else:
+        elif (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
+            raise TypeError(f"{ours.dtype} {list(ours.shape)} is not {theirs.dtype} {list(theirs.shape)}")
+        elif values:
             # Sums run in another order, so the error scales with the terms, which the result's size only hints at.
             tolerance = TOLERANCES.get(theirs.dtype, 0)
+            if tolerance and autocast:  # a wider result may have been computed in that dtype
+                tolerance = max(tolerance, TOLERANCES[autocast])
             finite = theirs[theirs.isfinite()].abs() if tolerance else theirs.new_zeros(0)
             scale = max(1.0, finite.max().item()) if finite.numel() else 1.0
             torch.testing.assert_close(ours, theirs, equal_nan=True, rtol=tolerance, atol=tolerance * scale)
@@ -142,13 +157,11 @@ def _calls(
 ) -> list[Outcome]:
     leaves, structure = tree_flatten(((sample.input, *sample.args), sample.kwargs))
     outcomes = list(_outcomes(library, name, func, leaves, structure, refusals_only))
-    if any(outcome.verdict == "differs" for outcome in outcomes):
+    if any(outcome.may_be_rounding for outcome in outcomes):
         # Some samples magnify rounding errors. A wrong formula would differ in fp64 too.
         wide = [leaf.double() if is_dense(leaf) and leaf.is_floating_point() else leaf for leaf in leaves]
         if worst(list(_outcomes(library, name, func, wide, structure, False))).verdict in ("rule", "fallback"):
-            outcomes = [
-                each._replace(verdict="matches in fp64") if each.verdict == "differs" else each for each in outcomes
-            ]
+            outcomes = [each._replace(verdict="matches in fp64") if each.may_be_rounding else each for each in outcomes]
     about = f"from {getattr(func, '__name__', name)} on {sample.summary()}"
     return [outcome._replace(detail=f"{outcome.detail} {about}") for outcome in outcomes]
 
@@ -158,7 +171,7 @@ def _outcomes(
 ) -> Iterator[Outcome]:
     after, refusal = _copies(leaves), None
     try:
-        expected = tree_map(_plain, _call(func, after, structure))
+        expected = _call(library, func, after, structure)
     except Exception as error:
         refusal = type(error)
     if refusals_only and not refusal:
@@ -167,7 +180,7 @@ def _outcomes(
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             try:
-                found = tree_map(_plain, _call(func, inputs, structure))
+                found = _call(library, func, inputs, structure)
                 written = [_plain(each) for each in inputs if is_dense(each)]
             except Exception as error:
                 verdict = "raises" if not refusal else "same error" if isinstance(error, refusal) else "other error"
@@ -177,43 +190,41 @@ def _outcomes(
             yield Outcome("other error", f"no {refusal.__name__} with {split}")
             continue
         try:
-            _compare(found, expected, not UNINITIALISED.fullmatch(name))
-            _compare(written, [each for each in after if is_dense(each)], True)
+            _compare(found, expected, not UNINITIALISED.fullmatch(name), library.autocast)
+            _compare(written, [each for each in after if is_dense(each)], True, library.autocast)
         except (AssertionError, TypeError, AttributeError) as error:
-            yield Outcome("differs", f"{error!s:.300} with {split}")
+            yield Outcome("differs", f"{error!s:.300} with {split}", isinstance(error, AssertionError))
             continue
         fell_back = any(issubclass(each.category, sharded.FallbackWarning) for each in caught)
         yield Outcome("fallback" if fell_back else "rule", split)
 
 
-def sweep_errors(name: str, library: str = "sharded") -> Outcome:
+def sweep_errors(name: str, library: Library) -> Outcome:
     """Where torch refuses a call, the same type of error should be raised."""
-    op = op_infos(torch.float32)[name]
+    op = op_infos(torch.float32, library.device)[name]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        samples = [each.sample_input for each in op.error_inputs(device())] if op.error_inputs_func else []
-        outcomes = [each for sample in samples for each in _calls(load_library(library), name, op.op, sample, True)]
+        samples = [each.sample_input for each in op.error_inputs(library.device)] if op.error_inputs_func else []
+        outcomes = [each for sample in samples for each in _calls(library, name, op.op, sample, True)]
     return worst(outcomes)
 
 
-def sweep_op(
-    name: str, dtype: torch.dtype, samples: int | None, library: str = "sharded", every_form: bool = False
-) -> Outcome:
+def sweep_op(name: str, dtype: torch.dtype, samples: int | None, library: Library, every_form: bool = False) -> Outcome:
     """This rank's worst outcome, on all of an op's samples or a seeded choice of them."""
-    op = op_infos(dtype)[name]
+    op = op_infos(dtype, library.device)[name]
     torch.manual_seed(0)
     random.seed(0)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         chosen = [
             each
-            for each in op.sample_inputs(device(), dtype)
+            for each in op.sample_inputs(library.device, dtype)
             if any(is_dense(x) and x.ndim for x in tree_flatten((each.input, each.args, each.kwargs))[0])
         ]
         chosen = random.Random(name).sample(chosen, min(samples or len(chosen), len(chosen)))
         runs = [(op.op, sample) for sample in chosen]
         runs += [(form, sample) for form in other_forms(op) for sample in chosen[: samples and 1]] if every_form else []
-        outcomes = [outcome for func, sample in runs for outcome in _calls(load_library(library), name, func, sample)]
+        outcomes = [outcome for func, sample in runs for outcome in _calls(library, name, func, sample)]
     return worst(outcomes)
 
 
@@ -221,30 +232,43 @@ def worst(outcomes: list[Outcome]) -> Outcome:
     return max(outcomes, key=lambda outcome: VERDICTS.index(outcome.verdict), default=Outcome(VERDICTS[0]))
 
 
+def _sweep_on_rank(name: str, args: argparse.Namespace) -> Outcome:
+    signal.alarm(args.timeout)
+    library = load_library(args.library, args.device)._replace(autocast=args.autocast)
+    if args.errors:
+        return sweep_errors(name, library)
+    return sweep_op(name, args.dtype, args.samples, library, args.every_form)
+
+
+def _dtype(name: str) -> torch.dtype:
+    if not isinstance(dtype := getattr(torch, name, None), torch.dtype):
+        raise argparse.ArgumentTypeError(f"{name!r} is no dtype of torch")
+    return dtype
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--library", choices=["sharded", "mesh", "dtensor"], default="sharded")
+    parser.add_argument("--library", choices=["sharded", "pending", "mesh", "dtensor"], default="sharded")
     parser.add_argument("--ranks", type=int, default=3)
     parser.add_argument("--samples", type=int, help="at most this many for each op")
-    parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--dtype", type=_dtype, default="float32")
+    parser.add_argument("--autocast", type=_dtype, metavar="DTYPE", help="run each op under autocast")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="ranks that share a GPU use Gloo")
     parser.add_argument("--only", default="", help="a regular expression for the ops' names")
     parser.add_argument("--every-form", action="store_true", help="also methods, operators, in-place forms and aliases")
     parser.add_argument("--errors", action="store_true", help="run the samples that torch refuses instead")
     parser.add_argument("--timeout", type=int, default=120, help="seconds for an op; a hang counts as raising")
     parser.add_argument("--verbose", action="store_true", help="also list the ops that fall back")
     args = parser.parse_args()
-    dtype, counts, pool = getattr(torch, args.dtype), Counter(), sharded.Pool(args.ranks)
-    for name in filter(re.compile(args.only).search, pool.run(op_names, dtype)[0]):
+    start = partial(sharded.Pool, args.ranks, device="cpu" if args.device == "cpu" else None)
+    counts, pool = Counter(), start()
+    for name in filter(re.compile(args.only).search, pool.run(op_names, args.dtype, args.device)[0]):
         try:
-            pool.run(signal.alarm, args.timeout)
-            if args.errors:
-                outcome = worst(pool.run(sweep_errors, name, args.library))
-            else:
-                outcome = worst(pool.run(sweep_op, name, dtype, args.samples, args.library, args.every_form))
+            outcome = worst(pool.run(_sweep_on_rank, name, args))
         except Exception as error:
             outcome = Outcome("raises", f"hung or crashed: {error!r}")
             pool.close()
-            pool = sharded.Pool(args.ranks)
+            pool = start()
         counts[outcome.verdict] += 1
         if outcome.verdict in VERDICTS[VERDICTS.index("fallback") + (not args.verbose) :]:
             print(f"{outcome.verdict}: {name}: {' '.join(outcome.detail.split())}", flush=True)

@@ -122,7 +122,7 @@ def main() -> None:
     for name, default in ("ranks", 4), ("collectives", 100_000), ("lengths", 2_000), ("seed", 0):
         parser.add_argument(f"--{name}", type=int, default=default, help="(%(default)s)")
     args = parser.parse_args()
-    with sharded.Pool(args.ranks) as pool:
+    with sharded.Pool(args.ranks, device="cpu") as pool:
         if not soak(pool, args.collectives, args.lengths, args.seed):
             sys.exit("memory or file descriptors grew")
 

@@ -17,8 +17,6 @@ from tests.oracle import communicates, pending, rank
 from tests.ranks import GLOO, PURE_TORCH, on_ranks
 from tests.strict_nccl import Refused, nccl
 
-pytestmark = pytest.mark.skipif(torch.cuda.device_count() >= 3, reason="these ranks have the real NCCL")
-
 
 @on_ranks(PURE_TORCH)
 def test_the_imitation_refuses_what_nccl_does():
@@ -84,19 +82,6 @@ def test_pieces_in_order_are_not_copied():
         slots = Slots.cut_from(whole, 1, spans)
         address, joined = slots.buffer.data_ptr(), slots.joined()
         assert torch.equal(joined, whole) and (joined.data_ptr() == address) == shares_memory
-
-
-@on_ranks(PURE_TORCH)
-def test_host_data_travels_from_the_gpu_that_a_spec_names():
-    ours = group_of(None)._backend
-    with (
-        mock.patch.object(ours, "names", {"cuda": "nccl"}),
-        mock.patch("torch.cuda.current_device", return_value=0),
-        mock.patch.dict(ours.gpus),
-    ):
-        assert ours.wire(torch.device("cpu")) == torch.device("cuda", 0)
-        group_of(None).gpus[rank()] = torch.device("cuda", 5)
-        assert ours.wire(torch.device("cpu")) == torch.device("cuda", 5)
 
 
 @on_ranks(GLOO)

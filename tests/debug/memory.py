@@ -12,10 +12,9 @@ from tests.debug.folders import save
 
 
 def peak_megabytes(*arguments):
-    # Linux counts this process's own size towards a child's ru_maxrss, but not towards its VmHWM.
-    code = "import sys, sharded.cli as c; assert not c.main(sys.argv[1:]); print(open('/proc/self/status').read())"
+    code = "import sys, sharded.cli as c; assert not c.main(sys.argv[1:]); print(c.generate.peak_rss())"
     output = subprocess.check_output([sys.executable, "-c", code, *map(os.fspath, arguments)], text=True, timeout=900)
-    return int(output.split("VmHWM:")[1].split()[0]) / 1024
+    return int(output.split()[-1]) / 2**20
 
 
 if __name__ == "__main__":

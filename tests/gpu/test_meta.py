@@ -18,8 +18,6 @@ from tests.nn.models import tiny
 from tests.oracle import even, shard, whole
 from tests.ranks import PURE_TORCH, on_ranks
 
-pytestmark = pytest.mark.skipif(torch.cuda.device_count() >= 3, reason="these ranks have the real NCCL")
-
 SHAPE = (2, 17, 4)  # on three ranks, dims 0 and 2 leave an empty shard
 
 

@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from torch import nn
 
 from sharded import ChunkShardingSpec, ShardedTensor, add_layer_norm, add_rms_norm, compat, parallelize, shard_tensor
+from sharded.comm import group_of
 from sharded.kernels import cuda_check, native
 from tests.gpu import emulator
 from tests.gpu.checks import DTYPES, launches
-from tests.gpu.pools import start_gpu_ranks
 from tests.gpu.toolkit import needs_gpu
 from tests.oracle import assert_exact, assert_matches, communicates, even, rank, shard, world
 from tests.ranks import PURE_TORCH, pool_of
@@ -28,27 +28,23 @@ def _in_emulator(path, body, *args):
 
 def _on_gpu(body, *args):
     torch.manual_seed(0)
-    with torch.device("cuda", torch.cuda.current_device()) as device:
+    with group_of(None).locate(torch.device("cuda")) as device:
         assert all(cuda_check.is_trusted(device, dtype) for dtype in DTYPES)
         body(*args)
     torch.cuda.synchronize()
 
 
-@pytest.fixture(
-    scope="module", params=["emulated", *(pytest.param(f"real-{size}", marks=needs_gpu) for size in (2, 3))]
-)
-def run(request, tmp_path_factory):
+GPU_WORLDS = {"real-2": (2, "cuda"), "real-3": (3, "cuda"), "real-gloo": (2, "cpu")}
+
+
+@pytest.fixture(params=["emulated", *(pytest.param(name, marks=needs_gpu) for name in GPU_WORLDS)])
+def run(request):
     if request.param == "emulated":
-        if torch.cuda.device_count() >= 3:
-            pytest.skip("these ranks have the real NCCL")
         path = request.getfixturevalue("emulator_path")
-        yield lambda *call: pool_of(PURE_TORCH).run(_in_emulator, path, *call)
-        return
+        return lambda *call: pool_of(PURE_TORCH).run(_in_emulator, path, *call)
     if native.cuda is None:
         pytest.skip(native.why_cuda_missing)
-    with start_gpu_ranks(int(request.param[-1]), tmp_path_factory.mktemp("ranks")) as pool:
-        print(f"\n{request.param}: ranks on {torch.cuda.device_count()} GPUs use {pool.run(dist.get_backend)[0]}")
-        yield lambda *call: pool.run(_on_gpu, *call)
+    return lambda *call: pool_of(*GPU_WORLDS[request.param]).run(_on_gpu, *call)
 
 
 def pending(shape, dtype):
@@ -91,7 +87,7 @@ def writes_into_its_slot():
     ):
         normed, _ = add_rms_norm(owed, shard(torch.zeros(owed.shape).bfloat16(), 1), None, 1e-5, gather=True)
     out = launch.call_args.args[-3]
-    if normed.is_cpu or dist.get_backend() == "nccl":  # Gloo takes GPU tensors through the host
+    if normed.is_cpu or "nccl" in dist.get_backend():  # Gloo takes GPU tensors through the host
         assert out == gather.call_args.args[1].data_ptr() == normed[0, 6 * rank()].data_ptr()
 
 
@@ -151,7 +147,7 @@ def parallel_block():
     model = parallelize(copy.deepcopy(reference), plan)
     for tokens in 1, 41:
         ids = torch.randint(11, (2, tokens))
-        may_not_wait = ids.is_cuda and dist.get_backend() == "nccl"
+        may_not_wait = ids.is_cuda and "nccl" in dist.get_backend()
         model(ids)  # NCCL connects on first use
         with launches(2):
             try:
@@ -166,9 +162,3 @@ def parallel_block():
 
 def test_a_parallel_block_matches_and_never_waits_for_the_device(run):
     run(parallel_block)
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="NCCL may start")
-def test_where_nccl_does_not_start_the_ranks_use_gloo(tmp_path):
-    with pytest.warns(UserWarning, match="NCCL did not start"), start_gpu_ranks(2, tmp_path) as pool:
-        assert pool.run(dist.get_backend) == ["gloo"] * 2

@@ -5,14 +5,23 @@ import re
 import shutil
 import subprocess
 import sysconfig
+from functools import cache
 from pathlib import Path
 
 import pytest
-import torch
+
+from sharded.launch.joining import why_too_few_gpus, why_unusable
 
 ROOT = Path(__file__).parents[2]
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+
+@cache
+def has_gpu():
+    return not (why_too_few_gpus(1) or why_unusable(0))
+
+
+# A string, which pytest evaluates: ranks import this too, and must not start the first GPU.
+needs_gpu = pytest.mark.skipif("not has_gpu()", reason="there is no usable GPU; `sharded info` says why")
 
 
 def search_path():

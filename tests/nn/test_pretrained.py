@@ -170,3 +170,15 @@ def test_checkpoints_that_dont_fit(tmp_path):
     assert_refused(OSError, "safetensors format")
     (tmp_path / "model.safetensors.index.json").write_text("{}")
     assert_refused(OSError, "index.json is damaged")
+
+
+def load_on(folder, devices):
+    return from_pretrained(folder, device=devices[rank()]).device
+
+
+def test_the_device_is_checked_on_every_rank(tmp_path):
+    tiny().save_pretrained(tmp_path)
+    assert pool_of(2).run(load_on, tmp_path, ["cpu", torch.device("cpu")]) == [torch.device("cpu")] * 2
+    for bad, message in ("gpu", "must be"), ("meta", "must be"), (1.5, "must be"), ("cuda:99", "CUDA is not|but sees"):
+        with pytest.raises(ValueError, match=message):
+            pool_of(2).run(load_on, tmp_path, ["cpu", bad])

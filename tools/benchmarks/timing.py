@@ -3,10 +3,13 @@
 import statistics
 import time
 from collections.abc import Callable
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+
+from sharded.launch.joining import why_too_few_gpus, why_unusable
 
 RANKS = 2
 OURS = "sharded"
@@ -30,8 +33,11 @@ class Row(NamedTuple):
         return {peer: self.median(peer) / self.median(ours) for peer in peers}
 
 
+@cache
 def device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.device_count() >= RANKS else "cpu")
+    """Of the ranks, and of the one process that they are compared with."""
+    has_gpus = not why_too_few_gpus(RANKS) and not why_unusable(dist.get_rank() if dist.is_initialized() else 0)
+    return torch.device("cuda" if has_gpus else "cpu")
 
 
 def now() -> float:
