@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 
 # The fused CUDA kernels need nvcc. A host that has an NVIDIA driver, or asks for them, gets it from PyPI if it has none.
-HAS_NVCC := $(or $(CUDA_HOME),$(shell command -v nvcc),$(wildcard /usr/local/cuda/bin/nvcc))
+HAS_NVCC := $(wildcard $(if $(CUDA_HOME),$(CUDA_HOME)/bin/nvcc,$(shell command -v nvcc) /usr/local/cuda/bin/nvcc))
 WANTS_CUDA := $(or $(findstring cuda,$(SHARDED_BUILD)),$(shell command -v nvidia-smi))
 FETCH_NVCC := $(if $(HAS_NVCC),,$(WANTS_CUDA))
 NVCC_PACKAGES := $(foreach name,cuda-nvcc cuda-crt cuda-runtime cuda-cccl nvvm,"nvidia-$(name)==13.0.*")

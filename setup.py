@@ -13,7 +13,6 @@ from pathlib import Path
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CCompilerError, CompileError
-from setuptools.modified import newer_group
 
 LIMITED_API = ("Py_LIMITED_API", "0x030A0000")
 GPU_ARCHITECTURES = (80, 90, 100)
@@ -69,7 +68,8 @@ class BuildExtensions(build_ext):
         nvcc, target = find_nvcc(), Path(self.get_ext_fullpath(extension.name))
         if nvcc is None:
             raise CompileError("the CUDA extension needs nvcc: put it on PATH, or set CUDA_HOME")
-        if not (self.force or newer_group(extension.depends, target)):
+        changed = max(map(os.path.getmtime, extension.depends))
+        if not self.force and target.exists() and target.stat().st_mtime > changed:
             return
         target.parent.mkdir(parents=True, exist_ok=True)
         try:

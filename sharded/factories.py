@@ -19,10 +19,12 @@ def empty(
     requires_grad: bool = False,
     process_group: ProcessGroup | None = None,
 ) -> ShardedTensor:
-    """An uninitialised tensor. Where the spec names no device, it lies on the one that the group's backend uses."""
+    """An uninitialised tensor. Where the spec names no device, it lies on the rank's GPU if the group has NCCL."""
     group, shape = group_for(spec, process_group), torch.empty(*size, device="meta").shape
-    like = torch.empty(0, dtype=dtype, device=group.default_device)
+    like = torch.empty(0, dtype=dtype, device="meta")
     layout, device = place(group, spec, shape, like)
+    if device.type == "meta":  # only now, since a GPU that the spec names may become the rank's
+        device = group.default_device
     tensor = wrap(like.new_empty(layout.local_shape(group.rank), device=device), Form(group, layout))
     tensor.requires_grad_(requires_grad)
     return tensor

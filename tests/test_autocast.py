@@ -6,11 +6,14 @@ from functools import partial
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 
 from sharded import ShardedTensor, add_layer_norm, add_rms_norm
 from sharded.dispatch import REGISTRY
+from sharded.nn import RMSNorm
 from tests import cuda_autocast
+from tests.fx import harness
 from tests.gpu.toolkit import needs_gpu
 from tests.nn.models import FAMILIES, padded_batch, with_twin
 from tests.oracle import assert_exact, assert_matches, even, layouts, rank, shard, without_fallback, world
@@ -154,6 +157,43 @@ def test_a_models_own_norm_keeps_its_dtype():
         owed, x = exact_pending(1, 20, model.config.hidden_size, dtype=torch.bfloat16)
         with autocast():
             assert_matches(model.model.norm(owed), reference.model.norm(x), **HALF)
+
+
+@on_ranks(2)
+def test_a_models_own_norm_may_hold_what_cant_be_copied():
+    norm, x = FAMILIES["llama"]().model.norm, torch.randn(3, 24).bfloat16()
+    norm.group = dist.group.WORLD
+    assert_matches(RMSNorm.from_module(norm)(x), norm(x), **HALF)
+
+
+def spelled_layer_norm(x):
+    centered = x.float() - x.float().mean(-1, keepdim=True)
+    return (centered * torch.rsqrt(centered.pow(2).mean(-1, keepdim=True) + 1e-5)).to(x.dtype)
+
+
+NORMS = {
+    "layer_norm": lambda x, w: F.layer_norm(x, w.shape, w),
+    "rms_norm": lambda x, w: F.rms_norm(x, w.shape, w),
+    "spelled out": lambda x, w: spelled_layer_norm(x),
+    "our op": lambda x, w: torch.ops.sharded.rms_norm(x, w, 1e-5),
+}
+
+
+@on_ranks(2, norm=NORMS, fits_one_step=[True, False])
+def test_the_graph_pass_keeps_a_norms_dtype(norm, fits_one_step):
+    group, arguments = dist.group.WORLD.group_name, harness.inputs(dtype=torch.bfloat16)
+
+    def function(x, y, r, w):
+        total = r + torch.ops.sharded.all_reduce(x, group)
+        early = r * 2 if fits_one_step else total * 2
+        return NORMS[norm](total, w), early
+
+    exported = harness.by_export(function, arguments)
+    harness.rewrite(exported)
+    for autocast in nullcontext, *each_autocast():
+        with autocast():
+            for rewritten in exported, harness.compiled(function, arguments)[0]:
+                assert "rs" in harness.assert_same_results(rewritten, function, arguments, **HALF)
 
 
 @on_ranks(2)

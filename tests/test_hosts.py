@@ -220,7 +220,7 @@ def test_and_otherwise_it_closes(gpu_state, others_enqueue, monkeypatch):
 
 
 V1 = "4:memory:/docker/a\n3:cpu,cpuacct:/docker/a\n0::/"
-V1_PERIOD = {"cpu,cpuacct/cpu.cfs_period_us": "100000\n"}
+V1_PERIOD = {"cpu/cpu.cfs_period_us": "100000\n"}
 
 
 @pytest.mark.parametrize(
@@ -231,8 +231,9 @@ V1_PERIOD = {"cpu,cpuacct/cpu.cfs_period_us": "100000\n"}
         ("0::/", {"cpu.max": "50000 100000\n"}, 1),
         ("0::/", {"cpu.max": "25600000 100000\n"}, 64),
         ("0::/pod/app:1", {"pod/cpu.max": "650000 100000\n", "pod/app:1/cpu.max": "max 100000\n"}, 6),
-        (V1, {"cpu,cpuacct/cpu.cfs_quota_us": "800000\n", **V1_PERIOD}, 8),
-        (V1, {"cpu,cpuacct/cpu.cfs_quota_us": "-1\n", **V1_PERIOD}, 64),
+        (V1, {"cpu/cpu.cfs_quota_us": "800000\n", **V1_PERIOD}, 8),
+        (V1, {"cpu/cpu.cfs_quota_us": "-1\n", **V1_PERIOD}, 64),
+        ("0::/", {"cpu.max": ""}, 64),
         (None, {}, 64),
     ],
 )

@@ -7,6 +7,8 @@ cd "$(dirname "$0")/.."
 
 readonly all_parts=(kernels hosts autocast ranks1 ranks2 ranks3 bandwidth llama)
 readonly python=${PYTHON:-python3} part_seconds=${GPU_CHECK_SECONDS:-465}
+readonly fetched_cuda=$PWD/.venv/nvcc/nvidia/cu13 # by make, on a host without nvcc
+[[ -x $fetched_cuda/bin/nvcc ]] && export CUDA_HOME=$fetched_cuda
 export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH} PATH=$PATH:${CUDA_HOME:-/usr/local/cuda}/bin HF_HUB_OFFLINE=1
 unset SHARDED_KERNELS
 summary=() status=0 deadline=$part_seconds

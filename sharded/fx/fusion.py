@@ -6,6 +6,8 @@ The graph keeps the separate ops, which later rewrites and other tools can read.
 import operator
 from typing import Any
 
+import torch.nn.functional as F
+from torch import Tensor
 from torch.fx import Graph, Node
 
 from sharded import compat
@@ -15,6 +17,29 @@ from sharded.fx.nodes import first, group_name, kind_of, results, second, tensor
 from sharded.fx.norms import NormNodes, whole_norm
 
 MARK = "sequence_parallel"  # in the `meta` of the norms and gathers that the pass made, whose shapes are known to fit
+REPLACES_TORCHS = "replaces_torchs"  # in the `meta` of such a norm: whether torch's own op stood there
+
+
+def in_torchs_dtype(normed: Tensor, centered: bool) -> Tensor:
+    """Our ops keep their input's dtype, where autocast may widen the result of torch's norm."""
+    if not compat.is_autocast_on():
+        return normed
+    return normed.to((F.layer_norm if centered else F.rms_norm)(normed.new_ones(1), [1]).dtype)
+
+
+def _settle_dtype(result: Node, norm: NormNodes, is_ours: bool, replaces_torchs: bool) -> None:
+    """Under any autocast, gives a norm's result the dtype that the norm which it replaces would have."""
+    users, graph = list(result.users), result.graph
+    with graph.inserting_after(result):
+        if is_ours and replaces_torchs:
+            cast = graph.call_function(in_torchs_dtype, (result, norm.centered))
+        elif not is_ours and not replaces_torchs:
+            cast = graph.call_method("to", (result, tensor_of(result).dtype))
+        else:
+            return
+    cast.meta = {"val": tensor_of(result)}
+    for user in users:
+        user.replace_input_with(result, cast)
 
 
 def _operands(norm: NormNodes) -> tuple[Node, Node, Node | None] | None:
@@ -32,19 +57,20 @@ def _operands(norm: NormNodes) -> tuple[Node, Node, Node | None] | None:
     return None
 
 
-def _fuse(node: Node, aliases: Aliases) -> None:
-    graph, norm = node.graph, whole_norm(node)
-    if norm is None or (operands := _operands(norm)) is None:
-        return
+def _fuse(node: Node, norm: NormNodes, aliases: Aliases) -> Node | None:
+    """The new node that has the normed rows, if the norm and its neighbours fit one step."""
+    graph = node.graph
+    if (operands := _operands(norm)) is None:
+        return None
     add, scatter, residual = operands
     if aliases.is_written(first(scatter), scatter, node) or (residual and aliases.is_written(residual, add, node)):
-        return
+        return None
     if norm.gives_tuple:
         normed, totals = results(node, 0), results(node, 1)
     else:
         normed, totals = [node], [] if norm.is_fused else [add]
     if any(user < node for total in totals for user in total.users):
-        return
+        return None
     users = [user for each in normed for user in each.users]
     gather = len(users) == 1 and users[0].target is ops.gather_tokens
     with graph.inserting_before(node):
@@ -52,13 +78,14 @@ def _fuse(node: Node, aliases: Aliases) -> None:
         step = graph.call_function(
             ops.reduce_scatter_norm, (first(scatter), residual, *parameters, gather, group_name(scatter))
         )
-        for index, old in enumerate([users if gather else normed, totals]):
-            new = graph.call_function(operator.getitem, (step, index))
+        picks = [graph.call_function(operator.getitem, (step, index)) for index in range(2)]
+        for new, old in zip(picks, [users if gather else normed, totals], strict=True):
             for each in old:
                 new.meta = each.meta
                 each.replace_all_uses_with(new)
     for old_node in sorted({*(users if gather else []), *normed, *totals, node, add, scatter}, reverse=True):
         graph.erase_node(old_node)
+    return picks[0]
 
 
 def fused(graph: Graph) -> Graph:
@@ -71,7 +98,14 @@ def fused(graph: Graph) -> Graph:
             node.target = ops.gather_tokens  # which skips the exchange that checks `size`
     aliases = Aliases(copy)
     for node in [node for node in marked if node.target is not ops.gather_tokens]:
-        _fuse(node, aliases)
+        if (norm := whole_norm(node)) is None:
+            continue
+        is_ours, replaces_torchs = str(kind_of(node)).startswith("sharded::"), node.meta.get(REPLACES_TORCHS, False)
+        if result := _fuse(node, norm, aliases):
+            _settle_dtype(result, norm, True, replaces_torchs)
+        else:
+            for result in results(node, 0) if norm.gives_tuple else [node]:
+                _settle_dtype(result, norm, is_ours, replaces_torchs)
     for node in list(copy.nodes):
         if kind_of(node) == "sym_size" and not node.users:
             copy.erase_node(node)

@@ -13,7 +13,7 @@ from torch.fx import Node, map_arg
 
 from sharded.fx import ops
 from sharded.fx.flow import Flow
-from sharded.fx.fusion import MARK
+from sharded.fx.fusion import MARK, REPLACES_TORCHS
 from sharded.fx.matching import Match, Matcher, Term
 from sharded.fx.nodes import argument, first, group_name, is_size_query, kind_of, recorded, results, tensor_of
 from sharded.fx.sizes import memory_order, same_shape, same_size, without_guards
@@ -140,7 +140,7 @@ class Rewrite:
             ]
             op, parameters = (aten.layer_norm, (weight, bias)) if norm.centered else (aten.rms_norm, (weight,))
             normed = _emit(at, op.default, local, row, *parameters, norm.eps, value=_like(local))
-        normed.meta[MARK] = True
+        normed.meta.update({MARK: True, REPLACES_TORCHS: kind_of(at) in ("layer_norm", "rms_norm")})
         return normed
 
     def _results(self) -> list[Node]:
@@ -208,7 +208,7 @@ class Rewrite:
             fused = _emit(normed, ops.add_rms_norm2, *arguments, value=(value, tensor_of(add)))
             result = _pick(normed, fused, 0, value)
             add.replace_all_uses_with(_pick(normed, fused, 1, tensor_of(add)))
-        fused.meta[MARK] = True
+        fused.meta.update({MARK: True, REPLACES_TORCHS: normed.meta[REPLACES_TORCHS]})
         normed.replace_all_uses_with(result)
         self.flow.graph.erase_node(normed)
         self.flow.graph.erase_node(add)

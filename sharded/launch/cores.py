@@ -26,13 +26,14 @@ def _cgroup_folders() -> Iterator[Path]:
         _, controllers, path = line.split(":", 2)
         if not controllers or "cpu" in controllers.split(","):  # version 2, or version 1
             own = Path(path.lstrip("/"))
-            yield from (CGROUP_ROOT / controllers / each for each in (own, *own.parents))
+            root = CGROUP_ROOT / "cpu" if controllers else CGROUP_ROOT
+            yield from (root / each for each in (own, *own.parents))
 
 
 def _quota(folder: Path) -> float | None:
     """In cores. Without a limit, version 2 says "max" and version 1 says -1."""
     for files in ["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]:
-        with suppress(OSError):
+        with suppress(OSError, ValueError):
             quota, period = " ".join((folder / file).read_text() for file in files).split()
             return int(quota) / int(period) if quota.isdecimal() else None
     return None

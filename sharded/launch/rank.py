@@ -43,6 +43,8 @@ def serve(rank: int, world_size: int, device: str | None, timeout: timedelta, fo
     threading.Thread(target=_exit_with_parent, args=[folder], daemon=True).start()
     for name in (name for _, name in socket.if_nameindex() if name in ("lo", "lo0")):
         os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = name
+    # After a timeout, torch's NCCL watchdog waits four times this before it ends the process: a minute, by default.
+    os.environ.setdefault("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "500")
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, min(torch.get_num_threads(), available_cores() // world_size)))
     try:

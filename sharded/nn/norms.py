@@ -83,7 +83,8 @@ class _Original:
     """A model's own norm. With mixed dtypes or under autocast, its result's dtype need not be that of torch's norm."""
 
     def __init__(self, module: nn.Module) -> None:
-        self._module = copy.deepcopy(module)
+        self._module = copy.copy(module)  # trying it out swaps its weight, which the user's module must not see
+        vars(self._module)["_parameters"] = {"weight": None}
         self._dtypes: dict[tuple, torch.dtype] = {}
 
     def result_dtype(self, input: Tensor, weight: Tensor | None, shape: tuple[int, ...]) -> torch.dtype:

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from sharded import ChunkShardingSpec, compat
+from sharded import ChunkShardingSpec, compat, factories
 from sharded.comm import Group, device
 from sharded.nn import boundary
 from sharded.nn.weights import device_facts
@@ -120,6 +120,23 @@ def test_a_spec_or_a_model_comes_before_set_device():
         model = SimpleNamespace(parameters=lambda: [SimpleNamespace(device=gpu(1))])
         assert device_facts(model, group_with(BOTH)) == {"kind of device": ["cuda"]}
         assert_decided(gpu(1))
+
+
+@on_ranks(2)
+def test_a_factory_takes_the_gpu_that_its_spec_names():
+    def empty_on(*devices):
+        spec = ChunkShardingSpec(0, [f"rank:{number}/{each}" for number, each in enumerate(devices)])
+        with (
+            mock.patch.object(factories, "group_for", return_value=group_with(BOTH)),
+            mock.patch.object(torch.Tensor, "new_empty", return_value=torch.empty(2, device=CPU)) as new_empty,
+        ):
+            factories.empty(spec, 4)
+        return new_empty.call_args.kwargs["device"]
+
+    with on_a_host() as host:
+        assert empty_on("cpu", "cpu") == CPU and not host.contexts
+        assert empty_on("cuda:1", "cuda:3") == gpu(1 + 2 * rank())
+        assert_decided(gpu(1 + 2 * rank()))
 
 
 @on_ranks(2)

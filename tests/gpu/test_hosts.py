@@ -113,6 +113,18 @@ def test_a_pool_closes_unless_its_ranks_are_in_step(before):
         assert "The pool is now closed" in str(raised.value.__cause__)
 
 
+def sum_another_size():
+    ShardedTensor.from_partial(torch.ones(1 + dist.get_rank(), device="cuda")).full_tensor()
+
+
+def test_the_check_finds_a_disagreement_before_nccl_runs(monkeypatch):
+    monkeypatch.setenv("SHARDED_CHECK", "1")
+    with start_gpu_ranks(2) as pool:
+        with pytest.raises(CollectiveError, match="ranks disagree"):
+            pool.run(sum_another_size)
+        assert pool.run(total) == [2, 2]
+
+
 def come_late():
     time.sleep(120 * dist.get_rank())
     return total()
