@@ -13,12 +13,12 @@ export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH} PATH=$PATH:${CUDA_HOME:-/usr/l
 unset SHARDED_KERNELS
 summary=() status=0 deadline=$part_seconds
 
-# step NAME COMMAND...: a step gets what is left of its part's time.
+# step NAME COMMAND...: a step gets what is left of its part's time. Interrupted, pytest still reports its failures.
 step() {
   local name=$1 start=$SECONDS code=124 verdict
   echo "== $name"
   if ((deadline > SECONDS)); then
-    timeout --kill-after=5 $((deadline - SECONDS)) "${@:2}" </dev/null
+    timeout --signal=INT --kill-after=10 $((deadline - SECONDS)) "${@:2}" </dev/null
     code=$?
   fi
   case $code in
@@ -57,8 +57,9 @@ hosts() { tests "pools, torchrun and the commands" tests/gpu/test_hosts.py; }
 autocast() { tests "every rule under autocast" -k real tests/test_autocast.py; }
 
 on_ranks() {
-  tests "op and model tests on $1 rank(s)" --device cuda --world "$1" tests/{ops,nn,fx} tests/gpu/test_models.py \
-    tests/comm/test_collectives.py tests/test_{autocast,autograd,cases,custom_ops,fallback,pickling,scatter,tensor}.py
+  tests "op and model tests on $1 rank(s)" --device cuda --world "$1" tests/{nn,ops} tests/gpu/test_models.py \
+    tests/test_{autocast,autograd,cases,custom_ops,fallback,pickling,scatter,tensor}.py tests/comm/test_collectives.py \
+    tests/fx
 }
 ranks1() { on_ranks 1; }
 ranks2() { on_ranks 2; }
@@ -80,7 +81,8 @@ step "a GPU is usable" "$python" -c "
 import sys, torch
 from sharded.launch.joining import why_too_few_gpus, why_unusable
 sys.exit(why_too_few_gpus(1) or why_unusable(0) or print(torch.__version__, torch.cuda.get_device_name()))" || finish
-step "build" env SHARDED_BUILD=cpu,cuda "$python" setup.py --quiet build_ext --inplace --parallel 2 || finish
+# egg_info lets torch find our torch.compile back end without an install.
+step "build" env SHARDED_BUILD=cpu,cuda "$python" setup.py --quiet egg_info build_ext --inplace --parallel 2 || finish
 step "the extensions load" "$python" -c "
 import sharded.kernels._cpu, sharded.kernels._cuda, sharded.cli
 sharded.cli.main(['info'])" || finish

@@ -85,7 +85,8 @@ def dropout(func: Callable[..., Tensor], input: ShardedTensor, p: float, trainin
     func(torch.empty([1] * input.ndim, device="cpu"), p, False)  # checks the arguments
     if not (training and p):
         return input
-    dropped = _draw_on_values(func, input, False, {"p": p, "training": True})
+    # On a GPU, torch draws other numbers in place than out of place.
+    dropped = _draw_on_values(func, input, False, {"p": p, "training": True, "inplace": inplace})
     return input.copy_(dropped) if inplace else dropped
 
 

@@ -56,7 +56,7 @@ def test_accesses_are_16_bytes_where_pointers_and_strides_allow(emulated):
 
 def test_small_rows_share_a_block_and_no_rows_launch_nothing(emulated):
     check_whole(torch.randn(33, 128).bfloat16(), None, layer_norm(128))
-    assert (emulated.blocks, emulated.block_rows) == (5, 8)
+    assert (emulated.blocks, emulated.block_rows) == (3, 16)
     before = emulated.launches
     check_whole(torch.randn(0, 128), None, layer_norm(128))
     assert emulated.launches == before

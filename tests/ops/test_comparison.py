@@ -22,7 +22,10 @@ def test_any_two_layouts_give_one_answer():
 def test_shapes_nans_and_pending_sums():
     ones, nans = shard(torch.ones(3, 2), 0), shard(torch.tensor([1, 2, torch.nan]), 0)
     assert torch.allclose(ones, torch.ones(2)) and not torch.equal(ones, torch.ones(2))
-    assert not torch.equal(nans, nans) and not torch.allclose(nans, nans) and torch.allclose(nans, nans, equal_nan=True)
+    plain = nans.full_tensor()
+    assert torch.equal(nans, nans) == torch.equal(plain, plain)  # on a GPU, torch finds any tensor equal to itself
+    assert not torch.equal(nans, nans.clone())
+    assert not torch.allclose(nans, nans) and torch.allclose(nans, nans, equal_nan=True)
     owed, value = pending(3, 2)
     assert torch.allclose(owed, shard(value, 1), atol=1e-6) and not torch.allclose(owed, value + 1)
     with refused(RuntimeError, "broadcast"):
