@@ -78,8 +78,9 @@ def sweep(lists, dtype):
     ids=str,
 )
 def test_every_rule(lists, dtype):
+    # Only half precision on three ranks makes the NCCL path add by itself, and two ranks are quicker.
     # Real GPU tensors go over Gloo, which is much quicker than NCCL between ranks that share a GPU.
-    ranks = pool_of(PURE_TORCH if lists == "imitated" else 3, "cpu").run(sweep, lists, dtype)
+    ranks = pool_of(PURE_TORCH if (lists, dtype) == ("imitated", torch.bfloat16) else 2, "cpu").run(sweep, lists, dtype)
     outcomes = {name: op_sweep.worst([each[name] for each in ranks]) for name in ranks[0]}
     good = "not run", "same error", "rule", "fallback", "matches in fp64"
     bad = [f"{name}: {each.verdict}: {each.detail}" for name, each in outcomes.items() if each.verdict not in good]

@@ -63,8 +63,8 @@ def test_small_rows_share_a_block_and_no_rows_launch_nothing(emulated):
 
 
 def test_more_than_65535_blocks(emulated):
-    """Every block costs the emulator 128 fibers, so they get the least work that there is."""
-    x = torch.ones(1, 1).expand(65537 * 128, 1)
+    """Every block costs the emulator 256 fibers, so they get the least work that there is."""
+    x = torch.ones(1, 1).expand(65537 * 256, 1)
     with launches(1):
         statistics = cuda.row_statistics(x, layer_norm(1)._replace(centered=False))
     assert emulated.blocks == 65537 and statistics.eq(1).all()
