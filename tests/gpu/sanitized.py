@@ -32,7 +32,7 @@ def main(sound=None, faulty=None):
         state.shared_limit = 24 * 1024  # so that long rows reach the stash's end
         run_small_shapes()
     with emulator.emulating(faulty):
-        check_size(1, 301, torch.float32)
+        check_size(1, 601, torch.float32)
 
 
 if __name__ == "__main__":
