@@ -45,7 +45,12 @@ def exact_pending(*shape, dtype):
 
 def test_the_imitation_has_cudas_lists():
     # Torch bans the first, and registers the others beside its lists. None of those has a rule.
-    others = {"aten::binary_cross_entropy", "aten::cudnn_convolution", "aten::cudnn_convolution_transpose"}
+    others = {
+        "aten::binary_cross_entropy",
+        "aten::_cudnn_rnn",
+        "aten::cudnn_convolution",
+        "aten::cudnn_convolution_transpose",
+    }
     assert cuda_autocast.policies().keys() == cuda_autocast.ops_under("AutocastCUDA") - others
     x = torch.ones(2, 2).bfloat16()
     with cudas_autocast():
