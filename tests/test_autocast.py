@@ -55,9 +55,11 @@ def test_the_imitation_has_cudas_lists():
     x = torch.ones(2, 2).bfloat16()
     with cudas_autocast():
         assert [each.dtype for each in (x.sum(0), x.softmax(0), x.norm(), x.exp())] == [torch.float32] * 4
-        assert (x.float() @ x).dtype is x.sum(dtype=x.dtype).dtype is x.trace().dtype is torch.bfloat16
+        assert (
+            (x.float() @ x).dtype is x.sum(dtype=x.dtype).dtype is F.pad(x, (1, 1), "reflect").dtype is torch.bfloat16
+        )
     with torch.autocast("cpu"):
-        assert (x.sum(0).dtype, x.trace().dtype) == (torch.bfloat16, torch.float32)
+        assert (x.sum(0).dtype, F.pad(x, (1, 1), "reflect").dtype) == (torch.bfloat16, torch.float32)
 
 
 def sweep(lists, dtype):
