@@ -24,7 +24,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 import sharded
 from tools.gpu_bench import captured, print_row, seconds_a_call
 
-CACHED_TOKENS, PREFILL_TOKENS, DECODE_STEPS = 128, 4096, 3
+CACHED_TOKENS, PREFILL_TOKENS, DECODE_STEPS = 128, 4096, 8
 Work = Callable[[], Any]
 
 

@@ -12,7 +12,7 @@ from sharded.kernels.reference import Norm
 
 # (rows, hidden). With and without 16-byte accesses: rows that share a warp, that span warps, that take several
 # accesses a thread, and that are too long for registers. That reaches every compiled kernel.
-_SHAPES = [(19, 24), (19, 23), (3, 1032), (3, 601), (2, 8200), (2, 32776), (2, 16385)]
+_SHAPES = [(19, 24), (19, 23), (3, 1032), (3, 301), (2, 8200), (2, 32776), (2, 8193)]
 
 _verdicts: dict[tuple[torch.device, torch.dtype], bool] = {}
 _failed_devices: set[torch.device] = set()

@@ -11,7 +11,7 @@ from sharded.kernels import native
 from sharded.kernels.norm import Norm, add_norm, apply_statistics, row_statistics
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
-# Five kinds, with two access widths and short or long rows; and three kinds with a thread for each pack.
+# Five kinds, with two access widths and short or long rows; and three kinds for few rows.
 KERNELS_A_DTYPE = 5 * 2 * 2 + 3
 
 

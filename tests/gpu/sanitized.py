@@ -19,7 +19,7 @@ def run_small_shapes():
         for rows, hidden in (0, 8), (3, 1), (19, 24), (5, 111), (3, 1032):
             check_size(rows, hidden, dtype)
         check_misaligned(2, 8, dtype)
-    for hidden, dtype in (4097, torch.float16), (16385, torch.bfloat16), (8200, torch.bfloat16), (16388, torch.float32):
+    for hidden, dtype in (4097, torch.float16), (8193, torch.bfloat16), (8200, torch.bfloat16), (16388, torch.float32):
         check_size(1, hidden, dtype)
     print(FINISHED, file=sys.stderr, flush=True)
 
@@ -32,7 +32,7 @@ def main(sound=None, faulty=None):
         state.shared_limit = 24 * 1024  # so that long rows reach the stash's end
         run_small_shapes()
     with emulator.emulating(faulty):
-        check_size(1, 601, torch.float32)
+        check_size(1, 301, torch.float32)
 
 
 if __name__ == "__main__":

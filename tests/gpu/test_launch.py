@@ -56,15 +56,15 @@ def test_accesses_are_16_bytes_where_pointers_and_strides_allow(emulated):
 
 def test_small_rows_share_a_block_and_no_rows_launch_nothing(emulated):
     check_whole(torch.randn(33, 128).bfloat16(), None, layer_norm(128))
-    assert (emulated.blocks, emulated.block_rows) == (3, 16)
+    assert (emulated.blocks, emulated.block_rows) == (5, 8)
     before = emulated.launches
     check_whole(torch.randn(0, 128), None, layer_norm(128))
     assert emulated.launches == before
 
 
 def test_more_than_65535_blocks(emulated):
-    """Every block costs the emulator 256 fibers, so they get the least work that there is."""
-    x = torch.ones(1, 1).expand(65537 * 256, 1)
+    """Every block costs the emulator 128 fibers, so they get the least work that there is."""
+    x = torch.ones(1, 1).expand(65537 * 128, 1)
     with launches(1):
         statistics = cuda.row_statistics(x, layer_norm(1)._replace(centered=False))
     assert emulated.blocks == 65537 and statistics.eq(1).all()

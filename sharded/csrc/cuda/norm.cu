@@ -16,7 +16,7 @@ namespace {
 constexpr int kWarp = 32;
 constexpr int kMaxThreads = 1024;
 constexpr int kLongRowThreads = 512;  // fewer, since each needs more registers
-constexpr int kMinBlockThreads = 256;
+constexpr int kMinBlockThreads = 128;
 constexpr int kFewPacks = 1 << 17;  // so few that a large GPU has a thread for each
 
 // What a kernel is compiled for. The RMSNorm of language models has kernels of its own, which need fewer registers and
@@ -97,6 +97,7 @@ class Row {
         });
       }
     }
+    if (kPreloadsWeight && Has::scales(job_) && end_ > 0) weight_ = parameter(job_.norm.weight, 0);
     load_batch(0);
     for_batch(0, [&](int i, int at) { visit(at, P::widen(held_[i])); });
   }
@@ -104,7 +105,7 @@ class Row {
   // A later pass. A thread meets only packs that it stored itself, so no barrier is needed.
   template <class Visit>
   SHARDED_DEVICE void revisit(const Visit& visit) const {
-    for_batch(0, [&](int i, int at) { visit(at, P::widen(held_[i])); });
+    for_batch(0, [&](int i, int at) { visit(at, P::widen_again(held_[i], job_.zero)); });
     if constexpr (kLong) {
       const Bits* source = Has::adds(job_) ? output(job_.total) : input(job_.x, job_.x_stride);
       for (int start = batch_packs(); start < end_; start += batch_packs()) {
@@ -123,7 +124,7 @@ class Row {
       }
     }
     if (Has::scales(job_)) {
-      const Floats weight = P::widen(kPreloadsWeight ? weight_[at / P::kTeam] : parameter(job_.norm.weight, at));
+      const Floats weight = P::widen(kPreloadsWeight ? weight_ : parameter(job_.norm.weight, at));
 #pragma unroll
       for (int j = 0; j < P::kWidth; ++j) values.at[j] *= weight.at[j] + job_.norm.weight_offset;
     }
@@ -136,8 +137,8 @@ class Row {
   }
 
  private:
-  // Where registers allow, the weight travels with the row, and not in a second trip after the reduction.
-  static constexpr bool kPreloadsWeight = !kLong && (P::kHeld == 1 || kKind == kRms || (kKind == kAddRms && P::kWidth > 1));
+  // With few rows, the time is that of the trips to memory. This spares the second.
+  static constexpr bool kPreloadsWeight = P::kHeld == 1;
 
   SHARDED_DEVICE const Bits* input(const char* base, int64_t stride) const {
     return reinterpret_cast<const Bits*>(base + index_ * stride * (sizeof(Bits) / P::kWidth)) + first_;
@@ -160,19 +161,15 @@ class Row {
     }
   }
 
-  // Every load is issued before any is used, to keep enough bytes in flight.
+  // Every load is issued before any is used, to keep enough bytes in flight. Inputs are not needed again, so they are
+  // the first to leave the caches.
   SHARDED_DEVICE void load_batch(int start) {
     const Bits* x = input(job_.x, job_.x_stride);
-    for_batch(start, [&](int i, int at) { held_[i] = __ldca(x + at); });
-    Bits addends[P::kHeld] = {};
-    if (Has::adds(job_)) {
-      const Bits* residual = input(job_.residual, job_.residual_stride);
-      for_batch(start, [&](int i, int at) { addends[i] = __ldca(residual + at); });
-    }
-    if (kPreloadsWeight && Has::scales(job_)) {
-      for_batch(start, [&](int i, int at) { weight_[i] = parameter(job_.norm.weight, at); });
-    }
+    for_batch(start, [&](int i, int at) { held_[i] = __ldcs(x + at); });
     if (!Has::adds(job_)) return;
+    const Bits* residual = input(job_.residual, job_.residual_stride);
+    Bits addends[P::kHeld] = {};
+    for_batch(start, [&](int i, int at) { addends[i] = __ldcs(residual + at); });
     for_batch(start, [&](int i, int at) {
       Floats sum = P::widen(held_[i]);
       const Floats addend = P::widen(addends[i]);
@@ -187,7 +184,7 @@ class Row {
   const int64_t index_;
   const int first_, end_;
   Bits held_[P::kHeld] = {};
-  Bits weight_[P::kHeld] = {};
+  Bits weight_ = {};
 };
 
 template <class Row>
@@ -245,8 +242,13 @@ SHARDED_DEVICE void follow_the_previous_kernel() {
 #endif
 }
 
+// Two full blocks fill a multiprocessor, which leaves each thread 32 registers. That is enough without the add.
 template <class P, Kind kKind, bool kLong>
-__global__ void __launch_bounds__(kLong ? kLongRowThreads : kMaxThreads, 1) norm_kernel(const __grid_constant__ Job job) {
+constexpr int kResidentBlocks = kKind == kRms && P::kWidth > 1 && !kLong ? 2 : 1;
+
+template <class P, Kind kKind, bool kLong>
+__global__ void __launch_bounds__(kLong ? kLongRowThreads : kMaxThreads, kResidentBlocks<P, kKind, kLong>)
+    norm_kernel(const __grid_constant__ Job job) {
   const int64_t index = int64_t(blockIdx.x) * blockDim.y + threadIdx.y;
   Row<P, kKind, kLong> row(job, index);
   follow_the_previous_kernel();
@@ -266,12 +268,12 @@ __global__ void __launch_bounds__(kLong ? kLongRowThreads : kMaxThreads, 1) norm
   }
 }
 
-bool is_rms(const Job& job) { return !job.norm.centered && job.norm.weight && !job.norm.bias; }
-
 template <class P, bool kLong>
 const void* kernel_for(const Job& job) {
   void (*kernel)(Job) = norm_kernel<P, kAnyNorm, kLong>;
-  if (is_rms(job)) kernel = job.residual ? norm_kernel<P, kAddRms, kLong> : norm_kernel<P, kRms, kLong>;
+  if (!job.norm.centered && job.norm.weight && !job.norm.bias) {
+    kernel = job.residual ? norm_kernel<P, kAddRms, kLong> : norm_kernel<P, kRms, kLong>;
+  }
   if constexpr (P::kHeld > 1) {
     if (job.stage == kMeasure) kernel = norm_kernel<P, kFirstHalf, kLong>;
     if (job.stage == kApply) kernel = norm_kernel<P, kSecondHalf, kLong>;
@@ -300,7 +302,7 @@ cudaError_t launch_shaped(Job job, int threads, int block_rows, cudaStream_t str
   if (cudaError_t error = cudaGetDevice(&device)) return error;
   if (cudaError_t error = cudaDeviceGetAttribute(&generation, cudaDevAttrComputeCapabilityMajor, device)) return error;
 
-  job.eps = job.norm.eps, job.share_of_element = 1.0 / job.norm.hidden, job.stashed_packs = 0;
+  job.eps = job.norm.eps, job.share_of_element = 1.0 / job.norm.hidden, job.stashed_packs = job.zero = 0;
   const bool revisits = job.stage == kWhole || (job.stage == kMeasure && job.norm.centered);
   if (kLong && revisits) {
     int limit;
@@ -327,21 +329,15 @@ cudaError_t launch_packed(const Job& job, cudaStream_t stream) {
   return launch_shaped<P, false>(job, threads, std::max<int>(1, kMinBlockThreads / threads), stream);
 }
 
-// As measured on an H100. Without the add, the two large blocks that fit a multiprocessor load too little at once.
-bool wants_a_thread_a_pack(const Job& job, int64_t packs) {
-  if (job.stage != kWhole || packs > kMaxThreads) return false;
-  if (job.rows * packs <= kFewPacks) return true;
-  return is_rms(job) && (job.residual || packs <= kMaxThreads / 2);
-}
-
 template <class T>
 cudaError_t launch_typed(const Job& job, cudaStream_t stream) {
   uintptr_t low_bits = (job.norm.hidden | job.x_stride | job.residual_stride) * sizeof(T);
   const char* buffers[] = {job.x, job.residual, job.total, job.out, job.norm.weight, job.norm.bias};
   for (const char* buffer : buffers) low_bits |= reinterpret_cast<uintptr_t>(buffer);
-  if (low_bits % sizeof(uint4)) return launch_packed<Pack<T, false, 16>>(job, stream);
-  if (wants_a_thread_a_pack(job, job.norm.hidden * sizeof(T) / sizeof(uint4))) return launch_packed<Pack<T, true, 1>>(job, stream);
-  return launch_packed<Pack<T, true, 4>>(job, stream);
+  if (low_bits % sizeof(uint4)) return launch_packed<Pack<T, false, 8>>(job, stream);
+  const int64_t packs = job.norm.hidden * sizeof(T) / sizeof(uint4);
+  const bool has_few_rows = job.stage == kWhole && packs <= kMaxThreads && job.rows * packs <= kFewPacks;
+  return has_few_rows ? launch_packed<Pack<T, true, 1>>(job, stream) : launch_packed<Pack<T, true, 4>>(job, stream);
 }
 
 }  // namespace

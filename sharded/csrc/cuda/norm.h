@@ -33,6 +33,7 @@ struct Job {
   // `launch` sets the rest.
   int stashed_packs;  // how many packs of a long row wait in shared memory
   float eps, share_of_element;
+  unsigned zero;  // see `Pack::widen_again`
 };
 
 // Enqueues one kernel on the current device. It neither allocates nor waits.

@@ -56,6 +56,12 @@ struct Pack {
     }
   }
 
+  // The compiler would keep the floats of a first `widen`, in twice the registers. It can't know that `zero` is 0.
+  static SHARDED_DEVICE Floats widen_again(Bits bits, unsigned zero) {
+    if constexpr (kPaired) bits = {bits.x ^ zero, bits.y ^ zero, bits.z ^ zero, bits.w ^ zero};
+    return widen(bits);
+  }
+
   static SHARDED_DEVICE Bits round(const Floats& values) {
     if constexpr (kPaired) {
       Pairs pairs;
