@@ -174,6 +174,23 @@ def test_a_models_own_norm_may_hold_what_cant_be_copied():
     assert_matches(RMSNorm.from_module(norm)(x), norm(x), **HALF)
 
 
+class NormWithOptionalBias(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.eps = torch.nn.Parameter(torch.randn(8)), 1e-5
+        self.register_parameter("bias", None)
+
+    def forward(self, x):
+        scaled = self.weight * F.rms_norm(x, [8], eps=self.eps)
+        return scaled if self.bias is None else scaled + self.bias
+
+
+@on_ranks(2)
+def test_a_models_own_norm_may_read_a_bias_that_is_none():
+    norm, x = NormWithOptionalBias(), torch.randn(3, 8).bfloat16()
+    assert_matches(RMSNorm.from_module(norm)(x), norm(x), **HALF)
+
+
 def spelled_layer_norm(x):
     centered = x.float() - x.float().mean(-1, keepdim=True)
     return (centered * torch.rsqrt(centered.pow(2).mean(-1, keepdim=True) + 1e-5)).to(x.dtype)

@@ -84,7 +84,7 @@ class _Original:
 
     def __init__(self, module: nn.Module) -> None:
         self._module = copy.copy(module)  # trying it out swaps its weight, which the user's module must not see
-        vars(self._module)["_parameters"] = {"weight": None}
+        vars(self._module)["_parameters"] = dict.fromkeys(vars(module)["_parameters"])
         self._dtypes: dict[tuple, torch.dtype] = {}
 
     def result_dtype(self, input: Tensor, weight: Tensor | None, shape: tuple[int, ...]) -> torch.dtype:
