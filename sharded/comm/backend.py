@@ -90,7 +90,7 @@ class Backend:
             raise
 
     def _explain(self, error: RuntimeError) -> str:
-        if "Duplicate GPU" in str(error) or "using the same GPU" in str(error):  # the wording of NCCL 2.30 on
+        if "Duplicate GPU" in str(error) or "using the same GPU" in str(error):  # newer NCCLs say the second
             return (
                 f"another rank uses {rank_gpu(self.process_group)} too, but NCCL needs a GPU for each; start no more "
                 "ranks than there are GPUs, and call torch.cuda.set_device(local_rank) before anything uses 'cuda'"

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from sharded import autocast, compat
+from sharded import compat
 from sharded.comm import messages, peers, segment, settings
 from sharded.comm.backend import Backend
 from sharded.comm.intent import Disagreement, Intent
@@ -52,7 +52,11 @@ class Connection:
                 raise CollectiveError
             if self.checks and self.host:
                 messages.share(self.host, intent)
-            result = (autocast.blind(collective) if compat.is_autocast_on() else collective)(intent, *args)
+            if compat.is_autocast_on():
+                with compat.without_autocast():  # it would change the dtype of a collective's sums and joins
+                    result = collective(intent, *args)
+            else:
+                result = collective(intent, *args)
             if self._failure:  # another thread came in between
                 raise CollectiveError
             return result
