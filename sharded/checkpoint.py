@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from sharded.nn.pieced import PiecedTensor
-from sharded.tensor import ShardedTensor
+from sharded.tensor.sharded_tensor import ShardedTensor
 
 
 def _boxes(tensor: ShardedTensor) -> dict[torch.Size, Tensor]:

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from sharded import compat
-from sharded.comm import backend
+from sharded.comm.transports import c10d
 
 DTYPES = [
     *(torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64),
@@ -101,7 +101,7 @@ nccl = StrictNccl()
 
 def install():
     """Call this on each rank before it uses the library."""
-    backend.dist = nccl
+    c10d.dist = nccl
     compat.all_gather_single, compat.reduce_scatter_single = nccl.all_gather_single, nccl.reduce_scatter_single
 
 

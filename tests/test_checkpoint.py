@@ -6,7 +6,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 
 from sharded import Mesh, MeshShardingSpec, ReplicatedTensor, parallelize
-from tests.nn.models import CLOSE, FAMILIES, with_twin
+from tests.models.models import CLOSE, FAMILIES, with_twin
 from tests.oracle import assert_exact, assert_matches, communicates, layouts, pending, shard, whole
 from tests.ranks import pool_of
 

@@ -54,12 +54,12 @@ kernels() {
 
 hosts() { tests "pools, torchrun and the commands" tests/gpu/test_hosts.py; }
 
-autocast() { tests "every rule under autocast" -k real tests/test_autocast.py; }
+autocast() { tests "every rule under autocast" -k real tests/dispatch/test_autocast.py; }
 
 on_ranks() {
-  tests "op and model tests on $1 rank(s)" --device cuda --world "$1" tests/{nn,ops} tests/gpu/test_models.py \
-    tests/test_{autocast,autograd,cases,custom_ops,fallback,pickling,scatter,tensor}.py tests/comm/test_collectives.py \
-    tests/fx
+  tests "op and model tests on $1 rank(s)" --device cuda --world "$1" tests/{dispatch,fx,models,nn,ops} \
+    tests/gpu/test_models.py tests/tensor/test_{autograd,scatter,tensor}.py tests/comm/test_collectives.py \
+    --ignore=tests/ops/test_{chains,op_sweep}.py
 }
 ranks1() { on_ranks 1; }
 ranks2() { on_ranks 2; }

@@ -65,6 +65,6 @@ if $tests; then
   cd source
   # In the environment, so that it holds in the ranks too.
   export PYTHONWARNINGS=error::DeprecationWarning,error::FutureWarning
-  python -m pytest -rfE tests/{comm,kernels,mesh,ops} tests/test_{autograd,cases,custom_ops,fallback,launch,pickling,replicated,scatter,tensor}.py \
-    --ignore=tests/comm/test_{sanitized,two_hosts}.py
+  python -m pytest -rfE tests/{comm,kernels,layout,ops,specs,tensor} tests/dispatch/test_{custom_ops,fallback}.py \
+    tests/launch/test_launch.py --ignore=tests/comm/test_{sanitized,two_hosts}.py --ignore=tests/ops/test_{chains,op_sweep}.py
 fi

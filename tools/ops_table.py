@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import sharded  # noqa: F401 (registers the ops)
-from sharded.dispatch import REGISTRY
+from sharded.dispatch.registry import REGISTRY
 
 INTRODUCTION = """\
 # Ops

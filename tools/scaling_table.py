@@ -3,7 +3,7 @@
 import torch
 
 from sharded import Mesh, MeshShardingSpec, plan_reshard
-from sharded.moves import received
+from sharded.layout.moves import received
 
 HIDDEN, LAYERS, DTYPE, TOKENS = 8192, 80, torch.bfloat16, 1024
 SUMS = 2 * LAYERS + 1  # after each attention block and MLP, and after the embedding

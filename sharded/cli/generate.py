@@ -15,9 +15,9 @@ import torch
 from sharded.cli.ranks import is_launched, run_on_ranks
 from sharded.comm import group_of, trace
 from sharded.launch.joining import DEVICES
-from sharded.nn.families import family_for
-from sharded.nn.pretrained import from_pretrained, import_transformers
-from sharded.tensor import ShardedTensor
+from sharded.models.families import family_for
+from sharded.models.pretrained import from_pretrained, import_transformers
+from sharded.tensor.sharded_tensor import ShardedTensor
 
 DTYPES = {"float32": "float32", "fp32": "float32", "bfloat16": "bfloat16", "bf16": "bfloat16"}
 DTYPES |= {"float16": "float16", "fp16": "float16"}

@@ -5,7 +5,7 @@ from importlib import metadata
 
 import torch
 
-from sharded.comm import segment
+from sharded.comm.transports import shared_file
 from sharded.kernels import cuda_check, native
 from sharded.launch.cores import available_cores
 from sharded.launch.joining import why_too_few_gpus, why_unusable
@@ -57,7 +57,7 @@ def _gpus() -> tuple[int, str]:
 
 
 def run(args: argparse.Namespace) -> int:
-    no_shared_memory = segment.why_unavailable()
+    no_shared_memory = shared_file.why_unavailable()
     usable, gpus = _gpus()
     rows = {
         "torch-sharded": _version("torch-sharded"),

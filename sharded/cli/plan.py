@@ -6,9 +6,9 @@ import re
 import torch
 
 from sharded.layout import Layout
-from sharded.mesh import Mesh
-from sharded.mesh_spec import MeshShardingSpec
-from sharded.plans import plan_reshard
+from sharded.specs.mesh import Mesh
+from sharded.specs.mesh_spec import MeshShardingSpec
+from sharded.tensor.plans import plan_reshard
 
 MAX_DRAWN = 8  # rows and columns of ranks
 

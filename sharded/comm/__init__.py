@@ -1,6 +1,6 @@
 """The only code that talks to other ranks. It knows plain tensors alone."""
 
-from sharded.comm.grid import Line, line_of
+from sharded.comm.subgroups import Line, line_of
 from sharded.comm.group import Group, group_of
 from sharded.comm.tracing import trace
 

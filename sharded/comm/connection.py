@@ -5,10 +5,11 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from sharded import compat
-from sharded.comm import messages, peers, segment, settings
-from sharded.comm.backend import Backend
+from sharded.comm import messages, peers, settings
+from sharded.comm.transports import shared_file
+from sharded.comm.transports.c10d import Backend
 from sharded.comm.intent import Disagreement, Intent
-from sharded.comm.shm import SharedMemory
+from sharded.comm.transports.shm import SharedMemory
 from sharded.errors import CollectiveError
 
 T = TypeVar("T")
@@ -37,9 +38,9 @@ class Connection:
 
     def _set_up(self, cause: Intent) -> Transport:
         backend, intent = self.backend, Intent("set-up", f"SHARDED_CHECK={self.checks:d}")
-        offers = messages.share(backend, intent, [segment.offer(), peers.identity()])
+        offers = messages.share(backend, intent, [shared_file.offer(), peers.identity()])
         backend.identities = [identity for _, identity in offers]
-        mapped = segment.attach(backend, intent, offers[0][0]) if all(name for name, _ in offers) else None
+        mapped = shared_file.attach(backend, intent, offers[0][0]) if all(name for name, _ in offers) else None
         return SharedMemory(backend, mapped) if mapped else backend
 
     def run(self, collective: Callable[..., T], intent: Intent, *args: Any) -> T:

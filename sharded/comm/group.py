@@ -15,14 +15,14 @@ from torch import Tensor
 
 from sharded import errors
 from sharded.comm import messages, tracing
-from sharded.comm.backend import Backend
+from sharded.comm.transports.c10d import Backend
 from sharded.comm.connection import Connection, Transport
 from sharded.comm.device import rank_gpu
 from sharded.comm.intent import to_broadcast, to_exchange, to_gather, to_reduce, to_share
-from sharded.comm.shm import SharedMemory
-from sharded.comm.slots import Slots
+from sharded.comm.transports.shm import SharedMemory
+from sharded.comm.transports.slots import Slots
 from sharded.errors import ShapeError, ShardingError
-from sharded.grid import Grid
+from sharded.layout.grid import Grid
 from sharded.kernels.native import DTYPE_CODES, dense
 from sharded.kernels.norm import Norm, add_norm
 from sharded.layout import Span

@@ -8,7 +8,7 @@ from functools import lru_cache
 
 import torch
 
-from sharded.comm.slots import resized
+from sharded.comm.transports.slots import resized
 from sharded.kernels.native import DTYPE_CODES
 from sharded.layout import Span
 

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from sharded.comm import Group, line_of
 from sharded.layout import Box, Layout, box_shape
-from sharded.moves import Move, transfer
-from sharded.planner import plan_moves
+from sharded.layout.moves import Move, transfer
+from sharded.layout.planner import plan_moves
 
 
 def region(local: Tensor, held: Box, wanted: Box) -> Tensor:

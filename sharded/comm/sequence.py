@@ -7,9 +7,9 @@ from torch import Tensor
 from sharded.comm import Group, line_of
 from sharded.kernels.norm import Norm, add_norm
 from sharded.layout import Layout, Span, refined
-from sharded.moves import is_local
-from sharded.planner import plan_moves
-from sharded.reshard import reshard
+from sharded.layout.moves import is_local
+from sharded.layout.planner import plan_moves
+from sharded.comm.reshard import reshard
 
 # With fewer tokens, one all-reduce beats two collectives. Not scaled by the world size, since result types follow it.
 MIN_TOKENS = 16

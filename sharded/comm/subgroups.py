@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from sharded import compat
 from sharded.comm.group import Group, group_of
-from sharded.grid import Axes, Grid
+from sharded.layout.grid import Axes, Grid
 from sharded.layout import Layout, Span
 
 # By the process group of all of a mesh's ranks: the group of each line that this rank is in, and torch's meshes.

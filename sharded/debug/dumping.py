@@ -13,10 +13,10 @@ from torch import Tensor
 from sharded.comm import Group
 from sharded.debug import files, sglang, stored
 from sharded.debug.pieces import Piece
-from sharded.grid import Grid
+from sharded.layout.grid import Grid
 from sharded.layout import Layout
 from sharded.nn.pieced import PiecedTensor
-from sharded.tensor import ShardedTensor, plain
+from sharded.tensor.sharded_tensor import ShardedTensor, plain
 
 Folder = str | os.PathLike[str]
 

@@ -6,7 +6,7 @@ from sharded.nn.layers import ColumnParallelLinear, RowParallelLinear
 from sharded.nn.norms import LayerNorm, RMSNorm
 from sharded.nn.pieced import pieced
 from sharded.nn.pieces import Pieces
-from sharded.tensor import ShardedTensor
+from sharded.tensor.sharded_tensor import ShardedTensor
 
 
 class LocalOutputs:

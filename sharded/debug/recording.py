@@ -12,7 +12,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from sharded.debug.checksums import checksums_of
 from sharded.debug.dumping import Folder, description_of, piece_of, writer_for
 from sharded.debug.local import LocalOutputs
-from sharded.tensor import ShardedTensor
+from sharded.tensor.sharded_tensor import ShardedTensor
 
 
 @contextmanager

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from sharded.comm import Group, Line, line_of
 from sharded.errors import NoRule, ShardingError
-from sharded.form import dim_order
-from sharded.grid import finest
+from sharded.tensor.form import dim_order
+from sharded.layout.grid import finest
 from sharded.layout import Layout
-from sharded.tensor import ShardedTensor
+from sharded.tensor.sharded_tensor import ShardedTensor
 
 # Runs a planned call, given the positional arguments followed by the keyword arguments' values.
 Step = Callable[[Sequence[Any]], Any]

@@ -12,17 +12,17 @@ import torch
 from torch import Tensor
 
 from sharded import compat
-from sharded.agreement import checked
-from sharded.autograd import guarded, needs_guard
+from sharded.tensor.agreement import checked
+from sharded.tensor.autograd import guarded, needs_guard
 from sharded.comm import Group
-from sharded.custom_signatures import Parameters, check_signature, for_solver, parameters_of
-from sharded.dispatch import HANDLERS
+from sharded.dispatch.custom_signatures import Parameters, check_signature, for_solver, parameters_of
+from sharded.dispatch.registry import HANDLERS
 from sharded.errors import ShardingError
-from sharded.form import contiguous_form
-from sharded.grid import finest
+from sharded.tensor.form import contiguous_form
+from sharded.layout.grid import finest
 from sharded.layout import Layout
-from sharded.rules import Plan, Signature, solve
-from sharded.tensor import ShardedTensor, local_as, plain, wrap, wrap_result
+from sharded.layout.signatures import Plan, Signature, solve
+from sharded.tensor.sharded_tensor import ShardedTensor, local_as, plain, wrap, wrap_result
 
 
 def register_sharding(op: Callable[..., Any], rule: Signature | Callable[..., Signature]) -> Callable[..., Any]:

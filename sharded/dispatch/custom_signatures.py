@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from sharded import compat
-from sharded.rules import OpSignature, Signature
+from sharded.layout.signatures import OpSignature, Signature
 
 
 class Parameters(NamedTuple):

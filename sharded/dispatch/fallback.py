@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from sharded import compat
-from sharded.autograd import forward_only
+from sharded.tensor.autograd import forward_only
 from sharded.errors import FallbackWarning, ShardingError
-from sharded.form import Form
+from sharded.tensor.form import Form
 from sharded.kernels.native import as_bytes
 from sharded.layout import Layout
-from sharded.tensor import ShardedTensor, wrap
+from sharded.tensor.sharded_tensor import ShardedTensor, wrap
 
 # These reach for a tensor's memory or identity, and a gathered copy has neither.
 _REFUSED = {

@@ -16,17 +16,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, get_default_dtype, is_grad_enabled
 
-from sharded import autocast
-from sharded.agreement import checked
-from sharded.autograd import guarded, needs_guard
-from sharded.call import Call, Step, flatten, parameter_name
+from sharded.kernels import autocast
+from sharded.tensor.agreement import checked
+from sharded.tensor.autograd import guarded, needs_guard
+from sharded.dispatch.call import Call, Step, flatten, parameter_name
 from sharded.compat import any_requires_grad, is_autocast_on
 from sharded.errors import NoRule
-from sharded.fallback import run_gathered
-from sharded.memory import Memory
-from sharded.rules import OpSignature
-from sharded.steps import by_signature
-from sharded.tensor import ShardedTensor
+from sharded.dispatch.fallback import run_gathered
+from sharded.tensor.state import Memory
+from sharded.layout.signatures import OpSignature
+from sharded.dispatch.steps import by_signature
+from sharded.tensor.sharded_tensor import ShardedTensor
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Entry = Callable[..., Any]

@@ -7,15 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sharded import autocast, compat
-from sharded.call import Call, Operand, Step
+from sharded import compat
+from sharded.kernels import autocast
+from sharded.dispatch.call import Call, Operand, Step
 from sharded.comm import Group
 from sharded.errors import NoRule
-from sharded.form import Form, contiguous_form, dense_strides, dim_order
+from sharded.tensor.form import Form, contiguous_form, dense_strides, dim_order
 from sharded.layout import Layout
-from sharded.reshard import reshard
-from sharded.rules import OpSignature, Plan, solve
-from sharded.tensor import ShardedTensor, local_as, wrap, wrap_result
+from sharded.comm.reshard import reshard
+from sharded.layout.signatures import OpSignature, Plan, solve
+from sharded.tensor.sharded_tensor import ShardedTensor, local_as, wrap, wrap_result
 
 # Given the plan, makes what runs on the shards in place of torch's op. It takes that op's arguments.
 LocalOp = Callable[[Plan], Callable[..., Any]]

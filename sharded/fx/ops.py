@@ -14,17 +14,17 @@ import torch.distributed as dist
 from torch import Tensor
 
 from sharded import compat
-from sharded.agreement import assert_replicated
-from sharded.autograd import refuse_backward
+from sharded.tensor.agreement import assert_replicated
+from sharded.tensor.autograd import refuse_backward
 from sharded.comm import group_of
 from sharded.comm.settings import CHECKING
-from sharded.comm.slots import resized
+from sharded.comm.transports.slots import resized
 from sharded.errors import ShapeError
-from sharded.grid import Grid
+from sharded.layout.grid import Grid
 from sharded.kernels.norm import Norm, add_norm
 from sharded.layout import Layout, Span, chunk_sizes
 from sharded.ops.norm import checked_norm
-from sharded.sequence import sequence_norm, token_layout
+from sharded.comm.sequence import sequence_norm, token_layout
 
 _library = torch.library.Library("sharded", "DEF")
 

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sharded import autocast
+from sharded.kernels import autocast
 from sharded.kernels import native
 from sharded.kernels.native import address, dense
 

@@ -18,11 +18,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from sharded.comm import segment, settings
+from sharded.comm import settings
+from sharded.comm.transports import shared_file
 from sharded.errors import CollectiveError
 from sharded.launch import interactive, joining, progress
 from sharded.launch.rank import serve
-from sharded.spec import as_integer
+from sharded.specs.spec import as_integer
 
 _PROCESSES: Any = multiprocessing.get_context("spawn")
 # After one rank fails, how long the others get to finish before they count as stuck.
@@ -49,7 +50,7 @@ def _stop(processes: list[Any], pipes: list[Connection], folder: str) -> None:
         process.kill()  # all before any wait, so that none lives to report the others' deaths
     for process in processes:
         process.join()
-        segment.remove_files_of(process.pid)
+        shared_file.remove_files_of(process.pid)
     for pipe in pipes:
         pipe.close()
     shutil.rmtree(folder, ignore_errors=True)

@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
-from sharded.comm import segment
+from sharded.comm.transports import shared_file
 from sharded.errors import CollectiveError
 from sharded.launch.cores import available_cores
 from sharded.launch.joining import join_group
@@ -26,7 +26,7 @@ from sharded.launch.joining import join_group
 
 def _exit_as_orphan(folder: str) -> NoReturn:
     shutil.rmtree(folder, ignore_errors=True)
-    segment.remove_files_of(os.getpid())
+    shared_file.remove_files_of(os.getpid())
     os._exit(1)
 
 

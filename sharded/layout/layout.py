@@ -8,7 +8,7 @@ from itertools import accumulate
 from typing import ClassVar, NamedTuple
 from weakref import WeakValueDictionary
 
-from sharded.grid import Axes, Grid
+from sharded.layout.grid import Axes, Grid
 
 Span = tuple[int, int]
 Box = tuple[Span, ...]

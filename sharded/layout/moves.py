@@ -9,8 +9,8 @@ from functools import lru_cache
 from itertools import accumulate
 from typing import Literal, NamedTuple
 
-from sharded.grid import Axes, Grid
-from sharded.layout import Box, Layout, Span, Split, box_shape, refined
+from sharded.layout.grid import Axes, Grid
+from sharded.layout.layout import Box, Layout, Span, Split, box_shape, refined
 
 
 class Move(NamedTuple):

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from functools import lru_cache
 from itertools import count
 
-from sharded.layout import Layout
-from sharded.moves import Costs, Move, direct_move, seconds, single_axis_moves
+from sharded.layout.layout import Layout
+from sharded.layout.moves import Costs, Move, direct_move, seconds, single_axis_moves
 
 # The order of magnitude of a fast network: seconds, and bytes a second.
 LATENCY, BANDWIDTH = 5e-6, 1e10

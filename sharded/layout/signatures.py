@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from sharded.errors import ShapeError
-from sharded.layout import Layout, Split
+from sharded.layout.layout import Layout, Split
 
 Labels = tuple[str | None, ...]  # None marks a dim of size 1 that broadcasts
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from sharded.layout import Box, Layout, Owner, Split, box_shape
+from sharded.layout.layout import Box, Layout, Owner, Split, box_shape
 
 
 def permuted(layout: Layout, order: Sequence[int]) -> Layout:

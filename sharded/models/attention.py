@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sharded.autograd import forward_only
+from sharded.tensor.autograd import forward_only
 from sharded.comm import Group
 from sharded.nn.blocks import Block, forward_of
-from sharded.nn.heads import Heads
+from sharded.models.heads import Heads
 from sharded.nn.pieces import Pieces
 
 _UNEVEN_GROUPS = "sharded_uneven_groups"

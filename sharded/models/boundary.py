@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from sharded import compat
 from sharded.comm import Group
-from sharded.tensor import ShardedTensor
+from sharded.tensor.sharded_tensor import ShardedTensor
 
 
 def close(model: Any, heads: Iterable[nn.Module], group: Group) -> None:

@@ -7,7 +7,7 @@ from torch import nn
 
 from sharded.nn.layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
 from sharded.nn.pieced import PiecedTensor
-from sharded.tensor import ShardedTensor
+from sharded.tensor.sharded_tensor import ShardedTensor
 
 _STYLES = {ColumnParallelLinear: "column", RowParallelLinear: "row", VocabParallelEmbedding: "vocab"}
 

@@ -9,11 +9,11 @@ from torch import nn
 from torch.distributed import ProcessGroup
 
 from sharded.comm import Group, group_of
-from sharded.nn import boundary
-from sharded.nn.attention import LocalAttention
+from sharded.models import boundary
+from sharded.models.attention import LocalAttention
 from sharded.nn.blocks import Block, is_stock
-from sharded.nn.families import Family, Style, family_for
-from sharded.nn.heads import Heads
+from sharded.models.families import Family, Style, family_for
+from sharded.models.heads import Heads
 from sharded.nn.layers import (
     ColumnParallelLinear,
     ParallelLayer,
@@ -26,10 +26,10 @@ from sharded.nn.layers import (
 from sharded.nn.norms import LayerNorm, RMSNorm
 from sharded.nn.pieces import Pieces
 from sharded.nn.weights import Weights, device_facts
-from sharded.placing import device_for
-from sharded.scatter import shard_tensor
-from sharded.spec import ChunkShardingSpec, ShardingSpec, validated
-from sharded.tensor import ShardedTensor
+from sharded.specs.placing import device_for
+from sharded.tensor.scatter import shard_tensor
+from sharded.specs.spec import ChunkShardingSpec, ShardingSpec, validated
+from sharded.tensor.sharded_tensor import ShardedTensor
 
 Model = TypeVar("Model", bound=nn.Module)
 

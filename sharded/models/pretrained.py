@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from sharded.comm import Group, group_of
-from sharded.nn.families import family_for
-from sharded.nn.parallelize import parallelize
+from sharded.models.families import family_for
+from sharded.models.parallelize import parallelize
 from sharded.nn.pieced import PiecedTensor
-from sharded.placing import checked_gpu
-from sharded.tensor import ShardedTensor, wrap
+from sharded.specs.placing import checked_gpu
+from sharded.tensor.sharded_tensor import ShardedTensor, wrap
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 

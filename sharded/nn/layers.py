@@ -11,17 +11,17 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from sharded import compat
-from sharded.agreement import checked
-from sharded.autograd import forward_only
+from sharded.tensor.agreement import checked
+from sharded.tensor.autograd import forward_only
 from sharded.errors import ShapeError
-from sharded.form import pending_form
+from sharded.tensor.form import pending_form
 from sharded.kernels.linear import linear
 from sharded.layout import Layout
 from sharded.nn.blocks import Block
 from sharded.nn.pieced import PiecedTensor, buffer_of
 from sharded.nn.pieces import Pieces
 from sharded.nn.weights import Weights, device_facts
-from sharded.tensor import ShardedTensor, local_as, wrap
+from sharded.tensor.sharded_tensor import ShardedTensor, local_as, wrap
 
 Layer = TypeVar("Layer", bound="ParallelLayer")
 

@@ -9,8 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from sharded import autocast, compat
-from sharded.autograd import forward_only
+from sharded import compat
+from sharded.kernels import autocast
+from sharded.tensor.autograd import forward_only
 from sharded.nn.layers import ParallelLayer, check_float
 from sharded.nn.weights import Weights
 from sharded.ops.norm import checked_norm, normalize

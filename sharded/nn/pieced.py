@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from sharded import compat, ops  # noqa: F401 (its methods must be on ShardedTensor before they are undone below)
-from sharded.autograd import forward_only, guarded, needs_guard
+from sharded.tensor.autograd import forward_only, guarded, needs_guard
 from sharded.errors import ShardingError
-from sharded.metadata import Shard, ShardedTensorMetadata, ShardMetadata, TensorProperties
+from sharded.specs.metadata import Shard, ShardedTensorMetadata, ShardMetadata, TensorProperties
 from sharded.nn.pieces import Pieces
-from sharded.placing import placements_of
-from sharded.spec import ChunkShardingSpec, ShardingSpec
-from sharded.tensor import ShardedTensor
+from sharded.specs.placing import placements_of
+from sharded.specs.spec import ChunkShardingSpec, ShardingSpec
+from sharded.tensor.sharded_tensor import ShardedTensor
 
 FORMAT_VERSION = 1
 

@@ -10,11 +10,11 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
-from sharded import autocast
+from sharded.kernels import autocast
 from sharded.comm import Group
-from sharded.form import contiguous_form
+from sharded.tensor.form import contiguous_form
 from sharded.layout import Layout, Span, Split, chunk_sizes
-from sharded.tensor import ShardedTensor, local_as, wrap
+from sharded.tensor.sharded_tensor import ShardedTensor, local_as, wrap
 
 
 def end_to_end(sizes: Iterable[int]) -> list[Span]:

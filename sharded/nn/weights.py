@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from sharded import autocast
+from sharded.kernels import autocast
 from sharded.comm import Group, group_of
 from sharded.nn.pieced import pieced
 from sharded.nn.pieces import Pieces
-from sharded.scatter import shard_tensor
-from sharded.spec import ChunkShardingSpec
+from sharded.tensor.scatter import shard_tensor
+from sharded.specs.spec import ChunkShardingSpec
 
 
 def device_facts(module: nn.Module, group: Group) -> dict[str, Any]:

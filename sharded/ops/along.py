@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sharded.call import Call, Operand, Step, wrap_dim, wrap_dims
-from sharded.dispatch import composite, rule
+from sharded.dispatch.call import Call, Operand, Step, wrap_dim, wrap_dims
+from sharded.dispatch.registry import composite, rule
 from sharded.errors import NoRule
 from sharded.layout import box_shape
 from sharded.ops.reduction import widened
-from sharded.rules import OpSignature, Plan, pattern
-from sharded.steps import by_signature
+from sharded.layout.signatures import OpSignature, Plan, pattern
+from sharded.dispatch.steps import by_signature
 
 
 def along(call: Call, dims: Iterable[int], *, keepdim: bool = True, local: Callable[..., Any] | None = None) -> Step:

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sharded.call import Call, Operand, Step
-from sharded.dispatch import rule
+from sharded.dispatch.call import Call, Operand, Step
+from sharded.dispatch.registry import rule
 from sharded.errors import NoRule
 from sharded.layout import Split
-from sharded.rules import OpSignature, Plan
-from sharded.steps import by_signature, plan_for
+from sharded.layout.signatures import OpSignature, Plan
+from sharded.dispatch.steps import by_signature, plan_for
 
 
 @rule("F.scaled_dot_product_attention")

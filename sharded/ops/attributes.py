@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from sharded import compat
-from sharded.autograd import refuse_backward
-from sharded.dispatch import HANDLERS, composite, handler
+from sharded.tensor.autograd import refuse_backward
+from sharded.dispatch.registry import HANDLERS, composite, handler
 from sharded.errors import ShardingError
-from sharded.tensor import ShardedTensor
+from sharded.tensor.sharded_tensor import ShardedTensor
 
 ShardedTensor.shape = property(attrgetter("_form.shape"))  # type: ignore[assignment]
 for _name in ("dtype", "device", "ndim", "layout", "itemsize", "is_cpu", "is_cuda", "is_meta"):

@@ -4,10 +4,10 @@ from typing import Any
 
 from torch import Tensor
 
-from sharded.call import Call, Operand, Step
-from sharded.dispatch import rule
-from sharded.rules import OpSignature
-from sharded.steps import by_signature
+from sharded.dispatch.call import Call, Operand, Step
+from sharded.dispatch.registry import rule
+from sharded.layout.signatures import OpSignature
+from sharded.dispatch.steps import by_signature
 
 
 def _copying(call: Call, linear: str = "") -> Step:

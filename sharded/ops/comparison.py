@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from sharded.call import Call, Operand, Step
-from sharded.dispatch import rule
-from sharded.rules import OpSignature
-from sharded.steps import localize, plan_for
+from sharded.dispatch.call import Call, Operand, Step
+from sharded.dispatch.registry import rule
+from sharded.layout.signatures import OpSignature
+from sharded.dispatch.steps import localize, plan_for
 
 SIGNATURE = OpSignature({"input": "...", "other": "..."}, ["..."])
 

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sharded.call import Call, Operand, Step
-from sharded.dispatch import composite, internal
+from sharded.dispatch.call import Call, Operand, Step
+from sharded.dispatch.registry import composite, internal
 from sharded.errors import NoRule
-from sharded.form import Form, dense_strides, dim_order
+from sharded.tensor.form import Form, dense_strides, dim_order
 from sharded.layout import Layout
-from sharded.tensor import ShardedTensor, wrap_result
+from sharded.tensor.sharded_tensor import ShardedTensor, wrap_result
 
 
 def form_like(call: Call, input: Operand, example: Tensor) -> Form:

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sharded.call import Call, Operand, Step
-from sharded.dispatch import handler, rule
+from sharded.dispatch.call import Call, Operand, Step
+from sharded.dispatch.registry import handler, rule
 from sharded.errors import NoRule
 from sharded.layout import Span
 from sharded.ops.index import INDEX_DTYPES, checked
-from sharded.rules import OpSignature, Plan
-from sharded.steps import by_signature, plan_for
+from sharded.layout.signatures import OpSignature, Plan
+from sharded.dispatch.steps import by_signature, plan_for
 
 SIGNATURE = OpSignature({"input": "...", "weight": "vocabulary width"}, ["... width"], summed="vocabulary")
 

@@ -6,13 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sharded.call import Call, Operand, Step
-from sharded.dispatch import rule
+from sharded.dispatch.call import Call, Operand, Step
+from sharded.dispatch.registry import rule
 from sharded.errors import NoRule
 from sharded.layout import Layout
 from sharded.ops.index import INDEX_DTYPES, checked
-from sharded.rules import OpSignature, pattern
-from sharded.steps import by_signature, plan_for
+from sharded.layout.signatures import OpSignature, pattern
+from sharded.dispatch.steps import by_signature, plan_for
 
 
 @rule("F.embedding_bag")

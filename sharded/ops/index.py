@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from sharded import compat
-from sharded.call import Call, Operand, Step, wrap_dim
-from sharded.dispatch import composite, internal, rule
+from sharded.dispatch.call import Call, Operand, Step, wrap_dim
+from sharded.dispatch.registry import composite, internal, rule
 from sharded.errors import BadIndexError, NoRule, ShardingError
 from sharded.ops.pointwise import with_in_place
-from sharded.rules import OpSignature, pattern
-from sharded.steps import by_signature, plan_for
+from sharded.layout.signatures import OpSignature, pattern
+from sharded.dispatch.steps import by_signature, plan_for
 
 INDEX_DTYPES = (torch.int32, torch.int64)
 

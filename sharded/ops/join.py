@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sharded.call import Call, Operand, Step, wrap_dim
-from sharded.dispatch import composite, rule
+from sharded.dispatch.call import Call, Operand, Step, wrap_dim
+from sharded.dispatch.registry import composite, rule
 from sharded.errors import NoRule, ShapeError
 from sharded.layout import Layout
 from sharded.ops.along import along
-from sharded.reshapes import narrowed
-from sharded.rules import OpSignature, Plan, pattern
-from sharded.steps import by_signature, plan_for
+from sharded.layout.views import narrowed
+from sharded.layout.signatures import OpSignature, Plan, pattern
+from sharded.dispatch.steps import by_signature, plan_for
 
 
 @rule("cat concat concatenate", lists=True)

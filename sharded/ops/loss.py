@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from sharded import compat
-from sharded.call import Call, Operand, Step
-from sharded.dispatch import composite, internal
+from sharded.dispatch.call import Call, Operand, Step
+from sharded.dispatch.registry import composite, internal
 from sharded.errors import NoRule
 from sharded.ops.pointwise import elementwise
 from sharded.ops.reduction import widened
-from sharded.steps import by_signature
+from sharded.dispatch.steps import by_signature
 
 
 def _check_options(reduction: str, *legacy: Any) -> None:

@@ -6,12 +6,12 @@ from typing import Any
 
 from torch import Tensor
 
-from sharded.call import Call, Operand, Step
-from sharded.dispatch import rule
+from sharded.dispatch.call import Call, Operand, Step
+from sharded.dispatch.registry import rule
 from sharded.errors import NoRule
 from sharded.ops.pointwise import is_finite
-from sharded.rules import OpSignature, Plan
-from sharded.steps import by_signature
+from sharded.layout.signatures import OpSignature, Plan
+from sharded.dispatch.steps import by_signature
 
 # The two factors' patterns, and the product's.
 _PRODUCTS = {

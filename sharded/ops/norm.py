@@ -8,18 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sharded import autocast, compat
-from sharded.agreement import checked
-from sharded.autograd import forward_only
+from sharded import compat
+from sharded.kernels import autocast
+from sharded.tensor.agreement import checked
+from sharded.tensor.autograd import forward_only
 from sharded.comm import Group, line_of
-from sharded.dispatch import handler
+from sharded.dispatch.registry import handler
 from sharded.errors import ShapeError
-from sharded.form import Form, contiguous_form
+from sharded.tensor.form import Form, contiguous_form
 from sharded.kernels.norm import Norm, add_norm, apply_statistics, row_statistics, statistics_dtype
 from sharded.kernels.reference import torchs_norm
 from sharded.layout import Layout
-from sharded.sequence import MIN_TOKENS, rows_layout, sequence_norm
-from sharded.tensor import ShardedTensor, local_as, plain, wrap, wrap_result
+from sharded.comm.sequence import MIN_TOKENS, rows_layout, sequence_norm
+from sharded.tensor.sharded_tensor import ShardedTensor, local_as, plain, wrap, wrap_result
 
 Kind = tuple[torch.dtype, torch.device] | None  # of an optional tensor
 

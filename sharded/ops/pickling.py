@@ -9,14 +9,14 @@ from torch import Tensor
 
 from sharded import compat
 from sharded.comm import Group, group_of
-from sharded.comm.grid import is_connected
-from sharded.dispatch import handler
+from sharded.comm.subgroups import is_connected
+from sharded.dispatch.registry import handler
 from sharded.errors import ShardingError
-from sharded.form import Form, dense_strides, dim_order
-from sharded.grid import Grid
+from sharded.tensor.form import Form, dense_strides, dim_order
+from sharded.layout.grid import Grid
 from sharded.layout import Layout, Owner, Split
-from sharded.memory import Addend
-from sharded.tensor import ShardedTensor, wrap
+from sharded.tensor.state import Addend
+from sharded.tensor.sharded_tensor import ShardedTensor, wrap
 
 FORMAT_VERSION = 1
 

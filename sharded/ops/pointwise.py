@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from sharded.call import Call, Operand, Step
-from sharded.dispatch import rule
+from sharded.dispatch.call import Call, Operand, Step
+from sharded.dispatch.registry import rule
 from sharded.errors import NoRule
 from sharded.ops.residual import is_residual_add, residual_add
-from sharded.rules import OpSignature, pattern
-from sharded.steps import by_signature
+from sharded.layout.signatures import OpSignature, pattern
+from sharded.dispatch.steps import by_signature
 
 ACTIVATIONS = """
     relu relu6 leaky_relu elu selu celu gelu silu mish sigmoid logsigmoid hardsigmoid tanh hardtanh hardswish

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sharded.autograd import forward_only
+from sharded.tensor.autograd import forward_only
 from sharded.comm import line_of
-from sharded.dispatch import composite
+from sharded.dispatch.registry import composite
 from sharded.errors import NoRule
-from sharded.form import Form, dense_strides, dim_order
+from sharded.tensor.form import Form, dense_strides, dim_order
 from sharded.layout import Layout
-from sharded.reshard import region
-from sharded.tensor import ShardedTensor, wrap_result
+from sharded.comm.reshard import region
+from sharded.tensor.sharded_tensor import ShardedTensor, wrap_result
 
 
 def _blank(tensor: Any) -> Tensor:

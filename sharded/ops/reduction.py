@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sharded.call import Call, Operand, Step
+from sharded.dispatch.call import Call, Operand, Step
 from sharded.comm import line_of
-from sharded.dispatch import rule
+from sharded.dispatch.registry import rule
 from sharded.errors import NoRule
 from sharded.ops.pointwise import elementwise
-from sharded.rules import OpSignature, pattern
-from sharded.steps import by_signature, plan_for
+from sharded.layout.signatures import OpSignature, pattern
+from sharded.dispatch.steps import by_signature, plan_for
 
 _MAX_DIMS = 8
 

@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
-from sharded.call import Call, Operand, Step
-from sharded.form import Form
-from sharded.memory import Addend
-from sharded.sequence import rows_layout
-from sharded.tensor import ShardedTensor, local_as, wrap, wrap_result
+from sharded.dispatch.call import Call, Operand, Step
+from sharded.tensor.form import Form
+from sharded.tensor.state import Addend
+from sharded.comm.sequence import rows_layout
+from sharded.tensor.sharded_tensor import ShardedTensor, local_as, wrap, wrap_result
 
 
 def is_residual_add(a: Operand, b: Operand) -> bool:

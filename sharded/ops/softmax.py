@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sharded.call import Call, Operand, Step, wrap_dim
+from sharded.dispatch.call import Call, Operand, Step, wrap_dim
 from sharded.comm import Group
-from sharded.dispatch import rule
+from sharded.dispatch.registry import rule
 from sharded.kernels.norm import statistics_dtype
-from sharded.rules import OpSignature
-from sharded.steps import by_signature
+from sharded.layout.signatures import OpSignature
+from sharded.dispatch.steps import by_signature
 
 SIGNATURE = OpSignature({"input": "..."}, ["..."])
 

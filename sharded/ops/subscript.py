@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sharded.dispatch import composite
+from sharded.dispatch.registry import composite
 from sharded.errors import NoRule, ShapeError
 from sharded.ops.index import INDEX_DTYPES, take
 from sharded.ops.view import sliced
-from sharded.tensor import ShardedTensor
+from sharded.tensor.sharded_tensor import ShardedTensor
 
 _ALL = slice(None)
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sharded.dispatch import composite
+from sharded.dispatch.registry import composite
 from sharded.errors import NoRule
-from sharded.tensor import ShardedTensor
+from sharded.tensor.sharded_tensor import ShardedTensor
 
 
 @composite("item is_nonzero __bool__ __int__ __float__ __complex__ __index__")

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from sharded import compat
-from sharded.call import Call, Operand, Step
-from sharded.dispatch import composite, internal, rule
+from sharded.dispatch.call import Call, Operand, Step
+from sharded.dispatch.registry import composite, internal, rule
 from sharded.errors import NoRule, ShapeError
-from sharded.form import Form, dense_strides
+from sharded.tensor.form import Form, dense_strides
 from sharded.layout import Layout
-from sharded.moves import is_local
-from sharded.reshapes import Walk, permuted, reshaped, strided
-from sharded.tensor import ShardedTensor, wrap
+from sharded.layout.moves import is_local
+from sharded.layout.views import Walk, permuted, reshaped, strided
+from sharded.tensor.sharded_tensor import ShardedTensor, wrap
 
 
 def _on_meta(call: Call, input: Tensor | None = None) -> tuple[Any, dict[str, Any]]:

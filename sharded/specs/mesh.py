@@ -9,9 +9,9 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from sharded.comm import Group, group_of
-from sharded.comm.grid import connect, is_connected
-from sharded.grid import Grid
-from sharded.spec import as_integer, as_list
+from sharded.comm.subgroups import connect, is_connected
+from sharded.layout.grid import Grid
+from sharded.specs.spec import as_integer, as_list
 
 MAX_AXES = 10  # layouts are written with one digit for each axis
 

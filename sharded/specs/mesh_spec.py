@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from sharded.errors import ShapeError
-from sharded.grid import Axes
+from sharded.layout.grid import Axes
 from sharded.layout import Layout, Span, Split, refined
-from sharded.mesh import Mesh
-from sharded.metadata import Placement, ShardedTensorMetadata, TensorProperties
-from sharded.spec import BuiltInSpec, as_integer, as_list, shards_of
+from sharded.specs.mesh import Mesh
+from sharded.specs.metadata import Placement, ShardedTensorMetadata, TensorProperties
+from sharded.specs.spec import BuiltInSpec, as_integer, as_list, shards_of
 
 
 @dataclass(init=False)

@@ -10,10 +10,10 @@ from torch.distributed import ProcessGroup
 from sharded.comm import Group, group_of
 from sharded.errors import ShapeError
 from sharded.layout import Layout, Split
-from sharded.mesh import Mesh
-from sharded.mesh_spec import MeshShardingSpec, layout_of, mesh_spec_of
-from sharded.metadata import Placement
-from sharded.spec import ChunkShardingSpec, ShardingSpec, as_integer, resolve, spec_of, validated
+from sharded.specs.mesh import Mesh
+from sharded.specs.mesh_spec import MeshShardingSpec, layout_of, mesh_spec_of
+from sharded.specs.metadata import Placement
+from sharded.specs.spec import ChunkShardingSpec, ShardingSpec, as_integer, resolve, spec_of, validated
 
 
 def check_rank(group: Group, rank: Any, name: str) -> int:

@@ -13,9 +13,9 @@ import torch
 from torch.distributed import ProcessGroup
 
 from sharded.errors import ShapeError
-from sharded.grid import Grid
+from sharded.layout.grid import Grid
 from sharded.layout import Layout, Split, box_shape, chunk_sizes
-from sharded.metadata import Placement, ShardedTensorMetadata, ShardMetadata, TensorProperties
+from sharded.specs.metadata import Placement, ShardedTensorMetadata, ShardMetadata, TensorProperties
 
 
 class ShardingSpec(ABC):
@@ -32,7 +32,7 @@ class ShardingSpec(ABC):
 
 class BuiltInSpec(ShardingSpec):
     def shard(self, tensor: torch.Tensor, src_rank: int | None = 0, process_group: ProcessGroup | None = None) -> Any:
-        from sharded.scatter import scatter
+        from sharded.tensor.scatter import scatter
 
         return scatter(tensor, self, src_rank, process_group)
 

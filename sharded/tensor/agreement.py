@@ -16,7 +16,7 @@ from sharded.comm import Group
 from sharded.comm.settings import CHECKING
 from sharded.errors import CollectiveError
 from sharded.kernels.native import as_bytes
-from sharded.tensor import ShardedTensor, plain
+from sharded.tensor.sharded_tensor import ShardedTensor, plain
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from sharded import compat
 from sharded.errors import ShardingError
-from sharded.memory import Memory
+from sharded.tensor.state import Memory
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

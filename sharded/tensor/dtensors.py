@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from sharded.comm.grid import device_mesh_of
+from sharded.comm.subgroups import device_mesh_of
 from sharded.errors import ShapeError
-from sharded.form import Form, dense_strides, dim_order
+from sharded.tensor.form import Form, dense_strides, dim_order
 from sharded.layout import Layout, refined
-from sharded.mesh import Mesh
+from sharded.specs.mesh import Mesh
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch.distributed import ProcessGroup
 
-from sharded.form import Form
-from sharded.placing import group_for, place
-from sharded.spec import ShardingSpec
-from sharded.tensor import ShardedTensor, wrap
+from sharded.tensor.form import Form
+from sharded.specs.placing import group_for, place
+from sharded.specs.spec import ShardingSpec
+from sharded.tensor.sharded_tensor import ShardedTensor, wrap
 
 
 def empty(

@@ -11,18 +11,18 @@ from typing import Any
 
 import torch
 
-from sharded.autograd import forward_only
-from sharded.form import Form
-from sharded.grid import Grid
+from sharded.tensor.autograd import forward_only
+from sharded.tensor.form import Form
+from sharded.layout.grid import Grid
 from sharded.layout import Layout
-from sharded.mesh import Mesh
-from sharded.mesh_spec import MeshShardingSpec, layout_of, mesh_spec_of
-from sharded.metadata import Placement
-from sharded.moves import Costs, Move, received, seconds, single_axis_moves
-from sharded.planner import BANDWIDTH, LATENCY, plan_moves
-from sharded.reshard import run_moves
-from sharded.spec import ChunkShardingSpec, ShardingSpec, as_integer, as_list, resolve
-from sharded.tensor import ShardedTensor, wrap
+from sharded.specs.mesh import Mesh
+from sharded.specs.mesh_spec import MeshShardingSpec, layout_of, mesh_spec_of
+from sharded.specs.metadata import Placement
+from sharded.layout.moves import Costs, Move, received, seconds, single_axis_moves
+from sharded.layout.planner import BANDWIDTH, LATENCY, plan_moves
+from sharded.comm.reshard import run_moves
+from sharded.specs.spec import ChunkShardingSpec, ShardingSpec, as_integer, as_list, resolve
+from sharded.tensor.sharded_tensor import ShardedTensor, wrap
 
 PerAxis = float | Sequence[float] | Mapping[Any, float] | None
 

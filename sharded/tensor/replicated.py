@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from sharded import compat
-from sharded.agreement import checksum
+from sharded.tensor.agreement import checksum
 from sharded.comm import Group, group_of
-from sharded.placing import check_plain
-from sharded.tensor import ShardedTensor
+from sharded.specs.placing import check_plain
+from sharded.tensor.sharded_tensor import ShardedTensor
 
 
 class ReplicatedTensor(Tensor):

@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from sharded.autograd import forward_only
+from sharded.tensor.autograd import forward_only
 from sharded.comm import Group
-from sharded.form import Form
+from sharded.tensor.form import Form
 from sharded.layout import Layout
-from sharded.placing import check_plain, check_rank, group_for, place
-from sharded.reshard import reshard, scatter_from
-from sharded.spec import ShardingSpec
-from sharded.tensor import ShardedTensor, plain, wrap
+from sharded.specs.placing import check_plain, check_rank, group_for, place
+from sharded.comm.reshard import reshard, scatter_from
+from sharded.specs.spec import ShardingSpec
+from sharded.tensor.sharded_tensor import ShardedTensor, plain, wrap
 
 
 def shard_tensor(

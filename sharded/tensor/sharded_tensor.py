@@ -10,20 +10,20 @@ import torch
 from torch import Tensor, strided
 from torch.distributed import ProcessGroup
 
-from sharded import dtensors
-from sharded.autograd import forward_only, guarded, needs_guard
+from sharded.tensor import dtensors
+from sharded.tensor.autograd import forward_only, guarded, needs_guard
 from sharded.comm import Group, group_of, line_of
 from sharded.compat import forbid_data_ptr, make_wrapper
 from sharded.errors import ShapeError, ShardingError
-from sharded.form import Form, contiguous_form, pending_form
+from sharded.tensor.form import Form, contiguous_form, pending_form
 from sharded.layout import Layout
-from sharded.memory import Addend, Memory, with_ref
-from sharded.metadata import Shard, ShardedTensorMetadata, TensorProperties
-from sharded.moves import same_shards
-from sharded.placing import check_plain, check_rank, group_for, place, place_shards, placements_of, spec_for
-from sharded.planner import plan_moves
-from sharded.reshard import gather_to, reshard
-from sharded.spec import ShardingSpec, shards_of
+from sharded.tensor.state import Addend, Memory, with_ref
+from sharded.specs.metadata import Shard, ShardedTensorMetadata, TensorProperties
+from sharded.layout.moves import same_shards
+from sharded.specs.placing import check_plain, check_rank, group_for, place, place_shards, placements_of, spec_for
+from sharded.layout.planner import plan_moves
+from sharded.comm.reshard import gather_to, reshard
+from sharded.specs.spec import ShardingSpec, shards_of
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor

@@ -5,7 +5,7 @@ import transformers
 from sharded.cli import main
 from sharded.kernels import native
 from tests.commands import ROOT, TORCHRUN, python
-from tests.nn.models import SMOLLM, tiny
+from tests.models.models import SMOLLM, tiny
 
 
 def test_generate_streams_one_process_text_once(capfd):

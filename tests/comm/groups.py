@@ -9,9 +9,10 @@ import torch
 import torch.distributed as dist
 
 from sharded import ShardedTensor, trace
-from sharded.comm import segment, settings
+from sharded.comm import settings
+from sharded.comm.transports import shared_file
 
-TRANSPORTS = ["gloo"] if segment.why_unavailable() else ["shm", "gloo"]
+TRANSPORTS = ["gloo"] if shared_file.why_unavailable() else ["shm", "gloo"]
 
 
 def sum_ones(group, size=4, dtype=torch.float32):

@@ -3,10 +3,10 @@ import itertools
 import torch
 
 from sharded.comm import group_of
-from sharded.comm.shm import SharedMemory
+from sharded.comm.transports.shm import SharedMemory
 from sharded.kernels import native
 from sharded.kernels.norm import Norm, add_norm
-from sharded.spec import resolve
+from sharded.specs.spec import resolve
 from tests.oracle import communicates, rank, specs, world
 from tests.ranks import EVERY_WORLD, GLOO, on_ranks
 

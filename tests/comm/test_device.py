@@ -15,9 +15,9 @@ from torch import nn
 
 from sharded import ChunkShardingSpec, compat, factories
 from sharded.comm import Group, device
-from sharded.nn import boundary
+from sharded.models import boundary
 from sharded.nn.weights import device_facts
-from sharded.placing import place
+from sharded.specs.placing import place
 from tests.oracle import rank
 from tests.ranks import on_ranks
 

@@ -8,8 +8,9 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from sharded import ChunkShardingSpec, CollectiveError, Pool, ShardedTensor, add_rms_norm, dispatch, shard_tensor, trace
-from sharded.agreement import checked
+from sharded import ChunkShardingSpec, CollectiveError, Pool, ShardedTensor, add_rms_norm, shard_tensor, trace
+from sharded.dispatch import registry
+from sharded.tensor.agreement import checked
 from sharded.comm import group_of, settings
 from sharded.nn import ColumnParallelLinear
 from tests.comm.groups import TRANSPORTS, connect, new_group, sum_ones
@@ -88,7 +89,7 @@ def test_the_check_must_be_on_everywhere():
 
 def check_plain_operands():
     from sharded import parallelize
-    from tests.nn.models import tiny  # here, so that the other tests' ranks need not import transformers
+    from tests.models.models import tiny  # here, so that the other tests' ranks need not import transformers
 
     torch.manual_seed(0)
     with torch.device(group_of(None).default_device):
@@ -140,4 +141,4 @@ def test_plain_operands_that_differ_are_named():
 
 @pytest.mark.skipif(settings.CHECKING, reason="SHARDED_CHECK=1 is set")
 def test_without_the_check_no_op_is_wrapped():
-    assert checked("len")(len) is len and not hasattr(dispatch.HANDLERS[torch.add], "__wrapped__")
+    assert checked("len")(len) is len and not hasattr(registry.HANDLERS[torch.add], "__wrapped__")

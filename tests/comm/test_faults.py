@@ -16,7 +16,8 @@ import torch
 import torch.distributed as dist
 
 from sharded import CollectiveError, ShardedTensor
-from sharded.comm import group_of, segment
+from sharded.comm import group_of
+from sharded.comm.transports import shared_file
 from tests.comm.groups import TRANSPORTS, connect, new_group, sum_ones
 from tests.forked import forked_pool, wait_until
 from tests.oracle import rank
@@ -67,9 +68,9 @@ def test_the_others_name_a_dead_rank_and_the_op(transport, fault, tmp_path, monk
 
 
 def die_while_setting_up(folder):
-    segment.FOLDER, make = folder, segment.Segment.__init__
+    shared_file.FOLDER, make = folder, shared_file.Segment.__init__
     if rank() == 0:
-        segment.Segment.__init__ = lambda *args, **kwargs: (make(*args, **kwargs), os._exit(3))
+        shared_file.Segment.__init__ = lambda *args, **kwargs: (make(*args, **kwargs), os._exit(3))
     with pytest.raises(CollectiveError, match="rank 0 exited"):
         sum_ones(None)
     (folder / f"left-{len(os.listdir(folder))}-files").touch()

@@ -8,8 +8,9 @@ import torch
 import torch.distributed as dist
 
 from sharded import ChunkShardingSpec, add_rms_norm, compat, shard_tensor, trace
-from sharded.comm import backend, group_of
-from sharded.comm.slots import Slots
+from sharded.comm import group_of
+from sharded.comm.transports import c10d
+from sharded.comm.transports.slots import Slots
 from sharded.kernels.norm import Norm, add_norm
 from tests import strict_nccl
 from tests.comm.test_collectives import every_split, mine, terms_and_sum
@@ -86,7 +87,7 @@ def test_pieces_in_order_are_not_copied():
 
 @on_ranks(GLOO)
 def test_gloo_gets_gpu_tensors_through_the_host():
-    assert backend.dist is dist and group_of(None)._backend.wire(torch.device("cuda", 1)) == torch.device("cpu")
+    assert c10d.dist is dist and group_of(None)._backend.wire(torch.device("cuda", 1)) == torch.device("cpu")
 
 
 @on_ranks(PURE_TORCH)

@@ -17,13 +17,14 @@ import torch
 import torch.distributed as dist
 
 from sharded import CollectiveError, ShardedTensor
-from sharded.comm import group_of, segment
+from sharded.comm import group_of
+from sharded.comm.transports import shared_file
 from sharded.comm.intent import to_share
 from tests.comm.groups import new_group, sum_ones
 from tests.oracle import rank
 from tests.ranks import on_ranks, pool_of
 
-pytestmark = pytest.mark.skipif(bool(segment.why_unavailable()), reason=segment.why_unavailable())
+pytestmark = pytest.mark.skipif(bool(shared_file.why_unavailable()), reason=shared_file.why_unavailable())
 
 
 @on_ranks(3)
@@ -31,7 +32,7 @@ def test_it_is_used_and_leaves_no_file():
     with tempfile.TemporaryDirectory() as own, new_group() as group:
         folders = [own]
         dist.broadcast_object_list(folders)
-        with mock.patch.object(segment, "FOLDER", Path(folders[0])):
+        with mock.patch.object(shared_file, "FOLDER", Path(folders[0])):
             assert sum_ones(group) == "shm"
         assert not os.listdir(folders[0])
 
@@ -40,9 +41,9 @@ def test_it_is_used_and_leaves_no_file():
 def test_if_one_rank_cant_attach_all_use_gloo(unlucky):
     with tempfile.TemporaryDirectory() as elsewhere:
         for obstacle in (
-            mock.patch.object(segment, "FOLDER", Path(elsewhere)),  # another host or container
-            mock.patch.object(segment, "FOLDER", Path(elsewhere, "absent")),
-            mock.patch.object(segment.mmap, "mmap", side_effect=OSError("no memory")),
+            mock.patch.object(shared_file, "FOLDER", Path(elsewhere)),  # another host or container
+            mock.patch.object(shared_file, "FOLDER", Path(elsewhere, "absent")),
+            mock.patch.object(shared_file.mmap, "mmap", side_effect=OSError("no memory")),
             mock.patch.dict(os.environ, SHARDED_TRANSPORT="torch"),
         ):
             with new_group() as group, obstacle if rank() == unlucky else nullcontext():
@@ -80,7 +81,7 @@ def small_tmpfs(tmp_path):
 
 
 def sum_in(folder):
-    with new_group() as group, mock.patch.object(segment, "FOLDER", folder):
+    with new_group() as group, mock.patch.object(shared_file, "FOLDER", folder):
         return sum_ones(group, size=1 << 20)
 
 
@@ -118,7 +119,7 @@ def test_a_corrupt_message_is_refused():
 def test_destroying_a_group_frees_its_memory():
     def mappings():
         gc.collect()
-        return Path("/proc/self/maps").read_text().count(f"{segment.FOLDER}/sharded-")
+        return Path("/proc/self/maps").read_text().count(f"{shared_file.FOLDER}/sharded-")
 
     before = mappings()
     with new_group() as group:

@@ -5,14 +5,14 @@ from pathlib import Path
 
 import pytest
 
-from sharded.comm import segment
+from sharded.comm.transports import shared_file
 from tools import scaling_table
 
 ROOT = Path(__file__).parents[2]
 
 
 def can_make_hosts():
-    if segment.why_unavailable() or not (shutil.which("ip") and shutil.which("unshare")):
+    if shared_file.why_unavailable() or not (shutil.which("ip") and shutil.which("unshare")):
         return False
     return subprocess.run(["unshare", "--net", "--mount", "--pid", "true"], capture_output=True).returncode == 0
 

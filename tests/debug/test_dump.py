@@ -9,10 +9,10 @@ import sharded
 from sharded import ChunkShardingSpec, Mesh, MeshShardingSpec, ShardedTensor
 from sharded.debug import dump
 from tests.debug.folders import assembled, compare, report, shared_folder
+from tests.commands import FIXTURES
 from tests.oracle import layouts, pending, rank, shard, world
 from tests.ranks import on_ranks
 
-FIXTURES = Path(__file__).parent.parent / "fixtures"
 
 
 def check_dumps(cases):

@@ -10,7 +10,7 @@ from torch import nn
 import sharded
 from sharded.debug import dump, record
 from tests.debug.folders import assembled, compare, report, shared_folder
-from tests.nn.models import FAMILIES, with_twin
+from tests.models.models import FAMILIES, with_twin
 from tests.oracle import rank, world
 from tests.ranks import device, on_ranks, pool_of
 

@@ -10,12 +10,12 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 from sharded import ShardedTensor, add_layer_norm, add_rms_norm
-from sharded.dispatch import REGISTRY
+from sharded.dispatch.registry import REGISTRY
 from sharded.nn import RMSNorm
-from tests import cuda_autocast
+from tests.dispatch import cuda_autocast
 from tests.fx import harness
 from tests.gpu.toolkit import needs_gpu
-from tests.nn.models import FAMILIES, padded_batch, with_twin
+from tests.models.models import FAMILIES, padded_batch, with_twin
 from tests.oracle import assert_exact, assert_matches, even, layouts, rank, shard, without_fallback, world
 from tests.ranks import PURE_TORCH, device, on_ranks, pool_of
 from tools import op_sweep

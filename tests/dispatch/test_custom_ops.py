@@ -3,7 +3,7 @@ import torch
 from torch import Tensor
 
 from sharded import ShardedTensor, ShardingError, Signature, register_sharding
-from tests.mesh.layouts import every_tensor
+from tests.layout.layouts import every_tensor
 from tests.oracle import assert_matches, communicates, layouts, pending, refused, shard, without_fallback, world
 from tests.ranks import on_ranks
 

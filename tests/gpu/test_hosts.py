@@ -13,7 +13,7 @@ from sharded import CollectiveError, Pool, ShardedTensor
 from tests.commands import TORCHRUN, python
 from tests.gpu.pools import start_gpu_ranks
 from tests.gpu.toolkit import needs_gpu
-from tests.nn.models import tiny
+from tests.models.models import tiny
 
 pytestmark = needs_gpu
 

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from sharded import ShardedTensor, add_layer_norm, add_rms_norm, parallelize
 from tests import strict_nccl
-from tests.nn.models import tiny
+from tests.models.models import tiny
 from tests.oracle import even, shard, whole
 from tests.ranks import PURE_TORCH, on_ranks
 

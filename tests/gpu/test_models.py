@@ -10,7 +10,7 @@ import transformers
 from sharded import ChunkShardingSpec, from_pretrained, shard_tensor, trace
 from tests.gpu.checks import launches
 from tests.gpu.toolkit import needs_gpu
-from tests.nn.models import CLOSE, FAMILIES, tiny, with_twin
+from tests.models.models import CLOSE, FAMILIES, tiny, with_twin
 from tests.oracle import assert_exact, assert_matches, even, rank, world
 from tests.ranks import device, on_gpus, pool_of
 

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from sharded import Pool, ShardedTensor, spawn
-from sharded.comm import segment
+from sharded.comm.transports import shared_file
 from tests.forked import CONTEXT, forked_pool, is_running, wait_until
 
 
@@ -64,14 +64,14 @@ def test_a_call_that_cant_be_sent_leaves_the_pool_open():
 
 
 def stall_with_the_file_in_place(folder):
-    make = segment.Segment.__init__
+    make = shared_file.Segment.__init__
 
     def make_and_stall(*args, **kwargs):
         make(*args, **kwargs)
         (folder / f"rank-{os.getpid()}").touch()
         time.sleep(600 * dist.get_rank())
 
-    segment.Segment.__init__ = make_and_stall
+    shared_file.Segment.__init__ = make_and_stall
     ShardedTensor.from_partial(torch.ones(1)).full_tensor()
 
 
@@ -86,14 +86,14 @@ def be_a_parent(folder):
         sys.exit(130)
 
 
-@pytest.mark.skipif(bool(segment.why_unavailable()), reason=segment.why_unavailable())
+@pytest.mark.skipif(bool(shared_file.why_unavailable()), reason=shared_file.why_unavailable())
 @pytest.mark.parametrize("ending", ["killed", "Ctrl-C"])
 def test_nothing_outlives_the_parent(ending, tmp_path, monkeypatch):
     def ranks():
         return [int(file.name.partition("-")[2]) for file in tmp_path.glob("rank-*")]
 
     def leftovers():
-        files = [file for pid in ranks() for file in segment.FOLDER.glob(f"sharded-{pid}-*")]
+        files = [file for pid in ranks() for file in shared_file.FOLDER.glob(f"sharded-{pid}-*")]
         return [*files, *(tmp_path / "tmp").iterdir(), *filter(is_running, ranks())]
 
     (tmp_path / "tmp").mkdir()

@@ -6,12 +6,12 @@ import math
 import pytest
 import torch
 
-from sharded.grid import Grid
+from sharded.layout.grid import Grid
 from sharded.layout import Layout, Split, chunk_sizes
-from sharded.moves import is_local, transfer
-from sharded.planner import plan_moves
-from sharded.reshapes import reshaped
-from sharded.rules import OpSignature, solve
+from sharded.layout.moves import is_local, transfer
+from sharded.layout.planner import plan_moves
+from sharded.layout.views import reshaped
+from sharded.layout.signatures import OpSignature, solve
 
 LINE, GRID = Grid((3,)), Grid((2, 3))
 BMM = OpSignature({"input": "batch m k", "mat2": "batch k n"}, ["batch m n"], summed="k")

@@ -8,9 +8,9 @@ import torch
 
 from sharded import ChunkShardingSpec, Mesh, MeshShardingSpec, one_step_layouts, plan_reshard
 from sharded.cli import main
-from sharded.moves import transfer
-from sharded.reshard import region
-from tests.mesh.layouts import every_spec
+from sharded.layout.moves import transfer
+from sharded.comm.reshard import region
+from tests.layout.layouts import every_spec
 
 SHAPE, MESH = (64, 32, 16), Mesh((4, 4), ("dp", "tp"))
 

@@ -7,8 +7,8 @@ import transformers
 from torch import nn
 
 from sharded import ShardedTensor
-from sharded.nn.heads import Heads
-from tests.nn.models import CLOSE, FAMILIES, padded_batch, tiny, with_twin
+from sharded.models.heads import Heads
+from tests.models.models import CLOSE, FAMILIES, padded_batch, tiny, with_twin
 from tests.oracle import assert_matches, communicates, without_fallback, world
 from tests.ranks import on_ranks
 

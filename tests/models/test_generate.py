@@ -1,7 +1,7 @@
 import torch
 
 from sharded import ReplicatedTensor, parallelize
-from tests.nn.models import FAMILIES, padded_batch, tiny, with_twin
+from tests.models.models import FAMILIES, padded_batch, tiny, with_twin
 from tests.oracle import rank, refused
 from tests.ranks import on_ranks
 

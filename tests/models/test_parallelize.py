@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from sharded import ChunkShardingSpec, ShardedTensor, ShardingError, describe, parallelize, shard_parameter
-from tests.nn.models import CLOSE, FAMILIES, tiny, with_twin
+from tests.models.models import CLOSE, FAMILIES, tiny, with_twin
 from tests.oracle import assert_matches, communicates, even, rank, refused, specs, world
 from tests.ranks import on_ranks
 

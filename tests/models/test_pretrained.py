@@ -9,7 +9,7 @@ import transformers
 
 from sharded import ShardedTensor, from_pretrained, trace
 from sharded.cli.generate import peak_rss
-from tests.nn.models import (
+from tests.models.models import (
     CLOSE,
     FAMILIES,
     SMOLLM,

@@ -13,7 +13,8 @@ from sharded import ShardedTensor, ShardingError
 from sharded.comm import group_of
 from sharded.nn.pieces import Pieces
 from sharded.nn.weights import Weights
-from tests.nn.models import CLOSE, FAMILIES, with_twin
+from tests.models.models import CLOSE, FAMILIES, with_twin
+from tests.commands import FIXTURES
 from tests.oracle import assert_exact, assert_matches, communicates, even, rank, refused, shard, whole, world
 from tests.ranks import on_ranks
 
@@ -95,6 +96,6 @@ def test_state_dicts_load_in_every_direction():
 
 @on_ranks(2)
 def test_the_stored_format_still_loads():
-    weight = torch.load(Path(__file__).parent / f"fixtures/pieces-v1-rank{rank()}.pt")
+    weight = torch.load(FIXTURES / f"pieces-v1-rank{rank()}.pt")
     assert isinstance(weight, nn.Parameter)
     assert weight.full_tensor().tolist() == torch.arange(24.0).view(6, 4).tolist()

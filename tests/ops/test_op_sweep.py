@@ -9,8 +9,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from sharded.dispatch import REGISTRY
+from sharded.dispatch.registry import REGISTRY
 from tests.oracle import assert_as_in_torch
+from tests.commands import ROOT
 from tests.ranks import on_ranks, pool_of
 from tools import op_sweep, ops_table
 
@@ -146,4 +147,4 @@ def test_every_registered_op_has_a_sample():
 
 
 def test_the_table_of_ops_is_current():
-    assert (Path(__file__).parent.parent / "docs/ops.md").read_text() == ops_table.render(), "run tools/ops_table.py"
+    assert (ROOT / "docs/ops.md").read_text() == ops_table.render(), "run tools/ops_table.py"

@@ -9,10 +9,10 @@ import torch.distributed as dist
 from torch import nn
 
 from sharded import ChunkShardingSpec, ShardingError
+from tests.commands import FIXTURES
 from tests.oracle import assert_matches, communicates, layouts, pending, rank, refused, shard
 from tests.ranks import on_ranks
 
-FIXTURES = Path(__file__).parent / "fixtures"
 
 
 def saved_and_loaded(tensor):

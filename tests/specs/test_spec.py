@@ -6,9 +6,9 @@ import torch
 from parameterized import parameterized
 
 from sharded import ChunkShardingSpec, ShardingSpec
-from sharded.grid import Grid
-from sharded.metadata import Placement, TensorProperties
-from sharded.spec import resolve, spec_of
+from sharded.layout.grid import Grid
+from sharded.specs.metadata import Placement, TensorProperties
+from sharded.specs.spec import resolve, spec_of
 
 FLOAT = TensorProperties(torch.float32)
 

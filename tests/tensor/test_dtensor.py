@@ -3,7 +3,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from sharded import ShardedTensor, ShardingError
-from tests.mesh.layouts import every_tensor, on_square
+from tests.layout.layouts import every_tensor, on_square
 from tests.oracle import assert_exact, assert_matches, communicates, layouts, pending, rank, refused, shard, world
 from tests.ranks import device, on_ranks
 

@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import sharded
 from sharded import ChunkShardingSpec, Mesh, MeshShardingSpec, ShardedTensor, plan_reshard, shard_tensor, trace
-from tests.mesh.layouts import every_spec, every_tensor, on_square, square
+from tests.layout.layouts import every_spec, every_tensor, on_square, square
 from tests.oracle import (
     assert_exact,
     assert_matches,

@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from sharded import ChunkShardingSpec, ShardedTensor, ShardingError, _shard_tensor, dispatch, trace
+from sharded import ChunkShardingSpec, ShardedTensor, ShardingError, _shard_tensor, trace
+from sharded.dispatch import registry
 from tests.oracle import (
     assert_exact,
     assert_matches,
@@ -163,9 +164,9 @@ def test_the_plan_cache_is_bounded_and_holds_no_tensor():
     gc.collect()
     assert [ref() for ref in alive] == [None, None]
     tensor = shard(torch.ones(1), 0)
-    for scalar in range(dispatch.MAX_PLANS + 10):
+    for scalar in range(registry.MAX_CACHED_STEPS + 10):
         tensor + scalar
-    assert 0 < len(dispatch.plans) <= dispatch.MAX_PLANS
+    assert 0 < len(registry.step_cache) <= registry.MAX_CACHED_STEPS
 
 
 @on_ranks(2)

@@ -6,7 +6,8 @@ import time
 import torch
 
 import sharded
-from sharded import moves, planner, plans
+from sharded.layout import moves, planner
+from sharded.tensor import plans
 from tools import llama_block
 from tools.benchmarks.timing import OURS, Row, check, device, take_turns
 

@@ -19,7 +19,7 @@ from sharded import compat
 from sharded.comm import peers
 from sharded.comm.device import rank_gpu
 from sharded.comm.intent import Intent, TensorIntent
-from sharded.comm.slots import Slots
+from sharded.comm.transports.slots import Slots
 from sharded.errors import CollectiveError
 from sharded.kernels.native import as_bytes, dense
 from sharded.layout import Span

@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from sharded.comm import settings
-from sharded.comm.backend import Backend
+from sharded.comm.transports.c10d import Backend
 from sharded.comm.intent import Intent
 from sharded.comm.messages import share
 from sharded.kernels import native

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from sharded import compat
-from sharded.comm.backend import Backend
+from sharded.comm.transports.c10d import Backend
 from sharded.comm.intent import Disagreement, Intent, TensorIntent, partition
 from sharded.comm.messages import agree_on_sizes
 from sharded.comm.peers import named
-from sharded.comm.segment import Segment
+from sharded.comm.transports.shared_file import Segment
 from sharded.errors import CollectiveError
 from sharded.kernels import native
 from sharded.kernels.native import CPU, checked_address, dense

@@ -1,0 +1,1 @@
+"""The ways in which bytes reach other ranks."""

@@ -1,0 +1,1 @@
+"""From a call of a torch op to the cached step that runs it on the shards."""

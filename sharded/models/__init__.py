@@ -1,0 +1,1 @@
+"""Whole models, and everything that the package knows about transformers."""

@@ -1,0 +1,1 @@
+"""The tensor subclasses, their state, and the functions that make them."""
