@@ -4,20 +4,20 @@ from sharded import checkpoint, debug, fx, nn, ops, stored_names  # noqa: F401 (
 from sharded.comm import trace
 from sharded.dispatch.custom import register_sharding
 from sharded.errors import CollectiveError, FallbackWarning, ShardingError
-from sharded.tensor.factories import empty, full, ones, rand, randn, zeros
 from sharded.launch import Pool, spawn
-from sharded.specs.mesh import Mesh
-from sharded.specs.mesh_spec import MeshShardingSpec
-from sharded.specs.metadata import Shard, ShardMetadata
+from sharded.layout.signatures import Signature
 from sharded.models.describe import describe
 from sharded.models.parallelize import parallelize, shard_parameter
 from sharded.models.pretrained import from_pretrained
 from sharded.ops.norm import add_layer_norm, add_rms_norm
+from sharded.specs.mesh import Mesh
+from sharded.specs.mesh_spec import MeshShardingSpec
+from sharded.specs.metadata import Shard, ShardMetadata
+from sharded.specs.spec import ChunkShardingSpec, ShardingSpec
+from sharded.tensor.factories import empty, full, ones, rand, randn, zeros
 from sharded.tensor.plans import one_step_layouts, plan_reshard
 from sharded.tensor.replicated import ReplicatedTensor
-from sharded.layout.signatures import Signature
 from sharded.tensor.scatter import shard_tensor
-from sharded.specs.spec import ChunkShardingSpec, ShardingSpec
 from sharded.tensor.sharded_tensor import ShardedTensor
 
 _shard_tensor = shard_tensor

@@ -63,7 +63,7 @@ def collective(group: Group, step: int, seed: int) -> None:
         expected = F.rms_norm(total + base, shape[-1:], eps=1e-5)
         right = torch.equal(added, part(total + base)) and torch.allclose(normed, expected, atol=1e-5)
     else:
-        right = group.share([step] * rank * shape[2]) == [[step] * peer * shape[2] for peer in range(ranks)]
+        right = group.all_gather_json([step] * rank * shape[2]) == [[step] * peer * shape[2] for peer in range(ranks)]
     if not right:
         raise AssertionError(f"step {step}: {kind} of {dtype} {shape}, dim {dim} as {spans}, is wrong on rank {rank}")
 

@@ -103,13 +103,15 @@ def _generate(args: argparse.Namespace) -> int:
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
     inputs = _encode(tokenizer, args.prompt).to(group.default_device)
     model = from_pretrained(args.model, dtype=DTYPES[args.dtype])
-    held = group.share(sum((p._local if isinstance(p, ShardedTensor) else p).nbytes for p in model.parameters()))
+    held = group.all_gather_json(
+        sum((p._local if isinstance(p, ShardedTensor) else p).nbytes for p in model.parameters())
+    )
     streamer = transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
     start = time.perf_counter()
     with trace() as collectives:
         tokens = _greedy(model, inputs, args, streamer if group.rank == 0 else None)
     seconds = time.perf_counter() - start
-    peaks = group.share(peak_rss())
+    peaks = group.all_gather_json(peak_rss())
     if group.rank != 0:
         return 0
 

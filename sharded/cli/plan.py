@@ -52,18 +52,18 @@ def _drawing(layout: Layout) -> str:
 
     def cell(rank: int) -> str:
         spans = (f"{a}:{b}" if split else ":" for (a, b), split in zip(layout.box(rank), layout.splits, strict=True))
-        return f"{rank:>{len(str(layout.mesh.size - 1))}} " + (
+        return f"{rank:>{len(str(layout.grid.size - 1))}} " + (
             f"[{', '.join(spans)}]" if layout.holds_elements(rank) else "-"
         )
 
-    lines = layout.mesh.lines(layout.mesh.axes[-1:])
+    lines = layout.grid.lines(layout.grid.axes[-1:])
     rows = [[cell(rank) for rank in line[:MAX_DRAWN]] for line in lines[:MAX_DRAWN]]
     width = max(len(text) for row in rows for text in row)
     border = "+" + "+".join(["-" * (width + 2)] * len(rows[0])) + "+"
     drawn = [border] + [
         line for row in rows for line in ("| " + " | ".join(f"{t:{width}}" for t in row) + " |", border)
     ]
-    hidden = layout.mesh.size - len(rows) * len(rows[0])
+    hidden = layout.grid.size - len(rows) * len(rows[0])
     return "\n".join(drawn + [f"and {hidden} more ranks"] * bool(hidden))
 
 

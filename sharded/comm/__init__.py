@@ -1,7 +1,7 @@
 """The only code that talks to other ranks. It knows plain tensors alone."""
 
-from sharded.comm.subgroups import Line, line_of
 from sharded.comm.group import Group, group_of
+from sharded.comm.subgroups import Subgroup, subgroup_of
 from sharded.comm.tracing import trace
 
-__all__ = ["Group", "Line", "group_of", "line_of", "trace"]
+__all__ = ["Group", "Subgroup", "group_of", "subgroup_of", "trace"]

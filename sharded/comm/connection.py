@@ -6,18 +6,18 @@ from typing import Any, TypeVar
 
 from sharded import compat
 from sharded.comm import messages, peers, settings
-from sharded.comm.transports import shared_file
-from sharded.comm.transports.c10d import Backend
 from sharded.comm.intent import Disagreement, Intent
-from sharded.comm.transports.shm import SharedMemory
+from sharded.comm.transports import shared_file
+from sharded.comm.transports.c10d import C10dTransport
+from sharded.comm.transports.shm import SharedMemoryTransport
 from sharded.errors import CollectiveError
 
 T = TypeVar("T")
-Transport = SharedMemory | Backend
+Transport = SharedMemoryTransport | C10dTransport
 
 
 class Connection:
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: C10dTransport) -> None:
         settings.read()
         self.backend = backend
         self.host: Transport | None = None  # for CPU tensors and messages, once it is set up
@@ -41,7 +41,7 @@ class Connection:
         offers = messages.share(backend, intent, [shared_file.offer(), peers.identity()])
         backend.identities = [identity for _, identity in offers]
         mapped = shared_file.attach(backend, intent, offers[0][0]) if all(name for name, _ in offers) else None
-        return SharedMemory(backend, mapped) if mapped else backend
+        return SharedMemoryTransport(backend, mapped) if mapped else backend
 
     def run(self, collective: Callable[..., T], intent: Intent, *args: Any) -> T:
         """Names the op in any failure, and refuses all collectives after one that left the ranks out of step."""

@@ -15,17 +15,17 @@ from torch import Tensor
 
 from sharded import errors
 from sharded.comm import messages, tracing
-from sharded.comm.transports.c10d import Backend
 from sharded.comm.connection import Connection, Transport
 from sharded.comm.device import rank_gpu
 from sharded.comm.intent import to_broadcast, to_exchange, to_gather, to_reduce, to_share
-from sharded.comm.transports.shm import SharedMemory
+from sharded.comm.transports.c10d import C10dTransport
+from sharded.comm.transports.shm import SharedMemoryTransport
 from sharded.comm.transports.slots import Slots
 from sharded.errors import ShapeError, ShardingError
-from sharded.layout.grid import Grid
 from sharded.kernels.native import DTYPE_CODES, dense
 from sharded.kernels.norm import Norm, add_norm
 from sharded.layout import Span
+from sharded.layout.grid import Grid
 
 T = TypeVar("T")
 
@@ -34,10 +34,10 @@ class Group:
     """Inputs are never changed, and results never alias them. `op` names the cause; all ranks must give the same."""
 
     def __init__(self, process_group: dist.ProcessGroup) -> None:
-        self._backend = Backend(process_group)
+        self._backend = C10dTransport(process_group)
         self.rank, self.size = self._backend.rank, self._backend.size
         self.global_ranks = self._backend.global_ranks
-        self.mesh = Grid((self.size,))
+        self.grid = Grid((self.size,))
         self.gpus = self._backend.gpus
         self._connection = Connection(self._backend)
         self._transport, self._run = self._connection.transport, self._connection.run
@@ -120,7 +120,7 @@ class Group:
         """`reduce`, `add_norm` and, with `spans` and `gather`, an all-gather of the normed rows."""
         transport = (partial.is_cpu and self._connection.host) or self._transport(op, partial.is_cpu)
         gather = gather and bool(spans)
-        if type(transport) is SharedMemory and norm.is_native(partial, residual):
+        if type(transport) is SharedMemoryTransport and norm.is_native(partial, residual):
             intent = to_reduce(op, partial.shape, partial.dtype, dim, spans, len(norm.shape), gather)
             if intent.item_bytes <= transport.longest_row:
                 normed, total = self._run(transport.reduce_add_norm, intent, partial, residual, norm, gather)
@@ -130,7 +130,7 @@ class Group:
                         self._record("all_gather", normed.nbytes - total.nbytes, op, transport, partial)
                 return normed, total
         reduced = self.reduce(partial, op, dim, spans)
-        if gather and self.size > 1 and isinstance(transport, Backend) and norm.keeps_dtype(reduced, residual):
+        if gather and self.size > 1 and isinstance(transport, C10dTransport) and norm.keeps_dtype(reduced, residual):
             slots = Slots.empty(reduced, partial.shape, dim, spans)
             piece, total = add_norm(reduced, residual, norm, out=slots.piece(self.rank))
             normed = self._run(transport.all_gather_slots, to_gather(op, piece.shape, piece.dtype, dim, spans), slots)
@@ -164,7 +164,7 @@ class Group:
         self._record("broadcast", tensor.nbytes * (self.rank != source), op, transport, tensor)
         return self._run(transport.broadcast, to_broadcast(op, tensor.shape, tensor.dtype, source), tensor, source)
 
-    def share(self, value: Any) -> list[Any]:
+    def all_gather_json(self, value: Any) -> list[Any]:
         """Every rank's small JSON value. This carries no tensor data, and is not traced."""
         return self._share(value, "share")
 
@@ -173,7 +173,7 @@ class Group:
             return [json.loads(json.dumps(value))]
         return self._run(functools.partial(messages.share, self._transport(op)), to_share(op), value)
 
-    def together(self, op: str, prepare: Callable[[], tuple[T, dict[str, Any]]]) -> T:
+    def run_and_agree(self, op: str, prepare: Callable[[], tuple[T, dict[str, Any]]]) -> T:
         """Runs `prepare` and returns its first result. If it raises on any rank, every rank raises.
 
         Its second result names facts that must be the same on all ranks.

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from sharded.comm import Group, line_of
+from sharded.comm import Group, subgroup_of
 from sharded.layout import Box, Layout, box_shape
 from sharded.layout.moves import Move, transfer
 from sharded.layout.planner import plan_moves
@@ -40,13 +40,13 @@ def _run(everyone: Group, local: Tensor, move: Move, op: str) -> Tensor:
     rank = everyone.rank
     if kind == "slice":
         return region(local, source.box(rank), target.box(rank))
-    group, peers = line = line_of(everyone, source.mesh, axes)
+    group, peers = subgroup = subgroup_of(everyone, source.grid, axes)
     if kind == "all_reduce":
         return group.reduce(local, op)
     if kind == "reduce_scatter":
-        return group.reduce(local, op, dim, line.spans(target, dim))
+        return group.reduce(local, op, dim, subgroup.spans(target, dim))
     if kind == "all_gather":
-        return group.all_gather(local, dim, line.spans(source, dim), op)
+        return group.all_gather(local, dim, subgroup.spans(source, dim), op)
     if kind == "broadcast":
         return group.broadcast(local, [source.holds_elements(peer) for peer in peers].index(True), op)
     held, wanted = source.box(rank), target.box(rank)
@@ -70,7 +70,7 @@ def scatter_from(group: Group, whole: Tensor, source: int, target: Layout, devic
 
 def gather_to(group: Group, local: Tensor, source: Layout, destination: int, out: Tensor | None, op: str) -> None:
     """Fills `out`, which only rank `destination` has, with the whole tensor."""
-    spans_only = Layout(source.mesh, source.shape, source.splits)
+    spans_only = Layout(source.grid, source.shape, source.splits)
     local, source = reshard(group, local, source, spans_only, op), spans_only
     whole, peers = source.whole(), range(group.size)
     boxes = [transfer(source, whole, peer, destination) for peer in peers]

@@ -4,12 +4,12 @@ from functools import lru_cache
 
 from torch import Tensor
 
-from sharded.comm import Group, line_of
+from sharded.comm import Group, subgroup_of
+from sharded.comm.reshard import reshard
 from sharded.kernels.norm import Norm, add_norm
 from sharded.layout import Layout, Span, refined
 from sharded.layout.moves import is_local
 from sharded.layout.planner import plan_moves
-from sharded.comm.reshard import reshard
 
 # With fewer tokens, one all-reduce beats two collectives. Not scaled by the world size, since result types follow it.
 MIN_TOKENS = 16
@@ -25,7 +25,7 @@ def token_layout(pending: Layout, normalized_dims: int = 1, min_tokens: int = MI
     if dim < 0 or pending.shape[dim] < min_tokens:
         return pending.summed()
     return pending.summed().with_split(
-        dim, refined(pending.mesh, pending.splits[dim], pending.shape[dim], pending.pending)
+        dim, refined(pending.grid, pending.splits[dim], pending.shape[dim], pending.pending)
     )
 
 
@@ -34,7 +34,7 @@ def rows_layout(x: Layout, residual: Layout | None, normalized_dims: int = 1, mi
     own = token_layout(x, normalized_dims, min_tokens) if x.pending else x
     if residual is None or not residual.split_dims:
         return own
-    unused = residual.mesh == x.mesh and set(x.pending) <= set(residual.replica_axes)
+    unused = residual.grid == x.grid and set(x.pending) <= set(residual.replica_axes)
     return own if x.pending and unused and is_local(residual, own) else residual.summed()
 
 
@@ -44,8 +44,8 @@ def _one_reduction(group: Group, source: Layout, rows: Layout) -> tuple[Group, i
     first, *more = plan_moves(source, rows)
     if more:
         return None
-    line = line_of(group, first.source.mesh, first.axes)
-    return line.group, first.dim, line.spans(first.target, first.dim) if first.kind == "reduce_scatter" else ()
+    subgroup = subgroup_of(group, first.source.grid, first.axes)
+    return subgroup.group, first.dim, subgroup.spans(first.target, first.dim) if first.kind == "reduce_scatter" else ()
 
 
 def sequence_norm(

@@ -13,15 +13,15 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from sharded import compat
 from sharded.comm.group import Group, group_of
-from sharded.layout.grid import Axes, Grid
 from sharded.layout import Layout, Span
+from sharded.layout.grid import Axes, Grid
 
 # By the process group of all of a mesh's ranks: the group of each line that this rank is in, and torch's meshes.
 _lines: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[tuple, Any]] = weakref.WeakKeyDictionary()
 _device_meshes: dict[tuple[Group, Grid, str], weakref.ref[DeviceMesh]] = {}
 
 
-class Line(NamedTuple):
+class Subgroup(NamedTuple):
     """The ranks that differ from this one only along some axes."""
 
     group: Group
@@ -43,75 +43,75 @@ def _known(everyone: Group) -> dict[tuple, Any]:
     return _lines.setdefault(everyone._backend.process_group, {})
 
 
-def _key(mesh: Grid, axes: Axes) -> tuple:
-    return mesh.shape, tuple(axis for axis in mesh.axes if axis in axes and mesh.shape[axis] > 1)
+def _key(grid: Grid, axes: Axes) -> tuple:
+    return grid.shape, tuple(axis for axis in grid.axes if axis in axes and grid.shape[axis] > 1)
 
 
 @lru_cache(maxsize=1024)
-def line_of(everyone: Group, mesh: Grid, axes: Axes) -> Line:
+def subgroup_of(everyone: Group, grid: Grid, axes: Axes) -> Subgroup:
     """Never communicates. `everyone` has all the ranks of the mesh."""
-    peers = tuple(mesh.line(everyone.rank, axes))
-    return Line(everyone if len(peers) == everyone.size else _known(everyone)[_key(mesh, axes)], peers)
+    peers = tuple(grid.line(everyone.rank, axes))
+    return Subgroup(everyone if len(peers) == everyone.size else _known(everyone)[_key(grid, axes)], peers)
 
 
-def is_connected(everyone: Group, mesh: Grid) -> bool:
-    return len(mesh.shape) == 1 or (mesh.shape,) in _known(everyone)
+def is_connected(everyone: Group, grid: Grid) -> bool:
+    return len(grid.shape) == 1 or (grid.shape,) in _known(everyone)
 
 
-def connect(mesh: Grid, device_mesh: DeviceMesh | None = None) -> Group:
+def connect(grid: Grid, device_mesh: DeviceMesh | None = None) -> Group:
     """Makes the groups that the mesh lacks, and returns that of all its ranks. Every rank must call this.
 
     The mesh is `device_mesh`, or else covers the default group.
     """
-    partial = device_mesh is not None and mesh.size < dist.get_world_size()
-    everyone = group_of(_group_of_slice(mesh, device_mesh) if device_mesh is not None and partial else None)
+    partial = device_mesh is not None and grid.size < dist.get_world_size()
+    everyone = group_of(_group_of_slice(grid, device_mesh) if device_mesh is not None and partial else None)
     if device_mesh is not None:
-        _device_meshes[everyone, mesh, device_mesh.device_type] = weakref.ref(device_mesh)
-    if is_connected(everyone, mesh):
+        _device_meshes[everyone, grid, device_mesh.device_type] = weakref.ref(device_mesh)
+    if is_connected(everyone, grid):
         return everyone
     ours, known, device = device_mesh is None, _known(everyone), everyone.default_device
-    device_mesh = device_mesh or DeviceMesh(device.type, _ranks(everyone, mesh))
-    for axes in (axes for count in range(1, len(mesh.shape)) for axes in combinations(mesh.axes, count)):
-        if _key(mesh, axes) in known:
+    device_mesh = device_mesh or DeviceMesh(device.type, _ranks(everyone, grid))
+    for axes in (axes for count in range(1, len(grid.shape)) for axes in combinations(grid.axes, count)):
+        if _key(grid, axes) in known:
             continue
         if len(axes) == 1:
             process_group = device_mesh.get_group(axes[0])
         elif partial:
-            process_group = compat.flattened_group(device_mesh[tuple(mesh.names[axis] for axis in axes)])
+            process_group = compat.flattened_group(device_mesh[tuple(grid.names[axis] for axis in axes)])
         else:
-            process_group, _ = dist.new_subgroups_by_enumeration(mesh.lines(axes))
+            process_group, _ = dist.new_subgroups_by_enumeration(grid.lines(axes))
         if ours or (len(axes) > 1 and not partial):
             compat.copy_timeout(everyone._backend.process_group, process_group, device)
-        known[_key(mesh, axes)] = group_of(process_group)
+        known[_key(grid, axes)] = group_of(process_group)
     # Kept for `device_mesh_of`, unless it refers to the group that must be free to die.
-    known[mesh.shape,] = device_mesh if ours and max(mesh.shape) < mesh.size else None
+    known[grid.shape,] = device_mesh if ours and max(grid.shape) < grid.size else None
     return everyone
 
 
-def _group_of_slice(mesh: Grid, device_mesh: DeviceMesh) -> dist.ProcessGroup:
+def _group_of_slice(grid: Grid, device_mesh: DeviceMesh) -> dist.ProcessGroup:
     if device_mesh.ndim == 1:
         return device_mesh.get_group()
     for process_group in compat.live_process_groups():  # `device_mesh_of` may have rebuilt it, without its root
         same_ranks = dist.get_process_group_ranks(process_group) == device_mesh.mesh.flatten().tolist()
-        if same_ranks and (mesh.shape,) in _lines.get(process_group, ()):
+        if same_ranks and (grid.shape,) in _lines.get(process_group, ()):
             return process_group
     if not compat.is_slice(device_mesh):  # only the root tells every rank which groups the others make
         raise ValueError("a DeviceMesh with several axes must cover all ranks, or be a slice of one that does")
     return compat.flattened_group(device_mesh)
 
 
-def _ranks(everyone: Group, mesh: Grid) -> torch.Tensor:
-    return torch.tensor(everyone.global_ranks, device="cpu").view(mesh.shape)
+def _ranks(everyone: Group, grid: Grid) -> torch.Tensor:
+    return torch.tensor(everyone.global_ranks, device="cpu").view(grid.shape)
 
 
-def device_mesh_of(everyone: Group, mesh: Grid, device_type: str) -> DeviceMesh:
+def device_mesh_of(everyone: Group, grid: Grid, device_type: str) -> DeviceMesh:
     """The one that the mesh came from, if that still lives, and otherwise a new one over the same groups."""
-    if (kept := _device_meshes.get((everyone, mesh, device_type))) and (device_mesh := kept()):
+    if (kept := _device_meshes.get((everyone, grid, device_type))) and (device_mesh := kept()):
         return device_mesh
-    if len(mesh.shape) == 1:
+    if len(grid.shape) == 1:
         return DeviceMesh.from_group(everyone._backend.process_group, device_type)
-    if not mesh.names and (own := _known(everyone)[mesh.shape,]) and own.device_type == device_type:
+    if not grid.names and (own := _known(everyone)[grid.shape,]) and own.device_type == device_type:
         return own
-    groups = [line_of(everyone, mesh, (axis,)).group._backend.process_group for axis in mesh.axes]
-    names = mesh.names or tuple(map(str, mesh.axes))
-    return DeviceMesh.from_group(groups, device_type, _ranks(everyone, mesh), mesh_dim_names=names)
+    groups = [subgroup_of(everyone, grid, (axis,)).group._backend.process_group for axis in grid.axes]
+    names = grid.names or tuple(map(str, grid.axes))
+    return DeviceMesh.from_group(groups, device_type, _ranks(everyone, grid), mesh_dim_names=names)

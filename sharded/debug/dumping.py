@@ -13,8 +13,8 @@ from torch import Tensor
 from sharded.comm import Group
 from sharded.debug import files, sglang, stored
 from sharded.debug.pieces import Piece
-from sharded.layout.grid import Grid
 from sharded.layout import Layout
+from sharded.layout.grid import Grid
 from sharded.nn.pieced import PiecedTensor
 from sharded.tensor.sharded_tensor import ShardedTensor, plain
 
@@ -47,9 +47,9 @@ def piece_of(tensor: Tensor) -> Piece:
 
 
 def _piece_under(layout: Layout, group: Group, local: Tensor) -> Piece:
-    mesh, rank = layout.mesh, group.rank
+    grid, rank = layout.grid, group.rank
     spans = [[span] for span in layout.box(rank)] if not layout.owner or layout.holds_elements(rank) else None
-    term, terms = mesh.position(rank, layout.pending), mesh.extent(layout.pending)
+    term, terms = grid.position(rank, layout.pending), grid.extent(layout.pending)
     ranks = tuple(group.global_ranks)
     return Piece(ranks[rank], files.dense(local), layout.shape, spans, ranks, term, terms)
 

@@ -104,7 +104,7 @@ def _without_aliases(infos: list[Info], dims: Dims) -> list[Info]:
 
 def describe(layout: Layout, rank: int) -> dict[str, Any]:
     """The meta that lets SGLang's own tools join a tensor, if its words suffice. Axes are named as they come."""
-    mesh, spare = layout.mesh, layout.replica_axes
+    grid, spare = layout.grid, layout.replica_axes
     if len(layout.split_dims) + bool(layout.pending) + bool(spare) > len(ParallelAxis):
         return {}
     if layout.owner is not None or (layout.pending and not layout.shape):
@@ -112,9 +112,9 @@ def describe(layout: Layout, rank: int) -> dict[str, Any]:
     names, info = (axis.value for axis in ParallelAxis), {}
 
     def name(axes: tuple[int, ...], order: list[int] | None = None) -> str:
-        axis, position = next(names), mesh.position(rank, axes)
+        axis, position = next(names), grid.position(rank, axes)
         info[f"{axis}_rank"] = order.index(position) if order else position
-        info[f"{axis}_size"] = mesh.extent(axes)
+        info[f"{axis}_size"] = grid.extent(axes)
         return axis
 
     words = [[name(split.axes, split.order)] if split else [] for split in layout.splits]

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sharded.comm import Group, Line, line_of
+from sharded.comm import Group, Subgroup, subgroup_of
 from sharded.errors import NoRule, ShardingError
-from sharded.tensor.form import dim_order
-from sharded.layout.grid import finest
 from sharded.layout import Layout
+from sharded.layout.grid import finest
+from sharded.tensor.form import dim_order
 from sharded.tensor.sharded_tensor import ShardedTensor
 
 # Runs a planned call, given the positional arguments followed by the keyword arguments' values.
@@ -113,7 +113,7 @@ class Call:
         if not groups:
             raise NoRule
         self.group: Group = groups.pop()
-        self.mesh = finest([form.layout.mesh for form in forms])
+        self.grid = finest([form.layout.grid for form in forms])
         self.values = [self._describe(value) if isinstance(value, Tensor) else value for value in values]
         self.operands = {name: v for name, v in zip(self.names, self.values, strict=True) if isinstance(v, Operand)}
 
@@ -121,19 +121,19 @@ class Call:
         if isinstance(tensor, ShardedTensor):
             form, local = tensor._form, tensor._local
             layout = form.layout
-            if layout.mesh != self.mesh and not (layout := layout.on(self.mesh)):  # type: ignore[assignment]
+            if layout.grid != self.grid and not (layout := layout.on(self.grid)):  # type: ignore[assignment]
                 raise NoRule
             return Operand(layout, form.strides, local.dtype, local.device, form.is_contiguous, True)
         if hasattr(tensor, "__tensor_flatten__"):
             raise ShardingError(f"{self.op}: a ShardedTensor can't be mixed with a {type(tensor).__name__}")
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
             raise NoRule
-        layout, subclassed = Layout(self.mesh, tensor.shape), type(tensor) not in (Tensor, torch.nn.Parameter)
+        layout, subclassed = Layout(self.grid, tensor.shape), type(tensor) not in (Tensor, torch.nn.Parameter)
         return Operand(layout, tensor.stride(), tensor.dtype, tensor.device, tensor.is_contiguous(), False, subclassed)
 
-    def across(self, layout: Layout, *dims: int) -> Line:
+    def across(self, layout: Layout, *dims: int) -> Subgroup:
         """The ranks that share `dims` with this one, and hold the same part of the others."""
-        return line_of(self.group, layout.mesh, layout.axes_of(dims))
+        return subgroup_of(self.group, layout.grid, layout.axes_of(dims))
 
     def slot(self, name: str) -> int:
         return self.names.index(name)

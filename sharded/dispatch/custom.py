@@ -12,16 +12,16 @@ import torch
 from torch import Tensor
 
 from sharded import compat
-from sharded.tensor.agreement import checked
-from sharded.tensor.autograd import guarded, needs_guard
 from sharded.comm import Group
 from sharded.dispatch.custom_signatures import Parameters, check_signature, for_solver, parameters_of
 from sharded.dispatch.registry import HANDLERS
 from sharded.errors import ShardingError
-from sharded.tensor.form import contiguous_form
-from sharded.layout.grid import finest
 from sharded.layout import Layout
-from sharded.layout.signatures import Plan, Signature, solve
+from sharded.layout.grid import finest
+from sharded.layout.signatures import Signature, Solution, solve
+from sharded.tensor.agreement import checks_agreement
+from sharded.tensor.autograd import guarded, needs_guard
+from sharded.tensor.form import contiguous_form
 from sharded.tensor.sharded_tensor import ShardedTensor, local_as, plain, wrap, wrap_result
 
 
@@ -39,7 +39,7 @@ def register_sharding(op: Callable[..., Any], rule: Signature | Callable[..., Si
     elif not callable(rule):
         raise ValueError(f"rule must be a Signature or a function that returns one, not {rule!r}")
 
-    @checked(parameters.op)
+    @checks_agreement(parameters.op)
     @wraps(op, updated=())
     def entry(*args: Any, **kwargs: Any) -> Any:
         leaves = compat.tree_leaves((args, kwargs))
@@ -77,11 +77,13 @@ def _ask(rule: Callable[..., Signature], parameters: Parameters, args: tuple, kw
 
 
 @lru_cache(maxsize=1024)
-def _plan(op: str, signature: tuple, operands: tuple[tuple[str, str, Layout], ...], written: tuple[str, ...]) -> Plan:
+def _solve(
+    op: str, signature: tuple, operands: tuple[tuple[str, str, Layout], ...], written: tuple[str, ...]
+) -> Solution:
     inputs = {name: pattern for name, pattern, _ in operands}
     full = for_solver(Signature(inputs, *signature), written)
-    plan = solve(op, full, {name: layout for name, _, layout in operands})
-    return plan._replace(outputs=plan.outputs[len(full.outputs) - len(signature[0]) :])
+    solution = solve(op, full, {name: layout for name, _, layout in operands})
+    return solution._replace(outputs=solution.outputs[len(full.outputs) - len(signature[0]) :])
 
 
 class _CustomCall:
@@ -124,9 +126,9 @@ class _CustomCall:
             if isinstance(tensor, ShardedTensor):
                 tensor._add_addend(self.name)
                 own[name] = tensor._form.layout
-        mesh = finest([layout.mesh for layout in own.values()])
+        grid = finest([layout.grid for layout in own.values()])
         return {
-            name: (name in own and own[name].on(mesh)) or Layout(mesh, tensor.shape)
+            name: (name in own and own[name].on(grid)) or Layout(grid, tensor.shape)
             for name, tensor in self.tensors.items()
         }
 
@@ -134,16 +136,16 @@ class _CustomCall:
         layouts, signature = self._layouts(), self.signature
         operands = tuple((name, self.patterns[name], layout) for name, layout in layouts.items())
         fixed = tuple(signature.outputs), signature.whole, signature.summed
-        plan = _plan(self.name, fixed, operands, tuple(self.written))
-        moved = {name for name, layout in layouts.items() if plan.inputs[name] is not layout}
+        solution = _solve(self.name, fixed, operands, tuple(self.written))
+        moved = {name for name, layout in layouts.items() if solution.inputs[name] is not layout}
         self._refuse_overlaps(moved)
-        shards = {name: self._shard(tensor, plan.inputs[name]) for name, tensor in self.tensors.items()}
+        shards = {name: self._shard(tensor, solution.inputs[name]) for name, tensor in self.tensors.items()}
         versions = {name: compat.version(shard) for name, shard in shards.items()}
-        attempt = partial(self._attempt, plan, shards)
+        attempt = partial(self._attempt, solution, shards)
         # On a GPU, telling the others of an error would stall the stream, so a torch.library op goes without.
-        quiet = self.has_schema and not any(-1 in layout.shape for layout in plan.outputs)
+        quiet = self.has_schema and not any(-1 in layout.shape for layout in solution.outputs)
         quiet = quiet and not all(shard.is_cpu for shard in shards.values())
-        result, outputs = attempt()[0] if quiet else self.group.together(self.name, attempt)
+        result, outputs = attempt()[0] if quiet else self.group.run_and_agree(self.name, attempt)
 
         written = [name for name, shard in shards.items() if compat.version(shard) != versions[name]]
         views: list[Any] = [
@@ -154,13 +156,13 @@ class _CustomCall:
         ]
         if not self.has_schema:  # what a Python function does may depend on its shard, and all must act alike
             empty = [index for index, (local, _) in enumerate(outputs) if not local.numel()]
-            reports = self.group.share([written, views, empty])
+            reports = self.group.all_gather_json([written, views, empty])
             written = [name for report in reports for name in report[0]]
             views = [view for _, seen, empty in reports for view in seen if view[0] not in empty or view[1] in written]
         self.written = [name for name in shards if name in self.written or name in written]
         self._refuse_overlaps(moved)
         for name in self.written:
-            self._write_back(name, shards[name], plan)
+            self._write_back(name, shards[name], solution)
         wrapped = (
             self._wrapped(local, layout, [name for at, name in views if at == index], shards)
             for index, (local, layout) in enumerate(outputs)
@@ -175,7 +177,9 @@ class _CustomCall:
                     f".clone() {other}"
                 )
 
-    def _attempt(self, plan: Plan, shards: dict[str, Tensor]) -> tuple[tuple[Any, list[tuple[Tensor, Layout]]], dict]:
+    def _attempt(
+        self, solution: Solution, shards: dict[str, Tensor]
+    ) -> tuple[tuple[Any, list[tuple[Tensor, Layout]]], dict]:
         """The op's result with each of its tensors' layout, and the facts that ranks must agree on."""
         items = iter(shards.values())
         arguments: Any = {
@@ -185,15 +189,15 @@ class _CustomCall:
         local = inspect.BoundArguments(self.bound.signature, arguments)
         result = self.op(*local.args, **local.kwargs)
         for name, shard in shards.items():
-            if shard.shape != plan.inputs[name].local_shape(self.group.rank):
+            if shard.shape != solution.inputs[name].local_shape(self.group.rank):
                 raise ShardingError(f"{self.name} resized {name}, which can't be done to a shard")
         leaves = [leaf for leaf in compat.tree_leaves(result) if leaf is not None]
         # An in-place op that returns nothing may still describe its target as the output.
-        if leaves and len(leaves) != len(plan.outputs):
+        if leaves and len(leaves) != len(solution.outputs):
             raise ValueError(
-                f"{self.name} returned {len(leaves)} values, but its signature has {len(plan.outputs)} outputs"
+                f"{self.name} returned {len(leaves)} values, but its signature has {len(solution.outputs)} outputs"
             )
-        outputs = [(leaf, self._layout_of(leaf, index, plan.outputs[index])) for index, leaf in enumerate(leaves)]
+        outputs = [(leaf, self._layout_of(leaf, index, solution.outputs[index])) for index, leaf in enumerate(leaves)]
         return (result, outputs), {"result": [f"{list(layout.shape)} {leaf.dtype}" for leaf, layout in outputs]}
 
     def _layout_of(self, local: Any, index: int, layout: Layout) -> Layout:
@@ -201,7 +205,7 @@ class _CustomCall:
             raise ValueError(f"{self.name} must return only tensors, since any other value could differ between ranks")
         if -1 in layout.shape and local.ndim == len(layout.shape):
             shape = [found if size < 0 else size for size, found in zip(layout.shape, local.shape, strict=True)]
-            layout = Layout(layout.mesh, shape, layout.splits, layout.pending)
+            layout = Layout(layout.grid, shape, layout.splits, layout.pending)
         if local.shape != layout.local_shape(self.group.rank):
             raise ValueError(
                 f"{self.name}: output {index} is {list(local.shape)} for a shard, but its pattern "
@@ -220,9 +224,9 @@ class _CustomCall:
             alias = torch.empty(0, dtype=local.dtype, device=local.device)
             return alias.set_(local.untyped_storage(), local.storage_offset(), local.shape, local.stride())
 
-    def _write_back(self, name: str, shard: Tensor, plan: Plan) -> None:
-        tensor, used = self.tensors[name], plan.inputs[name]
-        in_use = {axis for layout in plan.inputs.values() for axis in layout.axes_of(layout.split_dims)}
+    def _write_back(self, name: str, shard: Tensor, solution: Solution) -> None:
+        tensor, used = self.tensors[name], solution.inputs[name]
+        in_use = {axis for layout in solution.inputs.values() for axis in layout.axes_of(layout.split_dims)}
         if in_use & set(used.replica_axes):
             raise ShardingError(
                 f"{self.name} wrote {name} from operands that are split on a label it lacks, so it may now differ "

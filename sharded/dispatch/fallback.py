@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from sharded import compat
-from sharded.tensor.autograd import forward_only
 from sharded.errors import FallbackWarning, ShardingError
-from sharded.tensor.form import Form
 from sharded.kernels.native import as_bytes
 from sharded.layout import Layout
+from sharded.tensor.autograd import forward_only
+from sharded.tensor.form import Form
 from sharded.tensor.sharded_tensor import ShardedTensor, wrap
 
 # These reach for a tensor's memory or identity, and a gathered copy has neither.
@@ -97,7 +97,7 @@ class _Copy:
 
 @forward_only
 def _snapshot(view: Tensor, base: Form, op: str) -> ShardedTensor:
-    layout = Layout(base.layout.mesh, view.shape)
+    layout = Layout(base.layout.grid, view.shape)
     snapshot = wrap(view.detach(), Form(base.group, layout, view.stride()))
     snapshot._shared_memory().read_only = f"the {op} that made it gathered its base"
     snapshot._has_base = True

@@ -16,17 +16,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, get_default_dtype, is_grad_enabled
 
-from sharded.kernels import autocast
-from sharded.tensor.agreement import checked
-from sharded.tensor.autograd import guarded, needs_guard
-from sharded.dispatch.call import Call, Step, flatten, parameter_name
 from sharded.compat import any_requires_grad, is_autocast_on
-from sharded.errors import NoRule
+from sharded.dispatch.call import Call, Step, flatten, parameter_name
 from sharded.dispatch.fallback import run_gathered
-from sharded.tensor.state import Memory
-from sharded.layout.signatures import OpSignature
 from sharded.dispatch.steps import by_signature
+from sharded.errors import NoRule
+from sharded.kernels import autocast
+from sharded.layout.signatures import OpSignature
+from sharded.tensor.agreement import checks_agreement
+from sharded.tensor.autograd import guarded, needs_guard
 from sharded.tensor.sharded_tensor import ShardedTensor
+from sharded.tensor.state import AliasState
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Entry = Callable[..., Any]
@@ -40,8 +40,8 @@ class Registration(NamedTuple):
 
 REGISTRY: list[Registration] = []
 HANDLERS: dict[Callable[..., Any], Entry] = {}
-MAX_PLANS = 4096
-plans: dict[tuple, Step] = {}
+MAX_CACHED_STEPS = 4096
+step_cache: dict[tuple, Step] = {}
 
 _NAMESPACES = {"torch": torch, "Tensor": Tensor, "F": F, "special": torch.special}
 _NAMED_ONLY = {"linalg": torch.linalg, "fft": torch.fft, "init": torch.nn.init}
@@ -52,7 +52,7 @@ def _torch_function(cls: type, func: Any, types: Any, args: tuple = (), kwargs: 
     if entry is None:
         name = getattr(func, "__name__", str(func))
         name = getattr(func.__self__, "__name__", name) if name in ("__get__", "__set__") else name
-        gathered = checked(name)(lambda *args, **kwargs: run_gathered(_op_name(name), func, args, kwargs))
+        gathered = checks_agreement(name)(lambda *args, **kwargs: run_gathered(_op_name(name), func, args, kwargs))
         return gathered(*args, **kwargs or {})
     return entry(*args, **kwargs) if kwargs else entry(*args)
 
@@ -82,7 +82,7 @@ def _forms(names: str) -> Iterator[tuple[str, Callable[..., Any], bool]]:
 def _registrar(names: str, make_entry: Callable[[str, Any, Any], Entry]) -> Callable[[Function], Function]:
     def register(source: Function) -> Function:
         for name, func, is_method in _forms(names):
-            HANDLERS[func] = entry = checked(name)(make_entry(name, func, source))
+            HANDLERS[func] = entry = checks_agreement(name)(make_entry(name, func, source))
             REGISTRY.append(Registration(name, func, source))
             # Python would prefer our reflected operator to the forward one of a plain left operand.
             if is_method and not _is_variant(name, "r") and name != "gather":
@@ -124,7 +124,7 @@ def rule(names: str, *, first_operand_only: bool = False, lists: bool = False) -
     Its parameters name the operands. `first_operand_only` says that the result's values depend on no other tensor,
     and `lists` that operands may come in lists.
     """
-    return _registrar(names, partial(_planned, first_operand_only=first_operand_only, lists=lists))
+    return _registrar(names, partial(_cached_entry, first_operand_only=first_operand_only, lists=lists))
 
 
 def _apply(source: Callable[..., Any], func: Any, first: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -173,12 +173,12 @@ def _key(value: Any) -> Any:
     return (kind, _key((value.start, value.stop, value.step))) if kind is slice else (kind, value)
 
 
-def _planned(name: str, func: Any, source: Any, *, first_operand_only: bool, lists: bool) -> Entry:
+def _cached_entry(name: str, func: Any, source: Any, *, first_operand_only: bool, lists: bool) -> Entry:
     op, always_writes = _op_name(name), _is_variant(name, "i") or (name.endswith("_") and not name.endswith("__"))
     declared = inspect.signature(source).parameters.values()
     parameters = [each.name for each in declared if each.kind is each.POSITIONAL_OR_KEYWORD][1:]
 
-    def plan(args: tuple, kwargs: dict[str, Any], writes: bool) -> Step | None:
+    def make_step(args: tuple, kwargs: dict[str, Any], writes: bool) -> Step | None:
         try:
             call = Call(op, func, parameters, args, kwargs, writes, lists)
             made = call.bind(partial(_apply, source, func, call))(call.values)
@@ -200,7 +200,7 @@ def _planned(name: str, func: Any, source: Any, *, first_operand_only: bool, lis
             values = flatten(values)
         if writes:
             target = args[0] if args else kwargs.get("input")
-        if is_grad_enabled() and (Memory.any_history or any_requires_grad(*values)):  # saves the call, as a rule
+        if is_grad_enabled() and (AliasState.any_history or any_requires_grad(*values)):  # saves the call, as a rule
             inputs = args[:1] if first_operand_only and args else values
             if needs_guard(inputs):
                 return guarded(op, inputs, partial(entry, *args, **kwargs), target)
@@ -220,17 +220,17 @@ def _planned(name: str, func: Any, source: Any, *, first_operand_only: bool, lis
                 parts.append(_key(value))
         key: tuple | None = tuple(parts)
         try:
-            step = plans.get(key)  # type: ignore[arg-type]
+            step = step_cache.get(key)  # type: ignore[arg-type]
         except TypeError:  # an argument that can't be hashed
             step = key = None
         if step is None:
-            step = plan(args, kwargs, writes)
+            step = make_step(args, kwargs, writes)
             if step is None:
                 return run_gathered(op, func, args, kwargs)
-            if len(plans) >= MAX_PLANS:
-                plans.clear()  # planning again costs little, and tracking recency would slow every hit
+            if len(step_cache) >= MAX_CACHED_STEPS:
+                step_cache.clear()  # planning again costs little, and tracking recency would slow every hit
             if key is not None:
-                plans[key] = step
+                step_cache[key] = step
         return step(values)
 
     entry.__name__ = name
@@ -239,4 +239,4 @@ def _planned(name: str, func: Any, source: Any, *, first_operand_only: bool, lis
 
 def internal(name: str, func: Callable[..., Any], *, lists: bool = False) -> Callable[[Callable[..., Any]], Entry]:
     """Makes a rule for `func` callable by composites, without exposing it to torch."""
-    return lambda source: _planned(name, func, source, first_operand_only=False, lists=lists)
+    return lambda source: _cached_entry(name, func, source, first_operand_only=False, lists=lists)

@@ -8,36 +8,36 @@ import torch
 from torch import Tensor
 
 from sharded import compat
-from sharded.kernels import autocast
-from sharded.dispatch.call import Call, Operand, Step
 from sharded.comm import Group
-from sharded.errors import NoRule
-from sharded.tensor.form import Form, contiguous_form, dense_strides, dim_order
-from sharded.layout import Layout
 from sharded.comm.reshard import reshard
-from sharded.layout.signatures import OpSignature, Plan, solve
+from sharded.dispatch.call import Call, Operand, Step
+from sharded.errors import NoRule
+from sharded.kernels import autocast
+from sharded.layout import Layout
+from sharded.layout.signatures import OpSignature, Solution, solve
+from sharded.tensor.form import Form, contiguous_form, dense_strides, dim_order
 from sharded.tensor.sharded_tensor import ShardedTensor, local_as, wrap, wrap_result
 
 # Given the plan, makes what runs on the shards in place of torch's op. It takes that op's arguments.
-LocalOp = Callable[[Plan], Callable[..., Any]]
+LocalOp = Callable[[Solution], Callable[..., Any]]
 
 
-def plan_for(call: Call, signature: OpSignature) -> Plan:
+def solve_call(call: Call, signature: OpSignature) -> Solution:
     layouts = {name: operand.layout for name, operand in call.operands.items() if name in signature.inputs}
     return solve(call.op, signature, layouts)
 
 
-def localize(call: Call, signature: OpSignature, plan: Plan) -> Callable[[Sequence[Any]], list[Any]]:
+def localize(call: Call, signature: OpSignature, solution: Solution) -> Callable[[Sequence[Any]], list[Any]]:
     """Makes the function that replaces each operand by this rank's part of it, moved as `plan` says."""
     group, op = call.group, call.op
     in_place, moved = [], []
     for name, operand in call.operands.items():
-        target = plan.inputs.get(name, operand.layout)
+        target = solution.inputs.get(name, operand.layout)
         if operand.sharded and target is operand.layout:
             in_place.append(call.slot(name))
         else:
             moved.append((call.slot(name), target))
-    counted_elsewhere = call.mesh.position(group.rank, plan.summed_axes) > 0
+    counted_elsewhere = call.grid.position(group.rank, solution.summed_axes) > 0
     zeroed = [call.slot(name) for name in signature.added.split() if counted_elsewhere and name in call.operands]
 
     def run(values: Sequence[Any]) -> list[Any]:
@@ -58,7 +58,7 @@ def by_signature(
     signature: OpSignature,
     local: LocalOp | None = None,
     *,
-    plan: Plan | None = None,
+    solution: Solution | None = None,
     rehearse: Callable[[str, Operand], Tensor] | bool = True,
     may_fail: bool = False,
 ) -> Step:
@@ -67,7 +67,7 @@ def by_signature(
     `plan` replaces the solver's, and `rehearse` may supply the stand-ins. `may_fail` is for ops that raise on bad
     values, which only some ranks may hold: then all ranks are told.
     """
-    plan = plan or plan_for(call, signature)
+    solution = solution or solve_call(call, signature)
     stand_in = rehearse if callable(rehearse) else None
     result, arguments = call.rehearse(stand_in) if rehearse else (None, {})
     if result is NotImplemented:
@@ -80,26 +80,26 @@ def by_signature(
             if compat.is_alias(example, arguments[name]):
                 raise NoRule  # a view, such as the real part of a complex tensor
 
-    layouts = plan.outputs * len(examples) if len(plan.outputs) == 1 else plan.outputs
+    layouts = solution.outputs * len(examples) if len(solution.outputs) == 1 else solution.outputs
     forms = [_form_like(call.group, *pair) for pair in zip(layouts, examples, strict=True)]
-    func, rank = local(plan) if local else call.func, call.group.rank
+    func, rank = local(solution) if local else call.func, call.group.rank
     if local and compat.is_autocast_on():
         func = autocast.in_place_of(lambda: call.rehearse(stand_in)[0], func) if rehearse else autocast.blind(func)
     elementwise = list(signature.outputs) == ["..."]
     idle = rehearse and not (local or elementwise) and all(0 in form.layout.local_shape(rank) for form in forms)
-    special = idle or may_fail or signature.mutates or isinstance(result, tuple) or plan.summed_axes
-    if not special and (step := _local_step(call, plan, func, forms[0])):
+    special = idle or may_fail or signature.mutates or isinstance(result, tuple) or solution.summed_axes
+    if not special and (step := _local_step(call, solution, func, forms[0])):
         return step
-    to_shards, run = localize(call, signature, plan), call.bind(func)
+    to_shards, run = localize(call, signature, solution), call.bind(func)
     if idle:
         run = _nothing_to_do(
             [(form.layout.local_shape(rank), each.new_empty(0)) for form, each in zip(forms, examples, strict=True)],
             result,
         )
-    if may_fail and not all(target.is_whole for target in plan.inputs.values()):
+    if may_fail and not all(target.is_whole for target in solution.inputs.values()):
         run = _failing_together(call, run)
     if signature.mutates:
-        return _writing_step(call, signature.mutates, plan, to_shards, run)
+        return _writing_step(call, signature.mutates, solution, to_shards, run)
     if isinstance(result, tuple):
         kind = type(result)
         return lambda values: kind(
@@ -109,13 +109,13 @@ def by_signature(
     return lambda values: wrap_result(form.arrange(run(to_shards(values))), form)
 
 
-def _local_step(call: Call, plan: Plan, func: Callable[..., Tensor], form: Form) -> Step | None:
+def _local_step(call: Call, solution: Solution, func: Callable[..., Tensor], form: Form) -> Step | None:
     """The commonest step, with no detours: nothing moves, and there is one contiguous, sharded result."""
     if not (call.is_flat and form.is_contiguous) or form.layout.is_whole:
         return None
     slots = []
     for name, operand in call.operands.items():
-        if plan.inputs.get(name, operand.layout) is not operand.layout or operand.subclassed:
+        if solution.inputs.get(name, operand.layout) is not operand.layout or operand.subclassed:
             return None
         slots += [call.slot(name)] * operand.sharded
 
@@ -138,7 +138,7 @@ def _form_like(group: Group, layout: Layout, example: Tensor | None) -> Form:
         raise NoRule
     if -1 in layout.shape:
         shape = [found if size < 0 else size for size, found in zip(layout.shape, example.shape, strict=True)]
-        layout = Layout(layout.mesh, shape, layout.splits, layout.pending)
+        layout = Layout(layout.grid, shape, layout.splits, layout.pending)
     if example.is_contiguous():
         return contiguous_form(group, layout)
     return Form(group, layout, dense_strides(layout.shape, dim_order(example.stride())))
@@ -156,13 +156,13 @@ def _nothing_to_do(results: list[tuple[tuple[int, ...], Tensor]], example: Any) 
 
 
 def _failing_together(call: Call, run: Step) -> Step:
-    return lambda shards: call.group.together(call.op, lambda: (run(shards), {}))
+    return lambda shards: call.group.run_and_agree(call.op, lambda: (run(shards), {}))
 
 
 def _writing_step(
-    call: Call, name: str, plan: Plan, to_shards: Callable[[Sequence[Any]], list[Any]], run: Step
+    call: Call, name: str, solution: Solution, to_shards: Callable[[Sequence[Any]], list[Any]], run: Step
 ) -> Step:
-    written, home, used = call.slot(name), call.operands[name].layout, plan.inputs[name]
+    written, home, used = call.slot(name), call.operands[name].layout, solution.inputs[name]
     read = [call.slot(other) for other, operand in call.operands.items() if operand.sharded and other != name]
 
     def step(values: Sequence[Any]) -> Tensor:

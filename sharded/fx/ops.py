@@ -14,17 +14,17 @@ import torch.distributed as dist
 from torch import Tensor
 
 from sharded import compat
-from sharded.tensor.agreement import assert_replicated
-from sharded.tensor.autograd import refuse_backward
 from sharded.comm import group_of
+from sharded.comm.sequence import sequence_norm, token_layout
 from sharded.comm.settings import CHECKING
 from sharded.comm.transports.slots import resized
 from sharded.errors import ShapeError
-from sharded.layout.grid import Grid
 from sharded.kernels.norm import Norm, add_norm
 from sharded.layout import Layout, Span, chunk_sizes
+from sharded.layout.grid import Grid
 from sharded.ops.norm import checked_norm
-from sharded.comm.sequence import sequence_norm, token_layout
+from sharded.tensor.agreement import assert_replicated
+from sharded.tensor.autograd import refuse_backward
 
 _library = torch.library.Library("sharded", "DEF")
 
@@ -111,7 +111,7 @@ def _all_gather(x: Tensor, dim: int, size: int, group_name: str) -> Tensor:
             )
         return index, {"dim": index, "shape": list(resized(x.shape, index, size)), "dtype": str(x.dtype)}
 
-    return _gather_tokens(x, group.together("all_gather", check), size, group_name)
+    return _gather_tokens(x, group.run_and_agree("all_gather", check), size, group_name)
 
 
 def _fake_gather(x: Tensor, dim: int, size: int, group_name: str) -> Tensor:
@@ -170,7 +170,7 @@ def _reduce_scatter_norm(
     group_name: str,
 ) -> tuple[Tensor, Tensor]:
     group = group_of(process_group(group_name))
-    source, rows = _layouts(group.mesh, x.shape, dims)
+    source, rows = _layouts(group.grid, x.shape, dims)
     if residual is not None and (residual.shape != rows.local_shape(group.rank) or residual.dtype is not x.dtype):
         raise ShapeError(f"the residual no longer fits the sum of {list(x.shape)} in {x.dtype}: trace the model again")
     norm = checked_norm(x, centered, x.shape[-dims:], weight, bias, eps)._replace(dtype=None)

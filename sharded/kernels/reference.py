@@ -10,8 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sharded.kernels import autocast
-from sharded.kernels import native
+from sharded.kernels import autocast, native
 from sharded.kernels.native import address, dense
 
 

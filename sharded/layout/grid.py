@@ -54,6 +54,6 @@ class Grid(NamedTuple):
         return self.lines(axes)[self.position(rank, self.others(axes))]
 
 
-def finest(meshes: Sequence[Grid]) -> Grid:
+def finest(grids: Sequence[Grid]) -> Grid:
     """The first of those with the most axes, on which the others' layouts may be expressed."""
-    return meshes[0] if meshes.count(meshes[0]) == len(meshes) else max(meshes, key=lambda mesh: len(mesh.shape))
+    return grids[0] if grids.count(grids[0]) == len(grids) else max(grids, key=lambda grid: len(grid.shape))

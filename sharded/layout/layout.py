@@ -64,7 +64,7 @@ def box_shape(box: Box) -> tuple[int, ...]:
     return tuple(stop - start for start, stop in box)
 
 
-def refined(mesh: Grid, split: Split | None, length: int, axes: Axes) -> Split | None:
+def refined(grid: Grid, split: Split | None, length: int, axes: Axes) -> Split | None:
     """Each span cut into standard chunks over the first of `axes`, each of those over the next, and so on."""
     if not axes:
         return split
@@ -73,7 +73,7 @@ def refined(mesh: Grid, split: Split | None, length: int, axes: Axes) -> Split |
         spans = tuple(
             (start + stop - size, start + stop)
             for start, end in spans
-            for sizes in [chunk_sizes(end - start, mesh.shape[axis])]
+            for sizes in [chunk_sizes(end - start, grid.shape[axis])]
             for size, stop in zip(sizes, accumulate(sizes), strict=True)
         )
     return Split.of((split.axes if split else ()) + axes, spans, length)
@@ -87,10 +87,10 @@ class Layout:
     Immutable and interned: equal layouts are the same object, so they hash and compare in constant time.
     """
 
-    __slots__ = ("__weakref__", "is_whole", "mesh", "owner", "pending", "shape", "split_dims", "splits")
+    __slots__ = ("__weakref__", "grid", "is_whole", "owner", "pending", "shape", "split_dims", "splits")
     _interned: ClassVar[WeakValueDictionary[tuple, Layout]] = WeakValueDictionary()
 
-    mesh: Grid
+    grid: Grid
     shape: tuple[int, ...]
     splits: tuple[Split | None, ...]
     pending: Axes
@@ -100,7 +100,7 @@ class Layout:
 
     def __new__(
         cls,
-        mesh: Grid,
+        grid: Grid,
         shape: Iterable[int],
         splits: Iterable[Split | None] = (),
         pending: Axes = (),
@@ -108,18 +108,18 @@ class Layout:
     ) -> Layout:
         shape = tuple(shape)
         splits = tuple(splits) or (None,) * len(shape)
-        key = (mesh, shape, splits, pending, owner)
+        key = (grid, shape, splits, pending, owner)
         self = cls._interned.get(key)
         if self is None:
             self = super().__new__(cls)
-            self.mesh, self.shape, self.splits, self.pending, self.owner = key
+            self.grid, self.shape, self.splits, self.pending, self.owner = key
             self.split_dims = tuple(dim for dim, split in enumerate(splits) if split)
             self.is_whole = not (self.split_dims or pending) and owner is None
             self = cls._interned.setdefault(key, self)
         return self
 
     def __reduce__(self) -> tuple:
-        return Layout, (self.mesh, self.shape, self.splits, self.pending, self.owner)
+        return Layout, (self.grid, self.shape, self.splits, self.pending, self.owner)
 
     @property
     def numel(self) -> int:
@@ -127,7 +127,7 @@ class Layout:
 
     def box(self, rank: int) -> Box:
         return tuple(
-            split.spans[self.mesh.position(rank, split.axes)] if split else (0, length)
+            split.spans[self.grid.position(rank, split.axes)] if split else (0, length)
             for length, split in zip(self.shape, self.splits, strict=True)
         )
 
@@ -136,15 +136,15 @@ class Layout:
 
     def holds_elements(self, rank: int) -> bool:
         if self.owner:
-            return self.mesh.position(rank, self.owner.axes) == self.owner.position
+            return self.grid.position(rank, self.owner.axes) == self.owner.position
         return 0 not in self.local_shape(rank)
 
     def spans(self, dim: int) -> tuple[Span, ...]:
         """What each rank holds of `dim`."""
         split = self.splits[dim]
         if split is None:
-            return ((0, self.shape[dim]),) * self.mesh.size
-        return tuple(map(split.spans.__getitem__, self.mesh.positions(split.axes)))
+            return ((0, self.shape[dim]),) * self.grid.size
+        return tuple(map(split.spans.__getitem__, self.grid.positions(split.axes)))
 
     def axes_of(self, dims: Iterable[int]) -> Axes:
         """The mesh axes that split `dims`."""
@@ -152,18 +152,18 @@ class Layout:
 
     @property
     def replica_axes(self) -> Axes:
-        return self.mesh.others(self.axes_of(self.split_dims) + self.pending + (self.owner.axes if self.owner else ()))
+        return self.grid.others(self.axes_of(self.split_dims) + self.pending + (self.owner.axes if self.owner else ()))
 
     def spans_text(self) -> str:
         return ", ".join(f"dim {dim} in spans {self.spans(dim)}" for dim in self.split_dims)
 
     def with_split(self, dim: int, split: Split | None) -> Layout:
-        return Layout(self.mesh, self.shape, (*self.splits[:dim], split, *self.splits[dim + 1 :]), self.pending)
+        return Layout(self.grid, self.shape, (*self.splits[:dim], split, *self.splits[dim + 1 :]), self.pending)
 
     def summed(self, axes: Axes | None = None) -> Layout:
         """Reduced along `axes`, or in full."""
         pending = () if axes is None else tuple(axis for axis in self.pending if axis not in axes)
-        return Layout(self.mesh, self.shape, self.splits, pending, self.owner)
+        return Layout(self.grid, self.shape, self.splits, pending, self.owner)
 
     def coarsened(self, dim: int, axes: Axes) -> Layout | None:
         """With `dim` gathered along some of the axes that split it. None if that leaves gaps in what a rank holds."""
@@ -173,8 +173,8 @@ class Layout:
         kept = tuple(axis for axis in split.axes if axis not in axes)
         if not kept:
             return self.with_split(dim, None)
-        parts: list[set[Span]] = [set() for _ in range(self.mesh.extent(kept))]
-        for position, (start, stop) in zip(self.mesh.positions(kept), self.spans(dim), strict=True):
+        parts: list[set[Span]] = [set() for _ in range(self.grid.extent(kept))]
+        for position, (start, stop) in zip(self.grid.positions(kept), self.spans(dim), strict=True):
             if start < stop:
                 parts[position].add((start, stop))
         spans = [(min(each)[0], max(each)[1]) if each else (0, 0) for each in parts]
@@ -182,18 +182,18 @@ class Layout:
             return None
         return self.with_split(dim, Split.of(kept, spans, self.shape[dim]))
 
-    def on(self, mesh: Grid) -> Layout | None:
+    def on(self, grid: Grid) -> Layout | None:
         """The same shards in terms of another mesh of the same ranks, if this one is 1-D or has that shape."""
-        if mesh.shape == self.mesh.shape or self.is_whole:
-            return Layout(mesh, self.shape, self.splits, self.pending, self.owner)
-        if len(self.mesh.shape) > 1:
+        if grid.shape == self.grid.shape or self.is_whole:
+            return Layout(grid, self.shape, self.splits, self.pending, self.owner)
+        if len(self.grid.shape) > 1:
             return None
-        splits = [split and split._replace(axes=mesh.axes) for split in self.splits]
-        owner = self.owner and self.owner._replace(axes=mesh.axes)
-        return Layout(mesh, self.shape, splits, self.pending and mesh.axes, owner)
+        splits = [split and split._replace(axes=grid.axes) for split in self.splits]
+        owner = self.owner and self.owner._replace(axes=grid.axes)
+        return Layout(grid, self.shape, splits, self.pending and grid.axes, owner)
 
     def whole(self) -> Layout:
-        return Layout(self.mesh, self.shape)
+        return Layout(self.grid, self.shape)
 
     def notation(self) -> str:
         """Such as "[R, S01, R]", where R is a whole dim and S01 one that is split over axes 0 and 1."""
@@ -201,8 +201,8 @@ class Layout:
         return f"[{dims}]" + f" pending on {', '.join(map(str, self.pending))}" * bool(self.pending)
 
     def __repr__(self) -> str:
-        if len(self.mesh.shape) > 1:
-            return f"{list(self.shape)} as {self.notation()} on {'x'.join(map(str, self.mesh.shape))}"
+        if len(self.grid.shape) > 1:
+            return f"{list(self.shape)} as {self.notation()} on {'x'.join(map(str, self.grid.shape))}"
         notes = [f"split on dim {dim}" for dim in self.split_dims] + ["with a pending sum"] * bool(self.pending)
         notes += [f"on rank {self.owner.position}"] if self.owner else []
         return " ".join([str(list(self.shape)), *notes])

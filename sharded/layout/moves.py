@@ -35,17 +35,17 @@ def intersect(a: Box, b: Box) -> Box | None:
 
 def transfer(source: Layout, target: Layout, sender: int, receiver: int) -> Box | None:
     """What `sender` gives `receiver`. Of several ranks with the same data, the one in line with the receiver sends."""
-    line = source.mesh.positions(source.mesh.others(source.axes_of(source.split_dims)))
+    line = source.grid.positions(source.grid.others(source.axes_of(source.split_dims)))
     return intersect(source.box(sender), target.box(receiver)) if line[sender] == line[receiver] else None
 
 
 @lru_cache(maxsize=1024)
-def _lengths_near(mesh: Grid, split: Split | None, wanted: tuple[Span, ...], fixed: Axes) -> tuple[int, ...]:
+def _lengths_near(grid: Grid, split: Split | None, wanted: tuple[Span, ...], fixed: Axes) -> tuple[int, ...]:
     """For each rank, how much of its wanted span lies with the ranks that share its position along `fixed`."""
     if not (split and fixed):
         return box_shape(wanted)
-    lines: list[set[Span]] = [set() for _ in range(mesh.extent(fixed))]
-    for line, position in zip(mesh.positions(fixed), mesh.positions(split.axes), strict=True):
+    lines: list[set[Span]] = [set() for _ in range(grid.extent(fixed))]
+    for line, position in zip(grid.positions(fixed), grid.positions(split.axes), strict=True):
         lines[line].add(split.spans[position])
     spans = [tuple(sorted(line)) for line in lines]
     totals = [[0, *accumulate(box_shape(line))] for line in spans]
@@ -54,18 +54,18 @@ def _lengths_near(mesh: Grid, split: Split | None, wanted: tuple[Span, ...], fix
         begun = bisect_right(spans[line], (edge, -1))
         return totals[line][begun] - max(spans[line][begun - 1][1] - edge, 0) if begun else 0
 
-    return tuple(below(line, b) - below(line, a) for line, (a, b) in zip(mesh.positions(fixed), wanted, strict=True))
+    return tuple(below(line, b) - below(line, a) for line, (a, b) in zip(grid.positions(fixed), wanted, strict=True))
 
 
 def _elements_near(source: Layout, target: Layout, fixed: Axes) -> list[int]:
     """For each rank, the elements of its target that it can get without crossing the axes in `fixed`."""
     lengths = [
         _lengths_near(
-            source.mesh, split, target.spans(dim), tuple(a for a in split.axes if a in fixed) if split else ()
+            source.grid, split, target.spans(dim), tuple(a for a in split.axes if a in fixed) if split else ()
         )
         for dim, split in enumerate(source.splits)
     ]
-    return list(map(math.prod, zip(*lengths, [1] * source.mesh.size, strict=True)))
+    return list(map(math.prod, zip(*lengths, [1] * source.grid.size, strict=True)))
 
 
 def crossed_axes(source: Layout, target: Layout) -> Axes:
@@ -81,7 +81,7 @@ def is_local(source: Layout, target: Layout) -> bool:
 
 
 def same_shards(a: Layout, b: Layout) -> bool:
-    boxes = (a.box(rank) == b.box(rank) for rank in range(a.mesh.size))
+    boxes = (a.box(rank) == b.box(rank) for rank in range(a.grid.size))
     return a is b or ((a.pending, a.owner) == (b.pending, b.owner) and all(boxes))
 
 
@@ -110,7 +110,7 @@ def single_axis_moves(source: Layout, goal: Layout | None = None) -> Iterator[Mo
 
     def joined(layout: Layout, axis: int) -> Iterator[tuple[int, Layout]]:
         for dim, split in enumerate(layout.splits):
-            yield dim, layout.with_split(dim, refined(layout.mesh, split, layout.shape[dim], (axis,)))
+            yield dim, layout.with_split(dim, refined(layout.grid, split, layout.shape[dim], (axis,)))
             final = goal and goal.splits[dim]
             if goal and final and axis in final.axes:
                 stage = goal.coarsened(dim, final.axes[final.axes.index(axis) + 1 :])
@@ -134,7 +134,7 @@ def single_axis_moves(source: Layout, goal: Layout | None = None) -> Iterator[Mo
 
 def received(move: Move) -> list[int]:
     """The elements that each rank gets from others, as `trace` counts them."""
-    source, target, peers = move.source, move.target, move.source.mesh.extent(move.axes)
+    source, target, peers = move.source, move.target, move.source.grid.extent(move.axes)
     wanted = _elements_near(source, target, ())
     if move.kind == "reduce_scatter":
         return [count * (peers - 1) for count in wanted]
@@ -145,7 +145,7 @@ def received(move: Move) -> list[int]:
 
 def seconds(move: Move, costs: Costs) -> float:
     """The time of the slowest rank. Each element pays for the slowest axis that it crosses."""
-    axes = sorted((axis for axis in move.axes if move.source.mesh.shape[axis] > 1), key=costs.per_element.__getitem__)
+    axes = sorted((axis for axis in move.axes if move.source.grid.shape[axis] > 1), key=costs.per_element.__getitem__)
     if move.kind == "slice" or not axes:
         return 0.0
     latency = max(costs.latency[axis] for axis in axes)

@@ -22,26 +22,26 @@ def plan_moves(source: Layout, target: Layout, costs: Costs | None = None, direc
     if source is target:
         return ()
     if source.owner:
-        spread = Layout(source.mesh, (), (), source.pending)
+        spread = Layout(source.grid, (), (), source.pending)
         return Move("broadcast", source.owner.axes, source, spread), *plan_moves(spread, target)
     source, target = _on_one_mesh(source, target)
-    if not set(target.pending) <= set(source.pending) or (target.pending and source.mesh != target.mesh):
+    if not set(target.pending) <= set(source.pending) or (target.pending and source.grid != target.grid):
         raise ValueError(f"a pending sum can be reduced, but not made: {source} can't become {target}")
-    if source.mesh != target.mesh and source.pending:
+    if source.grid != target.grid and source.pending:
         return *plan_moves(source, source.summed()), *plan_moves(source.summed(), target)
-    if direct and (costs is None or source.mesh != target.mesh) and (move := direct_move(source, target)):
+    if direct and (costs is None or source.grid != target.grid) and (move := direct_move(source, target)):
         return (move,)
-    axes = len(source.mesh.shape)
+    axes = len(source.grid.shape)
     stops = [] if not direct else _nearby(target) if costs else [target]
     return _search(source, target, costs or Costs((LATENCY,) * axes, (4 / BANDWIDTH,) * axes), stops)
 
 
 def _on_one_mesh(source: Layout, target: Layout) -> tuple[Layout, Layout]:
-    if source.mesh == target.mesh:
+    if source.grid == target.grid:
         return source, target
-    if len(target.mesh.shape) > 1 and (lifted := source.on(target.mesh)):
+    if len(target.grid.shape) > 1 and (lifted := source.on(target.grid)):
         return lifted, target
-    return source, target.on(source.mesh) or target
+    return source, target.on(source.grid) or target
 
 
 def _nearby(target: Layout) -> list[Layout]:

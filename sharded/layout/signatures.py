@@ -44,19 +44,19 @@ def pattern(ndim: int, replaced: Mapping[int, str] | None = None) -> str:
     return " ".join((replaced or {}).get(dim, f"d{dim}") for dim in range(ndim))
 
 
-class Plan(NamedTuple):
+class Solution(NamedTuple):
     inputs: dict[str, Layout]  # what each operand must become before the local op
     outputs: list[Layout]  # with size -1 for each "?"
     summed_axes: tuple[int, ...] = ()  # where the op itself leaves a pending sum
 
 
-def solve(op: str, signature: OpSignature, operands: Mapping[str, Layout]) -> Plan:
+def solve(op: str, signature: OpSignature, operands: Mapping[str, Layout]) -> Solution:
     """Raises ShapeError from global shapes alone, and so on every rank."""
     first, *others = operands.values()
     # Elementwise on operands that lie alike, as in each step of a loop over growing shapes: there is nothing to choose.
     alike = others.count(first) == len(others) and not (first.pending or first.owner)
     if alike and {*signature.inputs.values(), *signature.outputs} == {"..."}:
-        return Plan(dict(operands), [first] * len(signature.outputs))
+        return Solution(dict(operands), [first] * len(signature.outputs))
     labels, sizes = _label_dims(op, signature, operands)
     outputs = [_expand(each, _batch(sizes)) for each in signature.outputs]
     summed = set(signature.summed.split())
@@ -97,9 +97,9 @@ def solve(op: str, signature: OpSignature, operands: Mapping[str, Layout]) -> Pl
         and not any(axis in split.axes for split in chosen.values())
     )
     summed_axes = tuple(sorted(axis for label, split in chosen.items() if label in summed for axis in split.axes))
-    mesh = next(iter(operands.values())).mesh
+    grid = next(iter(operands.values())).grid
     inputs = {
-        name: Layout(mesh, layout.shape, map(chosen.get, labels[name]), carried if name in linear else ())
+        name: Layout(grid, layout.shape, map(chosen.get, labels[name]), carried if name in linear else ())
         for name, layout in operands.items()
     }
     if target and not operands[target].shape:
@@ -108,8 +108,8 @@ def solve(op: str, signature: OpSignature, operands: Mapping[str, Layout]) -> Pl
     for output in outputs:
         owed = [axis for label, split in chosen.items() if label in summed.difference(output) for axis in split.axes]
         shape = [sizes[label] for label in output]
-        results.append(Layout(mesh, shape, map(chosen.get, output), tuple(sorted((*carried, *owed)))))
-    return Plan(inputs, results, summed_axes)
+        results.append(Layout(grid, shape, map(chosen.get, output), tuple(sorted((*carried, *owed)))))
+    return Solution(inputs, results, summed_axes)
 
 
 def _compete(a: tuple[str | None, Split], b: tuple[str | None, Split]) -> bool:

@@ -9,7 +9,7 @@ from sharded.layout.layout import Box, Layout, Owner, Split, box_shape
 
 def permuted(layout: Layout, order: Sequence[int]) -> Layout:
     shape, splits = [layout.shape[dim] for dim in order], [layout.splits[dim] for dim in order]
-    return Layout(layout.mesh, shape, splits, layout.pending)
+    return Layout(layout.grid, shape, splits, layout.pending)
 
 
 def narrowed(layout: Layout, dim: int, start: int, length: int) -> Layout:
@@ -19,7 +19,7 @@ def narrowed(layout: Layout, dim: int, start: int, length: int) -> Layout:
     if split := splits[dim]:
         spans = ((max(low - start, 0), min(high - start, length)) for low, high in split.spans)
         splits[dim] = Split.of(split.axes, spans, length)
-    return Layout(layout.mesh, shape, splits, layout.pending)
+    return Layout(layout.grid, shape, splits, layout.pending)
 
 
 class Walk(NamedTuple):
@@ -45,7 +45,7 @@ def strided(layout: Layout, starts: Sequence[int], walks: Sequence[Walk]) -> Lay
         length, _, step = walks[new_dim]
         spans = (tuple(min(max(-((starts[dim] - edge) // step), 0), length) for edge in span) for span in split.spans)
         splits[new_dim] = Split.of(split.axes, spans, length)  # type: ignore[arg-type]
-    return _held_by(owners, Layout(layout.mesh, shape, splits, layout.pending))
+    return _held_by(owners, Layout(layout.grid, shape, splits, layout.pending))
 
 
 def _owner(split: Split, index: int) -> Owner:
@@ -56,13 +56,13 @@ def _held_by(owners: Sequence[Owner], layout: Layout) -> Layout:
     """`layout`, with nothing on the ranks that are not among all of `owners`."""
     if not owners:
         return layout
-    mesh, axes, position = layout.mesh, sum((owner.axes for owner in owners), ()), 0
+    grid, axes, position = layout.grid, sum((owner.axes for owner in owners), ()), 0
     for owner in owners:
-        position = position * mesh.extent(owner.axes) + owner.position
+        position = position * grid.extent(owner.axes) + owner.position
     if not layout.shape:
-        return Layout(mesh, (), (), layout.pending, Owner(axes, position))
+        return Layout(grid, (), (), layout.pending, Owner(axes, position))
     first = layout.splits[0] or Split((), ((0, layout.shape[0]),))
-    spans = [span if at == position else (0, 0) for at in range(mesh.extent(axes)) for span in first.spans]
+    spans = [span if at == position else (0, 0) for at in range(grid.extent(axes)) for span in first.spans]
     return layout.with_split(0, Split.of(axes + first.axes, spans, layout.shape[0]))
 
 
@@ -70,7 +70,7 @@ def reshaped(layout: Layout, shape: Sequence[int]) -> tuple[Layout, Layout]:
     """The layout that the input needs, which is its own wherever spans can express the result, and the result's."""
     if layout.owner or (layout.split_dims and not shape):
         owners = [layout.owner] if layout.owner else [_owner(split, 0) for split in layout.splits if split]
-        return layout, _held_by(owners, Layout(layout.mesh, shape, (), layout.pending))
+        return layout, _held_by(owners, Layout(layout.grid, shape, (), layout.pending))
     before: list[Split | None] = [None] * len(layout.shape)
     after: list[Split | None] = [None] * len(shape)
     for dim, split in enumerate(layout.splits):
@@ -84,21 +84,21 @@ def reshaped(layout: Layout, shape: Sequence[int]) -> tuple[Layout, Layout]:
         # Where two splits would meet in one dim, the later is given up.
         if followed and before[old_dim] is None and after[followed[0]] is None:
             before[old_dim], after[followed[0]] = old_split, followed[1]
-    source = Layout(layout.mesh, layout.shape, before, layout.pending)
+    source = Layout(layout.grid, layout.shape, before, layout.pending)
     if source is not layout and len(layout.axes_of(layout.split_dims)) > 1 and (target := _in_place(layout, shape)):
         return layout, target
-    return source, Layout(layout.mesh, shape, after, layout.pending)
+    return source, Layout(layout.grid, shape, after, layout.pending)
 
 
 def _in_place(layout: Layout, shape: Sequence[int]) -> Layout | None:
     """Where axes meet in one dim or part ways, each rank's elements may still form a box: the layout of those."""
-    mesh, axes = layout.mesh, tuple(axis for split in layout.splits if split for axis in split.axes)
-    boxes = [_box_in(layout.box(rank), layout.shape, shape) for rank in range(mesh.size)]
+    grid, axes = layout.grid, tuple(axis for split in layout.splits if split for axis in split.axes)
+    boxes = [_box_in(layout.box(rank), layout.shape, shape) for rank in range(grid.size)]
     if None in boxes or not layout.numel:
         return None
     held = {rank: box for rank, box in enumerate(boxes) if box}
     # An axis belongs to the first dim whose span changes along it, and to dim 0 if there is none.
-    lines = {axis: [[held[rank] for rank in line if rank in held] for line in mesh.lines((axis,))] for axis in axes}
+    lines = {axis: [[held[rank] for rank in line if rank in held] for line in grid.lines((axis,))] for axis in axes}
     dims = range(len(shape))
     homes = {
         axis: next((dim for dim in dims if any(len({box[dim] for box in line}) > 1 for line in lines[axis])), 0)
@@ -107,12 +107,12 @@ def _in_place(layout: Layout, shape: Sequence[int]) -> Layout | None:
     splits = []
     for dim in dims:
         over = tuple(axis for axis in axes if homes[axis] == dim)
-        spans = {mesh.position(rank, over): box[dim] for rank, box in held.items()}
+        spans = {grid.position(rank, over): box[dim] for rank, box in held.items()}
         if sum(box_shape(tuple(spans.values()))) != shape[dim]:
             return None
-        every = (spans.get(position, (0, 0)) for position in range(mesh.extent(over)))
+        every = (spans.get(position, (0, 0)) for position in range(grid.extent(over)))
         splits.append(Split.of(over, every, shape[dim]) if over else None)
-    target = Layout(mesh, shape, splits, layout.pending)
+    target = Layout(grid, shape, splits, layout.pending)
     fits = (target.box(rank) == box if box else not target.holds_elements(rank) for rank, box in enumerate(boxes))
     return target if all(fits) else None
 

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sharded.tensor.autograd import forward_only
 from sharded.comm import Group
-from sharded.nn.blocks import Block, forward_of
 from sharded.models.heads import Heads
+from sharded.nn.blocks import Block, forward_of
 from sharded.nn.pieces import Pieces
+from sharded.tensor.autograd import forward_only
 
 _UNEVEN_GROUPS = "sharded_uneven_groups"
 

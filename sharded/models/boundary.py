@@ -69,7 +69,7 @@ def _save_whole(group: Group, model: nn.Module, save_pretrained: Any, /, *args: 
 
     state = kwargs.pop("state_dict", None) or model.state_dict(keep_vars=True)
     state = {name: whole(tensor) for name, tensor in state.items()}
-    group.together(
+    group.run_and_agree(
         "save_pretrained", lambda: (group.rank == 0 and save_pretrained(*args, state_dict=state, **kwargs), {})
     )
 
@@ -86,7 +86,9 @@ def _generate_in_step(
     if gpu:
         generators.append(torch.cuda.default_generators[gpu.index])
     own = [generator.get_state() for generator in generators]
-    for generator, state in zip(generators, group.share([bytes(s.tolist()).hex() for s in own])[0], strict=False):
+    for generator, state in zip(
+        generators, group.all_gather_json([bytes(s.tolist()).hex() for s in own])[0], strict=False
+    ):
         generator.set_state(torch.frombuffer(bytearray.fromhex(state), dtype=torch.uint8))
     try:
         with torch.cuda.device(gpu) if gpu else nullcontext():

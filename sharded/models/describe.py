@@ -59,7 +59,7 @@ def _split(parameter: ShardedTensor) -> tuple[str, tuple[int, ...]]:
         how = f"dim {parameter._dim}: {'/'.join(sizes)}" + " with repeats" * (sum(pieces.sizes) > pieces.length)
         return how, tuple(parameter.nbytes // pieces.length * size for size in pieces.sizes)
     layout = parameter._form.layout
-    shapes = [layout.local_shape(rank) for rank in range(layout.mesh.size)]
+    shapes = [layout.local_shape(rank) for rank in range(layout.grid.size)]
     dims = [f"dim {dim}: {'/'.join(str(shape[dim]) for shape in shapes)}" for dim in layout.split_dims]
     return ", ".join(dims) or "whole", tuple(math.prod(shape) * parameter.itemsize for shape in shapes)
 

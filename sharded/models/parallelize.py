@@ -11,9 +11,9 @@ from torch.distributed import ProcessGroup
 from sharded.comm import Group, group_of
 from sharded.models import boundary
 from sharded.models.attention import LocalAttention
-from sharded.nn.blocks import Block, is_stock
 from sharded.models.families import Family, Style, family_for
 from sharded.models.heads import Heads
+from sharded.nn.blocks import Block, is_stock
 from sharded.nn.layers import (
     ColumnParallelLinear,
     ParallelLayer,
@@ -27,8 +27,8 @@ from sharded.nn.norms import LayerNorm, RMSNorm
 from sharded.nn.pieces import Pieces
 from sharded.nn.weights import Weights, device_facts
 from sharded.specs.placing import device_for
-from sharded.tensor.scatter import shard_tensor
 from sharded.specs.spec import ChunkShardingSpec, ShardingSpec, validated
+from sharded.tensor.scatter import shard_tensor
 from sharded.tensor.sharded_tensor import ShardedTensor
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -70,7 +70,7 @@ def parallelize(
         digest = hashlib.sha256(repr((tensors, styles, heads)).encode()).hexdigest()[:12]
         return (family, heads, styles), {"model or plan": digest, **device_facts(model, group)}
 
-    family, heads, styles = group.together("parallelize", check)
+    family, heads, styles = group.run_and_agree("parallelize", check)
     _copy_first_ranks_rest(model, styles, weights)
     modules = {name: model.get_submodule(name) for name in styles}
     twins: dict[nn.Module, nn.Module] = {}  # a module may have several names
@@ -110,7 +110,7 @@ def shard_parameter(
             device_for(group, validated(spec, parameters[name].ndim).placements, parameters[name])
         return parameters[name], {"name": name}
 
-    parameter = group.together("shard_parameter", find)
+    parameter = group.run_and_agree("shard_parameter", find)
     shard = nn.Parameter(shard_tensor(parameter.detach(), spec, src_rank, process_group), parameter.requires_grad)
     for alias, each in list(module.named_parameters(remove_duplicate=False)):
         if each is parameter:

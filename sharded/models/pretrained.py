@@ -52,9 +52,9 @@ def from_pretrained(
         found = target, _empty_model(name, auto_class, hub, kwargs), _weight_files(name, hub)
         return found, {"kind of device": target.type}
 
-    target, model, files = group.together("from_pretrained", prepare)
+    target, model, files = group.run_and_agree("from_pretrained", prepare)
     parallelize(model, process_group=process_group)
-    return group.together("from_pretrained", lambda: (_load_slices(model, files, group, target), {})).eval()
+    return group.run_and_agree("from_pretrained", lambda: (_load_slices(model, files, group, target), {})).eval()
 
 
 def _checked_device(device: Any, group: Group) -> torch.device:

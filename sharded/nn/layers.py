@@ -11,16 +11,16 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from sharded import compat
-from sharded.tensor.agreement import checked
-from sharded.tensor.autograd import forward_only
 from sharded.errors import ShapeError
-from sharded.tensor.form import pending_form
 from sharded.kernels.linear import linear
 from sharded.layout import Layout
 from sharded.nn.blocks import Block
 from sharded.nn.pieced import PiecedTensor, buffer_of
 from sharded.nn.pieces import Pieces
 from sharded.nn.weights import Weights, device_facts
+from sharded.tensor.agreement import checks_agreement
+from sharded.tensor.autograd import forward_only
+from sharded.tensor.form import pending_form
 from sharded.tensor.sharded_tensor import ShardedTensor, local_as, wrap
 
 Layer = TypeVar("Layer", bound="ParallelLayer")
@@ -39,7 +39,7 @@ class ParallelLayer(nn.Module):
     def from_module(cls: type[Layer], module: nn.Module, process_group: ProcessGroup | None = None) -> Layer:
         """The parallel twin of `module`, with rank 0's weights. `module` is left as it is."""
         weights = Weights(process_group)
-        weights.group.together("from_module", lambda: (cls._check(module), device_facts(module, weights.group)))
+        weights.group.run_and_agree("from_module", lambda: (cls._check(module), device_facts(module, weights.group)))
         return cls(module, weights)
 
     @classmethod
@@ -95,7 +95,7 @@ class ParallelLinear(ParallelLayer):
         bias = weights.whole(module.bias) if self._splits_input else weights.split(module.bias, 0, pieces)
         self.register_parameter("bias", bias)
         bias_part = _Part.of(pieces, (self.out_features,), None if self._splits_input else 0)
-        self._split = _Split(pieces, _Part.of(pieces, self.weight.shape, dim), bias_part, self.in_features, transposed)
+        self._share = _Share(pieces, _Part.of(pieces, self.weight.shape, dim), bias_part, self.in_features, transposed)
 
     @classmethod
     def _split_dim(cls, module: nn.Module) -> int:
@@ -116,7 +116,7 @@ class ColumnParallelLinear(ParallelLinear):
 
     def forward(self, input: Tensor) -> Tensor:
         local = self._block is not None and self._block.local
-        return _column_linear(input, *compat.weight_and_bias(self), self._split, local)
+        return _column_linear(input, *compat.weight_and_bias(self), self._share, local)
 
 
 class RowParallelLinear(ParallelLinear):
@@ -126,7 +126,7 @@ class RowParallelLinear(ParallelLinear):
 
     def forward(self, input: Tensor) -> Tensor:
         local = self._block is not None and self._block.local
-        return _row_linear(input, *compat.weight_and_bias(self), self._split, local)
+        return _row_linear(input, *compat.weight_and_bias(self), self._share, local)
 
 
 @dataclass(frozen=True)
@@ -141,7 +141,7 @@ class _Part:
     @staticmethod
     def of(pieces: Pieces, shape: tuple[int, ...], dim: int | None) -> _Part:
         if dim is None:
-            return _Part(pieces, shape, dim, Layout(pieces.group.mesh, shape))
+            return _Part(pieces, shape, dim, Layout(pieces.group.grid, shape))
         return _Part(pieces, tuple(shape), dim, pieces.layout(shape, dim) if pieces.is_split else None)
 
     def take(self, parameter: Any) -> Any:
@@ -160,7 +160,7 @@ class _Part:
 
 
 @dataclass(frozen=True)
-class _Split:
+class _Share:
     pieces: Pieces
     weight: _Part
     bias: _Part
@@ -175,26 +175,26 @@ class _Split:
             raise RuntimeError(f"linear: input is {input.dtype}, but weight is {weight.dtype}")
 
 
-@checked("linear")
+@checks_agreement("linear")
 @forward_only
-def _column_linear(input: Tensor, weight: Tensor, bias: Tensor | None, split: _Split, local: bool) -> Tensor:
-    weight, group = split.weight.take(weight), split.pieces.group
+def _column_linear(input: Tensor, weight: Tensor, bias: Tensor | None, share: _Share, local: bool) -> Tensor:
+    weight, group = share.weight.take(weight), share.pieces.group
     if not local or type(input) is not Tensor:
-        split.check(input, weight)
-        input = local_as(input, Layout(group.mesh, input.shape), group, "linear")
-    out = linear(input, weight.T if split.transposed else weight, split.bias.take(bias))
-    return out if local else split.pieces.join(out, out.ndim - 1, "linear")
+        share.check(input, weight)
+        input = local_as(input, Layout(group.grid, input.shape), group, "linear")
+    out = linear(input, weight.T if share.transposed else weight, share.bias.take(bias))
+    return out if local else share.pieces.join(out, out.ndim - 1, "linear")
 
 
 @forward_only
-def _row_linear(input: Tensor, weight: Tensor, bias: Tensor | None, split: _Split, local: bool) -> Tensor:
-    weight, bias, group = split.weight.take(weight), split.bias.take(bias), split.pieces.group
+def _row_linear(input: Tensor, weight: Tensor, bias: Tensor | None, share: _Share, local: bool) -> Tensor:
+    weight, bias, group = share.weight.take(weight), share.bias.take(bias), share.pieces.group
     if not local or type(input) is not Tensor:
-        split.check(input, weight)
-        input = split.pieces.take(input, input.ndim - 1, "linear")
+        share.check(input, weight)
+        input = share.pieces.take(input, input.ndim - 1, "linear")
     elif not weight.numel():
         input = input[..., :0]
-    partial = linear(input, weight.T if split.transposed else weight, bias if group.rank == 0 else None)
+    partial = linear(input, weight.T if share.transposed else weight, bias if group.rank == 0 else None)
     return wrap(partial.contiguous(), pending_form(group, partial.shape))
 
 

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from sharded import compat
 from sharded.kernels import autocast
-from sharded.tensor.autograd import forward_only
 from sharded.nn.layers import ParallelLayer, check_float
 from sharded.nn.weights import Weights
 from sharded.ops.norm import checked_norm, normalize
+from sharded.tensor.autograd import forward_only
 
 
 class _ParallelNorm(ParallelLayer):

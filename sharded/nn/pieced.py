@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from sharded import compat, ops  # noqa: F401 (its methods must be on ShardedTensor before they are undone below)
-from sharded.tensor.autograd import forward_only, guarded, needs_guard
 from sharded.errors import ShardingError
-from sharded.specs.metadata import Shard, ShardedTensorMetadata, ShardMetadata, TensorProperties
 from sharded.nn.pieces import Pieces
+from sharded.specs.metadata import Shard, ShardedTensorMetadata, ShardMetadata, TensorProperties
 from sharded.specs.placing import placements_of
 from sharded.specs.spec import ChunkShardingSpec, ShardingSpec
+from sharded.tensor.autograd import forward_only, guarded, needs_guard
 from sharded.tensor.sharded_tensor import ShardedTensor
 
 FORMAT_VERSION = 1

@@ -10,10 +10,10 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
-from sharded.kernels import autocast
 from sharded.comm import Group
-from sharded.tensor.form import contiguous_form
+from sharded.kernels import autocast
 from sharded.layout import Layout, Span, Split, chunk_sizes
+from sharded.tensor.form import contiguous_form
 from sharded.tensor.sharded_tensor import ShardedTensor, local_as, wrap
 
 
@@ -69,7 +69,7 @@ class Pieces:
     def layout(self, shape: Sequence[int], dim: int, sizes: list[int] | None = None) -> Layout:
         """Of all ranks' buffers, end to end on `dim`."""
         sizes, ranks = sizes or self.sizes, self.group.size
-        layout = Layout(self.group.mesh, (*shape[:dim], sum(sizes), *shape[dim + 1 :]))
+        layout = Layout(self.group.grid, (*shape[:dim], sum(sizes), *shape[dim + 1 :]))
         return layout.with_split(dim, Split.from_sizes((0,), ranks, range(ranks), sizes))
 
     def packed(self, local: Tensor, dim: int, sizes: list[int] | None = None) -> ShardedTensor:
@@ -85,7 +85,7 @@ class Pieces:
         if self.is_split:
             return local_as(tensor, self.layout(tensor.shape, dim), self.group, op)
         return self.select(
-            local_as(tensor, Layout(self.group.mesh, tensor.shape), self.group, op), dim, self.group.rank
+            local_as(tensor, Layout(self.group.grid, tensor.shape), self.group, op), dim, self.group.rank
         )
 
     def join(self, local: Tensor, dim: int, op: str) -> ShardedTensor:
@@ -99,4 +99,4 @@ class Pieces:
         whole = local.new_empty((*local.shape[:dim], self.length, *local.shape[dim + 1 :]))
         for (start, stop), part in zip(spans, parts, strict=True):
             whole.narrow(dim, start, stop - start).copy_(part)
-        return wrap(whole, contiguous_form(self.group, Layout(self.group.mesh, whole.shape)))
+        return wrap(whole, contiguous_form(self.group, Layout(self.group.grid, whole.shape)))

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from sharded.kernels import autocast
 from sharded.comm import Group, group_of
+from sharded.kernels import autocast
 from sharded.nn.pieced import pieced
 from sharded.nn.pieces import Pieces
-from sharded.tensor.scatter import shard_tensor
 from sharded.specs.spec import ChunkShardingSpec
+from sharded.tensor.scatter import shard_tensor
 
 
 def device_facts(module: nn.Module, group: Group) -> dict[str, Any]:
@@ -68,5 +68,5 @@ class Weights:
         if tensor.is_meta:
             return tensor.detach()
         facts = {"shape": list(tensor.shape), "dtype": str(tensor.dtype), "kind of device": tensor.device.type}
-        self.group.together("parallelize", lambda: (None, facts))
+        self.group.run_and_agree("parallelize", lambda: (None, facts))
         return self.group.broadcast(tensor.detach(), 0, "parallelize")

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from sharded.dispatch.call import Call, Operand, Step, wrap_dim, wrap_dims
 from sharded.dispatch.registry import composite, rule
+from sharded.dispatch.steps import by_signature
 from sharded.errors import NoRule
 from sharded.layout import box_shape
+from sharded.layout.signatures import OpSignature, Solution, pattern
 from sharded.ops.reduction import widened
-from sharded.layout.signatures import OpSignature, Plan, pattern
-from sharded.dispatch.steps import by_signature
 
 
 def along(call: Call, dims: Iterable[int], *, keepdim: bool = True, local: Callable[..., Any] | None = None) -> Step:
@@ -27,7 +27,7 @@ def along(call: Call, dims: Iterable[int], *, keepdim: bool = True, local: Calla
         {"input": labels}, [output], mutates="input" * call.writes, **{"merged" if local else "whole": needed}
     )
     return by_signature(
-        call, signature, local and (lambda plan: local), rehearse=lambda name, operand: operand.miniature(dims)
+        call, signature, local and (lambda solution: local), rehearse=lambda name, operand: operand.miniature(dims)
     )
 
 
@@ -87,8 +87,8 @@ def triangle(call: Call, input: Operand, diagonal: int = 0) -> Step:
     if len(call.operands) > 1:
         raise NoRule
 
-    def local(plan: Plan) -> Callable[..., Tensor]:
-        (row, _), (column, _) = plan.inputs["input"].box(call.group.rank)[-2:]
+    def local(solution: Solution) -> Callable[..., Tensor]:
+        (row, _), (column, _) = solution.inputs["input"].box(call.group.rank)[-2:]
         return lambda input, *_, **__: call.func(input, diagonal + row - column)
 
     return by_signature(call, OpSignature({"input": "... i j"}, ["... i j"], mutates="input" * call.writes), local)
@@ -100,8 +100,8 @@ def cumsum(call: Call, input: Operand, dim: int, *, dtype: torch.dtype | None = 
     dim = wrap_dim(dim, input.ndim)
     if dim not in input.layout.split_dims:
         return along(call, [dim])
-    result_dtype, line = call.rehearse()[0].dtype, call.across(input.layout, dim)
-    group, spans = line.group, line.spans(input.layout, dim)
+    result_dtype, subgroup = call.rehearse()[0].dtype, call.across(input.layout, dim)
+    group, spans = subgroup.group, subgroup.spans(input.layout, dim)
     earlier = [rank for rank, span in enumerate(spans) if span < spans[group.rank]]
 
     def local(input: Tensor, *_: Any, **__: Any) -> Tensor:
@@ -110,7 +110,9 @@ def cumsum(call: Call, input: Operand, dim: int, *, dtype: torch.dtype | None = 
         result = (x.cumsum(dim) + before).to(result_dtype)
         return input.copy_(result) if call.writes else result
 
-    return by_signature(call, OpSignature({"input": "..."}, ["..."], mutates="input" * call.writes), lambda plan: local)
+    return by_signature(
+        call, OpSignature({"input": "..."}, ["..."], mutates="input" * call.writes), lambda solution: local
+    )
 
 
 @rule("topk")
@@ -119,8 +121,8 @@ def topk(call: Call, input: Operand, k: int, dim: int = -1, largest: bool = True
     dim = wrap_dim(dim, input.ndim)
     if dim not in input.layout.split_dims or not isinstance(k, int):
         return along(call, [dim])
-    line = call.across(input.layout, dim)
-    group, spans = line.group, line.spans(input.layout, dim)
+    subgroup = call.across(input.layout, dim)
+    group, spans = subgroup.group, subgroup.spans(input.layout, dim)
     counts = [min(k + 1, length) for length in box_shape(spans)]
     slots = tuple((sum(counts[:rank]), sum(counts[: rank + 1])) for rank in range(group.size))
 

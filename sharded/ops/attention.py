@@ -8,10 +8,10 @@ from torch import Tensor
 
 from sharded.dispatch.call import Call, Operand, Step
 from sharded.dispatch.registry import rule
+from sharded.dispatch.steps import by_signature, solve_call
 from sharded.errors import NoRule
 from sharded.layout import Split
-from sharded.layout.signatures import OpSignature, Plan
-from sharded.dispatch.steps import by_signature, plan_for
+from sharded.layout.signatures import OpSignature, Solution
 
 
 @rule("F.scaled_dot_product_attention")
@@ -44,29 +44,29 @@ def attention(
     }
     whole = "value_width query_token" if is_causal else "value_width"
     signature = OpSignature(inputs, [f"{heads} query_token value_width"], whole=whole, broadcast="attn_mask")
-    plan = plan_for(call, signature)
-    split = plan.outputs[0].splits[-3] if grouped else None
+    solution = solve_call(call, signature)
+    split = solution.outputs[0].splits[-3] if grouped else None
     if split is None:
-        return by_signature(call, signature, plan=plan)
+        return by_signature(call, signature, solution=solution)
 
     size = query.shape[-3] // key.shape[-3]
     if all(edge % size == 0 for span in split.spans for edge in span):
         groups = Split(split.axes, tuple((start // size, stop // size) for start, stop in split.spans))
         for name in "key", "value":
-            plan.inputs[name] = plan.inputs[name].with_split(call.operands[name].ndim - 3, groups)
-        return by_signature(call, signature, plan=plan)
-    return by_signature(call, signature, lambda plan: _with_own_kv_heads(call, plan, size), plan=plan)
+            solution.inputs[name] = solution.inputs[name].with_split(call.operands[name].ndim - 3, groups)
+        return by_signature(call, signature, solution=solution)
+    return by_signature(call, signature, lambda solution: _with_own_kv_heads(call, solution, size), solution=solution)
 
 
-def _with_own_kv_heads(call: Call, plan: Plan, group_size: int) -> Callable[..., Tensor]:
+def _with_own_kv_heads(call: Call, solution: Solution, group_size: int) -> Callable[..., Tensor]:
     """Where a KV group straddles ranks, each of this rank's heads picks its own from the whole keys and values."""
-    start, stop = plan.outputs[0].box(call.group.rank)[-3]
+    start, stop = solution.outputs[0].box(call.group.rank)[-3]
     run = call.bind(call.func)
 
     def on_shards(shards: list[Any]) -> Tensor:
         query = shards[call.slot("query")]
         if start == stop:
-            return query.new_empty(plan.outputs[0].local_shape(call.group.rank))
+            return query.new_empty(solution.outputs[0].local_shape(call.group.rank))
         wanted = torch.arange(start, stop, device=query.device) // group_size
         for slot in call.slot("key"), call.slot("value"):
             shards[slot] = shards[slot].index_select(-3, wanted)

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from sharded import compat
-from sharded.tensor.autograd import refuse_backward
 from sharded.dispatch.registry import HANDLERS, composite, handler
 from sharded.errors import ShardingError
+from sharded.tensor.autograd import refuse_backward
 from sharded.tensor.sharded_tensor import ShardedTensor
 
 ShardedTensor.shape = property(attrgetter("_form.shape"))  # type: ignore[assignment]

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from sharded.dispatch.call import Call, Operand, Step
 from sharded.dispatch.registry import rule
-from sharded.layout.signatures import OpSignature
 from sharded.dispatch.steps import by_signature
+from sharded.layout.signatures import OpSignature
 
 
 def _copying(call: Call, linear: str = "") -> Step:
@@ -16,7 +16,7 @@ def _copying(call: Call, linear: str = "") -> Step:
         # The whole tensor needs a copy here, even if this rank's shard happens to be contiguous already.
         return result.clone() if result is input else result
 
-    return by_signature(call, OpSignature({"input": "..."}, ["..."], linear=linear), lambda plan: convert)
+    return by_signature(call, OpSignature({"input": "..."}, ["..."], linear=linear), lambda solution: convert)
 
 
 @rule("clone contiguous")

@@ -7,8 +7,8 @@ import torch
 
 from sharded.dispatch.call import Call, Operand, Step
 from sharded.dispatch.registry import rule
+from sharded.dispatch.steps import localize, solve_call
 from sharded.layout.signatures import OpSignature
-from sharded.dispatch.steps import localize, plan_for
 
 SIGNATURE = OpSignature({"input": "...", "other": "..."}, ["..."])
 
@@ -18,9 +18,9 @@ def compare(call: Call, input: Operand, other: Operand, *args: Any, **kwargs: An
     """One flag."""
     if call.op == "equal" and isinstance(other, Operand) and input.shape != other.shape:
         return lambda values: False
-    plan = plan_for(call, SIGNATURE)
+    solution = solve_call(call, SIGNATURE)
     call.rehearse()
-    to_shards, run = localize(call, SIGNATURE, plan), call.bind(call.func)
+    to_shards, run = localize(call, SIGNATURE, solution), call.bind(call.func)
 
     def step(values: Sequence[Any]) -> bool:
         differs = torch.tensor(int(not run(to_shards(values))), device=input.device)

@@ -9,14 +9,14 @@ from torch import Tensor
 from sharded.dispatch.call import Call, Operand, Step
 from sharded.dispatch.registry import composite, internal
 from sharded.errors import NoRule
-from sharded.tensor.form import Form, dense_strides, dim_order
 from sharded.layout import Layout
+from sharded.tensor.form import Form, dense_strides, dim_order
 from sharded.tensor.sharded_tensor import ShardedTensor, wrap_result
 
 
 def form_like(call: Call, input: Operand, example: Tensor) -> Form:
     """`input`'s shards, in `example`'s order in memory. A sum that is pending doesn't carry over."""
-    layout = Layout(input.layout.mesh, input.shape, input.layout.splits)
+    layout = Layout(input.layout.grid, input.shape, input.layout.splits)
     return Form(call.group, layout, dense_strides(input.shape, dim_order(example.stride())))
 
 

@@ -8,17 +8,17 @@ from torch import Tensor
 
 from sharded.dispatch.call import Call, Operand, Step
 from sharded.dispatch.registry import handler, rule
+from sharded.dispatch.steps import by_signature, solve_call
 from sharded.errors import NoRule
 from sharded.layout import Span
-from sharded.ops.index import INDEX_DTYPES, checked
-from sharded.layout.signatures import OpSignature, Plan
-from sharded.dispatch.steps import by_signature, plan_for
+from sharded.layout.signatures import OpSignature, Solution
+from sharded.ops.index import INDEX_DTYPES, in_range
 
 SIGNATURE = OpSignature({"input": "...", "weight": "vocabulary width"}, ["... width"], summed="vocabulary")
 
 
 def _look_up(ids: Tensor, rows: Tensor, held: Span, vocabulary: int) -> Tensor:
-    checked(ids, vocabulary, "embedding")
+    in_range(ids, vocabulary, "embedding")
     start, stop = held
     if rows.numel() == 0:
         return rows.new_zeros((*ids.shape, rows.shape[1]))
@@ -35,14 +35,14 @@ def embedding(
     """Nothing, but with split ids, CPU ranks tell each other of a bad one."""
     if max_norm is not None:  # it rewrites the weight
         raise NoRule
-    ids_are_split, vocabulary = not plan_for(call, SIGNATURE).inputs["input"].is_whole, weight.shape[0]
+    ids_are_split, vocabulary = not solve_call(call, SIGNATURE).inputs["input"].is_whole, weight.shape[0]
     if input.dtype not in INDEX_DTYPES:
         raise RuntimeError(f"embedding: the ids must be int32 or int64, but are {input.dtype}")
     if padding_idx is not None and not -vocabulary <= padding_idx < vocabulary:
         raise AssertionError("Padding_idx must be within num_embeddings")
 
-    def local(plan: Plan) -> Callable[..., Tensor]:
-        held = plan.inputs["weight"].box(call.group.rank)[0]
+    def local(solution: Solution) -> Callable[..., Tensor]:
+        held = solution.inputs["weight"].box(call.group.rank)[0]
         return lambda input, weight, *_, **__: _look_up(input, weight, held, vocabulary)
 
     return by_signature(call, SIGNATURE, local, rehearse=False, may_fail=ids_are_split and input.device.type == "cpu")

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from sharded.dispatch.call import Call, Operand, Step
 from sharded.dispatch.registry import rule
+from sharded.dispatch.steps import by_signature, solve_call
 from sharded.errors import NoRule
 from sharded.layout import Layout
-from sharded.ops.index import INDEX_DTYPES, checked
 from sharded.layout.signatures import OpSignature, pattern
-from sharded.dispatch.steps import by_signature, plan_for
+from sharded.ops.index import INDEX_DTYPES, in_range
 
 
 @rule("F.embedding_bag")
@@ -37,13 +37,13 @@ def embedding_bag(
     ids = pattern(input.ndim)
     inputs = {"input": ids, "per_sample_weights": ids, "offsets": "offset", "weight": "vocabulary width"}
     signature = OpSignature(inputs, ["? width"], **{"merged" if mode == "max" else "summed": "vocabulary"})
-    plan = plan_for(call, signature)
-    (output,), (start, stop) = plan.outputs, plan.inputs["weight"].box(call.group.rank)[0]
-    output = Layout(output.mesh, (bags, weight.shape[1]), output.splits, output.pending)
+    solution = solve_call(call, signature)
+    (output,), (start, stop) = solution.outputs, solution.inputs["weight"].box(call.group.rank)[0]
+    output = Layout(output.grid, (bags, weight.shape[1]), output.splits, output.pending)
 
     def local(input: Tensor, weight: Tensor, padding_idx: int | None = None, **options: Any) -> Tensor:
         # A table with a row for each id, and one for padding, so that every rank runs torch's checks on the bags.
-        flat, width = checked(input, vocabulary, call.op).flatten(), weight.shape[1]
+        flat, width = in_range(input, vocabulary, call.op).flatten(), weight.shape[1]
         rows = weight.new_full((len(flat) + 1, max(width, 1)), -torch.inf if mode == "max" else 0)
         if weight.numel():
             nearest = flat.clamp(start, stop - 1)
@@ -52,8 +52,10 @@ def embedding_bag(
         if padding_idx is not None:
             positions = positions.masked_fill(input == padding_idx % vocabulary, len(flat))
         bagged = F.embedding_bag(positions, rows, padding_idx=None if padding_idx is None else len(flat), **options)
-        if mode == "max" and plan.inputs["weight"].splits[0]:
-            bagged = call.across(plan.inputs["weight"], 0).group.stack(bagged, call.op).amax(0)
+        if mode == "max" and solution.inputs["weight"].splits[0]:
+            bagged = call.across(solution.inputs["weight"], 0).group.stack(bagged, call.op).amax(0)
         return bagged[:, :width]
 
-    return by_signature(call, signature, lambda plan: local, plan=plan._replace(outputs=[output]), rehearse=False)
+    return by_signature(
+        call, signature, lambda solution: local, solution=solution._replace(outputs=[output]), rehearse=False
+    )

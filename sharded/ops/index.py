@@ -14,15 +14,15 @@ from torch import Tensor
 from sharded import compat
 from sharded.dispatch.call import Call, Operand, Step, wrap_dim
 from sharded.dispatch.registry import composite, internal, rule
+from sharded.dispatch.steps import by_signature, solve_call
 from sharded.errors import BadIndexError, NoRule, ShardingError
-from sharded.ops.pointwise import with_in_place
 from sharded.layout.signatures import OpSignature, pattern
-from sharded.dispatch.steps import by_signature, plan_for
+from sharded.ops.pointwise import with_in_place
 
 INDEX_DTYPES = (torch.int32, torch.int64)
 
 
-def checked(index: Tensor, length: int, op: str, *, from_end: bool = False) -> Tensor:
+def in_range(index: Tensor, length: int, op: str, *, from_end: bool = False) -> Tensor:
     """`index`, with no negative positions. On a GPU a bad one is a device-side assert, as in torch."""
     lowest = -length if from_end else 0
     if not index.is_cpu:
@@ -54,22 +54,22 @@ def _indexing(
         raise NoRule
     if call.writes and any(stride == 0 and size > 1 for size, stride in zip(input.shape, input.strides, strict=True)):
         raise ShardingError(f"{op}: the target is an expanded view, whose elements share memory; .clone() it")
-    plan, run, first = plan_for(call, signature), call.bind(call.func), call.slot("input")
-    layout = plan.inputs["input"]
+    solution, run, first = solve_call(call, signature), call.bind(call.func), call.slot("input")
+    layout = solution.inputs["input"]
     split = {call.slot(name): dim for name, dim in indexed.items() if layout.splits[dim]}
     held = layout.box(group.rank)
 
     # Where the index is split, only some ranks may hold a bad position. All must know before any writes.
-    tell_others = input.device.type == "cpu" and any(not plan.inputs[name].is_whole for name in indexed)
+    tell_others = input.device.type == "cpu" and any(not solution.inputs[name].is_whole for name in indexed)
 
     def check(shards: list[Any]) -> tuple[None, dict]:
         for name, dim in indexed.items():
-            shards[call.slot(name)] = checked(shards[call.slot(name)], input.shape[dim], op, from_end=from_end)
+            shards[call.slot(name)] = in_range(shards[call.slot(name)], input.shape[dim], op, from_end=from_end)
         return None, {}
 
     def on_shards(shards: list[Any]) -> Tensor:
         if tell_others:
-            group.together(op, lambda: check(shards))
+            group.run_and_agree(op, lambda: check(shards))
         else:
             check(shards)
         if not split:
@@ -94,7 +94,7 @@ def _indexing(
         ones = operand.miniature()
         return torch.zeros_like(ones) if name in indexed else ones
 
-    return by_signature(call, signature, lambda plan: call.unbind(on_shards), plan=plan, rehearse=stand_in)
+    return by_signature(call, signature, lambda solution: call.unbind(on_shards), solution=solution, rehearse=stand_in)
 
 
 def _written(call: Call, inputs: dict[str, str], whole: str = "", broadcast: str = "") -> OpSignature:

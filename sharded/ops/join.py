@@ -8,12 +8,12 @@ from torch import Tensor
 
 from sharded.dispatch.call import Call, Operand, Step, wrap_dim
 from sharded.dispatch.registry import composite, rule
+from sharded.dispatch.steps import by_signature, solve_call
 from sharded.errors import NoRule, ShapeError
 from sharded.layout import Layout
-from sharded.ops.along import along
+from sharded.layout.signatures import OpSignature, Solution, pattern
 from sharded.layout.views import narrowed
-from sharded.layout.signatures import OpSignature, Plan, pattern
-from sharded.dispatch.steps import by_signature, plan_for
+from sharded.ops.along import along
 
 
 @rule("cat concat concatenate", lists=True)
@@ -29,16 +29,16 @@ def cat(call: Call, tensors: Sequence[Operand], dim: int = 0) -> Step:
         name: pattern(ndim, {dim: f"part{call.slot(name)}"}) if name in parts else "none" for name in call.operands
     }
     signature = OpSignature(inputs, [pattern(ndim, {dim: "?"})])
-    plan = plan_for(call, signature)
-    (output,), length = plan.outputs, sum(each.shape[dim] for each in parts.values())
-    output = Layout(output.mesh, [length if size < 0 else size for size in output.shape], output.splits)
+    solution = solve_call(call, signature)
+    (output,), length = solution.outputs, sum(each.shape[dim] for each in parts.values())
+    output = Layout(output.grid, [length if size < 0 else size for size in output.shape], output.splits)
     split = next(filter(None, (each.layout.splits[dim] for each in parts.values())), None)
     if split and set(split.axes) <= set(output.replica_axes):
         output, start = output.with_split(dim, split.rechunked(length, 1)), 0
         for name, part in parts.items():
-            plan.inputs[name] = narrowed(output, dim, start, part.shape[dim])
+            solution.inputs[name] = narrowed(output, dim, start, part.shape[dim])
             start += part.shape[dim]
-    return by_signature(call, signature, plan=Plan(plan.inputs, [output]))
+    return by_signature(call, signature, solution=Solution(solution.inputs, [output]))
 
 
 @rule("stack", lists=True)

@@ -9,10 +9,10 @@ from torch import Tensor
 from sharded import compat
 from sharded.dispatch.call import Call, Operand, Step
 from sharded.dispatch.registry import composite, internal
+from sharded.dispatch.steps import by_signature
 from sharded.errors import NoRule
 from sharded.ops.pointwise import elementwise
 from sharded.ops.reduction import widened
-from sharded.dispatch.steps import by_signature
 
 
 def _check_options(reduction: str, *legacy: Any) -> None:

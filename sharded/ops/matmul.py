@@ -8,10 +8,10 @@ from torch import Tensor
 
 from sharded.dispatch.call import Call, Operand, Step
 from sharded.dispatch.registry import rule
-from sharded.errors import NoRule
-from sharded.ops.pointwise import is_finite
-from sharded.layout.signatures import OpSignature, Plan
 from sharded.dispatch.steps import by_signature
+from sharded.errors import NoRule
+from sharded.layout.signatures import OpSignature, Solution
+from sharded.ops.pointwise import is_finite
 
 # The two factors' patterns, and the product's.
 _PRODUCTS = {
@@ -53,9 +53,9 @@ def add_product(call: Call, input: Operand, *factors: Operand, beta: Any = 1, al
         raise NoRule
     run, slot = call.bind(call.func), call.slot("input")
 
-    def local(plan: Plan) -> Callable[..., Tensor]:
+    def local(solution: Solution) -> Callable[..., Tensor]:
         # With nothing to contract, torch's addmv would return the term as it is, and not broadcast it.
-        shape = plan.outputs[0].local_shape(call.group.rank)
+        shape = solution.outputs[0].local_shape(call.group.rank)
         return call.unbind(lambda shards: run([*shards[:slot], shards[slot].expand(shape), *shards[slot + 1 :]]))
 
     return by_signature(call, _product(call, "input"), local)

@@ -9,17 +9,17 @@ import torch
 from torch import Tensor
 
 from sharded import compat
-from sharded.kernels import autocast
-from sharded.tensor.agreement import checked
-from sharded.tensor.autograd import forward_only
-from sharded.comm import Group, line_of
+from sharded.comm import Group, subgroup_of
+from sharded.comm.sequence import MIN_TOKENS, rows_layout, sequence_norm
 from sharded.dispatch.registry import handler
 from sharded.errors import ShapeError
-from sharded.tensor.form import Form, contiguous_form
+from sharded.kernels import autocast
 from sharded.kernels.norm import Norm, add_norm, apply_statistics, row_statistics, statistics_dtype
 from sharded.kernels.reference import torchs_norm
 from sharded.layout import Layout
-from sharded.comm.sequence import MIN_TOKENS, rows_layout, sequence_norm
+from sharded.tensor.agreement import checks_agreement
+from sharded.tensor.autograd import forward_only
+from sharded.tensor.form import Form, contiguous_form
 from sharded.tensor.sharded_tensor import ShardedTensor, local_as, plain, wrap, wrap_result
 
 Kind = tuple[torch.dtype, torch.device] | None  # of an optional tensor
@@ -51,7 +51,7 @@ def rms_norm(
     return normalize("rms_norm", input, checked_norm(input, False, normalized_shape, weight, None, eps))
 
 
-@checked("add_rms_norm")
+@checks_agreement("add_rms_norm")
 @forward_only
 def add_rms_norm(
     x: Tensor, residual: Tensor | None, weight: Tensor | None, eps: float | None, *, gather: bool = False
@@ -64,7 +64,7 @@ def add_rms_norm(
     return _add_and_normalize("add_rms_norm", x, residual, False, weight, None, eps, gather)
 
 
-@checked("add_layer_norm")
+@checks_agreement("add_layer_norm")
 @forward_only
 def add_layer_norm(
     x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, eps: float, *, gather: bool = False
@@ -172,12 +172,12 @@ def normalize(op: str, x: Tensor, norm: Norm, gather: bool = False) -> Tensor:
 
 def _over_split_rows(op: str, x: ShardedTensor, norm: Norm) -> ShardedTensor:
     group, layout, dims = x._form.group, x._form.layout.summed(), len(norm.shape)
-    row = Layout(layout.mesh, norm.shape, layout.splits[-dims:])
+    row = Layout(layout.grid, norm.shape, layout.splits[-dims:])
     weight, bias = (None if each is None else local_as(each, row, group, op) for each in (norm.weight, norm.bias))
     part, local = norm._replace(shape=row.local_shape(group.rank), weight=weight, bias=bias), x._local_as(layout, op)
-    line = line_of(group, row.mesh, row.axes_of(row.split_dims))
-    statistics = line.group.stack(row_statistics(local, part), op)
-    counts = [math.prod(row.local_shape(peer)) for peer in line.peers]
+    subgroup = subgroup_of(group, row.grid, row.axes_of(row.split_dims))
+    statistics = subgroup.group.stack(row_statistics(local, part), op)
+    counts = [math.prod(row.local_shape(peer)) for peer in subgroup.peers]
     return wrap(apply_statistics(local, statistics, counts, part).contiguous(), contiguous_form(group, layout))
 
 
@@ -207,7 +207,7 @@ def _add_and_normalize(
         local = plain(x)
     if group is None:
         return add_norm(local, _whole(residual, op), _with_whole_parameters(norm, op))
-    source = source or Layout(other.mesh, x.shape)  # type: ignore[union-attr]
+    source = source or Layout(other.grid, x.shape)  # type: ignore[union-attr]
     # Without the gather there is one collective either way, and the reduce-scatter is the cheaper.
     rows = _rows_form(group, source, other, len(norm.shape), MIN_TOKENS if gather else 0)
     if rows is None:

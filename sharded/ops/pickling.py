@@ -12,11 +12,11 @@ from sharded.comm import Group, group_of
 from sharded.comm.subgroups import is_connected
 from sharded.dispatch.registry import handler
 from sharded.errors import ShardingError
-from sharded.tensor.form import Form, dense_strides, dim_order
-from sharded.layout.grid import Grid
 from sharded.layout import Layout, Owner, Split
-from sharded.tensor.state import Addend
+from sharded.layout.grid import Grid
+from sharded.tensor.form import Form, dense_strides, dim_order
 from sharded.tensor.sharded_tensor import ShardedTensor, wrap
+from sharded.tensor.state import DeferredResidual
 
 FORMAT_VERSION = 1
 
@@ -24,13 +24,13 @@ FORMAT_VERSION = 1
 def _layout_state(layout: Layout) -> dict[str, Any]:
     splits = [split and tuple(split) for split in layout.splits]
     return {
-        "mesh": layout.mesh.shape,
+        "mesh": layout.grid.shape,
         "shape": layout.shape,
         "splits": splits,
         "pending": layout.pending,
         "owner": layout.owner and layout.owner.position,
         "owner_axes": layout.owner and layout.owner.axes,
-        "axis_names": layout.mesh.names,
+        "axis_names": layout.grid.names,
     }
 
 
@@ -65,7 +65,7 @@ def _from_state(state: dict[str, Any], group: Group) -> ShardedTensor:
     layout = _layout(state["layout"])
     form = Form(group, layout, dense_strides(layout.shape, state["dim_order"]))
     tensor: Any = wrap(form.arrange(state["local"]), form)
-    tensor._addend = state["addend"] and Addend(state["addend"]["rows"], _layout(state["addend"]["layout"]))
+    tensor._addend = state["addend"] and DeferredResidual(state["addend"]["rows"], _layout(state["addend"]["layout"]))
     tensor = torch.nn.Parameter(tensor, False) if state["is_parameter"] else tensor
     vars(tensor).update(state["attributes"])
     return tensor.requires_grad_(state["requires_grad"])
@@ -86,16 +86,16 @@ def rebuild(state: dict[str, Any]) -> ShardedTensor:
     return _from_state(state, group)
 
 
-def _find_group(global_ranks: list[int], mesh: Grid) -> Group:
+def _find_group(global_ranks: list[int], grid: Grid) -> Group:
     groups = [
         group_of(each) for each in compat.live_process_groups() if dist.get_process_group_ranks(each) == global_ranks
     ]
     for group in groups:
-        if is_connected(group, mesh):
+        if is_connected(group, grid):
             return group
     if groups:
         raise ShardingError(
-            f"this shard lies on a mesh of shape {mesh.shape}; make that Mesh on every rank, then load it"
+            f"this shard lies on a mesh of shape {grid.shape}; make that Mesh on every rank, then load it"
         )
     raise ShardingError(
         f"this shard belongs to a process group of the ranks {global_ranks}, and this process is in no such group; "

@@ -8,10 +8,10 @@ import torch
 
 from sharded.dispatch.call import Call, Operand, Step
 from sharded.dispatch.registry import rule
-from sharded.errors import NoRule
-from sharded.ops.residual import is_residual_add, residual_add
-from sharded.layout.signatures import OpSignature, pattern
 from sharded.dispatch.steps import by_signature
+from sharded.errors import NoRule
+from sharded.layout.signatures import OpSignature, pattern
+from sharded.ops.residual import is_residual_add, residual_add
 
 ACTIVATIONS = """
     relu relu6 leaky_relu elu selu celu gelu silu mish sigmoid logsigmoid hardsigmoid tanh hardtanh hardswish

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sharded.tensor.autograd import forward_only
-from sharded.comm import line_of
+from sharded.comm import subgroup_of
+from sharded.comm.reshard import region
 from sharded.dispatch.registry import composite
 from sharded.errors import NoRule
-from sharded.tensor.form import Form, dense_strides, dim_order
 from sharded.layout import Layout
-from sharded.comm.reshard import region
+from sharded.tensor.autograd import forward_only
+from sharded.tensor.form import Form, dense_strides, dim_order
 from sharded.tensor.sharded_tensor import ShardedTensor, wrap_result
 
 
@@ -34,11 +34,11 @@ def _my_part(whole: Tensor, form: Form) -> Tensor:
 
 @forward_only
 def _keep_my_part(whole: Tensor, like: Form) -> Tensor:
-    layout = Layout(like.layout.mesh, like.shape, like.layout.splits)
+    layout = Layout(like.layout.grid, like.shape, like.layout.splits)
     form = Form(like.group, layout, dense_strides(like.shape, dim_order(whole.stride())))
     mine = _my_part(whole, form).clone()
-    if len(layout.mesh.shape) > 1 and layout.mesh.extent(layout.replica_axes) > 1:
-        mine = line_of(like.group, layout.mesh, layout.replica_axes).group.broadcast(mine, 0, "random")
+    if len(layout.grid.shape) > 1 and layout.grid.extent(layout.replica_axes) > 1:
+        mine = subgroup_of(like.group, layout.grid, layout.replica_axes).group.broadcast(mine, 0, "random")
     return wrap_result(form.arrange(mine), form)
 
 
@@ -75,7 +75,7 @@ def _draw_on_values(
         return func(form.arrange(input.full_tensor()), **options)
     whole = form.arrange(input._local.new_zeros(input.shape))
     _my_part(whole, form).copy_(input._local_as(form.layout.summed(), op))
-    drawn = form.group.together(op, lambda: (func(whole, **options), {})) if may_fail else func(whole, **options)
+    drawn = form.group.run_and_agree(op, lambda: (func(whole, **options), {})) if may_fail else func(whole, **options)
     return _keep_my_part(drawn, form)
 
 

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sharded.comm import subgroup_of
 from sharded.dispatch.call import Call, Operand, Step
-from sharded.comm import line_of
 from sharded.dispatch.registry import rule
+from sharded.dispatch.steps import by_signature, solve_call
 from sharded.errors import NoRule
-from sharded.ops.pointwise import elementwise
 from sharded.layout.signatures import OpSignature, pattern
-from sharded.dispatch.steps import by_signature, plan_for
+from sharded.ops.pointwise import elementwise
 
 _MAX_DIMS = 8
 
@@ -49,7 +49,7 @@ class Reduction:
         output = pattern(ndim, dict.fromkeys(self.dims, "1" if self.keepdim else ""))
         if not (merge and (split or layout.pending)):
             return by_signature(self.call, OpSignature({"input": pattern(ndim)}, [output]))
-        self._group, peers = line_of(self.call.group, layout.mesh, layout.axes_of(split) + layout.pending)
+        self._group, peers = subgroup_of(self.call.group, layout.grid, layout.axes_of(split) + layout.pending)
         counts = [math.prod(layout.local_shape(peer)[dim] for dim in self.dims) for peer in peers]
         self._holders, self.counts = [at for at, count in enumerate(counts) if count], list(filter(None, counts))
 
@@ -62,8 +62,8 @@ class Reduction:
             return results if self.several else results[0]
 
         signature = OpSignature({"input": pattern(ndim)}, [output], merged=" ".join(f"d{dim}" for dim in split))
-        plan = plan_for(self.call, signature)._replace(inputs={"input": layout})
-        return by_signature(self.call, signature, lambda plan: self.call.unbind(local), plan=plan)
+        solution = solve_call(self.call, signature)._replace(inputs={"input": layout})
+        return by_signature(self.call, signature, lambda _: self.call.unbind(local), solution=solution)
 
     def total(self, x: Tensor, dtype: torch.dtype, add: Callable[..., Tensor] = torch.sum) -> Tensor:
         return self._group.reduce(add(x, self.dims, True, dtype=widened(dtype)), self.call.op)
@@ -105,16 +105,16 @@ class Reduction:
 @rule("sum nansum mean nanmean count_nonzero")
 def sums(call: Call, input: Operand, *args: Any, dtype: torch.dtype | None = None, **options: Any) -> Step:
     """Over the split dim or of a pending sum, one all-reduce of the result's size; `nanmean` needs two."""
-    plan = Reduction(call, input)
+    reduction = Reduction(call, input)
 
     def merge(x: Tensor) -> Tensor:
         x = x != 0 if call.op == "count_nonzero" else x.to(dtype or x.dtype)
-        total = plan.total(x, plan.dtypes[0], torch.nansum if "nan" in call.op else torch.sum)
+        total = reduction.total(x, reduction.dtypes[0], torch.nansum if "nan" in call.op else torch.sum)
         if "mean" not in call.op:
             return total
-        return total / (plan.total(~x.isnan(), torch.int64) if "nan" in call.op else plan.count)
+        return total / (reduction.total(~x.isnan(), torch.int64) if "nan" in call.op else reduction.count)
 
-    return plan.step(merge, linear=call.op in ("sum", "mean") and dtype is None and input.dtype.is_floating_point)
+    return reduction.step(merge, linear=call.op in ("sum", "mean") and dtype is None and input.dtype.is_floating_point)
 
 
 def _prod(x: Tensor, dim: Any, keepdim: bool = False) -> Tensor:
@@ -126,19 +126,19 @@ def _prod(x: Tensor, dim: Any, keepdim: bool = False) -> Tensor:
 @rule("amax amin any all prod logsumexp")
 def associative(call: Call, input: Operand, *args: Any, **options: Any) -> Step:
     """Over the split dim, each rank's own result."""
-    plan, reduce = Reduction(call, input), _prod if call.op == "prod" else getattr(torch, call.op)
+    reduction, reduce = Reduction(call, input), _prod if call.op == "prod" else getattr(torch, call.op)
     if call.op in ("prod", "logsumexp"):
-        return plan.step(
-            lambda x: plan.twice(x.to(options.get("dtype") or x.dtype).to(widened(plan.dtypes[0])), reduce)
+        return reduction.step(
+            lambda x: reduction.twice(x.to(options.get("dtype") or x.dtype).to(widened(reduction.dtypes[0])), reduce)
         )
-    return plan.step(lambda x: plan.twice(x, reduce))
+    return reduction.step(lambda x: reduction.twice(x, reduce))
 
 
 @rule("aminmax")
 def aminmax(call: Call, input: Operand, **options: Any) -> Step:
     """Over the split dim, each rank's own result."""
-    plan = Reduction(call, input)
-    return plan.step(lambda x: (plan.twice(x, torch.amin), plan.twice(x, torch.amax)))
+    reduction = Reduction(call, input)
+    return reduction.step(lambda x: (reduction.twice(x, torch.amin), reduction.twice(x, torch.amax)))
 
 
 @rule("max min argmax argmin")
@@ -146,12 +146,12 @@ def extremes(call: Call, input: Operand, *args: Any, **options: Any) -> OpSignat
     """Over the split dim, each rank's best value and its index."""
     if len(call.operands) == len(call.values) == 2 and "arg" not in call.op and "dim" not in call.names:
         return elementwise(call)
-    plan, name = Reduction(call, input), call.op.removeprefix("arg")
+    reduction, name = Reduction(call, input), call.op.removeprefix("arg")
     if name != call.op:
-        return plan.step(lambda x: plan.best(x, getattr(torch, name))[1])
-    if plan.several:
-        return plan.step(lambda x: plan.best(x, getattr(torch, name)))
-    return plan.step(lambda x: plan.twice(x, getattr(torch, f"a{name}")))
+        return reduction.step(lambda x: reduction.best(x, getattr(torch, name))[1])
+    if reduction.several:
+        return reduction.step(lambda x: reduction.best(x, getattr(torch, name)))
+    return reduction.step(lambda x: reduction.twice(x, getattr(torch, f"a{name}")))
 
 
 @rule("var std var_mean std_mean")
@@ -159,23 +159,25 @@ def spread(
     call: Call, input: Operand, dim: Any = None, unbiased: Any = None, keepdim: bool = False, *, correction: Any = None
 ) -> Step:
     """Over the split dim, each rank's mean and variance."""
-    plan = Reduction(call, input)
+    reduction = Reduction(call, input)
     if correction is None:
         correction = dim if isinstance(dim, bool) else unbiased is not False
 
     def merge(x: Tensor) -> Any:
-        variances, means = plan.collect(
-            x, lambda shard: torch.var_mean(shard.to(widened(x.dtype)), plan.dims, correction=0, keepdim=True)
+        variances, means = reduction.collect(
+            x, lambda shard: torch.var_mean(shard.to(widened(x.dtype)), reduction.dims, correction=0, keepdim=True)
         )
-        mean = sum(part * (count / plan.count) for part, count in zip(means, plan.counts, strict=True))
+        mean = sum(part * (count / reduction.count) for part, count in zip(means, reduction.counts, strict=True))
         # Variance within the shards plus variance between them: no large squares are subtracted.
         parts = variances + (means - mean).abs().square()
-        squares: Any = sum(part * (count / plan.count) for part, count in zip(parts, plan.counts, strict=True))
-        variance = squares * plan.count / max(plan.count - correction, 0)
+        squares: Any = sum(
+            part * (count / reduction.count) for part, count in zip(parts, reduction.counts, strict=True)
+        )
+        variance = squares * reduction.count / max(reduction.count - correction, 0)
         result = variance.sqrt() if "std" in call.op else variance
-        return (result, mean) if plan.several else result
+        return (result, mean) if reduction.several else result
 
-    return plan.step(merge)
+    return reduction.step(merge)
 
 
 @rule("norm linalg.vector_norm linalg.norm")
@@ -183,18 +185,20 @@ def norm(
     call: Call, input: Operand, p: Any = None, *args: Any, ord: Any = None, dtype: Any = None, **options: Any
 ) -> Step:
     """Over the split dim, each rank's own norm. A matrix norm other than Frobenius's gathers that dim."""
-    plan, order = Reduction(call, input), p if ord is None else ord
-    of_matrices = order == "nuc" or (call.func is torch.linalg.norm and len(plan.dims) == 2 and isinstance(order, Real))
+    reduction, order = Reduction(call, input), p if ord is None else ord
+    of_matrices = order == "nuc" or (
+        call.func is torch.linalg.norm and len(reduction.dims) == 2 and isinstance(order, Real)
+    )
     order = 2 if order in (None, "fro") else order
 
     def merge(x: Tensor) -> Tensor:
         if order == 0:
-            return plan.total(x != 0, torch.int64)
-        return plan.twice(
+            return reduction.total(x != 0, torch.int64)
+        return reduction.twice(
             x.to(widened(dtype or x.dtype)), lambda x, **where: torch.linalg.vector_norm(x, order, **where)
         )
 
-    return plan.step(None if of_matrices else merge)
+    return reduction.step(None if of_matrices else merge)
 
 
 @rule("median nanmedian mode")

@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
+from sharded.comm.sequence import rows_layout
 from sharded.dispatch.call import Call, Operand, Step
 from sharded.tensor.form import Form
-from sharded.tensor.state import Addend
-from sharded.comm.sequence import rows_layout
 from sharded.tensor.sharded_tensor import ShardedTensor, local_as, wrap, wrap_result
+from sharded.tensor.state import DeferredResidual
 
 
 def is_residual_add(a: Operand, b: Operand) -> bool:
@@ -34,10 +34,10 @@ def residual_add(call: Call, a: Operand, b: Operand) -> Step:
             return wrap_result(pending._local_as(target, op, copy=True).add_(rows), settled)
         total = wrap(pending._local, deferred)
         if isinstance(residual, ShardedTensor) and not residual._shared_memory().exposed:
-            total._addend = Addend(rows, target)
+            total._addend = DeferredResidual(rows, target)
             residual._shared_memory().lend(total._addend)
         else:
-            total._addend = Addend(rows.clone(), target)
+            total._addend = DeferredResidual(rows.clone(), target)
         return total
 
     return step

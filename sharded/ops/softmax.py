@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sharded.dispatch.call import Call, Operand, Step, wrap_dim
 from sharded.comm import Group
+from sharded.dispatch.call import Call, Operand, Step, wrap_dim
 from sharded.dispatch.registry import rule
+from sharded.dispatch.steps import by_signature
 from sharded.kernels.norm import statistics_dtype
 from sharded.layout.signatures import OpSignature
-from sharded.dispatch.steps import by_signature
 
 SIGNATURE = OpSignature({"input": "..."}, ["..."])
 
@@ -45,4 +45,4 @@ def softmax(
     def local(input: Tensor, *_: Any, **__: Any) -> Tensor:
         return _across_ranks(group, input.to(dtype or input.dtype), dim, log, call.op)
 
-    return by_signature(call, SIGNATURE, lambda plan: local)
+    return by_signature(call, SIGNATURE, lambda solution: local)

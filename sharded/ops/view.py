@@ -11,10 +11,10 @@ from sharded import compat
 from sharded.dispatch.call import Call, Operand, Step
 from sharded.dispatch.registry import composite, internal, rule
 from sharded.errors import NoRule, ShapeError
-from sharded.tensor.form import Form, dense_strides
 from sharded.layout import Layout
 from sharded.layout.moves import is_local
 from sharded.layout.views import Walk, permuted, reshaped, strided
+from sharded.tensor.form import Form, dense_strides
 from sharded.tensor.sharded_tensor import ShardedTensor, wrap
 
 
@@ -144,7 +144,7 @@ def _part(
             ):
                 walks[new_dim] = Walk(length, dim, stride // tag)
     if part.numel() == 0 and not {walk.dim for walk in walks}.issuperset(layout.split_dims):
-        result = Layout(layout.mesh, part.shape)
+        result = Layout(layout.grid, part.shape)
     else:
         result = strided(layout, starts, walks)
     form, shape, held, wanted = (

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from sharded.errors import ShapeError
-from sharded.layout.grid import Axes
 from sharded.layout import Layout, Span, Split, refined
+from sharded.layout.grid import Axes
 from sharded.specs.mesh import Mesh
 from sharded.specs.metadata import Placement, ShardedTensorMetadata, TensorProperties
 from sharded.specs.spec import BuiltInSpec, as_integer, as_list, shards_of
@@ -57,7 +57,7 @@ class MeshShardingSpec(BuiltInSpec):
 
     def build_metadata(self, tensor_sizes: Sequence[int], tensor_properties: TensorProperties) -> ShardedTensorMetadata:
         layout = layout_of(self, tensor_sizes)
-        shards = shards_of(layout, [Placement(rank) for rank in range(layout.mesh.size)])
+        shards = shards_of(layout, [Placement(rank) for rank in range(layout.grid.size)])
         return ShardedTensorMetadata(shards, torch.Size(tensor_sizes), tensor_properties)
 
     def __str__(self) -> str:
@@ -117,15 +117,15 @@ def layout_of(spec: MeshShardingSpec, shape: Sequence[int]) -> Layout:
     ndim = spec._ndim if checked._ndim is None else checked._ndim
     if ndim not in (None, len(shape)):
         raise ShapeError(f"the layout {spec} has {ndim} dims, but the tensor is {list(shape)}")
-    mesh, axes = checked.mesh._grid, _by_dim(checked.splits, len(shape))
-    splits = [refined(mesh, None, length, axes.get(dim, ())) for dim, length in enumerate(shape)]
+    grid, axes = checked.mesh._grid, _by_dim(checked.splits, len(shape))
+    splits = [refined(grid, None, length, axes.get(dim, ())) for dim, length in enumerate(shape)]
     for dim, spans in _by_dim(checked.spans, len(shape)).items():
         split = Split.of(axes.get(dim, ()), spans, shape[dim])
         edges = [0, *(edge for span in sorted(split.spans) for edge in span), shape[dim]]
-        if dim not in axes or len(spans) != mesh.extent(split.axes) or edges[::2] != edges[1::2]:
+        if dim not in axes or len(spans) != grid.extent(split.axes) or edges[::2] != edges[1::2]:
             raise ShapeError(f"dim {dim} of {list(shape)} needs spans that tile it, one for each position, not {spans}")
         splits[dim] = split
-    return Layout(mesh, shape, splits, checked.pending)
+    return Layout(grid, shape, splits, checked.pending)
 
 
 def mesh_spec_of(layout: Layout, mesh: Mesh) -> MeshShardingSpec:
@@ -134,7 +134,7 @@ def mesh_spec_of(layout: Layout, mesh: Mesh) -> MeshShardingSpec:
     spans = {
         dim: split.spans
         for dim, split in splits.items()
-        if split != refined(layout.mesh, None, layout.shape[dim], split.axes)
+        if split != refined(layout.grid, None, layout.shape[dim], split.axes)
     }
     spec = MeshShardingSpec(
         mesh, {dim: split.axes for dim, split in splits.items()}, pending=layout.pending, spans=spans

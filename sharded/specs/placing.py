@@ -48,7 +48,7 @@ def place(
             raise ValueError("the spec has a pending sum; only ShardedTensor.from_local can make one from its terms")
         spec.mesh._connect(group)
         return layout, group.locate(like.device)
-    layout, placements = resolve(spec, shape, like.dtype, group.mesh)
+    layout, placements = resolve(spec, shape, like.dtype, group.grid)
     return layout, device_for(group, placements, like)
 
 
@@ -86,8 +86,8 @@ def placements_of(group: Group, device: torch.device) -> list[Placement]:
 
 def spec_for(group: Group, layout: Layout, device: torch.device) -> ShardingSpec:
     """The inverse of `place`."""
-    if len(layout.mesh.shape) > 1:
-        return mesh_spec_of(layout, Mesh._of(layout.mesh, group))
+    if len(layout.grid.shape) > 1:
+        return mesh_spec_of(layout, Mesh._of(layout.grid, group))
     return spec_of(layout, placements_of(group, device))
 
 
@@ -109,12 +109,12 @@ def place_shards(group: Group, local: Tensor, spec: ShardingSpec) -> tuple[Layou
         }
         return chunks, facts
 
-    chunks = group.together("from_local", check_arguments)
-    lengths = dict(enumerate(group.share(local.shape[chunks.dim])))
+    chunks = group.run_and_agree("from_local", check_arguments)
+    lengths = dict(enumerate(group.all_gather_json(local.shape[chunks.dim])))
     sizes = [lengths.pop(placement.rank(), 0) for placement in chunks.placements]
     shape = [sum(sizes) if dim == chunks.dim else size for dim, size in enumerate(local.shape)]
     found = ChunkShardingSpec(chunks.dim, chunks.placements, sizes)
-    placed = group.together("from_local", lambda: (place(group, found, shape, local), {}))
+    placed = group.run_and_agree("from_local", lambda: (place(group, found, shape, local), {}))
     if any(lengths.values()):
         raise ShapeError(
             f"from_local: ranks that the spec leaves out must pass empty shards, but have lengths {lengths}"
@@ -131,25 +131,25 @@ def _layout_of_shards(group: Group, local: Tensor, spec: MeshShardingSpec) -> La
         if outline.pending and local.dtype is torch.bool:
             raise ValueError("from_local: bool tensors have no sum of their own dtype; cast to an integer dtype")
         return outline, {
-            "spec": f"{outline.notation()} {outline.mesh.shape} {spec.spans}",
+            "spec": f"{outline.notation()} {outline.grid.shape} {spec.spans}",
             "dtype": str(local.dtype),
             "kind of device": group.locate(local.device).type,
         }
 
-    outline = group.together("from_local", check_arguments)
+    outline = group.run_and_agree("from_local", check_arguments)
     spec.mesh._connect(group)
-    mesh, shapes = outline.mesh, [tuple(shape) for shape in group.share(local.shape)]
+    grid, shapes = outline.grid, [tuple(shape) for shape in group.all_gather_json(local.shape)]
     shape, splits = list(shapes[0]), list(outline.splits)
     for dim, split in enumerate(outline.splits):
         if split:
-            lengths = dict(zip(mesh.positions(split.axes), (each[dim] for each in shapes), strict=True))
+            lengths = dict(zip(grid.positions(split.axes), (each[dim] for each in shapes), strict=True))
             order = range(len(lengths))
             shape[dim] = sum(lengths.values())
             splits[dim] = Split.from_sizes(split.axes, len(order), order, [lengths[at] for at in order])
     given = layout_of(spec, shape).splits
     named = {dim % len(shape) for dim in spec.spans}
     layout = Layout(
-        mesh, shape, [(given if dim in named else splits)[dim] for dim in range(len(shape))], outline.pending
+        grid, shape, [(given if dim in named else splits)[dim] for dim in range(len(shape))], outline.pending
     )
     if shapes != [layout.local_shape(rank) for rank in range(group.size)]:
         raise ShapeError(

@@ -13,8 +13,8 @@ import torch
 from torch.distributed import ProcessGroup
 
 from sharded.errors import ShapeError
-from sharded.layout.grid import Grid
 from sharded.layout import Layout, Split, box_shape, chunk_sizes
+from sharded.layout.grid import Grid
 from sharded.specs.metadata import Placement, ShardedTensorMetadata, ShardMetadata, TensorProperties
 
 
@@ -111,7 +111,7 @@ def validated(spec: ChunkShardingSpec, ndim: int) -> ChunkShardingSpec:
     return spec
 
 
-def resolve(spec: ShardingSpec, shape: Sequence[int], dtype: torch.dtype, mesh: Grid) -> tuple[Layout, list[Placement]]:
+def resolve(spec: ShardingSpec, shape: Sequence[int], dtype: torch.dtype, grid: Grid) -> tuple[Layout, list[Placement]]:
     """The layout that `spec` gives a tensor, and the placements that it names."""
     if not isinstance(spec, ShardingSpec):
         raise ValueError(f"expected a ShardingSpec, such as sharded.ChunkShardingSpec, but got a {type(spec)}")
@@ -119,20 +119,20 @@ def resolve(spec: ShardingSpec, shape: Sequence[int], dtype: torch.dtype, mesh: 
     placements = [Placement(shard.placement) for shard in shards]
     _check_distinct(placements)
     for placement in placements:
-        if placement.rank() >= mesh.size:
-            raise ValueError(f"placement {placement!r} is out of range: the group has ranks 0 to {mesh.size - 1}")
+        if placement.rank() >= grid.size:
+            raise ValueError(f"placement {placement!r} is out of range: the group has ranks 0 to {grid.size - 1}")
 
-    whole = Layout(mesh, shape)
+    whole = Layout(grid, shape)
     if isinstance(spec, ChunkShardingSpec):
         dims: Iterable[int] = [spec.dim % len(shape)]
-    elif len(shards) == mesh.size and all(tuple(shard.shard_sizes) == whole.shape for shard in shards):
+    elif len(shards) == grid.size and all(tuple(shard.shard_sizes) == whole.shape for shard in shards):
         return whole, placements
     else:
         dims = range(len(shape))
     for dim in dims:
         ordered = sorted(zip(placements, shards, strict=True), key=lambda pair: pair[1].shard_offsets[dim])
         ranks, sizes = [place.rank() for place, _ in ordered], [shard.shard_sizes[dim] for _, shard in ordered]
-        layout = whole.with_split(dim, Split.from_sizes((0,), mesh.size, ranks, sizes))
+        layout = whole.with_split(dim, Split.from_sizes((0,), grid.size, ranks, sizes))
         if sum(sizes) == shape[dim] and all(_holds(layout, place.rank(), shard) for place, shard in ordered):
             return layout, placements
     raise ValueError(f"the shards of {type(spec).__name__} don't tile {list(shape)} along one dim")
@@ -160,7 +160,7 @@ def spec_of(layout: Layout, placements: list[Placement]) -> ShardingSpec:
 
 def shards_of(layout: Layout, placements: list[Placement]) -> list[ShardMetadata]:
     """One for each rank, in rank order."""
-    boxes = [layout.box(rank) for rank in range(layout.mesh.size)]
+    boxes = [layout.box(rank) for rank in range(layout.grid.size)]
     return [
         ShardMetadata([start for start, _ in box], list(box_shape(box)), placement)
         for box, placement in zip(boxes, placements, strict=True)

@@ -77,7 +77,7 @@ def _compare(op: str, args: tuple, kwargs: dict[str, Any]) -> None:
 def assert_replicated(group: Group, op: str, replicated: Iterable[tuple[str, Any]]) -> None:
     """Raises on every rank unless these named values are the same on all."""
     with torch.no_grad():
-        reports = group.share([op, *(f"{name} as {_describe(value)}" for name, value in replicated)])
+        reports = group.all_gather_json([op, *(f"{name} as {_describe(value)}" for name, value in replicated)])
     for rank, report in enumerate(reports):
         if report[0] != reports[0][0]:
             raise CollectiveError(f"ranks disagree: rank 0 runs {reports[0][0]}, but rank {rank} runs {report[0]}")
@@ -87,7 +87,7 @@ def assert_replicated(group: Group, op: str, replicated: Iterable[tuple[str, Any
                 raise CollectiveError(f"{op}: plain operands must be equal on all ranks, but {sides}")
 
 
-def checked(op: str) -> Callable[[Function], Function]:
+def checks_agreement(op: str) -> Callable[[Function], Function]:
     """Marks a function that users call as `op`. Without SHARDED_CHECK=1 it is returned as it is."""
 
     def decorate(function: Function) -> Function:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from sharded import compat
 from sharded.errors import ShardingError
-from sharded.tensor.state import Memory
+from sharded.tensor.state import AliasState
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -58,7 +58,7 @@ def _attach(op: str, result: Any, inputs: Iterable[Any], sources: list[Tensor]) 
 
 
 def needs_guard(inputs: Iterable[Any]) -> bool:
-    return torch.is_grad_enabled() and (Memory.any_history or compat.any_requires_grad(*inputs))
+    return torch.is_grad_enabled() and (AliasState.any_history or compat.any_requires_grad(*inputs))
 
 
 def guarded(op: str, inputs: Iterable[Any], compute: Callable[[], Any], written: Tensor | None = None) -> Any:
@@ -76,7 +76,7 @@ def guarded(op: str, inputs: Iterable[Any], compute: Callable[[], Any], written:
         _link(op, written, [written, *sources])
         memory = getattr(written, "_memory", None)
         if memory and memory.viewed:
-            memory.history, Memory.any_history = _attach(op, torch.empty(0), (), sources), True
+            memory.history, AliasState.any_history = _attach(op, torch.empty(0), (), sources), True
     return result
 
 

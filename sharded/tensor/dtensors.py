@@ -8,9 +8,9 @@ from torch import Tensor
 
 from sharded.comm.subgroups import device_mesh_of
 from sharded.errors import ShapeError
-from sharded.tensor.form import Form, dense_strides, dim_order
 from sharded.layout import Layout, refined
 from sharded.specs.mesh import Mesh
+from sharded.tensor.form import Form, dense_strides, dim_order
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
@@ -46,14 +46,14 @@ def unpack(tensor: DTensor) -> tuple[Tensor, Form]:
         return local if local.shape == shape else local.reshape(shape), {"shape": layout.shape}
 
     # `DTensor.from_local` guesses that shards are equal, and so may have a different shape on each rank.
-    local = group.together("from_dtensor", check)
+    local = group.run_and_agree("from_dtensor", check)
     return local, Form(group, layout, dense_strides(layout.shape, dim_order(tensor.stride())))
 
 
 def nearest_layout(layout: Layout) -> Layout:
     """With the same axes on each dim, cut as DTensor cuts: standard chunks, and the axes in the mesh's order."""
-    splits = [refined(layout.mesh, None, length, layout.axes_of([dim])) for dim, length in enumerate(layout.shape)]
-    return Layout(layout.mesh, layout.shape, splits, layout.pending)
+    splits = [refined(layout.grid, None, length, layout.axes_of([dim])) for dim, length in enumerate(layout.shape)]
+    return Layout(layout.grid, layout.shape, splits, layout.pending)
 
 
 def pack(local: Tensor, form: Form) -> DTensor:
@@ -62,6 +62,6 @@ def pack(local: Tensor, form: Form) -> DTensor:
     layout = form.layout
     used: dict[int, Any] = {axis: Shard(dim) for dim in layout.split_dims for axis in layout.axes_of([dim])}
     used |= dict.fromkeys(layout.pending, Partial())
-    mesh = device_mesh_of(form.group, layout.mesh, local.device.type)
-    placements = [used.get(axis, Replicate()) for axis in layout.mesh.axes]
+    mesh = device_mesh_of(form.group, layout.grid, local.device.type)
+    placements = [used.get(axis, Replicate()) for axis in layout.grid.axes]
     return DTensor.from_local(local, mesh, placements, run_check=False, shape=form.shape, stride=form.strides)

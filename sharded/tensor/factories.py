@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch.distributed import ProcessGroup
 
-from sharded.tensor.form import Form
 from sharded.specs.placing import group_for, place
 from sharded.specs.spec import ShardingSpec
+from sharded.tensor.form import Form
 from sharded.tensor.sharded_tensor import ShardedTensor, wrap
 
 

@@ -74,4 +74,4 @@ def contiguous_form(group: Group, layout: Layout) -> Form:
 
 @lru_cache(maxsize=1024)
 def pending_form(group: Group, shape: tuple[int, ...]) -> Form:
-    return Form(group, Layout(group.mesh, shape, pending=(0,)))
+    return Form(group, Layout(group.grid, shape, pending=(0,)))

@@ -11,24 +11,24 @@ from typing import Any
 
 import torch
 
-from sharded.tensor.autograd import forward_only
-from sharded.tensor.form import Form
-from sharded.layout.grid import Grid
+from sharded.comm.reshard import run_moves
 from sharded.layout import Layout
+from sharded.layout.grid import Grid
+from sharded.layout.moves import Costs, Move, received, seconds, single_axis_moves
+from sharded.layout.planner import BANDWIDTH, LATENCY, plan_moves
 from sharded.specs.mesh import Mesh
 from sharded.specs.mesh_spec import MeshShardingSpec, layout_of, mesh_spec_of
 from sharded.specs.metadata import Placement
-from sharded.layout.moves import Costs, Move, received, seconds, single_axis_moves
-from sharded.layout.planner import BANDWIDTH, LATENCY, plan_moves
-from sharded.comm.reshard import run_moves
 from sharded.specs.spec import ChunkShardingSpec, ShardingSpec, as_integer, as_list, resolve
+from sharded.tensor.autograd import forward_only
+from sharded.tensor.form import Form
 from sharded.tensor.sharded_tensor import ShardedTensor, wrap
 
 PerAxis = float | Sequence[float] | Mapping[Any, float] | None
 
 
 @dataclass(frozen=True, repr=False)
-class Step:
+class ReshardStep:
     """One collective, or a slice, which needs none."""
 
     _move: Move
@@ -46,7 +46,7 @@ class Step:
 
     @property
     def result(self) -> MeshShardingSpec:
-        return mesh_spec_of(self._move.target, Mesh._of(self._move.target.mesh, None))
+        return mesh_spec_of(self._move.target, Mesh._of(self._move.target.grid, None))
 
     def __repr__(self) -> str:
         axes = f" on {'axis' if len(self.axes) == 1 else 'axes'} {', '.join(map(str, self.axes))}" * bool(self.axes)
@@ -57,7 +57,7 @@ class Step:
 class ReshardPlan:
     """What `plan_reshard` returns."""
 
-    steps: tuple[Step, ...]
+    steps: tuple[ReshardStep, ...]
     _source: Layout
     _target: Layout
     _costs: Costs
@@ -80,13 +80,13 @@ class ReshardPlan:
             raise ValueError(f"a plan runs on a ShardedTensor, not a {type(tensor).__name__}")
         tensor._add_addend("reshard")
         group, layout = tensor._form.group, tensor._form.layout
-        if layout.mesh.size != self._source.mesh.size or layout.on(self._source.mesh) is not self._source:
+        if layout.grid.size != self._source.grid.size or layout.on(self._source.grid) is not self._source:
             found, planned = (f"{each} ({each.spans_text()})" for each in (layout, self._source))
             raise ValueError(f"the plan starts from {planned}, but the tensor is {found}")
-        for mesh in self._source.mesh, self._target.mesh:
-            Mesh._of(mesh, None)._connect(group)
+        for grid in self._source.grid, self._target.grid:
+            Mesh._of(grid, None)._connect(group)
         if tensor.is_cpu:  # different plans would scramble the data. On a GPU this check would stall the stream.
-            group.together("execute", lambda: (None, {"plan": f"{self.steps} {self._target.spans_text()}"}))
+            group.run_and_agree("execute", lambda: (None, {"plan": f"{self.steps} {self._target.spans_text()}"}))
         local = run_moves(group, tensor._local, [step._move for step in self.steps], "reshard", True)
         return wrap(local, Form(group, self._target))
 
@@ -131,12 +131,12 @@ def plan_reshard(
 @lru_cache(maxsize=256)
 def _plan(source: Layout, target: Layout, costs: Costs, as_reshard: bool, direct: bool, itemsize: int) -> ReshardPlan:
     moves = plan_moves(source, target) if as_reshard else plan_moves(source, target, costs, direct)
-    return ReshardPlan(tuple(map(Step, moves)), source, target, costs, itemsize)
+    return ReshardPlan(tuple(map(ReshardStep, moves)), source, target, costs, itemsize)
 
 
-def one_step_layouts(shape: Sequence[int], spec: ShardingSpec) -> list[Step]:
+def one_step_layouts(shape: Sequence[int], spec: ShardingSpec) -> list[ReshardStep]:
     """Every step that one single-axis gather, all-to-all, slice or reduction can take from `spec`."""
-    return list(map(Step, single_axis_moves(_layout(spec, shape, _mesh_of(spec)))))
+    return list(map(ReshardStep, single_axis_moves(_layout(spec, shape, _mesh_of(spec)))))
 
 
 def _mesh_of(*specs: ShardingSpec) -> Mesh:

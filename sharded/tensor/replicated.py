@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from sharded import compat
-from sharded.tensor.agreement import checksum
 from sharded.comm import Group, group_of
 from sharded.specs.placing import check_plain
+from sharded.tensor.agreement import checksum
 from sharded.tensor.sharded_tensor import ShardedTensor
 
 
@@ -53,7 +53,7 @@ class ReplicatedTensor(Tensor):
             data = self.as_subclass(Tensor)
             return True, {"shape": list(data.shape), "dtype": str(data.dtype), "checksum of the values": checksum(data)}
 
-        return self._group.together("ReplicatedTensor.validate", fingerprint)
+        return self._group.run_and_agree("ReplicatedTensor.validate", fingerprint)
 
     def __deepcopy__(self, memo: dict) -> ReplicatedTensor:
         data = self.as_subclass(Tensor).detach().clone()

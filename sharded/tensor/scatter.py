@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from sharded.tensor.autograd import forward_only
 from sharded.comm import Group
-from sharded.tensor.form import Form
+from sharded.comm.reshard import reshard, scatter_from
 from sharded.layout import Layout
 from sharded.specs.placing import check_plain, check_rank, group_for, place
-from sharded.comm.reshard import reshard, scatter_from
 from sharded.specs.spec import ShardingSpec
+from sharded.tensor.autograd import forward_only
+from sharded.tensor.form import Form
 from sharded.tensor.sharded_tensor import ShardedTensor, plain, wrap
 
 
@@ -53,7 +53,7 @@ def scatter(
         (layout, device), _ = check_arguments()
         local = reshard(group, plain(tensor).detach(), layout.whole(), layout, op, copy=True).to(device)
     else:
-        layout, device = group.together(op, check_arguments)
+        layout, device = group.run_and_agree(op, check_arguments)
         device = _on_one_kind_of_device(group, device, src_rank, op)
         local = scatter_from(group, plain(tensor).detach(), src_rank, layout, device, op)
     return wrap(local, Form(group, layout))
@@ -61,7 +61,7 @@ def scatter(
 
 def _on_one_kind_of_device(group: Group, device: torch.device, source: int, op: str) -> torch.device:
     """A rank that gave a meta tensor follows the source."""
-    kinds = group.share(device.type)
+    kinds = group.all_gather_json(device.type)
     for rank, kind in enumerate(kinds):
         if kind not in ("meta", kinds[source]):
             sides = f"{kinds[source]} on rank {source}, {kind} on rank {rank}"

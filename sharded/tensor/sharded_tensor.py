@@ -10,20 +10,20 @@ import torch
 from torch import Tensor, strided
 from torch.distributed import ProcessGroup
 
-from sharded.tensor import dtensors
-from sharded.tensor.autograd import forward_only, guarded, needs_guard
-from sharded.comm import Group, group_of, line_of
+from sharded.comm import Group, group_of, subgroup_of
+from sharded.comm.reshard import gather_to, reshard
 from sharded.compat import forbid_data_ptr, make_wrapper
 from sharded.errors import ShapeError, ShardingError
-from sharded.tensor.form import Form, contiguous_form, pending_form
 from sharded.layout import Layout
-from sharded.tensor.state import Addend, Memory, with_ref
-from sharded.specs.metadata import Shard, ShardedTensorMetadata, TensorProperties
 from sharded.layout.moves import same_shards
-from sharded.specs.placing import check_plain, check_rank, group_for, place, place_shards, placements_of, spec_for
 from sharded.layout.planner import plan_moves
-from sharded.comm.reshard import gather_to, reshard
+from sharded.specs.metadata import Shard, ShardedTensorMetadata, TensorProperties
+from sharded.specs.placing import check_plain, check_rank, group_for, place, place_shards, placements_of, spec_for
 from sharded.specs.spec import ShardingSpec, shards_of
+from sharded.tensor import dtensors
+from sharded.tensor.autograd import forward_only, guarded, needs_guard
+from sharded.tensor.form import Form, contiguous_form, pending_form
+from sharded.tensor.state import AliasState, DeferredResidual, with_ref
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
@@ -37,8 +37,8 @@ class ShardedTensor(Tensor):
 
     _local: Tensor  # never requires grad; while a sum is pending, never written
     _form: Form
-    _memory: Memory | None = None
-    _addend: Addend | None = None  # to be added once the pending sum is reduced
+    _memory: AliasState | None = None
+    _addend: DeferredResidual | None = None  # to be added once the pending sum is reduced
     _has_base = False
 
     def __new__(cls, *args: Any, **kwargs: Any) -> ShardedTensor:
@@ -150,7 +150,7 @@ class ShardedTensor(Tensor):
             out.copy_(out)  # raises now, and so on every rank, if autograd or inference mode forbids the write
             return out, facts
 
-        target = group.together("gather", check_arguments)
+        target = group.run_and_agree("gather", check_arguments)
         self._add_addend("gather")
         fill = partial(gather_to, group, self._local, self._form.layout, dst, target, "gather")
         if needs_guard((self, target)):
@@ -197,11 +197,13 @@ class ShardedTensor(Tensor):
 
     # These two make `Module.to` replace a parameter whole, where it would otherwise leave a stale dtype.
 
-    def __tensor_flatten__(self) -> tuple[list[str], tuple[Form, Addend | None]]:
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[Form, DeferredResidual | None]]:
         return ["_local"], (self._form, self._addend)
 
     @staticmethod
-    def __tensor_unflatten__(inner: dict[str, Tensor], state: tuple[Form, Addend | None], *_: Any) -> ShardedTensor:
+    def __tensor_unflatten__(
+        inner: dict[str, Tensor], state: tuple[Form, DeferredResidual | None], *_: Any
+    ) -> ShardedTensor:
         tensor = wrap(inner["_local"], state[0])
         tensor._addend = state[1]
         return tensor
@@ -223,12 +225,12 @@ class ShardedTensor(Tensor):
             self._add_addend(op)
         # An all-to-all with different specs would scramble the data. On a GPU this check would stall the stream.
         if self.is_cpu and any(move.kind == "all_to_all" for move in plan_moves(self._form.layout, layout)):
-            self._form.group.together(op, lambda: (None, {"spec": layout.spans_text()}))
+            self._form.group.run_and_agree(op, lambda: (None, {"spec": layout.spans_text()}))
         return layout, device
 
-    def _shared_memory(self) -> Memory:
+    def _shared_memory(self) -> AliasState:
         if self._memory is None:
-            self._memory = Memory()
+            self._memory = AliasState()
         return self._memory
 
     def _local_as(self, layout: Layout, op: str, *, copy: bool = False) -> Tensor:
@@ -277,7 +279,7 @@ class ShardedTensor(Tensor):
         memory = self._shared_memory()
         base, members = (memory.partial, [ref() for ref in memory.members]) if memory.viewed else (self._local, [self])
         group, layout = self._form.group, self._form.layout
-        total = line_of(group, layout.mesh, layout.pending).group.reduce(base, op)
+        total = subgroup_of(group, layout.grid, layout.pending).group.reduce(base, op)
         if not base.is_contiguous():
             total = torch.empty_like(base).copy_(total)
         total = self._like_self(total)

@@ -10,7 +10,7 @@ from torch import Tensor
 from sharded.layout import Layout
 
 
-class Addend:
+class DeferredResidual:
     """The residual of a deferred `residual + pending`: this rank's part of it, and the layout that the sum will get."""
 
     def __init__(self, rows: Tensor, layout: Layout) -> None:
@@ -21,13 +21,13 @@ def with_ref(refs: tuple[weakref.ref, ...], new: Any) -> tuple[weakref.ref, ...]
     return (*(ref for ref in refs if ref() is not None), weakref.ref(new))
 
 
-class Memory:
+class AliasState:
     """Made on first need: most tensors are never viewed, lent or handed out."""
 
     read_only = ""  # why writes must raise
     viewed = False
     exposed = False  # users hold the buffer as a plain tensor, so writes to it go unseen
-    borrowers: tuple[weakref.ref[Addend], ...] = ()
+    borrowers: tuple[weakref.ref[DeferredResidual], ...] = ()
 
     # A viewed pending sum: its whole buffer, which is never written, and the tensors to repoint when it is reduced.
     partial: Tensor
@@ -37,7 +37,7 @@ class Memory:
     history: Tensor | None = None
     any_history: ClassVar[bool] = False
 
-    def lend(self, addend: Addend) -> None:
+    def lend(self, addend: DeferredResidual) -> None:
         self.borrowers = with_ref(self.borrowers, addend)
 
     def reclaim(self) -> None:

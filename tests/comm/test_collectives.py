@@ -3,7 +3,7 @@ import itertools
 import torch
 
 from sharded.comm import group_of
-from sharded.comm.transports.shm import SharedMemory
+from sharded.comm.transports.shm import SharedMemoryTransport
 from sharded.kernels import native
 from sharded.kernels.norm import Norm, add_norm
 from sharded.specs.spec import resolve
@@ -22,13 +22,13 @@ def terms_and_sum(shape, dtype):
 
 
 def uses_shared_memory(group):
-    return isinstance(group._connection.host, SharedMemory)
+    return isinstance(group._connection.host, SharedMemoryTransport)
 
 
 def every_split(shape, dims):
     for dim in dims:
         for spec in specs(shape, dim):
-            yield dim, resolve(spec, shape, torch.float32, group_of(None).mesh)[0].spans(dim)
+            yield dim, resolve(spec, shape, torch.float32, group_of(None).grid)[0].spans(dim)
 
 
 def mine(tensor, dim, spans):
@@ -98,7 +98,7 @@ def test_uneven_exchanges_and_broadcasts_stream():
     assert all(torch.equal(incoming[peer], piece(peer, rank())) for peer in peers)
     for values in torch.randn(700, 500).t(), torch.randn(0, 2), torch.tensor(True):
         assert torch.equal(group.broadcast(values if rank() == 1 else torch.zeros_like(values), 1, "test"), values)
-    assert group.share("x" * 200 * rank()) == ["x" * 200 * peer for peer in peers]
+    assert group.all_gather_json("x" * 200 * rank()) == ["x" * 200 * peer for peer in peers]
 
 
 @on_ranks(4)

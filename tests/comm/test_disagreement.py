@@ -9,10 +9,10 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 from sharded import ChunkShardingSpec, CollectiveError, Pool, ShardedTensor, add_rms_norm, shard_tensor, trace
-from sharded.dispatch import registry
-from sharded.tensor.agreement import checked
 from sharded.comm import group_of, settings
+from sharded.dispatch import registry
 from sharded.nn import ColumnParallelLinear
+from sharded.tensor.agreement import checks_agreement
 from tests.comm.groups import TRANSPORTS, connect, new_group, sum_ones
 from tests.oracle import assert_matches, pending, rank, shard
 from tests.ranks import PURE_TORCH, on_ranks
@@ -141,4 +141,4 @@ def test_plain_operands_that_differ_are_named():
 
 @pytest.mark.skipif(settings.CHECKING, reason="SHARDED_CHECK=1 is set")
 def test_without_the_check_no_op_is_wrapped():
-    assert checked("len")(len) is len and not hasattr(registry.HANDLERS[torch.add], "__wrapped__")
+    assert checks_agreement("len")(len) is len and not hasattr(registry.HANDLERS[torch.add], "__wrapped__")

@@ -68,9 +68,9 @@ def test_the_others_name_a_dead_rank_and_the_op(transport, fault, tmp_path, monk
 
 
 def die_while_setting_up(folder):
-    shared_file.FOLDER, make = folder, shared_file.Segment.__init__
+    shared_file.FOLDER, make = folder, shared_file.SharedFile.__init__
     if rank() == 0:
-        shared_file.Segment.__init__ = lambda *args, **kwargs: (make(*args, **kwargs), os._exit(3))
+        shared_file.SharedFile.__init__ = lambda *args, **kwargs: (make(*args, **kwargs), os._exit(3))
     with pytest.raises(CollectiveError, match="rank 0 exited"):
         sum_ones(None)
     (folder / f"left-{len(os.listdir(folder))}-files").touch()

@@ -18,8 +18,8 @@ import torch.distributed as dist
 
 from sharded import CollectiveError, ShardedTensor
 from sharded.comm import group_of
-from sharded.comm.transports import shared_file
 from sharded.comm.intent import to_share
+from sharded.comm.transports import shared_file
 from tests.comm.groups import new_group, sum_ones
 from tests.oracle import rank
 from tests.ranks import on_ranks, pool_of
@@ -97,7 +97,7 @@ def test_the_file_is_private():
     names = set()
     for _ in range(2):
         with new_group("shm") as group:
-            file = group_of(group)._connection.host._segment._file
+            file = group_of(group)._connection.host._shared_file._file
             assert (os.fstat(file).st_mode & 0o777, os.fstat(file).st_nlink) == (0o600, 0)
             names.add(re.search(r"-([0-9a-f]{32}) ", os.readlink(f"/proc/self/fd/{file}"))[1])
     assert len(names) == 2
@@ -112,7 +112,7 @@ def test_a_corrupt_message_is_refused():
                 group._connection.host.gather_bytes(to_share("share"), garbage.ljust(256, b"\0"))
             else:
                 with pytest.raises(CollectiveError, match=r"rank 1 sent a.* corrupt"):
-                    group.share(None)
+                    group.all_gather_json(None)
 
 
 @on_ranks(2)

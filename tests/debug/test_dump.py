@@ -1,5 +1,4 @@
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -8,11 +7,10 @@ import torch.distributed as dist
 import sharded
 from sharded import ChunkShardingSpec, Mesh, MeshShardingSpec, ShardedTensor
 from sharded.debug import dump
-from tests.debug.folders import assembled, compare, report, shared_folder
 from tests.commands import FIXTURES
+from tests.debug.folders import assembled, compare, report, shared_folder
 from tests.oracle import layouts, pending, rank, shard, world
 from tests.ranks import on_ranks
-
 
 
 def check_dumps(cases):

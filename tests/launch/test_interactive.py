@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from pathlib import Path
 from textwrap import dedent
 
 import pytest

@@ -64,14 +64,14 @@ def test_a_call_that_cant_be_sent_leaves_the_pool_open():
 
 
 def stall_with_the_file_in_place(folder):
-    make = shared_file.Segment.__init__
+    make = shared_file.SharedFile.__init__
 
     def make_and_stall(*args, **kwargs):
         make(*args, **kwargs)
         (folder / f"rank-{os.getpid()}").touch()
         time.sleep(600 * dist.get_rank())
 
-    shared_file.Segment.__init__ = make_and_stall
+    shared_file.SharedFile.__init__ = make_and_stall
     ShardedTensor.from_partial(torch.ones(1)).full_tensor()
 
 

@@ -6,12 +6,12 @@ import math
 import pytest
 import torch
 
-from sharded.layout.grid import Grid
 from sharded.layout import Layout, Split, chunk_sizes
+from sharded.layout.grid import Grid
 from sharded.layout.moves import is_local, transfer
 from sharded.layout.planner import plan_moves
-from sharded.layout.views import reshaped
 from sharded.layout.signatures import OpSignature, solve
+from sharded.layout.views import reshaped
 
 LINE, GRID = Grid((3,)), Grid((2, 3))
 BMM = OpSignature({"input": "batch m k", "mat2": "batch k n"}, ["batch m n"], summed="k")

@@ -8,8 +8,8 @@ import torch
 
 from sharded import ChunkShardingSpec, Mesh, MeshShardingSpec, one_step_layouts, plan_reshard
 from sharded.cli import main
-from sharded.layout.moves import transfer
 from sharded.comm.reshard import region
+from sharded.layout.moves import transfer
 from tests.layout.layouts import every_spec
 
 SHAPE, MESH = (64, 32, 16), Mesh((4, 4), ("dp", "tp"))

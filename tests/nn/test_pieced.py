@@ -2,7 +2,6 @@
 
 import copy
 import io
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,8 +12,8 @@ from sharded import ShardedTensor, ShardingError
 from sharded.comm import group_of
 from sharded.nn.pieces import Pieces
 from sharded.nn.weights import Weights
-from tests.models.models import CLOSE, FAMILIES, with_twin
 from tests.commands import FIXTURES
+from tests.models.models import CLOSE, FAMILIES, with_twin
 from tests.oracle import assert_exact, assert_matches, communicates, even, rank, refused, shard, whole, world
 from tests.ranks import on_ranks
 

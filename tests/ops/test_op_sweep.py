@@ -3,15 +3,14 @@
 import operator
 from collections import Counter
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 from sharded.dispatch.registry import REGISTRY
-from tests.oracle import assert_as_in_torch
 from tests.commands import ROOT
+from tests.oracle import assert_as_in_torch
 from tests.ranks import on_ranks, pool_of
 from tools import op_sweep, ops_table
 

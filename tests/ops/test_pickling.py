@@ -1,7 +1,6 @@
 import copy
 import io
 import pickle
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,7 +11,6 @@ from sharded import ChunkShardingSpec, ShardingError
 from tests.commands import FIXTURES
 from tests.oracle import assert_matches, communicates, layouts, pending, rank, refused, shard
 from tests.ranks import on_ranks
-
 
 
 def saved_and_loaded(tensor):

@@ -40,7 +40,7 @@ def _wait_interruptibly(work: Any) -> None:
     work.wait()
 
 
-class Backend:
+class C10dTransport:
     def __init__(self, process_group: dist.ProcessGroup) -> None:
         # Weak, so that destroying the group frees its threads and sockets even while tensors live.
         self.reference = weakref.ref(process_group)

@@ -12,9 +12,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from sharded.comm import settings
-from sharded.comm.transports.c10d import Backend
 from sharded.comm.intent import Intent
 from sharded.comm.messages import share
+from sharded.comm.transports.c10d import C10dTransport
 from sharded.kernels import native
 
 if sys.platform != "win32":
@@ -23,7 +23,7 @@ if sys.platform != "win32":
 FOLDER = Path("/dev/shm")
 
 
-class Segment:
+class SharedFile:
     """A mapped file. Each rank locks its own byte of it, and the kernel frees that lock when the rank dies."""
 
     def __init__(self, name: str, rank: int, ranks: int, *, create: bool) -> None:
@@ -64,22 +64,22 @@ def offer() -> str | None:
     return None if why_unavailable() else f"sharded-{os.getpid()}-{secrets.token_hex(16)}"
 
 
-def attach(backend: Backend, intent: Intent, name: str) -> Segment | None:
+def attach(backend: C10dTransport, intent: Intent, name: str) -> SharedFile | None:
     """A collective: every rank gets the segment, or none does.
 
     Rank 0 makes a file with its random name, so finding that file proves that a rank shares rank 0's memory.
     """
 
-    def try_open() -> Segment | None:
+    def try_open() -> SharedFile | None:
         with suppress(OSError):
-            return Segment(name, backend.rank, backend.size, create=backend.rank == 0)
+            return SharedFile(name, backend.rank, backend.size, create=backend.rank == 0)
         return None
 
     try:
-        segment = try_open() if backend.rank == 0 else None
-        if share(backend, intent, segment is not None)[0] and backend.rank != 0:
-            segment = try_open()
-        return segment if all(share(backend, intent, segment is not None)) else None
+        shared_file = try_open() if backend.rank == 0 else None
+        if share(backend, intent, shared_file is not None)[0] and backend.rank != 0:
+            shared_file = try_open()
+        return shared_file if all(share(backend, intent, shared_file is not None)) else None
     finally:
         with suppress(OSError):  # on every rank, since rank 0 may have died
             (FOLDER / name).unlink()

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from sharded import compat
-from sharded.comm.transports.c10d import Backend
 from sharded.comm.intent import Disagreement, Intent, TensorIntent, partition
 from sharded.comm.messages import agree_on_sizes
 from sharded.comm.peers import named
-from sharded.comm.transports.shared_file import Segment
+from sharded.comm.transports.c10d import C10dTransport
+from sharded.comm.transports.shared_file import SharedFile
 from sharded.errors import CollectiveError
 from sharded.kernels import native
 from sharded.kernels.native import CPU, checked_address, dense
@@ -25,15 +25,15 @@ _ONE_STEP_BYTES = 64 * 1024
 class _Watchdog:
     """Called while this rank sleeps. Raises to end the wait."""
 
-    def __init__(self, backend: Backend, segment: Segment) -> None:
-        self._backend, self._segment = backend, segment
+    def __init__(self, backend: C10dTransport, shared_file: SharedFile) -> None:
+        self._backend, self._shared_file = backend, shared_file
         self._gone: set[int] = set()
 
     def __call__(self, late: list[int], seconds: float) -> None:
         # A peer may publish and exit between our two looks, so it counts as dead only at the next call.
         if gone := sorted(self._gone.intersection(late)):
             raise CollectiveError(f"{named(gone, self._backend.global_ranks)} exited or left the group")
-        self._gone.update(peer for peer in late if not self._segment.is_attached(peer))
+        self._gone.update(peer for peer in late if not self._shared_file.is_attached(peer))
         timeout = compat.cpu_timeout_seconds(self._backend.process_group)
         if late and seconds > timeout:
             who = named(late, self._backend.global_ranks)
@@ -50,13 +50,13 @@ def _buffers(pieces: Sequence[Tensor | None], dtype: torch.dtype) -> list[tuple[
     ]
 
 
-class SharedMemory:
+class SharedMemoryTransport:
     """Takes contiguous CPU tensors. Sums run in rank order, so all ranks get the same bits."""
 
-    def __init__(self, backend: Backend, segment: Segment) -> None:
+    def __init__(self, backend: C10dTransport, shared_file: SharedFile) -> None:
         self.rank, self.size, self.global_ranks = backend.rank, backend.size, backend.global_ranks
-        self._backend, self._segment = backend, segment
-        self._endpoint = segment.address, self.rank, self.size, _Watchdog(backend, segment)
+        self._backend, self._shared_file = backend, shared_file
+        self._endpoint = shared_file.address, self.rank, self.size, _Watchdog(backend, shared_file)
         self.longest_row = native.cpu.BOX_BYTES // self.size  # in bytes, for `reduce_add_norm`
         self._one_each = tuple((rank, rank + 1) for rank in range(self.size))
 
@@ -64,7 +64,7 @@ class SharedMemory:
         return "shm"
 
     def leave(self) -> None:
-        self._segment.detach()
+        self._shared_file.detach()
 
     def _run(self, collective: Callable[..., Any], intent: Intent, *args: Any) -> None:
         try:
