@@ -14,7 +14,7 @@ class LocalOutputs:
 
     def __init__(self, model: nn.Module) -> None:
         modules = list(model.modules())
-        self._rows = {each._block: each._split.pieces for each in modules if isinstance(each, RowParallelLinear)}
+        self._rows = {each._block: each._share.pieces for each in modules if isinstance(each, RowParallelLinear)}
         self._head_sizes = {child: getattr(each, "head_dim", 0) for each in modules for child in each.children()}
         self._column: ColumnParallelLinear | None = None  # the last to run, until its row layer has
 
@@ -25,7 +25,7 @@ class LocalOutputs:
         column = self._column
         if isinstance(output, ShardedTensor) or not (column and column._block and column._block.local):
             return output
-        features, row = column._split.pieces, self._rows.get(column._block)
+        features, row = column._share.pieces, self._rows.get(column._block)
         if module is column:
             return _as_sharded(output, features, output.ndim - 1)
         if isinstance(module, RMSNorm | LayerNorm):  # of each head, as [..., heads, size]
