@@ -9,39 +9,42 @@ from sharded.comm import messages, peers, settings
 from sharded.comm.intent import Disagreement, Intent
 from sharded.comm.transports import shared_file
 from sharded.comm.transports.c10d import C10dTransport
+from sharded.comm.transports.protocol import Transport
 from sharded.comm.transports.shm import SharedMemoryTransport
 from sharded.errors import CollectiveError
 
 T = TypeVar("T")
-Transport = SharedMemoryTransport | C10dTransport
 
 
 class Connection:
-    def __init__(self, backend: C10dTransport) -> None:
+    def __init__(self, c10d: C10dTransport) -> None:
         settings.read()
-        self.backend = backend
+        self.c10d = c10d
         self.host: Transport | None = None  # for CPU tensors and messages, once it is set up
         self.checks = settings.CHECKING
         self._lock = threading.Lock()
         self._failure = ""
         # A destroyed process group lives on for as long as the user holds it.
-        self._process_group, self._live = backend.reference, compat.live_process_groups()
+        self._process_group, self._live = c10d.reference, compat.live_process_groups()
 
     def transport(self, op: str, on_host: bool = True) -> Transport:
         """The first collective that needs the host's transport sets it up. Every rank enters that one."""
         if self.host is None and (on_host or self.checks):
-            uses_gloo = self.backend.names.get("cpu") == "gloo" and self.backend.size > 1
-            self.host = (
-                self.run(self._set_up, Intent(op, "the group's first collective")) if uses_gloo else self.backend
-            )
-        return self.host if on_host else self.backend  # type: ignore[return-value]
+            if self.c10d.names.get("cpu") == "gloo" and self.c10d.size > 1:
+                self.host = self.run(self._choose_host_transport, Intent(op, "the group's first collective"))
+            else:
+                self.host = self.c10d
+        return self.host if on_host else self.c10d  # type: ignore[return-value]
 
-    def _set_up(self, cause: Intent) -> Transport:
-        backend, intent = self.backend, Intent("set-up", f"SHARDED_CHECK={self.checks:d}")
-        offers = messages.share(backend, intent, [shared_file.offer(), peers.identity()])
-        backend.identities = [identity for _, identity in offers]
-        mapped = shared_file.attach(backend, intent, offers[0][0]) if all(name for name, _ in offers) else None
-        return SharedMemoryTransport(backend, mapped) if mapped else backend
+    def _choose_host_transport(self, cause: Intent) -> Transport:
+        """Shared memory, if every rank can map the same file. All ranks reach the same choice."""
+        intent = Intent("set-up", f"SHARDED_CHECK={self.checks:d}")
+        offers = messages.all_gather_json(self.c10d, intent, [shared_file.offer(), peers.identity()])
+        file_names = [name for name, _ in offers]
+        self.c10d.identities = [identity for _, identity in offers]
+        if all(file_names) and (mapped := shared_file.attach(self.c10d, intent, file_names[0])):
+            return SharedMemoryTransport(self.c10d, mapped)
+        return self.c10d
 
     def run(self, collective: Callable[..., T], intent: Intent, *args: Any) -> T:
         """Names the op in any failure, and refuses all collectives after one that left the ranks out of step."""
@@ -52,7 +55,7 @@ class Connection:
             if self._failure or self._process_group() not in self._live:
                 raise CollectiveError
             if self.checks and self.host:
-                messages.share(self.host, intent)
+                messages.all_gather_json(self.host, intent)
             if compat.is_autocast_on():
                 with compat.without_autocast():  # it would change the dtype of a collective's sums and joins
                     result = collective(intent, *args)
@@ -66,14 +69,14 @@ class Connection:
         except CollectiveError as error:
             raise self._fail(intent, str(error)) from error.__cause__
         except BaseException as error:
-            if self.backend.interrupted or not isinstance(error, Exception):
+            if self.c10d.interrupted or not isinstance(error, Exception):
                 self._fail(intent, f"it was interrupted by {type(error).__name__}")
             raise
         finally:
             self._lock.release()
 
     def _fail(self, intent: Intent, reason: str) -> CollectiveError:
-        failed = f"{intent.text} failed on rank {self.backend.global_ranks[self.backend.rank]}"
+        failed = f"{intent.text} failed on rank {self.c10d.global_ranks[self.c10d.rank]}"
         if self._process_group() not in self._live:
             return CollectiveError(f"{failed}: its process group has been destroyed; make the tensors on a new one")
         if self._failure:
@@ -81,5 +84,5 @@ class Connection:
                 f"{failed}: make a new group, since this one had an earlier failure: {self._failure}"
             )
         self._failure = f"{failed}: {reason}"
-        (self.host or self.backend).leave()
+        (self.host or self.c10d).leave()
         return CollectiveError(self._failure)

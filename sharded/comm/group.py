@@ -15,11 +15,11 @@ from torch import Tensor
 
 from sharded import errors
 from sharded.comm import messages, tracing
-from sharded.comm.connection import Connection, Transport
+from sharded.comm.connection import Connection
 from sharded.comm.device import rank_gpu
-from sharded.comm.intent import to_broadcast, to_exchange, to_gather, to_reduce, to_share
+from sharded.comm.intent import to_broadcast, to_exchange, to_gather, to_gather_json, to_reduce
 from sharded.comm.transports.c10d import C10dTransport
-from sharded.comm.transports.shm import SharedMemoryTransport
+from sharded.comm.transports.protocol import Transport
 from sharded.comm.transports.slots import Slots
 from sharded.errors import ShapeError, ShardingError
 from sharded.kernels.native import DTYPE_CODES, dense
@@ -31,17 +31,21 @@ T = TypeVar("T")
 
 
 class Group:
-    """Inputs are never changed, and results never alias them. `op` names the cause; all ranks must give the same."""
+    """The collectives of one process group, on plain tensors.
+
+    Inputs are never changed, and results never alias them. `op` names the op that causes a collective, for `trace`
+    and for errors. All ranks must give the same one.
+    """
 
     def __init__(self, process_group: dist.ProcessGroup) -> None:
-        self._backend = C10dTransport(process_group)
-        self.rank, self.size = self._backend.rank, self._backend.size
-        self.global_ranks = self._backend.global_ranks
+        self._c10d = C10dTransport(process_group)
+        self.rank, self.size = self._c10d.rank, self._c10d.size
+        self.global_ranks = self._c10d.global_ranks
         self.grid = Grid((self.size,))
-        self.gpus = self._backend.gpus
-        self._connection = Connection(self._backend)
+        self.gpus = self._c10d.gpus
+        self._connection = Connection(self._c10d)
         self._transport, self._run = self._connection.transport, self._connection.run
-        # Tensors and cached plans may outlive the process group, and must not keep its shared memory.
+        # Tensors and cached steps may outlive the process group, and must not keep its shared memory.
         weakref.finalize(process_group, vars(self._connection).update, host=None)
 
     def __deepcopy__(self, memo: dict) -> Group:
@@ -51,16 +55,20 @@ class Group:
         raise ShardingError("a parallel layer belongs to its process group and can't be pickled; save its state_dict()")
 
     @property
+    def process_group(self) -> dist.ProcessGroup:
+        return self._c10d.process_group
+
+    @property
     def default_device(self) -> torch.device:
         """This rank's GPU if the group has NCCL, and else the CPU."""
-        has_nccl = self._backend.names.get("cuda") == "nccl"
-        return self._backend.wire(torch.device("cuda" if has_nccl else "cpu"))
+        has_nccl = self._c10d.names.get("cuda") == "nccl"
+        return self._c10d.wire(torch.device("cuda" if has_nccl else "cpu"))
 
     def locate(self, device: torch.device) -> torch.device:
         """`device`, where a bare "cuda" means this rank's GPU. If that is still undecided, it becomes `device`."""
         if device.type != "cuda":
             return device
-        own = rank_gpu(self._backend.process_group, device)
+        own = rank_gpu(self.process_group, device)
         return own if device.index is None else device
 
     def transport_name(self, device: torch.device) -> str:
@@ -120,9 +128,9 @@ class Group:
         """`reduce`, `add_norm` and, with `spans` and `gather`, an all-gather of the normed rows."""
         transport = (partial.is_cpu and self._connection.host) or self._transport(op, partial.is_cpu)
         gather = gather and bool(spans)
-        if type(transport) is SharedMemoryTransport and norm.is_native(partial, residual):
+        if transport.longest_fused_row and norm.is_native(partial, residual):
             intent = to_reduce(op, partial.shape, partial.dtype, dim, spans, len(norm.shape), gather)
-            if intent.item_bytes <= transport.longest_row:
+            if intent.item_bytes <= transport.longest_fused_row:
                 normed, total = self._run(transport.reduce_add_norm, intent, partial, residual, norm, gather)
                 if tracing.active.get():
                     self._record_sum(partial, total if spans else None, op, transport)
@@ -130,25 +138,28 @@ class Group:
                         self._record("all_gather", normed.nbytes - total.nbytes, op, transport, partial)
                 return normed, total
         reduced = self.reduce(partial, op, dim, spans)
-        if gather and self.size > 1 and isinstance(transport, C10dTransport) and norm.keeps_dtype(reduced, residual):
+        if gather and self.size > 1 and transport.gathers_in_place and norm.keeps_dtype(reduced, residual):
             slots = Slots.empty(reduced, partial.shape, dim, spans)
             piece, total = add_norm(reduced, residual, norm, out=slots.piece(self.rank))
             normed = self._run(transport.all_gather_slots, to_gather(op, piece.shape, piece.dtype, dim, spans), slots)
             self._record("all_gather", normed.nbytes - piece.nbytes, op, transport, partial)
             return normed, total
         normed, total = add_norm(reduced, residual, norm)
-        return self.all_gather(normed, dim, spans, op) if gather else normed, total
+        if gather:
+            normed = self.all_gather(normed, dim, spans, op)
+        return normed, total
 
     def exchange(
         self, outgoing: Sequence[Tensor | None], incoming: Sequence[Tensor | None], like: Tensor, kind: str, op: str
     ) -> None:
         """Sends `outgoing[r]` to rank r, and fills `incoming[r]` with what r sends. `like` has their dtype."""
-        sends, shapes = list(outgoing), [None if slot is None else slot.shape for slot in incoming]
+        sends = list(outgoing)
+        shapes = [None if slot is None else slot.shape for slot in incoming]
         sends[self.rank] = shapes[self.rank] = None
         pieces: list[Tensor | None] = [None]
         if self.size > 1:
             transport, intent = self._transport(op, like.is_cpu), to_exchange(op, kind, like.dtype)
-            if self._connection.checks and transport is self._backend:  # shared memory always does this
+            if self._connection.checks and not transport.checks_sizes:
                 self._run(functools.partial(messages.agree_on_sizes, self._transport(op)), intent, sends, shapes, like)
             pieces = self._run(transport.all_to_all, intent, sends, shapes, like)
             self._record(kind, sum(piece.nbytes for piece in pieces if piece is not None), op, transport, like)
@@ -161,29 +172,37 @@ class Group:
         if self.size == 1:
             return tensor.clone()
         transport = self._transport(op, tensor.is_cpu)
-        self._record("broadcast", tensor.nbytes * (self.rank != source), op, transport, tensor)
+        self._record("broadcast", 0 if self.rank == source else tensor.nbytes, op, transport, tensor)
         return self._run(transport.broadcast, to_broadcast(op, tensor.shape, tensor.dtype, source), tensor, source)
 
     def all_gather_json(self, value: Any) -> list[Any]:
         """Every rank's small JSON value. This carries no tensor data, and is not traced."""
-        return self._share(value, "share")
+        return self._gather_json(value, "share")
 
-    def _share(self, value: Any, op: str) -> list[Any]:
+    def _gather_json(self, value: Any, op: str) -> list[Any]:
         if self.size == 1:
             return [json.loads(json.dumps(value))]
-        return self._run(functools.partial(messages.share, self._transport(op)), to_share(op), value)
+        return self._run(functools.partial(messages.all_gather_json, self._transport(op)), to_gather_json(op), value)
+
+    def agree_on(self, op: str, facts: dict[str, Any]) -> None:
+        """Raises on every rank unless these facts are the same on all."""
+        self.run_and_agree(op, lambda: (None, facts))
+
+    def run_on_all(self, op: str, function: Callable[[], T]) -> T:
+        """Returns `function()`. If it raises on any rank, every rank raises."""
+        return self.run_and_agree(op, lambda: (function(), {}))
 
     def run_and_agree(self, op: str, prepare: Callable[[], tuple[T, dict[str, Any]]]) -> T:
-        """Runs `prepare` and returns its first result. If it raises on any rank, every rank raises.
+        """Runs `prepare` on each rank, and makes all ranks succeed or raise together.
 
-        Its second result names facts that must be the same on all ranks.
+        `prepare` returns a result, which this returns, and a dict of facts that must be the same on all ranks.
         """
         try:
             result, facts = prepare()
         except Exception as error:
-            self._share({"error": [type(error).__name__, str(error)]}, op)
+            self._gather_json({"error": [type(error).__name__, str(error)]}, op)
             raise
-        reports = self._share({"facts": facts}, op)
+        reports = self._gather_json({"facts": facts}, op)
         for rank, report in enumerate(reports):
             if "error" in report:
                 kind, text = report["error"]
@@ -200,8 +219,10 @@ class Group:
 
 def _error_type(name: str) -> type[Exception]:
     kind = getattr(errors, name, None) or getattr(builtins, name, None)
-    usable = isinstance(kind, type) and issubclass(kind, Exception) and not issubclass(kind, UnicodeError)
-    return kind if usable else RuntimeError  # type: ignore[return-value]
+    # A UnicodeError can't be made from a message alone.
+    if isinstance(kind, type) and issubclass(kind, Exception) and not issubclass(kind, UnicodeError):
+        return kind
+    return RuntimeError
 
 
 _groups: weakref.WeakKeyDictionary[dist.ProcessGroup, Group] = weakref.WeakKeyDictionary()

@@ -47,14 +47,18 @@ class TensorIntent(Intent):
         row_dims: int,
     ) -> None:
         dim = dim % len(shape) if spans else 0
-        cuts = ", ".join(f"{start}:{stop}" for start, stop in spans)
-        super().__init__(op, f"{kind} of {dtype} {list(shape)}" + (f", dim {dim} as {cuts}" if spans else ""))
+        action = f"{kind} of {dtype} {list(shape)}"
+        if spans:
+            action += f", dim {dim} as " + ", ".join(f"{start}:{stop}" for start, stop in spans)
+        super().__init__(op, action)
         self.dtype, self.dtype_code = dtype, DTYPE_CODES.get(dtype)
         self.shape, self.dim, self.spans = tuple(shape), dim, spans
         self.piece_shapes = [resized(shape, dim, stop - start) for start, stop in spans]
-        self.count, self.piece_counts = math.prod(shape), [math.prod(each) for each in self.piece_shapes]
+        self.count = math.prod(shape)
+        self.piece_counts = [math.prod(each) for each in self.piece_shapes]
         # An item is an element, or a row of the last `row_dims`.
-        items, row = shape[: len(shape) - row_dims] or (1,), shape[len(shape) - row_dims :]
+        items = shape[: len(shape) - row_dims] or (1,)
+        row = shape[len(shape) - row_dims :]
         outer, inner = math.prod(items[:dim]), math.prod(items[dim + 1 :])
         self.item_bytes = dtype.itemsize * math.prod(row)
         self.partition = partition(outer, items[dim], inner, self.item_bytes, spans)
@@ -73,7 +77,9 @@ def to_reduce(
     """With `row_dims`, a norm is fused in."""
     kind = "reduce_scatter" if spans else "all_reduce"
     if row_dims:
-        kind += f" + norm over {list(shape[-row_dims:])}" + " + all_gather" * gather
+        kind += f" + norm over {list(shape[-row_dims:])}"
+        if gather:
+            kind += " + all_gather"
     return TensorIntent(op, kind, shape, dtype, dim, spans, row_dims)
 
 
@@ -92,5 +98,5 @@ def to_exchange(op: str, kind: str, dtype: torch.dtype) -> Intent:
 
 
 @lru_cache(maxsize=1024)
-def to_share(op: str) -> Intent:
+def to_gather_json(op: str) -> Intent:
     return Intent(op, "an exchange of arguments")

@@ -3,11 +3,12 @@
 import json
 import math
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from torch import Tensor
 
 from sharded.comm.intent import Disagreement, Intent
+from sharded.comm.transports.protocol import Transport
 from sharded.errors import CollectiveError
 
 # Every exchange starts with one slot from each rank, so ranks with different intents still make the same call.
@@ -15,16 +16,7 @@ _SLOT_BYTES, _LENGTH_BYTES = 256, 4
 _MAX_BYTES = 64 << 20
 
 
-class Gatherer(Protocol):
-    rank: int
-    size: int
-    global_ranks: list[int]
-
-    def gather_bytes(self, intent: Intent, data: bytes) -> bytearray:
-        """Every rank's `data`, of one length, joined in rank order."""
-
-
-def share(transport: Gatherer, intent: Intent, value: Any = None) -> list[Any]:
+def all_gather_json(transport: Transport, intent: Intent, value: Any = None) -> list[Any]:
     """Every rank's `value`, in rank order, if all have this intent.
 
     Torch's object collectives would need NumPy, and unpickle.
@@ -50,13 +42,13 @@ def share(transport: Gatherer, intent: Intent, value: Any = None) -> list[Any]:
     return values
 
 
-def _gather(transport: Gatherer, intent: Intent, message: bytes, size: int) -> list[bytearray]:
+def _gather(transport: Transport, intent: Intent, message: bytes, size: int) -> list[bytearray]:
     joined = transport.gather_bytes(intent, message[:size].ljust(size, b"\0"))
     return [joined[rank * size : (rank + 1) * size] for rank in range(transport.size)]
 
 
 def agree_on_sizes(
-    transport: Gatherer,
+    transport: Transport,
     intent: Intent,
     outgoing: Sequence[Tensor | None],
     incoming: Sequence[Sequence[int] | None],
@@ -65,7 +57,7 @@ def agree_on_sizes(
     """Checks that each rank sends each other the bytes that it expects. Returns the most that any sends to any."""
     sent = [0 if piece is None else piece.numel() * like.itemsize for piece in outgoing]
     expected = [0 if shape is None else math.prod(shape) * like.itemsize for shape in incoming]
-    sizes, ranks = share(transport, intent, [sent, expected]), transport.global_ranks
+    sizes, ranks = all_gather_json(transport, intent, [sent, expected]), transport.global_ranks
     for sender, (sends, _) in enumerate(sizes):
         for receiver, (_, expects) in enumerate(sizes):
             if sends[receiver] != expects[sender]:

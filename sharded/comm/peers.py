@@ -27,7 +27,7 @@ def _has_exited(pid: int) -> bool:
 
 
 def exited(identities: Sequence[tuple[str, int] | None]) -> list[int]:
-    """Among the ranks with these identities."""
+    """Which of the ranks with these identities have exited. Only those on this host can be seen."""
     own, deadline = identity(), time.monotonic() + _DYING_SECONDS
     local = {rank: each[1] for rank, each in enumerate(identities) if own and each and each[0] == own[0]}
     while True:
@@ -38,4 +38,5 @@ def exited(identities: Sequence[tuple[str, int] | None]) -> list[int]:
 
 
 def named(ranks: Sequence[int], global_ranks: Sequence[int]) -> str:
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(str(global_ranks[rank]) for rank in ranks)}"
+    numbers = ", ".join(str(global_ranks[rank]) for rank in ranks)
+    return f"ranks {numbers}" if len(ranks) > 1 else f"rank {numbers}"

@@ -45,7 +45,8 @@ def _one_reduction(group: Group, source: Layout, rows: Layout) -> tuple[Group, i
     if more:
         return None
     subgroup = subgroup_of(group, first.source.grid, first.axes)
-    return subgroup.group, first.dim, subgroup.spans(first.target, first.dim) if first.kind == "reduce_scatter" else ()
+    spans = subgroup.spans(first.target, first.dim) if first.kind == "reduce_scatter" else ()
+    return subgroup.group, first.dim, spans
 
 
 def sequence_norm(
@@ -62,4 +63,6 @@ def sequence_norm(
             normed = reshard(group, normed, source.summed(), source.whole(), op)
         return normed, total
     normed, total = add_norm(reshard(group, x, source, rows, op), residual, norm)
-    return reshard(group, normed, rows, rows.whole(), op) if gather else normed, total
+    if gather:
+        normed = reshard(group, normed, rows, rows.whole(), op)
+    return normed, total

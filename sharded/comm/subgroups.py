@@ -16,13 +16,13 @@ from sharded.comm.group import Group, group_of
 from sharded.layout import Layout, Span
 from sharded.layout.grid import Axes, Grid
 
-# By the process group of all of a mesh's ranks: the group of each line that this rank is in, and torch's meshes.
-_lines: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[tuple, Any]] = weakref.WeakKeyDictionary()
+# By the process group of all of a mesh's ranks: each subgroup that this rank is in, and torch's meshes.
+_subgroups: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[tuple, Any]] = weakref.WeakKeyDictionary()
 _device_meshes: dict[tuple[Group, Grid, str], weakref.ref[DeviceMesh]] = {}
 
 
 class Subgroup(NamedTuple):
-    """The ranks that differ from this one only along some axes."""
+    """The ranks whose position in the grid differs from this rank's only along some axes."""
 
     group: Group
     peers: tuple[int, ...]  # their ranks in the mesh, in the group's order
@@ -40,7 +40,7 @@ def _spans(peers: tuple[int, ...], layout: Layout, dim: int) -> tuple[Span, ...]
 
 
 def _known(everyone: Group) -> dict[tuple, Any]:
-    return _lines.setdefault(everyone._backend.process_group, {})
+    return _subgroups.setdefault(everyone.process_group, {})
 
 
 def _key(grid: Grid, axes: Axes) -> tuple:
@@ -51,7 +51,9 @@ def _key(grid: Grid, axes: Axes) -> tuple:
 def subgroup_of(everyone: Group, grid: Grid, axes: Axes) -> Subgroup:
     """Never communicates. `everyone` has all the ranks of the mesh."""
     peers = tuple(grid.line(everyone.rank, axes))
-    return Subgroup(everyone if len(peers) == everyone.size else _known(everyone)[_key(grid, axes)], peers)
+    if len(peers) == everyone.size:
+        return Subgroup(everyone, peers)
+    return Subgroup(_known(everyone)[_key(grid, axes)], peers)
 
 
 def is_connected(everyone: Group, grid: Grid) -> bool:
@@ -63,25 +65,27 @@ def connect(grid: Grid, device_mesh: DeviceMesh | None = None) -> Group:
 
     The mesh is `device_mesh`, or else covers the default group.
     """
-    partial = device_mesh is not None and grid.size < dist.get_world_size()
-    everyone = group_of(_group_of_slice(grid, device_mesh) if device_mesh is not None and partial else None)
+    is_slice = device_mesh is not None and grid.size < dist.get_world_size()
+    everyone = group_of(_group_of_slice(grid, device_mesh) if device_mesh is not None and is_slice else None)
     if device_mesh is not None:
         _device_meshes[everyone, grid, device_mesh.device_type] = weakref.ref(device_mesh)
     if is_connected(everyone, grid):
         return everyone
-    ours, known, device = device_mesh is None, _known(everyone), everyone.default_device
+    ours = device_mesh is None  # the user's groups keep their own timeouts
+    known, device = _known(everyone), everyone.default_device
     device_mesh = device_mesh or DeviceMesh(device.type, _ranks(everyone, grid))
-    for axes in (axes for count in range(1, len(grid.shape)) for axes in combinations(grid.axes, count)):
+    subsets = [axes for count in range(1, len(grid.shape)) for axes in combinations(grid.axes, count)]
+    for axes in subsets:
         if _key(grid, axes) in known:
             continue
         if len(axes) == 1:
             process_group = device_mesh.get_group(axes[0])
-        elif partial:
+        elif is_slice:
             process_group = compat.flattened_group(device_mesh[tuple(grid.names[axis] for axis in axes)])
         else:
             process_group, _ = dist.new_subgroups_by_enumeration(grid.lines(axes))
-        if ours or (len(axes) > 1 and not partial):
-            compat.copy_timeout(everyone._backend.process_group, process_group, device)
+        if ours or (len(axes) > 1 and not is_slice):
+            compat.copy_timeout(everyone.process_group, process_group, device)
         known[_key(grid, axes)] = group_of(process_group)
     # Kept for `device_mesh_of`, unless it refers to the group that must be free to die.
     known[grid.shape,] = device_mesh if ours and max(grid.shape) < grid.size else None
@@ -93,7 +97,7 @@ def _group_of_slice(grid: Grid, device_mesh: DeviceMesh) -> dist.ProcessGroup:
         return device_mesh.get_group()
     for process_group in compat.live_process_groups():  # `device_mesh_of` may have rebuilt it, without its root
         same_ranks = dist.get_process_group_ranks(process_group) == device_mesh.mesh.flatten().tolist()
-        if same_ranks and (grid.shape,) in _lines.get(process_group, ()):
+        if same_ranks and (grid.shape,) in _subgroups.get(process_group, ()):
             return process_group
     if not compat.is_slice(device_mesh):  # only the root tells every rank which groups the others make
         raise ValueError("a DeviceMesh with several axes must cover all ranks, or be a slice of one that does")
@@ -109,9 +113,9 @@ def device_mesh_of(everyone: Group, grid: Grid, device_type: str) -> DeviceMesh:
     if (kept := _device_meshes.get((everyone, grid, device_type))) and (device_mesh := kept()):
         return device_mesh
     if len(grid.shape) == 1:
-        return DeviceMesh.from_group(everyone._backend.process_group, device_type)
+        return DeviceMesh.from_group(everyone.process_group, device_type)
     if not grid.names and (own := _known(everyone)[grid.shape,]) and own.device_type == device_type:
         return own
-    groups = [subgroup_of(everyone, grid, (axis,)).group._backend.process_group for axis in grid.axes]
+    groups = [subgroup_of(everyone, grid, (axis,)).group.process_group for axis in grid.axes]
     names = grid.names or tuple(map(str, grid.axes))
     return DeviceMesh.from_group(groups, device_type, _ranks(everyone, grid), mesh_dim_names=names)

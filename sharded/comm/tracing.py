@@ -38,7 +38,19 @@ active: ContextVar[tuple[Trace, ...]] = ContextVar("traces", default=())
 
 @contextmanager
 def trace() -> Iterator[Trace]:
-    """Records each collective that this thread runs inside the block. Traces nest."""
+    """Records each collective that this thread runs inside a `with` block. Traces can nest.
+
+    Returns:
+        A context manager that gives a trace. Each of its `events` has the collective's `kind`, the `bytes` that this
+        rank received, the `op` that caused it and its `transport`. Printing the trace shows a table of them.
+
+    Example:
+        >>> x = sharded.ones(sharded.ChunkShardingSpec(0, [0, 1]), 4, 3)
+        >>> with sharded.trace() as traced:
+        ...     whole = (x + x).full_tensor()
+        >>> [(event.kind, event.op, event.bytes) for event in traced.events]
+        [('all_gather', 'full_tensor', 24)]
+    """
     new = Trace()
     token = active.set((*active.get(), new))
     try:

@@ -156,7 +156,7 @@ def _nothing_to_do(results: list[tuple[tuple[int, ...], Tensor]], example: Any) 
 
 
 def _failing_together(call: Call, run: Step) -> Step:
-    return lambda shards: call.group.run_and_agree(call.op, lambda: (run(shards), {}))
+    return lambda shards: call.group.run_on_all(call.op, lambda: run(shards))
 
 
 def _writing_step(

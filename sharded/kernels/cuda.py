@@ -51,7 +51,8 @@ def _launch(
     arguments, _alive = norm.for_native()
     hidden, index = arguments[1], x.get_device()
     rows, like_x = x.numel() // hidden, (x.numel(), x.dtype, x.device)
-    statistics_count = max(len(shares), 1) * (1 + norm.centered) * rows
+    numbers_per_row = 2 if norm.centered else 1
+    statistics_count = max(len(shares), 1) * numbers_per_row * rows
     x, x_stride = _as_rows(x, hidden)
     residual, residual_stride = (None, 0) if residual is None else _as_rows(residual, hidden)
     with torch.cuda.device(index):
@@ -77,7 +78,9 @@ def _new_like(x: Tensor) -> Tensor:
 
 
 def add_norm(x: Tensor, residual: Tensor | None, norm: Norm, out: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    out, total = _new_like(x) if out is None else out, None if residual is None else _new_like(x)
+    if out is None:
+        out = _new_like(x)
+    total = None if residual is None else _new_like(x)
     _launch(_WHOLE, x, norm, residual=residual, total=total, out=out)
     return out, x if total is None else total
 

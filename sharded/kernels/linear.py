@@ -13,13 +13,16 @@ _MAX_TOKENS = 4
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`F.linear`, for a 2-D weight."""
-    (out_features, in_features), shape = weight.shape, list(x.shape)
+    out_features, in_features = weight.shape
+    shape = list(x.shape)
     fits = 0 < x.numel() <= _MAX_TOKENS * in_features and shape[-1:] == [in_features]
     fits = fits and (bias is None or bias.shape == (out_features,))
     if not (fits and native.accepts(x, weight, bias) and weight.is_contiguous()) or torch.is_autocast_enabled("cpu"):
         return F.linear(x, weight, bias)
     shape[-1] = out_features
-    x, bias, out = dense(x), None if bias is None else dense(bias), x.new_empty(shape)
+    x, out = dense(x), x.new_empty(shape)
+    if bias is not None:
+        bias = dense(bias)
     tokens = x.numel() // in_features
     native.cpu.linear(
         native.DTYPE_CODES[x.dtype],

@@ -52,7 +52,7 @@ class Norm(NamedTuple):
         return self.weight.to(dtype) + self.weight_offset
 
     def statistics_shape(self, x: Tensor) -> tuple[int, ...]:
-        return (1 + self.centered, *x.shape[: -len(self.shape)], *[1] * len(self.shape))
+        return (2 if self.centered else 1, *x.shape[: -len(self.shape)], *[1] * len(self.shape))
 
 
 def statistics_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -54,7 +54,7 @@ def from_pretrained(
 
     target, model, files = group.run_and_agree("from_pretrained", prepare)
     parallelize(model, process_group=process_group)
-    return group.run_and_agree("from_pretrained", lambda: (_load_slices(model, files, group, target), {})).eval()
+    return group.run_on_all("from_pretrained", lambda: _load_slices(model, files, group, target)).eval()
 
 
 def _checked_device(device: Any, group: Group) -> torch.device:

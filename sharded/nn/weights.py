@@ -68,5 +68,5 @@ class Weights:
         if tensor.is_meta:
             return tensor.detach()
         facts = {"shape": list(tensor.shape), "dtype": str(tensor.dtype), "kind of device": tensor.device.type}
-        self.group.run_and_agree("parallelize", lambda: (None, facts))
+        self.group.agree_on("parallelize", facts)
         return self.group.broadcast(tensor.detach(), 0, "parallelize")

@@ -75,7 +75,7 @@ def _draw_on_values(
         return func(form.arrange(input.full_tensor()), **options)
     whole = form.arrange(input._local.new_zeros(input.shape))
     _my_part(whole, form).copy_(input._local_as(form.layout.summed(), op))
-    drawn = form.group.run_and_agree(op, lambda: (func(whole, **options), {})) if may_fail else func(whole, **options)
+    drawn = form.group.run_on_all(op, lambda: func(whole, **options)) if may_fail else func(whole, **options)
     return _keep_my_part(drawn, form)
 
 

@@ -114,7 +114,7 @@ def place_shards(group: Group, local: Tensor, spec: ShardingSpec) -> tuple[Layou
     sizes = [lengths.pop(placement.rank(), 0) for placement in chunks.placements]
     shape = [sum(sizes) if dim == chunks.dim else size for dim, size in enumerate(local.shape)]
     found = ChunkShardingSpec(chunks.dim, chunks.placements, sizes)
-    placed = group.run_and_agree("from_local", lambda: (place(group, found, shape, local), {}))
+    placed = group.run_on_all("from_local", lambda: place(group, found, shape, local))
     if any(lengths.values()):
         raise ShapeError(
             f"from_local: ranks that the spec leaves out must pass empty shards, but have lengths {lengths}"

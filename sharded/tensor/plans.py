@@ -86,7 +86,7 @@ class ReshardPlan:
         for grid in self._source.grid, self._target.grid:
             Mesh._of(grid, None)._connect(group)
         if tensor.is_cpu:  # different plans would scramble the data. On a GPU this check would stall the stream.
-            group.run_and_agree("execute", lambda: (None, {"plan": f"{self.steps} {self._target.spans_text()}"}))
+            group.agree_on("execute", {"plan": f"{self.steps} {self._target.spans_text()}"})
         local = run_moves(group, tensor._local, [step._move for step in self.steps], "reshard", True)
         return wrap(local, Form(group, self._target))
 

@@ -225,7 +225,7 @@ class ShardedTensor(Tensor):
             self._add_addend(op)
         # An all-to-all with different specs would scramble the data. On a GPU this check would stall the stream.
         if self.is_cpu and any(move.kind == "all_to_all" for move in plan_moves(self._form.layout, layout)):
-            self._form.group.run_and_agree(op, lambda: (None, {"spec": layout.spans_text()}))
+            self._form.group.agree_on(op, {"spec": layout.spans_text()})
         return layout, device
 
     def _shared_memory(self) -> AliasState:

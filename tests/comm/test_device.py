@@ -77,8 +77,8 @@ def assert_decided(expected):
     for backends, process_group in (BOTH, None), ("cuda:nccl", None), ("cuda:nccl", subgroup):
         group = group_with(backends, process_group)
         assert group.default_device == in_a_thread(lambda group=group: group.default_device) == expected
-        assert in_a_thread(group._backend.wire, CPU) == (CPU if backends == BOTH else expected)
-        assert group._backend.wire(gpu(0)) == group._backend.wire(gpu(3)) == expected
+        assert in_a_thread(group._c10d.wire, CPU) == (CPU if backends == BOTH else expected)
+        assert group._c10d.wire(gpu(0)) == group._c10d.wire(gpu(3)) == expected
         assert in_a_thread(group.locate, CUDA) == expected and group.locate(gpu(0)) == gpu(0)
     dist.destroy_process_group(subgroup)
 
@@ -159,7 +159,7 @@ def test_the_groups_device_id_comes_first():
 def test_a_group_without_nccl_leaves_cuda_alone():
     with on_a_host() as host:
         group = group_with("cpu:gloo,cuda:gloo")
-        assert group.default_device == group._backend.wire(gpu(1)) == CPU and not host.contexts
+        assert group.default_device == group._c10d.wire(gpu(1)) == CPU and not host.contexts
 
 
 @on_ranks(2)

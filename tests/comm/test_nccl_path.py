@@ -87,7 +87,7 @@ def test_pieces_in_order_are_not_copied():
 
 @on_ranks(GLOO)
 def test_gloo_gets_gpu_tensors_through_the_host():
-    assert c10d.dist is dist and group_of(None)._backend.wire(torch.device("cuda", 1)) == torch.device("cpu")
+    assert c10d.dist is dist and group_of(None)._c10d.wire(torch.device("cuda", 1)) == torch.device("cpu")
 
 
 @on_ranks(PURE_TORCH)

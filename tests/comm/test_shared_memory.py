@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 from sharded import CollectiveError, ShardedTensor
 from sharded.comm import group_of
-from sharded.comm.intent import to_share
+from sharded.comm.intent import to_gather_json
 from sharded.comm.transports import shared_file
 from tests.comm.groups import new_group, sum_ones
 from tests.oracle import rank
@@ -109,7 +109,7 @@ def test_a_corrupt_message_is_refused():
         with new_group("shm") as process_group:
             group = group_of(process_group)
             if rank() == 1:
-                group._connection.host.gather_bytes(to_share("share"), garbage.ljust(256, b"\0"))
+                group._connection.host.gather_bytes(to_gather_json("share"), garbage.ljust(256, b"\0"))
             else:
                 with pytest.raises(CollectiveError, match=r"rank 1 sent a.* corrupt"):
                     group.all_gather_json(None)

@@ -19,6 +19,7 @@ from sharded import compat
 from sharded.comm import peers
 from sharded.comm.device import rank_gpu
 from sharded.comm.intent import Intent, TensorIntent
+from sharded.comm.transports.protocol import Transport
 from sharded.comm.transports.slots import Slots
 from sharded.errors import CollectiveError
 from sharded.kernels.native import as_bytes, dense
@@ -40,12 +41,14 @@ def _wait_interruptibly(work: Any) -> None:
     work.wait()
 
 
-class C10dTransport:
+class C10dTransport(Transport):
+    gathers_in_place = True
+
     def __init__(self, process_group: dist.ProcessGroup) -> None:
         # Weak, so that destroying the group frees its threads and sockets even while tensors live.
         self.reference = weakref.ref(process_group)
         self.rank, self.size = dist.get_rank(process_group), dist.get_world_size(process_group)
-        self.global_ranks = dist.get_process_group_ranks(process_group)  # errors name ranks by these
+        self.global_ranks = dist.get_process_group_ranks(process_group)
         self.names = dict(entry.split(":") for entry in dist.get_backend_config(process_group).split(","))
         # Gloo copies GPU tensors through the host, and not for every collective, so `wire` does that instead.
         if self.names.get("cuda") == "gloo":
@@ -76,7 +79,8 @@ class C10dTransport:
         return self.names[self.wire(device).type]
 
     def _run(self, collective: Callable[..., Any], buffer: Tensor, *args: Any, **kwargs: Any) -> None:
-        process_group, waits = self.process_group, self.names.get(buffer.device.type) == "gloo"
+        process_group = self.process_group
+        waits = self.names.get(buffer.device.type) == "gloo"  # NCCL only enqueues
         try:
             if waits:
                 _wait_interruptibly(collective(buffer, *args, group=process_group, async_op=True, **kwargs))
@@ -86,7 +90,8 @@ class C10dTransport:
             self.leave()  # first, since explaining takes a moment
             raise CollectiveError(self._explain(error)) from error
         except BaseException:
-            self.interrupted |= waits
+            if waits:
+                self.interrupted = True
             raise
 
     def _explain(self, error: RuntimeError) -> str:
@@ -128,13 +133,9 @@ class C10dTransport:
         # Gloo's own reduce-scatter is a whole all-reduce, and sums half precision in half precision.
         pieces = [tensor.narrow(dim, start, stop - start) for start, stop in spans]
         mine = pieces[self.rank]
-        others = [rank != self.rank for rank in range(self.size)]
-        received = self.all_to_all(
-            intent,
-            [piece if other else None for piece, other in zip(pieces, others, strict=True)],
-            [mine.shape if other else None for other in others],
-            tensor,
-        )
+        outgoing = [None if rank == self.rank else piece for rank, piece in enumerate(pieces)]
+        incoming = [None if rank == self.rank else mine.shape for rank in range(self.size)]
+        received = self.all_to_all(intent, outgoing, incoming, tensor)
         first, *rest = (mine if piece is None else piece for piece in received)
         total = first.to(_widened(tensor), memory_format=torch.contiguous_format, copy=True)
         for piece in rest:
@@ -165,7 +166,6 @@ class C10dTransport:
         return self.all_gather_slots(intent, slots)
 
     def all_gather_slots(self, intent: Intent, slots: Slots) -> Tensor:
-        """The whole tensor, once each rank has filled its own slot. The gather is in place."""
         buffer = slots.buffer.to(self.wire(slots.buffer.device))
         if buffer.numel():
             self._run(compat.all_gather_single, as_bytes(buffer), as_bytes(buffer[self.rank]))
@@ -181,7 +181,6 @@ class C10dTransport:
     def all_to_all(
         self, intent: Intent, outgoing: Sequence[Tensor | None], incoming: Sequence[Sequence[int] | None], like: Tensor
     ) -> list[Tensor | None]:
-        """Sends `outgoing[r]` to rank r, and returns a tensor of shape `incoming[r]` from it."""
         send_counts = [0 if piece is None else piece.numel() for piece in outgoing]
         receive_counts = [0 if shape is None else math.prod(shape) for shape in incoming]
         send = like.new_empty(sum(send_counts), device=self.wire(like.device))

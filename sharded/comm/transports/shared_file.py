@@ -13,7 +13,7 @@ from pathlib import Path
 
 from sharded.comm import settings
 from sharded.comm.intent import Intent
-from sharded.comm.messages import share
+from sharded.comm.messages import all_gather_json
 from sharded.comm.transports.c10d import C10dTransport
 from sharded.kernels import native
 
@@ -28,7 +28,10 @@ class SharedFile:
 
     def __init__(self, name: str, rank: int, ranks: int, *, create: bool) -> None:
         self._rank, size = rank, ranks * native.cpu.RANK_BYTES
-        self._file = os.open(FOLDER / name, os.O_RDWR | os.O_NOFOLLOW | (os.O_CREAT | os.O_EXCL) * create, 0o600)
+        flags = os.O_RDWR | os.O_NOFOLLOW
+        if create:
+            flags |= os.O_CREAT | os.O_EXCL
+        self._file = os.open(FOLDER / name, flags, 0o600)
         weakref.finalize(self, os.close, self._file)
         if create:
             os.posix_fallocate(self._file, 0, size)  # a full tmpfs fails here, and not with SIGBUS later
@@ -64,22 +67,22 @@ def offer() -> str | None:
     return None if why_unavailable() else f"sharded-{os.getpid()}-{secrets.token_hex(16)}"
 
 
-def attach(backend: C10dTransport, intent: Intent, name: str) -> SharedFile | None:
-    """A collective: every rank gets the segment, or none does.
+def attach(c10d: C10dTransport, intent: Intent, name: str) -> SharedFile | None:
+    """A collective: every rank gets the file, or none does.
 
     Rank 0 makes a file with its random name, so finding that file proves that a rank shares rank 0's memory.
     """
 
     def try_open() -> SharedFile | None:
         with suppress(OSError):
-            return SharedFile(name, backend.rank, backend.size, create=backend.rank == 0)
+            return SharedFile(name, c10d.rank, c10d.size, create=c10d.rank == 0)
         return None
 
     try:
-        shared_file = try_open() if backend.rank == 0 else None
-        if share(backend, intent, shared_file is not None)[0] and backend.rank != 0:
+        shared_file = try_open() if c10d.rank == 0 else None
+        if all_gather_json(c10d, intent, shared_file is not None)[0] and c10d.rank != 0:
             shared_file = try_open()
-        return shared_file if all(share(backend, intent, shared_file is not None)) else None
+        return shared_file if all(all_gather_json(c10d, intent, shared_file is not None)) else None
     finally:
         with suppress(OSError):  # on every rank, since rank 0 may have died
             (FOLDER / name).unlink()

@@ -12,6 +12,7 @@ from sharded.comm.intent import Disagreement, Intent, TensorIntent, partition
 from sharded.comm.messages import agree_on_sizes
 from sharded.comm.peers import named
 from sharded.comm.transports.c10d import C10dTransport
+from sharded.comm.transports.protocol import Transport
 from sharded.comm.transports.shared_file import SharedFile
 from sharded.errors import CollectiveError
 from sharded.kernels import native
@@ -25,18 +26,18 @@ _ONE_STEP_BYTES = 64 * 1024
 class _Watchdog:
     """Called while this rank sleeps. Raises to end the wait."""
 
-    def __init__(self, backend: C10dTransport, shared_file: SharedFile) -> None:
-        self._backend, self._shared_file = backend, shared_file
+    def __init__(self, c10d: C10dTransport, shared_file: SharedFile) -> None:
+        self._c10d, self._shared_file = c10d, shared_file
         self._gone: set[int] = set()
 
     def __call__(self, late: list[int], seconds: float) -> None:
         # A peer may publish and exit between our two looks, so it counts as dead only at the next call.
         if gone := sorted(self._gone.intersection(late)):
-            raise CollectiveError(f"{named(gone, self._backend.global_ranks)} exited or left the group")
+            raise CollectiveError(f"{named(gone, self._c10d.global_ranks)} exited or left the group")
         self._gone.update(peer for peer in late if not self._shared_file.is_attached(peer))
-        timeout = compat.cpu_timeout_seconds(self._backend.process_group)
+        timeout = compat.cpu_timeout_seconds(self._c10d.process_group)
         if late and seconds > timeout:
-            who = named(late, self._backend.global_ranks)
+            who = named(late, self._c10d.global_ranks)
             raise CollectiveError(f"{who} did not arrive within the group's timeout of {timeout:g} s")
 
 
@@ -50,14 +51,16 @@ def _buffers(pieces: Sequence[Tensor | None], dtype: torch.dtype) -> list[tuple[
     ]
 
 
-class SharedMemoryTransport:
+class SharedMemoryTransport(Transport):
     """Takes contiguous CPU tensors. Sums run in rank order, so all ranks get the same bits."""
 
-    def __init__(self, backend: C10dTransport, shared_file: SharedFile) -> None:
-        self.rank, self.size, self.global_ranks = backend.rank, backend.size, backend.global_ranks
-        self._backend, self._shared_file = backend, shared_file
-        self._endpoint = shared_file.address, self.rank, self.size, _Watchdog(backend, shared_file)
-        self.longest_row = native.cpu.BOX_BYTES // self.size  # in bytes, for `reduce_add_norm`
+    checks_sizes = True
+
+    def __init__(self, c10d: C10dTransport, shared_file: SharedFile) -> None:
+        self.rank, self.size, self.global_ranks = c10d.rank, c10d.size, c10d.global_ranks
+        self._c10d, self._shared_file = c10d, shared_file
+        self._endpoint = shared_file.address, self.rank, self.size, _Watchdog(c10d, shared_file)
+        self.longest_fused_row = native.cpu.BOX_BYTES // self.size
         self._one_each = tuple((rank, rank + 1) for rank in range(self.size))
 
     def name(self, device: torch.device) -> str:
@@ -70,7 +73,7 @@ class SharedMemoryTransport:
         try:
             disagreement = collective(self._endpoint, intent.header, *args)
         except BaseException:
-            self._backend.interrupted = True
+            self._c10d.interrupted = True
             raise
         if disagreement:
             peer, theirs = disagreement
@@ -118,7 +121,6 @@ class SharedMemoryTransport:
     def all_to_all(
         self, intent: Intent, outgoing: Sequence[Tensor | None], incoming: Sequence[Sequence[int] | None], like: Tensor
     ) -> list[Tensor | None]:
-        """Sends `outgoing[r]` to rank r, and returns a tensor of shape `incoming[r]` from it."""
         sent = [None if piece is None else dense(piece.to(like.device, like.dtype)) for piece in outgoing]
         received = [None if shape is None else like.new_empty(shape) for shape in incoming]
         longest = agree_on_sizes(self, intent, outgoing, incoming, like)
@@ -137,7 +139,9 @@ class SharedMemoryTransport:
     def reduce_add_norm(
         self, intent: TensorIntent, partial: Tensor, residual: Tensor | None, norm: Norm, gather: bool
     ) -> tuple[Tensor, Tensor]:
-        partial, residual = dense(partial), None if residual is None else dense(residual)
+        partial = dense(partial)
+        if residual is not None:
+            residual = dense(residual)
         total = partial.new_empty(intent.piece_shapes[self.rank]) if intent.spans else torch.empty_like(partial)
         normed = torch.empty_like(partial if gather else total)
         arguments, _alive = norm.for_native()
