@@ -1,6 +1,6 @@
 """Run a PyTorch tensor, or a whole model, split across ranks in plain eager code."""
 
-from sharded import checkpoint, debug, fx, nn, ops, stored_names  # noqa: F401 (some only add to ShardedTensor)
+from sharded import debug, fx, install, nn, stored_names
 from sharded.comm import trace
 from sharded.dispatch.custom import register_sharding
 from sharded.errors import CollectiveError, FallbackWarning, ShardingError
@@ -59,3 +59,6 @@ __all__ = [
     "trace",
     "zeros",
 ]
+
+install.install()
+stored_names.keep_stored_names()

@@ -9,18 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sharded.nn.pieced import PiecedTensor
-from sharded.tensor.sharded_tensor import ShardedTensor
+from sharded.specs.spec import ChunkShardingSpec
+from sharded.tensor.sharded_tensor import ShardedTensor, joined_copy
+from sharded.tensor.state import before_write, form_of, has_segments, local_of
 
 
 def _boxes(tensor: ShardedTensor) -> dict[torch.Size, Tensor]:
     """This rank's shards by their offsets."""
-    if tensor.ndim == 0 and (layout := tensor._form.layout).owner is not None and not layout.pending:
-        return {torch.Size(): tensor._local} if layout.holds_elements(tensor._form.group.rank) else {}
+    if tensor.ndim == 0 and (layout := form_of(tensor).layout).owner is not None and not layout.pending:
+        return {torch.Size(): local_of(tensor)} if layout.holds_elements(form_of(tensor).group.rank) else {}
     with torch.no_grad():
         shards = tensor.local_shards()
     if tensor.numel() == 0:  # a tensor without any box would be left out of the checkpoint
-        return {torch.Size([0] * tensor.ndim): tensor._local.new_empty(tensor.shape)}
+        return {torch.Size([0] * tensor.ndim): local_of(tensor).new_empty(tensor.shape)}
     return {torch.Size(shard.metadata.shard_offsets): shard.tensor for shard in shards if shard.tensor.numel()}
 
 
@@ -30,13 +31,22 @@ def _chunks(tensor: ShardedTensor) -> list[Any]:
     return [ChunkStorageMetadata(offsets, shard.shape) for offsets, shard in _boxes(tensor).items()]
 
 
+def _tiled(tensor: ShardedTensor) -> ShardedTensor:
+    """A copy of a tensor with segments, in which each rank has one span and none is repeated."""
+    form, joined = form_of(tensor), joined_copy(tensor, "save")
+    if form_of(joined).layout.is_whole:
+        joined = joined.redistribute(ChunkShardingSpec(form.layout.split_dims[0], range(form.group.size)))
+    joined.requires_grad_(tensor.requires_grad)
+    return joined
+
+
 def _write_items(tensor: ShardedTensor, name: str, _: Any) -> list[Any]:
     from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
     from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
-    if isinstance(tensor, PiecedTensor):
+    if has_segments(tensor):
         # Torch's safetensors writer silently keeps only the last of several boxes from one rank.
-        tiled = vars(tensor)["_being_saved"] = tensor._tiled("save")
+        tiled = vars(tensor)["_being_saved"] = _tiled(tensor)
         return _write_items(tiled, name, tiled)
     properties = TensorProperties(tensor.dtype, requires_grad=tensor.requires_grad)
     return [
@@ -52,7 +62,7 @@ def _write_items(tensor: ShardedTensor, name: str, _: Any) -> list[Any]:
 def _chunks_to_load(tensor: ShardedTensor) -> list[Any]:
     vars(tensor).pop("_being_saved", None)
     chunks = _chunks(tensor)
-    tensor._before_write("load")
+    before_write(tensor, "load")
     return chunks
 
 
@@ -60,6 +70,8 @@ def _shard(tensor: ShardedTensor, index: Any) -> Tensor:
     return _boxes(vars(tensor).get("_being_saved", tensor))[index.offset]
 
 
-ShardedTensor.__create_write_items__ = _write_items  # type: ignore[attr-defined]
-ShardedTensor.__create_chunk_list__ = _chunks_to_load  # type: ignore[attr-defined]
-ShardedTensor.__get_tensor_shard__ = _shard  # type: ignore[attr-defined]
+METHODS = {
+    "__create_write_items__": _write_items,
+    "__create_chunk_list__": _chunks_to_load,
+    "__get_tensor_shard__": _shard,
+}

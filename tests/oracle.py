@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from sharded import ChunkShardingSpec, FallbackWarning, ShardedTensor, _shard_tensor, trace
+from sharded.tensor.state import form_of
 from tests.ranks import device
 
 
@@ -66,7 +67,7 @@ def whole(tensor):
 def assert_matches(found, expected, **tolerances):
     assert (found.shape, found.dtype) == (expected.shape, expected.dtype), (found, expected.shape, expected.dtype)
     torch.testing.assert_close(whole(found), expected, equal_nan=True, **tolerances)
-    if isinstance(found, ShardedTensor) and found.ndim and not found._form.layout.pending:
+    if isinstance(found, ShardedTensor) and found.ndim and not form_of(found).layout.pending:
         (piece,) = found.local_shards()
         box = zip(piece.metadata.shard_offsets, piece.metadata.shard_sizes, strict=True)
         mine = expected[tuple(slice(start, start + size) for start, size in box)]

@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 
 from sharded.comm import Group, subgroup_of
-from sharded.layout import Box, Layout, box_shape
+from sharded.kernels import autocast
+from sharded.layout import Box, Layout, Span, box_shape
 from sharded.layout.moves import Move, transfer
-from sharded.layout.planner import plan_moves
+from sharded.layout.planner import find_moves
+from sharded.layout.spans import end_to_end, offset_in
 
 
 def region(local: Tensor, held: Box, wanted: Box) -> Tensor:
@@ -22,15 +24,28 @@ def region(local: Tensor, held: Box, wanted: Box) -> Tensor:
     return local
 
 
+@autocast.blind
+def select(local: Tensor, dim: int, held: Sequence[Span], wanted: Sequence[Span]) -> Tensor:
+    """The `wanted` spans of `dim` end to end, from a buffer of the `held` ones. It may be a view."""
+    parts = [local.narrow(dim, offset_in(held, start), stop - start) for start, stop in wanted or [(0, 0)]]
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
+
+
+def fill_spans(whole: Tensor, dim: int, spans: Sequence[Span], buffer: Tensor) -> None:
+    """The inverse of `select`: writes a buffer that holds `spans` end to end into its places in `whole`."""
+    for (start, stop), (offset, _) in zip(spans, end_to_end(box_shape(tuple(spans))), strict=True):
+        whole.narrow(dim, start, stop - start).copy_(buffer.narrow(dim, offset, stop - start))
+
+
 def reshard(group: Group, local: Tensor, source: Layout, target: Layout, op: str, *, copy: bool = False) -> Tensor:
     """This rank's part of `target`. It may alias `local`; with `copy` it is new and contiguous."""
-    return run_moves(group, local, () if source is target else plan_moves(source, target), op, copy)
+    return run_moves(group, local, () if source is target else find_moves(source, target), op, copy)
 
 
 def run_moves(group: Group, local: Tensor, moves: Sequence[Move], op: str, copy: bool) -> Tensor:
     for move in moves:
         local = _run(group, local, move, op)
-    if copy and (not moves or moves[-1].kind == "slice"):
+    if copy and (not moves or moves[-1].kind in ("slice", "select")):
         return local.clone(memory_format=torch.contiguous_format)
     return local
 
@@ -40,6 +55,13 @@ def _run(everyone: Group, local: Tensor, move: Move, op: str) -> Tensor:
     rank = everyone.rank
     if kind == "slice":
         return region(local, source.box(rank), target.box(rank))
+    if kind == "select":
+        return select(local, dim, source.held(rank, dim), target.held(rank, dim))
+    if kind == "join":
+        packed = everyone.all_gather(local, dim, source.packed().spans(dim), op)
+        whole = local.new_empty(source.shape)
+        fill_spans(whole, dim, [span for peer in range(everyone.size) for span in source.held(peer, dim)], packed)
+        return whole
     group, peers = subgroup = subgroup_of(everyone, source.grid, axes)
     if kind == "all_reduce":
         return group.reduce(local, op)
@@ -70,7 +92,7 @@ def scatter_from(group: Group, whole: Tensor, source: int, target: Layout, devic
 
 def gather_to(group: Group, local: Tensor, source: Layout, destination: int, out: Tensor | None, op: str) -> None:
     """Fills `out`, which only rank `destination` has, with the whole tensor."""
-    spans_only = Layout(source.grid, source.shape, source.splits)
+    spans_only = Layout(source.grid, source.shape, source.splits).joined()
     local, source = reshard(group, local, source, spans_only, op), spans_only
     whole, peers = source.whole(), range(group.size)
     boxes = [transfer(source, whole, peer, destination) for peer in peers]

@@ -9,7 +9,7 @@ from sharded.comm.reshard import reshard
 from sharded.kernels.norm import Norm, add_norm
 from sharded.layout import Layout, Span, refined
 from sharded.layout.moves import is_local
-from sharded.layout.planner import plan_moves
+from sharded.layout.planner import find_moves
 
 # With fewer tokens, one all-reduce beats two collectives. Not scaled by the world size, since result types follow it.
 MIN_TOKENS = 16
@@ -41,7 +41,7 @@ def rows_layout(x: Layout, residual: Layout | None, normalized_dims: int = 1, mi
 @lru_cache(maxsize=1024)
 def _one_reduction(group: Group, source: Layout, rows: Layout) -> tuple[Group, int, tuple[Span, ...]] | None:
     """The group, dim and spans, if one collective takes `source` to `rows`."""
-    first, *more = plan_moves(source, rows)
+    first, *more = find_moves(source, rows)
     if more:
         return None
     subgroup = subgroup_of(group, first.source.grid, first.axes)

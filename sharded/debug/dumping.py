@@ -15,14 +15,26 @@ from sharded.debug import files, sglang, stored
 from sharded.debug.pieces import Piece
 from sharded.layout import Layout
 from sharded.layout.grid import Grid
-from sharded.nn.pieced import PiecedTensor
 from sharded.tensor.sharded_tensor import ShardedTensor, plain
+from sharded.tensor.state import contents_of, deferred_residual_of, form_of, has_segments
 
 Folder = str | os.PathLike[str]
 
 
 def dump(folder: Folder, name: str, tensor: Tensor) -> None:
-    """Writes this rank's piece of `tensor` into `folder`, for `sharded compare`. A plain tensor counts as a replica."""
+    """Writes this rank's piece of a tensor to a file, for `sharded compare`. It never communicates.
+
+    Args:
+        folder: Where all ranks write. It is made if it doesn't exist.
+        name: What `sharded compare` calls the tensor, and matches it by.
+        tensor: A ShardedTensor, or a plain tensor, which counts as a replica.
+
+    Example:
+        >>> import glob
+        >>> sharded.debug.dump("run", "logits", sharded.ones(sharded.ChunkShardingSpec(0, [0, 1]), 4, 3))
+        >>> glob.glob(f"run/*rank={dist.get_rank()}*")
+        ['run/step=0___rank=...___dump_index=1___name=logits.pt']
+    """
     if not isinstance(name, str) or not name:
         raise ValueError(f"dump: name must be text that is not empty, but is {name!r}")
     if not isinstance(tensor, Tensor):
@@ -37,30 +49,31 @@ def _world() -> tuple[int, int]:
 def piece_of(tensor: Tensor) -> Piece:
     if not isinstance(tensor, ShardedTensor):
         return Piece.whole(_world()[0], files.dense(plain(tensor)))
-    if isinstance(tensor, PiecedTensor):
-        group, spans = tensor._pieces.group, [[(0, size)] for size in tensor.shape]
-        spans[tensor._dim], ranks = list(tensor._pieces.spans[group.rank]), tuple(group.global_ranks)
-        return Piece(ranks[group.rank], files.dense(tensor._local), tuple(tensor.shape), spans, ranks)
-    group, addend = tensor._form.group, tensor._addend
-    piece = _piece_under(tensor._form.layout, group, tensor._local)
-    return piece._replace(addend=_piece_under(addend.layout, group, addend.rows)) if addend else piece
+    local, form, residual = contents_of(tensor)
+    piece = _piece_under(form.layout, form.group, local)
+    if residual:
+        return piece._replace(addend=_piece_under(residual.layout, form.group, residual.rows))
+    return piece
 
 
 def _piece_under(layout: Layout, group: Group, local: Tensor) -> Piece:
     grid, rank = layout.grid, group.rank
-    spans = [[span] for span in layout.box(rank)] if not layout.owner or layout.holds_elements(rank) else None
+    spans = None
+    if not layout.owner or layout.holds_elements(rank):
+        spans = [list(layout.held(rank, dim)) for dim in range(len(layout.shape))]
     term, terms = grid.position(rank, layout.pending), grid.extent(layout.pending)
     ranks = tuple(group.global_ranks)
     return Piece(ranks[rank], files.dense(local), layout.shape, spans, ranks, term, terms)
 
 
 def description_of(tensor: Tensor) -> dict[str, Any]:
-    if isinstance(tensor, ShardedTensor):
-        if isinstance(tensor, PiecedTensor) or tensor._addend:
-            return {}
-        return sglang.describe(tensor._form.layout, tensor._form.group.rank)
-    rank, size = _world()
-    return sglang.describe(Layout(Grid((size,)), (0,) * tensor.ndim), rank)
+    """The layout in SGLang's words, where those can say it."""
+    if not isinstance(tensor, ShardedTensor):
+        rank, size = _world()
+        return sglang.describe(Layout(Grid((size,)), (0,) * tensor.ndim), rank)
+    if has_segments(tensor) or deferred_residual_of(tensor):
+        return {}
+    return sglang.describe(form_of(tensor).layout, form_of(tensor).group.rank)
 
 
 def _own_copy(piece: Piece) -> Piece:
@@ -78,11 +91,13 @@ class Writer:
         self._step_begun = False
 
     def begin_step(self) -> None:
-        self.step += self._step_begun
+        if self._step_begun:
+            self.step += 1
         self._step_begun = True
 
     def write(self, name: str, piece: Piece, description: dict[str, Any], **more: Any) -> None:
-        (rank, size), piece = _world(), _own_copy(piece)
+        rank, size = _world()
+        piece = _own_copy(piece)
         with _lock:
             self.dump_index += 1
             tags: dict[str, Any] = {"step": self.step, "rank": rank, "dump_index": self.dump_index, "name": name}

@@ -2,11 +2,13 @@
 
 from torch import Tensor, nn
 
+from sharded.comm import Group
+from sharded.layout import Split
 from sharded.nn.layers import ColumnParallelLinear, RowParallelLinear
 from sharded.nn.norms import LayerNorm, RMSNorm
-from sharded.nn.pieced import pieced
-from sharded.nn.pieces import Pieces
-from sharded.tensor.sharded_tensor import ShardedTensor
+from sharded.nn.splits import layout_along
+from sharded.tensor.form import Form
+from sharded.tensor.sharded_tensor import ShardedTensor, wrap
 
 
 class LocalOutputs:
@@ -14,7 +16,7 @@ class LocalOutputs:
 
     def __init__(self, model: nn.Module) -> None:
         modules = list(model.modules())
-        self._rows = {each._block: each._share.pieces for each in modules if isinstance(each, RowParallelLinear)}
+        self._rows = {each._block: each._share.features for each in modules if isinstance(each, RowParallelLinear)}
         self._head_sizes = {child: getattr(each, "head_dim", 0) for each in modules for child in each.children()}
         self._column: ColumnParallelLinear | None = None  # the last to run, until its row layer has
 
@@ -25,24 +27,27 @@ class LocalOutputs:
         column = self._column
         if isinstance(output, ShardedTensor) or not (column and column._block and column._block.local):
             return output
-        features, row = column._share.pieces, self._rows.get(column._block)
+        group, features = column._share.group, column._share.features
         if module is column:
-            return _as_sharded(output, features, output.ndim - 1)
+            return _as_sharded(group, output, features, output.ndim - 1)
         if isinstance(module, RMSNorm | LayerNorm):  # of each head, as [..., heads, size]
-            return _as_sharded(output, _in_units(features, output.shape[-1]), output.ndim - 2)
-        if row and isinstance(module, nn.Dropout) and self._head_sizes[module]:  # of [batch, heads, queries, keys]
-            return _as_sharded(output, _in_units(row, self._head_sizes[module]), 1)
-        return row and _as_sharded(output, row, output.ndim - 1)  # type: ignore[return-value]
+            return _as_sharded(group, output, _in_units(features, output.shape[-1]), output.ndim - 2)
+        row = self._rows.get(column._block)
+        if row is None:
+            return None
+        if isinstance(module, nn.Dropout) and self._head_sizes[module]:  # of [batch, heads, queries, keys]
+            return _as_sharded(group, output, _in_units(row, self._head_sizes[module]), 1)
+        return _as_sharded(group, output, row, output.ndim - 1)
 
 
-def _in_units(pieces: Pieces, unit: int) -> Pieces:
-    spans = tuple(tuple((start // unit, stop // unit) for start, stop in held) for held in pieces.spans)
-    return Pieces(pieces.group, pieces.length // unit, spans)
+def _in_units(split: Split, unit: int) -> Split:
+    held = [[(start // unit, stop // unit) for start, stop in spans] for spans in split.held]
+    return Split.from_segments(split.axes, held, split.length // unit)
 
 
-def _as_sharded(local: Tensor, pieces: Pieces, dim: int) -> Tensor | None:
-    size = pieces.sizes[pieces.group.rank]
+def _as_sharded(group: Group, local: Tensor, split: Split, dim: int) -> Tensor | None:
+    size = split.sizes[group.rank]
     if dim < 0 or size not in (0, local.shape[dim]):
         return None
     local = local.detach().narrow(dim, 0, size)  # a rank that owns no head computes one, which the row layer drops
-    return pieces.packed(local, dim) if pieces.is_split else pieced(local, pieces, dim)
+    return wrap(local.contiguous(), Form(group, layout_along(group, local.shape, dim, split)))

@@ -1,4 +1,4 @@
-"""One call of an op as its rule sees it: tensors are described, so that a cached plan can't keep one alive."""
+"""One call of an op as its rule sees it: tensors are described, so that a cached step can't keep one alive."""
 
 from __future__ import annotations
 
@@ -17,8 +17,11 @@ from sharded.layout import Layout
 from sharded.layout.grid import finest
 from sharded.tensor.form import dim_order
 from sharded.tensor.sharded_tensor import ShardedTensor
+from sharded.tensor.state import form_of, local_of
 
-# Runs a planned call, given the positional arguments followed by the keyword arguments' values.
+# Takes the place of one of torch's functions, with that function's arguments.
+Entry = Callable[..., Any]
+# Runs one kind of call, given the positional arguments followed by the keyword arguments' values.
 Step = Callable[[Sequence[Any]], Any]
 
 # Torch's built-in ops also take NumPy's names for their parameters.
@@ -29,7 +32,31 @@ def parameter_name(func: Callable[..., Any], keyword: str) -> str:
     return keyword if inspect.isfunction(func) else _NUMPY_NAMES.get(keyword, keyword)
 
 
+def op_name(name: str) -> str:
+    """The name that traces and errors give an op: "add" for `__add__`."""
+    return name.strip("_") if name.startswith("__") else name
+
+
+def is_operator_variant(name: str, prefix: str) -> bool:
+    """Whether `name` is the reflected ("r") or in-place ("i") form of an operator."""
+    return name.startswith(f"__{prefix}") and hasattr(Tensor, f"__{name[3:]}")
+
+
+def apply_source(source: Callable[..., Any], func: Any, first: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls a rule or a composite. Arguments that it has no parameters for belong to an overload that it lacks."""
+    try:
+        if kwargs:
+            kwargs = {parameter_name(func, key): value for key, value in kwargs.items()}
+        return source(first, *args, **kwargs)
+    except TypeError as error:
+        if error.__traceback__ and error.__traceback__.tb_next:  # it came from inside the source
+            raise
+        raise NoRule from None
+
+
 class Operand(NamedTuple):
+    """What a rule knows about a tensor argument, plain or sharded."""
+
     layout: Layout
     strides: tuple[int, ...]
     dtype: torch.dtype
@@ -50,9 +77,9 @@ class Operand(NamedTuple):
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="meta")
 
     def miniature(self, full_size: Container[int] = ()) -> Tensor:
-        """Ones, with the same order of dims in memory and gaps in the same places.
+        """A small tensor of ones to rehearse on, with its dims in the same order in memory and the same gaps.
 
-        Dims are at most 2 long, except those in `full_size`.
+        Its dims are at most 2 long, except those in `full_size`.
         """
         shape = [size if size < 2 or dim in full_size else 2 for dim, size in enumerate(self.layout.shape)]
         if self.is_contiguous:
@@ -75,6 +102,16 @@ def flatten(values: Iterable[Any]) -> list[Any]:
     return [item for value in values for item in (value if holds_tensors(value) else [value])]
 
 
+def _spread_names(names: Sequence[str], lengths: Sequence[int | None]) -> list[str]:
+    spread = []
+    for name, length in zip(names, lengths, strict=True):
+        if length is None:
+            spread.append(name)
+        else:
+            spread += [f"{name}[{index}]" for index in range(length)]
+    return spread
+
+
 class Call:
     """`values` are the positional arguments and then the keyword arguments' values, as steps receive them.
 
@@ -93,20 +130,16 @@ class Call:
     ) -> None:
         self.op, self.func, self.writes = op, func, writes
         self.positional, self._keywords = len(args), tuple(kwargs)
-        names, given = [*parameters[: len(args)]], (*args, *kwargs.values())
+        names = list(parameters[: len(args)])
+        given = (*args, *kwargs.values())
         if len(given) > len(names):
             names += [f"argument{index + 1}" for index in range(len(parameters), len(args))]
             names += [parameter_name(func, key) for key in kwargs]
         self._lengths = [len(value) if holds_tensors(value) else None for value in given] if lists else []
         self.is_flat = not (kwargs or any(self._lengths))  # then `values` are just the positional arguments
-        values, self.names = flatten(given) if lists else given, names
-        if lists:
-            self.names = [
-                item
-                for name, length in zip(names, self._lengths, strict=True)
-                for item in ([name] if length is None else [f"{name}[{index}]" for index in range(length)])
-            ]
-        forms = [value._form for value in values if type(value) is ShardedTensor]
+        values = flatten(given) if lists else given
+        self.names = _spread_names(names, self._lengths) if lists else names
+        forms = [form_of(value) for value in values if type(value) is ShardedTensor]
         groups = {form.group for form in forms}
         if len(groups) > 1:
             raise ShardingError(f"{op}: the operands belong to different process groups")
@@ -114,26 +147,33 @@ class Call:
             raise NoRule
         self.group: Group = groups.pop()
         self.grid = finest([form.layout.grid for form in forms])
+        self.has_segments = any(form.layout.segmented_dim is not None for form in forms)
         self.values = [self._describe(value) if isinstance(value, Tensor) else value for value in values]
         self.operands = {name: v for name, v in zip(self.names, self.values, strict=True) if isinstance(v, Operand)}
 
     def _describe(self, tensor: Tensor) -> Operand:
         if isinstance(tensor, ShardedTensor):
-            form, local = tensor._form, tensor._local
-            layout = form.layout
-            if layout.grid != self.grid and not (layout := layout.on(self.grid)):  # type: ignore[assignment]
+            form, local = form_of(tensor), local_of(tensor)
+            layout = form.layout if form.layout.grid == self.grid else form.layout.on(self.grid)
+            if layout is None:
                 raise NoRule
             return Operand(layout, form.strides, local.dtype, local.device, form.is_contiguous, True)
         if hasattr(tensor, "__tensor_flatten__"):
             raise ShardingError(f"{self.op}: a ShardedTensor can't be mixed with a {type(tensor).__name__}")
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
             raise NoRule
-        layout, subclassed = Layout(self.grid, tensor.shape), type(tensor) not in (Tensor, torch.nn.Parameter)
+        layout = Layout(self.grid, tensor.shape)
+        subclassed = type(tensor) not in (Tensor, torch.nn.Parameter)
         return Operand(layout, tensor.stride(), tensor.dtype, tensor.device, tensor.is_contiguous(), False, subclassed)
 
     def across(self, layout: Layout, *dims: int) -> Subgroup:
         """The ranks that share `dims` with this one, and hold the same part of the others."""
         return subgroup_of(self.group, layout.grid, layout.axes_of(dims))
+
+    @property
+    def mutates(self) -> str:
+        """For a signature: the name of the operand that this call writes, if it writes one."""
+        return "input" if self.writes else ""
 
     def slot(self, name: str) -> int:
         return self.names.index(name)

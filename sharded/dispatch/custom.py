@@ -23,13 +23,39 @@ from sharded.tensor.agreement import checks_agreement
 from sharded.tensor.autograd import guarded, needs_guard
 from sharded.tensor.form import contiguous_form
 from sharded.tensor.sharded_tensor import ShardedTensor, local_as, plain, wrap, wrap_result
+from sharded.tensor.state import (
+    as_snapshot,
+    before_write,
+    finish_add,
+    form_of,
+    has_segments,
+    is_snapshot,
+    local_of,
+    recall_loans,
+    share_memory,
+)
 
 
 def register_sharding(op: Callable[..., Any], rule: Signature | Callable[..., Signature]) -> Callable[..., Any]:
-    """Makes `op` run on each rank's shards, moved first if the rule needs that.
+    """Teaches ShardedTensor an op of your own, so that it runs on each rank's shards and gathers nothing.
 
-    `rule` is a Signature, or a function of the op's arguments that returns one. Torch intercepts calls of a
-    `torch.library` op. It can't intercept a plain Python function, so call the function that this returns instead.
+    Operands are moved first if the rule needs them split in another way.
+
+    Args:
+        op: A `torch.library` op, or a Python function of tensors.
+        rule: A `Signature`, or a function that takes the op's arguments and returns one.
+
+    Returns:
+        What to call from now on. Torch intercepts a `torch.library` op, so that is the op itself. It can't intercept
+        a Python function, so there it is a wrapper.
+
+    Example:
+        >>> def center(x):
+        ...     return x - x.mean(-1, keepdim=True)
+        >>> center = sharded.register_sharding(center, sharded.Signature({"x": "... n"}, ["... n"], whole="n"))
+        >>> x = sharded.shard_tensor(torch.tensor([[1.0, 3.0], [0.0, 8.0]]), sharded.ChunkShardingSpec(0, [0, 1]))
+        >>> center(x).tolist()
+        [[-1.0, 1.0], [-4.0, 4.0]]
     """
     if not callable(op):
         raise ValueError(f"op must be a function or a torch.library op, not {op!r}")
@@ -61,7 +87,7 @@ def register_sharding(op: Callable[..., Any], rule: Signature | Callable[..., Si
 
 
 def _ask(rule: Callable[..., Signature], parameters: Parameters, args: tuple, kwargs: dict[str, Any]) -> Signature:
-    """Asked at every call, so that no plan goes stale. The rule needn't repeat the op's defaults."""
+    """Asked at every call, so that no answer goes stale. The rule needn't repeat the op's defaults."""
     bound = parameters.signature.bind(*args, **kwargs)
     bound.apply_defaults()
     try:
@@ -87,6 +113,8 @@ def _solve(
 
 
 class _CustomCall:
+    """One call of a user's op. The op may write or return any operand, so this watches what it does."""
+
     def __init__(
         self, op: Callable[..., Any], parameters: Parameters, signature: Signature, bound: inspect.BoundArguments
     ) -> None:
@@ -99,8 +127,9 @@ class _CustomCall:
             if parameter not in signature.inputs:
                 raise ValueError(f"{self.name}: the signature has no pattern for the tensor parameter {parameter!r}")
             self.tensors[name], self.patterns[name] = tensor, signature.inputs[parameter]
-            self.written += [name] * (parameter in parameters.written)
-        groups = {tensor._form.group for tensor in self.tensors.values() if isinstance(tensor, ShardedTensor)}
+            if parameter in parameters.written:
+                self.written.append(name)
+        groups = {form_of(tensor).group for tensor in self.tensors.values() if isinstance(tensor, ShardedTensor)}
         if len(groups) > 1:
             raise ShardingError(f"{self.name}: the operands belong to different process groups")
         self.group: Group = groups.pop()
@@ -118,19 +147,20 @@ class _CustomCall:
         if self.grad_enabled and tensor.requires_grad and tensor.is_leaf:
             raise RuntimeError("a leaf Variable that requires grad is being used in an in-place operation.")
         if isinstance(tensor, ShardedTensor):
-            tensor._before_write(self.name)
+            before_write(tensor, self.name)
 
     def _layouts(self) -> dict[str, Layout]:
         own = {}
         for name, tensor in self.tensors.items():
             if isinstance(tensor, ShardedTensor):
-                tensor._add_addend(self.name)
-                own[name] = tensor._form.layout
+                finish_add(tensor, self.name)
+                own[name] = form_of(tensor).layout.joined()
         grid = finest([layout.grid for layout in own.values()])
-        return {
-            name: (name in own and own[name].on(grid)) or Layout(grid, tensor.shape)
-            for name, tensor in self.tensors.items()
-        }
+        layouts = {}
+        for name, tensor in self.tensors.items():
+            on_grid = own[name].on(grid) if name in own else None
+            layouts[name] = on_grid or Layout(grid, tensor.shape)
+        return layouts
 
     def run(self) -> Any:
         layouts, signature = self._layouts(), self.signature
@@ -138,14 +168,17 @@ class _CustomCall:
         fixed = tuple(signature.outputs), signature.whole, signature.summed
         solution = _solve(self.name, fixed, operands, tuple(self.written))
         moved = {name for name, layout in layouts.items() if solution.inputs[name] is not layout}
+        moved |= {name for name, tensor in self.tensors.items() if has_segments(tensor)}
         self._refuse_overlaps(moved)
         shards = {name: self._shard(tensor, solution.inputs[name]) for name, tensor in self.tensors.items()}
         versions = {name: compat.version(shard) for name, shard in shards.items()}
         attempt = partial(self._attempt, solution, shards)
         # On a GPU, telling the others of an error would stall the stream, so a torch.library op goes without.
-        quiet = self.has_schema and not any(-1 in layout.shape for layout in solution.outputs)
-        quiet = quiet and not all(shard.is_cpu for shard in shards.values())
-        result, outputs = attempt()[0] if quiet else self.group.run_and_agree(self.name, attempt)
+        sizes_are_known = not any(-1 in layout.shape for layout in solution.outputs)
+        if self.has_schema and sizes_are_known and not all(shard.is_cpu for shard in shards.values()):
+            (result, outputs), _ = attempt()
+        else:
+            result, outputs = self.group.run_and_agree(self.name, attempt)
 
         written = [name for name, shard in shards.items() if compat.version(shard) != versions[name]]
         views: list[Any] = [
@@ -171,7 +204,7 @@ class _CustomCall:
 
     def _refuse_overlaps(self, moved: set[str]) -> None:
         for name, other in product(self.written, self.tensors):
-            if name != other and {name, other} & moved and _share_memory(self.tensors[name], self.tensors[other]):
+            if name != other and {name, other} & moved and _overlap(self.tensors[name], self.tensors[other]):
                 raise ShardingError(
                     f"{self.name} writes {name}, which shares memory with {other}, and one of them has to be moved; "
                     f".clone() {other}"
@@ -216,9 +249,10 @@ class _CustomCall:
     def _shard(self, tensor: Tensor, layout: Layout) -> Tensor:
         """It has a version counter of its own, even in inference mode, which shows whether the op wrote to it."""
         local = local_as(tensor, layout, self.group, self.name)
-        if isinstance(tensor, ShardedTensor) and tensor._memory:
-            tensor._memory.reclaim()
-            local = local.clone() if tensor._memory.read_only else local
+        if isinstance(tensor, ShardedTensor):
+            recall_loans(tensor)  # the op may write without saying so
+            if is_snapshot(tensor) or has_segments(tensor):
+                local = local.clone()
         local = local.resolve_conj().resolve_neg()
         with torch.inference_mode(False):
             alias = torch.empty(0, dtype=local.dtype, device=local.device)
@@ -234,7 +268,7 @@ class _CustomCall:
             )
         self._before_write(tensor)
         if isinstance(tensor, ShardedTensor):
-            if tensor._form.layout is not used or not compat.is_alias(shard, tensor._local):
+            if form_of(tensor).layout is not used or not compat.is_alias(shard, local_of(tensor)):
                 tensor.copy_(
                     wrap(shard.clone(memory_format=torch.contiguous_format), contiguous_form(self.group, used))
                 )
@@ -251,12 +285,10 @@ class _CustomCall:
             local = local.clone(memory_format=torch.contiguous_format)
         if not viewed:
             return wrap_result(local.contiguous(), form)
-        snapshot = wrap(local.contiguous(), form)
-        snapshot._shared_memory().read_only = f"it is a view that {self.name} returned"
-        return snapshot
+        return as_snapshot(wrap(local.contiguous(), form), f"it is a view that {self.name} returned")
 
 
-def _share_memory(a: Tensor, b: Tensor) -> bool:
+def _overlap(a: Tensor, b: Tensor) -> bool:
     if isinstance(a, ShardedTensor) and isinstance(b, ShardedTensor):
-        return a is b or (a._memory is not None and a._memory is b._memory)
+        return share_memory(a, b)
     return not (isinstance(a, ShardedTensor) or isinstance(b, ShardedTensor)) and compat.is_alias(a, b)

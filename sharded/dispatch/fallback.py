@@ -1,4 +1,4 @@
-"""Runs an op that has no rule, on gathered operands. It is slow, but right, and never loses a write."""
+"""Runs a call that no rule covers, on copies of its operands. That is slow, but right, and never loses a write."""
 
 import sys
 import warnings
@@ -14,7 +14,8 @@ from sharded.kernels.native import as_bytes
 from sharded.layout import Layout
 from sharded.tensor.autograd import forward_only
 from sharded.tensor.form import Form
-from sharded.tensor.sharded_tensor import ShardedTensor, wrap
+from sharded.tensor.sharded_tensor import ShardedTensor, joined_copy, wrap
+from sharded.tensor.state import as_snapshot, before_write, form_of, has_segments, is_view, moved_local, share_memory
 
 # These reach for a tensor's memory or identity, and a gathered copy has neither.
 _REFUSED = {
@@ -25,15 +26,30 @@ _REFUSED = {
 _NEED_THE_BASE = {"as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter"}
 
 
-def run_gathered(op: str, func: Callable[..., Any], args: tuple, kwargs: dict[str, Any], *, warn: bool = True) -> Any:
+def run_joined(op: str, entry: Callable[..., Any], args: tuple, kwargs: dict[str, Any], target: Any) -> Any:
+    """For a rule that can't take segments: runs it on joined copies. `target` is the operand that it writes, if any."""
+    originals = {id(leaf): leaf for leaf in compat.tree_leaves((args, kwargs)) if has_segments(leaf)}
+    copies = {key: joined_copy(tensor, op) for key, tensor in originals.items()}
+    for key, copy in copies.items():
+        if originals[key] is not target:
+            as_snapshot(copy, "it is part of a weight that is fused or has repeated heads")
+    args, kwargs = compat.tree_map_only(ShardedTensor, lambda tensor: copies.get(id(tensor), tensor), (args, kwargs))
+    result = entry(*args, **kwargs)
+    if has_segments(target):
+        target.copy_(copies[id(target)])
+    return next((originals[key] for key, copy in copies.items() if copy is result), result)
+
+
+def run_gathered(op: str, func: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+    """Runs torch's own `func` on whole copies of the sharded operands, and warns that it did."""
     operands = {id(leaf): leaf for leaf in compat.tree_leaves((args, kwargs)) if isinstance(leaf, ShardedTensor)}
-    needs_base = op in _NEED_THE_BASE and any(tensor._has_base for tensor in operands.values())
+    needs_base = op in _NEED_THE_BASE and any(is_view(tensor) for tensor in operands.values())
     if not operands or op in _REFUSED or needs_base:
         raise ShardingError(f"{op} can't run on a ShardedTensor; call it on .full_tensor() or .local_tensor()")
-    if len({tensor._form.group for tensor in operands.values()}) > 1:
+    if len({form_of(tensor).group for tensor in operands.values()}) > 1:
         raise ShardingError(f"{op}: the operands belong to different process groups")
-    size = sum(tensor.nbytes for tensor in operands.values() if not tensor._form.layout.is_whole)
-    if warn and size:
+    size = sum(tensor.nbytes for tensor in operands.values() if not form_of(tensor).layout.is_whole)
+    if size:
         message = f"{op} has no sharding rule for this call, so every rank gathers its operands: {size} bytes"
         warnings.warn(message, FallbackWarning, stacklevel=_frames_in_libraries())
 
@@ -47,7 +63,7 @@ def run_gathered(op: str, func: Callable[..., Any], args: tuple, kwargs: dict[st
             if tensor is copy.whole:
                 return copy.original
             if tensor.layout is torch.strided and not tensor.is_nested and compat.is_alias(tensor, copy.whole):
-                return _snapshot(tensor, copy.original._form, op)
+                return _snapshot(tensor, form_of(copy.original), op)
         return tensor
 
     return compat.tree_map_only(Tensor, returned, result) if isinstance(result, Tensor | tuple | list) else result
@@ -55,13 +71,20 @@ def run_gathered(op: str, func: Callable[..., Any], args: tuple, kwargs: dict[st
 
 def _write_back(op: str, written: list["_Copy"]) -> None:
     for done, copy in enumerate(written):
-        memory = copy.original._memory
-        related = memory and any(earlier.original._memory is memory for earlier in written[:done])
+        related = any(share_memory(earlier.original, copy.original) for earlier in written[:done])
         if related and not _same_bits(copy.original.full_tensor(), copy.before):
             for earlier in written[:done]:
                 earlier.original.copy_(earlier.before)
             raise ShardingError(f"{op} writes to operands that overlap, which their gathered copies don't")
-        copy.original.copy_(copy.whole)
+        form, whole = form_of(copy.original), copy.whole
+        if form.layout.has_repeats:  # the op may have drawn random numbers, and the repeats must stay equal
+            whole = _first_ranks_values(whole, form, op)
+        copy.original.copy_(whole)
+
+
+@forward_only
+def _first_ranks_values(whole: Tensor, form: Form, op: str) -> Tensor:
+    return form.group.broadcast(whole, 0, op)
 
 
 def _same_bits(a: Tensor, b: Tensor) -> bool:
@@ -70,10 +93,12 @@ def _same_bits(a: Tensor, b: Tensor) -> bool:
 
 @forward_only
 def _gathered(tensor: ShardedTensor, op: str) -> Tensor:
-    return tensor._form.arrange(tensor._local_as(tensor._form.layout.whole(), op, copy=True))
+    return form_of(tensor).arrange(moved_local(tensor, form_of(tensor).layout.whole(), op, copy=True))
 
 
 class _Copy:
+    """The whole value of a sharded operand, and what it takes to see whether the op wrote to it."""
+
     def __init__(self, original: ShardedTensor, op: str) -> None:
         self.original, self.whole = original, _gathered(original, op)
         self._geometry, self._node = self._where(), self.whole.grad_fn
@@ -91,7 +116,7 @@ class _Copy:
             )
         if self.whole.grad_fn is self._node and _same_bits(self.whole, self.before):
             return False
-        self.original._before_write(op)
+        before_write(self.original, op)
         return True
 
 
@@ -99,9 +124,7 @@ class _Copy:
 def _snapshot(view: Tensor, base: Form, op: str) -> ShardedTensor:
     layout = Layout(base.layout.grid, view.shape)
     snapshot = wrap(view.detach(), Form(base.group, layout, view.stride()))
-    snapshot._shared_memory().read_only = f"the {op} that made it gathered its base"
-    snapshot._has_base = True
-    return snapshot
+    return as_snapshot(snapshot, f"the {op} that made it gathered its base", is_view=True)
 
 
 def _frames_in_libraries() -> int:

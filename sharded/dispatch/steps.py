@@ -17,8 +17,9 @@ from sharded.layout import Layout
 from sharded.layout.signatures import OpSignature, Solution, solve
 from sharded.tensor.form import Form, contiguous_form, dense_strides, dim_order
 from sharded.tensor.sharded_tensor import ShardedTensor, local_as, wrap, wrap_result
+from sharded.tensor.state import is_shared, local_of, share_memory
 
-# Given the plan, makes what runs on the shards in place of torch's op. It takes that op's arguments.
+# Given the solution, makes what runs on the shards in place of torch's op. It takes that op's arguments.
 LocalOp = Callable[[Solution], Callable[..., Any]]
 
 
@@ -28,7 +29,7 @@ def solve_call(call: Call, signature: OpSignature) -> Solution:
 
 
 def localize(call: Call, signature: OpSignature, solution: Solution) -> Callable[[Sequence[Any]], list[Any]]:
-    """Makes the function that replaces each operand by this rank's part of it, moved as `plan` says."""
+    """Makes the function that replaces each operand by this rank's part of it, moved as the solution says."""
     group, op = call.group, call.op
     in_place, moved = [], []
     for name, operand in call.operands.items():
@@ -37,13 +38,14 @@ def localize(call: Call, signature: OpSignature, solution: Solution) -> Callable
             in_place.append(call.slot(name))
         else:
             moved.append((call.slot(name), target))
+    # A bias that is added to a pending sum must count once, so all ranks but the first add zeros.
     counted_elsewhere = call.grid.position(group.rank, solution.summed_axes) > 0
     zeroed = [call.slot(name) for name in signature.added.split() if counted_elsewhere and name in call.operands]
 
     def run(values: Sequence[Any]) -> list[Any]:
         shards = list(values)
         for slot in in_place:
-            shards[slot] = shards[slot]._local
+            shards[slot] = local_of(shards[slot])
         for slot, target in moved:
             shards[slot] = local_as(shards[slot], target, group, op)
         for slot in zeroed:
@@ -62,10 +64,13 @@ def by_signature(
     rehearse: Callable[[str, Operand], Tensor] | bool = True,
     may_fail: bool = False,
 ) -> Step:
-    """A signature with one output pattern serves all of an op's results.
+    """The step for a call that `signature` describes. A single output pattern serves all of an op's results.
 
-    `plan` replaces the solver's, and `rehearse` may supply the stand-ins. `may_fail` is for ops that raise on bad
-    values, which only some ranks may hold: then all ranks are told.
+    Args:
+        local: Makes what runs on the shards in place of torch's op.
+        solution: Replaces the solver's.
+        rehearse: Whether to try torch's op on stand-ins first, or a function that makes those.
+        may_fail: The op raises on bad values, which only some ranks may hold. All ranks are then told.
     """
     solution = solution or solve_call(call, signature)
     stand_in = rehearse if callable(rehearse) else None
@@ -73,16 +78,18 @@ def by_signature(
     if result is NotImplemented:
         return lambda values: NotImplemented
     examples: list[Any] = list(result) if isinstance(result, tuple) else [result]
-    for name in call.operands if rehearse and not signature.mutates else ():
-        if result is arguments[name]:
-            return itemgetter(call.slot(name))
-        for example in examples:
-            if compat.is_alias(example, arguments[name]):
-                raise NoRule  # a view, such as the real part of a complex tensor
+    if rehearse and not signature.mutates:
+        for name in call.operands:
+            if result is arguments[name]:
+                return itemgetter(call.slot(name))
+            for example in examples:
+                if compat.is_alias(example, arguments[name]):
+                    raise NoRule  # a view, such as the real part of a complex tensor
 
     layouts = solution.outputs * len(examples) if len(solution.outputs) == 1 else solution.outputs
     forms = [_form_like(call.group, *pair) for pair in zip(layouts, examples, strict=True)]
-    func, rank = local(solution) if local else call.func, call.group.rank
+    func = local(solution) if local else call.func
+    rank = call.group.rank
     if local and compat.is_autocast_on():
         func = autocast.in_place_of(lambda: call.rehearse(stand_in)[0], func) if rehearse else autocast.blind(func)
     elementwise = list(signature.outputs) == ["..."]
@@ -97,7 +104,7 @@ def by_signature(
             result,
         )
     if may_fail and not all(target.is_whole for target in solution.inputs.values()):
-        run = _failing_together(call, run)
+        run = _failing_on_all_ranks(call, run)
     if signature.mutates:
         return _writing_step(call, signature.mutates, solution, to_shards, run)
     if isinstance(result, tuple):
@@ -117,16 +124,17 @@ def _local_step(call: Call, solution: Solution, func: Callable[..., Tensor], for
     for name, operand in call.operands.items():
         if solution.inputs.get(name, operand.layout) is not operand.layout or operand.subclassed:
             return None
-        slots += [call.slot(name)] * operand.sharded
+        if operand.sharded:
+            slots.append(call.slot(name))
 
     def step(values: Sequence[Any]) -> Tensor:
         shards = [*values]
         for slot in slots:
-            shards[slot] = shards[slot]._local
+            shards[slot] = local_of(shards[slot])
         return wrap(func(*shards).contiguous(), form)
 
     if slots == [0, 1] and len(call.values) == 2:
-        return lambda values: wrap(func(values[0]._local, values[1]._local).contiguous(), form)
+        return lambda values: wrap(func(local_of(values[0]), local_of(values[1])).contiguous(), form)
     return step
 
 
@@ -155,29 +163,30 @@ def _nothing_to_do(results: list[tuple[tuple[int, ...], Tensor]], example: Any) 
     return run
 
 
-def _failing_together(call: Call, run: Step) -> Step:
+def _failing_on_all_ranks(call: Call, run: Step) -> Step:
     return lambda shards: call.group.run_on_all(call.op, lambda: run(shards))
 
 
 def _writing_step(
     call: Call, name: str, solution: Solution, to_shards: Callable[[Sequence[Any]], list[Any]], run: Step
 ) -> Step:
-    written, home, used = call.slot(name), call.operands[name].layout, solution.inputs[name]
+    written = call.slot(name)
+    home, used = call.operands[name].layout, solution.inputs[name]  # how the target lies, and how the op needs it
     read = [call.slot(other) for other, operand in call.operands.items() if operand.sharded and other != name]
 
     def step(values: Sequence[Any]) -> Tensor:
         target, shards = values[written], to_shards(values)
-        if type(target) is ShardedTensor and target._memory:
+        if type(target) is ShardedTensor and is_shared(target):
             for slot in read:
                 # Torch refuses operands that overlap the target, but here only some ranks would notice.
-                if values[slot]._memory is target._memory:
+                if share_memory(values[slot], target):
                     shards[slot] = shards[slot].clone()
         if used is home:
             run(shards)
         else:  # the op needs the target laid out otherwise, so the write is carried back
             shards[written] = shards[written].clone()
             run(shards)
-            target._local.copy_(reshard(call.group, shards[written], used, home, call.op))
+            local_of(target).copy_(reshard(call.group, shards[written], used, home, call.op))
         return target
 
     return step

@@ -22,7 +22,7 @@ from sharded.errors import ShapeError
 from sharded.kernels.norm import Norm, add_norm
 from sharded.layout import Layout, Span, chunk_sizes
 from sharded.layout.grid import Grid
-from sharded.ops.norm import checked_norm
+from sharded.ops.norm import validated_norm
 from sharded.tensor.agreement import assert_replicated
 from sharded.tensor.autograd import refuse_backward
 
@@ -133,7 +133,7 @@ def _empty_in_order(x: Tensor, order: list[int]) -> Tensor:
 
 
 def _rms(x: Tensor, weight: Tensor | None, eps: float | None) -> Norm:
-    return checked_norm(x, False, x.shape[-1:] if weight is None else weight.shape, weight, None, eps)._replace(
+    return validated_norm(x, False, x.shape[-1:] if weight is None else weight.shape, weight, None, eps)._replace(
         dtype=None
     )
 
@@ -173,7 +173,7 @@ def _reduce_scatter_norm(
     source, rows = _layouts(group.grid, x.shape, dims)
     if residual is not None and (residual.shape != rows.local_shape(group.rank) or residual.dtype is not x.dtype):
         raise ShapeError(f"the residual no longer fits the sum of {list(x.shape)} in {x.dtype}: trace the model again")
-    norm = checked_norm(x, centered, x.shape[-dims:], weight, bias, eps)._replace(dtype=None)
+    norm = validated_norm(x, centered, x.shape[-dims:], weight, bias, eps)._replace(dtype=None)
     op = "layer_norm" if centered else "rms_norm"
     if CHECKING:
         assert_replicated(group, op, [("the weight", weight), ("the bias", bias)])

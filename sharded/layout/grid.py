@@ -55,5 +55,7 @@ class Grid(NamedTuple):
 
 
 def finest(grids: Sequence[Grid]) -> Grid:
-    """The first of those with the most axes, on which the others' layouts may be expressed."""
-    return grids[0] if grids.count(grids[0]) == len(grids) else max(grids, key=lambda grid: len(grid.shape))
+    """The first grid with the most axes, on which the others' layouts may be expressed."""
+    if grids.count(grids[0]) == len(grids):  # the usual case, and the quicker test
+        return grids[0]
+    return max(grids, key=lambda grid: len(grid.shape))

@@ -3,80 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
-from itertools import accumulate
-from typing import ClassVar, NamedTuple
+from collections.abc import Iterable
+from itertools import product
+from typing import ClassVar
 from weakref import WeakValueDictionary
 
 from sharded.layout.grid import Axes, Grid
-
-Span = tuple[int, int]
-Box = tuple[Span, ...]
-
-
-class Split(NamedTuple):
-    """One dim cut over some mesh axes, with a span for each position along them.
-
-    The spans tile the dim in any order. Empty ones lie at its end, so that equal splits compare equal.
-    """
-
-    axes: Axes
-    spans: tuple[Span, ...]
-
-    @staticmethod
-    def of(axes: Axes, spans: Iterable[Span], length: int) -> Split:
-        return Split(axes, tuple(span if span[0] < span[1] else (length, length) for span in spans))
-
-    @staticmethod
-    def from_sizes(axes: Axes, positions: int, order: Iterable[int], sizes: Sequence[int]) -> Split:
-        """Lays `sizes` end to end, on the positions in `order`. Other positions get nothing."""
-        spans, start = [(0, 0)] * positions, 0
-        for position, size in zip(order, sizes, strict=True):
-            spans[position] = (start, start + size)
-            start += size
-        return Split.of(axes, spans, start)
-
-    @property
-    def order(self) -> list[int]:
-        """Positions by where their span starts."""
-        return sorted(range(len(self.spans)), key=self.spans.__getitem__)
-
-    def rechunked(self, units: int, unit: int) -> Split:
-        """Standard chunks, in this split's order, of a dim that may only be cut at multiples of `unit`."""
-        sizes = [size * unit for size in chunk_sizes(units, len(self.spans))]
-        return Split.from_sizes(self.axes, len(self.spans), self.order, sizes)
-
-
-class Owner(NamedTuple):
-    """The ranks at one position along some mesh axes."""
-
-    axes: Axes
-    position: int
-
-
-def chunk_sizes(length: int, chunks: int) -> list[int]:
-    """As `torch.chunk` cuts, but always `chunks` long."""
-    full = -(-length // chunks)
-    return [max(0, min(full, length - index * full)) for index in range(chunks)]
-
-
-def box_shape(box: Box) -> tuple[int, ...]:
-    return tuple(stop - start for start, stop in box)
-
-
-def refined(grid: Grid, split: Split | None, length: int, axes: Axes) -> Split | None:
-    """Each span cut into standard chunks over the first of `axes`, each of those over the next, and so on."""
-    if not axes:
-        return split
-    spans = split.spans if split else ((0, length),)
-    for axis in axes:
-        spans = tuple(
-            (start + stop - size, start + stop)
-            for start, end in spans
-            for sizes in [chunk_sizes(end - start, grid.shape[axis])]
-            for size, stop in zip(sizes, accumulate(sizes), strict=True)
-        )
-    return Split.of((split.axes if split else ()) + axes, spans, length)
+from sharded.layout.spans import Box, Span, box_shape, total_length
+from sharded.layout.split import Owner, Split, without_repeats
 
 
 class Layout:
@@ -87,7 +21,17 @@ class Layout:
     Immutable and interned: equal layouts are the same object, so they hash and compare in constant time.
     """
 
-    __slots__ = ("__weakref__", "grid", "is_whole", "owner", "pending", "shape", "split_dims", "splits")
+    __slots__ = (
+        "__weakref__",
+        "grid",
+        "is_whole",
+        "owner",
+        "pending",
+        "segmented_dim",
+        "shape",
+        "split_dims",
+        "splits",
+    )
     _interned: ClassVar[WeakValueDictionary[tuple, Layout]] = WeakValueDictionary()
 
     grid: Grid
@@ -96,6 +40,7 @@ class Layout:
     pending: Axes
     owner: Owner | None
     split_dims: tuple[int, ...]
+    segmented_dim: int | None  # the dim whose split has segments; no other dim is then split
     is_whole: bool
 
     def __new__(
@@ -114,6 +59,10 @@ class Layout:
             self = super().__new__(cls)
             self.grid, self.shape, self.splits, self.pending, self.owner = key
             self.split_dims = tuple(dim for dim, split in enumerate(splits) if split)
+            self.segmented_dim = None
+            for dim in self.split_dims:
+                if splits[dim].segments:  # type: ignore[union-attr]
+                    self.segmented_dim = dim
             self.is_whole = not (self.split_dims or pending) and owner is None
             self = cls._interned.setdefault(key, self)
         return self
@@ -125,22 +74,45 @@ class Layout:
     def numel(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def has_repeats(self) -> bool:
+        """Whether segments give some element to several ranks."""
+        if self.owner:
+            return bool(self.owner.copies)
+        return any(split and sum(split.sizes) > length for split, length in zip(self.splits, self.shape, strict=True))
+
+    def held(self, rank: int, dim: int) -> tuple[Span, ...]:
+        """The spans of `dim` that `rank` holds. Without segments there is exactly one, which may be empty."""
+        split = self.splits[dim]
+        if split is None:
+            return ((0, self.shape[dim]),)
+        position = self.grid.position(rank, split.axes)
+        return split.segments[position] if split.segments else (split.spans[position],)
+
+    def boxes(self, rank: int) -> list[Box]:
+        """A box for each span that `rank` holds, or one empty box if it holds none."""
+        spans = [self.held(rank, dim) or [(length, length)] for dim, length in enumerate(self.shape)]
+        return list(product(*spans))
+
     def box(self, rank: int) -> Box:
+        """The one box that `rank` holds, in a layout without segments."""
         return tuple(
             split.spans[self.grid.position(rank, split.axes)] if split else (0, length)
             for length, split in zip(self.shape, self.splits, strict=True)
         )
 
     def local_shape(self, rank: int) -> tuple[int, ...]:
-        return box_shape(self.box(rank))
+        if self.segmented_dim is None:
+            return box_shape(self.box(rank))
+        return tuple(total_length(self.held(rank, dim)) for dim in range(len(self.shape)))
 
     def holds_elements(self, rank: int) -> bool:
         if self.owner:
-            return self.grid.position(rank, self.owner.axes) == self.owner.position
+            return self.grid.position(rank, self.owner.axes) in (self.owner.position, *self.owner.copies)
         return 0 not in self.local_shape(rank)
 
     def spans(self, dim: int) -> tuple[Span, ...]:
-        """What each rank holds of `dim`."""
+        """The span of `dim` that each rank holds, in a layout without segments."""
         split = self.splits[dim]
         if split is None:
             return ((0, self.shape[dim]),) * self.grid.size
@@ -152,16 +124,38 @@ class Layout:
 
     @property
     def replica_axes(self) -> Axes:
-        return self.grid.others(self.axes_of(self.split_dims) + self.pending + (self.owner.axes if self.owner else ()))
+        owner_axes = self.owner.axes if self.owner else ()
+        return self.grid.others(self.axes_of(self.split_dims) + self.pending + owner_axes)
 
     def spans_text(self) -> str:
+        if (dim := self.segmented_dim) is not None:
+            return f"dim {dim} in segments {[self.held(rank, dim) for rank in range(self.grid.size)]}"
         return ", ".join(f"dim {dim} in spans {self.spans(dim)}" for dim in self.split_dims)
 
     def with_split(self, dim: int, split: Split | None) -> Layout:
         return Layout(self.grid, self.shape, (*self.splits[:dim], split, *self.splits[dim + 1 :]), self.pending)
 
+    def joined(self) -> Layout:
+        """The nearest layout without segments.
+
+        If dropping the repeats leaves each rank one span, that needs no communication. Otherwise the tensor is whole.
+        """
+        if self.segmented_dim is None:
+            return self
+        split = without_repeats(self.splits[self.segmented_dim])
+        return self.with_split(self.segmented_dim, None if split.segments else split)
+
+    def packed(self) -> Layout:
+        """Of the tensor that the ranks' buffers of segments make when they are laid end to end, in rank order."""
+        dim, ranks = self.segmented_dim, range(self.grid.size)
+        if dim is None:
+            return self
+        sizes = [self.local_shape(rank)[dim] for rank in ranks]
+        whole = Layout(self.grid, (*self.shape[:dim], sum(sizes), *self.shape[dim + 1 :]))
+        return whole.with_split(dim, Split.from_sizes(self.grid.axes, self.grid.size, ranks, sizes))
+
     def summed(self, axes: Axes | None = None) -> Layout:
-        """Reduced along `axes`, or in full."""
+        """Once the pending sum is reduced along `axes`, or along all axes."""
         pending = () if axes is None else tuple(axis for axis in self.pending if axis not in axes)
         return Layout(self.grid, self.shape, self.splits, pending, self.owner)
 
@@ -183,14 +177,14 @@ class Layout:
         return self.with_split(dim, Split.of(kept, spans, self.shape[dim]))
 
     def on(self, grid: Grid) -> Layout | None:
-        """The same shards in terms of another mesh of the same ranks, if this one is 1-D or has that shape."""
+        """The same shards in terms of another grid of the same ranks, if this one is 1-D or has that shape."""
         if grid.shape == self.grid.shape or self.is_whole:
             return Layout(grid, self.shape, self.splits, self.pending, self.owner)
         if len(self.grid.shape) > 1:
             return None
-        splits = [split and split._replace(axes=grid.axes) for split in self.splits]
-        owner = self.owner and self.owner._replace(axes=grid.axes)
-        return Layout(grid, self.shape, splits, self.pending and grid.axes, owner)
+        splits = [split._replace(axes=grid.axes) if split else None for split in self.splits]
+        owner = self.owner._replace(axes=grid.axes) if self.owner else None
+        return Layout(grid, self.shape, splits, grid.axes if self.pending else (), owner)
 
     def whole(self) -> Layout:
         return Layout(self.grid, self.shape)
@@ -198,11 +192,16 @@ class Layout:
     def notation(self) -> str:
         """Such as "[R, S01, R]", where R is a whole dim and S01 one that is split over axes 0 and 1."""
         dims = ", ".join("S" + "".join(map(str, split.axes)) if split else "R" for split in self.splits)
-        return f"[{dims}]" + f" pending on {', '.join(map(str, self.pending))}" * bool(self.pending)
+        if self.pending:
+            return f"[{dims}] pending on {', '.join(map(str, self.pending))}"
+        return f"[{dims}]"
 
     def __repr__(self) -> str:
         if len(self.grid.shape) > 1:
             return f"{list(self.shape)} as {self.notation()} on {'x'.join(map(str, self.grid.shape))}"
-        notes = [f"split on dim {dim}" for dim in self.split_dims] + ["with a pending sum"] * bool(self.pending)
-        notes += [f"on rank {self.owner.position}"] if self.owner else []
+        notes = [f"split on dim {dim}" for dim in self.split_dims]
+        if self.pending:
+            notes.append("with a pending sum")
+        if self.owner:
+            notes.append(f"on rank {self.owner.position}")
         return " ".join([str(list(self.shape)), *notes])

@@ -10,15 +10,23 @@ from itertools import accumulate
 from typing import Literal, NamedTuple
 
 from sharded.layout.grid import Axes, Grid
-from sharded.layout.layout import Box, Layout, Span, Split, box_shape, refined
+from sharded.layout.layout import Layout
+from sharded.layout.spans import Box, Span, box_shape
+from sharded.layout.split import Split, refined
 
 
 class Move(NamedTuple):
-    kind: Literal["slice", "all_gather", "all_to_all", "all_reduce", "reduce_scatter", "broadcast"]
-    axes: Axes  # of the source's mesh
+    """One collective, or a step that needs none: a slice or a select.
+
+    Two kinds serve segments. A select picks the target's spans out of the source's, and a join gathers segments into
+    the whole tensor.
+    """
+
+    kind: Literal["slice", "all_gather", "all_to_all", "all_reduce", "reduce_scatter", "broadcast", "select", "join"]
+    axes: Axes  # of the source's grid
     source: Layout
     target: Layout
-    dim: int = 0  # of an all-gather or a reduce-scatter
+    dim: int = 0  # of an all-gather, a reduce-scatter, a select or a join
 
 
 class Costs(NamedTuple):
@@ -51,20 +59,22 @@ def _lengths_near(grid: Grid, split: Split | None, wanted: tuple[Span, ...], fix
     totals = [[0, *accumulate(box_shape(line))] for line in spans]
 
     def below(line: int, edge: int) -> int:
+        """How many indices before `edge` the ranks of that line hold."""
         begun = bisect_right(spans[line], (edge, -1))
-        return totals[line][begun] - max(spans[line][begun - 1][1] - edge, 0) if begun else 0
+        if not begun:
+            return 0
+        past_the_edge = max(spans[line][begun - 1][1] - edge, 0)
+        return totals[line][begun] - past_the_edge
 
     return tuple(below(line, b) - below(line, a) for line, (a, b) in zip(grid.positions(fixed), wanted, strict=True))
 
 
 def _elements_near(source: Layout, target: Layout, fixed: Axes) -> list[int]:
     """For each rank, the elements of its target that it can get without crossing the axes in `fixed`."""
-    lengths = [
-        _lengths_near(
-            source.grid, split, target.spans(dim), tuple(a for a in split.axes if a in fixed) if split else ()
-        )
-        for dim, split in enumerate(source.splits)
-    ]
+    lengths = []
+    for dim, split in enumerate(source.splits):
+        fixed_here = tuple(axis for axis in split.axes if axis in fixed) if split else ()
+        lengths.append(_lengths_near(source.grid, split, target.spans(dim), fixed_here))
     return list(map(math.prod, zip(*lengths, [1] * source.grid.size, strict=True)))
 
 
@@ -81,7 +91,7 @@ def is_local(source: Layout, target: Layout) -> bool:
 
 
 def same_shards(a: Layout, b: Layout) -> bool:
-    boxes = (a.box(rank) == b.box(rank) for rank in range(a.grid.size))
+    boxes = (a.boxes(rank) == b.boxes(rank) for rank in range(a.grid.size))
     return a is b or ((a.pending, a.owner) == (b.pending, b.owner) and all(boxes))
 
 
@@ -106,28 +116,33 @@ def direct_move(source: Layout, target: Layout) -> Move | None:
 
 
 def single_axis_moves(source: Layout, goal: Layout | None = None) -> Iterator[Move]:
-    """An axis joins a dim as its minor axis, and only that one can leave. New spans are standard, or the `goal`'s."""
+    """Every move from `source` that uses one axis of the grid.
 
-    def joined(layout: Layout, axis: int) -> Iterator[tuple[int, Layout]]:
+    An axis that starts to split a dim becomes its minor axis, and only the minor axis can stop splitting it. New spans
+    are standard chunks, or those that the `goal` has.
+    """
+
+    def split_further(layout: Layout, axis: int) -> Iterator[tuple[int, Layout]]:
         for dim, split in enumerate(layout.splits):
             yield dim, layout.with_split(dim, refined(layout.grid, split, layout.shape[dim], (axis,)))
-            final = goal and goal.splits[dim]
-            if goal and final and axis in final.axes:
-                stage = goal.coarsened(dim, final.axes[final.axes.index(axis) + 1 :])
-                cut = stage and layout.with_split(dim, stage.splits[dim])
-                if cut and cut.coarsened(dim, (axis,)) is layout:
+            if goal is None or (final := goal.splits[dim]) is None or axis not in final.axes:
+                continue
+            later_axes = final.axes[final.axes.index(axis) + 1 :]
+            if stage := goal.coarsened(dim, later_axes):
+                cut = layout.with_split(dim, stage.splits[dim])
+                if cut.coarsened(dim, (axis,)) is layout:
                     yield dim, cut
 
     for axis in source.replica_axes:
-        yield from (Move("slice", (axis,), source, target) for _, target in joined(source, axis))
+        yield from (Move("slice", (axis,), source, target) for _, target in split_further(source, axis))
     for axis in source.pending:
         summed = source.summed((axis,))
         yield Move("all_reduce", (axis,), source, summed)
-        yield from (Move("reduce_scatter", (axis,), source, target, dim) for dim, target in joined(summed, axis))
+        yield from (Move("reduce_scatter", (axis,), source, target, dim) for dim, target in split_further(summed, axis))
     for dim, split in enumerate(source.splits):
         if split and (gathered := source.coarsened(dim, minor := split.axes[-1:])):
             yield Move("all_gather", minor, source, gathered, dim)
-            for new_dim, target in joined(gathered, minor[0]):
+            for new_dim, target in split_further(gathered, minor[0]):
                 if target is not source and (new_dim != dim or goal):
                     yield Move("all_to_all", minor, source, target)
 

@@ -17,26 +17,37 @@ _MAX_STOPS = 64
 
 
 @lru_cache(maxsize=1024)
-def plan_moves(source: Layout, target: Layout, costs: Costs | None = None, direct: bool = True) -> tuple[Move, ...]:
+def find_moves(source: Layout, target: Layout, costs: Costs | None = None, direct: bool = True) -> tuple[Move, ...]:
     """Without `costs`, all axes are alike, and then nothing beats one direct move."""
     if source is target:
         return ()
+    if (dim := source.segmented_dim) is not None:
+        joined = source.joined()
+        first = Move("join" if joined.is_whole else "select", source.grid.axes, source, joined, dim)
+        return first, *find_moves(joined, target)
+    if (dim := target.segmented_dim) is not None:
+        return *find_moves(source, target.whole()), Move("select", (), target.whole(), target, dim)
     if source.owner:
         spread = Layout(source.grid, (), (), source.pending)
-        return Move("broadcast", source.owner.axes, source, spread), *plan_moves(spread, target)
-    source, target = _on_one_mesh(source, target)
+        return Move("broadcast", source.owner.axes, source, spread), *find_moves(spread, target)
+    source, target = _on_one_grid(source, target)
     if not set(target.pending) <= set(source.pending) or (target.pending and source.grid != target.grid):
         raise ValueError(f"a pending sum can be reduced, but not made: {source} can't become {target}")
     if source.grid != target.grid and source.pending:
-        return *plan_moves(source, source.summed()), *plan_moves(source.summed(), target)
+        return *find_moves(source, source.summed()), *find_moves(source.summed(), target)
     if direct and (costs is None or source.grid != target.grid) and (move := direct_move(source, target)):
         return (move,)
     axes = len(source.grid.shape)
-    stops = [] if not direct else _nearby(target) if costs else [target]
+    if not direct:
+        stops = []
+    elif costs:
+        stops = _nearby(target)
+    else:
+        stops = [target]
     return _search(source, target, costs or Costs((LATENCY,) * axes, (4 / BANDWIDTH,) * axes), stops)
 
 
-def _on_one_mesh(source: Layout, target: Layout) -> tuple[Layout, Layout]:
+def _on_one_grid(source: Layout, target: Layout) -> tuple[Layout, Layout]:
     if source.grid == target.grid:
         return source, target
     if len(target.grid.shape) > 1 and (lifted := source.on(target.grid)):

@@ -1,6 +1,4 @@
-"""Rules name an op's dims, as einsum does. One solver turns a rule and its operands' layouts into a plan."""
-
-from __future__ import annotations
+"""A rule names an op's dims, as einsum does. One solver then finds how its operands and results must lie."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,18 +6,30 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from sharded.errors import ShapeError
-from sharded.layout.layout import Layout, Split
+from sharded.layout.layout import Layout
+from sharded.layout.split import Split
 
 Labels = tuple[str | None, ...]  # None marks a dim of size 1 that broadcasts
 
 
 @dataclass(frozen=True)
 class Signature:
-    """Names an op's dims, as einsum does: `inputs` by parameter name, and `outputs` in order.
+    """Names the dims of an op's tensors, as einsum does, so that `register_sharding` can tell which may be split.
 
-    A pattern is space-separated labels, where "..." stands for leading dims that broadcast and "1" for a dim of size 1.
-    Labels in `whole` are never split. Nor is one that an output lacks, unless it is in `summed`: splitting it then
-    leaves a pending sum.
+    A pattern is a list of labels between spaces, one for each dim. "..." stands for any leading dims, which broadcast,
+    and "1" for a dim of size 1. Dims with the same label are split alike.
+
+    Args:
+        inputs: The pattern of each tensor parameter, by the parameter's name.
+        outputs: The pattern of each result, in order.
+        whole: Labels that are never split, between spaces. A label that an output lacks is not split either, unless
+            it is in `summed`.
+        summed: Labels that the op sums over, between spaces. Splitting one leaves a pending sum.
+
+    Example:
+        >>> matmul = sharded.Signature({"a": "row inner", "b": "inner column"}, ["row column"], summed="inner")
+        >>> matmul.summed
+        'inner'
     """
 
     inputs: Mapping[str, str]
@@ -51,7 +61,10 @@ class Solution(NamedTuple):
 
 
 def solve(op: str, signature: OpSignature, operands: Mapping[str, Layout]) -> Solution:
-    """Raises ShapeError from global shapes alone, and so on every rank."""
+    """Picks the splits that move the fewest elements, from among those that the operands have.
+
+    It raises ShapeError from global shapes alone, and so on every rank.
+    """
     first, *others = operands.values()
     # Elementwise on operands that lie alike, as in each step of a loop over growing shapes: there is nothing to choose.
     alike = others.count(first) == len(others) and not (first.pending or first.owner)
@@ -60,9 +73,8 @@ def solve(op: str, signature: OpSignature, operands: Mapping[str, Layout]) -> So
     labels, sizes = _label_dims(op, signature, operands)
     outputs = [_expand(each, _batch(sizes)) for each in signature.outputs]
     summed = set(signature.summed.split())
-    splittable = (set(outputs[0]).intersection(*outputs) | summed | set(signature.merged.split())) - set(
-        signature.whole.split()
-    )
+    in_all_outputs = set(outputs[0]).intersection(*outputs)
+    splittable = (in_all_outputs | summed | set(signature.merged.split())) - set(signature.whole.split())
 
     if target := signature.mutates:
         shape = [sizes[label] for label in outputs[0]]
@@ -118,6 +130,7 @@ def _compete(a: tuple[str | None, Split], b: tuple[str | None, Split]) -> bool:
 
 
 def _offers(labels: Labels, layout: Layout) -> list[tuple[str, Split]]:
+    """The splits that an operand has, each with the label of its dim."""
     return [(label, split) for label, split in zip(labels, layout.splits, strict=True) if label and split]
 
 
@@ -139,12 +152,14 @@ def _label_dims(
     for name, layout in sorted(operands.items(), key=lambda item: item[0] in stretched):
         words = signature.inputs[name].split()
         if name in stretched:
-            words = _expand(signature.inputs[name], _batch(sizes))[::-1][: len(layout.shape)][::-1]
+            words = _expand(signature.inputs[name], _batch(sizes))
+            words = words[max(len(words) - len(layout.shape), 0) :]  # it may lack leading dims
             words = ["1" if size == 1 else word for word, size in zip(words, layout.shape, strict=False)]
         broadcasts = "..." in words
-        spare = len(layout.shape) - (len(words) - broadcasts)
+        named_dims = len(words) - 1 if broadcasts else len(words)
+        spare = len(layout.shape) - named_dims
         if spare < 0 or (spare and not broadcasts):
-            needed = f"{'at least ' * broadcasts}{len(words) - broadcasts}"
+            needed = f"at least {named_dims}" if broadcasts else named_dims
             raise ShapeError(f"{op}: {name} must have {needed} dims, but is {layout}")
         named[name] = _expand(" ".join(words), ["." * count for count in range(spare, 0, -1)])
         for label, size in zip(named[name], layout.shape, strict=True):

@@ -4,7 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from sharded.layout.layout import Box, Layout, Owner, Split, box_shape
+from sharded.layout.layout import Layout
+from sharded.layout.spans import Box, Span, box_shape
+from sharded.layout.split import Owner, Split
 
 
 def permuted(layout: Layout, order: Sequence[int]) -> Layout:
@@ -13,7 +15,7 @@ def permuted(layout: Layout, order: Sequence[int]) -> Layout:
 
 
 def narrowed(layout: Layout, dim: int, start: int, length: int) -> Layout:
-    """Every element stays with its owner."""
+    """The layout of `tensor.narrow(dim, start, length)`, in which every element stays with its owner."""
     shape, splits = list(layout.shape), list(layout.splits)
     shape[dim] = length
     if split := splits[dim]:
@@ -42,32 +44,51 @@ def strided(layout: Layout, starts: Sequence[int], walks: Sequence[Walk]) -> Lay
         if new_dim is None:
             owners.append(_owner(split, starts[dim]))
             continue
-        length, _, step = walks[new_dim]
-        spans = (tuple(min(max(-((starts[dim] - edge) // step), 0), length) for edge in span) for span in split.spans)
-        splits[new_dim] = Split.of(split.axes, spans, length)  # type: ignore[arg-type]
+        walk = walks[new_dim]
+        held = [[_span_in_view(span, starts[dim], walk) for span in spans] for spans in split.held]
+        if split.segments:
+            splits[new_dim] = Split.from_segments(split.axes, held, walk.length)
+        else:
+            splits[new_dim] = Split.of(split.axes, (spans[0] for spans in held), walk.length)
     return _held_by(owners, Layout(layout.grid, shape, splits, layout.pending))
 
 
+def _span_in_view(span: Span, start: int, walk: Walk) -> Span:
+    """Which indices of a view, that begins at `start` of its base, fall in that span of the base."""
+    low, high = (min(max(-((start - edge) // walk.step), 0), walk.length) for edge in span)
+    return low, high
+
+
 def _owner(split: Split, index: int) -> Owner:
-    return Owner(split.axes, next((at for at, (low, high) in enumerate(split.spans) if low <= index < high), 0))
+    holders = [at for at, spans in enumerate(split.held) if any(low <= index < high for low, high in spans)]
+    first, *copies = holders or [0]
+    return Owner(split.axes, first, tuple(copies))
 
 
 def _held_by(owners: Sequence[Owner], layout: Layout) -> Layout:
     """`layout`, with nothing on the ranks that are not among all of `owners`."""
     if not owners:
         return layout
-    grid, axes, position = layout.grid, sum((owner.axes for owner in owners), ()), 0
+    grid, position = layout.grid, 0
+    axes = tuple(axis for owner in owners for axis in owner.axes)
     for owner in owners:
         position = position * grid.extent(owner.axes) + owner.position
+    copies = owners[0].copies  # they come from segments, which leave no axis for a second owner
     if not layout.shape:
-        return Layout(grid, (), (), layout.pending, Owner(axes, position))
+        return Layout(grid, (), (), layout.pending, Owner(axes, position, copies))
+    if copies:
+        held = [[(0, layout.shape[0])] if at in (position, *copies) else [] for at in range(grid.size)]
+        return layout.with_split(0, Split.from_segments(axes, held, layout.shape[0]))
     first = layout.splits[0] or Split((), ((0, layout.shape[0]),))
     spans = [span if at == position else (0, 0) for at in range(grid.extent(axes)) for span in first.spans]
     return layout.with_split(0, Split.of(axes + first.axes, spans, layout.shape[0]))
 
 
 def reshaped(layout: Layout, shape: Sequence[int]) -> tuple[Layout, Layout]:
-    """The layout that the input needs, which is its own wherever spans can express the result, and the result's."""
+    """Two layouts: the one that the input must have to be reshaped locally, and that of the result.
+
+    The first is the input's own wherever spans can express the result. Otherwise the input has to move first.
+    """
     if layout.owner or (layout.split_dims and not shape):
         owners = [layout.owner] if layout.owner else [_owner(split, 0) for split in layout.splits if split]
         return layout, _held_by(owners, Layout(layout.grid, shape, (), layout.pending))
@@ -91,8 +112,12 @@ def reshaped(layout: Layout, shape: Sequence[int]) -> tuple[Layout, Layout]:
 
 
 def _in_place(layout: Layout, shape: Sequence[int]) -> Layout | None:
-    """Where axes meet in one dim or part ways, each rank's elements may still form a box: the layout of those."""
-    grid, axes = layout.grid, tuple(axis for split in layout.splits if split for axis in split.axes)
+    """The result's layout if each rank's elements still form a box, and otherwise None.
+
+    This covers a reshape that merges two split dims, or that parts a dim which several axes split.
+    """
+    grid = layout.grid
+    axes = tuple(axis for split in layout.splits if split for axis in split.axes)
     boxes = [_box_in(layout.box(rank), layout.shape, shape) for rank in range(grid.size)]
     if None in boxes or not layout.numel:
         return None

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from sharded.comm import Group
+from sharded.layout import Split
 from sharded.models.heads import Heads
 from sharded.nn.blocks import Block, forward_of
-from sharded.nn.pieces import Pieces
+from sharded.nn.splits import joined_from, own_part, split_of_parts
 from sharded.tensor.autograd import forward_only
 
 _UNEVEN_GROUPS = "sharded_uneven_groups"
@@ -25,7 +26,8 @@ class LocalAttention:
 
     def __init__(self, module: Any, heads: Heads, group: Group) -> None:
         self._module, self._forward = module, forward_of(module)
-        self._queries, self._keys = Pieces.of(group, [heads.queries]), Pieces.of(group, [heads.keys])
+        self._group = group
+        self._queries, self._keys = split_of_parts([heads.queries]), split_of_parts([heads.keys])
         keys_by_query = heads.keys_by_query(group.rank)
         queries, keys = len(keys_by_query), keys_by_query[-1] + 1
         config = _Overridden(module.config, num_attention_heads=queries)
@@ -49,7 +51,9 @@ class LocalAttention:
         finally:
             state.update(original)
         # The weights cover this rank's heads alone, and must not pass for all of them.
-        return output if output[1] is None else (output[0], _all_heads(output[1], self._queries), *output[2:])
+        if output[1] is None:
+            return output
+        return output[0], _all_heads(output[1], self._group, self._queries), *output[2:]
 
     def _adapted(self, argument: Any) -> Any:
         from transformers import Cache
@@ -59,20 +63,20 @@ class LocalAttention:
         cache = getattr(argument, "self_attention_cache", argument)
 
         def update(keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
-            held = cache.update(_own_heads(keys, self._keys), _own_heads(values, self._keys), *args, **kwargs)
-            return tuple(_all_heads(each, self._keys) for each in held)
+            own = [_own_heads(each, self._group, self._keys) for each in (keys, values)]
+            return tuple(_all_heads(each, self._group, self._keys) for each in cache.update(*own, *args, **kwargs))
 
         return _Overridden(cache, update=update)
 
 
 @forward_only
-def _all_heads(local: Tensor, heads: Pieces) -> Tensor:
-    return heads.join(local.detach(), 1, "attention")
+def _all_heads(local: Tensor, group: Group, heads: Split) -> Tensor:
+    return joined_from(group, local.detach(), 1, heads, "attention")
 
 
 @forward_only
-def _own_heads(tensor: Tensor, heads: Pieces) -> Tensor:
-    return heads.take(tensor, 1, "attention").detach()
+def _own_heads(tensor: Tensor, group: Group, heads: Split) -> Tensor:
+    return own_part(group, tensor, 1, heads, "attention").detach()
 
 
 class _Overridden:
@@ -108,7 +112,8 @@ class _UnevenGroups:
     def attend(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> tuple:
         if self._indices[0].device != query.device:
             self._indices = [each.to(query.device) for each in self._indices]
-        (keys_by_query, padded), state = self._indices, vars(module)
+        keys_by_query, padded = self._indices
+        state = vars(module)
         state["config"] = config = state["config"].original
         source = sys.modules[type(module).__module__]
         kernel = source.ALL_ATTENTION_FUNCTIONS.get(config._attn_implementation, source.eager_attention_forward)

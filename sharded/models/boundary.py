@@ -69,9 +69,12 @@ def _save_whole(group: Group, model: nn.Module, save_pretrained: Any, /, *args: 
 
     state = kwargs.pop("state_dict", None) or model.state_dict(keep_vars=True)
     state = {name: whole(tensor) for name, tensor in state.items()}
-    group.run_and_agree(
-        "save_pretrained", lambda: (group.rank == 0 and save_pretrained(*args, state_dict=state, **kwargs), {})
-    )
+
+    def save_on_first_rank() -> None:
+        if group.rank == 0:
+            save_pretrained(*args, state_dict=state, **kwargs)
+
+    group.run_on_all("save_pretrained", save_on_first_rank)
 
 
 def _generate_in_step(

@@ -6,18 +6,31 @@ import re
 from torch import nn
 
 from sharded.nn.layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
-from sharded.nn.pieced import PiecedTensor
 from sharded.tensor.sharded_tensor import ShardedTensor
+from sharded.tensor.state import form_of
 
 _STYLES = {ColumnParallelLinear: "column", RowParallelLinear: "row", VocabParallelEmbedding: "vocab"}
 
 
-class _Table(str):
+class Table(str):
     __repr__ = str.__str__  # so that a notebook shows its lines
 
 
 def describe(model: nn.Module) -> str:
-    """A table of the parameters that are split, how, and the bytes on each rank. It never communicates."""
+    """A table of the parameters that are split, how they are, and the bytes on each rank. It never communicates.
+
+    Args:
+        model: Any `nn.Module`, split or not.
+
+    Example:
+        >>> model = sharded.parallelize(torch.nn.Sequential(torch.nn.Linear(4, 6, bias=False)), {"0": "column"})
+        >>> print(sharded.describe(model))
+        parameter          shape   split               bytes on rank 0  bytes on rank 1
+        0.weight           [6, 4]  column, dim 0: 3/3               48               48
+        others (0)                 whole                             0                0
+        total                                                       48               48
+        share of 96 bytes                                        50.0%            50.0%
+    """
     if not isinstance(model, nn.Module):
         raise ValueError(f"describe takes an nn.Module, not {type(model).__name__}")
     aliases: dict[nn.Parameter, list[str]] = {}
@@ -52,19 +65,20 @@ def describe(model: nn.Module) -> str:
 
 
 def _split(parameter: ShardedTensor) -> tuple[str, tuple[int, ...]]:
-    """In words, and in bytes on each rank."""
-    if isinstance(parameter, PiecedTensor):
-        pieces = parameter._pieces
-        sizes = ["+".join(str(stop - start) for start, stop in spans) or "0" for spans in pieces.spans]
-        how = f"dim {parameter._dim}: {'/'.join(sizes)}" + " with repeats" * (sum(pieces.sizes) > pieces.length)
-        return how, tuple(parameter.nbytes // pieces.length * size for size in pieces.sizes)
-    layout = parameter._form.layout
-    shapes = [layout.local_shape(rank) for rank in range(layout.grid.size)]
-    dims = [f"dim {dim}: {'/'.join(str(shape[dim]) for shape in shapes)}" for dim in layout.split_dims]
-    return ", ".join(dims) or "whole", tuple(math.prod(shape) * parameter.itemsize for shape in shapes)
+    """How a parameter is split: in words, and in bytes on each rank."""
+    layout = form_of(parameter).layout
+    ranks = range(layout.grid.size)
+    dims = []
+    for dim in layout.split_dims:
+        sizes = ["+".join(str(stop - start) for start, stop in layout.held(rank, dim)) or "0" for rank in ranks]
+        dims.append(f"dim {dim}: {'/'.join(sizes)}")
+    how = ", ".join(dims) or "whole"
+    if layout.has_repeats:
+        how += " with repeats"
+    return how, tuple(math.prod(layout.local_shape(rank)) * parameter.itemsize for rank in ranks)
 
 
 def _aligned(rows: list[list[str]]) -> str:
     widths = [max(len(row[column]) for row in rows if column < len(row)) for column in range(len(rows[0]))]
     cells = [[(str.ljust if at < 3 else str.rjust)(cell, widths[at]) for at, cell in enumerate(row)] for row in rows]
-    return _Table("\n".join("  ".join(row) for row in cells))
+    return Table("\n".join("  ".join(row) for row in cells))

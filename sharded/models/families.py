@@ -2,6 +2,9 @@
 
 from typing import Any, NamedTuple
 
+# GPT-2's linear layer, whose weight is [in, out]. It is known by name, since transformers is slow to import.
+CONV1D = ("transformers.pytorch_utils", "Conv1D")
+
 
 class Style(NamedTuple):
     kind: str  # "column", "row", "vocab" or "norm"; or "kept" for a module that stays, with its parameters split

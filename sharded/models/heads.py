@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from sharded.layout import Span
-from sharded.nn.pieces import end_to_end
+from sharded.layout.spans import end_to_end
 
 
 class Heads(NamedTuple):

@@ -9,11 +9,11 @@ from torch import nn
 from torch.distributed import ProcessGroup
 
 from sharded.comm import Group, group_of
+from sharded.layout import Split
 from sharded.models import boundary
-from sharded.models.attention import LocalAttention
 from sharded.models.families import Family, Style, family_for
 from sharded.models.heads import Heads
-from sharded.nn.blocks import Block, is_stock
+from sharded.models.local_blocks import localize_blocks
 from sharded.nn.layers import (
     ColumnParallelLinear,
     ParallelLayer,
@@ -24,7 +24,7 @@ from sharded.nn.layers import (
     is_transposed,
 )
 from sharded.nn.norms import LayerNorm, RMSNorm
-from sharded.nn.pieces import Pieces
+from sharded.nn.splits import even_split, split_of_parts
 from sharded.nn.weights import Weights, device_facts
 from sharded.specs.placing import device_for
 from sharded.specs.spec import ChunkShardingSpec, ShardingSpec, validated
@@ -44,10 +44,21 @@ _LAYERS: dict[str, type[ParallelLayer]] = {
 def parallelize(
     model: Model, plan: Mapping[str, str] | None = None, *, process_group: ProcessGroup | None = None
 ) -> Model:
-    """Splits `model` over the ranks in place, with rank 0's weights, and returns it.
+    """Splits a model over the ranks, in place, with rank 0's weights. It still takes and returns plain tensors.
 
-    `plan` maps patterns for module names, such as "blocks.*.up", to "column", "row", "vocab" or "norm". Without
-    one, the model must be of a known family. The model still takes and returns plain tensors.
+    Args:
+        model: Any `nn.Module`. Without a plan it must be a transformers model of a known family.
+        plan: Maps patterns for module names, such as "blocks.*.up", to "column", "row", "vocab" or "norm".
+        process_group: The ranks to split it over. It defaults to all of them.
+
+    Returns:
+        The same model.
+
+    Example:
+        >>> mlp = torch.nn.Sequential(torch.nn.Linear(4, 16), torch.nn.GELU(), torch.nn.Linear(16, 4))
+        >>> mlp = sharded.parallelize(mlp, {"0": "column", "2": "row"})
+        >>> mlp[0].weight.local_tensor().shape, mlp(torch.ones(3, 4)).shape
+        (torch.Size([8, 4]), torch.Size([3, 4]))
     """
     weights = Weights(process_group)
     group = weights.group
@@ -79,7 +90,9 @@ def parallelize(
             twins[module] = _twin(module, styles[name], heads, weights)
         model.set_submodule(name, twins[module])
     if heads:
-        _localize_blocks(model, family, heads, group)
+        blocks = [model.get_submodule(name) for pattern in family.blocks for name in _matching(model, pattern)]
+        attentions = {model.get_submodule(name) for name in _matching(model, family.attention)}
+        localize_blocks(blocks, attentions, heads, group)
     boundary.close(model, [model.get_submodule(name) for name, style in styles.items() if style.head], group)
     return model
 
@@ -91,9 +104,20 @@ def shard_parameter(
     src_rank: int | None = 0,
     process_group: ProcessGroup | None = None,
 ) -> None:
-    """Replaces the parameter `name` with a ShardedTensor of `src_rank`'s values. The module's code needs no change.
+    """Replaces one parameter with a ShardedTensor. The module's code needs no change.
 
-    `name` may be dotted. Wherever else `module` holds the same parameter, it stays tied.
+    Args:
+        module: The module that holds the parameter. Wherever else it holds the same one, the two stay tied.
+        name: The parameter's name, which may be dotted.
+        spec: How to split it.
+        src_rank: The rank whose values all ranks get. With None, each rank slices its own copy.
+        process_group: The ranks to split it over. It defaults to all of them.
+
+    Example:
+        >>> layer = torch.nn.Linear(4, 6)
+        >>> sharded.shard_parameter(layer, "weight", sharded.ChunkShardingSpec(0, [0, 1]))
+        >>> layer(torch.ones(5, 4)).local_tensor().shape
+        torch.Size([5, 3])
     """
     group = group_of(process_group)
 
@@ -102,7 +126,9 @@ def shard_parameter(
             raise ValueError(f"shard_parameter takes an nn.Module, not {type(module).__name__}")
         parameters = dict(module.named_parameters(remove_duplicate=False))
         if not isinstance(name, str) or name not in parameters:
-            some = ", ".join(list(parameters)[:6]) + ", ..." * (len(parameters) > 6)
+            some = ", ".join(list(parameters)[:6])
+            if len(parameters) > 6:
+                some += ", ..."
             raise ValueError(f"{type(module).__name__} has no parameter {name!r}; it has {some or 'none'}")
         if isinstance(parameters[name], ShardedTensor):
             raise ValueError(f"{name} is sharded already; to move it, use its .reshard(spec)")
@@ -139,18 +165,17 @@ def _layer_for(module: nn.Module, style: Style) -> type[ParallelLayer]:
     return LayerNorm if style.kind == "norm" and isinstance(module, nn.LayerNorm) else _LAYERS[style.kind]
 
 
-def _pieces(module: Any, style: Style, heads: Heads | None, group: Group) -> Pieces:
-    """Of the features that a linear layer splits."""
-    length = module.weight.shape[
-        (ColumnParallelLinear if style.kind == "column" else RowParallelLinear)._split_dim(module)
-    ]
+def _features(module: Any, style: Style, heads: Heads | None, group: Group) -> Split:
+    """How a linear layer splits its features."""
+    layer = ColumnParallelLinear if style.kind == "column" else RowParallelLinear
+    length = module.weight.shape[layer._split_dim(module)]
     if heads is None or "even" in style.parts:
-        pieces = Pieces.even(group, length, len(style.parts))
+        split = even_split(group, length, len(style.parts))
     else:
-        pieces = Pieces.of(group, [heads.features(part) for part in style.parts])
-    if pieces.length != length:
-        raise ValueError(f"it has {length} features, but the model's configuration makes that {pieces.length}")
-    return pieces
+        split = split_of_parts([heads.features(part) for part in style.parts])
+    if split.length != length:
+        raise ValueError(f"it has {length} features, but the model's configuration makes that {split.length}")
+    return split
 
 
 def _twin(module: nn.Module, style: Style, heads: Heads | None, weights: Weights) -> nn.Module:
@@ -160,7 +185,7 @@ def _twin(module: nn.Module, style: Style, heads: Heads | None, weights: Weights
         return module
     layer: Any = _layer_for(module, style)
     if issubclass(layer, ParallelLinear):
-        return layer(module, weights, _pieces(module, style, heads, weights.group))
+        return layer(module, weights, _features(module, style, heads, weights.group))
     return layer(module, weights, style.gather) if style.kind == "norm" else layer(module, weights)
 
 
@@ -175,9 +200,12 @@ def _assign(model: nn.Module, family: Family, heads: Heads | None, group: Group)
                 raise ValueError(f"the plan makes {name} both {styles[name].kind!r} and {style.kind!r}")
             module = model.get_submodule(name)
             try:
-                check_float(module) if style.kind == "kept" else _layer_for(module, style)._check(module)
+                if style.kind == "kept":
+                    check_float(module)
+                else:
+                    _layer_for(module, style)._check(module)
                 if style.kind in ("column", "row"):
-                    _pieces(module, style, heads, group)
+                    _features(module, style, heads, group)
             except ValueError as error:
                 raise ValueError(f"{name} can't be made {style.kind!r}: {error}") from None
     return styles
@@ -188,36 +216,20 @@ def _check_ties(model: nn.Module, styles: dict[str, Style]) -> None:
     for name, parameter in model.named_parameters(remove_duplicate=False):
         owner = name.rpartition(".")[0]
         style, transposed = styles.get(owner), is_transposed(model.get_submodule(owner))
-        split = style and ("column" if style.kind in ("vocab", "kept") else style.kind, style.parts, transposed)
+        split = None
+        if style:
+            kind = "column" if style.kind in ("vocab", "kept") else style.kind  # all three split the weight's rows
+            split = kind, style.parts, transposed
         other, other_split = first_seen.setdefault(id(parameter), (name, split))
         if split != other_split:
             raise ValueError(f"{other} and {name} are tied, so the plan must split both in the same way, or neither")
 
 
 def _copy_first_ranks_rest(model: nn.Module, styles: dict[str, Style], weights: Weights) -> None:
+    """Gives rank 0's values to the buffers, and to the parameters that the plan leaves alone."""
     rest = [(name, each) for name, each in model.named_parameters() if name.rpartition(".")[0] not in styles]
     for _, tensor in (*rest, *model.named_buffers()):
         if not tensor.is_meta and not isinstance(tensor, ShardedTensor):
             values = weights.first_ranks(tensor)
             if not values.equal(tensor):
                 tensor.detach().copy_(values)
-
-
-def _localize_blocks(model: nn.Module, family: Family, heads: Heads, group: Group) -> None:
-    attentions = {model.get_submodule(name) for name in _matching(model, family.attention)}
-    claimed: set[nn.Module] = set()  # where blocks nest, the inner one comes first
-    for name in (name for pattern in family.blocks for name in _matching(model, pattern)):
-        module = model.get_submodule(name)
-        members = set(module.modules()) - claimed
-        claimed |= members
-        if not members or not is_stock(module):
-            continue
-        stand_ins = {each: LocalAttention(each, heads, group) for each in members & attentions}
-        for attention, stand_in in stand_ins.items():
-            vars(attention)["forward"] = stand_in
-        vars(module)["forward"] = block = Block(module)
-        for stand_in in stand_ins.values():
-            stand_in.block = block
-        for layer in members:
-            if isinstance(layer, ParallelLinear):
-                layer._block = block

@@ -15,9 +15,9 @@ from torch.distributed import ProcessGroup
 from sharded.comm import Group, group_of
 from sharded.models.families import family_for
 from sharded.models.parallelize import parallelize
-from sharded.nn.pieced import PiecedTensor
-from sharded.specs.placing import checked_gpu
+from sharded.specs.placing import usable_gpu
 from sharded.tensor.sharded_tensor import ShardedTensor, wrap
+from sharded.tensor.state import form_of, local_of
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 
@@ -38,17 +38,28 @@ def from_pretrained(
     device: str | int | torch.device | None = None,
     **kwargs: Any,
 ) -> Any:
-    """A Hugging Face model, parallelized and in eval mode. Each rank reads only its slices of the safetensors files.
+    """Loads a Hugging Face model, parallelized and in eval mode. Each rank reads only its slices of the weights.
 
-    `auto_class` defaults to AutoModelForCausalLM, and `device` to this rank's GPU if the group has NCCL, and else the
-    CPU. `kwargs` are `dtype`, `attn_implementation`, `config`, overrides of the configuration, and the hub's options
-    such as `revision`.
+    Args:
+        name_or_folder: The model's name on the hub, or a folder. Its weights must be in the safetensors format.
+        auto_class: The transformers class to build. It defaults to `AutoModelForCausalLM`.
+        process_group: The ranks to split it over. It defaults to all of them.
+        device: Defaults to this rank's GPU if the group has NCCL, and else the CPU.
+        **kwargs: `dtype`, `attn_implementation`, `config`, overrides of the configuration, and the hub's options
+            such as `revision`.
+
+    Example:
+        >>> model = sharded.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+        >>> model.lm_head.weight.local_tensor().shape
+        torch.Size([24576, 576])
+        >>> model(torch.tensor([[1, 2, 3]], device=model.device)).logits.shape
+        torch.Size([1, 3, 49152])
     """
     group, name = group_of(process_group), os.fspath(name_or_folder)
     hub = {option: kwargs.pop(option) for option in _HUB_OPTIONS if option in kwargs}
 
     def prepare() -> tuple[tuple[torch.device, Any, list[str]], dict[str, Any]]:
-        target = _checked_device(device, group)
+        target = _usable_device(device, group)
         found = target, _empty_model(name, auto_class, hub, kwargs), _weight_files(name, hub)
         return found, {"kind of device": target.type}
 
@@ -57,7 +68,7 @@ def from_pretrained(
     return group.run_on_all("from_pretrained", lambda: _load_slices(model, files, group, target)).eval()
 
 
-def _checked_device(device: Any, group: Group) -> torch.device:
+def _usable_device(device: Any, group: Group) -> torch.device:
     if device is None:
         return group.default_device
     try:
@@ -66,7 +77,7 @@ def _checked_device(device: Any, group: Group) -> torch.device:
         named = None
     if named is None or named.type not in ("cpu", "cuda"):
         raise ValueError(f"device must be 'cpu', 'cuda' for this rank's GPU, or one such as 'cuda:1', not {device!r}")
-    return checked_gpu(group, named, f"the device is {device!r}") if named.type == "cuda" else torch.device("cpu")
+    return usable_gpu(group, named, f"the device is {device!r}") if named.type == "cuda" else torch.device("cpu")
 
 
 @contextmanager
@@ -96,7 +107,9 @@ def _empty_model(name: str, auto_class: Any, hub: dict[str, Any], options: dict[
         raise ValueError(f"{name} has quantised weights, which can't be split")
     if dtype in (None, "auto"):
         dtype = config.dtype or torch.float32
-    if not isinstance(dtype := getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype, torch.dtype):
+    if isinstance(dtype, str):
+        dtype = getattr(torch, dtype, dtype)
+    if not isinstance(dtype, torch.dtype):
         raise ValueError(f"dtype must be a torch dtype, its name or 'auto', not {dtype!r}")
 
     auto_class = auto_class or transformers.AutoModelForCausalLM
@@ -148,11 +161,13 @@ def _load_slices(model: Any, files: list[str], group: Group, device: torch.devic
     for name, parameter in model.named_parameters(remove_duplicate=False):
         names.setdefault(parameter, []).append(name)
     if missing := [aliases[0] for aliases in names.values() if not stored.keys() & map(canonical, aliases)]:
-        more = f", and lacks {len(missing) - 1} more" * (len(missing) > 1)
+        more = f", and lacks {len(missing) - 1} more" if len(missing) > 1 else ""
         raise ValueError(f"the checkpoint has no {missing[0]}{more} of the weights of a {type(model).__name__}")
 
-    bar = import_transformers().logging.tqdm
-    for parameter, aliases in bar(names.items(), desc="Loading shards") if group.rank == 0 else names.items():
+    to_load = names.items()
+    if group.rank == 0:
+        to_load = import_transformers().logging.tqdm(to_load, desc="Loading shards")
+    for parameter, aliases in to_load:
         found = [stored[key] for key in map(canonical, aliases) if key in stored]
         loaded, *copies = (_read(*each, parameter, device) for each in found)
         if not all(torch.equal(copy, loaded) for copy in copies):
@@ -167,9 +182,7 @@ def _load_slices(model: Any, files: list[str], group: Group, device: torch.devic
 
 
 def _held_as(parameter: Tensor, local: Tensor) -> Any:
-    if isinstance(parameter, PiecedTensor):
-        return parameter._like(local)
-    return wrap(local, parameter._form) if isinstance(parameter, ShardedTensor) else local
+    return wrap(local, form_of(parameter)) if isinstance(parameter, ShardedTensor) else local
 
 
 def _read(file: str, key: str, parameter: Tensor, device: torch.device) -> Tensor:
@@ -182,7 +195,7 @@ def _read(file: str, key: str, parameter: Tensor, device: torch.device) -> Tenso
             raise ValueError(f"{key} is quantised to {stored.get_dtype()} in the checkpoint, and can't be split")
         if not isinstance(parameter, ShardedTensor):
             return stored[...].to(device, parameter.dtype, copy=True)
-        local = torch.empty(parameter._local.shape, dtype=parameter.dtype, device=device)
+        local = torch.empty(local_of(parameter).shape, dtype=parameter.dtype, device=device)
         for shard in _held_as(parameter, local).local_shards():
             if shard.tensor.numel():
                 box = zip(shard.metadata.shard_offsets, shard.metadata.shard_sizes, strict=True)

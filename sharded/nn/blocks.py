@@ -14,17 +14,16 @@ from torch import nn
 
 from sharded import compat
 
-_ELEMENTWISE = (nn.Dropout, nn.GELU, nn.Identity, nn.ReLU, nn.SiLU, nn.Tanh)
-_TRUSTED = ("transformers.", "sharded.")
 _GLOBAL_HOOKS = compat.global_forward_hook_tables()
 
 
 class Block:
-    """Stands in for a module's `forward`."""
+    """Stands in for a module's `forward`. `is_trusted` says which hooks may see local tensors."""
 
     local = False  # true only during a call, so a layer that is called by itself gives a ShardedTensor
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, is_trusted: Callable[[Any], bool]) -> None:
+        self._is_trusted = is_trusted
         self._forward = forward_of(module)
         self._modules = list(module.modules())
         self._children = [compat.child_table(each) for each in self._modules]
@@ -45,11 +44,11 @@ class Block:
         ]
 
     def _is_private(self) -> bool:
+        """Whether the block's modules and their code are as they were, and only trusted hooks look on."""
         if (self._children, self._code()) != self._known:
             return False
-        # Transformers' own hooks stay for good once hidden states were asked for, and only collect them.
         tables = self._hooks + _GLOBAL_HOOKS
-        return not any(tables) or all(_is_trusted(hook) for table in tables for hook in table.values())
+        return not any(tables) or all(self._is_trusted(hook) for table in tables for hook in table.values())
 
 
 def forward_of(module: nn.Module) -> Callable[..., Any]:
@@ -59,17 +58,3 @@ def forward_of(module: nn.Module) -> Callable[..., Any]:
 
 def _class_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return type(module).forward(module, *args, **kwargs)
-
-
-def _is_trusted(code: Any) -> bool:
-    return str(getattr(code, "__module__", "")).startswith(_TRUSTED)
-
-
-def is_stock(block: nn.Module) -> bool:
-    """Whether all the code in a block is known, and the plan has replaced every layer that has weights."""
-    return all(
-        type(module) in _ELEMENTWISE
-        or type(module).__module__.startswith("sharded.nn.")
-        or (_is_trusted(type(module)) and _is_trusted(module.forward) and not list(module.parameters(recurse=False)))
-        for module in block.modules()
-    )

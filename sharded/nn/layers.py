@@ -11,17 +11,18 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from sharded import compat
+from sharded.comm import Group
 from sharded.errors import ShapeError
 from sharded.kernels.linear import linear
-from sharded.layout import Layout
+from sharded.layout import Layout, Split
 from sharded.nn.blocks import Block
-from sharded.nn.pieced import PiecedTensor, buffer_of
-from sharded.nn.pieces import Pieces
+from sharded.nn.splits import even_split, joined_from, layout_along, own_part
 from sharded.nn.weights import Weights, device_facts
 from sharded.tensor.agreement import checks_agreement
 from sharded.tensor.autograd import forward_only
 from sharded.tensor.form import pending_form
 from sharded.tensor.sharded_tensor import ShardedTensor, local_as, wrap
+from sharded.tensor.state import form_of, local_of
 
 Layer = TypeVar("Layer", bound="ParallelLayer")
 
@@ -37,9 +38,24 @@ class ParallelLayer(nn.Module):
 
     @classmethod
     def from_module(cls: type[Layer], module: nn.Module, process_group: ProcessGroup | None = None) -> Layer:
-        """The parallel twin of `module`, with rank 0's weights. `module` is left as it is."""
+        """Makes the parallel twin of a stock layer, with rank 0's weights. Every rank must call this.
+
+        Args:
+            module: The layer to replace. It is left as it is.
+            process_group: The ranks to split it over. It defaults to all of them.
+
+        Example:
+            >>> twin = sharded.nn.ColumnParallelLinear.from_module(torch.nn.Linear(4, 6))
+            >>> list(twin.state_dict())
+            ['weight', 'bias']
+        """
         weights = Weights(process_group)
-        weights.group.run_and_agree("from_module", lambda: (cls._check(module), device_facts(module, weights.group)))
+
+        def check() -> tuple[None, dict[str, Any]]:
+            cls._check(module)
+            return None, device_facts(module, weights.group)
+
+        weights.group.run_and_agree("from_module", check)
         return cls(module, weights)
 
     @classmethod
@@ -74,9 +90,12 @@ def check_float(module: nn.Module) -> None:
             raise ValueError(f"its {name} is quantised, lazy or sharded already; it must be a plain float parameter")
 
 
+# Other libraries' linear layers whose weight is [in, out], by module and class name. `sharded.install` fills it.
+TRANSPOSED_LINEARS: set[tuple[str, str]] = set()
+
+
 def is_transposed(module: nn.Module) -> bool:
-    """Whether this is transformers' Conv1D, a linear layer whose weight is [in, out]."""
-    return (type(module).__module__, type(module).__name__) == ("transformers.pytorch_utils", "Conv1D")
+    return (type(module).__module__, type(module).__name__) in TRANSPOSED_LINEARS
 
 
 class ParallelLinear(ParallelLayer):
@@ -86,86 +105,112 @@ class ParallelLinear(ParallelLayer):
     weight: ShardedTensor
     bias: Any
 
-    def __init__(self, module: Any, weights: Weights, pieces: Pieces | None = None) -> None:
+    def __init__(self, module: Any, weights: Weights, features: Split | None = None) -> None:
         super().__init__(module, weights)
-        transposed, dim = is_transposed(module), self._split_dim(module)
-        self.out_features, self.in_features = module.weight.shape[:: -1 if transposed else 1]
-        pieces = pieces or Pieces.even(weights.group, module.weight.shape[dim])
-        self.weight = weights.split(module.weight, dim, pieces)
-        bias = weights.whole(module.bias) if self._splits_input else weights.split(module.bias, 0, pieces)
-        self.register_parameter("bias", bias)
-        bias_part = _Part.of(pieces, (self.out_features,), None if self._splits_input else 0)
-        self._share = _Share(pieces, _Part.of(pieces, self.weight.shape, dim), bias_part, self.in_features, transposed)
+        group, transposed, dim = weights.group, is_transposed(module), self._split_dim(module)
+        rows, columns = module.weight.shape
+        self.in_features, self.out_features = (rows, columns) if transposed else (columns, rows)
+        features = features or even_split(group, module.weight.shape[dim])
+        self.weight = weights.split(module.weight, dim, features)
+        if self._splits_input:
+            self.register_parameter("bias", weights.whole(module.bias))
+            bias_layout = Layout(group.grid, (self.out_features,))
+        else:
+            self.register_parameter("bias", weights.split(module.bias, 0, features))
+            bias_layout = layout_along(group, (self.out_features,), 0, features)
+        self._share = _Share(group, features, form_of(self.weight).layout, bias_layout, self.in_features, transposed)
 
     @classmethod
     def _split_dim(cls, module: nn.Module) -> int:
-        return int(cls._splits_input != is_transposed(module))
+        input_dim, output_dim = (0, 1) if is_transposed(module) else (1, 0)
+        return input_dim if cls._splits_input else output_dim
 
     @classmethod
     def _is_stock(cls, module: nn.Module) -> bool:
         return is_transposed(module) or super()._is_stock(module)
 
     def extra_repr(self) -> str:
+        """The text between the brackets when the layer is printed.
+
+        Example:
+            >>> sharded.nn.RowParallelLinear.from_module(torch.nn.Linear(4, 6))
+            RowParallelLinear(in_features=4, out_features=6, bias=True)
+        """
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
 
 
 class ColumnParallelLinear(ParallelLinear):
-    """Splits the output features. Gathers an input that is split, and gives a result that is split on its last dim."""
+    """An `nn.Linear` whose output features are split over the ranks. Make one with `from_module`.
+
+    Example:
+        >>> layer = sharded.nn.ColumnParallelLinear.from_module(torch.nn.Linear(4, 6))
+        >>> layer.weight.shape, layer.weight.local_tensor().shape
+        (torch.Size([6, 4]), torch.Size([3, 4]))
+    """
 
     _splits_input = False
 
     def forward(self, input: Tensor) -> Tensor:
+        """Gives a result that is split on its last dim.
+
+        Args:
+            input: A plain tensor, or a ShardedTensor, which is gathered first.
+
+        Example:
+            >>> layer = sharded.nn.ColumnParallelLinear.from_module(torch.nn.Linear(4, 6))
+            >>> layer(torch.ones(5, 4)).local_tensor().shape
+            torch.Size([5, 3])
+        """
         local = self._block is not None and self._block.local
         return _column_linear(input, *compat.weight_and_bias(self), self._share, local)
 
 
 class RowParallelLinear(ParallelLinear):
-    """Splits the input features, and gives a pending sum."""
+    """An `nn.Linear` whose input features are split over the ranks. Make one with `from_module`.
+
+    Example:
+        >>> layer = sharded.nn.RowParallelLinear.from_module(torch.nn.Linear(4, 6))
+        >>> layer.weight.shape, layer.weight.local_tensor().shape
+        (torch.Size([6, 4]), torch.Size([6, 2]))
+    """
 
     _splits_input = True
 
     def forward(self, input: Tensor) -> Tensor:
+        """Gives a pending sum, which the next norm or `full_tensor` reduces.
+
+        Args:
+            input: A plain tensor or a ShardedTensor. The result of a column layer needs no communication.
+
+        Example:
+            >>> layer = sharded.nn.RowParallelLinear.from_module(torch.nn.Linear(4, 6))
+            >>> layer(torch.ones(5, 4))
+            ShardedTensor([5, 6] with a pending sum, torch.float32, cpu)
+        """
         local = self._block is not None and self._block.local
         return _row_linear(input, *compat.weight_and_bias(self), self._share, local)
 
 
 @dataclass(frozen=True)
-class _Part:
-    """What this rank needs of a parameter, which may since have been resharded or replaced."""
-
-    pieces: Pieces
-    shape: tuple[int, ...]
-    dim: int | None
-    layout: Layout | None
-
-    @staticmethod
-    def of(pieces: Pieces, shape: tuple[int, ...], dim: int | None) -> _Part:
-        if dim is None:
-            return _Part(pieces, shape, dim, Layout(pieces.group.grid, shape))
-        return _Part(pieces, tuple(shape), dim, pieces.layout(shape, dim) if pieces.is_split else None)
-
-    def take(self, parameter: Any) -> Any:
-        if parameter is None:
-            return None
-        kind = type(parameter)
-        if kind is ShardedTensor and parameter._form.layout is self.layout:
-            return parameter._local
-        if kind is PiecedTensor and parameter._pieces is self.pieces and parameter._dim == self.dim:
-            return parameter._local
-        if parameter.shape != self.shape:
-            raise ShapeError(f"linear: a parameter of shape {list(self.shape)} has become {list(parameter.shape)}")
-        if self.dim is None:
-            return local_as(parameter, self.layout, self.pieces.group, "linear")  # type: ignore[arg-type]
-        return buffer_of(parameter, self.pieces, self.dim, "linear")
-
-
-@dataclass(frozen=True)
 class _Share:
-    pieces: Pieces
-    weight: _Part
-    bias: _Part
+    """What this rank computes of a linear layer, and how it needs the parameters to lie for that."""
+
+    group: Group
+    features: Split
+    weight: Layout
+    bias: Layout
     in_features: int
     transposed: bool
+
+    def buffer_of(self, parameter: Any, layout: Layout) -> Any:
+        """The parameter may have been resharded or replaced since the layer was made."""
+        if parameter is None:
+            return None
+        if type(parameter) is ShardedTensor and form_of(parameter).layout is layout:
+            return local_of(parameter)
+        if parameter.shape != layout.shape:
+            raise ShapeError(f"linear: a parameter of shape {list(layout.shape)} has become {list(parameter.shape)}")
+        return local_as(parameter, layout, self.group, "linear")
 
     def check(self, input: Tensor, weight: Tensor) -> None:
         if input.shape[-1:] != (self.in_features,):
@@ -178,28 +223,35 @@ class _Share:
 @checks_agreement("linear")
 @forward_only
 def _column_linear(input: Tensor, weight: Tensor, bias: Tensor | None, share: _Share, local: bool) -> Tensor:
-    weight, group = share.weight.take(weight), share.pieces.group
+    weight, group = share.buffer_of(weight, share.weight), share.group
     if not local or type(input) is not Tensor:
         share.check(input, weight)
         input = local_as(input, Layout(group.grid, input.shape), group, "linear")
-    out = linear(input, weight.T if share.transposed else weight, share.bias.take(bias))
-    return out if local else share.pieces.join(out, out.ndim - 1, "linear")
+    out = linear(input, weight.T if share.transposed else weight, share.buffer_of(bias, share.bias))
+    return out if local else joined_from(group, out, out.ndim - 1, share.features, "linear")
 
 
 @forward_only
 def _row_linear(input: Tensor, weight: Tensor, bias: Tensor | None, share: _Share, local: bool) -> Tensor:
-    weight, bias, group = share.weight.take(weight), share.bias.take(bias), share.pieces.group
+    weight, bias = share.buffer_of(weight, share.weight), share.buffer_of(bias, share.bias)
+    group = share.group
     if not local or type(input) is not Tensor:
         share.check(input, weight)
-        input = share.pieces.take(input, input.ndim - 1, "linear")
-    elif not weight.numel():
+        input = own_part(group, input, input.ndim - 1, share.features, "linear")
+    elif not weight.numel():  # this rank owns no head, and has computed a repeated one
         input = input[..., :0]
     partial = linear(input, weight.T if share.transposed else weight, bias if group.rank == 0 else None)
     return wrap(partial.contiguous(), pending_form(group, partial.shape))
 
 
 class VocabParallelEmbedding(ParallelLayer):
-    """Splits the vocabulary, and gives a pending sum."""
+    """An `nn.Embedding` whose vocabulary is split over the ranks. Make one with `from_module`.
+
+    Example:
+        >>> layer = sharded.nn.VocabParallelEmbedding.from_module(torch.nn.Embedding(10, 4))
+        >>> layer.weight.local_tensor().shape
+        torch.Size([5, 4])
+    """
 
     _replaces = nn.Embedding
 
@@ -216,7 +268,23 @@ class VocabParallelEmbedding(ParallelLayer):
             raise ValueError("an embedding with max_norm rewrites its weight, and can't be split")
 
     def forward(self, input: Tensor) -> Tensor:
+        """Gives a pending sum, to which each rank adds the rows that it holds.
+
+        Args:
+            input: The token ids, which must be the same on every rank.
+
+        Example:
+            >>> layer = sharded.nn.VocabParallelEmbedding.from_module(torch.nn.Embedding(10, 4))
+            >>> layer(torch.tensor([1, 7, 9]))
+            ShardedTensor([3, 4] with a pending sum, torch.float32, cpu)
+        """
         return F.embedding(input.full_tensor() if isinstance(input, ShardedTensor) else input, self.weight)
 
     def extra_repr(self) -> str:
+        """The text between the brackets when the layer is printed.
+
+        Example:
+            >>> sharded.nn.VocabParallelEmbedding.from_module(torch.nn.Embedding(10, 4))
+            VocabParallelEmbedding(10, 4)
+        """
         return f"{self.num_embeddings}, {self.embedding_dim}"

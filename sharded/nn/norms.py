@@ -13,7 +13,7 @@ from sharded import compat
 from sharded.kernels import autocast
 from sharded.nn.layers import ParallelLayer, check_float
 from sharded.nn.weights import Weights
-from sharded.ops.norm import checked_norm, normalize
+from sharded.ops.norm import normalize, validated_norm
 from sharded.tensor.autograd import forward_only
 
 
@@ -36,7 +36,7 @@ def _shape_and_eps(module: Any) -> tuple[tuple[int, ...], float | None]:
 
 @forward_only
 def _rms_norm(input: Tensor, weight: Any, layer: RMSNorm) -> Tensor:
-    norm = checked_norm(input, False, layer.normalized_shape, weight, None, layer.eps)
+    norm = validated_norm(input, False, layer.normalized_shape, weight, None, layer.eps)
     if layer._weight_offset:
         norm = norm._replace(weight_offset=layer._weight_offset)
     if norm.dtype is not None and layer._original is not None:
@@ -46,7 +46,7 @@ def _rms_norm(input: Tensor, weight: Any, layer: RMSNorm) -> Tensor:
 
 @forward_only
 def _layer_norm(input: Tensor, weight: Any, bias: Any, layer: LayerNorm) -> Tensor:
-    norm = checked_norm(input, True, layer.normalized_shape, weight, bias, layer.eps)
+    norm = validated_norm(input, True, layer.normalized_shape, weight, bias, layer.eps)
     return normalize("layer_norm", input, norm, layer._gather)
 
 

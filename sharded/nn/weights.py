@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from sharded.comm import Group, group_of
-from sharded.kernels import autocast
-from sharded.nn.pieced import pieced
-from sharded.nn.pieces import Pieces
+from sharded.comm.reshard import select
+from sharded.layout import Layout, Split
+from sharded.nn.splits import even_split, layout_along
 from sharded.specs.spec import ChunkShardingSpec
+from sharded.tensor.form import Form
 from sharded.tensor.scatter import shard_tensor
+from sharded.tensor.sharded_tensor import wrap
+from sharded.tensor.state import local_of
 
 
 def device_facts(module: nn.Module, group: Group) -> dict[str, Any]:
@@ -31,31 +33,34 @@ class Weights:
         self.process_group, self.group = process_group, group_of(process_group)
         self._converted: dict[tuple, tuple[Tensor, nn.Parameter]] = {}
 
-    def split(self, parameter: Any, dim: int, pieces: Pieces | None = None) -> Any:
-        """Into even chunks, unless `pieces` says otherwise."""
+    def split(self, parameter: Any, dim: int, split: Split | None = None) -> Any:
+        """The parameter with `dim` in even chunks, unless `split` says otherwise."""
         if parameter is None:
             return None
-        pieces = pieces or Pieces.even(self.group, parameter.shape[dim])
-        key = (id(parameter), dim, pieces)
+        layout = layout_along(self.group, parameter.shape, dim, split or even_split(self.group, parameter.shape[dim]))
+        key = (id(parameter), layout)
         if key not in self._converted:
-            shard = self._scatter(parameter.detach(), dim, pieces)
+            shard = self._scatter(parameter.detach(), dim, layout)
             # The original is kept too, so that its id is not reused.
             self._converted[key] = parameter, nn.Parameter(shard, parameter.requires_grad)
         return self._converted[key][1]
 
-    @autocast.blind
-    def _scatter(self, whole: Tensor, dim: int, pieces: Pieces) -> Tensor:
-        ranks, source = range(self.group.size), None if whole.is_meta else 0
-        spec = ChunkShardingSpec(dim, ranks, pieces.sizes)
-        if pieces.is_split:
+    def _scatter(self, whole: Tensor, dim: int, layout: Layout) -> Tensor:
+        ranks = range(self.group.size)
+        source = None if whole.is_meta else 0
+        spec = ChunkShardingSpec(dim, ranks, [layout.local_shape(rank)[dim] for rank in ranks])
+        if layout.segmented_dim is None:
             return shard_tensor(whole, spec, source, self.process_group)
+        # No spec describes segments, but one does describe all ranks' buffers laid end to end.
         if self.group.rank == source:
-            packed = torch.cat([pieces.select(whole, dim, rank) for rank in ranks], dim)
+            spans = [span for rank in ranks for span in layout.held(rank, dim)]
+            packed = select(whole, dim, [(0, whole.shape[dim])], spans)
         else:
-            packed = whole.new_empty(pieces.layout(whole.shape, dim).shape)
-        return pieced(shard_tensor(packed, spec, source, self.process_group)._local, pieces, dim)
+            packed = whole.new_empty(layout.packed().shape)
+        return wrap(local_of(shard_tensor(packed, spec, source, self.process_group)), Form(self.group, layout))
 
     def whole(self, parameter: Any) -> Any:
+        """The parameter as a plain one, with rank 0's values."""
         if parameter is None:
             return None
         key = (id(parameter),)

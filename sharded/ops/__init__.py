@@ -1,7 +1,51 @@
-"""One family of ops a file. Importing a file registers its ops."""
+"""One family of ops a file. Importing a file registers its ops, and the order of those imports does not matter."""
 
-import importlib
-import pkgutil
+from sharded.ops import (
+    along,
+    attention,
+    attributes,
+    casts,
+    comparison,
+    creation,
+    embedding,
+    embedding_bag,
+    index,
+    join,
+    loss,
+    matmul,
+    norm,
+    pickling,
+    pointwise,
+    random,
+    reduction,
+    residual,
+    softmax,
+    subscript,
+    values,
+    view,
+)
 
-for _module in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_module.name}")
+__all__ = [
+    "along",
+    "attention",
+    "attributes",
+    "casts",
+    "comparison",
+    "creation",
+    "embedding",
+    "embedding_bag",
+    "index",
+    "join",
+    "loss",
+    "matmul",
+    "norm",
+    "pickling",
+    "pointwise",
+    "random",
+    "reduction",
+    "residual",
+    "softmax",
+    "subscript",
+    "values",
+    "view",
+]

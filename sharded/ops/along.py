@@ -24,7 +24,7 @@ def along(call: Call, dims: Iterable[int], *, keepdim: bool = True, local: Calla
     output = labels if call.writes else pattern(input.ndim, dict.fromkeys(dims, "?" if keepdim else ""))
     needed = " ".join(f"d{dim}" for dim in dims)
     signature = OpSignature(
-        {"input": labels}, [output], mutates="input" * call.writes, **{"merged" if local else "whole": needed}
+        {"input": labels}, [output], mutates=call.mutates, **{"merged" if local else "whole": needed}
     )
     return by_signature(
         call, signature, local and (lambda solution: local), rehearse=lambda name, operand: operand.miniature(dims)
@@ -91,7 +91,7 @@ def triangle(call: Call, input: Operand, diagonal: int = 0) -> Step:
         (row, _), (column, _) = solution.inputs["input"].box(call.group.rank)[-2:]
         return lambda input, *_, **__: call.func(input, diagonal + row - column)
 
-    return by_signature(call, OpSignature({"input": "... i j"}, ["... i j"], mutates="input" * call.writes), local)
+    return by_signature(call, OpSignature({"input": "... i j"}, ["... i j"], mutates=call.mutates), local)
 
 
 @rule("cumsum cumsum_")
@@ -110,9 +110,7 @@ def cumsum(call: Call, input: Operand, dim: int, *, dtype: torch.dtype | None = 
         result = (x.cumsum(dim) + before).to(result_dtype)
         return input.copy_(result) if call.writes else result
 
-    return by_signature(
-        call, OpSignature({"input": "..."}, ["..."], mutates="input" * call.writes), lambda solution: local
-    )
+    return by_signature(call, OpSignature({"input": "..."}, ["..."], mutates=call.mutates), lambda solution: local)
 
 
 @rule("topk")

@@ -1,22 +1,18 @@
 """What a tensor says about itself: shape, dtype, device and autograd state. None of it communicates."""
 
 import inspect
-from collections.abc import Callable
-from operator import attrgetter
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from sharded import compat
-from sharded.dispatch.registry import HANDLERS, composite, handler
+from sharded.dispatch.registry import composite, handler, route
 from sharded.errors import ShardingError
 from sharded.tensor.autograd import refuse_backward
 from sharded.tensor.sharded_tensor import ShardedTensor
-
-ShardedTensor.shape = property(attrgetter("_form.shape"))  # type: ignore[assignment]
-for _name in ("dtype", "device", "ndim", "layout", "itemsize", "is_cpu", "is_cuda", "is_meta"):
-    setattr(ShardedTensor, _name, property(attrgetter(f"_local.{_name}")))
+from sharded.tensor.state import finish_add, form_of, is_view, local_of, property_of_form, property_of_local, view_of
 
 
 def _on_wrapper(func: Callable[..., Any]) -> Callable[..., Any]:
@@ -27,14 +23,18 @@ def _on_wrapper(func: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-# The wrapper has the global shape and carries the autograd state, so torch's own answers are right.
-for _name, _descriptor in inspect.getmembers(Tensor, inspect.isgetsetdescriptor):
-    if _name not in ("data", "T", "mT", "H", "mH", "real", "imag"):
-        HANDLERS[_descriptor.__get__] = _on_wrapper(_descriptor.__get__)
-for _name in "requires_grad_ __dir__ numel nelement dim ndimension element_size __len__".split():  # noqa: SIM905
-    HANDLERS[getattr(Tensor, _name)] = _on_wrapper(getattr(Tensor, _name))
-for _func in Tensor.requires_grad.__set__, Tensor.grad.__set__, torch.numel:  # type: ignore[attr-defined, union-attr]
-    HANDLERS[_func] = _on_wrapper(_func)
+def _answered_by_the_wrapper() -> Iterator[Callable[..., Any]]:
+    """The wrapper has the global shape and carries the autograd state, so torch's own answers to these are right."""
+    for name, descriptor in inspect.getmembers(Tensor, inspect.isgetsetdescriptor):
+        if name not in ("data", "T", "mT", "H", "mH", "real", "imag"):  # these give tensors
+            yield descriptor.__get__
+    for name in "requires_grad_", "__dir__", "numel", "nelement", "dim", "ndimension", "element_size", "__len__":
+        yield getattr(Tensor, name)
+    yield from (Tensor.requires_grad.__set__, Tensor.grad.__set__, torch.numel)  # type: ignore[attr-defined, union-attr]
+
+
+for _func in _answered_by_the_wrapper():
+    route(_func, _on_wrapper(_func), _on_wrapper)
 
 
 @composite(
@@ -42,17 +42,17 @@ for _func in Tensor.requires_grad.__set__, Tensor.grad.__set__, torch.numel:  # 
     "_has_compatible_shallow_copy_type"
 )
 def as_for_the_shard(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    args, kwargs = compat.tree_map_only(ShardedTensor, attrgetter("_local"), (args, kwargs))
+    args, kwargs = compat.tree_map_only(ShardedTensor, local_of, (args, kwargs))
     return func(*args, **kwargs)
 
 
 def _on_meta(tensor: ShardedTensor) -> Tensor:
-    return torch.empty_strided(tensor.shape, tensor._form.strides, dtype=tensor.dtype, device="meta")
+    return torch.empty_strided(tensor.shape, form_of(tensor).strides, dtype=tensor.dtype, device="meta")
 
 
 @composite("is_same_size dim_order storage_offset")
 def as_for_the_whole(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if func is Tensor.storage_offset and args[0]._has_base:
+    if func is Tensor.storage_offset and is_view(args[0]):
         raise ShardingError("storage_offset: a view of a ShardedTensor has no single buffer to be offset in")
     args, kwargs = compat.tree_map_only(ShardedTensor, _on_meta, (args, kwargs))
     return func(*args, **kwargs)
@@ -71,37 +71,40 @@ def size(tensor: ShardedTensor, dim: int | None = None) -> torch.Size | int:
 
 @handler("Tensor.stride")
 def stride(tensor: ShardedTensor, dim: int | None = None) -> tuple[int, ...] | int:
-    return tensor._form.strides if dim is None else tensor._form.strides[dim]
+    return form_of(tensor).strides if dim is None else form_of(tensor).strides[dim]
 
 
 @handler("Tensor.is_contiguous")
 def is_contiguous(tensor: ShardedTensor, memory_format: torch.memory_format = torch.contiguous_format) -> bool:
     if memory_format is torch.contiguous_format:
-        return tensor._form.is_contiguous
+        return form_of(tensor).is_contiguous
     return _on_meta(tensor).is_contiguous(memory_format=memory_format)
 
 
 @handler("detach")
 def detach(input: ShardedTensor) -> ShardedTensor:
     """Nothing."""
-    input._add_addend("detach")
-    return input._view(input._local, input._form)
+    finish_add(input, "detach")
+    return view_of(input, local_of(input), form_of(input))
 
 
 def _set_data(tensor: ShardedTensor, value: Tensor) -> None:
-    if getattr(value, "_local", None) is tensor._local:  # as `x.data += 1` assigns
+    if isinstance(value, ShardedTensor) and local_of(value) is local_of(tensor):  # as `x.data += 1` assigns
         return
     raise ShardingError("the .data of a ShardedTensor can't be assigned; replace the tensor or parameter instead")
-
-
-ShardedTensor.data = property(detach, _set_data)  # type: ignore[assignment]
 
 
 def _no_array_interface(tensor: ShardedTensor) -> NoReturn:
     raise AttributeError("a ShardedTensor has no single buffer to describe")
 
 
-ShardedTensor.__cuda_array_interface__ = property(_no_array_interface)  # type: ignore[assignment]
+PROPERTIES = {
+    "shape": property_of_form("shape"),
+    **{name: property_of_local(name) for name in ("dtype", "device", "ndim", "layout", "itemsize")},
+    **{name: property_of_local(name) for name in ("is_cpu", "is_cuda", "is_meta")},
+    "data": property(detach, _set_data),
+    "__cuda_array_interface__": property(_no_array_interface),
+}
 
 
 def _backward(*args: Any, **kwargs: Any) -> NoReturn:
@@ -109,4 +112,4 @@ def _backward(*args: Any, **kwargs: Any) -> NoReturn:
 
 
 for _func in (Tensor.backward, torch.autograd.backward, torch.autograd.grad):
-    HANDLERS[_func] = _backward
+    route(_func, _backward, _backward)

@@ -8,6 +8,7 @@ from sharded.dispatch.call import Call, Operand, Step
 from sharded.dispatch.registry import rule
 from sharded.dispatch.steps import by_signature
 from sharded.layout.signatures import OpSignature
+from sharded.tensor.state import local_of
 
 
 def _copying(call: Call, linear: str = "") -> Step:
@@ -19,7 +20,7 @@ def _copying(call: Call, linear: str = "") -> Step:
     return by_signature(call, OpSignature({"input": "..."}, ["..."], linear=linear), lambda solution: convert)
 
 
-@rule("clone contiguous")
+@rule("clone contiguous", segments=True)
 def clone(call: Call, input: Operand, *args: Any, **kwargs: Any) -> Step:
     """Nothing. A pending sum stays pending."""
     return _copying(call, linear="input")
@@ -28,9 +29,10 @@ def clone(call: Call, input: Operand, *args: Any, **kwargs: Any) -> Step:
 @rule(
     "to type type_as cpu cuda float double half bfloat16 chalf cfloat cdouble bool byte char short int long",
     first_operand_only=True,
+    segments=True,
 )
 def cast(call: Call, input: Operand, *args: Any, **kwargs: Any) -> Step:
     """Nothing."""
     if call.op == "type" and all(value is None for value in (*args, *kwargs.values())):
-        return lambda values: values[0]._local.type()
+        return lambda values: local_of(values[0]).type()
     return _copying(call)

@@ -13,7 +13,7 @@ from sharded.layout.signatures import OpSignature
 SIGNATURE = OpSignature({"input": "...", "other": "..."}, ["..."])
 
 
-@rule("allclose equal")
+@rule("allclose equal", segments=True)
 def compare(call: Call, input: Operand, other: Operand, *args: Any, **kwargs: Any) -> Step:
     """One flag."""
     if call.op == "equal" and isinstance(other, Operand) and input.shape != other.shape:

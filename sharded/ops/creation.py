@@ -12,6 +12,7 @@ from sharded.errors import NoRule
 from sharded.layout import Layout
 from sharded.tensor.form import Form, dense_strides, dim_order
 from sharded.tensor.sharded_tensor import ShardedTensor, wrap_result
+from sharded.tensor.state import local_of
 
 
 def form_like(call: Call, input: Operand, example: Tensor) -> Form:
@@ -28,14 +29,14 @@ def like(func: Callable[..., Tensor], input: Tensor, *args: Any, requires_grad: 
     return _like(input.detach(), func, *args, **options).requires_grad_(requires_grad)
 
 
-@internal("like", lambda input, func, *args, **options: func(input, *args, **options))
+@internal("like", lambda input, func, *args, **options: func(input, *args, **options), segments=True)
 def _like(call: Call, input: Operand, *args: Any, **options: Any) -> Step:
     if len(call.operands) > 1:
         raise NoRule
     form, run = form_like(call, input, call.rehearse()[0]), call.bind(call.func)
 
     def step(values: Sequence[Any]) -> Tensor:
-        return wrap_result(form.arrange(run([values[0]._local, *values[1:]])), form)
+        return wrap_result(form.arrange(run([local_of(values[0]), *values[1:]])), form)
 
     return step
 
@@ -45,7 +46,7 @@ def new(func: Callable[..., Tensor], input: Tensor, *args: Any, **options: Any) 
     """Nothing. The result is a plain tensor."""
     if not isinstance(input, ShardedTensor):
         raise NoRule
-    return func(input._local, *args, **options)
+    return func(local_of(input), *args, **options)
 
 
 @composite("eye")

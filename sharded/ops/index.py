@@ -16,7 +16,9 @@ from sharded.dispatch.call import Call, Operand, Step, wrap_dim
 from sharded.dispatch.registry import composite, internal, rule
 from sharded.dispatch.steps import by_signature, solve_call
 from sharded.errors import BadIndexError, NoRule, ShardingError
+from sharded.layout import Span
 from sharded.layout.signatures import OpSignature, pattern
+from sharded.layout.spans import offset_in
 from sharded.ops.pointwise import with_in_place
 
 INDEX_DTYPES = (torch.int32, torch.int64)
@@ -34,6 +36,17 @@ def in_range(index: Tensor, length: int, op: str, *, from_end: bool = False) -> 
     return torch.where(index < 0, index + length, index) if from_end else index
 
 
+def _in_buffer(index: Tensor, held: Sequence[Span]) -> tuple[Tensor, Tensor]:
+    """Where each position lies in a buffer of the `held` spans, and a mask of those that it lacks."""
+    (start, stop), *later = held or [(0, 0)]
+    positions, foreign = index - start, (index < start) | (index >= stop)
+    for start, stop in later:
+        inside = (index >= start) & (index < stop)
+        positions = torch.where(inside, index - start + offset_in(held, start), positions)
+        foreign &= ~inside
+    return positions, foreign
+
+
 def _indexing(
     call: Call,
     signature: OpSignature,
@@ -48,40 +61,40 @@ def _indexing(
     """
     input, group, op = call.operands.get("input"), call.group, call.op
     indices = [call.operands.get(name) for name in indexed]
-    if not (
-        input and input.ndim and input.layout.numel and all(each and each.dtype in INDEX_DTYPES for each in indices)
-    ):
+    if input is None or input.ndim == 0 or input.layout.numel == 0:
+        raise NoRule
+    if not all(each and each.dtype in INDEX_DTYPES for each in indices):
         raise NoRule
     if call.writes and any(stride == 0 and size > 1 for size, stride in zip(input.shape, input.strides, strict=True)):
         raise ShardingError(f"{op}: the target is an expanded view, whose elements share memory; .clone() it")
     solution, run, first = solve_call(call, signature), call.bind(call.func), call.slot("input")
     layout = solution.inputs["input"]
     split = {call.slot(name): dim for name, dim in indexed.items() if layout.splits[dim]}
-    held = layout.box(group.rank)
+    held = {dim: layout.held(group.rank, dim) for dim in split.values()}
 
     # Where the index is split, only some ranks may hold a bad position. All must know before any writes.
     tell_others = input.device.type == "cpu" and any(not solution.inputs[name].is_whole for name in indexed)
 
-    def check(shards: list[Any]) -> tuple[None, dict]:
+    def check(shards: list[Any]) -> None:
         for name, dim in indexed.items():
             shards[call.slot(name)] = in_range(shards[call.slot(name)], input.shape[dim], op, from_end=from_end)
-        return None, {}
 
     def on_shards(shards: list[Any]) -> Tensor:
         if tell_others:
-            group.run_and_agree(op, lambda: check(shards))
+            group.run_on_all(op, lambda: check(shards))
         else:
             check(shards)
         if not split:
             return run(shards)
         shard, foreign = shards[first], []
         for slot, dim in split.items():
-            start, stop = held[dim]
-            foreign.append((shards[slot] < start) | (shards[slot] >= stop))
-            if not (as_in_result and start < stop):
+            length = shard.shape[dim]
+            positions, lacking = _in_buffer(shards[slot], held[dim])
+            foreign.append(lacking)
+            if not (as_in_result and length):
                 spare = shard.new_zeros([1 if each == dim else size for each, size in enumerate(shards[first].shape)])
                 shards[first] = torch.cat([shards[first], spare], dim)
-            shards[slot] = (shards[slot] - start).masked_fill(foreign[-1], 0 if as_in_result else stop - start)
+            shards[slot] = positions.masked_fill(lacking, 0 if as_in_result else length)
         result = run(shards)
         if as_in_result:  # -0.0, because adding it changes nothing, not even a zero's sign
             result.masked_fill_(as_in_result(reduce(torch.logical_or, foreign)), -0.0)
@@ -99,15 +112,16 @@ def _indexing(
 
 def _written(call: Call, inputs: dict[str, str], whole: str = "", broadcast: str = "") -> OpSignature:
     """The result lies as the input does, and only the input's split counts."""
-    return OpSignature(inputs, [inputs["input"]], whole=whole, broadcast=broadcast, mutates="input" * call.writes)
+    return OpSignature(inputs, [inputs["input"]], whole=whole, broadcast=broadcast, mutates=call.mutates)
 
 
 @rule("index_select")
 def index_select(call: Call, input: Operand, dim: int, index: Operand) -> Step:
     """Along the split dim, an all-reduce of the result."""
     dim = wrap_dim(dim, input.ndim)
-    count = "n" if getattr(index, "ndim", 1) else "1"
-    inputs = {"input": pattern(input.ndim), "index": count.strip("1")}
+    is_scalar = getattr(index, "ndim", 1) == 0
+    count = "1" if is_scalar else "n"
+    inputs = {"input": pattern(input.ndim), "index": "" if is_scalar else "n"}
     signature = OpSignature(inputs, [pattern(input.ndim, {dim: count})], whole="n", merged=f"d{dim}")
     return _indexing(
         call, signature, {"index": dim}, as_in_result=lambda mask: mask.view(-1, *[1] * (input.ndim - dim - 1))
@@ -155,7 +169,7 @@ def take_along_dim(func: Any, input: Tensor, indices: Tensor, dim: int | None = 
     )
 
 
-@rule(with_in_place("scatter scatter_add scatter_reduce"))
+@rule(with_in_place("scatter scatter_add scatter_reduce"), segments=True)
 def scatter(call: Call, input: Operand, dim: int, index: Operand, src: Any = None, *args: Any, **options: Any) -> Step:
     """Nothing of the input. Along the split dim, the index and source are gathered."""
     dim = wrap_dim(dim, input.ndim)
@@ -164,7 +178,7 @@ def scatter(call: Call, input: Operand, dim: int, index: Operand, src: Any = Non
     return _indexing(call, _written(call, *_alongside(input, dim, {"index": index, "src": src})), {"index": dim})
 
 
-@rule(with_in_place("index_copy index_add index_reduce index_fill"))
+@rule(with_in_place("index_copy index_add index_reduce index_fill"), segments=True)
 def index_write(call: Call, input: Operand, dim: int, index: Operand, *args: Any, **options: Any) -> Step:
     """Nothing of the input. Along the split dim, the index and source are gathered."""
     dim, fills = wrap_dim(dim, input.ndim), "fill" in call.op
@@ -193,16 +207,14 @@ def _leading(call: Call, input: Operand, indices: Sequence[Any]) -> tuple[dict[s
 @internal("getitem", lambda input, indices: input[indices], lists=True)
 def take(call: Call, input: Operand, indices: Sequence[Operand]) -> Step:
     inputs, indexed, labels, result = _leading(call, input, indices)
-    signature, trailing = (
-        OpSignature(inputs, [result], whole=labels, merged=pattern(len(indices))),
-        input.ndim - len(indices),
-    )
+    signature = OpSignature(inputs, [result], whole=labels, merged=pattern(len(indices)))
+    trailing = input.ndim - len(indices)
     return _indexing(
         call, signature, indexed, from_end=True, as_in_result=lambda mask: mask.view((*mask.shape, *[1] * trailing))
     )
 
 
-@rule("index_put index_put_", lists=True)
+@rule("index_put index_put_", lists=True, segments=True)
 def index_put(
     call: Call, input: Operand, indices: Sequence[Operand], values: Operand, accumulate: bool = False
 ) -> Step:

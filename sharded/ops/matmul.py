@@ -35,7 +35,7 @@ def _product(call: Call, term: str = "") -> OpSignature:
         raise NoRule
     summed = "inner batch" if op == "addbmm" else "inner"
     inputs = dict(zip(names, patterns, strict=True))
-    return OpSignature(inputs, [result], summed=summed, added=term, broadcast=term, mutates=term * call.writes)
+    return OpSignature(inputs, [result], summed=summed, added=term, broadcast=term, mutates=call.mutates)
 
 
 @rule("bmm mm mv dot vdot outer ger")
@@ -46,10 +46,12 @@ def product(call: Call, input: Operand, mat2: Operand | None = None, **named: Op
     return _product(call)
 
 
-@rule("addmm addmm_ baddbmm baddbmm_ addbmm addbmm_ addmv addmv_ addr addr_")
+@rule("addmm addmm_ baddbmm baddbmm_ addbmm addbmm_ addmv addmv_ addr addr_", segments=True)
 def add_product(call: Call, input: Operand, *factors: Operand, beta: Any = 1, alpha: Any = 1, **named: Operand) -> Step:
     """Nothing. A split contraction leaves a pending sum."""
     if len(factors) + len(named) != 2 or not (is_finite(alpha) and is_finite(beta)):
+        raise NoRule
+    if call.has_segments and not call.writes:  # only a write lies as its target does, and so leaves no sum
         raise NoRule
     run, slot = call.bind(call.func), call.slot("input")
 

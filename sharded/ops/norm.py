@@ -20,7 +20,8 @@ from sharded.layout import Layout
 from sharded.tensor.agreement import checks_agreement
 from sharded.tensor.autograd import forward_only
 from sharded.tensor.form import Form, contiguous_form
-from sharded.tensor.sharded_tensor import ShardedTensor, local_as, plain, wrap, wrap_result
+from sharded.tensor.sharded_tensor import ShardedTensor, joined_copy, local_as, plain, wrap, wrap_result
+from sharded.tensor.state import contents_of, finish_add, form_of, has_segments, keep_sum, local_of, moved_local
 
 Kind = tuple[torch.dtype, torch.device] | None  # of an optional tensor
 
@@ -39,7 +40,7 @@ def layer_norm(
     cudnn_enable: bool = True,
 ) -> Tensor:
     """Over the split dim, two numbers for each row. A pending sum is reduced in the same step."""
-    return normalize("layer_norm", input, checked_norm(input, True, normalized_shape, weight, bias, eps))
+    return normalize("layer_norm", input, validated_norm(input, True, normalized_shape, weight, bias, eps))
 
 
 @handler("rms_norm")
@@ -48,7 +49,7 @@ def rms_norm(
     input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:
     """Over the split dim, one number for each row. A pending sum is reduced in the same step."""
-    return normalize("rms_norm", input, checked_norm(input, False, normalized_shape, weight, None, eps))
+    return normalize("rms_norm", input, validated_norm(input, False, normalized_shape, weight, None, eps))
 
 
 @checks_agreement("add_rms_norm")
@@ -56,10 +57,23 @@ def rms_norm(
 def add_rms_norm(
     x: Tensor, residual: Tensor | None, weight: Tensor | None, eps: float | None, *, gather: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """Returns (rms_norm(x + residual), x + residual), normalising the last dim, and changes no input.
+    """Adds a residual and applies RMSNorm to the last dim, in one fused step. It changes no input.
 
-    `x` may be plain, split by token or a pending sum, and `residual` plain, split by token or None. A pending sum
-    is reduced, added and normalised in one step. With `gather`, the normed result is a plain, whole tensor.
+    Args:
+        x: A plain tensor, one that is split by token, or a pending sum, which is reduced in the same step.
+        residual: What to add to `x`. It may be plain, split by token or None.
+        weight: The norm's scale, or None.
+        eps: Is added to the mean square. None means torch's default.
+        gather: Whether the normed result is to be a plain, whole tensor.
+
+    Returns:
+        `rms_norm(x + residual)`, and `x + residual`.
+
+    Example:
+        >>> pending = sharded.ShardedTensor.from_partial(torch.ones(2, 4))
+        >>> normed, total = sharded.add_rms_norm(pending, torch.ones(2, 4), None, 0.0, gather=True)
+        >>> normed[0], total.full_tensor()[0]
+        (tensor([1., 1., 1., 1.]), tensor([3., 3., 3., 3.]))
     """
     return _add_and_normalize("add_rms_norm", x, residual, False, weight, None, eps, gather)
 
@@ -69,27 +83,42 @@ def add_rms_norm(
 def add_layer_norm(
     x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, eps: float, *, gather: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """As `add_rms_norm`, with LayerNorm."""
+    """Adds a residual and applies LayerNorm to the last dim, in one fused step. It changes no input.
+
+    Args:
+        x: A plain tensor, one that is split by token, or a pending sum, which is reduced in the same step.
+        residual: What to add to `x`. It may be plain, split by token or None.
+        weight: The norm's scale, or None.
+        bias: The norm's shift, or None.
+        eps: Is added to the variance.
+        gather: Whether the normed result is to be a plain, whole tensor.
+
+    Returns:
+        `layer_norm(x + residual)`, and `x + residual`.
+
+    Example:
+        >>> pending = sharded.ShardedTensor.from_partial(torch.ones(1, 2))
+        >>> normed, total = sharded.add_layer_norm(pending, torch.tensor([[0.0, 4.0]]), None, None, 0.0, gather=True)
+        >>> normed, total.full_tensor()
+        (tensor([[-1.,  1.]]), tensor([[2., 6.]]))
+    """
     return _add_and_normalize("add_layer_norm", x, residual, True, weight, bias, eps, gather)
 
 
-def checked_norm(
+def validated_norm(
     x: Tensor, centered: bool, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float | None
 ) -> Norm:
     """Validates on global shapes, so that all ranks raise together and the kernels can trust their arguments."""
-    local, whole_shape = (x._local, x._form.shape) if type(x) is ShardedTensor else (x, x.shape)
+    local = local_of(x) if type(x) is ShardedTensor else x
     shape, dtype = tuple(shape), local.dtype
-    _check_shape(whole_shape, shape)
+    _check_shape(x.shape, shape)
     usual = dtype in _USUAL_DTYPES
     for name, parameter in ("weight", weight), ("bias", bias):
         if parameter is not None:
             if parameter.shape != shape:
                 raise ShapeError(f"{name} has shape {list(parameter.shape)}, but normalized_shape is {list(shape)}")
-            usual = (
-                usual
-                and parameter.dtype is dtype
-                and (parameter.is_cpu if local.is_cpu else parameter.device == local.device)
-            )
+            same_device = parameter.is_cpu if local.is_cpu else parameter.device == local.device
+            usual = usual and same_device and parameter.dtype is dtype
     result_dtype = None
     if not usual or compat.is_autocast_on():
         result_dtype = _result_dtype(centered, autocast.state(), *map(_kind, (local, weight, bias)))
@@ -127,21 +156,23 @@ def _result_dtype(centered: bool, autocast_state: tuple, *kinds: Kind) -> torch.
     return torchs_norm(x, Norm(centered, (1,), weight, bias, 1.0)).dtype  # type: ignore[arg-type]
 
 
-def _splits_rows(layout: Layout, normalized_dims: int) -> bool:
-    return bool(layout.split_dims) and layout.split_dims[-1] >= len(layout.shape) - normalized_dims
+def _keeps_rows_whole(layout: Layout, normalized_dims: int) -> bool:
+    if layout.segmented_dim is not None:
+        return False
+    return all(dim < len(layout.shape) - normalized_dims for dim in layout.split_dims)
 
 
 @lru_cache(maxsize=1024)
 def _rows_form(group: Group, x: Layout, residual: Layout | None, normalized_dims: int, min_tokens: int) -> Form | None:
-    """Where the rows are normalised, or None if an operand cuts through them."""
-    if _splits_rows(x, normalized_dims) or (residual and _splits_rows(residual, normalized_dims)):
+    """Where the rows are normalised, or None if an operand cuts through them or has segments."""
+    if not all(_keeps_rows_whole(each, normalized_dims) for each in (x, residual) if each):
         return None
     return Form(group, rows_layout(x, residual, normalized_dims, min_tokens))
 
 
 def _whole(tensor: Any, op: str) -> Any:
     if isinstance(tensor, ShardedTensor):
-        return tensor._local_as(tensor._form.layout.whole(), op)
+        return moved_local(tensor, form_of(tensor).layout.whole(), op)
     return None if tensor is None else plain(tensor)
 
 
@@ -152,29 +183,36 @@ def _with_whole_parameters(norm: Norm, op: str) -> Norm:
 
 
 def normalize(op: str, x: Tensor, norm: Norm, gather: bool = False) -> Tensor:
+    """The norm of any tensor. A pending sum is reduced, and a deferred add is finished, in the same step."""
     if type(x) is not ShardedTensor:
         return add_norm(plain(x), None, _with_whole_parameters(norm, op))[0]
-    group, source, addend = x._form.group, x._form.layout, x._addend
+    local, form, deferred = contents_of(x)
+    group, source = form.group, form.layout
     # A deferred add has chosen its layout already.
-    rows = _rows_form(group, addend.layout if addend else source, None, len(norm.shape), MIN_TOKENS)
+    rows = _rows_form(group, deferred.layout if deferred else source, None, len(norm.shape), MIN_TOKENS)
     if rows is None:
-        x._add_addend(op)
+        if has_segments(x):
+            return normalize(op, joined_copy(x, op), norm, gather)
+        finish_add(x, op)
         split = _over_split_rows(op, x, norm)
         return _whole(split, op) if gather else split
-    residual, norm = addend.rows if addend else None, _with_whole_parameters(norm, op)
+    norm = _with_whole_parameters(norm, op)
     if source is rows.layout and not gather:
-        return wrap_result(add_norm(x._local, None, norm)[0].contiguous(), rows)
-    normed, total = sequence_norm(group, x._local, source, rows.layout, residual, norm, gather, op)
-    if source.pending and x._form.is_contiguous and not (x._memory and (x._memory.viewed or x._memory.exposed)):
-        x._become(x._like_self(total), rows.layout)  # so that the residual stream, which is `x`, is not reduced again
+        return wrap_result(add_norm(local, None, norm)[0].contiguous(), rows)
+    residual = deferred.rows if deferred else None
+    normed, total = sequence_norm(group, local, source, rows.layout, residual, norm, gather, op)
+    if source.pending:
+        keep_sum(x, total, rows.layout)  # `x` is the residual stream, which the next layer adds to
     return normed if gather else wrap_result(normed.contiguous(), rows)
 
 
 def _over_split_rows(op: str, x: ShardedTensor, norm: Norm) -> ShardedTensor:
-    group, layout, dims = x._form.group, x._form.layout.summed(), len(norm.shape)
-    row = Layout(layout.grid, norm.shape, layout.splits[-dims:])
+    """Each rank measures its part of each row, and the ranks exchange those statistics."""
+    group, layout = form_of(x).group, form_of(x).layout.summed()
+    row = Layout(layout.grid, norm.shape, layout.splits[-len(norm.shape) :])
     weight, bias = (None if each is None else local_as(each, row, group, op) for each in (norm.weight, norm.bias))
-    part, local = norm._replace(shape=row.local_shape(group.rank), weight=weight, bias=bias), x._local_as(layout, op)
+    part = norm._replace(shape=row.local_shape(group.rank), weight=weight, bias=bias)
+    local = moved_local(x, layout, op)
     subgroup = subgroup_of(group, row.grid, row.axes_of(row.split_dims))
     statistics = subgroup.group.stack(row_statistics(local, part), op)
     counts = [math.prod(row.local_shape(peer)) for peer in subgroup.peers]
@@ -195,14 +233,14 @@ def _add_and_normalize(
         raise TypeError(f"{op}: x must be a tensor, and residual a tensor or None")
     if residual is not None and (residual.shape, residual.dtype, residual.device) != (x.shape, x.dtype, x.device):
         x, residual = x + residual, None  # torch's broadcasting and promotion, unfused
-    norm = checked_norm(x, centered, x.shape[-1:] if weight is None else weight.shape, weight, bias, eps)
+    norm = validated_norm(x, centered, x.shape[-1:] if weight is None else weight.shape, weight, bias, eps)
     group = source = other = None
     if type(residual) is ShardedTensor:
-        residual._add_addend(op)
-        group, other = residual._form.group, residual._form.layout
+        finish_add(residual, op)
+        group, other = form_of(residual).group, form_of(residual).layout
     if type(x) is ShardedTensor:
-        x._add_addend(op)
-        group, source, local = x._form.group, x._form.layout, x._local
+        finish_add(x, op)
+        group, source, local = form_of(x).group, form_of(x).layout, local_of(x)
     else:
         local = plain(x)
     if group is None:
@@ -213,8 +251,11 @@ def _add_and_normalize(
     if rows is None:
         total = x if residual is None else x + residual
         return normalize(op, total, norm, gather), total
-    addend = None if residual is None else local_as(residual, rows.layout, group, op)
+    residual_rows = None if residual is None else local_as(residual, rows.layout, group, op)
     norm = _with_whole_parameters(norm, op)
-    normed, total = sequence_norm(group, local, source, rows.layout, addend, norm, gather, op)
-    total = x if residual is None and not source.pending else wrap_result(total.contiguous(), rows)
-    return normed if gather else wrap_result(normed.contiguous(), rows), total
+    normed, total = sequence_norm(group, local, source, rows.layout, residual_rows, norm, gather, op)
+    if not gather:
+        normed = wrap_result(normed.contiguous(), rows)
+    if residual is None and not source.pending:
+        return normed, x
+    return normed, wrap_result(total.contiguous(), rows)

@@ -52,7 +52,9 @@ def elementwise(call: Call, linear: str = "") -> OpSignature:
     inputs = dict.fromkeys(call.operands, "...")
     if call.op not in ("neg", "negative") and any(each.dtype is torch.float16 for each in call.operands.values()):
         linear = ""  # terms that cancel could overflow on their own
-    return OpSignature(inputs, ["..."], mutates="input") if call.writes else OpSignature(inputs, ["..."], linear=linear)
+    if call.writes:
+        return OpSignature(inputs, ["..."], mutates="input")
+    return OpSignature(inputs, ["..."], linear=linear)
 
 
 def is_finite(value: Any) -> bool:
@@ -67,14 +69,15 @@ def _is_inexact(operand: Any) -> bool:
 @rule(
     with_in_place(ACTIVATIONS + UNARY + SPECIAL + SEVERAL_OPERANDS)
     + operators("abs pos invert pow and or xor lshift rshift eq ne lt le gt ge")
-    + "__rdiv__ __rtruediv__"
+    + "__rdiv__ __rtruediv__",
+    segments=True,
 )
 def nonlinear(call: Call, input: Any = None, other: Any = None, *rest: Any, **options: Any) -> OpSignature:
     """Nothing."""
     return elementwise(call)
 
 
-@rule("where")
+@rule("where", segments=True)
 def where(call: Call, *operands: Any, **named: Any) -> OpSignature:
     """Nothing."""
     if len(call.values) != 3:
@@ -82,30 +85,31 @@ def where(call: Call, *operands: Any, **named: Any) -> OpSignature:
     return elementwise(call)
 
 
-@rule("prelu")
+@rule("prelu", segments=True)
 def prelu(call: Call, input: Operand, weight: Operand) -> OpSignature:
     """Nothing."""
     channels = "d1" if weight.layout.numel > 1 and input.ndim > 1 else "1"
-    return OpSignature({"input": pattern(input.ndim), "weight": channels * weight.ndim}, [pattern(input.ndim)])
+    inputs = {"input": pattern(input.ndim), "weight": channels if weight.ndim else ""}
+    return OpSignature(inputs, [pattern(input.ndim)])
 
 
-@rule(with_in_place("neg negative") + "__neg__")
+@rule(with_in_place("neg negative") + "__neg__", segments=True)
 def neg(call: Call, input: Operand) -> OpSignature:
     """Nothing. A pending sum stays pending."""
     return elementwise(call, "input")
 
 
-@rule(with_in_place("add sub subtract rsub") + operators("add sub"))
+@rule(with_in_place("add sub subtract rsub") + operators("add sub"), segments=True)
 def add(call: Call, input: Any, other: Any, *rest: Any, alpha: Any = 1) -> OpSignature | Step:
     """Nothing. Two pending sums stay pending, and `residual + pending` may wait for a norm."""
     if not (isinstance(input, Operand) and isinstance(other, Operand) and input.dtype == other.dtype):
         return elementwise(call)
-    if call.op in ("add", "radd") and len(call.values) == 2 and is_residual_add(input, other):
+    if call.op in ("add", "radd") and len(call.values) == 2 and not call.has_segments and is_residual_add(input, other):
         return residual_add(call, input, other)
     return elementwise(call, "input other" if is_finite(alpha) else "")
 
 
-@rule(with_in_place("mul multiply") + operators("mul"))
+@rule(with_in_place("mul multiply") + operators("mul"), segments=True)
 def mul(call: Call, input: Any, other: Any) -> OpSignature:
     """Nothing. A pending sum times a finite number stays pending."""
     if _is_inexact(input) and is_finite(other):
@@ -113,7 +117,7 @@ def mul(call: Call, input: Any, other: Any) -> OpSignature:
     return elementwise(call, "other" if is_finite(input) and _is_inexact(other) else "")
 
 
-@rule(with_in_place("div divide true_divide") + "__truediv__ __itruediv__ __idiv__")
+@rule(with_in_place("div divide true_divide") + "__truediv__ __itruediv__ __idiv__", segments=True)
 def div(call: Call, input: Any, other: Any, *, rounding_mode: str | None = None) -> OpSignature | Step:
     """Nothing. A pending sum over a finite, non-zero number stays pending."""
     if rounding_mode is not None:
@@ -121,7 +125,7 @@ def div(call: Call, input: Any, other: Any, *, rounding_mode: str | None = None)
     return elementwise(call, "input" if _is_inexact(input) and is_finite(other) and other != 0 else "")
 
 
-@rule(with_in_place("floor_divide remainder fmod") + operators("floordiv mod"))
+@rule(with_in_place("floor_divide remainder fmod") + operators("floordiv mod"), segments=True)
 def whole_division(call: Call, input: Any, other: Any) -> Step:
     """Nothing, but CPU ranks tell each other of an integer division by zero."""
     integers = all(not _is_inexact(each) and each.device.type == "cpu" for each in call.operands.values())

@@ -1,7 +1,8 @@
 """Random ops. Each rank draws for the whole tensor and keeps its part.
 
-So ranks with one seed get what one process would, shards never repeat, and the generators stay in step. On a mesh,
-replicas of a shard take the first one's draw, so that they agree whatever their seeds.
+So ranks with one seed get what one process would, shards never repeat, and the generators stay in step. Where several
+ranks hold the same elements, as replicas on a mesh or as repeated heads, they take the first one's draw, so that they
+agree whatever their seeds.
 """
 
 from collections.abc import Callable
@@ -11,13 +12,14 @@ import torch
 from torch import Tensor
 
 from sharded.comm import subgroup_of
-from sharded.comm.reshard import region
+from sharded.comm.reshard import reshard
 from sharded.dispatch.registry import composite
 from sharded.errors import NoRule
 from sharded.layout import Layout
 from sharded.tensor.autograd import forward_only
 from sharded.tensor.form import Form, dense_strides, dim_order
 from sharded.tensor.sharded_tensor import ShardedTensor, wrap_result
+from sharded.tensor.state import finish_add, form_of, has_segments, local_of, moved_local
 
 
 def _blank(tensor: Any) -> Tensor:
@@ -28,14 +30,17 @@ def _blank(tensor: Any) -> Tensor:
 
 
 def _my_part(whole: Tensor, form: Form) -> Tensor:
-    rank = form.group.rank
-    return region(whole, form.layout.whole().box(rank), form.layout.box(rank))
+    """A view, unless the form has segments."""
+    layout = Layout(form.layout.grid, form.shape, form.layout.splits)
+    return reshard(form.group, whole, layout.whole(), layout, "random")
 
 
 @forward_only
 def _keep_my_part(whole: Tensor, like: Form) -> Tensor:
     layout = Layout(like.layout.grid, like.shape, like.layout.splits)
     form = Form(like.group, layout, dense_strides(like.shape, dim_order(whole.stride())))
+    if like.layout.has_repeats:
+        whole = like.group.broadcast(whole, 0, "random")
     mine = _my_part(whole, form).clone()
     if len(layout.grid.shape) > 1 and layout.grid.extent(layout.replica_axes) > 1:
         mine = subgroup_of(like.group, layout.grid, layout.replica_axes).group.broadcast(mine, 0, "random")
@@ -45,14 +50,14 @@ def _keep_my_part(whole: Tensor, like: Form) -> Tensor:
 @composite("uniform_ normal_ bernoulli_ random_ exponential_ cauchy_ log_normal_ geometric_")
 def fill(func: Callable[..., Tensor], input: ShardedTensor, *args: Any, **options: Any) -> Tensor:
     """Nothing, but on a mesh a shard is sent to its replicas."""
-    return input.copy_(_keep_my_part(func(_blank(input), *args, **options), input._form))
+    return input.copy_(_keep_my_part(func(_blank(input), *args, **options), form_of(input)))
 
 
 @composite("init.uniform_ init.normal_ init.constant_ init.kaiming_uniform_")
 def initialize(func: Callable[..., Tensor], tensor: ShardedTensor, **options: Any) -> Tensor:
     """As `uniform_`. Fans come from the whole shape. The rest of `nn.init` is written in terms of other ops."""
     with torch.no_grad():
-        return tensor.copy_(_keep_my_part(func(_blank(tensor), **options), tensor._form))
+        return tensor.copy_(_keep_my_part(func(_blank(tensor), **options), form_of(tensor)))
 
 
 @composite("rand_like randn_like randint_like")
@@ -60,7 +65,7 @@ def like(
     func: Callable[..., Tensor], input: ShardedTensor, *args: Any, requires_grad: bool = False, **options: Any
 ) -> Tensor:
     """Nothing, but on a mesh a shard is sent to its replicas."""
-    return _keep_my_part(func(_blank(input), *args, **options), input._form).requires_grad_(requires_grad)
+    return _keep_my_part(func(_blank(input), *args, **options), form_of(input)).requires_grad_(requires_grad)
 
 
 @forward_only
@@ -69,12 +74,15 @@ def _draw_on_values(
 ) -> Tensor:
     """For ops whose draws don't depend on the values, so that zeros can stand in for other ranks' shards."""
     op = func.__name__
-    input._add_addend(op)
-    form = input._form
+    finish_add(input, op)
+    form = form_of(input)
     if not form.layout.split_dims:
         return func(form.arrange(input.full_tensor()), **options)
-    whole = form.arrange(input._local.new_zeros(input.shape))
-    _my_part(whole, form).copy_(input._local_as(form.layout.summed(), op))
+    if has_segments(input):
+        whole = form.arrange(input.full_tensor())
+    else:
+        whole = form.arrange(local_of(input).new_zeros(input.shape))
+        _my_part(whole, form).copy_(moved_local(input, form.layout.summed(), op))
     drawn = form.group.run_on_all(op, lambda: func(whole, **options)) if may_fail else func(whole, **options)
     return _keep_my_part(drawn, form)
 

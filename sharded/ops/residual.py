@@ -8,8 +8,8 @@ from torch import Tensor
 from sharded.comm.sequence import rows_layout
 from sharded.dispatch.call import Call, Operand, Step
 from sharded.tensor.form import Form
-from sharded.tensor.sharded_tensor import ShardedTensor, local_as, wrap, wrap_result
-from sharded.tensor.state import DeferredResidual
+from sharded.tensor.sharded_tensor import local_as, wrap_result
+from sharded.tensor.state import defer_add, moved_local
 
 
 def is_residual_add(a: Operand, b: Operand) -> bool:
@@ -29,15 +29,9 @@ def residual_add(call: Call, a: Operand, b: Operand) -> Step:
     def step(values: Sequence[Any]) -> Tensor:
         pending, residual = values[pending_slot], values[1 - pending_slot]
         rows = local_as(residual, target, group, op)
-        # Either operand might be written before the sum is used. That is safe only where we would see the write.
-        if pending._memory and pending._memory.exposed:
-            return wrap_result(pending._local_as(target, op, copy=True).add_(rows), settled)
-        total = wrap(pending._local, deferred)
-        if isinstance(residual, ShardedTensor) and not residual._shared_memory().exposed:
-            total._addend = DeferredResidual(rows, target)
-            residual._shared_memory().lend(total._addend)
-        else:
-            total._addend = DeferredResidual(rows.clone(), target)
+        total = defer_add(pending, residual, rows, deferred, target)
+        if total is None:
+            return wrap_result(moved_local(pending, target, op, copy=True).add_(rows), settled)
         return total
 
     return step

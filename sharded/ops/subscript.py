@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from sharded.comm.reshard import fill_spans
 from sharded.dispatch.registry import composite
 from sharded.errors import NoRule, ShapeError
 from sharded.ops.index import INDEX_DTYPES, take
 from sharded.ops.view import sliced
 from sharded.tensor.sharded_tensor import ShardedTensor
+from sharded.tensor.state import form_of, has_segments, local_of
 
 _ALL = slice(None)
 
@@ -57,7 +59,7 @@ def _width(item: Any) -> int:
     """How many dims of the input an item uses up."""
     if isinstance(item, Tensor):
         return item.ndim if item.dtype is torch.bool else 1
-    return int(item is not None and item is not Ellipsis)
+    return 0 if item is None or item is Ellipsis else 1
 
 
 def _parse(input: Tensor, subscript: Any) -> _Subscript:
@@ -72,7 +74,9 @@ def _parse(input: Tensor, subscript: Any) -> _Subscript:
         if isinstance(item, Tensor):
             tensors.append(item)
             dims += range(dim, dim + width)
-        basic += [_ALL] * width if isinstance(item, Tensor) else [item]
+            basic += [_ALL] * width
+        else:
+            basic.append(item)
         if not isinstance(item, Integral):
             dim += input.ndim - sum(widths) if item is Ellipsis else max(width, 1)
     view = sliced(input, tuple(basic)) if isinstance(input, ShardedTensor) else input[tuple(basic)]
@@ -100,6 +104,8 @@ def write(func: Any, input: Tensor, subscript: Any, value: Any) -> None:
     """Nothing of the target. The value moves to where it is written."""
     if not isinstance(value, Tensor | int | float | complex):
         raise NoRule
+    if has_segments(input) and _has_steps(subscript):
+        return _write_through_whole(input, subscript, value)
     parsed = _parse(input, subscript)
     view = parsed.view
     if not isinstance(value, Tensor):
@@ -119,6 +125,21 @@ def write(func: Any, input: Tensor, subscript: Any, value: Any) -> None:
             )
         value = value[(None,) * (ndim - value.ndim)].movedim(*reversed(parsed.block(indices[0])))
         front.index_put_(indices, value)
+
+
+def _has_steps(subscript: Any) -> bool:
+    items = subscript if isinstance(subscript, tuple) else [subscript]
+    return any(isinstance(item, slice) and item.step not in (None, 1) for item in items)
+
+
+def _write_through_whole(input: Tensor, subscript: Any, value: Any) -> None:
+    """A slice with a step is no view of segments. So each rank writes a whole tensor that has its own part in it."""
+    form = form_of(input)
+    dim, whole = form.layout.segmented_dim, local_of(input).new_empty(input.shape)
+    assert dim is not None
+    fill_spans(whole, dim, form.layout.held(form.group.rank, dim), local_of(input))
+    whole[subscript] = value
+    input.copy_(whole)
 
 
 def _without_leading_ones(value: Tensor, ndim: int) -> Tensor:

@@ -13,9 +13,11 @@ from sharded.dispatch.registry import composite, internal, rule
 from sharded.errors import NoRule, ShapeError
 from sharded.layout import Layout
 from sharded.layout.moves import is_local
+from sharded.layout.spans import offset_in
 from sharded.layout.views import Walk, permuted, reshaped, strided
 from sharded.tensor.form import Form, dense_strides
 from sharded.tensor.sharded_tensor import ShardedTensor, wrap
+from sharded.tensor.state import as_snapshot, form_of, local_of, moved_local, placeholder, view_of
 
 
 def _on_meta(call: Call, input: Tensor | None = None) -> tuple[Any, dict[str, Any]]:
@@ -26,7 +28,7 @@ def _on_meta(call: Call, input: Tensor | None = None) -> tuple[Any, dict[str, An
 
 
 def _with_numbers(call: Call) -> Step | None:
-    """Sizes may come as tensors. A plan is made for values, so those are read, and the op is called again."""
+    """Sizes may come as tensors. A step is made for values, so those are read, and the op is called again."""
     slots = [call.slot(name) for name in call.operands if name != "input"]
     if not slots or call.op.endswith("_as"):
         return None
@@ -50,31 +52,30 @@ def reshape(call: Call, input: Operand, *args: Any, **kwargs: Any) -> Step:
         if result.itemsize != input.dtype.itemsize or input.layout.pending:
             raise NoRule
         dtype = result.dtype
-        return lambda values: values[slot]._view(values[slot]._local.view(dtype), values[slot]._form)
+        return lambda values: view_of(values[slot], local_of(values[slot]).view(dtype), form_of(values[slot]))
     source, target = reshaped(input.layout, result.shape)
     form, local_shape = Form(call.group, target, result.stride()), target.local_shape(call.group.rank)
     # Ranks that don't own a scalar hold a placeholder, which has an element that an empty shard has not.
-    placeholder = math.prod(local_shape) != math.prod(source.local_shape(call.group.rank))
+    needs_placeholder = math.prod(local_shape) != math.prod(source.local_shape(call.group.rank))
     sizes: Any = local_shape or [()]  # torch reads separate arguments faster than a tuple
 
     def view(values: Sequence[Any]) -> Tensor:
         base = values[slot]
-        return base._view(base._placeholder(local_shape) if placeholder else base._local.view(*sizes), form)
+        local = placeholder(base, local_shape) if needs_placeholder else local_of(base).view(*sizes)
+        return view_of(base, local, form)
 
     def copy(values: Sequence[Any]) -> ShardedTensor:
-        return wrap(form.arrange(values[slot]._local_as(source, op, copy=True).view(local_shape)), form)
+        return wrap(form.arrange(moved_local(values[slot], source, op, copy=True).view(local_shape)), form)
 
     def snapshot(values: Sequence[Any]) -> Tensor:
-        moved = copy(values)
-        moved._shared_memory().read_only = f"the {op} that made it moved data between ranks"
-        return moved
+        return as_snapshot(copy(values), f"the {op} that made it moved data between ranks")
 
     if not compat.is_alias(result, arguments["input"]):
         return copy
     return view if source is input.layout or is_local(input.layout, source) else snapshot
 
 
-@rule("transpose swapaxes swapdims t permute movedim moveaxis")
+@rule("transpose swapaxes swapdims t permute movedim moveaxis", segments=True)
 def permute(call: Call, input: Operand, *args: Any, **kwargs: Any) -> Step:
     """Nothing."""
     if step := _with_numbers(call):
@@ -85,24 +86,30 @@ def permute(call: Call, input: Operand, *args: Any, **kwargs: Any) -> Step:
     layout = permuted(input.layout, order) if order else input.layout
     form = Form(call.group, layout, tuple(input.strides[dim] for dim in order))
     moved = [dim for dim, old in enumerate(order) if dim != old]
-    func, dims = (Tensor.transpose, moved) if len(moved) == 2 else (Tensor.permute, order or [()])
-    return lambda values: values[slot]._view(func(values[slot]._local, *dims), form)
+    if len(moved) == 2:  # which is quicker than `permute`
+        first, second = moved
+        return lambda values: view_of(values[slot], local_of(values[slot]).transpose(first, second), form)
+    dims: Any = order or [()]
+    return lambda values: view_of(values[slot], local_of(values[slot]).permute(*dims), form)
 
 
 def _reverse_dims(tensor: Tensor) -> Tensor:
     return tensor.permute(tuple(reversed(range(tensor.ndim))))
 
 
-ShardedTensor.T = property(_reverse_dims)  # type: ignore[assignment]
-ShardedTensor.mT = property(lambda tensor: tensor.transpose(-2, -1))  # type: ignore[assignment]
-ShardedTensor.real = property(torch.real, lambda tensor, value: Tensor.real.__set__(tensor, value))  # type: ignore[assignment, attr-defined]
-ShardedTensor.mH = property(lambda tensor: tensor.mT.conj())  # type: ignore[assignment]
+PROPERTIES = {
+    "T": property(_reverse_dims),
+    "mT": property(lambda tensor: tensor.transpose(-2, -1)),
+    "mH": property(lambda tensor: tensor.mT.conj()),
+    "real": property(torch.real, lambda tensor, value: Tensor.real.__set__(tensor, value)),  # type: ignore[attr-defined]
+}
 
 
 @rule(
     "chunk unsafe_chunk split unsafe_split split_with_sizes tensor_split hsplit vsplit dsplit unbind narrow select "
     "squeeze unsqueeze expand expand_as broadcast_to",
     first_operand_only=True,
+    segments=True,
 )
 def parts(call: Call, input: Operand, *args: Any, **kwargs: Any) -> Step:
     """Nothing. Elements stay with their owners, also where an integer picks from the split dim."""
@@ -121,53 +128,54 @@ def parts(call: Call, input: Operand, *args: Any, **kwargs: Any) -> Step:
     return lambda values: tuple(make(values[slot]) for make in makers)
 
 
-sliced = internal("getitem", lambda input, subscript: input[subscript])(parts)
+sliced = internal("getitem", lambda input, subscript: input[subscript], segments=True)(parts)
 
 
-def _part(
-    call: Call, input: Operand, tags: Sequence[int], part: Tensor, strides: tuple[int, ...]
-) -> Callable[[Any], Tensor]:
-    layout, rank = input.layout, call.group.rank
+def _path_in_base(input: Operand, tags: Sequence[int], part: Tensor) -> tuple[list[int], list[Walk]]:
+    """The index at which a view begins, and how each of its dims runs. `part` views a base whose strides are `tags`."""
     starts, offset = [], int(part.storage_offset())
     for tag in tags:
         start, offset = divmod(offset, tag)
         starts.append(start)
     walks = [Walk(length) for length in part.shape]
+    # The stride of a dim of size 1 is arbitrary, so such a dim comes last, and follows only what no other does.
     for new_dim in sorted(range(part.ndim), key=lambda new_dim: part.shape[new_dim] == 1):
         length, stride = part.shape[new_dim], part.stride(new_dim)
         for dim, tag in enumerate(tags):
-            # The stride of a dim of size 1 is arbitrary, so such a dim follows only what no other does.
-            if (
-                stride % tag == 0
-                and 0 < stride // tag <= 2 * input.shape[dim]
-                and all(walk.dim != dim for walk in walks)
-            ):
+            runs_along_dim = stride % tag == 0 and 0 < stride // tag <= 2 * input.shape[dim]
+            if runs_along_dim and all(walk.dim != dim for walk in walks):
                 walks[new_dim] = Walk(length, dim, stride // tag)
+    return starts, walks
+
+
+def _part(
+    call: Call, input: Operand, tags: Sequence[int], part: Tensor, strides: tuple[int, ...]
+) -> Callable[[Any], Tensor]:
+    """Makes the function that takes this view of a base."""
+    layout, rank = input.layout, call.group.rank
+    starts, walks = _path_in_base(input, tags, part)
+    if any(walk.dim == layout.segmented_dim and walk.step > 1 and walk.length > 1 for walk in walks):
+        raise NoRule  # the elements would not lie equally far apart in a buffer of several segments
     if part.numel() == 0 and not {walk.dim for walk in walks}.issuperset(layout.split_dims):
         result = Layout(layout.grid, part.shape)
     else:
         result = strided(layout, starts, walks)
-    form, shape, held, wanted = (
-        Form(call.group, result, strides),
-        result.local_shape(rank),
-        layout.box(rank),
-        result.box(rank),
-    )
+    form, shape = Form(call.group, result, strides), result.local_shape(rank)
     if not result.holds_elements(rank):
-        return lambda base: base._view(base._placeholder(shape), form)
+        return lambda base: view_of(base, placeholder(base, shape), form)
 
-    first = [start - low for start, (low, _) in zip(starts, held, strict=True)]
-    for walk, (low, _) in zip(walks, wanted, strict=True):
+    # This rank's first element of the view: by its index in the whole base, and then in this rank's buffer.
+    for new_dim, walk in enumerate(walks):
         if walk.dim is not None:
-            first[walk.dim] += low * walk.step
+            starts[walk.dim] += result.held(rank, new_dim)[0][0] * walk.step
+    first = [offset_in(layout.held(rank, dim), index) for dim, index in enumerate(starts)]
 
     def make(base: ShardedTensor) -> Tensor:
-        local = base._local
+        local = local_of(base)
         steps = local.stride()
         offset = local.storage_offset() + sum(index * step for index, step in zip(first, steps, strict=True))
-        return base._view(
-            local.as_strided(shape, [0 if dim is None else steps[dim] * step for _, dim, step in walks], offset), form
-        )
+        local_strides = [0 if dim is None else steps[dim] * step for _, dim, step in walks]
+        return view_of(base, local.as_strided(shape, local_strides, offset), form)
 
     return make
 
@@ -176,7 +184,8 @@ def _part(
 def at_least(func: Callable[..., Tensor], *tensors: Any) -> Any:
     """Nothing."""
     if len(tensors) != 1 or not isinstance(tensors[0], Tensor):
-        return tuple(func(each) for each in (tensors if len(tensors) != 1 else tensors[0]))
+        several = tensors[0] if len(tensors) == 1 else tensors
+        return tuple(map(func, several))
     (tensor,) = tensors
     shape = func(torch.empty(tensor.shape, device="meta")).shape
     return tensor if shape == tensor.shape else tensor.view(shape)

@@ -113,19 +113,19 @@ def _by_dim(values: Mapping[int, Any], ndim: int) -> dict[int, Any]:
 
 def layout_of(spec: MeshShardingSpec, shape: Sequence[int]) -> Layout:
     # Checked again, because users assign to specs.
-    checked = MeshShardingSpec(spec.mesh, spec.splits, pending=spec.pending, spans=spec.spans)
-    ndim = spec._ndim if checked._ndim is None else checked._ndim
+    valid = MeshShardingSpec(spec.mesh, spec.splits, pending=spec.pending, spans=spec.spans)
+    ndim = spec._ndim if valid._ndim is None else valid._ndim
     if ndim not in (None, len(shape)):
         raise ShapeError(f"the layout {spec} has {ndim} dims, but the tensor is {list(shape)}")
-    grid, axes = checked.mesh._grid, _by_dim(checked.splits, len(shape))
+    grid, axes = valid.mesh._grid, _by_dim(valid.splits, len(shape))
     splits = [refined(grid, None, length, axes.get(dim, ())) for dim, length in enumerate(shape)]
-    for dim, spans in _by_dim(checked.spans, len(shape)).items():
+    for dim, spans in _by_dim(valid.spans, len(shape)).items():
         split = Split.of(axes.get(dim, ()), spans, shape[dim])
         edges = [0, *(edge for span in sorted(split.spans) for edge in span), shape[dim]]
         if dim not in axes or len(spans) != grid.extent(split.axes) or edges[::2] != edges[1::2]:
             raise ShapeError(f"dim {dim} of {list(shape)} needs spans that tile it, one for each position, not {spans}")
         splits[dim] = split
-    return Layout(grid, shape, splits, checked.pending)
+    return Layout(grid, shape, splits, valid.pending)
 
 
 def mesh_spec_of(layout: Layout, mesh: Mesh) -> MeshShardingSpec:

@@ -63,12 +63,12 @@ def device_for(group: Group, placements: Sequence[Placement], like: Tensor) -> t
     if kind != "cuda":
         return device
     gpus = {rank: gpu for rank, gpu in named.items() if gpu.index is not None}
-    device = checked_gpu(group, gpus.get(group.rank, device), f"the placements {placements} name GPUs")
+    device = usable_gpu(group, gpus.get(group.rank, device), f"the placements {placements} name GPUs")
     group.gpus.update(gpus)
     return device
 
 
-def checked_gpu(group: Group, gpu: torch.device, request: str) -> torch.device:
+def usable_gpu(group: Group, gpu: torch.device, request: str) -> torch.device:
     """With its index. `request` says who asked for it."""
     if not torch.cuda.is_available():
         raise ValueError(f"{request}, but CUDA is not available")

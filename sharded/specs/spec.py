@@ -159,9 +159,9 @@ def spec_of(layout: Layout, placements: list[Placement]) -> ShardingSpec:
 
 
 def shards_of(layout: Layout, placements: list[Placement]) -> list[ShardMetadata]:
-    """One for each rank, in rank order."""
-    boxes = [layout.box(rank) for rank in range(layout.grid.size)]
+    """The shards of all ranks, in rank order. A rank has one, or one for each of its segments."""
     return [
         ShardMetadata([start for start, _ in box], list(box_shape(box)), placement)
-        for box, placement in zip(boxes, placements, strict=True)
+        for rank, placement in enumerate(placements)
+        for box in layout.boxes(rank)
     ]

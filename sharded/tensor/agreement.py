@@ -17,6 +17,7 @@ from sharded.comm.settings import CHECKING
 from sharded.errors import CollectiveError
 from sharded.kernels.native import as_bytes
 from sharded.tensor.sharded_tensor import ShardedTensor, plain
+from sharded.tensor.state import form_of
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -55,16 +56,13 @@ def _describe(value: Any) -> str:
     return f"a {value.dtype} {list(value.shape)}{values}"
 
 
-def _group_of(tensor: Any) -> Group:
-    """A fused weight has pieces in place of a form."""
-    return (tensor._pieces if hasattr(tensor, "_pieces") else tensor._form).group
-
-
 def _compare(op: str, args: tuple, kwargs: dict[str, Any]) -> None:
     named = [(f"argument {index + 1}", value) for index, value in enumerate(args)] + sorted(kwargs.items())
     leaves = [leaf for name, value in named for leaf in _leaves(name, value)]
-    group = next((_group_of(value) for _, value in leaves if isinstance(value, ShardedTensor)), None)
-    ignored = ("out", "device", "argument 1" if op in _OVERWRITE else None)
+    group = next((form_of(value).group for _, value in leaves if isinstance(value, ShardedTensor)), None)
+    ignored = ["out", "device"]
+    if op in _OVERWRITE:
+        ignored.append("argument 1")
     replicated = [
         (name, value)
         for name, value in leaves

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from sharded import compat
 from sharded.errors import ShardingError
-from sharded.tensor.state import AliasState
+from sharded.tensor.state import AliasState, history_of, record_history
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -42,8 +42,7 @@ def _link(op: str, result: Tensor, sources: list[Tensor]) -> Tensor:
 
 def _grad_sources(values: Iterable[Any]) -> list[Tensor]:
     tensors = [leaf for leaf in compat.tree_leaves(list(values)) if isinstance(leaf, Tensor)]
-    memories = [getattr(tensor, "_memory", None) for tensor in tensors]
-    histories = [memory.history for memory in memories if memory and memory.history is not None]
+    histories = [history for history in map(history_of, tensors) if history is not None]
     return [tensor for tensor in tensors if compat.any_requires_grad(tensor)] + histories
 
 
@@ -74,9 +73,7 @@ def guarded(op: str, inputs: Iterable[Any], compute: Callable[[], Any], written:
         return _attach(op, result, inputs, sources)
     if result is not NotImplemented:
         _link(op, written, [written, *sources])
-        memory = getattr(written, "_memory", None)
-        if memory and memory.viewed:
-            memory.history, AliasState.any_history = _attach(op, torch.empty(0), (), sources), True
+        record_history(written, lambda: _attach(op, torch.empty(0), (), sources))
     return result
 
 

@@ -15,7 +15,7 @@ from sharded.comm.reshard import run_moves
 from sharded.layout import Layout
 from sharded.layout.grid import Grid
 from sharded.layout.moves import Costs, Move, received, seconds, single_axis_moves
-from sharded.layout.planner import BANDWIDTH, LATENCY, plan_moves
+from sharded.layout.planner import BANDWIDTH, LATENCY, find_moves
 from sharded.specs.mesh import Mesh
 from sharded.specs.mesh_spec import MeshShardingSpec, layout_of, mesh_spec_of
 from sharded.specs.metadata import Placement
@@ -23,6 +23,7 @@ from sharded.specs.spec import ChunkShardingSpec, ShardingSpec, as_integer, as_l
 from sharded.tensor.autograd import forward_only
 from sharded.tensor.form import Form
 from sharded.tensor.sharded_tensor import ShardedTensor, wrap
+from sharded.tensor.state import finish_add, form_of, local_of
 
 PerAxis = float | Sequence[float] | Mapping[Any, float] | None
 
@@ -78,8 +79,8 @@ class ReshardPlan:
         """As `tensor.redistribute(target)`, by these steps. The tensor must lie as the plan's source says."""
         if not isinstance(tensor, ShardedTensor):
             raise ValueError(f"a plan runs on a ShardedTensor, not a {type(tensor).__name__}")
-        tensor._add_addend("reshard")
-        group, layout = tensor._form.group, tensor._form.layout
+        finish_add(tensor, "reshard")
+        group, layout = form_of(tensor).group, form_of(tensor).layout
         if layout.grid.size != self._source.grid.size or layout.on(self._source.grid) is not self._source:
             found, planned = (f"{each} ({each.spans_text()})" for each in (layout, self._source))
             raise ValueError(f"the plan starts from {planned}, but the tensor is {found}")
@@ -87,7 +88,7 @@ class ReshardPlan:
             Mesh._of(grid, None)._connect(group)
         if tensor.is_cpu:  # different plans would scramble the data. On a GPU this check would stall the stream.
             group.agree_on("execute", {"plan": f"{self.steps} {self._target.spans_text()}"})
-        local = run_moves(group, tensor._local, [step._move for step in self.steps], "reshard", True)
+        local = run_moves(group, local_of(tensor), [step._move for step in self.steps], "reshard", True)
         return wrap(local, Form(group, self._target))
 
     def __repr__(self) -> str:
@@ -130,7 +131,7 @@ def plan_reshard(
 
 @lru_cache(maxsize=256)
 def _plan(source: Layout, target: Layout, costs: Costs, as_reshard: bool, direct: bool, itemsize: int) -> ReshardPlan:
-    moves = plan_moves(source, target) if as_reshard else plan_moves(source, target, costs, direct)
+    moves = find_moves(source, target) if as_reshard else find_moves(source, target, costs, direct)
     return ReshardPlan(tuple(map(ReshardStep, moves)), source, target, costs, itemsize)
 
 

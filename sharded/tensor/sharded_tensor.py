@@ -1,45 +1,50 @@
-"""ShardedTensor: its state and its own methods. `dispatch` adds torch's ops to it."""
+"""ShardedTensor and the methods that it has beyond torch's. `sharded.install` adds torch's ops to it."""
 
 from __future__ import annotations
 
-import weakref
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, strided
+from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from sharded.comm import Group, group_of, subgroup_of
+from sharded.comm import Group, group_of
 from sharded.comm.reshard import gather_to, reshard
-from sharded.compat import forbid_data_ptr, make_wrapper
 from sharded.errors import ShapeError, ShardingError
 from sharded.layout import Layout
 from sharded.layout.moves import same_shards
-from sharded.layout.planner import plan_moves
+from sharded.layout.planner import find_moves
 from sharded.specs.metadata import Shard, ShardedTensorMetadata, TensorProperties
 from sharded.specs.placing import check_plain, check_rank, group_for, place, place_shards, placements_of, spec_for
 from sharded.specs.spec import ShardingSpec, shards_of
-from sharded.tensor import dtensors
+from sharded.tensor import dtensors, state
 from sharded.tensor.autograd import forward_only, guarded, needs_guard
-from sharded.tensor.form import Form, contiguous_form, pending_form
-from sharded.tensor.state import AliasState, DeferredResidual, with_ref
+from sharded.tensor.form import Form, pending_form
+from sharded.tensor.state import StatefulTensor, finish_add, form_of, has_segments, local_of, moved_local
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
+_NO_SPEC = (
+    "this weight is fused or has repeated heads, so no spec describes it; use its .full_tensor() or .redistribute(spec)"
+)
 
-class ShardedTensor(Tensor):
+
+class ShardedTensor(StatefulTensor):
     """A tensor that is split across ranks. It has the whole tensor's shape, and holds this rank's shard.
 
-    Make one with `shard_tensor`, `from_local` or `from_partial`. Every rank must run the same ops on it.
-    """
+    Make one with `shard_tensor`, `from_local` or `from_partial`, and then use ordinary torch ops on it. Every rank
+    must run the same ops in the same order.
 
-    _local: Tensor  # never requires grad; while a sum is pending, never written
-    _form: Form
-    _memory: AliasState | None = None
-    _addend: DeferredResidual | None = None  # to be added once the pending sum is reduced
-    _has_base = False
+    Example:
+        >>> x = sharded.shard_tensor(torch.arange(6.0).view(2, 3), sharded.ChunkShardingSpec(0, [0, 1]))
+        >>> x.shape, x.local_tensor().shape
+        (torch.Size([2, 3]), torch.Size([1, 3]))
+        >>> (x * 2).sum().item()
+        30.0
+    """
 
     def __new__(cls, *args: Any, **kwargs: Any) -> ShardedTensor:
         raise TypeError("make a ShardedTensor with shard_tensor, ShardedTensor.from_local or .from_partial")
@@ -53,7 +58,18 @@ class ShardedTensor(Tensor):
     @staticmethod
     @forward_only
     def from_local(local: Tensor, spec: ShardingSpec, process_group: ProcessGroup | None = None) -> ShardedTensor:
-        """Wraps each rank's shard, of any length. A contiguous shard on the spec's device is not copied."""
+        """Makes one tensor of the shards that the ranks already hold. They may have any lengths.
+
+        Args:
+            local: This rank's shard. It is not copied if it is contiguous and on the spec's device.
+            spec: A `ChunkShardingSpec` or a `MeshShardingSpec`, which says on which dims the shards meet.
+            process_group: The ranks that hold the shards. It defaults to all of them.
+
+        Example:
+            >>> mine = torch.full((dist.get_rank() + 1,), dist.get_rank())
+            >>> sharded.ShardedTensor.from_local(mine, sharded.ChunkShardingSpec(0, [0, 1])).tolist()
+            [0, 1, 1]
+        """
         group = group_for(spec, process_group)
         layout, device = place_shards(group, local, spec)
         return _wrap_exposed(plain(local).to(device), Form(group, layout))
@@ -61,7 +77,17 @@ class ShardedTensor(Tensor):
     @staticmethod
     @forward_only
     def from_partial(local: Tensor, process_group: ProcessGroup | None = None) -> ShardedTensor:
-        """The sum over ranks of `local`, to be reduced when it is needed. No op changes `local`."""
+        """Makes a pending sum: the sum of every rank's `local`, which is reduced only when an op needs it.
+
+        Args:
+            local: This rank's term of the sum. No op changes it.
+            process_group: The ranks that hold the terms. It defaults to all of them.
+
+        Example:
+            >>> term = torch.tensor([1.0, 2.0]) * (dist.get_rank() + 1)
+            >>> sharded.ShardedTensor.from_partial(term).full_tensor()
+            tensor([3., 6.])
+        """
         check_plain(local, "local")
         if local.dtype is torch.bool:
             raise ValueError("from_partial: bool tensors have no sum of their own dtype; cast to an integer dtype")
@@ -69,70 +95,138 @@ class ShardedTensor(Tensor):
 
     @staticmethod
     def from_dtensor(tensor: DTensor) -> ShardedTensor:
-        """Shares the DTensor's shards. Strided shards, and pending reductions other than sums, are resolved first."""
+        """Converts a DTensor, and shares its shards.
+
+        Args:
+            tensor: The DTensor. Strided shards, and pending reductions other than sums, are resolved first.
+
+        Example:
+            >>> from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+            >>> theirs = distribute_tensor(torch.arange(4), init_device_mesh("cpu", (2,)), [Shard(0)])
+            >>> sharded.ShardedTensor.from_dtensor(theirs).tolist()
+            [0, 1, 2, 3]
+        """
         return _from_foreign(*dtensors.unpack(tensor))
 
     def to_dtensor(self) -> DTensor:
-        """Shares the shards if they lie as DTensor would cut them, and otherwise moves a copy."""
-        self._add_addend("to_dtensor")
-        layout = dtensors.nearest_layout(self._form.layout)
-        return dtensors.pack(self._to_foreign(layout), Form(self._form.group, layout, self._form.strides))
+        """Converts to a DTensor. It shares the shards if they lie as DTensor would cut them, and else gets a copy.
+
+        Example:
+            >>> x = sharded.ones(sharded.ChunkShardingSpec(1, [0, 1]), 2, 4)
+            >>> x.to_dtensor().placements
+            (Shard(dim=1),)
+        """
+        finish_add(self, "to_dtensor")
+        form = form_of(self)
+        layout = dtensors.nearest_layout(form.layout)
+        return dtensors.pack(self._to_foreign(layout), Form(form.group, layout, form.strides))
 
     @forward_only
     def _to_foreign(self, layout: Layout) -> Tensor:
-        # Deferred sums may read a pending buffer that only we could reach, and a snapshot must stay unwritten.
-        memory = self._shared_memory()
-        if same_shards(self._form.layout, layout) and not memory.read_only and (memory.exposed or not layout.pending):
-            memory.expose()
-            return self._local.detach()
-        return self._form.arrange(self._local_as(layout, "to_dtensor", copy=True))
+        if state.can_expose(self) and same_shards(form_of(self).layout, layout):
+            state.expose(self)
+            return local_of(self).detach()
+        return form_of(self).arrange(moved_local(self, layout, "to_dtensor", copy=True))
 
     @forward_only
     def local_tensor(self) -> Tensor:
-        """This rank's shard, not a copy."""
+        """This rank's shard as a plain tensor. It is not a copy, so a write to it changes this tensor.
+
+        For a fused weight, it is this rank's segments, end to end. A pending sum has no shards yet, and raises.
+
+        Example:
+            >>> x = sharded.shard_tensor(torch.arange(4), sharded.ChunkShardingSpec(0, [0, 1]))
+            >>> x.local_tensor().tolist() == [[0, 1], [2, 3]][dist.get_rank()]
+            True
+        """
         self._reduced_layout("local_tensor")
-        self._shared_memory().expose()
-        return self._local.detach()
+        state.expose(self)
+        return local_of(self).detach()
 
     def local_shards(self) -> list[Shard]:
-        """A list of exactly one shard, which may be empty."""
-        shards = self.metadata().shards_metadata
-        return [Shard(self.local_tensor(), shards[self._form.group.rank])]
+        """This rank's shard together with its place in the whole tensor.
+
+        The list has exactly one shard, which may be empty. For a fused weight it has one for each segment, and other
+        ranks may hold some of the same.
+
+        Example:
+            >>> (shard,) = sharded.ones(sharded.ChunkShardingSpec(0, [0, 1]), 4, 3).local_shards()
+            >>> shard.tensor.shape, shard.metadata.shard_offsets == [2 * dist.get_rank(), 0]
+            (torch.Size([2, 3]), True)
+        """
+        form = form_of(self)
+        mine = [each for each in self.metadata().shards_metadata if each.placement.rank() == form.group.rank]
+        dim = form.layout.segmented_dim
+        if dim is None:
+            return [Shard(self.local_tensor(), mine[0])]
+        parts = self.local_tensor().split([each.shard_sizes[dim] for each in mine], dim)
+        return [Shard(part, each) for part, each in zip(parts, mine, strict=True)]
 
     def sharding_spec(self) -> ShardingSpec:
-        """A new spec that reproduces this layout."""
-        return spec_for(self._form.group, self._reduced_layout("sharding_spec"), self._local.device)
+        """A new spec that splits a tensor of this shape as this one is split.
+
+        Example:
+            >>> sharded.ones(sharded.ChunkShardingSpec(0, [0, 1]), 4, 3).T.sharding_spec()
+            ChunkShardingSpec(dim=1, placements=['rank:0/cpu', 'rank:1/cpu'], sizes=None)
+        """
+        if has_segments(self):
+            raise ShardingError(_NO_SPEC)
+        return spec_for(form_of(self).group, self._reduced_layout("sharding_spec"), self.device)
 
     def metadata(self) -> ShardedTensorMetadata:
-        """A new description of every rank's shard."""
-        shards = shards_of(self._reduced_layout("metadata"), placements_of(self._form.group, self._local.device))
+        """A new description of every rank's shard. It needs no communication.
+
+        Example:
+            >>> x = sharded.ones(sharded.ChunkShardingSpec(0, [0, 1]), 5, 3)
+            >>> [(shard.shard_offsets, shard.shard_sizes) for shard in x.metadata().shards_metadata]
+            [([0, 0], [3, 3]), ([3, 0], [2, 3])]
+        """
+        shards = shards_of(self._reduced_layout("metadata"), placements_of(form_of(self).group, self.device))
         return ShardedTensorMetadata(shards, self.shape, TensorProperties(self.dtype, self.requires_grad))
 
     @property
     def _metadata(self) -> ShardedTensorMetadata:
         # Kept, because code written for torch's ShardedTensor sorts it in place and then reads it again.
-        state, kept = self.__dict__.get("_kept_metadata", (None, None))
-        if state != (self._form, self.requires_grad):
+        described, kept = self.__dict__.get("_kept_metadata", (None, None))
+        current = form_of(self), self.requires_grad
+        if described != current:
             kept = self.metadata()
-            self.__dict__["_kept_metadata"] = (self._form, self.requires_grad), kept
+            self.__dict__["_kept_metadata"] = current, kept
         return kept
 
     @forward_only
     def full_tensor(self) -> Tensor:
-        """The whole tensor on every rank, in new memory."""
-        return self._local_as(self._form.layout.whole(), "full_tensor", copy=True)
+        """The whole tensor on every rank, as a plain tensor in new memory.
+
+        Example:
+            >>> sharded.shard_tensor(torch.arange(5), sharded.ChunkShardingSpec(0, [0, 1])).full_tensor()
+            tensor([0, 1, 2, 3, 4])
+        """
+        return moved_local(self, form_of(self).layout.whole(), "full_tensor", copy=True)
 
     def gather(self, *args: Any, **kwargs: Any) -> Any:
-        """`gather(*, dst=0, out=None)` writes the whole tensor into `out` on rank `dst`. Others ignore their `out`.
+        """`gather(dst=0, out=...)` writes the whole tensor into `out` on one rank. All ranks must call it.
 
-        With `dim` and `index`, or positional arguments, this is torch's own `gather`.
+        Args:
+            *args: With positional arguments, or with `dim` and `index`, this is torch's own `gather`.
+            **kwargs: `dst` is the rank that receives the tensor, and defaults to 0. `out` is a plain tensor of the
+                same shape and dtype. Other ranks may leave it out, and theirs is ignored.
+
+        Returns:
+            `out` on rank `dst`, and None on the others.
+
+        Example:
+            >>> x = sharded.ones(sharded.ChunkShardingSpec(0, [0, 1]), 3)
+            >>> whole = x.gather(dst=0, out=torch.empty(3))
+            >>> whole.tolist() == [1, 1, 1] if dist.get_rank() == 0 else whole is None
+            True
         """
         if args or "dim" in kwargs or "index" in kwargs:
             return torch.gather(self, *args, **kwargs)
         return self._gather(**kwargs)
 
     def _gather(self, *, dst: int = 0, out: Tensor | None = None) -> Tensor | None:
-        group = self._form.group
+        group = form_of(self).group
 
         def check_arguments() -> tuple[Tensor | None, dict[str, Any]]:
             facts = {"dst": check_rank(group, dst, "dst")}
@@ -151,8 +245,8 @@ class ShardedTensor(Tensor):
             return out, facts
 
         target = group.run_and_agree("gather", check_arguments)
-        self._add_addend("gather")
-        fill = partial(gather_to, group, self._local, self._form.layout, dst, target, "gather")
+        finish_add(self, "gather")
+        fill = partial(gather_to, group, local_of(self), form_of(self).layout, dst, target, "gather")
         if needs_guard((self, target)):
             guarded("gather", (self, target), fill, written=target)
         else:
@@ -161,32 +255,47 @@ class ShardedTensor(Tensor):
 
     @forward_only
     def redistribute(self, spec: ShardingSpec) -> ShardedTensor:
-        """A new tensor with these values, laid out as `spec` says."""
+        """A new tensor with these values, split in another way. This one stays as it is.
+
+        Args:
+            spec: How to split the new tensor.
+
+        Example:
+            >>> rows = sharded.ones(sharded.ChunkShardingSpec(0, [0, 1]), 4, 6)
+            >>> rows.redistribute(sharded.ChunkShardingSpec(1, [0, 1])).local_tensor().shape
+            torch.Size([4, 3])
+        """
         layout, device = self._destination(spec, "redistribute")
-        return wrap(self._local_as(layout, "redistribute", copy=True).to(device), Form(self._form.group, layout))
+        local = moved_local(self, layout, "redistribute", copy=True)
+        return wrap(local.to(device), Form(form_of(self).group, layout))
 
     def reshard(self, spec: ShardingSpec) -> ShardedTensor:
-        """Moves the shards in place to where `spec` says, and returns `self`."""
+        """Splits this tensor in another way, in place, and returns it. Its earlier views become read-only.
+
+        Args:
+            spec: How to split it.
+
+        Example:
+            >>> x = sharded.ones(sharded.ChunkShardingSpec(0, [0, 1]), 4, 6)
+            >>> x.reshard(sharded.ChunkShardingSpec(1, [0, 1])) is x, x.local_tensor().shape
+            (True, torch.Size([4, 3]))
+        """
+        if has_segments(self) and isinstance(self, torch.nn.Parameter):  # no spec could bring it back
+            raise ShardingError(_NO_SPEC)
         layout, device = self._destination(spec, "reshard")
-        if layout is self._form.layout and device == self._local.device:
-            return self
-        old = self._memory
-        if old and old.viewed and not layout.pending:
-            self._settle("reshard")
-        self._become(self._like_self(self._local_as(layout, "reshard", copy=True).to(device)), layout)
-        if old and (old.read_only or (self._has_base and not isinstance(self, torch.nn.Parameter))):
-            self._shared_memory().read_only = old.read_only or "it is a view that was resharded"
-        elif old and old.viewed:
-            old.read_only = "it is a view of a tensor that has since been resharded"
-        if old and old.history is not None:
-            self._shared_memory().history = old.history
-        self._has_base = False
+        if layout is not form_of(self).layout or device != self.device:
+            state.move_in_place(self, layout, device, "reshard")
         return self
 
     def __repr__(self) -> str:  # type: ignore[override]
-        layout, rank = self._form.layout, self._form.group.rank
-        held = "" if not layout.split_dims else f"; rank {rank} holds {[list(span) for span in layout.box(rank)]}"
-        return f"ShardedTensor({layout}, {self.dtype}, {self.device}{held})"
+        layout, rank = form_of(self).layout, form_of(self).group.rank
+        kind = f"{self.dtype}, {self.device}"
+        if (dim := layout.segmented_dim) is not None:
+            held = [list(span) for span in layout.held(rank, dim)]
+            return f"ShardedTensor({list(self.shape)}, {kind}; rank {rank} holds {held} of dim {dim})"
+        if layout.split_dims:
+            return f"ShardedTensor({layout}, {kind}; rank {rank} holds {[list(span) for span in layout.box(rank)]})"
+        return f"ShardedTensor({layout}, {kind})"
 
     def __format__(self, format_spec: str) -> str:
         if format_spec:
@@ -195,130 +304,39 @@ class ShardedTensor(Tensor):
             )
         return repr(self)
 
-    # These two make `Module.to` replace a parameter whole, where it would otherwise leave a stale dtype.
-
-    def __tensor_flatten__(self) -> tuple[list[str], tuple[Form, DeferredResidual | None]]:
-        return ["_local"], (self._form, self._addend)
-
-    @staticmethod
-    def __tensor_unflatten__(
-        inner: dict[str, Tensor], state: tuple[Form, DeferredResidual | None], *_: Any
-    ) -> ShardedTensor:
-        tensor = wrap(inner["_local"], state[0])
-        tensor._addend = state[1]
-        return tensor
-
-    # The rest is for the package's own ops.
-
     def _reduced_layout(self, what: str) -> Layout:
-        if self._form.layout.pending:
+        layout = form_of(self).layout
+        if layout.pending:
             raise ShardingError(
                 f"{what}: this tensor is a pending sum, and has no shards yet; call .reshard(spec) or .full_tensor()"
             )
-        if self._form.layout.owner is not None:
+        if layout.owner is not None:
             raise ShardingError(f"{what}: this scalar has no dim to describe its shards by; call .full_tensor()")
-        return self._form.layout
+        return layout
 
     def _destination(self, spec: ShardingSpec, op: str) -> tuple[Layout, torch.device]:
-        layout, device = place(self._form.group, spec, self.shape, self._local, may_be_pending=True)
+        group = form_of(self).group
+        layout, device = place(group, spec, self.shape, local_of(self), may_be_pending=True)
         if layout.pending:
-            self._add_addend(op)
+            finish_add(self, op)
         # An all-to-all with different specs would scramble the data. On a GPU this check would stall the stream.
-        if self.is_cpu and any(move.kind == "all_to_all" for move in plan_moves(self._form.layout, layout)):
-            self._form.group.agree_on(op, {"spec": layout.spans_text()})
+        if self.is_cpu and any(move.kind == "all_to_all" for move in find_moves(form_of(self).layout, layout)):
+            group.agree_on(op, {"spec": layout.spans_text()})
         return layout, device
 
-    def _shared_memory(self) -> AliasState:
-        if self._memory is None:
-            self._memory = AliasState()
-        return self._memory
 
-    def _local_as(self, layout: Layout, op: str, *, copy: bool = False) -> Tensor:
-        """This rank's part of the value, under another layout."""
-        self._add_addend(op)
-        return reshard(self._form.group, self._local, self._form.layout, layout, op, copy=copy)
-
-    def _become(self, local: Tensor, layout: Layout) -> None:
-        """Moves to a new, contiguous buffer that holds the same value."""
-        self._local, self._form = local, contiguous_form(self._form.group, layout)
-        self._memory = self._addend = None
-
-    def _view(self, local: Tensor, form: Form) -> ShardedTensor:
-        view, memory = wrap(local, form), self._memory or self._shared_memory()
-        if form.layout.pending:
-            if not memory.viewed:
-                memory.partial, memory.members = self._local, (weakref.ref(self),)
-            memory.members = with_ref(memory.members, view)
-        view._memory, view._has_base, memory.viewed = memory, True, True
-        return view
-
-    def _placeholder(self, shape: tuple[int, ...]) -> Tensor:
-        """For a view of which this rank holds nothing. It is an inference tensor just when the owner's part is."""
-        if self._local.is_inference() == torch.is_inference_mode_enabled():
-            return self._local.new_zeros(shape)
-        with torch.inference_mode(self._local.is_inference()):
-            return self._local.new_zeros(shape)
-
-    def _add_addend(self, op: str) -> None:
-        if addend := self._addend:
-            total = reshard(self._form.group, self._local, self._form.layout, addend.layout, op, copy=True)
-            self._become(self._like_self(total.add_(addend.rows)), addend.layout)
-
-    def _like_self(self, local: Tensor) -> Tensor:
-        """Settling is invisible, so under inference mode it must not leave an ordinary tensor unwritable outside."""
-        if local.is_inference() and not self._local.is_inference():
-            with torch.inference_mode(False):
-                return local.clone()
-        return local
-
-    def _settle(self, op: str) -> None:
-        """Reduces a pending sum in place, along with its base and that base's other views."""
-        self._add_addend(op)
-        if not self._form.layout.pending:
-            return
-        memory = self._shared_memory()
-        base, members = (memory.partial, [ref() for ref in memory.members]) if memory.viewed else (self._local, [self])
-        group, layout = self._form.group, self._form.layout
-        total = subgroup_of(group, layout.grid, layout.pending).group.reduce(base, op)
-        if not base.is_contiguous():
-            total = torch.empty_like(base).copy_(total)
-        total = self._like_self(total)
-        for member in members:
-            if member is not None and member._memory is memory:  # one that was resharded has left
-                old, form = member._local, member._form
-                if form.layout.holds_elements(group.rank):  # other ranks have a placeholder, which is no view
-                    offset = old.storage_offset() - base.storage_offset()
-                    member._local = total.as_strided(old.shape, old.stride(), offset)
-                member._form = Form(form.group, form.layout.summed(), form.strides)
-        memory.partial, memory.members, memory.exposed = total, (), False
-
-    def _before_write(self, op: str) -> None:
-        if self._local.is_inference() and not torch.is_inference_mode_enabled():
-            raise RuntimeError("Inplace update to inference tensor outside InferenceMode is not allowed.")
-        if self._memory and self._memory.read_only:
-            raise ShardingError(f"{op}: this tensor is a read-only snapshot, as {self._memory.read_only}; .clone() it")
-        if self._form.layout.pending:
-            self._settle(op)
-        if self._memory:
-            self._memory.reclaim()
-
-
-def wrap(local: Tensor, form: Form) -> ShardedTensor:
-    tensor = make_wrapper(ShardedTensor, form.shape, None, None, None, local.dtype, strided, local.device)
-    forbid_data_ptr(tensor)  # it has no data of its own, and DLPack would hand out a null pointer
-    tensor._local = local
-    tensor._form = form
-    return tensor
+# Makes a ShardedTensor of this rank's buffer and a form.
+wrap: Callable[[Tensor, Form], ShardedTensor] = partial(state.new_tensor, ShardedTensor)
 
 
 def wrap_result(local: Tensor, form: Form) -> Tensor:
-    """A result that is whole on every rank is a plain tensor."""
+    """As `wrap`, but a result that is whole on every rank is a plain tensor."""
     return local if form.layout.is_whole else wrap(local, form)
 
 
 def _wrap_exposed(local: Tensor, form: Form) -> ShardedTensor:
     tensor = wrap(form.arrange(local.detach()), form)
-    tensor._shared_memory().expose()
+    state.expose(tensor)
     return tensor
 
 
@@ -328,7 +346,7 @@ def _from_foreign(local: Tensor, form: Form) -> ShardedTensor:
 
 
 def plain(tensor: Tensor) -> Tensor:
-    """Without the marking of a subclass such as ReplicatedTensor, which results would inherit."""
+    """The tensor without the mark of a subclass such as ReplicatedTensor, which results would inherit."""
     if type(tensor) is Tensor or type(tensor) is torch.nn.Parameter:
         return tensor
     if hasattr(tensor, "__tensor_flatten__"):  # it has no memory of its own for a kernel to read
@@ -340,6 +358,13 @@ def local_as(tensor: Tensor, layout: Layout, group: Group, op: str) -> Tensor:
     """This rank's part of any tensor under `layout`. A plain tensor counts as replicated."""
     if not isinstance(tensor, ShardedTensor):
         return plain(tensor) if layout.is_whole else reshard(group, plain(tensor), layout.whole(), layout, op)
-    if tensor._form.group is not group:
+    if form_of(tensor).group is not group:
         raise ShardingError(f"{op}: the operands belong to different process groups")
-    return tensor._local_as(layout, op)
+    return moved_local(tensor, layout, op)
+
+
+def joined_copy(tensor: ShardedTensor, op: str) -> ShardedTensor:
+    """A copy of a tensor that has segments, in the nearest layout that has none."""
+    form = form_of(tensor)
+    joined = Form(form.group, form.layout.joined(), form.strides)
+    return wrap(joined.arrange(moved_local(tensor, joined.layout, op, copy=True)), joined)

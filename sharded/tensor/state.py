@@ -1,35 +1,54 @@
-"""What a sharded tensor and its views must know about the buffer that they share."""
+"""The state of a sharded tensor: its shard, its form, its aliases and its deferred add.
+
+This is the only module that touches those fields. The rest of the package reads them through these functions:
+
+    local_of(tensor)               this rank's buffer
+    form_of(tensor)                its group, layout and strides
+    deferred_residual_of(tensor)   what is still to be added to its pending sum, or None
+    contents_of(tensor)            those three at once
+    has_segments(value), is_view(tensor), is_snapshot(tensor), is_shared(tensor), share_memory(a, b)
+    history_of(tensor), AliasState.any_history
+
+Two duties go with that. The buffer and the form are the tensor's whole value only once `finish_add` has run, which
+`local_as` and the dispatcher see to. And whoever writes the buffer calls `before_write` first.
+"""
 
 from __future__ import annotations
 
 import weakref
-from typing import Any, ClassVar
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any, ClassVar, TypeVar
 
-from torch import Tensor
+import torch
+from torch import Tensor, strided
 
+from sharded.comm import subgroup_of
+from sharded.comm.reshard import reshard
+from sharded.compat import forbid_data_ptr, make_wrapper
+from sharded.errors import ShardingError
 from sharded.layout import Layout
+from sharded.tensor.form import Form, contiguous_form
+
+T = TypeVar("T", bound="StatefulTensor")
 
 
 class DeferredResidual:
-    """The residual of a deferred `residual + pending`: this rank's part of it, and the layout that the sum will get."""
+    """The residual of a deferred `residual + pending`: this rank's rows of it, and the layout that the sum will get."""
 
     def __init__(self, rows: Tensor, layout: Layout) -> None:
         self.rows, self.layout = rows, layout
 
 
-def with_ref(refs: tuple[weakref.ref, ...], new: Any) -> tuple[weakref.ref, ...]:
-    return (*(ref for ref in refs if ref() is not None), weakref.ref(new))
-
-
 class AliasState:
-    """Made on first need: most tensors are never viewed, lent or handed out."""
+    """What a tensor and its views know about the buffer that they share. Most tensors never need one."""
 
-    read_only = ""  # why writes must raise
+    read_only = ""  # why a write must raise, if it must
     viewed = False
-    exposed = False  # users hold the buffer as a plain tensor, so writes to it go unseen
-    borrowers: tuple[weakref.ref[DeferredResidual], ...] = ()
+    exposed = False  # users hold the buffer as a plain tensor, so we don't see their writes
+    borrowers: tuple[weakref.ref[DeferredResidual], ...] = ()  # deferred adds that read the buffer
 
-    # A viewed pending sum: its whole buffer, which is never written, and the tensors to repoint when it is reduced.
+    # For a pending sum with views: its whole buffer, and the tensors to repoint when it is reduced.
     partial: Tensor
     members: tuple[weakref.ref, ...] = ()
 
@@ -37,16 +56,267 @@ class AliasState:
     history: Tensor | None = None
     any_history: ClassVar[bool] = False
 
-    def lend(self, addend: DeferredResidual) -> None:
-        self.borrowers = with_ref(self.borrowers, addend)
 
-    def reclaim(self) -> None:
-        """Gives deferred sums their own copy, before the buffer changes."""
-        for ref in self.borrowers:
-            if addend := ref():
-                addend.rows = addend.rows.clone()
-        self.borrowers = ()
+class StatefulTensor(Tensor):
+    """The fields of a ShardedTensor, which is the only subclass."""
 
-    def expose(self) -> None:
-        self.reclaim()
-        self.exposed = True
+    _local: Tensor  # never requires grad; while a sum is pending, never written
+    _form: Form
+    _aliases: AliasState | None = None
+    _residual: DeferredResidual | None = None
+    _has_base = False
+
+    # These two make `Module.to` replace a parameter whole, where it would otherwise leave a stale dtype.
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[Form, DeferredResidual | None]]:
+        return ["_local"], (self._form, self._residual)
+
+    @classmethod
+    def __tensor_unflatten__(
+        cls: type[T], inner: dict[str, Tensor], state: tuple[Form, DeferredResidual | None], *_: Any
+    ) -> T:
+        form, residual = state
+        return restore_deferred_add(new_tensor(cls, inner["_local"], form), residual)
+
+
+def new_tensor(kind: type[T], local: Tensor, form: Form) -> T:
+    tensor = make_wrapper(kind, form.shape, None, None, None, local.dtype, strided, local.device)
+    forbid_data_ptr(tensor)  # it has no data of its own, and DLPack would hand out a null pointer
+    tensor._local = local
+    tensor._form = form
+    return tensor
+
+
+# Reading. These run for each operand of each op, and an attrgetter costs much less than a Python function.
+
+local_of: Callable[[Any], Tensor] = attrgetter("_local")
+form_of: Callable[[Any], Form] = attrgetter("_form")
+deferred_residual_of: Callable[[Any], DeferredResidual | None] = attrgetter("_residual")
+contents_of: Callable[[Any], tuple[Tensor, Form, DeferredResidual | None]] = attrgetter("_local", "_form", "_residual")
+
+
+def property_of_local(name: str) -> property:
+    return property(attrgetter(f"_local.{name}"))
+
+
+def property_of_form(name: str) -> property:
+    return property(attrgetter(f"_form.{name}"))
+
+
+def has_segments(value: Any) -> bool:
+    return isinstance(value, StatefulTensor) and value._form.layout.segmented_dim is not None
+
+
+def is_view(tensor: StatefulTensor) -> bool:
+    return tensor._has_base
+
+
+def is_snapshot(tensor: StatefulTensor) -> bool:
+    return tensor._aliases is not None and bool(tensor._aliases.read_only)
+
+
+def is_shared(tensor: StatefulTensor) -> bool:
+    """Whether a view, a deferred add or the user may reach this tensor's buffer."""
+    return tensor._aliases is not None
+
+
+def share_memory(a: StatefulTensor, b: StatefulTensor) -> bool:
+    """Whether they are one tensor, or views of one. All ranks get the same answer."""
+    return a is b or (a._aliases is not None and a._aliases is b._aliases)
+
+
+def history_of(tensor: Tensor) -> Tensor | None:
+    """What links a tensor to a write that needs gradients, and that was made through another view of it."""
+    if isinstance(tensor, StatefulTensor) and tensor._aliases:
+        return tensor._aliases.history
+    return None
+
+
+def moved_local(tensor: StatefulTensor, layout: Layout, op: str, *, copy: bool = False) -> Tensor:
+    """This rank's part of the tensor's value under `layout`. Without `copy`, it may alias the buffer."""
+    if tensor._residual is not None:
+        finish_add(tensor, op)
+    return reshard(tensor._form.group, tensor._local, tensor._form.layout, layout, op, copy=copy)
+
+
+# Views and writes.
+
+
+def view_of(base: T, local: Tensor, form: Form) -> T:
+    """A view of `base`, given the view of its buffer."""
+    view = new_tensor(type(base), local, form)
+    aliases = base._aliases or _aliases_of(base)
+    if form.layout.pending:
+        if not aliases.viewed:
+            aliases.partial, aliases.members = base._local, (weakref.ref(base),)
+        aliases.members = _with_reference(aliases.members, view)
+    aliases.viewed = True
+    view._aliases = aliases
+    view._has_base = True
+    return view
+
+
+def placeholder(base: StatefulTensor, shape: tuple[int, ...]) -> Tensor:
+    """The buffer of a view of which this rank holds nothing. It is an inference tensor just when the owner's is."""
+    if base._local.is_inference() == torch.is_inference_mode_enabled():
+        return base._local.new_zeros(shape)
+    with torch.inference_mode(base._local.is_inference()):
+        return base._local.new_zeros(shape)
+
+
+def as_snapshot(tensor: T, reason: str, *, is_view: bool = False) -> T:
+    """Marks a new copy that stands in for a view. A write to it could not reach the base, so it will raise."""
+    _aliases_of(tensor).read_only = reason
+    tensor._has_base = is_view
+    return tensor
+
+
+def before_write(tensor: StatefulTensor, op: str) -> None:
+    """Raises if the tensor may not be written. Otherwise its buffer then holds its value, and may be changed."""
+    if tensor._local.is_inference() and not torch.is_inference_mode_enabled():
+        raise RuntimeError("Inplace update to inference tensor outside InferenceMode is not allowed.")
+    if tensor._aliases and tensor._aliases.read_only:
+        raise ShardingError(f"{op}: this tensor is a read-only snapshot, as {tensor._aliases.read_only}; .clone() it")
+    if tensor._form.layout.pending:
+        _reduce_in_place(tensor, op)
+    recall_loans(tensor)
+
+
+def recall_loans(tensor: StatefulTensor) -> None:
+    """Gives each deferred add that reads this tensor's buffer a copy of its own, so that the buffer may change."""
+    if tensor._aliases and tensor._aliases.borrowers:
+        for reference in tensor._aliases.borrowers:
+            if residual := reference():
+                residual.rows = residual.rows.clone()
+        tensor._aliases.borrowers = ()
+
+
+def expose(tensor: StatefulTensor) -> None:
+    """Notes that the user holds the buffer as a plain tensor, and so may change it at any time."""
+    recall_loans(tensor)
+    _aliases_of(tensor).exposed = True
+
+
+def can_expose(tensor: StatefulTensor) -> bool:
+    """A snapshot must stay unwritten, and so must a pending buffer of our own, which deferred adds may read."""
+    aliases = _aliases_of(tensor)
+    return not aliases.read_only and (aliases.exposed or not tensor._form.layout.pending)
+
+
+def record_history(written: Tensor, make_history: Callable[[], Tensor]) -> None:
+    """Notes, for the other views of `written`, that a write which needs gradients has reached them."""
+    if isinstance(written, StatefulTensor) and written._aliases and written._aliases.viewed:
+        written._aliases.history = make_history()
+        AliasState.any_history = True
+
+
+def move_in_place(tensor: StatefulTensor, layout: Layout, device: torch.device, op: str) -> None:
+    """Gives the tensor a new buffer. It no longer shares that with its base or its views, so writes there raise."""
+    old = tensor._aliases
+    if old and old.viewed and not layout.pending:
+        _reduce_in_place(tensor, op)
+    _replace_buffer(tensor, moved_local(tensor, layout, op, copy=True).to(device), layout)
+    if old and (old.read_only or (tensor._has_base and not isinstance(tensor, torch.nn.Parameter))):
+        _aliases_of(tensor).read_only = old.read_only or "it is a view that was resharded"
+    elif old and old.viewed:
+        old.read_only = "it is a view of a tensor that has since been resharded"
+    if old and old.history is not None:
+        _aliases_of(tensor).history = old.history
+    tensor._has_base = False
+
+
+# Pending sums and the deferred add.
+
+
+def defer_add(pending: T, residual: Tensor, rows: Tensor, form: Form, target: Layout) -> T | None:
+    """`pending + residual`, not yet computed. `rows` is this rank's part of `residual` under `target`.
+
+    Either operand might be written before the sum is used, which is safe only if we see that write. So the result is
+    None if the user holds the pending buffer, and the rows are copied if the user holds the residual's.
+    """
+    if pending._aliases and pending._aliases.exposed:
+        return None
+    total = new_tensor(type(pending), pending._local, form)
+    if isinstance(residual, StatefulTensor) and not (lender := _aliases_of(residual)).exposed:
+        total._residual = DeferredResidual(rows, target)
+        lender.borrowers = _with_reference(lender.borrowers, total._residual)
+    else:
+        total._residual = DeferredResidual(rows.clone(), target)
+    return total
+
+
+def restore_deferred_add(tensor: T, residual: DeferredResidual | None) -> T:
+    """For a new tensor that is rebuilt from the contents of another."""
+    tensor._residual = residual
+    return tensor
+
+
+def finish_add(tensor: StatefulTensor, op: str) -> None:
+    """If an add is deferred, reduces the pending sum and adds the residual."""
+    if residual := tensor._residual:
+        total = reshard(tensor._form.group, tensor._local, tensor._form.layout, residual.layout, op, copy=True)
+        _replace_buffer(tensor, total.add_(residual.rows), residual.layout)
+
+
+def keep_sum(pending: StatefulTensor, total: Tensor, layout: Layout) -> None:
+    """Lets a pending sum keep the value that a norm has computed for it, so that it is not reduced a second time.
+
+    One that has views, or whose buffer the user holds, must go on following that buffer, and stays as it is.
+    """
+    aliases = pending._aliases
+    if pending._form.is_contiguous and not (aliases and (aliases.viewed or aliases.exposed)):
+        _replace_buffer(pending, total, layout)
+
+
+def _reduce_in_place(tensor: StatefulTensor, op: str) -> None:
+    """Reduces a pending sum, along with its base and that base's other views."""
+    finish_add(tensor, op)
+    group, layout = tensor._form.group, tensor._form.layout
+    if not layout.pending:
+        return
+    aliases = _aliases_of(tensor)
+    if aliases.viewed:
+        base, members = aliases.partial, [reference() for reference in aliases.members]
+    else:
+        base, members = tensor._local, [tensor]
+    total = subgroup_of(group, layout.grid, layout.pending).group.reduce(base, op)
+    if not base.is_contiguous():
+        total = torch.empty_like(base).copy_(total)
+    total = _as_writable_as(tensor, total)
+    for member in members:
+        if member is None or member._aliases is not aliases:  # one that was resharded has left
+            continue
+        old, form = member._local, member._form
+        if form.layout.holds_elements(group.rank):  # other ranks have a placeholder, which is no view
+            offset = old.storage_offset() - base.storage_offset()
+            member._local = total.as_strided(old.shape, old.stride(), offset)
+        member._form = Form(form.group, form.layout.summed(), form.strides)
+    aliases.partial = total
+    aliases.members = ()
+    aliases.exposed = False
+
+
+def _replace_buffer(tensor: StatefulTensor, local: Tensor, layout: Layout) -> None:
+    """Moves to a new, contiguous buffer that holds the same value."""
+    tensor._local = _as_writable_as(tensor, local)
+    tensor._form = contiguous_form(tensor._form.group, layout)
+    tensor._aliases = tensor._residual = None
+
+
+def _as_writable_as(tensor: StatefulTensor, local: Tensor) -> Tensor:
+    """Users don't see a change of buffer, so one in inference mode must not make the tensor unwritable outside it."""
+    if local.is_inference() and not tensor._local.is_inference():
+        with torch.inference_mode(False):
+            return local.clone()
+    return local
+
+
+def _aliases_of(tensor: StatefulTensor) -> AliasState:
+    if tensor._aliases is None:
+        tensor._aliases = AliasState()
+    return tensor._aliases
+
+
+def _with_reference(references: tuple[weakref.ref, ...], new: Any) -> tuple[weakref.ref, ...]:
+    """Also drops the references that have died."""
+    return (*(each for each in references if each() is not None), weakref.ref(new))

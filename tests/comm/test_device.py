@@ -13,11 +13,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from sharded import ChunkShardingSpec, compat, factories
+from sharded import ChunkShardingSpec, compat
 from sharded.comm import Group, device
 from sharded.models import boundary
 from sharded.nn.weights import device_facts
 from sharded.specs.placing import place
+from sharded.tensor import factories
 from tests.oracle import rank
 from tests.ranks import on_ranks
 

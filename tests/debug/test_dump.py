@@ -7,6 +7,7 @@ import torch.distributed as dist
 import sharded
 from sharded import ChunkShardingSpec, Mesh, MeshShardingSpec, ShardedTensor
 from sharded.debug import dump
+from sharded.tensor.state import form_of
 from tests.commands import FIXTURES
 from tests.debug.folders import assembled, compare, report, shared_folder
 from tests.oracle import layouts, pending, rank, shard, world
@@ -55,7 +56,7 @@ def test_meshes_with_replicas_and_pending_sums():
     cases = [(shard(x, MeshShardingSpec(mesh, text)), x) for text in ("R,R", "S0,R", "R,S1", "S1,S0", "S10,R", "R,S01")]
     for text in "S0,S1", "S1,S0", "R,S0", "R,S1", "R,S01":
         product = shard(x, MeshShardingSpec(mesh, text)) @ x.T
-        assert product._form.layout.pending
+        assert form_of(product).layout.pending
         cases += [(product, x @ x.T), (product.clone() + x[:, :3], x @ x.T + x[:, :3]), (product[2, 1], x[2] @ x[1])]
     cases += [(shard(x, MeshShardingSpec(mesh, text))[2, 4], x[2, 4]) for text in ("S0,R", "S1,S0")]
     check_dumps(cases)

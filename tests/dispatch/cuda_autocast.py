@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
-from sharded.dispatch import registry
+from sharded.dispatch.cache import step_cache
 from sharded.ops import norm
 
 HEADER = Path(torch.__file__).parent / "include/ATen/autocast_mode.h"
@@ -68,7 +68,7 @@ def _run(policy, op, *args, **kwargs):
 
 def _forget_dtypes():
 
-    registry.step_cache.clear()
+    step_cache.clear()
     norm._result_dtype.cache_clear()
 
 

@@ -9,7 +9,7 @@ import torch
 from sharded.layout import Layout, Split, chunk_sizes
 from sharded.layout.grid import Grid
 from sharded.layout.moves import is_local, transfer
-from sharded.layout.planner import plan_moves
+from sharded.layout.planner import find_moves
 from sharded.layout.signatures import OpSignature, solve
 from sharded.layout.views import reshaped
 
@@ -64,7 +64,7 @@ def test_the_cheapest_collective_is_chosen():
         (owed, columns, ["reduce_scatter"]),
         (owed, owed.whole(), ["all_reduce"]),
     ]:
-        assert [move.kind for move in plan_moves(source, target)] == kinds
+        assert [move.kind for move in find_moves(source, target)] == kinds
 
 
 def test_a_rule_holds_on_each_axis_of_a_mesh():

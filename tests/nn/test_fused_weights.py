@@ -10,7 +10,7 @@ from torch import nn
 
 from sharded import ShardedTensor, ShardingError
 from sharded.comm import group_of
-from sharded.nn.pieces import Pieces
+from sharded.nn.splits import even_split, split_of_parts
 from sharded.nn.weights import Weights
 from tests.commands import FIXTURES
 from tests.models.models import CLOSE, FAMILIES, with_twin
@@ -21,8 +21,8 @@ from tests.ranks import on_ranks
 def weights(values):
     """Of 6 rows: as two fused halves, and with the middle rows repeated."""
     group = group_of(None)
-    repeated = Pieces.of(group, [[(0, 4), *[(2, 6)] * (world() - 1)]])
-    return [Weights(None).split(nn.Parameter(values), 0, each) for each in (Pieces.even(group, 6, 2), repeated)]
+    repeated = split_of_parts([[(0, 4), *[(2, 6)] * (world() - 1)]])
+    return [Weights(None).split(nn.Parameter(values), 0, each) for each in (even_split(group, 6, 2), repeated)]
 
 
 @on_ranks(2, 4)

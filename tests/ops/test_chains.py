@@ -105,7 +105,7 @@ def make_input(shape, kind, n):
 
 
 def is_snapshot(tensor):
-    return bool(isinstance(tensor, ShardedTensor) and tensor._memory and tensor._memory.read_only)
+    return isinstance(tensor, ShardedTensor) and is_snapshot(tensor)
 
 
 def run_chain(shape, inputs, steps):

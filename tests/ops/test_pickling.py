@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 from sharded import ChunkShardingSpec, ShardingError
+from sharded.tensor.state import form_of
 from tests.commands import FIXTURES
 from tests.oracle import assert_matches, communicates, layouts, pending, rank, refused, shard
 from tests.ranks import on_ranks
@@ -29,7 +30,7 @@ def test_round_trips_never_communicate():
         with communicates():
             copies = pickle.loads(pickle.dumps(tensor)), saved_and_loaded(tensor)
         for each in copies:
-            assert each._form.layout is tensor._form.layout
+            assert form_of(each).layout is form_of(tensor).layout
             assert_matches(each, expected)
     parameter = saved_and_loaded(nn.Parameter(shard(values, 0)))
     assert isinstance(parameter, nn.Parameter) and parameter.requires_grad

@@ -3,13 +3,14 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from sharded import ShardedTensor, ShardingError
+from sharded.tensor.state import local_of
 from tests.layout.layouts import every_tensor, on_square
 from tests.oracle import assert_exact, assert_matches, communicates, layouts, pending, rank, refused, shard, world
 from tests.ranks import device, on_ranks
 
 
 def shares_memory(ours, theirs):
-    return ours._local.data_ptr() == theirs.to_local().data_ptr()
+    return local_of(ours).data_ptr() == theirs.to_local().data_ptr()
 
 
 @on_ranks(1, 4)

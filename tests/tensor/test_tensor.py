@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from sharded import ChunkShardingSpec, ShardedTensor, ShardingError, _shard_tensor, trace
-from sharded.dispatch import registry
+from sharded.dispatch import cache
+from sharded.tensor.state import local_of
 from tests.oracle import (
     assert_exact,
     assert_matches,
@@ -159,14 +160,14 @@ def test_as_a_parameter_of_a_stock_module():
 def test_the_plan_cache_is_bounded_and_holds_no_tensor():
     tensor, other = shard(torch.arange(4), 0), torch.ones(4)
     assert [(tensor * one).dtype for one in (1, 1.0, True, other)] == [torch.int64, torch.float32] * 2
-    alive = [weakref.ref(tensor._local), weakref.ref(other)]
+    alive = [weakref.ref(local_of(tensor)), weakref.ref(other)]
     del tensor, other
     gc.collect()
     assert [ref() for ref in alive] == [None, None]
     tensor = shard(torch.ones(1), 0)
-    for scalar in range(registry.MAX_CACHED_STEPS + 10):
+    for scalar in range(cache.MAX_CACHED_STEPS + 10):
         tensor + scalar
-    assert 0 < len(registry.step_cache) <= registry.MAX_CACHED_STEPS
+    assert 0 < len(cache.step_cache) <= cache.MAX_CACHED_STEPS
 
 
 @on_ranks(2)

@@ -25,7 +25,7 @@ def graph_pass(rounds: int) -> list[Row]:
 
 
 def _cold(shape: tuple[int, ...], mesh: sharded.Mesh, source: str, target: str, **options: object) -> float:
-    for cached in planner.plan_moves, plans._plan, moves._lengths_near:
+    for cached in planner.find_moves, plans._plan, moves._lengths_near:
         cached.cache_clear()
     start = time.perf_counter()
     specs = sharded.MeshShardingSpec(mesh, source), sharded.MeshShardingSpec(mesh, target)

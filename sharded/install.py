@@ -1,0 +1,27 @@
+"""The one place where higher layers add to lower ones: above all, the members of ShardedTensor."""
+
+from typing import Any
+
+from sharded import checkpoint, ops
+from sharded.dispatch import registry
+from sharded.models import families
+from sharded.nn import layers
+from sharded.tensor.sharded_tensor import ShardedTensor
+
+_TABLES: list[dict[str, Any]] = [
+    registry.METHODS,  # each registered op that torch has as a method or an operator
+    ops.attributes.PROPERTIES,  # shape, dtype, data and so on
+    ops.view.PROPERTIES,  # T, mT and so on
+    {"__copy__": ops.pickling.shallow_copy},
+    checkpoint.METHODS,  # what torch.distributed.checkpoint calls
+]
+
+
+def install() -> None:
+    layers.TRANSPOSED_LINEARS.add(families.CONV1D)
+    ShardedTensor.__torch_function__ = classmethod(registry.torch_function)  # type: ignore[assignment, method-assign]
+    for table in _TABLES:
+        for name, member in table.items():
+            if name in vars(ShardedTensor):
+                raise ValueError(f"ShardedTensor.{name} is defined twice")
+            setattr(ShardedTensor, name, member)
