@@ -2,15 +2,42 @@
 
 
 class ShardingError(RuntimeError):
-    """An op that can't run on sharded tensors."""
+    """An op can't run on sharded tensors. Every rank raises it, and the tensors stay as they were.
+
+    Example:
+        >>> try:
+        ...     sharded.ones(sharded.ChunkShardingSpec(0, [0, 1]), 4).data_ptr()
+        ... except sharded.ShardingError as error:
+        ...     print(error)
+        data_ptr can't run on a ShardedTensor; call it on .full_tensor() or .local_tensor()
+    """
 
 
 class CollectiveError(RuntimeError):
-    """A rank died, came too late, or disagrees with the others."""
+    """A rank died, came too late, or runs another collective than the others.
+
+    Example:
+        >>> def try_to_gather(x):
+        ...     try:
+        ...         return x.full_tensor()
+        ...     except sharded.CollectiveError as error:
+        ...         print("giving up:", error)
+        >>> try_to_gather(sharded.ones(sharded.ChunkShardingSpec(0, [0, 1]), 2))
+        tensor([1., 1.])
+    """
 
 
 class FallbackWarning(UserWarning):
-    """An op without a sharding rule ran by gathering its operands."""
+    """An op has no sharding rule for a call, so it ran by gathering its operands. The result is right, but slow.
+
+    Example:
+        >>> import warnings
+        >>> with warnings.catch_warnings():
+        ...     warnings.simplefilter("error", sharded.FallbackWarning)
+        ...     torch.linalg.det(sharded.ones(sharded.ChunkShardingSpec(0, [0, 1]), 2, 2))
+        Traceback (most recent call last):
+        sharded.FallbackWarning: linalg_det has no sharding rule for this call, ...
+    """
 
 
 class BadIndexError(IndexError, RuntimeError):

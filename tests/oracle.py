@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from sharded import ChunkShardingSpec, FallbackWarning, ShardedTensor, _shard_tensor, trace
-from sharded.tensor.state import form_of
+from sharded.tensor.state import form_of, has_segments
 from tests.ranks import device
 
 
@@ -68,10 +68,12 @@ def assert_matches(found, expected, **tolerances):
     assert (found.shape, found.dtype) == (expected.shape, expected.dtype), (found, expected.shape, expected.dtype)
     torch.testing.assert_close(whole(found), expected, equal_nan=True, **tolerances)
     if isinstance(found, ShardedTensor) and found.ndim and not form_of(found).layout.pending:
-        (piece,) = found.local_shards()
-        box = zip(piece.metadata.shard_offsets, piece.metadata.shard_sizes, strict=True)
-        mine = expected[tuple(slice(start, start + size) for start, size in box)]
-        torch.testing.assert_close(piece.tensor, mine, equal_nan=True, **tolerances)
+        pieces = found.local_shards()
+        assert len(pieces) == 1 or (pieces and has_segments(found))
+        for piece in pieces:
+            box = zip(piece.metadata.shard_offsets, piece.metadata.shard_sizes, strict=True)
+            mine = expected[tuple(slice(start, start + size) for start, size in box)]
+            torch.testing.assert_close(piece.tensor, mine, equal_nan=True, **tolerances)
 
 
 def assert_exact(found, expected):

@@ -2,6 +2,7 @@
 
 Usage: python tools/op_sweep.py [--library NAME] [--ranks 3] [--samples N] [--dtype D] [--only PATTERN]
 With "pending", operands are also pending sums.
+With "segments", operands lie as fused weights and as weights with repeated heads do.
 With "mesh", the ranks form a mesh of 2 x n, and operands have two splits, replicas or a pending sum.
 """
 
@@ -20,6 +21,12 @@ import torch.distributed as dist
 from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
 import sharded
+from sharded.comm import group_of
+from sharded.layout import chunk_sizes
+from sharded.layout.spans import end_to_end
+from sharded.nn.splits import layout_along, own_part, split_of_parts
+from sharded.tensor.form import Form
+from sharded.tensor.sharded_tensor import wrap
 
 # From best to worst. An op gets the verdict of its worst call.
 VERDICTS = ("not run", "same error", "rule", "fallback", "matches in fp64", "other error", "raises", "differs")
@@ -61,6 +68,23 @@ def _on_line(tensor: torch.Tensor, way: int | str) -> torch.Tensor:
     return sharded.shard_tensor(tensor, sharded.ChunkShardingSpec(way, ranks[way:] + ranks[:way]), None)
 
 
+def in_segments(tensor: torch.Tensor, way: tuple[str, int]) -> torch.Tensor:
+    """A dim as two "fused" halves, or with "repeated" elements: each rank also holds the one before its own."""
+    kind, dim = way
+    group, length = group_of(None), tensor.shape[dim]
+    if kind == "fused":
+        parts = [end_to_end(chunk_sizes(half, group.size)) for half in chunk_sizes(length, 2)]
+    else:
+        parts = [[(max(start - 1, 0), stop) for start, stop in end_to_end(chunk_sizes(length, group.size))]]
+    split = split_of_parts(parts)
+    local = own_part(group, tensor, dim, split, "split").clone(memory_format=torch.contiguous_format)
+    return wrap(local, Form(group, layout_along(group, tensor.shape, dim, split)))
+
+
+def _ways_in_segments(tensor: torch.Tensor) -> list[tuple[str, int]]:
+    return [("fused", 0), ("repeated", tensor.ndim - 1)] if tensor.ndim else []
+
+
 def _dims_and_pending(tensor: torch.Tensor) -> list[int | str]:
     dims = [0, -1][: tensor.ndim]
     return [*dims, "pending"] if tensor.is_floating_point() else dims
@@ -73,6 +97,8 @@ def load_library(name: str, device: str) -> Library:
         return Library(_on_line, lambda t: t, device)
     if name == "pending":
         return Library(_on_line, lambda t: t, device, _dims_and_pending)
+    if name == "segments":
+        return Library(in_segments, lambda t: t, device, _ways_in_segments)
     if name == "mesh":
         split = partial(_on_mesh, sharded.Mesh((2, ranks // 2)))
         return Library(split, lambda t: t, device, lambda t: ["two axes", "replicas", "pending"] if t.ndim else [])
@@ -183,7 +209,9 @@ def _outcomes(
                 found = _call(library, func, inputs, structure)
                 written = [_plain(each) for each in inputs if is_dense(each)]
             except Exception as error:
-                verdict = "raises" if not refusal else "same error" if isinstance(error, refusal) else "other error"
+                verdict = "raises"
+                if refusal:
+                    verdict = "same error" if isinstance(error, refusal) else "other error"
                 yield Outcome(verdict, f"{error!r:.200} with {split}")
                 continue
         if refusal:
@@ -248,7 +276,7 @@ def _dtype(name: str) -> torch.dtype:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--library", choices=["sharded", "pending", "mesh", "dtensor"], default="sharded")
+    parser.add_argument("--library", choices=["sharded", "pending", "segments", "mesh", "dtensor"], default="sharded")
     parser.add_argument("--ranks", type=int, default=3)
     parser.add_argument("--samples", type=int, help="at most this many for each op")
     parser.add_argument("--dtype", type=_dtype, default="float32")

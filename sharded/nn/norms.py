@@ -26,12 +26,19 @@ class _ParallelNorm(ParallelLayer):
         self.register_parameter("bias", weights.whole(getattr(module, "bias", None)))
 
     def extra_repr(self) -> str:
+        """The text between the brackets when the layer is printed.
+
+        Example:
+            >>> sharded.nn.LayerNorm.from_module(torch.nn.LayerNorm(4))
+            LayerNorm((4,), eps=1e-05)
+        """
         return f"{self.normalized_shape}, eps={self.eps}"
 
 
 def _shape_and_eps(module: Any) -> tuple[tuple[int, ...], float | None]:
     shape = module.normalized_shape if hasattr(module, "normalized_shape") else module.weight.shape
-    return tuple(shape), module.variance_epsilon if hasattr(module, "variance_epsilon") else module.eps
+    eps = module.variance_epsilon if hasattr(module, "variance_epsilon") else module.eps
+    return tuple(shape), eps
 
 
 @forward_only
@@ -51,16 +58,44 @@ def _layer_norm(input: Tensor, weight: Any, bias: Any, layer: LayerNorm) -> Tens
 
 
 class LayerNorm(_ParallelNorm):
-    """Reduces a pending sum, adds its residual, normalises and gathers, in one step."""
+    """An `nn.LayerNorm` that reduces a pending sum, adds its residual, normalises and gathers, all in one step.
+
+    Make one with `from_module`.
+
+    Example:
+        >>> norm = sharded.nn.LayerNorm.from_module(torch.nn.LayerNorm(4))
+        >>> type(norm(sharded.ShardedTensor.from_partial(torch.ones(3, 4))))
+        <class 'torch.Tensor'>
+    """
 
     _replaces = nn.LayerNorm
 
     def forward(self, input: Tensor) -> Tensor:
+        """Gives the normalised tensor, plain and whole.
+
+        Args:
+            input: Any tensor: plain, split, a pending sum, or `residual + pending`.
+
+        Example:
+            >>> norm = sharded.nn.LayerNorm.from_module(torch.nn.LayerNorm(2, eps=0.0))
+            >>> norm(sharded.ShardedTensor.from_partial(torch.tensor([[-1.0, 1.0]]))).tolist()
+            [[-1.0, 1.0]]
+        """
         return _layer_norm(input, *compat.weight_and_bias(self), self)
 
 
 class RMSNorm(_ParallelNorm):
-    """As `LayerNorm`. It replaces nn.RMSNorm, or a model's own class that computes the same or scales by 1 + weight."""
+    """An `nn.RMSNorm` that reduces a pending sum, adds its residual, normalises and gathers, all in one step.
+
+    Make one with `from_module`. That also takes a model's own class, if it computes the same or scales by 1 + weight.
+
+    Example:
+        >>> norm = sharded.nn.RMSNorm.from_module(torch.nn.RMSNorm(4))
+        >>> type(norm(sharded.ShardedTensor.from_partial(torch.ones(3, 4))))
+        <class 'torch.Tensor'>
+    """
+
+    _original: _Original | None = None  # for layers in pickles that lack it
 
     def __init__(self, module: Any, weights: Weights, gather: bool = True) -> None:
         super().__init__(module, weights, gather)
@@ -77,6 +112,16 @@ class RMSNorm(_ParallelNorm):
             )
 
     def forward(self, input: Tensor) -> Tensor:
+        """Gives the normalised tensor, plain and whole.
+
+        Args:
+            input: Any tensor: plain, split, a pending sum, or `residual + pending`.
+
+        Example:
+            >>> norm = sharded.nn.RMSNorm.from_module(torch.nn.RMSNorm(2, eps=0.0))
+            >>> norm(sharded.ShardedTensor.from_partial(torch.tensor([[-1.0, 1.0]]))).tolist()
+            [[-1.0, 1.0]]
+        """
         return _rms_norm(input, compat.weight_and_bias(self)[0], self)
 
 
@@ -108,7 +153,9 @@ def _weight_offset(module: nn.Module) -> float | None:
         weight, *rows = torch.randn(3, *shape, generator=generator, dtype=torch.float32, device="cpu")
         x = torch.stack([rows[0] + 1, rows[1] * (eps or 1e-7) ** 0.5]).unsqueeze(0)  # the second row shows eps
         found = torch.func.functional_call(module, {"weight": weight}, x)
-        for offset in (0.0, 1.0) if getattr(module, "bias", None) is None else ():
+        if getattr(module, "bias", None) is not None:
+            return None
+        for offset in 0.0, 1.0:
             if torch.allclose(found, F.rms_norm(x, list(shape), weight + offset, eps), 1e-4, 1e-5):
                 return offset
     except (AttributeError, TypeError, ValueError, RuntimeError):

@@ -1,4 +1,4 @@
-"""Ops that work along some dims, and treat the others as a batch."""
+"""These ops work along some dims, and treat the others as a batch."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -23,17 +23,20 @@ def along(call: Call, dims: Iterable[int], *, keepdim: bool = True, local: Calla
     labels = pattern(input.ndim)
     output = labels if call.writes else pattern(input.ndim, dict.fromkeys(dims, "?" if keepdim else ""))
     needed = " ".join(f"d{dim}" for dim in dims)
-    signature = OpSignature(
-        {"input": labels}, [output], mutates=call.mutates, **{"merged" if local else "whole": needed}
-    )
-    return by_signature(
-        call, signature, local and (lambda solution: local), rehearse=lambda name, operand: operand.miniature(dims)
-    )
+
+    def stand_in(name: str, operand: Operand) -> Tensor:
+        return operand.miniature(full_size=dims)
+
+    if local is None:
+        signature = OpSignature({"input": labels}, [output], whole=needed, mutates=call.mutates)
+        return by_signature(call, signature, rehearse=stand_in)
+    signature = OpSignature({"input": labels}, [output], merged=needed, mutates=call.mutates)
+    return by_signature(call, signature, lambda solution: local, rehearse=stand_in)
 
 
 @rule("cumprod cumprod_ cummax cummin logcumsumexp glu sort argsort")
 def one_dim(call: Call, input: Operand, dim: Any = -1, *args: Any, **options: Any) -> Step:
-    """Along the split dim, the whole tensor."""
+    """Along the split dim, these gather the whole tensor. Other dims need no communication."""
     if isinstance(dim, bool):
         raise NoRule
     return along(call, [wrap_dim(dim, input.ndim)])
@@ -41,49 +44,49 @@ def one_dim(call: Call, input: Operand, dim: Any = -1, *args: Any, **options: An
 
 @rule("kthvalue")
 def kthvalue(call: Call, input: Operand, k: int, dim: int = -1, keepdim: bool = False) -> Step:
-    """Along the split dim, the whole tensor."""
+    """Along the split dim, these gather the whole tensor. Other dims need no communication."""
     return along(call, [wrap_dim(dim, input.ndim)], keepdim=keepdim)
 
 
 @rule("diff fft.fft fft.ifft fft.rfft fft.irfft fft.hfft fft.ihfft")
 def dim_after_a_count(call: Call, input: Operand, n: Any = None, dim: int = -1, *args: Any, **options: Any) -> Step:
-    """Along the split dim, the whole tensor."""
+    """Along the split dim, these gather the whole tensor. Other dims need no communication."""
     return along(call, [wrap_dim(dim, input.ndim)])
 
 
 @rule("flip")
 def flip(call: Call, input: Operand, dims: Any, *more: int) -> Step:
-    """Along the split dim, the whole tensor."""
+    """Along the split dim, these gather the whole tensor. Other dims need no communication."""
     return along(call, wrap_dims([dims, *more] if more else dims, input.ndim))
 
 
 @rule("flipud fliplr msort")
 def fixed_dim(call: Call, input: Operand) -> Step:
-    """Along the split dim, the whole tensor."""
+    """Along the split dim, these gather the whole tensor. Other dims need no communication."""
     return along(call, [1 if call.op == "fliplr" else 0])
 
 
 @rule("roll")
 def roll(call: Call, input: Operand, shifts: Any, dims: Any = ()) -> Step:
-    """Along the split dim, the whole tensor."""
+    """Along the split dim, these gather the whole tensor. Other dims need no communication."""
     return along(call, wrap_dims(dims, input.ndim) or range(input.ndim))
 
 
 @rule("repeat_interleave")
 def repeat_interleave(call: Call, input: Operand, repeats: int, dim: int) -> Step:
-    """Along the split dim, the whole tensor."""
+    """Along the split dim, these gather the whole tensor. Other dims need no communication."""
     return along(call, [wrap_dim(dim, input.ndim)])
 
 
 @rule("F.pad constant_pad_nd")
 def pad(call: Call, input: Operand, pad: Any, *args: Any, **options: Any) -> Step:
-    """Along the split dim, the whole tensor."""
+    """Along the split dim, these gather the whole tensor. Other dims need no communication."""
     return along(call, [input.ndim - 1 - index // 2 for index, width in enumerate(pad) if width])
 
 
 @rule("tril triu tril_ triu_")
 def triangle(call: Call, input: Operand, diagonal: int = 0) -> Step:
-    """Nothing."""
+    """These need no communication."""
     if len(call.operands) > 1:
         raise NoRule
 
@@ -96,7 +99,7 @@ def triangle(call: Call, input: Operand, diagonal: int = 0) -> Step:
 
 @rule("cumsum cumsum_")
 def cumsum(call: Call, input: Operand, dim: int, *, dtype: torch.dtype | None = None) -> Step:
-    """Along the split dim, each rank's totals."""
+    """Along the split dim, each rank sends the totals of its shard."""
     dim = wrap_dim(dim, input.ndim)
     if dim not in input.layout.split_dims:
         return along(call, [dim])
@@ -115,7 +118,7 @@ def cumsum(call: Call, input: Operand, dim: int, *, dtype: torch.dtype | None = 
 
 @rule("topk")
 def topk(call: Call, input: Operand, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Step:
-    """Along the split dim, each rank's best k + 1. On the CPU, rows with ties among those are gathered."""
+    """Along the split dim, each rank sends its best k + 1 values. On the CPU, rows with ties there are gathered."""
     dim = wrap_dim(dim, input.ndim)
     if dim not in input.layout.split_dims or not isinstance(k, int):
         return along(call, [dim])
@@ -144,11 +147,11 @@ def topk(call: Call, input: Operand, k: int, dim: int = -1, largest: bool = True
 
 @composite("F.softmin")
 def softmin(func: Any, input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: Any = None) -> Tensor:
-    """As `softmax`."""
+    """This communicates as `softmax` does."""
     return torch.nn.functional.softmax(-input, dim, dtype=dtype)
 
 
 @composite("F.normalize")
 def normalize(func: Any, input: Tensor, p: float = 2.0, dim: Any = 1, eps: float = 1e-12) -> Tensor:
-    """As `norm`."""
+    """This communicates as `norm` does."""
     return input / input.norm(p, dim, keepdim=True).clamp_min(eps)

@@ -1,4 +1,4 @@
-"""Scaled dot-product attention."""
+"""This is scaled dot-product attention, with grouped queries and masks."""
 
 from collections.abc import Callable
 from typing import Any
@@ -27,8 +27,8 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Step:
-    """Nothing when split by batch, or by head in whole KV groups. Otherwise keys and values are gathered, and so are
-    queries split by token if `is_causal`.
+    """A split by batch, or by head in whole KV groups, needs no communication. Otherwise the keys and values are
+    gathered. With `is_causal`, queries that are split by token are gathered too.
     """
     if dropout_p or len(call.operands) != 3 + (attn_mask is not None):
         raise NoRule

@@ -1,4 +1,4 @@
-"""What a tensor says about itself: shape, dtype, device and autograd state. None of it communicates."""
+"""These ops ask a tensor about itself: its shape, dtype, device and autograd state."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -42,6 +42,7 @@ for _func in _answered_by_the_wrapper():
     "_has_compatible_shallow_copy_type"
 )
 def as_for_the_shard(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """These need no communication, since every rank's shard gives the same answer."""
     args, kwargs = compat.tree_map_only(ShardedTensor, local_of, (args, kwargs))
     return func(*args, **kwargs)
 
@@ -52,6 +53,7 @@ def _on_meta(tensor: ShardedTensor) -> Tensor:
 
 @composite("is_same_size dim_order storage_offset")
 def as_for_the_whole(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """These describe the whole tensor, and need no communication."""
     if func is Tensor.storage_offset and is_view(args[0]):
         raise ShardingError("storage_offset: a view of a ShardedTensor has no single buffer to be offset in")
     args, kwargs = compat.tree_map_only(ShardedTensor, _on_meta, (args, kwargs))
@@ -60,22 +62,26 @@ def as_for_the_whole(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
 
 @handler("detach_")
 def detach_in_place(input: ShardedTensor) -> Tensor:
+    """Detaching in place needs no communication."""
     with compat.without_subclasses(), torch.inference_mode(False):
         return Tensor.detach_(input)
 
 
 @handler("Tensor.size")
 def size(tensor: ShardedTensor, dim: int | None = None) -> torch.Size | int:
+    """These describe the whole tensor, and need no communication."""
     return tensor.shape if dim is None else tensor.shape[dim]
 
 
 @handler("Tensor.stride")
 def stride(tensor: ShardedTensor, dim: int | None = None) -> tuple[int, ...] | int:
+    """These describe the whole tensor, and need no communication."""
     return form_of(tensor).strides if dim is None else form_of(tensor).strides[dim]
 
 
 @handler("Tensor.is_contiguous")
 def is_contiguous(tensor: ShardedTensor, memory_format: torch.memory_format = torch.contiguous_format) -> bool:
+    """These describe the whole tensor, and need no communication."""
     if memory_format is torch.contiguous_format:
         return form_of(tensor).is_contiguous
     return _on_meta(tensor).is_contiguous(memory_format=memory_format)
@@ -83,7 +89,7 @@ def is_contiguous(tensor: ShardedTensor, memory_format: torch.memory_format = to
 
 @handler("detach")
 def detach(input: ShardedTensor) -> ShardedTensor:
-    """Nothing."""
+    """Detaching needs no communication, but it finishes a deferred add."""
     finish_add(input, "detach")
     return view_of(input, local_of(input), form_of(input))
 

@@ -1,4 +1,4 @@
-"""Copies and conversions. Where torch returns the tensor itself, so do these."""
+"""These ops copy or convert a tensor. Where torch would return the tensor itself, so do they."""
 
 from typing import Any
 
@@ -22,7 +22,7 @@ def _copying(call: Call, linear: str = "") -> Step:
 
 @rule("clone contiguous", segments=True)
 def clone(call: Call, input: Operand, *args: Any, **kwargs: Any) -> Step:
-    """Nothing. A pending sum stays pending."""
+    """Copying needs no communication, and a pending sum stays pending."""
     return _copying(call, linear="input")
 
 
@@ -32,7 +32,7 @@ def clone(call: Call, input: Operand, *args: Any, **kwargs: Any) -> Step:
     segments=True,
 )
 def cast(call: Call, input: Operand, *args: Any, **kwargs: Any) -> Step:
-    """Nothing."""
+    """These need no communication."""
     if call.op == "type" and all(value is None for value in (*args, *kwargs.values())):
         return lambda values: local_of(values[0]).type()
     return _copying(call)

@@ -1,4 +1,4 @@
-"""Ops that compare two whole tensors, and give every rank the same answer."""
+"""These ops compare two whole tensors, and give every rank the same answer."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +15,7 @@ SIGNATURE = OpSignature({"input": "...", "other": "..."}, ["..."])
 
 @rule("allclose equal", segments=True)
 def compare(call: Call, input: Operand, other: Operand, *args: Any, **kwargs: Any) -> Step:
-    """One flag."""
+    """Each rank compares its own shards, and one flag travels."""
     if call.op == "equal" and isinstance(other, Operand) and input.shape != other.shape:
         return lambda values: False
     solution = solve_call(call, SIGNATURE)

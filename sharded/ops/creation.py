@@ -1,4 +1,4 @@
-"""New tensors that take their shape, dtype or device from a sharded one."""
+"""These ops make a new tensor that takes its shape, dtype or device from a sharded one."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -23,7 +23,7 @@ def form_like(call: Call, input: Operand, example: Tensor) -> Form:
 
 @composite("empty_like zeros_like ones_like full_like")
 def like(func: Callable[..., Tensor], input: Tensor, *args: Any, requires_grad: bool = False, **options: Any) -> Tensor:
-    """Nothing."""
+    """These need no communication. The result is split as the input is."""
     if not isinstance(input, ShardedTensor) or options.get("layout", torch.strided) is not torch.strided:
         raise NoRule
     return _like(input.detach(), func, *args, **options).requires_grad_(requires_grad)
@@ -43,7 +43,7 @@ def _like(call: Call, input: Operand, *args: Any, **options: Any) -> Step:
 
 @composite("new new_empty new_zeros new_ones new_full new_empty_strided new_tensor")
 def new(func: Callable[..., Tensor], input: Tensor, *args: Any, **options: Any) -> Tensor:
-    """Nothing. The result is a plain tensor."""
+    """These need no communication. The result is a plain tensor."""
     if not isinstance(input, ShardedTensor):
         raise NoRule
     return func(local_of(input), *args, **options)
@@ -51,5 +51,12 @@ def new(func: Callable[..., Tensor], input: Tensor, *args: Any, **options: Any) 
 
 @composite("eye")
 def eye(func: Callable[..., Tensor], *args: Any, **options: Any) -> Tensor:
-    """Nothing, when `out` is sharded."""
+    """Filling a sharded `out` needs no communication."""
     return func(*args, **options)
+
+
+@composite("init.constant_")
+def constant(func: Callable[..., Tensor], tensor: Tensor, val: float) -> Tensor:
+    """Filling a tensor with one value needs no communication."""
+    with torch.no_grad():
+        return tensor.fill_(val)

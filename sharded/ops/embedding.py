@@ -1,4 +1,4 @@
-"""Table look-ups. A split vocabulary leaves a pending sum, to which each rank adds the rows that it holds."""
+"""This op looks rows up in a table. A split vocabulary leaves a pending sum, to which each rank adds its rows."""
 
 from collections.abc import Callable
 from typing import Any
@@ -32,7 +32,7 @@ def _look_up(ids: Tensor, rows: Tensor, held: Span, vocabulary: int) -> Tensor:
 def embedding(
     call: Call, input: Operand, weight: Operand, padding_idx: int | None = None, max_norm: Any = None, **options: Any
 ) -> Step:
-    """Nothing, but with split ids, CPU ranks tell each other of a bad one."""
+    """No tensor data travels. If the ids are split, CPU ranks tell each other of one that is out of range."""
     if max_norm is not None:  # it rewrites the weight
         raise NoRule
     ids_are_split, vocabulary = not solve_call(call, SIGNATURE).inputs["input"].is_whole, weight.shape[0]
@@ -50,4 +50,5 @@ def embedding(
 
 @handler("torch.embedding")
 def weight_first_embedding(weight: Tensor, indices: Tensor, *for_gradients: Any, **options: Any) -> Tensor:
+    """No tensor data travels. If the ids are split, CPU ranks tell each other of one that is out of range."""
     return torch.nn.functional.embedding(indices, weight)

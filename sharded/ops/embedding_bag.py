@@ -1,4 +1,4 @@
-"""Sums, means and maxima of rows of a table."""
+"""This op takes sums, means or maxima of rows of a table."""
 
 from typing import Any
 
@@ -27,18 +27,25 @@ def embedding_bag(
     padding_idx: int | None = None,
     **options: Any,
 ) -> Step:
-    """Split ids are gathered. A split vocabulary leaves a pending sum, or for "max" sends each rank's result."""
+    """Split ids are gathered. A split vocabulary leaves a pending sum, but for "max" each rank sends its result."""
     one_form = input.ndim == (2 if offsets is None else 1) and (offsets is None or offsets.ndim == 1)
     if max_norm is not None or not one_form or input.dtype not in INDEX_DTYPES or weight.ndim != 2:
         raise NoRule
-    vocabulary, bags = weight.shape[0], input.shape[0] if offsets is None else offsets.shape[0] - include_last_offset
+    vocabulary = weight.shape[0]
+    bags = input.shape[0] if offsets is None else offsets.shape[0]
+    if offsets is not None and include_last_offset:
+        bags -= 1
     if not (weight.layout.numel and bags > 0 and -vocabulary <= (padding_idx or 0) < vocabulary):
         raise NoRule
     ids = pattern(input.ndim)
     inputs = {"input": ids, "per_sample_weights": ids, "offsets": "offset", "weight": "vocabulary width"}
-    signature = OpSignature(inputs, ["? width"], **{"merged" if mode == "max" else "summed": "vocabulary"})
+    if mode == "max":
+        signature = OpSignature(inputs, ["? width"], merged="vocabulary")
+    else:
+        signature = OpSignature(inputs, ["? width"], summed="vocabulary")
     solution = solve_call(call, signature)
-    (output,), (start, stop) = solution.outputs, solution.inputs["weight"].box(call.group.rank)[0]
+    (output,) = solution.outputs
+    start, stop = solution.inputs["weight"].box(call.group.rank)[0]
     output = Layout(output.grid, (bags, weight.shape[1]), output.splits, output.pending)
 
     def local(input: Tensor, weight: Tensor, padding_idx: int | None = None, **options: Any) -> Tensor:

@@ -1,4 +1,4 @@
-"""Ops that read or write at the positions in an index tensor.
+"""These ops read or write at the positions in an index tensor.
 
 Along the split dim each rank sees the whole index. To read, it supplies the elements that it holds and the results
 are summed. To write, it sends the positions that it doesn't hold to a spare slot.
@@ -117,7 +117,7 @@ def _written(call: Call, inputs: dict[str, str], whole: str = "", broadcast: str
 
 @rule("index_select")
 def index_select(call: Call, input: Operand, dim: int, index: Operand) -> Step:
-    """Along the split dim, an all-reduce of the result."""
+    """Indexing the split dim takes an all-reduce of the result. Other dims need no communication."""
     dim = wrap_dim(dim, input.ndim)
     is_scalar = getattr(index, "ndim", 1) == 0
     count = "1" if is_scalar else "n"
@@ -149,7 +149,7 @@ def _alongside(input: Operand, dim: int, others: dict[str, Any]) -> tuple[dict[s
 
 @rule("gather")
 def gather(call: Call, input: Operand, dim: int, index: Operand, *, sparse_grad: bool = False) -> Step:
-    """Along the split dim, an all-reduce of the result."""
+    """Indexing the split dim takes an all-reduce of the result. Other dims need no communication."""
     dim = wrap_dim(dim, input.ndim)
     inputs, whole = _alongside(input, dim, {"index": index})
     signature = OpSignature(inputs, [inputs["index"]], whole=whole, merged=f"d{dim}")
@@ -158,7 +158,7 @@ def gather(call: Call, input: Operand, dim: int, index: Operand, *, sparse_grad:
 
 @composite("take_along_dim")
 def take_along_dim(func: Any, input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
-    """As `gather`."""
+    """This communicates as `gather` does."""
     if dim is None or input.ndim != indices.ndim or not input.numel() or indices.dtype is not torch.int64:
         raise NoRule
     dim = wrap_dim(dim, input.ndim)
@@ -171,7 +171,7 @@ def take_along_dim(func: Any, input: Tensor, indices: Tensor, dim: int | None = 
 
 @rule(with_in_place("scatter scatter_add scatter_reduce"), segments=True)
 def scatter(call: Call, input: Operand, dim: int, index: Operand, src: Any = None, *args: Any, **options: Any) -> Step:
-    """Nothing of the input. Along the split dim, the index and source are gathered."""
+    """The input never moves. To write along the split dim, the index and the source are gathered."""
     dim = wrap_dim(dim, input.ndim)
     if isinstance(options.get("value"), Operand):
         raise NoRule
@@ -180,7 +180,7 @@ def scatter(call: Call, input: Operand, dim: int, index: Operand, src: Any = Non
 
 @rule(with_in_place("index_copy index_add index_reduce index_fill"), segments=True)
 def index_write(call: Call, input: Operand, dim: int, index: Operand, *args: Any, **options: Any) -> Step:
-    """Nothing of the input. Along the split dim, the index and source are gathered."""
+    """The input never moves. To write along the split dim, the index and the source are gathered."""
     dim, fills = wrap_dim(dim, input.ndim), "fill" in call.op
     if getattr(index, "ndim", 0) != 1:
         raise NoRule
@@ -218,6 +218,6 @@ def take(call: Call, input: Operand, indices: Sequence[Operand]) -> Step:
 def index_put(
     call: Call, input: Operand, indices: Sequence[Operand], values: Operand, accumulate: bool = False
 ) -> Step:
-    """Nothing of the input. Along the split dim, the indices and values are gathered."""
+    """The input never moves. To write along the split dim, the indices and the values are gathered."""
     inputs, indexed, _, result = _leading(call, input, indices)
     return _indexing(call, _written(call, inputs | {"values": result}, broadcast="values"), indexed, from_end=True)

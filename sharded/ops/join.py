@@ -1,4 +1,4 @@
-"""Ops that join tensors, or repeat one."""
+"""These ops join tensors, or repeat one."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,7 +18,9 @@ from sharded.ops.along import along
 
 @rule("cat concat concatenate", lists=True)
 def cat(call: Call, tensors: Sequence[Operand], dim: int = 0) -> Step:
-    """Along the split dim, what must move for the result to lie in even chunks."""
+    """Joining along the split dim moves what it must for the result to lie in even chunks. Other dims need no
+    communication.
+    """
     # Torch skips a 1-D tensor without elements, whatever the others' shape.
     parts = {name: each for name, each in call.operands.items() if each.shape != (0,)}
     if len(call.operands) != len(tensors) or not parts or not all(each.ndim for each in parts.values()):
@@ -30,7 +32,8 @@ def cat(call: Call, tensors: Sequence[Operand], dim: int = 0) -> Step:
     }
     signature = OpSignature(inputs, [pattern(ndim, {dim: "?"})])
     solution = solve_call(call, signature)
-    (output,), length = solution.outputs, sum(each.shape[dim] for each in parts.values())
+    (output,) = solution.outputs
+    length = sum(each.shape[dim] for each in parts.values())
     output = Layout(output.grid, [length if size < 0 else size for size in output.shape], output.splits)
     split = next(filter(None, (each.layout.splits[dim] for each in parts.values())), None)
     if split and set(split.axes) <= set(output.replica_axes):
@@ -43,7 +46,7 @@ def cat(call: Call, tensors: Sequence[Operand], dim: int = 0) -> Step:
 
 @rule("stack", lists=True)
 def stack(call: Call, tensors: Sequence[Operand], dim: int = 0) -> OpSignature:
-    """Nothing."""
+    """Stacking needs no communication."""
     if len(call.operands) != len(tensors):
         raise NoRule
     if len({each.ndim for each in tensors}) > 1:
@@ -56,11 +59,11 @@ def stack(call: Call, tensors: Sequence[Operand], dim: int = 0) -> OpSignature:
 
 @composite("hstack vstack row_stack dstack column_stack")
 def stack_on_a_fixed_dim(func: Callable[..., Tensor], tensors: Sequence[Tensor]) -> Tensor:
-    """As `cat`."""
+    """These communicate as `cat` does."""
     if func is torch.column_stack:
         return torch.cat([each.reshape(each.numel(), 1) if each.ndim < 2 else each for each in tensors], 1)
     if func is torch.hstack:
-        return torch.cat([torch.atleast_1d(each) for each in tensors], int(tensors[0].ndim > 1))
+        return torch.cat([torch.atleast_1d(each) for each in tensors], 1 if tensors[0].ndim > 1 else 0)
     if func is torch.dstack:
         return torch.cat([torch.atleast_3d(each) for each in tensors], 2)
     return torch.cat([torch.atleast_2d(each) for each in tensors])
@@ -68,7 +71,7 @@ def stack_on_a_fixed_dim(func: Callable[..., Tensor], tensors: Sequence[Tensor])
 
 @rule("repeat tile")
 def repeat(call: Call, input: Operand, *counts: Any) -> Step:
-    """Along the split dim, the whole tensor."""
+    """Repeating along the split dim gathers the whole tensor. Other dims need no communication."""
     if len(call.operands) > 1:
         raise NoRule
     counts = tuple(counts[0]) if len(counts) == 1 and isinstance(counts[0], tuple | list) else counts

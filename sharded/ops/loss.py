@@ -1,4 +1,4 @@
-"""Losses: each element's own, on its rank, and then a reduction."""
+"""Each element's loss is computed on its own rank, and the losses are then reduced."""
 
 from collections.abc import Callable
 from typing import Any
@@ -42,7 +42,7 @@ def elementwise_loss(
     reduce: Any = None,
     **options: Any,
 ) -> Tensor:
-    """As `sum`, for the reduction."""
+    """Only the reduction communicates, as `sum` does."""
     name = func.__name__
     _check_options("sum" if (name, reduction) == ("kl_div", "batchmean") else reduction, size_average, reduce)
     weighted_mean = options.get("weight") is not None and "cross_entropy" not in name
@@ -66,9 +66,10 @@ def classification_loss(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> Tensor:
-    """With the classes split, a few numbers for each sample."""
+    """If the classes are split, a few numbers travel for each sample."""
     _check_options(reduction, size_average, reduce)
-    from_logits, dim = func is torch.nn.functional.cross_entropy, int(input.ndim > 1)
+    from_logits = func is torch.nn.functional.cross_entropy
+    dim = 1 if input.ndim > 1 else 0  # of the classes
     if not (input.ndim and input.numel() and input.is_floating_point() and 0 <= label_smoothing <= 1):
         raise NoRule
     classes, samples = input.shape[dim], (*input.shape[:dim], *input.shape[dim + 1 :])

@@ -1,4 +1,4 @@
-"""Matrix products. Batch, row and column splits are local, and a split contraction leaves a pending sum."""
+"""These ops multiply matrices. The operands may be split by batch, row or column, or on the dim that is summed over."""
 
 import re
 from collections.abc import Callable
@@ -40,7 +40,7 @@ def _product(call: Call, term: str = "") -> OpSignature:
 
 @rule("bmm mm mv dot vdot outer ger")
 def product(call: Call, input: Operand, mat2: Operand | None = None, **named: Operand) -> OpSignature:
-    """Nothing. A split contraction leaves a pending sum."""
+    """These need no communication. If the dim that is summed over is split, the result is a pending sum."""
     if len(call.values) != 2:
         raise NoRule
     return _product(call)
@@ -48,7 +48,7 @@ def product(call: Call, input: Operand, mat2: Operand | None = None, **named: Op
 
 @rule("addmm addmm_ baddbmm baddbmm_ addbmm addbmm_ addmv addmv_ addr addr_", segments=True)
 def add_product(call: Call, input: Operand, *factors: Operand, beta: Any = 1, alpha: Any = 1, **named: Operand) -> Step:
-    """Nothing. A split contraction leaves a pending sum."""
+    """These need no communication. If the dim that is summed over is split, the result is a pending sum."""
     if len(factors) + len(named) != 2 or not (is_finite(alpha) and is_finite(beta)):
         raise NoRule
     if call.has_segments and not call.writes:  # only a write lies as its target does, and so leaves no sum
@@ -65,7 +65,7 @@ def add_product(call: Call, input: Operand, *factors: Operand, beta: Any = 1, al
 
 @rule("matmul linalg.matmul __matmul__ __rmatmul__")
 def matmul(call: Call, input: Operand, other: Any) -> OpSignature | Step:
-    """Nothing. A split contraction leaves a pending sum."""
+    """These need no communication. If the dim that is summed over is split, the result is a pending sum."""
     if not isinstance(other, Operand):
         refusal, _ = call.rehearse()
         return lambda values: refusal
@@ -77,7 +77,7 @@ def matmul(call: Call, input: Operand, other: Any) -> OpSignature | Step:
 
 @rule("F.linear")
 def linear(call: Call, input: Operand, weight: Operand, bias: Operand | None = None) -> OpSignature:
-    """Nothing. A split contraction leaves a pending sum."""
+    """These need no communication. If the dim that is summed over is split, the result is a pending sum."""
     features = "out_features" if weight.ndim != 1 else ""
     inputs = {"input": "... in_features", "weight": f"{features} in_features", "bias": f"... {features}"}
     return OpSignature(inputs, [f"... {features}"], summed="in_features", added="bias", broadcast="bias")
@@ -85,7 +85,7 @@ def linear(call: Call, input: Operand, weight: Operand, bias: Operand | None = N
 
 @rule("einsum", lists=True)
 def einsum(call: Call, equation: str, *operands: Any) -> OpSignature:
-    """Nothing. A split contraction leaves a pending sum."""
+    """These need no communication. If the dim that is summed over is split, the result is a pending sum."""
     if not isinstance(equation, str):
         raise NoRule
     call.rehearse()  # torch checks the equation

@@ -1,4 +1,4 @@
-"""LayerNorm and RMSNorm, alone or with the residual add."""
+"""LayerNorm and RMSNorm run alone, or fused with the add of a residual."""
 
 import math
 from collections.abc import Sequence
@@ -39,7 +39,7 @@ def layer_norm(
     eps: float = 1e-5,
     cudnn_enable: bool = True,
 ) -> Tensor:
-    """Over the split dim, two numbers for each row. A pending sum is reduced in the same step."""
+    """If the normalised dims are split, two numbers travel for each row. A pending sum is reduced in the same step."""
     return normalize("layer_norm", input, validated_norm(input, True, normalized_shape, weight, bias, eps))
 
 
@@ -48,7 +48,7 @@ def layer_norm(
 def rms_norm(
     input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:
-    """Over the split dim, one number for each row. A pending sum is reduced in the same step."""
+    """If the normalised dims are split, one number travels for each row. A pending sum is reduced in the same step."""
     return normalize("rms_norm", input, validated_norm(input, False, normalized_shape, weight, None, eps))
 
 
@@ -72,7 +72,7 @@ def add_rms_norm(
     Example:
         >>> pending = sharded.ShardedTensor.from_partial(torch.ones(2, 4))
         >>> normed, total = sharded.add_rms_norm(pending, torch.ones(2, 4), None, 0.0, gather=True)
-        >>> normed[0], total.full_tensor()[0]
+        >>> normed[0], total[0]
         (tensor([1., 1., 1., 1.]), tensor([3., 3., 3., 3.]))
     """
     return _add_and_normalize("add_rms_norm", x, residual, False, weight, None, eps, gather)
@@ -99,7 +99,7 @@ def add_layer_norm(
     Example:
         >>> pending = sharded.ShardedTensor.from_partial(torch.ones(1, 2))
         >>> normed, total = sharded.add_layer_norm(pending, torch.tensor([[0.0, 4.0]]), None, None, 0.0, gather=True)
-        >>> normed, total.full_tensor()
+        >>> normed, total
         (tensor([[-1.,  1.]]), tensor([[2., 6.]]))
     """
     return _add_and_normalize("add_layer_norm", x, residual, True, weight, bias, eps, gather)

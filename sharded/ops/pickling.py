@@ -108,6 +108,7 @@ def _fused_state(tensor: ShardedTensor) -> dict[str, Any]:
 
 @handler("Tensor.__reduce_ex__")
 def reduce(tensor: ShardedTensor, protocol: int) -> tuple:
+    """Pickling needs no communication, and stores this rank's part alone."""
     if has_segments(tensor):
         return rebuild_fused, (_fused_state(tensor),)
     return rebuild, (_shard_state(tensor),)
@@ -161,6 +162,7 @@ def _find_group(global_ranks: list[int], grid: Grid) -> Group:
 
 @handler("Tensor.__deepcopy__")
 def deepcopy(tensor: ShardedTensor, memo: dict) -> ShardedTensor:
+    """Copying needs no communication."""
     local, form, residual = contents_of(tensor)
     dense = _dense_form(form.group, form.layout, dim_order(form.strides))
     duplicate = wrap(dense.arrange(local.clone()), dense)

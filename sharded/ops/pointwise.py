@@ -1,4 +1,4 @@
-"""Ops that work element by element, with broadcasting."""
+"""These ops work element by element, with broadcasting."""
 
 import cmath
 from numbers import Complex
@@ -73,13 +73,13 @@ def _is_inexact(operand: Any) -> bool:
     segments=True,
 )
 def nonlinear(call: Call, input: Any = None, other: Any = None, *rest: Any, **options: Any) -> OpSignature:
-    """Nothing."""
+    """These need no communication."""
     return elementwise(call)
 
 
 @rule("where", segments=True)
 def where(call: Call, *operands: Any, **named: Any) -> OpSignature:
-    """Nothing."""
+    """These need no communication."""
     if len(call.values) != 3:
         raise NoRule  # with one argument it is `nonzero`
     return elementwise(call)
@@ -87,7 +87,7 @@ def where(call: Call, *operands: Any, **named: Any) -> OpSignature:
 
 @rule("prelu", segments=True)
 def prelu(call: Call, input: Operand, weight: Operand) -> OpSignature:
-    """Nothing."""
+    """These need no communication."""
     channels = "d1" if weight.layout.numel > 1 and input.ndim > 1 else "1"
     inputs = {"input": pattern(input.ndim), "weight": channels if weight.ndim else ""}
     return OpSignature(inputs, [pattern(input.ndim)])
@@ -95,13 +95,15 @@ def prelu(call: Call, input: Operand, weight: Operand) -> OpSignature:
 
 @rule(with_in_place("neg negative") + "__neg__", segments=True)
 def neg(call: Call, input: Operand) -> OpSignature:
-    """Nothing. A pending sum stays pending."""
+    """Negating needs no communication, and a pending sum stays pending."""
     return elementwise(call, "input")
 
 
 @rule(with_in_place("add sub subtract rsub") + operators("add sub"), segments=True)
 def add(call: Call, input: Any, other: Any, *rest: Any, alpha: Any = 1) -> OpSignature | Step:
-    """Nothing. Two pending sums stay pending, and `residual + pending` may wait for a norm."""
+    """Adding needs no communication. The sum of two pending sums stays pending, and `residual + pending` may be
+    deferred until a norm.
+    """
     if not (isinstance(input, Operand) and isinstance(other, Operand) and input.dtype == other.dtype):
         return elementwise(call)
     if call.op in ("add", "radd") and len(call.values) == 2 and not call.has_segments and is_residual_add(input, other):
@@ -111,7 +113,7 @@ def add(call: Call, input: Any, other: Any, *rest: Any, alpha: Any = 1) -> OpSig
 
 @rule(with_in_place("mul multiply") + operators("mul"), segments=True)
 def mul(call: Call, input: Any, other: Any) -> OpSignature:
-    """Nothing. A pending sum times a finite number stays pending."""
+    """Multiplying needs no communication. A pending sum times a finite number stays pending."""
     if _is_inexact(input) and is_finite(other):
         return elementwise(call, "input")
     return elementwise(call, "other" if is_finite(input) and _is_inexact(other) else "")
@@ -119,7 +121,7 @@ def mul(call: Call, input: Any, other: Any) -> OpSignature:
 
 @rule(with_in_place("div divide true_divide") + "__truediv__ __itruediv__ __idiv__", segments=True)
 def div(call: Call, input: Any, other: Any, *, rounding_mode: str | None = None) -> OpSignature | Step:
-    """Nothing. A pending sum over a finite, non-zero number stays pending."""
+    """Dividing needs no communication. A pending sum divided by a finite number other than 0 stays pending."""
     if rounding_mode is not None:
         return whole_division(call, input, other)
     return elementwise(call, "input" if _is_inexact(input) and is_finite(other) and other != 0 else "")
@@ -127,6 +129,6 @@ def div(call: Call, input: Any, other: Any, *, rounding_mode: str | None = None)
 
 @rule(with_in_place("floor_divide remainder fmod") + operators("floordiv mod"), segments=True)
 def whole_division(call: Call, input: Any, other: Any) -> Step:
-    """Nothing, but CPU ranks tell each other of an integer division by zero."""
+    """No tensor data travels, but CPU ranks tell each other of an integer division by zero."""
     integers = all(not _is_inexact(each) and each.device.type == "cpu" for each in call.operands.values())
     return by_signature(call, elementwise(call), may_fail=integers)

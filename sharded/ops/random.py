@@ -1,4 +1,4 @@
-"""Random ops. Each rank draws for the whole tensor and keeps its part.
+"""These ops draw random numbers. Each rank draws for the whole tensor and keeps its part.
 
 So ranks with one seed get what one process would, shards never repeat, and the generators stay in step. Where several
 ranks hold the same elements, as replicas on a mesh or as repeated heads, they take the first one's draw, so that they
@@ -49,13 +49,15 @@ def _keep_my_part(whole: Tensor, like: Form) -> Tensor:
 
 @composite("uniform_ normal_ bernoulli_ random_ exponential_ cauchy_ log_normal_ geometric_")
 def fill(func: Callable[..., Tensor], input: ShardedTensor, *args: Any, **options: Any) -> Tensor:
-    """Nothing, but on a mesh a shard is sent to its replicas."""
+    """These need no communication, except that ranks which hold the same elements take the first one's draw."""
     return input.copy_(_keep_my_part(func(_blank(input), *args, **options), form_of(input)))
 
 
-@composite("init.uniform_ init.normal_ init.constant_ init.kaiming_uniform_")
+@composite("init.uniform_ init.normal_ init.kaiming_uniform_")
 def initialize(func: Callable[..., Tensor], tensor: ShardedTensor, **options: Any) -> Tensor:
-    """As `uniform_`. Fans come from the whole shape. The rest of `nn.init` is written in terms of other ops."""
+    """These communicate as `uniform_` does. Fans come from the whole shape. The rest of `nn.init` is written in terms
+    of other ops.
+    """
     with torch.no_grad():
         return tensor.copy_(_keep_my_part(func(_blank(tensor), **options), form_of(tensor)))
 
@@ -64,7 +66,7 @@ def initialize(func: Callable[..., Tensor], tensor: ShardedTensor, **options: An
 def like(
     func: Callable[..., Tensor], input: ShardedTensor, *args: Any, requires_grad: bool = False, **options: Any
 ) -> Tensor:
-    """Nothing, but on a mesh a shard is sent to its replicas."""
+    """These need no communication, except that ranks which hold the same elements take the first one's draw."""
     return _keep_my_part(func(_blank(input), *args, **options), form_of(input)).requires_grad_(requires_grad)
 
 
@@ -89,7 +91,7 @@ def _draw_on_values(
 
 @composite("F.dropout F.dropout1d F.dropout2d F.dropout3d F.alpha_dropout F.feature_alpha_dropout")
 def dropout(func: Callable[..., Tensor], input: ShardedTensor, p: float, training: bool, inplace: bool) -> Tensor:
-    """Nothing, but on a mesh a shard is sent to its replicas."""
+    """These need no communication, except that ranks which hold the same elements take the first one's draw."""
     func(torch.empty([1] * input.ndim, device="cpu"), p, False)  # checks the arguments
     if not (training and p):
         return input
@@ -100,5 +102,5 @@ def dropout(func: Callable[..., Tensor], input: ShardedTensor, p: float, trainin
 
 @composite("bernoulli", repeatable=False)
 def bernoulli(func: Callable[..., Tensor], input: ShardedTensor, *, generator: torch.Generator | None = None) -> Tensor:
-    """As `uniform_`, and CPU ranks tell each other of a probability out of range."""
+    """This communicates as `uniform_` does, and CPU ranks tell each other of a probability that is out of range."""
     return _draw_on_values(func, input, input.is_cpu, {"generator": generator})

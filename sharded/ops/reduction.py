@@ -1,4 +1,4 @@
-"""Reductions. Over the split dim, ranks exchange statistics or candidates, in fp32 or wider."""
+"""These ops reduce dims. Over the split dim, ranks exchange statistics or candidates, in fp32 or wider."""
 
 import math
 from collections.abc import Callable
@@ -24,7 +24,7 @@ def widened(dtype: torch.dtype) -> torch.dtype:
 
 
 class Reduction:
-    """One planned call. Its methods run on every rank, and give results that keep the reduced dims."""
+    """One kind of call of a reduction. Its methods run on every rank, and give results that keep the reduced dims."""
 
     def __init__(self, call: Call, input: Operand) -> None:
         if input.ndim > _MAX_DIMS or input.layout.numel == 0 or len(call.operands) > 1:
@@ -35,7 +35,8 @@ class Reduction:
         examples = result if isinstance(result, tuple) else (result,)
         self.call, self.layout, self.several = call, input.layout, isinstance(result, tuple)
         self.dims = tuple(dim for dim, size in enumerate(sizes) if size not in examples[0].shape)
-        self.keepdim, self.dtypes = examples[0].ndim == input.ndim, [example.dtype for example in examples]
+        self.keepdim = examples[0].ndim == input.ndim
+        self.dtypes = [example.dtype for example in examples]
         self.count = math.prod(input.shape[dim] for dim in self.dims)
         self._split = [dim for dim in self.dims if input.layout.splits[dim]]
 
@@ -51,7 +52,8 @@ class Reduction:
             return by_signature(self.call, OpSignature({"input": pattern(ndim)}, [output]))
         self._group, peers = subgroup_of(self.call.group, layout.grid, layout.axes_of(split) + layout.pending)
         counts = [math.prod(layout.local_shape(peer)[dim] for dim in self.dims) for peer in peers]
-        self._holders, self.counts = [at for at, count in enumerate(counts) if count], list(filter(None, counts))
+        self._holders = [at for at, count in enumerate(counts) if count]
+        self.counts = [count for count in counts if count]
 
         def local(shards: list[Any]) -> Any:
             merged = merge(shards[self.call.slot("input")])
@@ -104,7 +106,7 @@ class Reduction:
 
 @rule("sum nansum mean nanmean count_nonzero")
 def sums(call: Call, input: Operand, *args: Any, dtype: torch.dtype | None = None, **options: Any) -> Step:
-    """Over the split dim or of a pending sum, one all-reduce of the result's size; `nanmean` needs two."""
+    """Reducing the split dim, or a pending sum, takes one all-reduce of the result's size. `nanmean` takes two."""
     reduction = Reduction(call, input)
 
     def merge(x: Tensor) -> Tensor:
@@ -125,8 +127,9 @@ def _prod(x: Tensor, dim: Any, keepdim: bool = False) -> Tensor:
 
 @rule("amax amin any all prod logsumexp")
 def associative(call: Call, input: Operand, *args: Any, **options: Any) -> Step:
-    """Over the split dim, each rank's own result."""
-    reduction, reduce = Reduction(call, input), _prod if call.op == "prod" else getattr(torch, call.op)
+    """To reduce the split dim, each rank sends the result for its own shard."""
+    reduction = Reduction(call, input)
+    reduce = _prod if call.op == "prod" else getattr(torch, call.op)
     if call.op in ("prod", "logsumexp"):
         return reduction.step(
             lambda x: reduction.twice(x.to(options.get("dtype") or x.dtype).to(widened(reduction.dtypes[0])), reduce)
@@ -136,14 +139,14 @@ def associative(call: Call, input: Operand, *args: Any, **options: Any) -> Step:
 
 @rule("aminmax")
 def aminmax(call: Call, input: Operand, **options: Any) -> Step:
-    """Over the split dim, each rank's own result."""
+    """To reduce the split dim, each rank sends the result for its own shard."""
     reduction = Reduction(call, input)
     return reduction.step(lambda x: (reduction.twice(x, torch.amin), reduction.twice(x, torch.amax)))
 
 
 @rule("max min argmax argmin")
 def extremes(call: Call, input: Operand, *args: Any, **options: Any) -> OpSignature | Step:
-    """Over the split dim, each rank's best value and its index."""
+    """To reduce the split dim, each rank sends its best value and the index of that value."""
     if len(call.operands) == len(call.values) == 2 and "arg" not in call.op and "dim" not in call.names:
         return elementwise(call)
     reduction, name = Reduction(call, input), call.op.removeprefix("arg")
@@ -158,10 +161,12 @@ def extremes(call: Call, input: Operand, *args: Any, **options: Any) -> OpSignat
 def spread(
     call: Call, input: Operand, dim: Any = None, unbiased: Any = None, keepdim: bool = False, *, correction: Any = None
 ) -> Step:
-    """Over the split dim, each rank's mean and variance."""
+    """To reduce the split dim, each rank sends the mean and the variance of its shard."""
     reduction = Reduction(call, input)
     if correction is None:
-        correction = dim if isinstance(dim, bool) else unbiased is not False
+        if isinstance(dim, bool):  # as in x.var(False)
+            unbiased = dim
+        correction = 0 if unbiased is False else 1
 
     def merge(x: Tensor) -> Any:
         variances, means = reduction.collect(
@@ -184,8 +189,11 @@ def spread(
 def norm(
     call: Call, input: Operand, p: Any = None, *args: Any, ord: Any = None, dtype: Any = None, **options: Any
 ) -> Step:
-    """Over the split dim, each rank's own norm. A matrix norm other than Frobenius's gathers that dim."""
-    reduction, order = Reduction(call, input), p if ord is None else ord
+    """To reduce the split dim, each rank sends the norm of its shard. A matrix norm other than Frobenius's gathers that
+    dim.
+    """
+    reduction = Reduction(call, input)
+    order = p if ord is None else ord
     of_matrices = order == "nuc" or (
         call.func is torch.linalg.norm and len(reduction.dims) == 2 and isinstance(order, Real)
     )
@@ -203,5 +211,5 @@ def norm(
 
 @rule("median nanmedian mode")
 def by_rank(call: Call, input: Operand, *args: Any, **options: Any) -> Step:
-    """Over the split dim, the whole tensor."""
+    """Reducing the split dim gathers the whole tensor. Other dims need no communication."""
     return Reduction(call, input).step(None)

@@ -1,4 +1,4 @@
-"""Softmax and log-softmax. Over a split dim, only each row's maximum and sum travel."""
+"""Softmax needs only each row's maximum and its sum from the other ranks."""
 
 import math
 from typing import Any
@@ -36,7 +36,7 @@ def _across_ranks(group: Group, x: Tensor, dim: int, log: bool, op: str) -> Tens
 def softmax(
     call: Call, input: Operand, dim: Any = None, dtype: torch.dtype | None = None, **options: Any
 ) -> OpSignature | Step:
-    """Over the split dim, two numbers for each row."""
+    """Over the split dim, two numbers travel for each row. Other dims need no communication."""
     dim = wrap_dim(dim, input.ndim)
     if dim not in input.layout.split_dims:
         return SIGNATURE

@@ -1,4 +1,4 @@
-"""`x[...]` and `x[...] = value`: a view for the ints and slices, and then an index op for the tensors."""
+"""`x[...]` and `x[...] = value` take a view for the integers and slices, and then run an index op for the tensors."""
 
 import operator
 from numbers import Integral
@@ -90,7 +90,9 @@ def _parse(input: Tensor, subscript: Any) -> _Subscript:
 
 @composite("Tensor.__getitem__")
 def read(func: Any, input: Tensor, subscript: Any) -> Tensor:
-    """Ints and slices give a view that stays with its owners. Index tensors are gathered, and act as `index_select`."""
+    """Integers and slices give a view, whose elements stay on their ranks. Index tensors are gathered, and then act as
+    in `index_select`.
+    """
     parsed = _parse(input, subscript)
     if not parsed.tensors:
         return parsed.view
@@ -101,7 +103,7 @@ def read(func: Any, input: Tensor, subscript: Any) -> Tensor:
 
 @composite("Tensor.__setitem__")
 def write(func: Any, input: Tensor, subscript: Any, value: Any) -> None:
-    """Nothing of the target. The value moves to where it is written."""
+    """The target never moves. The value moves to the ranks where it is written."""
     if not isinstance(value, Tensor | int | float | complex):
         raise NoRule
     if has_segments(input) and _has_steps(subscript):
@@ -113,8 +115,8 @@ def write(func: Any, input: Tensor, subscript: Any, value: Any) -> None:
     if not parsed.tensors:
         view.copy_(_without_leading_ones(value, view.ndim))
     elif len(parsed.tensors) == 1 and parsed.tensors[0].dtype is torch.bool and value.ndim == 0:
-        trailing = [1] * (view.ndim - parsed.dims[-1] - 1)
-        view.masked_fill_(parsed.tensors[0].view(*parsed.tensors[0].shape, *trailing).to(view.device), value)
+        trailing = [None] * (view.ndim - parsed.dims[-1] - 1)
+        view.masked_fill_(parsed.tensors[0][(..., *trailing)].to(view.device), value)
     else:
         front, indices = parsed.front()
         ndim = indices[0].ndim + front.ndim - len(indices)

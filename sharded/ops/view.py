@@ -1,4 +1,4 @@
-"""Views and reshapes. Torch works out each result on a meta tensor, and the split follows its dim."""
+"""These ops view or reshape a tensor. Torch works out the result on a meta tensor, and the split follows its dim."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -41,7 +41,9 @@ def _with_numbers(call: Call) -> Step | None:
 
 @rule("view view_as reshape reshape_as flatten unflatten ravel", first_operand_only=True)
 def reshape(call: Call, input: Operand, *args: Any, **kwargs: Any) -> Step:
-    """Nothing where each rank's elements form one span of a dim of the result; otherwise an all-to-all."""
+    """These need no communication if each rank's elements form one span of a dim of the result. Otherwise they take an
+    all-to-all.
+    """
     if step := _with_numbers(call):
         return step
     result, arguments = _on_meta(call)
@@ -77,7 +79,7 @@ def reshape(call: Call, input: Operand, *args: Any, **kwargs: Any) -> Step:
 
 @rule("transpose swapaxes swapdims t permute movedim moveaxis", segments=True)
 def permute(call: Call, input: Operand, *args: Any, **kwargs: Any) -> Step:
-    """Nothing."""
+    """These need no communication."""
     if step := _with_numbers(call):
         return step
     # With strides 0, 1, 2, ..., the result's strides spell out the permutation.
@@ -112,7 +114,7 @@ PROPERTIES = {
     segments=True,
 )
 def parts(call: Call, input: Operand, *args: Any, **kwargs: Any) -> Step:
-    """Nothing. Elements stay with their owners, also where an integer picks from the split dim."""
+    """These need no communication. Each element stays on its rank, even where an integer picks from the split dim."""
     if step := _with_numbers(call):
         return step
     slot, (results, _) = call.slot("input"), _on_meta(call)
@@ -182,7 +184,7 @@ def _part(
 
 @composite("atleast_1d atleast_2d atleast_3d")
 def at_least(func: Callable[..., Tensor], *tensors: Any) -> Any:
-    """Nothing."""
+    """These need no communication."""
     if len(tensors) != 1 or not isinstance(tensors[0], Tensor):
         several = tensors[0] if len(tensors) == 1 else tensors
         return tuple(map(func, several))
@@ -193,6 +195,6 @@ def at_least(func: Callable[..., Tensor], *tensors: Any) -> Any:
 
 @composite("broadcast_tensors")
 def broadcast_tensors(func: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
-    """Nothing."""
+    """These need no communication."""
     shape = torch.broadcast_shapes(*(each.shape for each in tensors))
     return tuple(each.expand(shape) for each in tensors)

@@ -17,10 +17,19 @@ MAX_AXES = 10  # layouts are written with one digit for each axis
 
 
 class Mesh:
-    """Ranks in row-major order, with an optional name for each axis.
+    """Arranges the ranks as a grid, in row-major order, so that each axis can split a different dim.
 
-    If it has as many ranks as the default process group, its groups are made now, so every rank must make it.
-    Any other mesh serves for planning alone.
+    If it has as many ranks as the default process group, its process groups are made now, so every rank must make it.
+    A mesh of any other size serves for planning alone.
+
+    Args:
+        shape: How many ranks lie along each axis.
+        names: A name for each axis, which specs can use in place of its index.
+
+    Example:
+        >>> mesh = sharded.Mesh((2, 4), names=("dp", "tp"))
+        >>> mesh.shape, mesh.names
+        ((2, 4), ('dp', 'tp'))
     """
 
     _group: Group | None = None  # where the mesh is tied to certain ranks
@@ -39,7 +48,16 @@ class Mesh:
 
     @staticmethod
     def from_device_mesh(device_mesh: DeviceMesh) -> Mesh:
-        """A mesh over the same ranks and process groups. It may be a slice of a larger one."""
+        """A mesh over the same ranks and process groups as one of torch's.
+
+        Args:
+            device_mesh: A `DeviceMesh`. It may be a slice of a larger one.
+
+        Example:
+            >>> from torch.distributed.device_mesh import init_device_mesh
+            >>> sharded.Mesh.from_device_mesh(init_device_mesh("cpu", (2,), mesh_dim_names=("tp",)))
+            Mesh((2,), names=('tp',))
+        """
         if not isinstance(device_mesh, DeviceMesh):
             raise ValueError(f"expected a DeviceMesh, but got a {type(device_mesh).__name__}")
         ranks = device_mesh.mesh.flatten().tolist()
@@ -59,10 +77,12 @@ class Mesh:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """How many ranks lie along each axis. For `Mesh((2, 4))` it is `(2, 4)`."""
         return self._shape
 
     @property
     def names(self) -> tuple[str, ...] | None:
+        """The name of each axis, such as `("dp", "tp")`, or None if the mesh was given none."""
         return self._names
 
     @property

@@ -1,7 +1,5 @@
 """How users say which mesh axes split which dims."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,11 +17,21 @@ from sharded.specs.spec import BuiltInSpec, as_integer, as_list, shards_of
 
 @dataclass(init=False)
 class MeshShardingSpec(BuiltInSpec):
-    """Splits dims over mesh axes. Along the axes that it doesn't name, ranks hold replicas.
+    """Splits dims over the axes of a mesh. Along the axes that it doesn't name, ranks hold replicas.
 
-    `splits` maps a dim to its axes, by name or index and major first: `{1: ("dp", "tp")}`. As text, that is "R,S01,R".
-    The first axis cuts the dim into chunks of ceil(n / k) elements, the next cuts each of those, and so on, unless
-    `spans` gives the dim a (start, stop) for each position. `pending` names axes whose ranks hold terms of a sum.
+    Args:
+        mesh: The `Mesh` of ranks.
+        splits: Maps a dim to its axes, by name or by index: `{1: ("dp", "tp")}`. The first axis cuts the dim into
+            chunks of ceil(n / k) elements, the next cuts each of those, and so on. It may also be text with a word for
+            each dim, such as "R,S01,R", where R is a whole dim and S01 one that axes 0 and 1 split.
+        pending: The axes whose ranks hold the terms of a pending sum.
+        spans: Maps a dim to a (start, stop) for each position along its axes, in place of those chunks.
+
+    Example:
+        >>> mesh = sharded.Mesh((1, 2), names=("dp", "tp"))
+        >>> x = sharded.shard_tensor(torch.ones(4, 6), sharded.MeshShardingSpec(mesh, {0: "dp", 1: "tp"}))
+        >>> x.local_tensor().shape, str(x.sharding_spec())
+        (torch.Size([4, 3]), '[S0, S1]')
     """
 
     mesh: Mesh
@@ -56,6 +64,18 @@ class MeshShardingSpec(BuiltInSpec):
                 raise ValueError(f"mesh axis {mesh.names[axis] if mesh.names else axis!r} is used twice")
 
     def build_metadata(self, tensor_sizes: Sequence[int], tensor_properties: TensorProperties) -> ShardedTensorMetadata:
+        """Describes the shards that a tensor of this size would have. It needs no process group.
+
+        Args:
+            tensor_sizes: The shape of the whole tensor.
+            tensor_properties: Its dtype and so on, which the result carries. Take them from any tensor's `metadata()`.
+
+        Example:
+            >>> spec = sharded.MeshShardingSpec(sharded.Mesh((2,)), "R,S0")
+            >>> properties = sharded.ones(spec, 2, 2).metadata().tensor_properties
+            >>> [shard.shard_sizes for shard in spec.build_metadata([5, 4], properties).shards_metadata]
+            [[5, 2], [5, 2]]
+        """
         layout = layout_of(self, tensor_sizes)
         shards = shards_of(layout, [Placement(rank) for rank in range(layout.grid.size)])
         return ShardedTensorMetadata(shards, torch.Size(tensor_sizes), tensor_properties)
@@ -68,8 +88,11 @@ class MeshShardingSpec(BuiltInSpec):
 
 
 def _axes(mesh: Mesh, axes: Any) -> Axes:
-    several = isinstance(axes, Iterable) and not isinstance(axes, str)
-    return () if axes is None else tuple(map(mesh._axis, axes if several else [axes]))
+    if axes is None:
+        return ()
+    if isinstance(axes, str) or not isinstance(axes, Iterable):
+        return (mesh._axis(axes),)
+    return tuple(map(mesh._axis, axes))
 
 
 def _spans(spans: Any) -> list[Span]:

@@ -1,7 +1,5 @@
 """Descriptions of shards that are handed to users. They are copies: changing one changes no tensor."""
 
-from __future__ import annotations
-
 import re
 from contextlib import suppress
 from dataclasses import dataclass
@@ -53,7 +51,18 @@ class Placement:
 
 @dataclass
 class ShardMetadata:
-    """Where one shard lies in the whole tensor, and who holds it."""
+    """Says where one shard lies in the whole tensor, and which rank holds it.
+
+    Args:
+        shard_offsets: The index of the shard's first element, in each dim.
+        shard_sizes: The shard's shape.
+        placement: The rank and perhaps its device, such as 1 or "rank:1/cpu".
+
+    Example:
+        >>> x = sharded.ones(sharded.ChunkShardingSpec(0, [0, 1]), 4, 3)
+        >>> x.metadata().shards_metadata[1] == sharded.ShardMetadata([2, 0], [2, 3], "rank:1")
+        True
+    """
 
     shard_offsets: list[int]
     shard_sizes: list[int]
@@ -66,7 +75,17 @@ class ShardMetadata:
 
 @dataclass
 class Shard:
-    """One rank's piece of a tensor."""
+    """One rank's piece of a tensor, as `ShardedTensor.local_shards` gives it.
+
+    Args:
+        tensor: The piece, as a plain tensor.
+        metadata: The `ShardMetadata` that says where it lies.
+
+    Example:
+        >>> (shard,) = sharded.ones(sharded.ChunkShardingSpec(0, [0, 1]), 4).local_shards()
+        >>> shard.tensor, shard.metadata.shard_sizes
+        (tensor([1., 1.]), [2])
+    """
 
     tensor: torch.Tensor
     metadata: ShardMetadata

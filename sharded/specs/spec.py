@@ -1,7 +1,5 @@
 """How users say where shards go, and the translation to and from layouts."""
 
-from __future__ import annotations
-
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
@@ -19,19 +17,59 @@ from sharded.specs.metadata import Placement, ShardedTensorMetadata, ShardMetada
 
 
 class ShardingSpec(ABC):
-    """Says how to split a tensor over the ranks of a group."""
+    """The base class of specs, which say how to split a tensor over the ranks of a group.
+
+    `ChunkShardingSpec` and `MeshShardingSpec` cover most needs. A spec of your own implements both methods, and its
+    shards must tile the tensor along one dim.
+
+    Example:
+        >>> isinstance(sharded.ChunkShardingSpec(0, [0, 1]), sharded.ShardingSpec)
+        True
+    """
 
     @abstractmethod
     def build_metadata(self, tensor_sizes: Sequence[int], tensor_properties: TensorProperties) -> ShardedTensorMetadata:
-        """The shards that a tensor of this size would have."""
+        """Describes the shards that a tensor of this size would have. It needs no process group.
+
+        Args:
+            tensor_sizes: The shape of the whole tensor.
+            tensor_properties: Its dtype and so on, which the result carries. Take them from any tensor's `metadata()`.
+
+        Example:
+            >>> spec = sharded.ChunkShardingSpec(0, [0, 1])
+            >>> properties = sharded.ones(spec, 2, 2).metadata().tensor_properties
+            >>> [shard.shard_sizes for shard in spec.build_metadata([5, 4], properties).shards_metadata]
+            [[3, 4], [2, 4]]
+        """
 
     @abstractmethod
     def shard(self, tensor: torch.Tensor, src_rank: int | None = 0, process_group: ProcessGroup | None = None) -> Any:
-        """Splits `src_rank`'s values of `tensor`, and returns the ShardedTensor."""
+        """Splits a tensor as this spec says, and returns the ShardedTensor. `shard_tensor` calls this.
+
+        Args:
+            tensor: The whole tensor. Every rank passes one of the same shape and dtype.
+            src_rank: The rank whose values all ranks get. With None, each rank slices its own copy.
+            process_group: The ranks to split it over. It defaults to all of them.
+
+        Example:
+            >>> sharded.ChunkShardingSpec(0, [0, 1]).shard(torch.ones(4, 3)).local_tensor().shape
+            torch.Size([2, 3])
+        """
 
 
 class BuiltInSpec(ShardingSpec):
     def shard(self, tensor: torch.Tensor, src_rank: int | None = 0, process_group: ProcessGroup | None = None) -> Any:
+        """Splits a tensor as this spec says, and returns the ShardedTensor. `shard_tensor` calls this.
+
+        Args:
+            tensor: The whole tensor. Every rank passes one of the same shape and dtype.
+            src_rank: The rank whose values all ranks get. With None, each rank slices its own copy.
+            process_group: The ranks to split it over. It defaults to all of them.
+
+        Example:
+            >>> sharded.ChunkShardingSpec(0, [0, 1]).shard(torch.ones(4, 3)).local_tensor().shape
+            torch.Size([2, 3])
+        """
         from sharded.tensor.scatter import scatter
 
         return scatter(tensor, self, src_rank, process_group)
@@ -39,11 +77,20 @@ class BuiltInSpec(ShardingSpec):
 
 @dataclass(init=False)
 class ChunkShardingSpec(BuiltInSpec):
-    """Cuts `dim` into chunks, and puts chunk i on `placements[i]`.
+    """Cuts one dim into chunks, and puts chunk i on `placements[i]`.
 
-    A placement is "rank:2/cuda:2", "rank:2/cpu" or the bare rank 2, which keeps the tensor's device. Ranks count
-    within the group, and one that is left out holds an empty shard. Chunks have ceil(n / k) elements unless `sizes`
-    gives their lengths.
+    Args:
+        dim: The dim to cut. A negative one counts from the end.
+        placements: Where each chunk goes: "rank:2/cuda:2", "rank:2/cpu", or the bare rank 2, which keeps the tensor's
+            device. Ranks count within the group, and one that is left out holds an empty shard.
+        sizes: The length of each chunk. By default, k chunks of a dim of length n have ceil(n / k) elements, until
+            none are left.
+
+    Example:
+        >>> spec = sharded.ChunkShardingSpec(dim=0, placements=[1, 0], sizes=[1, 3])
+        >>> x = sharded.shard_tensor(torch.arange(4), spec)
+        >>> x.local_tensor().tolist() == ([1, 2, 3] if dist.get_rank() == 0 else [0])
+        True
     """
 
     dim: int
@@ -61,6 +108,18 @@ class ChunkShardingSpec(BuiltInSpec):
             raise ValueError(f"sizes needs a length of 0 or more for each placement, but got {self.sizes}")
 
     def build_metadata(self, tensor_sizes: Sequence[int], tensor_properties: TensorProperties) -> ShardedTensorMetadata:
+        """Describes the shards that a tensor of this size would have. It needs no process group.
+
+        Args:
+            tensor_sizes: The shape of the whole tensor.
+            tensor_properties: Its dtype and so on, which the result carries. Take them from any tensor's `metadata()`.
+
+        Example:
+            >>> spec = sharded.ChunkShardingSpec(1, [0, 1])
+            >>> properties = sharded.ones(spec, 2, 2).metadata().tensor_properties
+            >>> [shard.shard_sizes for shard in spec.build_metadata([5, 4], properties).shards_metadata]
+            [[5, 2], [5, 2]]
+        """
         spec, shape = validated(self, len(tensor_sizes)), list(tensor_sizes)
         length = shape[spec.dim]
         sizes = chunk_sizes(length, len(spec.placements)) if spec.sizes is None else spec.sizes
@@ -69,7 +128,8 @@ class ChunkShardingSpec(BuiltInSpec):
         shards = []
         for placement, size, stop in zip(spec.placements, sizes, accumulate(sizes), strict=True):
             shard = ShardMetadata([0] * len(shape), shape, placement)
-            shard.shard_offsets[spec.dim], shard.shard_sizes[spec.dim] = stop - size if size else length, size
+            shard.shard_offsets[spec.dim] = stop - size if size else length  # empty shards lie at the end
+            shard.shard_sizes[spec.dim] = size
             shards.append(shard)
         return ShardedTensorMetadata(shards, torch.Size(shape), tensor_properties)
 
@@ -131,7 +191,8 @@ def resolve(spec: ShardingSpec, shape: Sequence[int], dtype: torch.dtype, grid: 
         dims = range(len(shape))
     for dim in dims:
         ordered = sorted(zip(placements, shards, strict=True), key=lambda pair: pair[1].shard_offsets[dim])
-        ranks, sizes = [place.rank() for place, _ in ordered], [shard.shard_sizes[dim] for _, shard in ordered]
+        ranks = [place.rank() for place, _ in ordered]
+        sizes = [shard.shard_sizes[dim] for _, shard in ordered]
         layout = whole.with_split(dim, Split.from_sizes((0,), grid.size, ranks, sizes))
         if sum(sizes) == shape[dim] and all(_holds(layout, place.rank(), shard) for place, shard in ordered):
             return layout, placements

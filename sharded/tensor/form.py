@@ -1,4 +1,4 @@
-"""All that an op's plan needs to know about a sharded tensor, apart from its dtype and device."""
+"""All that an op's rule needs to know about a sharded tensor, apart from its dtype and device."""
 
 from __future__ import annotations
 

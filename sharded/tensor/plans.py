@@ -1,7 +1,5 @@
 """Reshard plans that users can read, price and run. Planning needs no process group."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -50,8 +48,10 @@ class ReshardStep:
         return mesh_spec_of(self._move.target, Mesh._of(self._move.target.grid, None))
 
     def __repr__(self) -> str:
-        axes = f" on {'axis' if len(self.axes) == 1 else 'axes'} {', '.join(map(str, self.axes))}" * bool(self.axes)
-        return f"{self.kind}{axes} -> {self.result}"
+        if not self.axes:
+            return f"{self.kind} -> {self.result}"
+        noun = "axis" if len(self.axes) == 1 else "axes"
+        return f"{self.kind} on {noun} {', '.join(map(str, self.axes))} -> {self.result}"
 
 
 @dataclass(frozen=True, repr=False)
@@ -111,10 +111,29 @@ def plan_reshard(
     bandwidth: PerAxis = None,
     dtype: torch.dtype = torch.float32,
 ) -> ReshardPlan:
-    """The cheapest way from one layout to another. `direct=False` allows single-axis collectives only.
+    """Finds the cheapest way from one layout to another. It needs no process group.
 
-    `latency` in seconds and `bandwidth` in bytes a second are one number, one for each mesh axis, or a dict by axis.
-    Without them this is the plan that `reshard` runs, in which a rank receives only what it lacks.
+    Without `latency` and `bandwidth` this is the plan that `reshard` runs, in which a rank receives only what it lacks.
+
+    Args:
+        shape: The shape of the whole tensor.
+        source: The spec that it has.
+        target: The spec that it is to get.
+        direct: With False, only collectives along one mesh axis are allowed.
+        latency: The seconds that a collective takes to start: one number, one for each mesh axis, or a dict by axis.
+        bandwidth: The bytes a second, given in the same ways.
+        dtype: The tensor's dtype, for the number of bytes.
+
+    Returns:
+        A plan. It has `steps`, the most elements that a rank has `received`, a `cost` in seconds, and
+        `execute(tensor)`. Printing it shows each step with its price.
+
+    Example:
+        >>> mesh = sharded.Mesh((2, 4))
+        >>> source, target = sharded.MeshShardingSpec(mesh, "S0,S1"), sharded.MeshShardingSpec(mesh, "S0,R")
+        >>> plan = sharded.plan_reshard([8, 8], source, target)
+        >>> plan.steps, plan.received
+        ((all_gather on axis 1 -> [S0, R],), 24)
     """
     mesh = _mesh_of(source, target)
     start, end = _layout(source, shape, mesh), _layout(target, shape, mesh)
@@ -136,7 +155,19 @@ def _plan(source: Layout, target: Layout, costs: Costs, as_reshard: bool, direct
 
 
 def one_step_layouts(shape: Sequence[int], spec: ShardingSpec) -> list[ReshardStep]:
-    """Every step that one single-axis gather, all-to-all, slice or reduction can take from `spec`."""
+    """Lists every step that one gather, all-to-all, slice or reduction along a single mesh axis can take.
+
+    Args:
+        shape: The shape of the whole tensor.
+        spec: The spec to start from.
+
+    Returns:
+        The steps. Each has a `kind`, the mesh `axes` that it uses, and the spec that is its `result`.
+
+    Example:
+        >>> sharded.one_step_layouts([8, 8], sharded.MeshShardingSpec(sharded.Mesh((4,)), "S0,R"))
+        [all_gather on axis 0 -> [R, R], all_to_all on axis 0 -> [R, S0]]
+    """
     return list(map(ReshardStep, single_axis_moves(_layout(spec, shape, _mesh_of(spec)))))
 
 

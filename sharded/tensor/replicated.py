@@ -16,10 +16,19 @@ from sharded.tensor.sharded_tensor import ShardedTensor
 
 
 class ReplicatedTensor(Tensor):
-    """Marks `data` as equal on all ranks, without copying it.
+    """Marks a plain tensor as equal on all ranks, without copying or checking it.
 
     Ops among replicated tensors keep the mark. With a plain tensor they give a plain one, and with a ShardedTensor
-    a ShardedTensor.
+    they give a ShardedTensor.
+
+    Args:
+        data: This rank's copy of the values.
+        process_group: The ranks that hold the same values. It defaults to all of them.
+
+    Example:
+        >>> bias = sharded.ReplicatedTensor(torch.tensor([1.0, 2.0]))
+        >>> (sharded.zeros(sharded.ChunkShardingSpec(0, [0, 1]), 2, 2) + bias).tolist()
+        [[1.0, 2.0], [1.0, 2.0]]
     """
 
     _group: Group
@@ -47,7 +56,12 @@ class ReplicatedTensor(Tensor):
         return compat.tree_map_only(Tensor, lambda tensor: _with_group(tensor, group), result)
 
     def validate(self) -> bool:
-        """Returns True if all ranks hold the same bits, and otherwise raises ValueError on every rank."""
+        """Returns True if all ranks hold the same bits, and otherwise raises ValueError on every rank.
+
+        Example:
+            >>> sharded.ReplicatedTensor(torch.ones(3)).validate()
+            True
+        """
 
         def fingerprint() -> tuple[bool, dict[str, Any]]:
             data = self.as_subclass(Tensor)
@@ -71,6 +85,7 @@ def _mark(tensor: Tensor, group: Group) -> ReplicatedTensor:
 
 
 def _with_group(tensor: Tensor, group: Group | None) -> Tensor:
+    """`tensor` with the mark if there is a group, and without it if there is none."""
     if isinstance(tensor, ReplicatedTensor):
         return tensor if group else tensor.as_subclass(Tensor)
     return _mark(tensor, group) if group else tensor

@@ -19,9 +19,19 @@ from sharded.tensor.sharded_tensor import ShardedTensor, plain, wrap
 def shard_tensor(
     tensor: Tensor, sharding_spec: ShardingSpec, src_rank: int | None = 0, process_group: ProcessGroup | None = None
 ) -> ShardedTensor:
-    """Splits `src_rank`'s values of `tensor` over the group. Other ranks supply only its shape and dtype.
+    """Splits a whole tensor over the ranks, and returns the ShardedTensor. `_shard_tensor` is the same function.
 
-    With `src_rank=None`, each rank slices its own copy and nothing is communicated.
+    Args:
+        tensor: The whole tensor. Ranks other than `src_rank` supply only its shape and dtype.
+        sharding_spec: How to split it.
+        src_rank: The rank whose values all ranks get. With None, each rank slices its own copy, and nothing is
+            communicated.
+        process_group: The ranks to split it over. It defaults to all of them.
+
+    Example:
+        >>> x = sharded.shard_tensor(torch.arange(6).view(2, 3), sharded.ChunkShardingSpec(dim=0, placements=[0, 1]))
+        >>> x.local_tensor().shape, x.sum(0).tolist()
+        (torch.Size([1, 3]), [3, 5, 7])
     """
     if isinstance(sharding_spec, ShardingSpec):
         return sharding_spec.shard(tensor, src_rank=src_rank, process_group=process_group)

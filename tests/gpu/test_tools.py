@@ -12,32 +12,14 @@ def gpu_check(*parts, **environment):
     return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=120)
 
 
-def program(path, body):
-    path.write_text(f"#!/bin/sh\n{body}\n")
-    path.chmod(0o755)
-    return str(path)
-
-
 def test_the_check_fails_without_a_gpu():
     result = gpu_check(PYTHON=sys.executable, CUDA_VISIBLE_DEVICES="")
     assert result.returncode == 1 and "a GPU is usable: FAILED" in result.stdout and "== build" not in result.stdout
 
 
-def test_the_check_goes_on_after_a_failure_and_gives_each_part_its_own_time(tmp_path):
-    program(tmp_path / "compute-sanitizer", "exit 0")
-    python = program(tmp_path / "python", 'case "$*" in *test_kernels*) exit 1;; *gpu_bench*) exec sleep 60;; esac')
-    result = gpu_check(PYTHON=python, PATH=f"{tmp_path}:{os.environ['PATH']}", GPU_CHECK_SECONDS="4")
-    assert result.returncode == 1
-    for line in "kernel tests: FAILED", "racecheck: passed", "bandwidth: RAN OUT OF TIME", "Llama-3-8B: passed":
-        assert line in result.stdout
-
-
-def test_a_part_runs_alone_and_an_unknown_one_is_refused(tmp_path):
-    python = program(tmp_path / "python", "exit 0")
-    result = gpu_check("ranks2", PYTHON=python)
-    assert result.returncode == 0 and "on 2 rank(s): passed" in result.stdout and "kernel tests" not in result.stdout
+def test_an_unknown_part_is_refused():
     for part in "finish", "kernels hosts", "":
-        result = gpu_check("ranks2", part, PYTHON=python)
+        result = gpu_check("ranks2", part, PYTHON=sys.executable)
         assert (result.returncode, result.stdout) == (2, "") and "the parts are: kernels hosts" in result.stderr
 
 

@@ -1,6 +1,7 @@
 """Every built-in plan against one process."""
 
 import copy
+from unittest import mock
 
 import torch
 import transformers
@@ -8,6 +9,7 @@ from torch import nn
 
 from sharded import ShardedTensor
 from sharded.models.heads import Heads
+from sharded.nn import layers
 from tests.models.models import CLOSE, FAMILIES, padded_batch, tiny, with_twin
 from tests.oracle import assert_matches, communicates, without_fallback, world
 from tests.ranks import on_ranks
@@ -65,6 +67,15 @@ def test_each_family_communicates_once_for_each_block():
                 model(torch.randint(2, 101, (1, 40)))
             with communicates(*["all_reduce"] * 5, "all_gather"):
                 assert model(torch.tensor([[3]])).logits.shape == (1, 1, 101), family
+
+
+@on_ranks(2)
+def test_each_familys_blocks_pass_plain_local_tensors():
+    """Losing this path would cost speed alone, so no other test would notice."""
+    for family, make in FAMILIES.items():
+        model, _ = with_twin(make())
+        with mock.patch.object(layers, "own_part", side_effect=AssertionError(f"{family} left the fast path")):
+            assert model(torch.tensor([[3, 4]])).logits.shape == (1, 2, 101)
 
 
 def outputs_of_every_module(model, inputs):

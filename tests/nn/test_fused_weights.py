@@ -12,9 +12,21 @@ from sharded import ShardedTensor, ShardingError
 from sharded.comm import group_of
 from sharded.nn.splits import even_split, split_of_parts
 from sharded.nn.weights import Weights
+from sharded.tensor.state import form_of
 from tests.commands import FIXTURES
 from tests.models.models import CLOSE, FAMILIES, with_twin
-from tests.oracle import assert_exact, assert_matches, communicates, even, rank, refused, shard, whole, world
+from tests.oracle import (
+    assert_exact,
+    assert_matches,
+    communicates,
+    even,
+    rank,
+    refused,
+    shard,
+    whole,
+    without_fallback,
+    world,
+)
 from tests.ranks import on_ranks
 
 
@@ -58,25 +70,87 @@ def test_reading_gives_the_original():
             weight.full_tensor().sum().backward()
 
 
+ROWS = [4, 1]
+
+# Each takes a weight, a second one that lies alike, and a plain tensor of that shape.
+LOCAL_WRITES = {
+    "mul_": lambda w, v, x: w.mul_(2),
+    "+= on .data": lambda w, v, x: w.data.__iadd__(x),
+    "an optimizer's step": lambda w, v, x: w.addcdiv_(v * 0.1 + w, (v * v).sqrt().add_(1), value=-0.5),
+    "lerp_": lambda w, v, x: w.lerp_(v, 0.25),
+    "copy_ of a row": lambda w, v, x: w.copy_(x[0]),
+    "constant_": lambda w, v, x: nn.init.constant_(w, 3),
+    "out=": lambda w, v, x: torch.add(x, 1, out=w),
+    "a row": lambda w, v, x: w[2].zero_(),
+    "an element": lambda w, v, x: w[3, 1].add_(5),
+    "rows from another weight": lambda w, v, x: w.__setitem__(slice(1, 5), v[1:5]),
+    "part of a column": lambda w, v, x: w.__setitem__((slice(1, 5), 2), 7),
+    "every second row": lambda w, v, x: w.__setitem__(slice(1, None, 2), x[:3]),
+    "listed rows": lambda w, v, x: w.__setitem__(ROWS, x[:2]),
+    "a mask": lambda w, v, x: w.__setitem__(v > 0, 1.5),
+    "index_add_": lambda w, v, x: w.index_add_(0, torch.tensor([5, 2, 2]), x[:3]),
+    "a chunk of the transpose": lambda w, v, x: w.T.chunk(2, 1)[1].neg_(),
+    "merging an adapter": lambda w, v, x: w.addmm_(x[:, :2], x[:2]),
+}
+OTHER_WRITES = {
+    "copy_ of another split": lambda w, v, x: w.copy_(shard(x, 1)),
+    "a rule that needs one span": lambda w, v, x: w.tril_(),
+    "along the fused dim": lambda w, v, x: w.cumsum_(0),
+}
+
+
+@on_ranks(2, 4, name=[*LOCAL_WRITES, *OTHER_WRITES])
+@torch.no_grad()
+def test_a_write_lands(name):
+    values, second, plain = torch.randn(3, 6, 4)
+    write, expected = (LOCAL_WRITES | OTHER_WRITES)[name], values.clone()
+    write(expected, second, plain)
+    for weight, other in zip(weights(values), weights(second), strict=True):
+        with communicates() if name in LOCAL_WRITES else without_fallback():
+            write(weight, other, plain)
+        assert_matches(weight, expected)
+
+
 @on_ranks(2, 4)
 @torch.no_grad()
-def test_a_write_lands_or_raises():
-    values, other = torch.randn(6, 4), torch.randn(6, 4)
+def test_a_write_that_cannot_land_raises():
+    values = torch.randn(6, 4)
     for weight in weights(values):
-        expected = values.clone()
-        for write in [
-            lambda w: w.mul_(2),
-            lambda w: w.data.__iadd__(other),
-            lambda w: w.__setitem__((slice(1, 5), 2), 7),
-            lambda w: w.copy_(shard(other, 1)),
-            lambda w: w.copy_(other[0]),
-            lambda w: nn.init.constant_(w, 3),
-        ]:
-            write(weight), write(expected)
-            assert torch.equal(weight.full_tensor(), expected)
-        for write in lambda w: w[2].zero_(), lambda w: torch.add(other, 1, out=w):
+        for write in lambda w: w.view(-1).zero_(), lambda w: w[::2].zero_():
             with pytest.raises(ShardingError, match="read-only"):
                 write(weight)
+        assert_exact(weight, values)
+
+
+@on_ranks(2, 4)
+@torch.no_grad()
+def test_repeated_rows_stay_equal_whatever_the_seeds():
+    _, weight = weights(torch.ones(6, 4))
+    torch.manual_seed(rank())
+    for draw in [
+        lambda w: w.normal_(),
+        lambda w: nn.init.kaiming_uniform_(w),
+        lambda w: w[3].uniform_(),
+        lambda w: w[3, 1].uniform_(),
+        lambda w: w.add_(torch.randn_like(w)),
+        lambda w: F.dropout(w, inplace=True),
+    ]:
+        draw(weight)
+        assert_exact(weight, weight.full_tensor())
+
+
+@on_ranks(2, 4)
+def test_copies_and_pickles_keep_the_segments():
+    values = torch.randn(6, 4)
+    for weight in weights(values):
+        for view in lambda w: w, lambda w: w.T, lambda w: w[3], lambda w: w[3, 1]:
+            original = view(weight.detach())
+            with communicates():
+                torch.save(original, file := io.BytesIO())
+                copies = torch.load(io.BytesIO(file.getvalue())), copy.deepcopy(original)
+            for each in copies:
+                assert form_of(each).layout is form_of(original).layout
+                assert_exact(each, view(values))
 
 
 @on_ranks(2)

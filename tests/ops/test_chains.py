@@ -10,8 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sharded import Mesh, MeshShardingSpec, ShardedTensor, ShardingError
+from sharded.tensor import state
 from tests.oracle import assert_matches, rank, shard, specs, world
 from tests.ranks import PURE_TORCH, device, pool_of
+from tools.op_sweep import in_segments
 
 
 def dim_of(x, n):
@@ -97,6 +99,8 @@ def make_input(shape, kind, n):
         return value.clone(), value
     if kind == "split":
         return reshard(shard(value, 0), n), value
+    if kind in ("fused", "repeated"):
+        return in_segments(value, (kind, n % len(shape))), value
     owed = ShardedTensor.from_partial(terms[rank()].clone())
     if world() == 4 and n % 4:
         splits = {n % len(shape): 1 - n % 2} if n % 4 > 1 else {}
@@ -105,7 +109,7 @@ def make_input(shape, kind, n):
 
 
 def is_snapshot(tensor):
-    return isinstance(tensor, ShardedTensor) and is_snapshot(tensor)
+    return isinstance(tensor, ShardedTensor) and state.is_snapshot(tensor)
 
 
 def run_chain(shape, inputs, steps):
@@ -137,13 +141,27 @@ def run_chain(shape, inputs, steps):
 NUMBER = st.integers(0, 11)
 
 
+def chains_of(*kinds):
+    return given(
+        shape=st.lists(st.sampled_from([3, 4, 1, 2, 5, 16]), min_size=1, max_size=3),
+        inputs=st.lists(st.tuples(st.sampled_from(kinds), NUMBER), min_size=2, max_size=3),
+        steps=st.lists(
+            st.tuples(st.sampled_from(sorted(OPS)), st.integers(0, 3), NUMBER, NUMBER), min_size=4, max_size=10
+        ),
+    )
+
+
 @pytest.mark.timeout(400)
 @pytest.mark.parametrize("world", [1, 2, 3, 4, PURE_TORCH])
 @settings(max_examples=150, derandomize=True, deadline=None, database=None)
-@given(
-    shape=st.lists(st.sampled_from([3, 4, 1, 2, 5, 16]), min_size=1, max_size=3),
-    inputs=st.lists(st.tuples(st.sampled_from(["split", "pending", "owned", "plain"]), NUMBER), min_size=2, max_size=3),
-    steps=st.lists(st.tuples(st.sampled_from(sorted(OPS)), st.integers(0, 3), NUMBER, NUMBER), min_size=4, max_size=10),
-)
+@chains_of("split", "pending", "owned", "plain")
 def test_chains(world, shape, inputs, steps):
+    pool_of(world).run(run_chain, shape, inputs, steps)
+
+
+@pytest.mark.timeout(400)
+@pytest.mark.parametrize("world", [2, 3, 4])
+@settings(max_examples=150, derandomize=True, deadline=None, database=None)
+@chains_of("fused", "repeated", "split", "owned")
+def test_chains_with_segments(world, shape, inputs, steps):
     pool_of(world).run(run_chain, shape, inputs, steps)

@@ -1,6 +1,8 @@
 """A seeded part of tools/op_sweep.py, and a check that every registered op has a sample."""
 
+import copy
 import operator
+import pickle
 from collections import Counter
 from functools import partial
 
@@ -30,17 +32,17 @@ RESHAPE_IN_PLACE |= {"as_strided.partial_views"}
 DTYPES = (torch.float32, torch.int64, torch.complex64)
 
 
-def library():
-    return op_sweep.load_library("sharded", "cpu")
+def library(kind="sharded"):
+    return op_sweep.load_library(kind, "cpu")
 
 
-def sweep():
+def sweep(kind, samples):
     """Each op in the first dtype that it takes."""
     outcomes = {}
     for dtype in DTYPES:
         for name in op_sweep.op_names(dtype, "cpu"):
             if name not in outcomes:
-                outcomes[name] = op_sweep.sweep_op(name, dtype, 2, library(), every_form=True)
+                outcomes[name] = op_sweep.sweep_op(name, dtype, samples, library(kind), every_form=True)
     return outcomes
 
 
@@ -48,14 +50,15 @@ def sweep_errors():
     return {name: op_sweep.sweep_errors(name, library()) for name in op_sweep.op_names(torch.float32, "cpu")}
 
 
-def worst_of_ranks(function):
-    ranks = pool_of(3).run(function)
+def worst_of_ranks(function, *args):
+    ranks = pool_of(3).run(function, *args)
     return {name: op_sweep.worst([each[name] for each in ranks]) for name in ranks[0]}
 
 
 @pytest.mark.timeout(900)
-def test_opinfo_samples_give_torchs_answer():
-    outcomes = worst_of_ranks(sweep)
+@pytest.mark.parametrize(("kind", "samples"), [("sharded", 2), ("segments", 1)])
+def test_opinfo_samples_give_torchs_answer(kind, samples):
+    outcomes = worst_of_ranks(sweep, kind, samples)
     for name, (verdict, detail, _) in outcomes.items():
         assert verdict not in ("differs", "other error") and (verdict != "raises" or name in RESHAPE_IN_PLACE), detail
     counts = Counter(outcome.verdict for outcome in outcomes.values())
@@ -92,6 +95,11 @@ def as_tensor(op):
     return lambda x: torch.tensor(op(x))
 
 
+QUESTIONS = [
+    *("size", "stride", "dim_order", "is_contiguous", "get_device", "is_complex", "is_floating_point", "is_signed"),
+    *("is_conj", "is_neg", "is_inference", "is_pinned", "is_shared"),
+]
+
 # For the names that OpInfo has no entry for. Each takes a [3, 4] tensor of values between 0 and 1.
 SAMPLES = {
     **through_operators("add sub mul truediv pow floordiv mod eq ne lt le gt ge", torch.float64),
@@ -118,6 +126,15 @@ SAMPLES = {
     "hardtanh_": lambda x: F.hardtanh_(x, 0.2, 0.7),
     "new": lambda x: x.new([1, 2]),
     "new_tensor": lambda x: x.new_tensor([1, 2]),
+    "embedding": lambda x: torch.embedding(x, torch.tensor([2, 0, 2])),
+    "detach_": lambda x: x.detach_(),
+    "__deepcopy__": copy.deepcopy,
+    "__reduce_ex__": lambda x: pickle.loads(pickle.dumps(x)),
+    **{name: as_tensor(lambda x, name=name: getattr(x.T, name)()) for name in QUESTIONS},
+    "is_same_size": as_tensor(lambda x: [x.is_same_size(x), x.is_same_size(x.T)]),
+    "storage_offset": as_tensor(lambda x: x.storage_offset()),
+    "result_type": as_tensor(lambda x: [torch.result_type(x, other).itemsize for other in (1, 1j, x.double())]),
+    "_has_compatible_shallow_copy_type": as_tensor(lambda x: torch._has_compatible_shallow_copy_type(x, x)),
     "type": lambda x: x.type(torch.float64),
     "type_as": lambda x: x.type_as(x.long()),
 }
@@ -140,8 +157,7 @@ def names_in_opinfo():
 
 
 def test_every_registered_op_has_a_sample():
-    # Registrations without a docstring describe a tensor, and are tested with it.
-    registered = {each.name for each in REGISTRY if each.source.__doc__}
+    registered = {each.name for each in REGISTRY}
     assert sorted(registered - pool_of(3).run(names_in_opinfo)[0] - SAMPLES.keys()) == []
 
 
