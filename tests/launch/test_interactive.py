@@ -122,6 +122,110 @@ def test_closures_lambdas_and_submodules(cell):
     """)
 
 
+def test_closures_still_share_their_variables(cell):
+    cell("""
+        def make_counter():
+            count = 0
+
+            def increment():
+                nonlocal count
+                count += 1
+
+            return increment, lambda: count
+
+        increment, current = make_counter()
+        pool.run(lambda: (increment(), current()))
+        assert pool.run(lambda: (increment(), current())[1]) == [2, 2] and current() == 0
+    """)
+
+
+def test_a_librarys_closure_uses_that_librarys_globals_on_the_rank(cell, tmp_path):
+    (tmp_path / "tally.py").write_text("calls = []\ndef counter():\n    return lambda: calls.append(1)\n")
+    cell(f"""
+        import sys
+        sys.path.append({str(tmp_path)!r})
+        pool.run(lambda: sys.path.append({str(tmp_path)!r}))
+        import tally
+
+        pool.run(tally.counter())
+        pool.run(tally.counter())
+        assert pool.run(lambda: tally.calls) == [[1, 1]] * 2 and tally.calls == []
+    """)
+
+
+def test_modules_of_a_class_of_their_own_are_imported(cell):
+    cell("""
+        from torch.backends import cudnn
+        assert pool.run(lambda: cudnn is torch.backends.cudnn) == [True, True]
+    """)
+
+
+def test_a_cache_on_the_ranks_outlives_calls_in_the_notebook(cell):
+    cell("""
+        import functools
+
+        @functools.lru_cache(maxsize=3)
+        def build(kind):
+            return [each for each in range(3) if kind in {"a", "b", "kind"}]
+
+        def hits():
+            build("a")
+            return build.cache_info().hits, build.cache_info().maxsize
+
+        assert pool.run(hits) == [(0, 3)] * 2
+        for number in range(100):  # enough for Python to specialise its bytecode
+            build(number)
+        assert pool.run(hits) == [(1, 3)] * 2
+    """)
+
+
+def test_ranks_have_one_namespace(cell):
+    cell("""
+        def store():
+            globals()["by_name"] = 1
+            global by_statement
+            by_statement = 2
+
+        def forget():
+            global by_statement
+            del by_statement
+
+        offset = 4
+
+        def in_a_class_body():
+            class Local:
+                value = offset
+            return Local.value
+
+        pool.run(store)
+        assert pool.run(lambda: by_name + by_statement) == [3, 3]
+        pool.run(forget)
+        assert pool.run(lambda: "by_statement" in globals()) == [False, False]
+        assert pool.run(in_a_class_body) == [4, 4]
+    """)
+
+
+def test_functions_keep_their_attributes_and_classes_their_state(cell):
+    cell("""
+        import enum
+
+        class Colour(enum.Enum):
+            RED = 1
+
+        class Registry:
+            entries = []
+
+        def register(colour: Colour = Colour.RED, *, times=2):
+            "Its docstring."
+            Registry.entries.append(colour)
+            return colour, times, register.tag, register.__doc__, list(register.__annotations__)
+
+        register.tag = "tag"
+        assert pool.run(register) == [(Colour.RED, 2, "tag", "Its docstring.", ["colour"])] * 2
+        assert pool.run(lambda: len(Registry.entries)) == [1, 1]
+    """)
+
+
 def test_errors_show_the_cells_source_and_lose_nothing(cell):
     with pytest.raises(CellError, match=r'(?s)rank 1 raised.*raise Odd\("no"\).*Odd: no'):
         cell("""
