@@ -8,7 +8,7 @@ import pytest
 from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import KernelManager
 
-from tests.commands import ROOT
+from tests.commands import ROOT, python
 
 
 class CellError(Exception):
@@ -252,9 +252,8 @@ def test_errors_show_the_cells_source_and_lose_nothing(cell):
     cell("assert pool.run(lambda: fine) == [5, 5]")
 
 
-def test_in_the_repl_only_classes_need_cloudpickle():
+def test_the_repl_sends_functions_and_classes():
     typed = """
-        import sys; sys.modules["cloudpickle"] = None
         import sharded, torch
         def load():
             global x
@@ -265,9 +264,25 @@ def test_in_the_repl_only_classes_need_cloudpickle():
         pool.run(lambda: x.sum().item())
         class Mine: pass
 
-        pool.run(lambda: Mine())
+        type(pool.run(lambda: Mine())[0]) is Mine
     """
     result = subprocess.run(
         [sys.executable, "-i"], input=dedent(typed), cwd=ROOT, capture_output=True, text=True, timeout=120
     )
-    assert result.stdout == "[6]\n" and "`pip install cloudpickle`" in result.stderr, result.stderr
+    assert result.stdout == "[6]\nTrue\n", result.stderr
+
+
+def test_a_script_does_not_need_cloudpickle(tmp_path):
+    script = """
+        import sys; sys.modules["cloudpickle"] = None
+        import sharded
+
+        def double(x):
+            return 2 * x
+
+        if __name__ == "__main__":
+            print(sharded.spawn(double, 1, 3, device="cpu"))
+    """
+    (tmp_path / "script.py").write_text(dedent(script))
+    result = python(tmp_path / "script.py")
+    assert result.stdout == "[6]\n", result.stderr
