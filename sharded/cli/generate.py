@@ -8,19 +8,23 @@ import sys
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from sharded.cli.ranks import is_launched, run_on_ranks
+from sharded.cli.ranks import count_of_ranks, is_launched, run_on_ranks
 from sharded.comm import group_of, trace
 from sharded.launch.joining import DEVICES
-from sharded.models.families import family_for
-from sharded.models.pretrained import from_pretrained, import_transformers
+from sharded.models.generation import Generation, check_model
 from sharded.tensor.sharded_tensor import ShardedTensor
 
-DTYPES = {"float32": "float32", "fp32": "float32", "bfloat16": "bfloat16", "bf16": "bfloat16"}
-DTYPES |= {"float16": "float16", "fp16": "float16"}
+DTYPES = {
+    "float32": "float32",
+    "fp32": "float32",
+    "bfloat16": "bfloat16",
+    "bf16": "bfloat16",
+    "float16": "float16",
+    "fp16": "float16",
+}
 
 
 def _positive(text: str) -> int:
@@ -43,50 +47,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if is_launched() and args.ranks not in (None, int(os.environ["WORLD_SIZE"])):
         raise ValueError(f"--ranks is {args.ranks}, but the launcher started {os.environ['WORLD_SIZE']}")
-    _check_model(args.model)
+    check_model(args.model)  # so that a wrong name fails before any rank starts
     return run_on_ranks(_generate, args, args.ranks, args.device)
-
-
-def _quiet_transformers() -> Any:
-    transformers = import_transformers()
-    import huggingface_hub
-
-    # Their warnings would repeat on every rank, and for each retry of a download.
-    transformers.logging.set_verbosity_error()
-    huggingface_hub.logging.set_verbosity_error()
-    if not sys.stderr.isatty():
-        transformers.logging.disable_progress_bar()
-    return transformers
-
-
-def _check_model(name: str) -> None:
-    """Fails before any rank starts."""
-    try:
-        config = _quiet_transformers().AutoConfig.from_pretrained(name, trust_remote_code=False)
-    except ImportError:
-        raise
-    except Exception as error:  # the hub's client has error types of its own
-        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
-        raise OSError(f"can't load the model {name!r}; check its name and the network. {reason}") from None
-    family_for(config)
-
-
-def _encode(tokenizer: Any, prompt: str) -> Any:
-    if tokenizer.chat_template:
-        chat = [{"role": "user", "content": prompt}]
-        return tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True, return_tensors="pt")
-    inputs = tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
-    if inputs["input_ids"].numel() == 0:
-        raise ValueError("the prompt is empty")
-    return inputs
-
-
-def _greedy(model: Any, inputs: Any, args: argparse.Namespace, streamer: Any = None) -> torch.Tensor:
-    with torch.inference_mode():
-        ids = model.generate(
-            **inputs, max_new_tokens=args.max_new_tokens, do_sample=False, num_beams=1, streamer=streamer
-        )
-    return ids[0, inputs["input_ids"].shape[1] :]
 
 
 def peak_rss() -> int:
@@ -95,46 +57,53 @@ def peak_rss() -> int:
     with suppress(OSError):
         if found := re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text()):
             return 1024 * int(found[1])
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else 1024 * peak  # macOS counts bytes, and Linux KiB
+
+
+def _local_bytes(parameter: torch.Tensor) -> int:
+    if isinstance(parameter, ShardedTensor):
+        return parameter.local_tensor().nbytes
+    return parameter.nbytes
+
+
+def _sizes_text(sizes: list[int]) -> str:
+    return "; ".join(f"{size:,}" for size in sizes)
 
 
 def _generate(args: argparse.Namespace) -> int:
-    transformers, group = _quiet_transformers(), group_of(None)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
-    inputs = _encode(tokenizer, args.prompt).to(group.default_device)
-    model = from_pretrained(args.model, dtype=DTYPES[args.dtype])
-    held = group.all_gather_json(
-        sum((p._local if isinstance(p, ShardedTensor) else p).nbytes for p in model.parameters())
-    )
-    streamer = transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+    """Runs on every rank, and returns the exit status."""
+    group = group_of(None)
+    generation = Generation(args.model, args.prompt, DTYPES[args.dtype], args.max_new_tokens)
+    weight_bytes = group.all_gather_json(sum(_local_bytes(parameter) for parameter in generation.model.parameters()))
     start = time.perf_counter()
     with trace() as collectives:
-        tokens = _greedy(model, inputs, args, streamer if group.rank == 0 else None)
+        tokens = generation.stream_reply()
     seconds = time.perf_counter() - start
-    peaks = group.all_gather_json(peak_rss())
+    peak_bytes = group.all_gather_json(peak_rss())
     if group.rank != 0:
         return 0
 
-    whole = sum(parameter.nbytes for parameter in model.parameters())
+    whole_bytes = sum(parameter.nbytes for parameter in generation.model.parameters())
     print(
-        f"\n{len(tokens)} tokens in {seconds:.2f} s on {group.size} rank{'s' * (group.size > 1)}: "
-        f"{len(tokens) / seconds:.1f} tokens/s, with the prompt of {inputs['input_ids'].shape[1]} tokens",
-        f"weight bytes a rank: {'; '.join(f'{size:,}' for size in held)} (the whole model: {whole:,})",
-        f"peak RSS bytes a rank: {'; '.join(f'{size:,}' for size in peaks)}",
+        f"\n{len(tokens)} tokens in {seconds:.2f} s on {count_of_ranks(group.size)}: "
+        f"{len(tokens) / seconds:.1f} tokens/s, with the prompt of {generation.prompt_length} tokens",
+        f"weight bytes a rank: {_sizes_text(weight_bytes)} (the whole model: {whole_bytes:,})",
+        f"peak RSS bytes a rank: {_sizes_text(peak_bytes)}",
         f"collectives on rank 0:\n{collectives}",
         sep="\n",
         file=sys.stderr,
     )
-    return _check(tokens, inputs, args) if args.check else 0
+    if not args.check:
+        return 0
+    return _report_check(tokens, generation.reference_reply(tokens.device), DTYPES[args.dtype])
 
 
-def _check(tokens: torch.Tensor, inputs: Any, args: argparse.Namespace) -> int:
-    single = import_transformers().AutoModelForCausalLM.from_pretrained(args.model, dtype=DTYPES[args.dtype])
-    expected = _greedy(single.to(tokens.device), inputs, args)
+def _report_check(tokens: torch.Tensor, expected: torch.Tensor, dtype: str) -> int:
     if torch.equal(tokens, expected):
         print(f"check passed: all {len(tokens)} tokens match one process", file=sys.stderr)
         return 0
     first = next(index for index, (ours, theirs) in enumerate(zip(tokens, expected, strict=False)) if ours != theirs)
-    hint = "" if DTYPES[args.dtype] == "float32" else "; in half precision, rounding alone can cause that"
+    hint = "" if dtype == "float32" else "; in half precision, rounding alone can cause that"
     print(f"check failed: token {first + 1} differs from one process{hint}", file=sys.stderr)
     return 1

@@ -17,12 +17,17 @@ _TRANSPORTS = {"shm": "shared memory", "gloo": "Gloo", "nccl": "NCCL"}
 _ONE_GPU = "there is one GPU, so nothing is split; --ranks 2 splits the model on the CPU"
 
 
+def count_of_ranks(count: int) -> str:
+    return "1 rank" if count == 1 else f"{count} ranks"
+
+
 def is_launched() -> bool:
+    """Whether a launcher such as torchrun started this process as a rank."""
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ
 
 
 def run_on_ranks(main: Callable[[Any], int], args: Any, ranks: int | None, device: str | None) -> int:
-    """The exit status of `main(args)` on this rank, or on the first of those that this starts."""
+    """Runs `main(args)` on every rank. Returns rank 0's exit status, or under a launcher this rank's own."""
     if is_launched():
         return _run_as_launched(main, args, device)
     with warnings.catch_warnings():
@@ -33,9 +38,9 @@ def run_on_ranks(main: Callable[[Any], int], args: Any, ranks: int | None, devic
 
 
 def _start(ranks: int | None, device: str | None) -> tuple[Pool, str]:
-    """Two ranks by default, but one on a host with a single usable GPU."""
+    """Returns a pool and a note on its device. It has two ranks by default, but one if there is one usable GPU."""
     if ranks is not None or device == "cpu" or torch.cuda.device_count() != 1:
-        pool = Pool(ranks or 2, device=device)
+        pool = Pool(2 if ranks is None else ranks, device=device)
         return pool, _cpu_note(pool._why_on_cpu)
     pool = Pool(1, device=device)
     if not pool._why_on_cpu:
@@ -64,7 +69,7 @@ def _run_as_launched(main: Callable[[Any], int], args: Any, device: str | None) 
 
 
 def _cpu_note(why_on_cpu: str) -> str:
-    return why_on_cpu and f"no GPU is used, because {why_on_cpu}"
+    return f"no GPU is used, because {why_on_cpu}" if why_on_cpu else ""
 
 
 def _report_and_run(note: str, main: Callable[[Any], int], args: Any) -> int:
@@ -72,11 +77,10 @@ def _report_and_run(note: str, main: Callable[[Any], int], args: Any) -> int:
     device = group.default_device
     transport = _TRANSPORTS[group.transport_name(device)]
     if group.rank == 0:
-        is_gpu = device.type == "cuda"
-        lines = [
-            f"device: {device.type}, {group.size} rank{'s' * (group.size > 1)}" + (f"; {note}" if note else ""),
-            f"transport: {transport}",
-            f"kernels: {cuda_kernels(device) if is_gpu else cpu_kernels()}",
-        ]
+        where = f"{device.type}, {count_of_ranks(group.size)}"
+        if note:
+            where += f"; {note}"
+        kernels = cuda_kernels(device) if device.type == "cuda" else cpu_kernels()
+        lines = [f"device: {where}", f"transport: {transport}", f"kernels: {kernels}"]
         print(*lines, sep="\n", file=sys.stderr, flush=True)
     return main(args)
