@@ -8,8 +8,12 @@ from typing import NoReturn
 from sharded.cli import compare, generate, info, plan
 from sharded.errors import CollectiveError
 
+_COMMANDS = {"compare": compare, "generate": generate, "info": info, "plan": plan}
+
 
 class _Parser(argparse.ArgumentParser):
+    """Reports a bad argument in one line, without the usage."""
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {message} (see --help)\n")
 
@@ -17,7 +21,7 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="sharded", description="Run PyTorch models split across ranks.")
     commands = parser.add_subparsers(required=True, metavar="command")
-    for name, command in ("compare", compare), ("generate", generate), ("info", info), ("plan", plan):
+    for name, command in _COMMANDS.items():
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run)
@@ -25,10 +29,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return args.run(args)
     except KeyboardInterrupt:
-        return 130
+        return 130  # as a shell reports SIGINT
     except BrokenPipeError:  # as with `| head`
-        return 141
+        return 141  # as a shell reports SIGPIPE
     except (OSError, ValueError, ImportError, CollectiveError) as error:
-        points_at_input = str(error).endswith("^")
-        print("sharded:", error if points_at_input else " ".join(str(error).split()), file=sys.stderr)
+        message = str(error)
+        if not message.endswith("^"):  # a caret that points at the input needs its lines and spaces
+            message = " ".join(message.split())
+        print("sharded:", message, file=sys.stderr)
         return 2

@@ -10,6 +10,8 @@ from sharded.debug import report
 from sharded.debug.closeness import Tolerance
 from sharded.debug.comparison import compare
 
+_BAR_WIDTH = 30
+
 
 def _tolerance(text: str) -> float:
     try:
@@ -46,15 +48,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _show_progress(done: int, total: int) -> None:
-    if sys.stderr.isatty():
-        bar = f"comparing [{'#' * (30 * done // total):30}] {done}/{total}"
-        print("\r" + (bar if done < total else " " * len(bar) + "\r"), end="", file=sys.stderr, flush=True)
+    if not sys.stderr.isatty():
+        return
+    filled = "#" * (_BAR_WIDTH * done // total)
+    line = f"comparing [{filled:{_BAR_WIDTH}}] {done}/{total}"
+    if done >= total:
+        line = " " * len(line) + "\r"  # erases the bar
+    print("\r" + line, end="", file=sys.stderr, flush=True)
 
 
 def run(args: argparse.Namespace) -> int:
-    figure = args.plot and report.new_figure(args.plot)
+    figure = report.new_figure(args.plot) if args.plot else None
     comparison = compare(args.baseline, args.target, Tolerance(args.rtol, args.atol), args.filter, _show_progress)
-    if figure:  # first, so that `| head` doesn't cost the plot
+    if figure is not None:  # first, so that `| head` doesn't cost the plot
         report.plot(comparison, figure)
         figure.savefig(args.plot)
     print(report.as_json(comparison) if args.json else report.as_text(comparison))

@@ -12,7 +12,7 @@ from sharded.launch.joining import why_too_few_gpus, why_unusable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It takes none."""
+    """This command has no arguments."""
 
 
 def _version(distribution: str) -> str:
@@ -23,20 +23,25 @@ def _version(distribution: str) -> str:
 
 
 def cpu_kernels() -> str:
+    """Says which kernels CPU tensors get."""
     if native.cpu is None:
         return f"pure torch, because {native.why_missing}"
     count = torch.get_num_threads()
-    threads = f"up to {count} threads" if count > 1 else "one thread"
     if not native.cpu.THREADED:
         threads = "one thread (built without OpenMP)"
+    elif count > 1:
+        threads = f"up to {count} threads"
+    else:
+        threads = "one thread"
     return f"native ({native.cpu.instruction_set()}), {threads}"
 
 
 def cuda_kernels(gpu: torch.device | None) -> str:
-    """Tries them on `gpu`."""
+    """Says which kernels CUDA tensors get, after trying ours on `gpu`."""
     if native.cuda is None:
         return f"pure torch, because {native.why_cuda_missing}"
-    built = "built with CUDA {}.{}".format(*divmod(native.cuda.RUNTIME_VERSION // 10, 100))
+    major, minor = divmod(native.cuda.RUNTIME_VERSION // 10, 100)
+    built = f"built with CUDA {major}.{minor}"
     if gpu is None:
         return f"{built}, but there is no usable GPU"
     for dtype in native.KERNEL_DTYPES:
@@ -46,18 +51,31 @@ def cuda_kernels(gpu: torch.device | None) -> str:
 
 
 def _gpus() -> tuple[int, str]:
-    """How many ranks can have one, and that in words. Rank r takes GPU r, so those after a faulty one don't count."""
-    usable, obstacle = 0, why_too_few_gpus(1)
+    """The number of GPUs that ranks can use, and a description.
+
+    Rank r takes GPU r, so those after a faulty one don't count.
+    """
+    usable = 0
+    obstacle = why_too_few_gpus(1)
     while not obstacle and usable < torch.cuda.device_count():
-        if not (obstacle := why_unusable(usable)):
+        obstacle = why_unusable(usable)
+        if not obstacle:
             usable += 1
     if not usable:
         return 0, f"none that ranks can use, so they run on the CPU: {obstacle}"
-    return usable, f"{usable}, over NCCL" + (f"; {obstacle}" if obstacle else "")
+    if obstacle:
+        return usable, f"{usable}, over NCCL; {obstacle}"
+    return usable, f"{usable}, over NCCL"
+
+
+def _cpu_transport() -> str:
+    if obstacle := shared_file.why_unavailable():
+        return f"Gloo, because {obstacle}"
+    return "shared memory on one host, else Gloo"
 
 
 def run(args: argparse.Namespace) -> int:
-    no_shared_memory = shared_file.why_unavailable()
+    cpu_transport = _cpu_transport()
     usable, gpus = _gpus()
     rows = {
         "torch-sharded": _version("torch-sharded"),
@@ -65,9 +83,7 @@ def run(args: argparse.Namespace) -> int:
         "transformers": _version("transformers"),
         "CPU cores": str(available_cores()),
         "CPU kernels": cpu_kernels(),
-        "CPU transport": f"Gloo, because {no_shared_memory}"
-        if no_shared_memory
-        else "shared memory on one host, else Gloo",
+        "CPU transport": cpu_transport,
         "CUDA kernels": cuda_kernels(torch.device("cuda", 0) if usable else None),
         "GPUs": gpus,
     }

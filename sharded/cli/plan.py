@@ -47,31 +47,49 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dtype", type=_dtype, default=torch.float32)
 
 
+def _cell_text(layout: Layout, rank: int) -> str:
+    """A rank's number and the part that it holds, such as "3 [0:16, :]"."""
+    number = str(rank).rjust(len(str(layout.grid.size - 1)))
+    if not layout.holds_elements(rank):
+        return f"{number} -"
+    slices = []
+    for (start, stop), split in zip(layout.box(rank), layout.splits, strict=True):
+        slices.append(f"{start}:{stop}" if split else ":")
+    return f"{number} [{', '.join(slices)}]"
+
+
 def _drawing(layout: Layout) -> str:
-    """The mesh, with its last axis across, and in each rank's place the part that it holds."""
-
-    def cell(rank: int) -> str:
-        spans = (f"{a}:{b}" if split else ":" for (a, b), split in zip(layout.box(rank), layout.splits, strict=True))
-        return f"{rank:>{len(str(layout.grid.size - 1))}} " + (
-            f"[{', '.join(spans)}]" if layout.holds_elements(rank) else "-"
-        )
-
-    lines = layout.grid.lines(layout.grid.axes[-1:])
-    rows = [[cell(rank) for rank in line[:MAX_DRAWN]] for line in lines[:MAX_DRAWN]]
-    width = max(len(text) for row in rows for text in row)
-    border = "+" + "+".join(["-" * (width + 2)] * len(rows[0])) + "+"
-    drawn = [border] + [
-        line for row in rows for line in ("| " + " | ".join(f"{t:{width}}" for t in row) + " |", border)
-    ]
-    hidden = layout.grid.size - len(rows) * len(rows[0])
-    return "\n".join(drawn + [f"and {hidden} more ranks"] * bool(hidden))
+    """Draws the mesh with its last axis across, and in each rank's place the part that it holds."""
+    grid = layout.grid
+    rows = []
+    for ranks in grid.lines(grid.axes[-1:])[:MAX_DRAWN]:
+        rows.append([_cell_text(layout, rank) for rank in ranks[:MAX_DRAWN]])
+    columns = len(rows[0])
+    width = max(len(cell) for row in rows for cell in row)
+    border = "+" + "+".join(["-" * (width + 2)] * columns) + "+"
+    lines = [border]
+    for row in rows:
+        lines.append("| " + " | ".join(cell.ljust(width) for cell in row) + " |")
+        lines.append(border)
+    hidden = grid.size - len(rows) * columns
+    if hidden:
+        lines.append(f"and {hidden} more ranks")
+    return "\n".join(lines)
 
 
 def run(args: argparse.Namespace) -> int:
     mesh = Mesh(args.mesh)
-    source, target = MeshShardingSpec(mesh, args.source, pending=args.pending), MeshShardingSpec(mesh, args.target)
-    options = {"latency": args.latency, "bandwidth": args.bandwidth, "dtype": args.dtype}
-    plan = plan_reshard(args.shape, source, target, direct=not args.no_direct, **options)
+    source = MeshShardingSpec(mesh, args.source, pending=args.pending)
+    target = MeshShardingSpec(mesh, args.target)
+    plan = plan_reshard(
+        args.shape,
+        source,
+        target,
+        direct=not args.no_direct,
+        latency=args.latency,
+        bandwidth=args.bandwidth,
+        dtype=args.dtype,
+    )
     print(plan)
     for when, layout in ("Before", plan._source), ("After", plan._target):
         print(f"\n{when}, {layout.notation()}:\n{_drawing(layout)}")

@@ -7,13 +7,27 @@ from pathlib import Path
 
 OWN_CGROUPS = Path("/proc/self/cgroup")
 CGROUP_ROOT = Path("/sys/fs/cgroup")
+# Version 2 keeps the quota and its period in one file, and version 1 in two.
+_QUOTA_FILES = (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"])
 
 
 def available_cores() -> int:
-    """A container sees all of its host's cores, but is stalled once it has used its quota of their time."""
-    visible = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quotas = [quota for folder in _cgroup_folders() if (quota := _quota(folder))]
-    return max(1, int(min([visible, *quotas])))
+    """The number of cores that this process can keep busy.
+
+    A container sees all of its host's cores, but is stalled once it has used its quota of their time.
+    """
+    cores: float = _visible_cores()
+    for folder in _cgroup_folders():
+        if quota := _quota(folder):
+            cores = min(cores, quota)
+    return max(1, int(cores))
+
+
+def _visible_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    count = os.cpu_count()
+    return 1 if count is None else count
 
 
 def _cgroup_folders() -> Iterator[Path]:
@@ -24,15 +38,20 @@ def _cgroup_folders() -> Iterator[Path]:
         lines = []
     for line in lines:
         _, controllers, path = line.split(":", 2)
-        if not controllers or "cpu" in controllers.split(","):  # version 2, or version 1
-            own = Path(path.lstrip("/"))
-            root = CGROUP_ROOT / "cpu" if controllers else CGROUP_ROOT
-            yield from (root / each for each in (own, *own.parents))
+        if not controllers:  # version 2
+            root = CGROUP_ROOT
+        elif "cpu" in controllers.split(","):  # version 1
+            root = CGROUP_ROOT / "cpu"
+        else:
+            continue
+        own = Path(path.lstrip("/"))
+        for folder in (own, *own.parents):
+            yield root / folder
 
 
 def _quota(folder: Path) -> float | None:
-    """In cores. Without a limit, version 2 says "max" and version 1 says -1."""
-    for files in ["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]:
+    """The cgroup's limit in cores, or None. Without a limit, version 2 says "max" and version 1 says -1."""
+    for files in _QUOTA_FILES:
         with suppress(OSError, ValueError):
             quota, period = " ".join((folder / file).read_text() for file in files).split()
             return int(quota) / int(period) if quota.isdecimal() else None

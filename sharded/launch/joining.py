@@ -12,16 +12,19 @@ from sharded.comm.device import rank_gpu
 DEVICES = ("cpu", "cuda")
 # With both, CPU tensors and the library's own short messages never wait for a GPU.
 GPU_BACKENDS = "cpu:gloo,cuda:nccl"
-_TIMEOUT_LIMITS = timedelta(milliseconds=1), timedelta(days=365)
+_SHORTEST_TIMEOUT = timedelta(milliseconds=1)
+_LONGEST_TIMEOUT = timedelta(days=365)
 _OTHER_TORCH = "install a torch that fits (https://pytorch.org/get-started/locally/)"
 
 
 def checked_device(device: Any) -> str | None:
-    if device is not None and not (isinstance(device, str | torch.device) and str(device) in DEVICES):
+    if device is None:
+        return None
+    if not isinstance(device, str | torch.device) or str(device) not in DEVICES:
         raise ValueError(
             f"device must be 'cpu' or 'cuda', not {device!r}; to pick the ranks' GPUs, set CUDA_VISIBLE_DEVICES"
         )
-    return None if device is None else str(device)
+    return str(device)
 
 
 def checked_timeout(timeout: Any) -> timedelta:
@@ -29,7 +32,7 @@ def checked_timeout(timeout: Any) -> timedelta:
         return dist.default_pg_timeout
     if not isinstance(timeout, timedelta):
         raise ValueError(f"timeout must be a datetime.timedelta, such as timedelta(seconds=60), not {timeout!r}")
-    if not _TIMEOUT_LIMITS[0] <= timeout <= _TIMEOUT_LIMITS[1]:
+    if not _SHORTEST_TIMEOUT <= timeout <= _LONGEST_TIMEOUT:
         raise ValueError(f"timeout must be between a millisecond and 365 days, not {timeout}")
     return timeout
 
@@ -53,7 +56,10 @@ def why_unusable(index: int) -> str:
             warnings.simplefilter("ignore")  # they say at length what the error does
             torch.ones(1, device=torch.device("cuda", index)).item()
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0].partition(". ")[0] or type(error).__name__
+        first_line = str(error).strip().partition("\n")[0]
+        cause = first_line.partition(". ")[0]
+        if not cause:
+            cause = type(error).__name__
         if "driver" in cause:
             cure = f"torch was built for CUDA {torch.version.cuda}, so update the NVIDIA driver, or {_OTHER_TORCH}"
         elif "kernel image" in cause:
@@ -61,6 +67,19 @@ def why_unusable(index: int) -> str:
         else:
             cure = "see nvidia-smi, or hide this GPU with CUDA_VISIBLE_DEVICES"
         return f"CUDA can't start on GPU {index} ({cause}); {cure}"
+    return ""
+
+
+def _first_gpu_obstacle(store: dist.Store, rank: int, world_size: int, local_rank: int, local_ranks: int) -> str:
+    """Why the first rank that can't use its GPU can't, or "" if all can. Every rank gets the same answer."""
+    own_obstacle = why_too_few_gpus(local_ranks)
+    if not own_obstacle:
+        own_obstacle = why_unusable(local_rank)
+    obstacles = dist.PrefixStore("sharded/gpu", store)
+    obstacles.set(str(rank), "!" + own_obstacle)  # the prefix keeps the value from being empty
+    for peer in range(world_size):
+        if obstacle := obstacles.get(str(peer)).decode().removeprefix("!"):
+            return obstacle
     return ""
 
 
@@ -74,14 +93,15 @@ def join_group(
     device: str | None,
     timeout: timedelta,
 ) -> str:
-    """Returns why the ranks are on the CPU, or "" if they are on GPUs or were asked not to be."""
+    """Makes this process a rank of the default process group.
+
+    Returns why the ranks are on the CPU, or "" if they are on GPUs or were asked not to be.
+    """
     store.set_timeout(timeout)  # torch does this only for stores that it makes
     obstacle = ""
     if device != "cpu":
         # All ranks must choose alike, also where one GPU is faulty or one host has none.
-        obstacles = dist.PrefixStore("sharded/gpu", store)
-        obstacles.set(str(rank), "!" + (why_too_few_gpus(local_ranks) or why_unusable(local_rank)))
-        obstacle = next(filter(None, (obstacles.get(str(peer))[1:].decode() for peer in range(world_size))), "")
+        obstacle = _first_gpu_obstacle(store, rank, world_size, local_rank, local_ranks)
     if obstacle and device == "cuda":
         raise ValueError(f"the device is 'cuda', but {obstacle}")
     on_gpus = device != "cpu" and not obstacle

@@ -28,6 +28,8 @@ from sharded.specs.spec import as_integer
 _PROCESSES: Any = multiprocessing.get_context("spawn")
 # After one rank fails, how long the others get to finish before they count as stuck.
 _GRACE_SECONDS = 3.0
+# How long `close` lets the ranks exit by themselves before it kills them.
+_EXIT_SECONDS = 10
 
 
 class RankTraceback(Exception):
@@ -57,26 +59,39 @@ def _stop(processes: list[Any], pipes: list[Connection], folder: str) -> None:
 
 
 class Pool:
-    """`world_size` ranks in one process group, which stay alive between calls. A context manager.
+    """Starts ranks on this host, in one process group, and keeps them alive between calls.
 
-    `device` is "cpu" or "cuda". By default the ranks use GPUs if there is a usable one for each, and otherwise the
-    CPU, with a warning if the host has GPUs. `timeout` limits how long a rank waits for the others, at start-up and
-    in each collective. It is 30 minutes by default.
+    Use it as a context manager, or call `close`. A script needs the `if __name__ == "__main__"` guard.
+
+    Args:
+        world_size: The number of ranks.
+        device: "cpu" or "cuda". By default the ranks use GPUs if there is a usable one for each, and otherwise the
+            CPU, with a warning if the host has GPUs.
+        timeout: How long a rank waits for the others, at start-up and in each collective. The default is 30 minutes.
+
+    Example:
+        >>> import os
+        >>> with sharded.Pool(2, device="cpu") as pool:
+        ...     processes = pool.run(os.getpid)
+        ...     pool.run(os.getpid) == processes  # the same two processes answer each call
+        True
     """
 
     def __init__(self, world_size: int, *, device: str | None = None, timeout: timedelta | None = None) -> None:
         self._size = as_integer(world_size, "world_size")
         if self._size < 1:
             raise ValueError(f"world_size must be at least 1, not {world_size}")
-        device, timeout = joining.checked_device(device), joining.checked_timeout(timeout)
-        settings.read()
+        device = joining.checked_device(device)
+        timeout = joining.checked_timeout(timeout)
+        settings.read()  # so that a bad setting raises before any rank starts
         if device == "cuda" and (obstacle := joining.why_too_few_gpus(self._size)):
             raise ValueError(f"the device is 'cuda', but {obstacle}")
         folder = tempfile.mkdtemp(prefix="sharded-")
         self._processes: list[Any] = []
         self._pipes: list[Connection] = []
         self._stop = weakref.finalize(self, _stop, self._processes, self._pipes, folder)
-        self._lock, self._why_closed = threading.Lock(), ""
+        self._lock = threading.Lock()
+        self._why_closed = ""
         is_interactive = interactive.is_interactive()
         self._session = interactive.Session() if is_interactive else None
         try:
@@ -101,10 +116,28 @@ class Pool:
         self._processes.append(process)
 
     def run(self, fn: Callable[..., Any], *args: Any) -> list[Any]:
-        """Calls `fn(*args)` on every rank, and returns the results in rank order. All are pickled.
+        """Calls `fn(*args)` on every rank.
+
+        The function, its arguments and its results are pickled, so gather a ShardedTensor before returning it.
+        Globals that `fn` sets stay on the ranks for later calls.
 
         If a rank raises, so does this, with that rank's traceback. The pool then closes, unless all ranks returned
-        and are in step. Globals that `fn` sets stay on the ranks for later calls.
+        and are in step.
+
+        Args:
+            fn: The function to call. In a script, it must be defined at the top level. In a notebook or the REPL, it
+                may be any function that was typed in.
+            *args: Its arguments. Each rank gets a copy.
+
+        Returns:
+            A list of what each rank returned, in rank order.
+
+        Example:
+            >>> with sharded.Pool(2, device="cpu") as pool:
+            ...     print(pool.run(dist.get_rank))
+            ...     print(pool.run(torch.arange, 3))
+            [0, 1]
+            [tensor([0, 1, 2]), tensor([0, 1, 2])]
         """
         with self._lock:
             if not self._stop.alive:
@@ -125,7 +158,8 @@ class Pool:
     def _results(self, replies: list[_Reply]) -> list[Any]:
         if any(reply.failed for reply in replies):
             raise self._first_cause(replies)
-        return [pickle.loads(reply.pickled) for reply in sorted(replies)]  # type: ignore[arg-type]
+        in_rank_order = sorted(replies, key=lambda reply: reply.rank)
+        return [pickle.loads(reply.pickled) for reply in in_rank_order]  # type: ignore[arg-type]
 
     def _pickle(self, fn: Callable[..., Any], args: tuple) -> bytes:
         if not callable(fn):
@@ -137,12 +171,24 @@ class Pool:
             raise ValueError(f"the call can't be sent to the ranks: {error}{hint}") from error
 
     def _collect(self, deadline: float | None = None) -> list[_Reply]:
-        """In order of arrival, and without the ranks that miss the deadline, or are stuck after another failed."""
+        """Waits for the ranks' replies, and returns them in order of arrival.
+
+        A rank is left out if it misses the deadline, or is still busy a while after another has failed.
+        """
         replies: list[_Reply] = []
         waiting = {pipe: rank for rank, pipe in enumerate(self._pipes)}
-        while waiting and (ready := wait(list(waiting), deadline and max(0, deadline - time.monotonic()))):
-            arrived = [self._receive(waiting.pop(pipe)) for pipe in list(waiting) if pipe in ready]
-            replies += sorted(arrived, key=lambda reply: reply.pickled is not None)  # a death causes errors
+        while waiting:
+            seconds_left = None if deadline is None else max(0, deadline - time.monotonic())
+            ready = wait(list(waiting), seconds_left)
+            if not ready:
+                break
+            arrived = []
+            for pipe in list(waiting):
+                if pipe in ready:
+                    rank = waiting.pop(pipe)
+                    arrived.append(self._receive(rank))
+            # Deaths go first, since they cause the errors that arrive with them.
+            replies += sorted(arrived, key=lambda reply: reply.pickled is not None)
             if deadline is None and any(reply.failed for reply in replies):
                 deadline = time.monotonic() + _GRACE_SECONDS
         return replies
@@ -161,9 +207,12 @@ class Pool:
 
     def _close_unless_ready(self, replies: list[_Reply]) -> None:
         """After a failure, the pool stays open only if every rank is ready for another call."""
-        if lost := sorted(set(range(self._size)) - {reply.rank for reply in replies if reply.pickled}):
-            died = [reply.rank for reply in replies if reply.pickled is None]
-            self._abort(f"rank {died[0]} exited" if died else f"rank {lost[0]} was still running after another raised")
+        died = [reply.rank for reply in replies if reply.pickled is None]
+        still_running = set(range(self._size)) - {reply.rank for reply in replies}
+        if died:
+            self._abort(f"rank {died[0]} exited")
+        elif still_running:
+            self._abort(f"rank {min(still_running)} was still running after another raised")
         elif not self._are_in_step():
             self._abort("a rank raised, and the ranks' GPUs have failed or may be in different collectives")
 
@@ -175,6 +224,7 @@ class Pool:
         return progress.are_in_step(self._results(replies))
 
     def _first_cause(self, replies: list[_Reply]) -> Exception:
+        """The error to raise. A rank's CollectiveError comes last, since another's failure usually caused it."""
         closed = f"\nThe pool is now closed{self._why_closed}." if self._why_closed else ""
         causes: list[Exception] = []
         consequences: list[Exception] = []
@@ -187,7 +237,10 @@ class Pool:
                 except Exception:  # its class exists only on the rank
                     error = RuntimeError(traceback.splitlines()[-1])
                 error.__cause__ = RankTraceback(f"rank {rank} raised:\n\n{traceback}{closed}")
-                (consequences if isinstance(error, CollectiveError) else causes).append(error)
+                if isinstance(error, CollectiveError):
+                    consequences.append(error)
+                else:
+                    causes.append(error)
         return (causes + consequences)[0]
 
     def _abort(self, reason: str) -> None:
@@ -195,11 +248,19 @@ class Pool:
         self._stop()
 
     def close(self) -> None:
-        """Stops the ranks."""
+        """Stops the ranks and removes their files. Closing a pool again does nothing.
+
+        Example:
+            >>> pool = sharded.Pool(1, device="cpu")
+            >>> pool.close()
+            >>> pool.run(dist.get_rank)
+            Traceback (most recent call last):
+            RuntimeError: this pool is closed; make a new one
+        """
         try:
             if self._stop.alive:
-                self._send(b"")
-                deadline = time.monotonic() + 10
+                self._send(b"")  # an empty request asks a rank to exit
+                deadline = time.monotonic() + _EXIT_SECONDS
                 for process in self._processes:
                     process.join(max(0, deadline - time.monotonic()))
         finally:
@@ -215,9 +276,24 @@ class Pool:
 def spawn(
     fn: Callable[..., Any], world_size: int, *args: Any, device: str | None = None, timeout: timedelta | None = None
 ) -> list[Any]:
-    """Starts `world_size` ranks, calls `fn(*args)` on each, and returns the results in rank order.
+    """Starts ranks on this host, calls `fn(*args)` on each, and stops them.
 
-    `device` and `timeout` are those of `Pool`.
+    It is one `Pool.run` on a new `Pool`. A script needs the `if __name__ == "__main__"` guard.
+
+    Args:
+        fn: The function to call. In a script, it must be defined at the top level.
+        world_size: The number of ranks.
+        *args: The arguments of `fn`. They are pickled, and so are its results.
+        device: "cpu" or "cuda". By default the ranks use GPUs if there is a usable one for each, and otherwise the
+            CPU, with a warning if the host has GPUs.
+        timeout: How long a rank waits for the others, at start-up and in each collective. The default is 30 minutes.
+
+    Returns:
+        A list of what each rank returned, in rank order.
+
+    Example:
+        >>> sharded.spawn(dist.get_rank, 2, device="cpu")
+        [0, 1]
     """
     with Pool(world_size, device=device, timeout=timeout) as pool:
         return pool.run(fn, *args)

@@ -19,17 +19,17 @@ def report() -> Progress:
     groups = [group for group in compat.live_process_groups() if "nccl" in dist.get_backend_config(group)]
     if groups:
         torch.cuda.synchronize(rank_gpu(groups[0]))
-    return {
-        (group.group_name, tuple(dist.get_process_group_ranks(group))): compat.nccl_collective_count(group)
-        for group in groups
-    }
+    progress: Progress = {}
+    for group in groups:
+        members = tuple(dist.get_process_group_ranks(group))
+        progress[group.group_name, members] = compat.nccl_collective_count(group)
+    return progress
 
 
 def are_in_step(reports: list[Progress]) -> bool:
-    """Given each rank's report, in rank order."""
-    return all(
-        reports[member].get((name, members)) == count
-        for progress in reports
-        for (name, members), count in progress.items()
-        for member in members
-    )
+    """Whether the members of each group have enqueued equally many collectives. `reports` is in rank order."""
+    for progress in reports:
+        for (name, members), count in progress.items():
+            if any(reports[member].get((name, members)) != count for member in members):
+                return False
+    return True

@@ -41,12 +41,15 @@ def serve(rank: int, world_size: int, device: str | None, timeout: timedelta, fo
     """Replies once it has joined the group, and then to each request, until an empty one comes."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     threading.Thread(target=_exit_with_parent, args=[folder], daemon=True).start()
-    for name in (name for _, name in socket.if_nameindex() if name in ("lo", "lo0")):
-        os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = name
+    for _, interface in socket.if_nameindex():
+        if interface in ("lo", "lo0"):  # the ranks listen on loopback only
+            os.environ["GLOO_SOCKET_IFNAME"] = interface
+            os.environ["NCCL_SOCKET_IFNAME"] = interface
     # After a timeout, torch's NCCL watchdog waits four times this before it ends the process: a minute, by default.
     os.environ.setdefault("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "500")
     if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, min(torch.get_num_threads(), available_cores() // world_size)))
+        own_cores = available_cores() // world_size
+        torch.set_num_threads(max(1, min(torch.get_num_threads(), own_cores)))
     try:
         pipe.send_bytes(_reply(_join, rank, world_size, device, timeout, folder))
         while request := pipe.recv_bytes():
@@ -76,7 +79,7 @@ def _answer(request: bytes) -> bytes:
 
 
 def _reply(function: Callable[..., Any], *args: Any) -> bytes:
-    """The pickled fields of the parent's `_Reply`."""
+    """Calls `function`, and pickles the outcome as the fields of the parent's `_Reply`."""
     try:
         return pickle.dumps((pickle.dumps(function(*args)), None, True))
     except BaseException as error:
@@ -91,6 +94,7 @@ def _failure(error: BaseException, loaded: bool) -> bytes:
 
 
 def _pickle_error(error: BaseException) -> bytes:
+    """An error that doesn't survive pickling, or that would end the parent as SystemExit does, is a RuntimeError."""
     try:
         pickled = pickle.dumps(error)
         if isinstance(pickle.loads(pickled), Exception):
