@@ -38,13 +38,14 @@ def default_rtol(dtype: torch.dtype) -> float:
     return _RTOL_BY_EPS.get(eps, eps)
 
 
-def _wide(tensor: Tensor) -> Tensor:
+def _widened(tensor: Tensor) -> Tensor:
     return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
 
 
 def _chunks(flat: Tensor) -> Iterator[tuple[int, Tensor]]:
-    """Keeps the float64 temporaries small."""
-    return ((start, flat[start : start + _CHUNK]) for start in range(0, len(flat), _CHUNK))
+    """Yields each chunk with its offset. Working in chunks keeps the float64 temporaries small."""
+    for start in range(0, len(flat), _CHUNK):
+        yield start, flat[start : start + _CHUNK]
 
 
 def _is_ordinary(values: Tensor) -> Tensor:
@@ -52,60 +53,100 @@ def _is_ordinary(values: Tensor) -> Tensor:
 
 
 def _typical_magnitude(flat: Tensor) -> float:
-    """A sum's rounding follows the size of its terms, so an element near zero is as noisy as its neighbours.
+    """The scale of the default `atol`.
 
-    A median, without zeros and masks, so that neither those nor a few outliers can hide an error.
+    A sum's rounding follows the size of its terms, so an element near zero is as noisy as its neighbours. This takes
+    a median, without zeros and masks, so that neither those nor a few outliers can hide an error.
     """
-    chunks = (values[_is_ordinary(values)] for values in (_wide(chunk) for _, chunk in _chunks(flat)))
-    return statistics.median_low([chunk.abs().median().item() for chunk in chunks if len(chunk)] or [0.0])
+    medians = []
+    for _, chunk in _chunks(flat):
+        values = _widened(chunk)
+        ordinary = values[_is_ordinary(values)]
+        if len(ordinary):
+            medians.append(ordinary.abs().median().item())
+    return statistics.median_low(medians) if medians else 0.0
 
 
 def _noise_ceiling(expected: Tensor, found: Tensor, magnitude: float, rtol: float) -> float:
-    """How far the worst element may stray. Rounding has long tails, but only errors that are small overall count."""
-    medians, norm, count = [], 0.0, 0
+    """The relative error that the worst element may have.
+
+    Rounding has long tails, so this exceeds `rtol` where the errors are within `rtol` in root mean square.
+    """
+    medians = []
+    norm = 0.0
+    count = 0
     for start, chunk in _chunks(expected):
-        values, errors = _wide(chunk), _errors(chunk, found[start : start + _CHUNK])
-        if len(ratios := (errors / (magnitude + values.abs()))[_is_ordinary(values) | (errors > 0)]):
+        values = _widened(chunk)
+        errors = _errors(chunk, found[start : start + _CHUNK])
+        ratios = (errors / (magnitude + values.abs()))[_is_ordinary(values) | (errors > 0)]
+        if len(ratios):
             medians.append(ratios.median().item())
-            norm, count = math.hypot(norm, ratios.norm().item()), count + len(ratios)
-    return max(rtol, _TAIL * statistics.median_low(medians)) if count and norm <= rtol * math.sqrt(count) else rtol
+            norm = math.hypot(norm, ratios.norm().item())
+            count += len(ratios)
+    if count and norm <= rtol * math.sqrt(count):
+        return max(rtol, _TAIL * statistics.median_low(medians))
+    return rtol
 
 
 def _errors(expected: Tensor, found: Tensor) -> Tensor:
-    """Zero where both hold the same NaN or infinity, and infinite where only one does."""
-    a, b = _wide(expected), _wide(found)
-    errors = (a - b).abs().nan_to_num(math.inf, math.inf).masked_fill((a == b) | (a.isnan() & b.isnan()), 0)
+    """Each element's absolute error: zero where both hold the same NaN or infinity, infinite where only one does."""
+    wide_expected = _widened(expected)
+    wide_found = _widened(found)
+    errors = (wide_expected - wide_found).abs().nan_to_num(nan=math.inf, posinf=math.inf)
+    is_same = (wide_expected == wide_found) | (wide_expected.isnan() & wide_found.isnan())
+    errors = errors.masked_fill(is_same, 0)
     if expected.dtype == found.dtype and not default_rtol(found.dtype):
         return errors.maximum((expected != found).double())  # float64 can't tell large integers apart
     return errors
 
 
 def difference(expected: Tensor, found: Tensor, tolerance: Tolerance) -> Difference:
-    """The shapes must be equal. Of two dtypes, the coarser sets the default tolerance."""
-    default = max(default_rtol(expected.dtype), default_rtol(found.dtype))
-    shape, expected, found = expected.shape, expected.detach().reshape(-1), found.detach().reshape(-1)
-    magnitude = _typical_magnitude(expected) if default and tolerance.atol is None else 0.0
-    rtol = default if tolerance.rtol is None else tolerance.rtol
-    result = _measure(expected, found, shape, rtol, default * magnitude if tolerance.atol is None else tolerance.atol)
-    if result.count and default and tolerance == Tolerance():
-        rtol = _noise_ceiling(expected, found, magnitude, default)
-        return _measure(expected, found, shape, rtol, rtol * magnitude) if rtol > default else result
+    """Compares two tensors of one shape. Of two dtypes, the coarser sets the default tolerance."""
+    dtype_rtol = max(default_rtol(expected.dtype), default_rtol(found.dtype))
+    shape = expected.shape
+    expected = expected.detach().reshape(-1)
+    found = found.detach().reshape(-1)
+    magnitude = _typical_magnitude(expected) if dtype_rtol and tolerance.atol is None else 0.0
+    rtol = dtype_rtol if tolerance.rtol is None else tolerance.rtol
+    atol = dtype_rtol * magnitude if tolerance.atol is None else tolerance.atol
+    result = _measure(expected, found, shape, rtol, atol)
+    if result.count and dtype_rtol and tolerance == Tolerance():
+        ceiling = _noise_ceiling(expected, found, magnitude, dtype_rtol)
+        if ceiling > dtype_rtol:
+            return _measure(expected, found, shape, ceiling, ceiling * magnitude)
     return result
 
 
 def _measure(expected: Tensor, found: Tensor, shape: tuple[int, ...], rtol: float, atol: float) -> Difference:
-    count, worst, worst_error, absolute, error_norm, norm = 0, None, 0.0, 0.0, 0.0, 0.0
+    """Compares two flattened tensors, which had `shape`."""
+    count = 0
+    worst = None
+    worst_error = 0.0  # among the elements that fail
+    absolute = 0.0
+    error_norm = 0.0
+    expected_norm = 0.0
     for start, chunk in _chunks(expected):
-        errors, sizes = _errors(chunk, found[start : start + _CHUNK]), _wide(chunk).abs().nan_to_num(0, 0)
-        failing = errors.masked_fill((errors <= atol + rtol * sizes) & errors.isfinite(), 0)
+        errors = _errors(chunk, found[start : start + _CHUNK])
+        magnitudes = _widened(chunk).abs().nan_to_num(nan=0, posinf=0)
+        passes = (errors <= atol + rtol * magnitudes) & errors.isfinite()
+        failing = errors.masked_fill(passes, 0)
         count += int(failing.count_nonzero())
         if failing.max() > worst_error:
-            worst, worst_error = start + int(failing.argmax()), failing.max().item()
+            worst = unravel(start + int(failing.argmax()), shape)
+            worst_error = failing.max().item()
         absolute = max(absolute, errors.max().item())
-        error_norm, norm = math.hypot(error_norm, errors.norm().item()), math.hypot(norm, sizes.norm().item())
-    relative = error_norm and (error_norm / norm if norm and math.isfinite(error_norm) else math.inf)
-    return Difference(rtol, atol, count, None if worst is None else unravel(worst, shape), absolute, relative)
+        error_norm = math.hypot(error_norm, errors.norm().item())
+        expected_norm = math.hypot(expected_norm, magnitudes.norm().item())
+
+    if error_norm == 0:
+        relative = 0.0
+    elif expected_norm and math.isfinite(error_norm):
+        relative = error_norm / expected_norm
+    else:
+        relative = math.inf
+    return Difference(rtol, atol, count, worst, absolute, relative)
 
 
 def unravel(offset: int, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The index of the element that comes at `offset` in row-major order."""
     return tuple(offset // math.prod(shape[dim + 1 :]) % size for dim, size in enumerate(shape))

@@ -17,6 +17,8 @@ from sharded.debug.unshard import MissingRank
 
 
 class Element(NamedTuple):
+    """One element of a tensor, as each run has it."""
+
     at: Index
     baseline: complex
     target: complex
@@ -26,6 +28,8 @@ class Element(NamedTuple):
 
 @dataclass(slots=True)
 class Verdict:
+    """What the comparison found for one tensor."""
+
     key: Key
     status: str = "match"  # or "differs", "missing", "unusable" or "skipped"
     notes: list[str] = field(default_factory=list)
@@ -37,13 +41,16 @@ class Verdict:
     failing: int = 0
     worst: Element | None = None
     weights: dict[str, list[int]] = field(default_factory=dict)  # the module's that differ, and on which ranks
-    stage: int = 0
+    stage: int = 0  # of the baseline's pipeline
 
     @property
     def label(self) -> str:
         notes = [f"{tag}={value}" for tag, value in self.key.tags if value != "disabled"]
-        notes += [f"call {self.key.call + 1}"] * (self.key.call > 0)
-        return self.key.name + (f" ({', '.join(notes)})" if notes else "")
+        if self.key.call > 0:
+            notes.append(f"call {self.key.call + 1}")
+        if not notes:
+            return self.key.name
+        return f"{self.key.name} ({', '.join(notes)})"
 
 
 class Comparison(NamedTuple):
@@ -53,9 +60,12 @@ class Comparison(NamedTuple):
 
     @property
     def first_divergence(self) -> Verdict | None:
-        """A tensor that is missing or unusable leads only if none differs."""
-        failed = [verdict for verdict in self.verdicts if verdict.status not in ("match", "skipped")]
-        return min(failed, key=lambda verdict: verdict.status != "differs", default=None)
+        """The first tensor that differs, or if none does, the first that is missing or unusable."""
+        for statuses in ["differs"], ["missing", "unusable"]:
+            for verdict in self.verdicts:
+                if verdict.status in statuses:
+                    return verdict
+        return None
 
     @property
     def exit_status(self) -> int:
@@ -71,21 +81,28 @@ def compare(
     pattern: re.Pattern[str] | None = None,
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Comparison:
-    dumps = Dump(baseline), Dump(target)
-    expected, found = dumps[0].tensors(dumps[1]), dumps[1].tensors(dumps[0])
-    keys = [key for key in _execution_order(expected, found) if not pattern or pattern.search(Verdict(key).label)]
-    if pattern and not keys:
-        raise ValueError(f"the filter '{pattern.pattern}' matches no tensor's name")
+    """Compares two folders of dumps. With a `pattern`, only the tensors whose labels contain a match."""
+    baseline_dump = Dump(baseline)
+    target_dump = Dump(target)
+    expected = baseline_dump.tensors(target_dump)
+    found = target_dump.tensors(baseline_dump)
+    keys = _execution_order(expected, found)
+    if pattern:
+        keys = [key for key in keys if pattern.search(Verdict(key).label)]
+        if not keys:
+            raise ValueError(f"the filter '{pattern.pattern}' matches no tensor's name")
     verdicts: list[Verdict] = []
     weights: dict[str | None, dict[str, list[int]]] = {}
     for key in keys:
         progress(len(verdicts), len(keys))
-        verdicts.append(_judge(key, expected.get(key), found.get(key), tolerance, weights))
-        if key not in expected and len(verdicts) > 1:
-            verdicts[-1].stage = verdicts[-2].stage
+        verdict = _judge(key, expected.get(key), found.get(key), tolerance, weights)
+        if key not in expected and verdicts:
+            verdict.stage = verdicts[-1].stage  # so that it stays after its predecessor
+        verdicts.append(verdict)
     progress(len(keys), len(keys))
     verdicts.sort(key=lambda verdict: (verdict.key.step, verdict.stage))  # each stage counts its dumps from 1
-    return Comparison(verdicts, dumps[0].misnamed | dumps[1].misnamed, dumps[0].ignored + dumps[1].ignored)
+    misnamed = baseline_dump.misnamed | target_dump.misnamed
+    return Comparison(verdicts, misnamed, baseline_dump.ignored + target_dump.ignored)
 
 
 def _execution_order(expected: dict[Key, list[DumpFile]], found: dict[Key, list[DumpFile]]) -> list[Key]:
@@ -94,10 +111,13 @@ def _execution_order(expected: dict[Key, list[DumpFile]], found: dict[Key, list[
     def in_order(tensors: dict[Key, list[DumpFile]]) -> list[Key]:
         return sorted(tensors, key=lambda key: (key.step, tensors[key][0].dump_index))
 
+    # A place is a position in the baseline, and how far after that tensor it comes.
     places = {key: (place, 0) for place, key in enumerate(in_order(expected))}
     previous = (-1, 0)
     for key in in_order(found):
-        previous = places.setdefault(key, (previous[0], previous[1] + 1))
+        if key not in places:
+            places[key] = previous[0], previous[1] + 1
+        previous = places[key]
     return sorted(places, key=lambda key: (key.step, places[key]))
 
 
@@ -108,7 +128,10 @@ def _judge(
     tolerance: Tolerance,
     weights: dict[str | None, dict[str, list[int]]],
 ) -> Verdict:
-    """`weights` remembers which weights differ for each module, as only its first output has their checksums."""
+    """Loads and compares one tensor.
+
+    `weights` remembers which weights differ for each module, as only its first output has their checksums.
+    """
     verdict = Verdict(key)
     sides: list[tuple[Loaded, Whole | None]] = []
     for run, files in ("baseline", expected), ("target", found):
@@ -116,38 +139,40 @@ def _judge(
             if not files:
                 raise MissingRank("there is no such tensor")
             loaded = reading.load(files)
-            verdict.stage = loaded.stage if run == "baseline" else verdict.stage
-            sides.append((loaded, Whole(loaded.pieces, tolerance) if loaded.pieces else None))
+            if run == "baseline":
+                verdict.stage = loaded.stage
+            whole = Whole(loaded.pieces, tolerance) if loaded.pieces else None
+            sides.append((loaded, whole))
         except (ValueError, RuntimeError, TypeError) as error:  # torch raises the last two for exotic dtypes
             missing = isinstance(error, MissingRank) and verdict.status != "unusable"
             verdict.status = "missing" if missing else "unusable"
             verdict.notes.append(f"{run}: {error}")
     if len(sides) < 2:
         return verdict
-    (old, baseline), (new, target) = sides
+    baseline_loaded, baseline = sides[0]
+    target_loaded, target = sides[1]
     if baseline is None or target is None:
-        verdict.status = "skipped" if baseline is target else "unusable"
-        verdict.notes += [
-            f"{files[0].path} holds no tensor"
-            for files, whole in ((expected, baseline), (found, target))
-            if files and not whole
-        ]
+        verdict.status = "skipped" if baseline is None and target is None else "unusable"
+        for files, whole in (expected, baseline), (found, target):
+            if files and whole is None:
+                verdict.notes.append(f"{files[0].path} holds no tensor")
         return verdict
     try:
-        if new.checksums:
-            weights[new.module] = checksums.differing(old.checksums, new.checksums)
+        if target_loaded.checksums:
+            weights[target_loaded.module] = checksums.differing(baseline_loaded.checksums, target_loaded.checksums)
         _compare_values(verdict, baseline, target, tolerance)
     except (ValueError, RuntimeError) as error:
         verdict.status = "unusable"
         verdict.notes.append(str(error))
     if verdict.status == "differs":
-        verdict.weights = weights.get(new.module, {})
+        verdict.weights = weights.get(target_loaded.module, {})
     return verdict
 
 
 def _compare_values(verdict: Verdict, baseline: Whole, target: Whole, tolerance: Tolerance) -> None:
     expected, found = baseline.value, target.value
-    verdict.shape, verdict.dtype = tuple(found.shape), found.dtype
+    verdict.shape = tuple(found.shape)
+    verdict.dtype = found.dtype
     for run, whole in ("baseline", baseline), ("target", target):
         if whole.conflict:
             verdict.status = "differs"
@@ -159,29 +184,41 @@ def _compare_values(verdict: Verdict, baseline: Whole, target: Whole, tolerance:
     if expected.dtype != found.dtype:
         verdict.notes.append(f"the baseline is {expected.dtype}")
     errors = difference(expected, found, tolerance)
-    verdict.absolute, verdict.relative, verdict.failing = errors.absolute, errors.relative, errors.count
+    verdict.absolute = errors.absolute
+    verdict.relative = errors.relative
+    verdict.failing = errors.count
     verdict.tolerance = Tolerance(errors.rtol, errors.atol)
     index = errors.worst
     if target.conflict and target.conflict.error > errors.absolute:
-        verdict.absolute, index = target.conflict.error, target.conflict.element
+        verdict.absolute = target.conflict.error
+        index = target.conflict.element
     if index is not None:
-        verdict.status, verdict.worst = "differs", _element(index, baseline, target, verdict.tolerance)
+        verdict.status = "differs"
+        verdict.worst = _element(index, baseline, target, verdict.tolerance)
 
 
 def _element(index: Index, baseline: Whole, target: Whole, tolerance: Tolerance) -> Element:
+    """The element at `index`, with the target's ranks that are to blame for it."""
     expected = baseline.value[index]
-    held = {piece.rank: value for piece in target.pieces if (value := piece.element(index)) is not None}
+    held = {}
+    for piece in target.pieces:
+        value = piece.element(index)
+        if value is not None:
+            held[piece.rank] = value
     if any(piece.is_sum for piece in target.pieces):
-        return Element(index, expected.item(), target.value[index].item(), sorted(held), True)
+        return Element(index, expected.item(), target.value[index].item(), sorted(held), is_sum=True)
     errors = {rank: difference(expected, value, tolerance) for rank, value in held.items()}
     furthest = max(errors, key=lambda rank: errors[rank].absolute)
-    wrong = sorted(rank for rank in errors if errors[rank].count) or [furthest]
-    return Element(index, expected.item(), held[furthest].item(), wrong, False)
+    wrong = sorted(rank for rank in errors if errors[rank].count)
+    if not wrong:  # the replicas conflict, though each is close enough to the baseline
+        wrong = [furthest]
+    return Element(index, expected.item(), held[furthest].item(), wrong, is_sum=False)
 
 
 def _conflict_text(conflict: Conflict) -> str:
-    (a, b), values = conflict.ranks, " and ".join(map(number_text, conflict.values))
-    return f"the replicas on ranks {a} and {b} differ: element {list(conflict.element)} is {values}"
+    first, second = conflict.ranks
+    values = " and ".join(map(number_text, conflict.values))
+    return f"the replicas on ranks {first} and {second} differ: element {list(conflict.element)} is {values}"
 
 
 def number_text(value: complex) -> str:

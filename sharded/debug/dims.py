@@ -7,7 +7,17 @@ from typing import NamedTuple
 
 
 class ParallelAxis(Enum):
-    """Tensor, context, expert, sequence and data parallelism."""
+    """An axis along which ranks differ: tensor, context, expert, sequence or data parallelism.
+
+    Its value is the word that names it in the text that `parse_dims` reads.
+
+    Example:
+        >>> from sharded.debug import ParallelAxis, parse_dims
+        >>> parse_dims("h[tp]")[0].axes == (ParallelAxis.TP,)
+        True
+        >>> ParallelAxis("cp")
+        <ParallelAxis.CP: 'cp'>
+    """
 
     TP = "tp"
     CP = "cp"
@@ -33,37 +43,63 @@ class Dims(list[DimSpec]):
 _AXES = {axis.value: axis for axis in ParallelAxis}
 _KINDS = {"sharded": "sharded", "natural": "sharded", "zigzag": "zigzag", "partial": "partial"}
 _FUSED_NAME = r"\(\s*\w+(?:\s*\*\s*\w+)+\s*\)"  # (heads*width)
+# The groups are the name, the text in square brackets, and the text in round ones.
 _DIM = re.compile(rf"(\w+|{_FUSED_NAME})(?:\s*(?:\[([^][()]*)\]|\(([^][()*]*)\)))?\s*")
 
 
 def parse_dims(text: str) -> Dims:
-    """Reads text such as "b s[cp:zigzag] h[tp:partial] # dp:replicated" into a list with a spec for each dim."""
+    """Reads the text that names a tensor's dims and the axes that split them.
+
+    Args:
+        text: A name for each dim, with any axes that split it in brackets, the major one first, as in `t[cp,sp]`.
+            `h[tp:partial]` says that the ranks hold terms of a sum, and `s[cp:zigzag]` that of 2n chunks, rank r
+            holds r and 2n-1-r. A note such as `# dp:replicated` at the end says that the ranks hold copies.
+
+    Returns:
+        A list with a spec for each dim, which has a `name`, `axes`, and in `kinds` how each axis splits it. The
+        list's `replicated` attribute holds the axes after the `#`.
+
+    Raises:
+        ValueError: The text has an unknown word, or names a dim or an axis twice.
+
+    Example:
+        >>> dims = sharded.debug.parse_dims("b s[cp:zigzag] h[tp] # dp:replicated")
+        >>> [(dim.name, dim.kinds) for dim in dims]
+        [('b', ()), ('s', ('zigzag',)), ('h', ('sharded',))]
+        >>> dims.replicated
+        (<ParallelAxis.DP: 'dp'>,)
+    """
     if not isinstance(text, str) or not text.strip():
         raise ValueError(f"dims must be text such as 'b s h[tp]', but it is {'empty' if text == '' else repr(text)}")
     body, _, comment = text.partition("#")
     try:
         dims = Dims(_specs(body.strip()), _replicated(comment.lower()))
-        _check_once("axis", [axis.value for axis in (*(a for spec in dims for a in spec.axes), *dims.replicated)])
+        splitting = [axis for spec in dims for axis in spec.axes]
+        _check_once("axis", [axis.value for axis in (*splitting, *dims.replicated)])
     except ValueError as error:
         raise ValueError(f"dims {text!r}: {error}") from None
     return dims
 
 
 def _specs(body: str) -> list[DimSpec]:
-    specs, names = [], []
+    specs = []
+    names = []
     while body:
         match = _DIM.match(body)
         if not match:
             raise ValueError(f"can't read {body!r}; a dim is a name, and perhaps its axes in brackets, as in h[tp]")
-        names.append("".join(match[1].split()))
-        inside = match[2] if match[3] is None else match[3]
-        specs.append(_spec(names[-1].lower(), inside))
+        spaced_name, in_square_brackets, in_round_brackets = match.groups()
+        name = "".join(spaced_name.split())
+        inside = in_square_brackets if in_round_brackets is None else in_round_brackets
+        names.append(name)
+        specs.append(_spec(name.lower(), inside))
         body = body[match.end() :]
     _check_once("dim", [name for name in names if name not in ("1", "_")])
     return specs
 
 
 def _spec(name: str, inside: str | None) -> DimSpec:
+    """`inside` is the text in the dim's brackets, such as "cp:zigzag,sp"."""
     if inside is None:
         return DimSpec(name)
     words = [word.strip() for word in re.split("[,:+]", inside.lower())]
@@ -75,7 +111,7 @@ def _spec(name: str, inside: str | None) -> DimSpec:
         raise ValueError(f"{words[0]!r} on dim {name} must follow an axis, as in {name}[tp:{words[0]}]")
     _check_once("axis", axes)
     kinds: dict[str, str] = {}
-    axis = axes[0]
+    axis = axes[0]  # a kind belongs to the axis before it, or to the only one
     for word in words:
         if word in _AXES:
             axis = word

@@ -28,18 +28,23 @@ class DumpFile(NamedTuple):
 
 
 def file_name(step: int, rank: int, dump_index: int, name: str) -> str:
-    """Percent-encoding leaves no separator of paths or of tags in `name`."""
-    safe = quote(name, safe="[]", errors="backslashreplace")
+    safe = quote(name, safe="[]", errors="backslashreplace")  # leaves no separator of paths or of tags
     if len(safe) > _LONGEST_NAME:
-        safe = f"{safe[: _LONGEST_NAME - 17]}~{hashlib.sha256(safe.encode()).hexdigest()[:16]}"
+        suffix = "~" + hashlib.sha256(safe.encode()).hexdigest()[:16]
+        safe = safe[: _LONGEST_NAME - len(suffix)] + suffix
     return f"step={step}___rank={rank}___dump_index={dump_index}___name={safe}.pt"
 
 
 def parse_name(path: Path) -> DumpFile:
     """A name without tags, such as hidden.pt, is the tensor's name. Numbers that are left out are 0."""
     parts = _TAG_START.split(path.stem) if "name=" in path.stem else [f"name={path.stem}"]
-    tags = dict(part.partition("=")[::2] for part in parts)
-    step = tags.pop("step", None) or tags.pop("forward_pass_id", "0")  # as older dumpers call it
+    tags = {}
+    for part in parts:
+        tag, _, value = part.partition("=")
+        tags[tag] = value
+    step = tags.pop("step", "")
+    if not step:
+        step = tags.pop("forward_pass_id", "0")  # as older dumpers call it
     numbers = step, tags.pop("rank", "0"), tags.pop("dump_index", "0")
     if not all(number.isdecimal() for number in numbers) or not tags.get("name"):
         raise ValueError("its name is not like step=0___rank=0___dump_index=1___name=hidden.pt")
@@ -48,7 +53,7 @@ def parse_name(path: Path) -> DumpFile:
 
 
 def save(path: Path, value: torch.Tensor, meta: dict[str, Any]) -> None:
-    """The file appears whole or not at all."""
+    """Writes a dump file, which appears whole or not at all."""
     temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         with temporary.open("wb") as file:
@@ -59,7 +64,7 @@ def save(path: Path, value: torch.Tensor, meta: dict[str, Any]) -> None:
 
 
 def load(path: Path) -> tuple[Any, dict[str, Any]]:
-    """The value and the meta. Tensors are mapped where the file allows it, and never run code."""
+    """Returns a file's value and meta. It maps tensors where the file allows that, and runs no code from it."""
     if not path.is_file():
         raise ValueError("it is not a regular file")
     try:
@@ -74,9 +79,13 @@ def load(path: Path) -> tuple[Any, dict[str, Any]]:
         raise ValueError(f"it is truncated, or torch.save didn't write it ({type(error).__name__})") from None
     if isinstance(content, torch.Tensor):
         content = {"value": content}
-    if not isinstance(content, dict) or "value" not in content or not isinstance(content.get("meta") or {}, dict):
-        raise ValueError("it holds neither a tensor nor a dict with 'value' and 'meta'")
-    return content["value"], content.get("meta") or {}
+    if isinstance(content, dict) and "value" in content:
+        meta = content.get("meta")
+        if not meta:
+            return content["value"], {}
+        if isinstance(meta, dict):
+            return content["value"], meta
+    raise ValueError("it holds neither a tensor nor a dict with 'value' and 'meta'")
 
 
 def dense(tensor: torch.Tensor) -> torch.Tensor:

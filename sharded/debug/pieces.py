@@ -19,6 +19,8 @@ Spans = list[list[Span]]  # for each dim, the spans of the whole tensor that a p
 
 
 class Piece(NamedTuple):
+    """What one rank holds of a tensor, and where that lies in the whole."""
+
     rank: int
     value: Tensor
     shape: tuple[int, ...]  # of the whole tensor
@@ -38,11 +40,14 @@ class Piece(NamedTuple):
 
     def blocks(self) -> Iterator[tuple[tuple[slice, ...], Tensor]]:
         """Each box of the whole tensor that this piece holds, and its values."""
-        if self.spans is not None:
-            for pairs in itertools.product(*map(_slice_pairs, self.spans)):
-                yield tuple(pair[0] for pair in pairs), self.value[tuple(pair[1] for pair in pairs)]
+        if self.spans is None:
+            return
+        for pairs in itertools.product(*map(_slice_pairs, self.spans)):
+            box = tuple(in_whole for in_whole, _ in pairs)
+            yield box, self.value[tuple(in_piece for _, in_piece in pairs)]
 
     def element(self, index: Index) -> Tensor | None:
+        """The value at an index of the whole tensor, or None if this piece doesn't hold it."""
         for box, block in self.blocks():
             if all(span.start <= at < span.stop for at, span in zip(index, box, strict=True)):
                 return block[tuple(at - span.start for at, span in zip(index, box, strict=True))]
@@ -50,6 +55,7 @@ class Piece(NamedTuple):
 
 
 def _slice_pairs(spans: list[Span]) -> Iterator[tuple[slice, slice]]:
+    """Yields where each span of one dim lies in the whole tensor, and where in the piece."""
     offset = 0
     for start, stop in spans:
         yield slice(start, stop), slice(offset, offset + stop - start)
@@ -69,28 +75,38 @@ class Whole:
     """The tensor that `pieces` make. Where replicas differ it has the lowest rank's values, and a `conflict`."""
 
     def __init__(self, pieces: Sequence[Piece], tolerance: Tolerance) -> None:
-        self.pieces, self._tolerance = pieces, tolerance
+        self.pieces = pieces
+        self._tolerance = tolerance
         self.conflict: Conflict | None = None
         self.value = self._assemble(pieces)
 
     def _assemble(self, pieces: Sequence[Piece]) -> Tensor:
         _check_alike(pieces)
-        sums: dict[tuple[int, ...], list[Piece]] = {}
+        finished = []
+        terms_by_group: dict[tuple[int, ...], list[Piece]] = {}
         for piece in pieces:
             if piece.is_sum:
-                sums.setdefault(piece.group, []).append(piece)
-        totals = [Piece.whole(terms[0].rank, self._sum(terms)) for terms in sums.values()]
-        return self._overlay([piece for piece in pieces if not piece.is_sum] + totals)
+                terms_by_group.setdefault(piece.group, []).append(piece)
+            else:
+                finished.append(piece)
+        for terms in terms_by_group.values():  # each group's sum is a replica of the whole tensor
+            finished.append(Piece.whole(terms[0].rank, self._sum(terms)))
+        return self._overlay(finished)
 
     def _sum(self, pieces: list[Piece]) -> Tensor:
         terms = pieces[0].terms
         if len({(piece.terms, piece.addend is None) for piece in pieces}) > 1:
             raise ValueError("the ranks disagree on the terms of the pending sum")
-        total = add_up(self._overlay([piece for piece in pieces if piece.term == term]) for term in range(terms))
+
+        def whole_term(term: int) -> Tensor:
+            return self._overlay([piece for piece in pieces if piece.term == term])
+
+        total = add_up(map(whole_term, range(terms)))  # lazily, so that the terms are not all in memory at once
         addends = [piece.addend for piece in pieces if piece.addend]
         return add_up([total, self._assemble(addends)]) if addends else total
 
     def _overlay(self, pieces: list[Piece]) -> Tensor:
+        """Copies each piece into its place, and compares those that overlap."""
         if not pieces or sum(piece.value.numel() for piece in pieces) < math.prod(pieces[0].shape):
             raise MissingRank("the ranks' pieces don't cover the tensor")
         whole = pieces[0].value.new_empty(pieces[0].shape)
@@ -101,7 +117,8 @@ class Whole:
                     earlier = torch.where(held[box], whole[box], block)
                     self._check_replica(pieces, piece, box, earlier, block)
                     block = earlier
-                whole[box], held[box] = block, True
+                whole[box] = block
+                held[box] = True
         if not held.all():
             raise MissingRank("the ranks' pieces don't cover the tensor")
         return whole
@@ -127,10 +144,13 @@ def _check_alike(pieces: Sequence[Piece]) -> None:
                 f"inconsistent tensors: rank {first.rank} has {list(first.shape)} {first.value.dtype}, "
                 f"and rank {piece.rank} has {list(piece.shape)} {piece.value.dtype}"
             )
-    if absent := {rank for piece in pieces for rank in piece.group} - {piece.rank for piece in pieces}:
+    expected_ranks = {rank for piece in pieces for rank in piece.group}
+    absent = expected_ranks - {piece.rank for piece in pieces}
+    if absent:
         raise MissingRank(f"there is no file from {ranks_text(absent)}")
 
 
 def ranks_text(ranks: Iterable[int]) -> str:
     ranks = sorted(ranks)
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
+    noun = "ranks" if len(ranks) > 1 else "rank"
+    return f"{noun} {', '.join(map(str, ranks))}"

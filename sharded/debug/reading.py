@@ -38,12 +38,18 @@ class Dump:
             except ValueError as error:
                 self.misnamed[path] = str(error)
         if not self.files:
-            inner = next(folder.glob("*/*.pt"), None)
-            hints = [f"; {inner.parent} does"] if inner else [f"; {p.name}: {why}" for p, why in self.misnamed.items()]
-            raise ValueError(f"{folder} holds no dump files{hints[0] if hints else ''}")
+            raise ValueError(f"{folder} holds no dump files{self._hint_for_empty(folder)}")
+
+    def _hint_for_empty(self, folder: Path) -> str:
+        if inner := next(folder.glob("*/*.pt"), None):
+            return f"; {inner.parent} does"
+        if self.misnamed:
+            path, reason = next(iter(self.misnamed.items()))
+            return f"; {path.name}: {reason}"
+        return ""
 
     def tags_by_name(self) -> dict[str, set[str]]:
-        """Without the tags that differ between ranks."""
+        """The tags that each tensor's files have, without those that differ between ranks."""
         tags: dict[str, set[str]] = {}
         for file in self.files:
             tags.setdefault(file.name, set()).update(tag for tag in file.tags if not tag.endswith(("rank", "_size")))
@@ -51,13 +57,15 @@ class Dump:
 
     def tensors(self, other: "Dump") -> dict[Key, list[DumpFile]]:
         """Each tensor's files by rank. A tag such as layer_id tells tensors apart if both runs have it."""
-        shared = other.tags_by_name()
+        other_tags = other.tags_by_name()
         calls: Counter[tuple] = Counter()
         tensors: dict[Key, list[DumpFile]] = {}
         for file in sorted(self.files, key=lambda file: (file.step, file.rank, file.dump_index)):
-            tags = tuple(sorted(item for item in file.tags.items() if item[0] in shared.get(file.name, ())))
+            shared_tags = other_tags.get(file.name, ())
+            tags = tuple(sorted((tag, value) for tag, value in file.tags.items() if tag in shared_tags))
             identity = file.step, file.name, tags
-            tensors.setdefault(Key(*identity, calls[identity, file.rank]), []).append(file)
+            key = Key(*identity, call=calls[identity, file.rank])
+            tensors.setdefault(key, []).append(file)
             calls[identity, file.rank] += 1
         return tensors
 
@@ -75,7 +83,10 @@ class Loaded(NamedTuple):
 
 
 def load(tensor_files: list[DumpFile]) -> Loaded:
-    pieces, metas, reasons = [], [], {}
+    """Loads the files that the ranks wrote for one tensor, in our format or in SGLang's."""
+    pieces = []
+    metas = []
+    reasons = {}
     for file in tensor_files:
         try:
             value, meta = files.load(file.path)
@@ -88,15 +99,20 @@ def load(tensor_files: list[DumpFile]) -> Loaded:
             reasons[file.path] = str(error)
     if reasons:
         raise UnreadableFiles(reasons)
-    states = {file.rank: meta[stored.KEY] for file, meta in zip(tensor_files, metas, strict=True) if stored.KEY in meta}
+    states = {}  # our own part of each rank's meta
+    for file, meta in zip(tensor_files, metas, strict=True):
+        if stored.KEY in meta:
+            states[file.rank] = meta[stored.KEY]
     if len(states) == len(metas):
         checksums = {rank: state["weights"] for rank, state in states.items() if "weights" in state}
         module = next(iter(states.values())).get("module")
-        return Loaded(pieces, 0, module if isinstance(module, str) else None, checksums)
+        return Loaded(pieces, stage=0, module=module if isinstance(module, str) else None, checksums=checksums)
     try:
         if states or 0 < len(pieces) < len(metas):
             raise ValueError("the ranks' files are of different kinds")
-        return Loaded(pieces and sglang.place(pieces, metas), sglang.stage_of(metas[0]), None, {})
+        if pieces:
+            pieces = sglang.place(pieces, metas)
+        return Loaded(pieces, stage=sglang.stage_of(metas[0]), module=None, checksums={})
     except ValueError as error:
         raise type(error)(f"{tensor_files[0].path}: {error}") from None
 

@@ -7,11 +7,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from sharded.debug.comparison import Comparison, Verdict, number_text
+from sharded.debug.comparison import Comparison, Element, Verdict, number_text
 from sharded.debug.pieces import ranks_text
 
 JSON_VERSION = 1
 _STATUSES = "match", "differs", "missing", "unusable", "skipped"
+_MARKERS = {"match": "C0o", "differs": "C3X", "missing": "C1v", "unusable": "C7s"}  # matplotlib's colour and shape
+_MOST_TICKS = 90
 
 
 def as_text(comparison: Comparison) -> str:
@@ -20,8 +22,12 @@ def as_text(comparison: Comparison) -> str:
     lines += [f"ignored: {path} is not a .pt file" for path in comparison.ignored]
     counts = _counts(comparison)
     lines.append(", ".join(f"{status}: {count}" for status, count in counts.items() if count))
-    # Names come from files, and must not steer the terminal.
-    return "\n".join("".join(c if c.isprintable() else repr(c)[1:-1] for c in line) for line in lines)
+    return "\n".join(map(_escaped, lines))
+
+
+def _escaped(line: str) -> str:
+    """Names come from files, and must not steer the terminal."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in line)
 
 
 def _counts(comparison: Comparison) -> dict[str, int]:
@@ -34,7 +40,8 @@ def _headline(comparison: Comparison) -> Iterator[str]:
     first = comparison.first_divergence
     if not first:
         count = _counts(comparison)["match"]
-        yield f"No divergence in {count} tensor{'s' * (count != 1)}."
+        noun = "tensor" if count == 1 else "tensors"
+        yield f"No divergence in {count} {noun}."
         return
     lead = "First divergence" if first.status == "differs" else f"First {first.status} tensor"
     yield f"{lead}: {first.label}, at step {first.key.step}"
@@ -44,30 +51,48 @@ def _headline(comparison: Comparison) -> Iterator[str]:
             f"  worst element: {list(worst.at)}, {where} {ranks_text(worst.ranks)}, "
             f"is {number_text(worst.target)}; the baseline has {number_text(worst.baseline)}"
         )
-    if first.failing and first.tolerance:
-        (rtol, atol), size = first.tolerance, math.prod(first.shape or ())
+    if first.failing and first.tolerance is not None and first.shape is not None:
+        rtol, atol = first.tolerance
+        size = math.prod(first.shape)
         yield f"  {first.failing:,} of {size:,} elements exceed rtol={rtol:.3g}, atol={atol:.3g}"
     for name, ranks in first.weights.items():
         yield f"  its {name} differs from the baseline's on {ranks_text(ranks)}"
-    yield from (f"  {note}" for note in first.notes)
+    for note in first.notes:
+        yield f"  {note}"
 
 
 def _dtype(verdict: Verdict) -> str | None:
     return str(verdict.dtype).removeprefix("torch.") if verdict.dtype else None
 
 
+def _error_text(error: float | None) -> str:
+    return "-" if error is None else f"{error:.2e}"
+
+
+def _row(verdict: Verdict) -> list[str]:
+    shape = "-" if verdict.shape is None else str(list(verdict.shape))
+    dtype = _dtype(verdict)
+    result = verdict.status
+    if verdict.notes:
+        result += f" ({'; '.join(verdict.notes)})"
+    return [
+        str(verdict.key.step),
+        verdict.label,
+        shape,
+        "-" if dtype is None else dtype,
+        _error_text(verdict.absolute),
+        _error_text(verdict.relative),
+        result,
+    ]
+
+
 def _table(verdicts: list[Verdict]) -> Iterator[str]:
-    rows = [("step", "name", "shape", "dtype", "abs error", "rel error", "result")]
-    for verdict in verdicts:
-        shape = "-" if verdict.shape is None else str(list(verdict.shape))
-        absolute, relative = (
-            "-" if error is None else f"{error:.2e}" for error in (verdict.absolute, verdict.relative)
-        )
-        result = verdict.status + (f" ({'; '.join(verdict.notes)})" if verdict.notes else "")
-        rows.append((str(verdict.key.step), verdict.label, shape, _dtype(verdict) or "-", absolute, relative, result))
-    widths = [max(len(row[column]) for row in rows) for column in range(6)]
-    for row in rows:
-        yield "  ".join([*map(str.ljust, row, widths), row[-1]])
+    header = ["step", "name", "shape", "dtype", "abs error", "rel error", "result"]
+    rows = [header, *map(_row, verdicts)]
+    widths = [max(len(row[column]) for row in rows) for column in range(len(header) - 1)]
+    for *cells, result in rows:  # the last column is not padded
+        padded = [cell.ljust(width) for cell, width in zip(cells, widths, strict=True)]
+        yield "  ".join([*padded, result])
 
 
 def as_json(comparison: Comparison) -> str:
@@ -76,7 +101,7 @@ def as_json(comparison: Comparison) -> str:
         "version": JSON_VERSION,
         "match": comparison.exit_status == 0,
         "counts": _counts(comparison),
-        "first_divergence": first and _entry(first),
+        "first_divergence": None if first is None else _entry(first),
         "tensors": [_entry(verdict) for verdict in comparison.verdicts],
         "misnamed_files": [str(path) for path in comparison.misnamed],
         "ignored_files": [str(path) for path in comparison.ignored],
@@ -85,7 +110,7 @@ def as_json(comparison: Comparison) -> str:
 
 
 def _entry(verdict: Verdict) -> dict[str, Any]:
-    worst, (rtol, atol) = verdict.worst, verdict.tolerance or (None, None)
+    rtol, atol = (None, None) if verdict.tolerance is None else verdict.tolerance
     return {
         **verdict.key._asdict(),
         "tags": dict(verdict.key.tags),
@@ -93,30 +118,37 @@ def _entry(verdict: Verdict) -> dict[str, Any]:
         "notes": verdict.notes,
         "shape": verdict.shape,
         "dtype": _dtype(verdict),
-        "abs_error": _strict(verdict.absolute),
-        "rel_error": _strict(verdict.relative),
-        "rtol": _strict(rtol),
-        "atol": _strict(atol),
+        "abs_error": _json_number(verdict.absolute),
+        "rel_error": _json_number(verdict.relative),
+        "rtol": _json_number(rtol),
+        "atol": _json_number(atol),
         "failing_elements": verdict.failing,
-        "worst": worst
-        and {
-            "index": worst.at,
-            "baseline": _strict(worst.baseline),
-            "target": _strict(worst.target),
-            "ranks": worst.ranks,
-            "summed": worst.is_sum,
-        },
+        "worst": None if verdict.worst is None else _element_entry(verdict.worst),
         "differing_weights": verdict.weights,
     }
 
 
-def _strict(number: complex | None) -> Any:
+def _element_entry(element: Element) -> dict[str, Any]:
+    return {
+        "index": element.at,
+        "baseline": _json_number(element.baseline),
+        "target": _json_number(element.target),
+        "ranks": element.ranks,
+        "summed": element.is_sum,
+    }
+
+
+def _json_number(number: complex | None) -> Any:
     """JSON has no NaN, infinity or complex number, so those become text."""
-    return number if number is None or (not isinstance(number, complex) and math.isfinite(number)) else str(number)
+    if number is None:
+        return None
+    if isinstance(number, complex) or not math.isfinite(number):
+        return str(number)
+    return number
 
 
 def new_figure(path: Path) -> Any:
-    """Raises if the plot can't be made, before the comparison has taken its time."""
+    """Makes an empty figure. Call it first: it raises if the plot can't be saved, and comparing takes time."""
     try:
         from matplotlib.figure import Figure
     except ImportError:
@@ -130,26 +162,38 @@ def new_figure(path: Path) -> Any:
 
 
 def plot(comparison: Comparison, figure: Any) -> None:
-    """Relative error in execution order. Errors of zero lie on the lower edge, and failures with none on the upper."""
-    verdicts, axes = comparison.verdicts, figure.subplots()
+    """Draws each tensor's relative error, in execution order.
+
+    Errors of zero lie on the lower edge, and failures that have no error on the upper.
+    """
+    verdicts = comparison.verdicts
+    axes = figure.subplots()
     errors = [verdict.relative for verdict in verdicts if verdict.relative and math.isfinite(verdict.relative)]
-    low, high = min(errors, default=1e-8) / 10, max(errors, default=1e-1) * 10
-    for status, style in ("match", "C0o"), ("differs", "C3X"), ("missing", "C1v"), ("unusable", "C7s"):
-        points = [
-            (at, high if verdict.relative is None else min(max(verdict.relative, low), high))
-            for at, verdict in enumerate(verdicts)
-            if verdict.status == status
-        ]
-        if points:
-            axes.plot(*zip(*points, strict=True), style, label=status, markersize=5, clip_on=False)
+    low = min(errors, default=1e-8) / 10
+    high = max(errors, default=1e-1) * 10
+    for status, marker in _MARKERS.items():
+        positions = []
+        heights = []
+        for position, verdict in enumerate(verdicts):
+            if verdict.status == status:
+                positions.append(position)
+                heights.append(high if verdict.relative is None else min(max(verdict.relative, low), high))
+        if positions:
+            axes.plot(positions, heights, marker, label=status, markersize=5, clip_on=False)
     axes.set(yscale="log", ylim=(low, high), ylabel="relative error", xlabel="tensor, in execution order")
     axes.set_title(next(_headline(comparison)), parse_math=False)
     if first := comparison.first_divergence:
         axes.axvline(verdicts.index(first), color="C3", linestyle=":")
-    ticks = range(0, len(verdicts), math.ceil(len(verdicts) / 90))
-    steps = len({verdict.key.step for verdict in verdicts}) > 1
-    labels = [f"{verdicts[at].key.step}: " * steps + verdicts[at].label[-40:] for at in ticks]
+    ticks = range(0, len(verdicts), math.ceil(len(verdicts) / _MOST_TICKS))
+    has_several_steps = len({verdict.key.step for verdict in verdicts}) > 1
+    labels = []
+    for position in ticks:
+        label = verdicts[position].label[-40:]
+        if has_several_steps:
+            label = f"{verdicts[position].key.step}: {label}"
+        labels.append(label)
     axes.set_xticks(ticks, labels, rotation=90, fontsize=7, parse_math=False)
     axes.grid(axis="y", alpha=0.3)
-    if axes.get_legend_handles_labels()[0]:
+    handles, _ = axes.get_legend_handles_labels()
+    if handles:
         axes.legend()

@@ -18,13 +18,27 @@ class MissingRank(ValueError):
 
 
 class AxisInfo(NamedTuple):
-    """Where a rank lies on one axis."""
+    """Says where a rank lies on one parallel axis.
+
+    Args:
+        axis_rank: The rank's position along the axis, from 0.
+        axis_size: The number of ranks along the axis.
+
+    Example:
+        >>> from sharded.debug import AxisInfo, ParallelAxis
+        >>> rank = 5  # of 8 ranks, as 2 context-parallel groups of 4 tensor-parallel ones
+        >>> info = {ParallelAxis.CP: AxisInfo(rank // 4, 2), ParallelAxis.TP: AxisInfo(rank % 4, 4)}
+        >>> info[ParallelAxis.TP]
+        AxisInfo(axis_rank=1, axis_size=4)
+    """
 
     axis_rank: int
     axis_size: int
 
 
 class UnshardPlan(NamedTuple):
+    """How to join tensors along one parallel axis."""
+
     axis: ParallelAxis
     kind: str  # "sharded", "zigzag", "partial" or "replicated"
     dim: int | None  # the dim to join along; None for sums and replicas
@@ -36,17 +50,34 @@ Infos = Sequence[Mapping[ParallelAxis, AxisInfo]]
 
 
 def compute_unshard_plan(dim_specs: Sequence[DimSpec], parallel_infos: Infos) -> list[UnshardPlan]:
-    """One plan for each split axis in dim order, and then one for each replicated axis. Run them in that order.
+    """Works out how to join the ranks' pieces of a tensor, one parallel axis at a time. It needs no process group.
 
-    `parallel_infos` has an entry for each rank, in the order of the tensors that the first plan will get.
+    Args:
+        dim_specs: The tensor's dims, from `parse_dims`.
+        parallel_infos: For each rank, a mapping from each ParallelAxis to the rank's AxisInfo. Ranks may come in any
+            order, which must be that of the tensors that the first plan will get.
+
+    Returns:
+        One plan for each split axis in dim order, and then one for each replicated axis. Pass them to
+        `execute_unshard_plan` in that order.
+
+    Raises:
+        ValueError: A rank is missing or given twice, the sizes of an axis disagree, or the dims leave out an axis
+            that has several ranks.
+
+    Example:
+        >>> from sharded.debug import AxisInfo, ParallelAxis, compute_unshard_plan, parse_dims
+        >>> infos = [
+        ...     {ParallelAxis.CP: AxisInfo(cp, 2), ParallelAxis.TP: AxisInfo(tp, 2)} for cp in (0, 1) for tp in (0, 1)
+        ... ]
+        >>> for plan in compute_unshard_plan(parse_dims("s[cp] h[tp]"), infos):
+        ...     print(plan.axis.value, "joins", plan.groups, "along dim", plan.dim)
+        cp joins [[0, 2], [1, 3]] along dim 0
+        tp joins [[0, 1]] along dim 1
     """
     if isinstance(dim_specs, str) or not all(isinstance(spec, DimSpec) for spec in dim_specs):
         raise ValueError(f"dim_specs must come from parse_dims, but is {dim_specs!r}")
-    uses: dict[ParallelAxis, tuple[str, int | None]] = {}
-    for dim, spec in enumerate(dim_specs):
-        for axis, kind in reversed(list(zip(spec.axes, spec.kinds, strict=True))):  # the minor axis was cut last
-            uses[axis] = kind, None if kind == "partial" else dim
-    uses |= dict.fromkeys(dim_specs.replicated if isinstance(dim_specs, Dims) else (), ("replicated", None))
+    uses = _axis_uses(dim_specs)
 
     sizes = _axis_sizes(parallel_infos)
     for axis, size in sizes.items():
@@ -56,17 +87,34 @@ def compute_unshard_plan(dim_specs: Sequence[DimSpec], parallel_infos: Infos) ->
                 f"put it on a dim, or add '# {axis.value}:replicated'"
             )
     axes = [axis for axis in uses if axis in sizes]
-    places = [tuple(info[axis].axis_rank if axis in info else 0 for axis in axes) for info in parallel_infos]
+    places = []  # for each tensor, its rank along each axis that is still to be joined
+    for info in parallel_infos:
+        places.append(tuple(info[axis].axis_rank if axis in info else 0 for axis in axes))
     _check_grid(places, {axis: sizes[axis] for axis in axes})
 
     plans = []
     for axis in axes:
+        # Tensors become one if they differ only along this axis, which comes first in their places.
         groups: dict[tuple[int, ...], list[int]] = {}
         for index in sorted(range(len(places)), key=places.__getitem__):
             groups.setdefault(places[index][1:], []).append(index)
-        plans.append(UnshardPlan(axis, *uses[axis], len(dim_specs), list(groups.values())))
+        kind, dim = uses[axis]
+        plans.append(UnshardPlan(axis, kind, dim, len(dim_specs), list(groups.values())))
         places = list(groups)
     return plans
+
+
+def _axis_uses(dim_specs: Sequence[DimSpec]) -> dict[ParallelAxis, tuple[str, int | None]]:
+    """The kind and the dim of each axis's plan, in the order of joining."""
+    uses: dict[ParallelAxis, tuple[str, int | None]] = {}
+    for dim, spec in enumerate(dim_specs):
+        for axis, kind in reversed(list(zip(spec.axes, spec.kinds, strict=True))):  # the minor axis was cut last
+            joined_dim = None if kind == "partial" else dim
+            uses[axis] = kind, joined_dim
+    if isinstance(dim_specs, Dims):
+        for axis in dim_specs.replicated:
+            uses[axis] = "replicated", None
+    return uses
 
 
 def _axis_sizes(infos: Infos) -> dict[ParallelAxis, int]:
@@ -91,22 +139,49 @@ def _axis_sizes(infos: Infos) -> dict[ParallelAxis, int]:
 
 
 def _check_grid(places: list[tuple[int, ...]], sizes: dict[ParallelAxis, int]) -> None:
+    """Raises unless each combination of ranks along the axes is there exactly once."""
+
     def name(place: tuple[int, ...]) -> str:
+        if not sizes:
+            return "a rank with no axes"
         return ", ".join(f"{axis.value} rank {rank}" for axis, rank in zip(sizes, place, strict=True))
 
     seen = set()
     for place in places:
         if place in seen:
-            raise ValueError(f"duplicate rank: {name(place) or 'a rank with no axes'} is given twice")
+            raise ValueError(f"duplicate rank: {name(place)} is given twice")
         seen.add(place)
     shape = tuple(sizes.values())
-    for offset in range(math.prod(shape)):
-        if unravel(offset, shape) not in seen:
-            raise MissingRank(f"{name(unravel(offset, shape))} is missing: got {len(seen)} of {math.prod(shape)} ranks")
+    count = math.prod(shape)
+    for offset in range(count):
+        place = unravel(offset, shape)
+        if place not in seen:
+            raise MissingRank(f"{name(place)} is missing: got {len(seen)} of {count} ranks")
 
 
 def execute_unshard_plan(plan: UnshardPlan, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """A new tensor for each of the plan's groups. Raises ValueError if replicas differ by more than rounding."""
+    """Joins tensors along one parallel axis: it concatenates shards, adds up terms, or compares replicas.
+
+    Args:
+        plan: One item of what `compute_unshard_plan` returns.
+        tensors: For the first plan, each rank's piece, in the order of `parallel_infos`. For a later plan, what the
+            one before it returned.
+
+    Returns:
+        A new tensor for each of the plan's groups. After the last plan there is only one, the whole tensor.
+
+    Raises:
+        ValueError: The tensors don't fit the plan or each other, or replicas differ by more than rounding.
+
+    Example:
+        >>> from sharded.debug import AxisInfo, ParallelAxis, compute_unshard_plan, execute_unshard_plan, parse_dims
+        >>> infos = [{ParallelAxis.CP: AxisInfo(rank, 2)} for rank in range(2)]
+        >>> tensors = [torch.tensor([0, 3]), torch.tensor([1, 2])]
+        >>> for plan in compute_unshard_plan(parse_dims("s[cp:zigzag]"), infos):
+        ...     tensors = execute_unshard_plan(plan, tensors)
+        >>> tensors
+        [tensor([0, 1, 2, 3])]
+    """
     if not isinstance(plan, UnshardPlan) or plan.kind not in ("sharded", "zigzag", "partial", "replicated"):
         raise ValueError(f"unsupported kind of plan: {plan!r}; pass one item of what compute_unshard_plan returns")
     count = sum(map(len, plan.groups))
@@ -114,24 +189,30 @@ def execute_unshard_plan(plan: UnshardPlan, tensors: Sequence[Tensor]) -> list[T
         raise ValueError(
             f"the plan for {plan.axis.value} takes a list of {count} tensors, but got {len(tensors)} items"
         )
-    if len(dtypes := {str(tensor.dtype) for tensor in tensors}) > 1:
+    dtypes = {str(tensor.dtype) for tensor in tensors}
+    if len(dtypes) > 1:
         raise ValueError(f"inconsistent dtypes: {' and '.join(sorted(dtypes))}")
-    return [_join(plan, [tensors[index].to(tensors[0].device) for index in group]) for group in plan.groups]
+    joined = []
+    for group in plan.groups:
+        pieces = [tensors[index].to(tensors[0].device) for index in group]
+        joined.append(_join(plan, pieces))
+    return joined
 
 
 def _join(plan: UnshardPlan, pieces: list[Tensor]) -> Tensor:
     _, spans = place_group(plan, [tuple(piece.shape) for piece in pieces])
     if plan.dim is not None:
-        chunks = [
-            (span, chunk)
-            for piece, own in zip(pieces, spans, strict=True)
-            for span, chunk in zip(own, piece.split([stop - start for start, stop in own], plan.dim), strict=True)
-        ]
-        return torch.cat([chunk for _, chunk in sorted(chunks, key=lambda pair: pair[0])], plan.dim)
+        chunks: list[tuple[Span, Tensor]] = []
+        for piece, piece_spans in zip(pieces, spans, strict=True):
+            lengths = [stop - start for start, stop in piece_spans]
+            chunks.extend(zip(piece_spans, piece.split(lengths, plan.dim), strict=True))
+        chunks.sort(key=lambda span_and_chunk: span_and_chunk[0])
+        return torch.cat([chunk for _, chunk in chunks], plan.dim)
     if plan.kind == "partial":
         return add_up(pieces)
     for rank, piece in enumerate(pieces[1:], 1):
-        if (index := difference(pieces[0], piece, Tolerance()).worst) is not None:
+        index = difference(pieces[0], piece, Tolerance()).worst
+        if index is not None:
             raise ValueError(
                 f"the replicas on {plan.axis.value} ranks 0 and {rank} differ: "
                 f"element {list(index)} is {pieces[0][index].item()} and {piece[index].item()}"
@@ -140,12 +221,13 @@ def _join(plan: UnshardPlan, pieces: list[Tensor]) -> Tensor:
 
 
 def add_up(terms: Iterable[Tensor]) -> Tensor:
-    """Rounds once, as a reduction between ranks does."""
+    """Sums in float32 or wider and rounds once, as a reduction between ranks does."""
     terms = iter(terms)
     first = next(terms)
     if first.dtype is torch.bool:
         raise ValueError("a partial sum of bool tensors is unsupported")
-    total = first.to(torch.float32 if first.is_floating_point() and first.itemsize < 4 else first.dtype, copy=True)
+    is_narrow_float = first.is_floating_point() and first.itemsize < 4
+    total = first.to(torch.float32 if is_narrow_float else first.dtype, copy=True)
     for term in terms:
         total += term.to(total.dtype)
     return total.to(first.dtype)
@@ -156,21 +238,28 @@ def place_group(plan: UnshardPlan, shapes: list[tuple[int, ...]]) -> tuple[tuple
     for shape in shapes:
         if len(shape) != plan.ndim:
             raise ValueError(f"the dims name {plan.ndim} dims, but a tensor has the shape {list(shape)}")
-        if any(a != b and dim != plan.dim for dim, (a, b) in enumerate(zip(shapes[0], shape, strict=True))):
+        if any(shape[dim] != shapes[0][dim] for dim in range(plan.ndim) if dim != plan.dim):
             raise ValueError(f"inconsistent sizes along {plan.axis.value}: shapes {list(shapes[0])} and {list(shape)}")
     if plan.dim is None:
         return shapes[0], [[] for _ in shapes]
     lengths = [shape[plan.dim] for shape in shapes]
     joined = (*shapes[0][: plan.dim], sum(lengths), *shapes[0][plan.dim + 1 :])
-    zigzag = plan.kind == "zigzag"
-    spans = list(pairwise(accumulate(_zigzag_chunks(lengths) if zigzag else lengths, initial=0)))
-    return joined, [[spans[rank], spans[-1 - rank]] if zigzag else [spans[rank]] for rank in range(len(shapes))]
+    if plan.kind == "zigzag":
+        spans = _end_to_end(_zigzag_chunks(lengths))
+        return joined, [[spans[rank], spans[-1 - rank]] for rank in range(len(shapes))]
+    return joined, [[span] for span in _end_to_end(lengths)]
+
+
+def _end_to_end(lengths: list[int]) -> list[Span]:
+    return list(pairwise(accumulate(lengths, initial=0)))
 
 
 def _zigzag_chunks(lengths: list[int]) -> list[int]:
     """The sizes of the 2n chunks. Uneven ones must be as `torch.tensor_split` or `torch.chunk` cuts them."""
-    total, count = sum(lengths), 2 * len(lengths)
-    balanced = [total // count + (chunk < total % count) for chunk in range(count)]
+    total = sum(lengths)
+    count = 2 * len(lengths)
+    size, remainder = divmod(total, count)
+    balanced = [size + 1 if chunk < remainder else size for chunk in range(count)]
     for sizes in balanced, chunk_sizes(total, count):
         if [sizes[rank] + sizes[-1 - rank] for rank in range(len(lengths))] == lengths:
             return sizes
