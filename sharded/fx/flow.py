@@ -20,17 +20,26 @@ _HARMLESS = ("clone", "view", "to", "getitem", "copy")
 
 
 def _make_functional(node: Node) -> None:
-    """`make_fx` records `dist.all_reduce` with a list of tensors, and with its group and reduction as attributes."""
-    graph, tensors, objects = node.graph, first(node), [argument(node, 1), argument(node, 2)]
-    lists, works = results(node, 0), results(node, 1)
-    items = [user for each in lists for user in each.users]
-    if graph.owning_module is None or len(tensors) != 1 or any(each.op != "get_attr" for each in objects):
+    """Replaces a `dist.all_reduce` with the functional collective and its wait, if they can stand for it.
+
+    `make_fx` records that call with a list of tensors, and with its group and reduction as attributes of the module.
+    It returns a list of tensors and a handle to wait on.
+    """
+    graph = node.graph
+    tensors = first(node)
+    attributes = [argument(node, 1), argument(node, 2)]
+    result_lists = results(node, 0)
+    handles = results(node, 1)
+    items = [user for result_list in result_lists for user in result_list.users]
+    if graph.owning_module is None or len(tensors) != 1 or any(each.op != "get_attr" for each in attributes):
         return
-    group, op = (attrgetter(each.target)(graph.owning_module) for each in objects)
-    if op.op() not in _REDUCTIONS or any(work.users for work in works) or any(kind_of(x) != "getitem" for x in items):
+    group, reduction = (attrgetter(each.target)(graph.owning_module) for each in attributes)
+    if reduction.op() not in _REDUCTIONS:
+        return
+    if any(handle.users for handle in handles) or any(kind_of(item) != "getitem" for item in items):
         return
     with graph.inserting_before(node):
-        arguments = tensors[0], _REDUCTIONS[op.op()], dist.ProcessGroup.unbox(group).group_name
+        arguments = tensors[0], _REDUCTIONS[reduction.op()], dist.ProcessGroup.unbox(group).group_name
         started = graph.create_node(
             "call_function", compat.functional_collectives.all_reduce_.default, arguments, name="all_reduce"
         )
@@ -38,26 +47,26 @@ def _make_functional(node: Node) -> None:
     started.meta["val"] = done.meta["val"] = tensor_of(tensors[0])
     for item in items:
         item.replace_all_uses_with(done)
-    for old in *items, *lists, *works, node, *objects:
+    for old in *items, *result_lists, *handles, node, *attributes:
         if not old.users:
             graph.erase_node(old)
 
 
-def _bring_to_one_form(graph: Graph) -> None:
+def _read_from_last_writers(graph: Graph) -> None:
     """Has each reader of a tensor name the last node that wrote it. Dynamo goes on using the old name."""
-    for node in [node for node in graph.nodes if name_of(node) == "c10d::allreduce_"]:
-        _make_functional(node)
-    latest: dict[Node, Node] = {}
-    origin: dict[Node, Node] = {}
+    creator_of: dict[Node, Node] = {}  # for each write in place, the node that first made the tensor
+    last_writer_of: dict[Node, Node] = {}  # by that creator
     for node in graph.nodes:
         for source in node.all_input_nodes:
-            if (newest := latest.get(origin.get(source, source), source)) is not source:
-                node.replace_input_with(source, newest)
-        name = name_of(node)
-        waits_in_place = kind_of(node) == "wait" and first(node) in origin
-        if (name in _RETURN_THEIR_TARGET or waits_in_place) and tensor_of(first(node)) is not None:
-            origin[node] = origin.get(first(node), first(node))
-            latest[origin[node]] = node
+            creator = creator_of.get(source, source)
+            last_writer = last_writer_of.get(creator, source)
+            if last_writer is not source:
+                node.replace_input_with(source, last_writer)
+        waits_in_place = kind_of(node) == "wait" and first(node) in creator_of
+        if (name_of(node) in _RETURN_THEIR_TARGET or waits_in_place) and tensor_of(first(node)) is not None:
+            creator = creator_of.get(first(node), first(node))
+            creator_of[node] = creator
+            last_writer_of[creator] = node
 
 
 def _is_idle_dropout(node: Node) -> bool:
@@ -70,31 +79,40 @@ class Trail(NamedTuple):
     """The way back from a value to the node that computed it."""
 
     reader: Node
-    steps: list[Node]  # the nodes between the two, the last one first
+    between: list[Node]  # the nodes between the two, the last one first
     origin: Node
 
     @property
     def start(self) -> Node:
-        return self.steps[0] if self.steps else self.origin
+        """The node that the reader takes as its input."""
+        return self.between[0] if self.between else self.origin
 
     def edges(self) -> Iterator[tuple[Node, Node]]:
         """Each value, and the node that reads it."""
-        return zip([*self.steps, self.origin], [self.reader, *self.steps], strict=True)
+        return zip([*self.between, self.origin], [self.reader, *self.between], strict=True)
 
     def casts(self) -> list[torch.dtype]:
         """The dtypes that the value is cast to, in order."""
-        dtypes = [tensor_of(node).dtype for node in [self.origin, *reversed(self.steps)]] if self.steps else []
+        if not self.between:
+            return []
+        dtypes = [tensor_of(node).dtype for node in [self.origin, *reversed(self.between)]]
         return [new for old, new in pairwise(dtypes) if new is not old]
 
 
 class Flow:
+    """A graph and its aliases. Making one rewrites the ways in which tracers record a write in place into one."""
+
     def __init__(self, graph: Graph, transparent_ops: Collection[Any] = ()) -> None:
         self.graph = graph
         self._markers = [compat.op_packet(op) for op in transparent_ops]
-        _bring_to_one_form(graph)
+        for node in list(graph.nodes):
+            if name_of(node) == "c10d::allreduce_":
+                _make_functional(node)
+        _read_from_last_writers(graph)
         self.aliases = Aliases(graph, self.is_marker)
 
     def is_marker(self, node: Node) -> bool:
+        """Whether it calls one of the user's `transparent_ops`."""
         return node.op == "call_function" and compat.op_packet(node.target) in self._markers
 
     def source(self, node: Node, exact: bool = False) -> Node | None:
@@ -108,21 +126,27 @@ class Flow:
             source = second(node)
         else:
             return None
-        before, after = tensor_of(source), tensor_of(node)
+        before = tensor_of(source)
+        after = tensor_of(node)
         if before is None or after is None:
-            return None if exact or not isinstance(source, Node) else source  # whoever needs the shapes will object
+            if exact or not isinstance(source, Node):
+                return None
+            return source  # whoever needs the shapes will object
         if before.device != after.device or (kind == "view" and before.dtype is not after.dtype):
             return None
         if exact and not holds(after.dtype, before.dtype):
             return None
-        return source if (kind == "view" and not exact) or same_shape(before.shape, after.shape) else None
+        if kind == "view" and not exact:
+            return source
+        return source if same_shape(before.shape, after.shape) else None
 
     def trail(self, value: Node, reader: Node, exact: bool = False) -> Trail:
-        steps = []
+        """Follows `value`, an input of `reader`, back for as long as `source` finds one."""
+        between = []
         while (source := self.source(value, exact)) is not None:
-            steps.append(value)
+            between.append(value)
             value = source
-        return Trail(reader, steps, value)
+        return Trail(reader, between, value)
 
     def is_disturbed(self, trail: Trail) -> bool:
         """Whether a write changes the value on its way, or a node on the way writes what others can see."""
@@ -141,10 +165,11 @@ class Flow:
         return is_harmless and not self.aliases.writes_visibly(node) and all(map(self.is_idle, node.users))
 
     def readers(self, node: Node) -> list[Node]:
+        """The users that need the elements of `node`."""
         return [user for user in node.users if not self.is_idle(user) and not is_size_query(user)]
 
     def erase_if_unused(self, node: Node) -> bool:
-        """The caller knows that running `node` has no effect."""
+        """Erases `node` and its users if they are all idle. The caller must know that `node` has no side effect."""
         if not all(map(self.is_idle, node.users)):
             return False
         for user in list(node.users):

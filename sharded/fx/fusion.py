@@ -4,7 +4,7 @@ The graph keeps the separate ops, which later rewrites and other tools can read.
 """
 
 import operator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -24,12 +24,14 @@ def in_torchs_dtype(normed: Tensor, centered: bool) -> Tensor:
     """Our ops keep their input's dtype, where autocast may widen the result of torch's norm."""
     if not compat.is_autocast_on():
         return normed
-    return normed.to((F.layer_norm if centered else F.rms_norm)(normed.new_ones(1), [1]).dtype)
+    torchs_norm = F.layer_norm if centered else F.rms_norm
+    return normed.to(torchs_norm(normed.new_ones(1), [1]).dtype)
 
 
 def _settle_dtype(result: Node, norm: NormNodes, is_ours: bool, replaces_torchs: bool) -> None:
     """Under any autocast, gives a norm's result the dtype that the norm which it replaces would have."""
-    users, graph = list(result.users), result.graph
+    users = list(result.users)
+    graph = result.graph
     with graph.inserting_after(result):
         if is_ours and replaces_torchs:
             cast = graph.call_function(in_torchs_dtype, (result, norm.centered))
@@ -42,53 +44,81 @@ def _settle_dtype(result: Node, norm: NormNodes, is_ours: bool, replaces_torchs:
         user.replace_input_with(result, cast)
 
 
-def _operands(norm: NormNodes) -> tuple[Node, Node, Node | None] | None:
-    """The node that has the sum, the reduce-scatter that only it needs, and the residual, if they fit one step."""
-    if not norm.is_fused and norm.x.target is ops.reduce_scatter:
-        return norm.x, norm.x, None
-    if not norm.is_fused and (kind_of(norm.x) != "add" or norm.x.kwargs):
+class _Operands(NamedTuple):
+    add: Node  # the node that has the sum: the reduce-scatter itself, if there is no residual
+    scatter: Node  # the reduce-scatter, which only the sum reads
+    residual: Node | None
+
+
+def _operands(norm: NormNodes) -> _Operands | None:
+    """The nodes that make the norm's input, if one call can do their work."""
+    if norm.is_fused:
+        add = norm.last
+    elif norm.x.target is ops.reduce_scatter:
+        return _Operands(add=norm.x, scatter=norm.x, residual=None)
+    elif kind_of(norm.x) == "add" and not norm.x.kwargs:
+        add = norm.x
+    else:
         return None
-    add = norm.last if norm.is_fused else norm.x
     early, late = sorted([first(add), second(add)])
     if early is not late and tensor_of(early).dtype is tensor_of(late).dtype:
         for scatter, residual in (late, early), (early, late):
             if scatter.target is ops.reduce_scatter and len(scatter.users) == 1:
-                return add, scatter, residual
+                return _Operands(add, scatter, residual)
     return None
 
 
+def _normed_results(node: Node, norm: NormNodes) -> list[Node]:
+    return results(node, 0) if norm.gives_tuple else [node]
+
+
+def _replace_nodes(old_nodes: list[Node], new: Node) -> None:
+    for old in old_nodes:
+        new.meta = old.meta
+        old.replace_all_uses_with(new)
+
+
 def _fuse(node: Node, norm: NormNodes, aliases: Aliases) -> Node | None:
-    """The new node that has the normed rows, if the norm and its neighbours fit one step."""
-    graph = node.graph
-    if (operands := _operands(norm)) is None:
+    """Replaces a norm and its neighbours with one call, if they fit. Returns the new node that has the normed rows."""
+    operands = _operands(norm)
+    if operands is None:
         return None
     add, scatter, residual = operands
-    if aliases.is_written(first(scatter), scatter, node) or (residual and aliases.is_written(residual, add, node)):
+    # The call stands where the norm did, so it reads its operands later than the separate ops.
+    if aliases.is_written(first(scatter), scatter, node):
+        return None
+    if residual is not None and aliases.is_written(residual, add, node):
         return None
     if norm.gives_tuple:
-        normed, totals = results(node, 0), results(node, 1)
+        totals = results(node, 1)
+    elif norm.is_fused:
+        totals = []
     else:
-        normed, totals = [node], [] if norm.is_fused else [add]
-    if any(user < node for total in totals for user in total.users):
+        totals = [add]
+    if any(user < node for total in totals for user in total.users):  # they would need the sum before it exists
         return None
-    users = [user for each in normed for user in each.users]
+
+    normed = _normed_results(node, norm)
+    users = [user for result in normed for user in result.users]
     gather = len(users) == 1 and users[0].target is ops.gather_tokens
+    outputs = users if gather else normed
+    graph = node.graph
     with graph.inserting_before(node):
         parameters = norm.weight, norm.bias, norm.eps, norm.centered, norm.dims
-        step = graph.call_function(
+        call = graph.call_function(
             ops.reduce_scatter_norm, (first(scatter), residual, *parameters, gather, group_name(scatter))
         )
-        picks = [graph.call_function(operator.getitem, (step, index)) for index in range(2)]
-        for new, old in zip(picks, [users if gather else normed, totals], strict=True):
-            for each in old:
-                new.meta = each.meta
-                each.replace_all_uses_with(new)
-    for old_node in sorted({*(users if gather else []), *normed, *totals, node, add, scatter}, reverse=True):
-        graph.erase_node(old_node)
-    return picks[0]
+        new_output = graph.call_function(operator.getitem, (call, 0))
+        new_total = graph.call_function(operator.getitem, (call, 1))
+    _replace_nodes(outputs, new_output)
+    _replace_nodes(totals, new_total)
+    for old in sorted({*outputs, *normed, *totals, node, add, scatter}, reverse=True):
+        graph.erase_node(old)
+    return new_output
 
 
 def fused(graph: Graph) -> Graph:
+    """A copy of a rewritten graph, with each norm that the pass made fused with its neighbours where possible."""
     copy = Graph()
     copy.output(copy.graph_copy(graph, {}))
     copy.set_codegen(compat.graph_codegen(graph))
@@ -97,14 +127,17 @@ def fused(graph: Graph) -> Graph:
         if node.target is ops.all_gather:
             node.target = ops.gather_tokens  # which skips the exchange that checks `size`
     aliases = Aliases(copy)
-    for node in [node for node in marked if node.target is not ops.gather_tokens]:
-        if (norm := whole_norm(node)) is None:
+    marked_norms = [node for node in marked if node.target is not ops.gather_tokens]
+    for node in marked_norms:
+        norm = whole_norm(node)
+        if norm is None:
             continue
-        is_ours, replaces_torchs = str(kind_of(node)).startswith("sharded::"), node.meta.get(REPLACES_TORCHS, False)
+        is_ours = kind_of(node).startswith("sharded::")
+        replaces_torchs = node.meta.get(REPLACES_TORCHS, False)
         if result := _fuse(node, norm, aliases):
-            _settle_dtype(result, norm, True, replaces_torchs)
+            _settle_dtype(result, norm, is_ours=True, replaces_torchs=replaces_torchs)
         else:
-            for result in results(node, 0) if norm.gives_tuple else [node]:
+            for result in _normed_results(node, norm):
                 _settle_dtype(result, norm, is_ours, replaces_torchs)
     for node in list(copy.nodes):
         if kind_of(node) == "sym_size" and not node.users:

@@ -31,13 +31,19 @@ _SYNONYMS = {
 }
 
 
-def _is_builtin(module: str) -> bool:
-    """Not the functions of torch.distributed, which write their arguments without a sign of it in their names."""
-    return module.split(".")[0] in ("torch", "_operator", "builtins", "math") and "distributed" not in module
+def _is_builtin(function: Any) -> bool:
+    """Whether it is torch's or Python's own.
+
+    Those of torch.distributed don't count, since they write their arguments without a sign of it in their names.
+    """
+    module = getattr(function, "__module__", None)
+    if not module or "distributed" in module:
+        return False
+    return module.split(".")[0] in ("torch", "_operator", "builtins", "math")
 
 
 def name_of(node: Node) -> str:
-    """As aten spells it, or "namespace::name" for other ops. Empty for what is not torch's or Python's own."""
+    """The name of what `node` calls: as aten spells it, "namespace::name" for other ops, and "" for unknown code."""
     target = compat.op_packet(node.target)
     if node.op == "call_method":
         name = target
@@ -45,11 +51,12 @@ def name_of(node: Node) -> str:
         return ""
     elif isinstance(target, compat.OpOverloadPacket):
         name = compat.op_name(target).removeprefix("aten::")
-    elif _is_builtin(getattr(target, "__module__", None) or ""):
+    elif _is_builtin(target):
         name = getattr(target, "__name__", "")
     else:
         return ""
-    name = name[2:-2] if name.startswith("__") and name.endswith("__") else name
+    if name.startswith("__") and name.endswith("__"):
+        name = name[2:-2]
     return _OPERATORS_IN_PLACE.get(name, name)
 
 
@@ -62,9 +69,13 @@ def kind_of(node: Any) -> str:
 
 
 def argument(node: Node, index: int, *names: str, default: Any = None) -> Any:
+    """An argument of the call, whether it was given by position or under one of `names`."""
     if index < len(node.args):
         return node.args[index]
-    return next((node.kwargs[name] for name in names if name in node.kwargs), default)
+    for name in names:
+        if name in node.kwargs:
+            return node.kwargs[name]
+    return default
 
 
 def first(node: Node) -> Any:
@@ -76,11 +87,14 @@ def second(node: Node) -> Any:
 
 
 def group_name(collective: Node) -> Any:
-    """It is the last argument of every collective."""
-    return collective.kwargs.get("group_name") or collective.args[-1]
+    """The name of a collective's process group, which is always its last argument."""
+    if name := collective.kwargs.get("group_name"):
+        return name
+    return collective.args[-1]
 
 
 def results(node: Node, index: int) -> list[Node]:
+    """The nodes that take item `index` of the tuple that `node` returns."""
     return [user for user in node.users if kind_of(user) == "getitem" and user.args[1] == index]
 
 
@@ -89,24 +103,29 @@ def recorded(node: Node) -> Any:
     for key in "val", "example_value":
         if node.meta.get(key) is not None:
             return node.meta[key]
-    facts = node.meta.get("tensor_meta")
-    if facts is not None and hasattr(facts, "stride"):
-        return torch.empty_strided(facts.shape, facts.stride, dtype=facts.dtype, device="meta")
+    metadata = node.meta.get("tensor_meta")
+    if metadata is not None and hasattr(metadata, "stride"):
+        return torch.empty_strided(metadata.shape, metadata.stride, dtype=metadata.dtype, device="meta")
     return None
 
 
 def tensor_of(node: Any) -> Any:
-    """A tensor with the node's shape and dtype, or None. A subclass such as DTensor has collectives of its own."""
+    """A tensor with the node's shape and dtype, or None if it is not known to give a plain tensor."""
     value = recorded(node) if isinstance(node, Node) else None
     if value is None and kind_of(node) in ("wait", "clone"):
         return tensor_of(first(node))
-    is_plain = isinstance(value, Tensor) and value.layout is torch.strided and not value.is_nested
-    return value if is_plain and not hasattr(value, "__tensor_flatten__") else None
+    if not isinstance(value, Tensor) or value.layout is not torch.strided or value.is_nested:
+        return None
+    if hasattr(value, "__tensor_flatten__"):  # a subclass such as DTensor has collectives of its own
+        return None
+    return value
 
 
 def holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
     """Whether a cast from `narrow` to `wide` keeps every value."""
-    return wide is narrow or (wide.is_floating_point and narrow.is_floating_point and wide.itemsize > narrow.itemsize)
+    if wide is narrow:
+        return True
+    return wide.is_floating_point and narrow.is_floating_point and wide.itemsize > narrow.itemsize
 
 
 def is_size_query(node: Node) -> bool:

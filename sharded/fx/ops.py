@@ -38,9 +38,15 @@ def process_group(name: str) -> dist.ProcessGroup:
 
 def piece_shape(shape: Sequence[Any], dim: int, group_name: str) -> list[Any]:
     """This rank's part of `shape`, as `chunk_sizes` cuts it. Symbolic sizes stay symbolic."""
-    group, piece = process_group(group_name), list(shape)
-    full = (shape[dim] + group.size() - 1) // group.size()
-    piece[dim] = torch.sym_max(0, torch.sym_min(full, shape[dim] - group.rank() * full)) if group.rank() else full
+    group = process_group(group_name)
+    length = shape[dim]
+    full_chunk = (length + group.size() - 1) // group.size()
+    piece = list(shape)
+    if group.rank() == 0:
+        piece[dim] = full_chunk
+    else:
+        remaining = length - group.rank() * full_chunk
+        piece[dim] = torch.sym_max(0, torch.sym_min(full_chunk, remaining))
     return piece
 
 
@@ -56,6 +62,7 @@ def _checked_dim(x: Tensor, dim: int) -> int:
 
 
 def _register(name: str, signature: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """Adds an op. `real` computes it, and `fake` gives tracers the shapes of its results."""
     _library.define(name + signature, tags=[torch.Tag.pt2_compliant_tag])
     _library.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"sharded::{name}", fake, lib=_library)
@@ -72,34 +79,90 @@ _no_gradient = _register(
 
 
 def _define(name: str, signature: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """Adds an op whose backward pass raises, with the docstring of `real`."""
+
     def note_shapes(ctx: Any, inputs: tuple, output: Any) -> None:
         ctx.shapes = [each.shape if isinstance(each, Tensor) else None for each in inputs]
 
     def backward(ctx: Any, gradient: Tensor, *others: Tensor) -> tuple:
-        pairs = zip(ctx.shapes, ctx.needs_input_grad, strict=True)
-        return tuple(_no_gradient(gradient, shape, name.lstrip("_")) if needed else None for shape, needed in pairs)
+        gradients = []
+        for shape, is_needed in zip(ctx.shapes, ctx.needs_input_grad, strict=True):
+            gradients.append(_no_gradient(gradient, shape, name.lstrip("_")) if is_needed else None)
+        return tuple(gradients)
 
     op = _register(name, signature, real, fake)
     torch.library.register_autograd(op, backward, setup_context=note_shapes, lib=_library)
+    op.__doc__ = real.__doc__
+    op.overloadpacket.__doc__ = real.__doc__  # which is `torch.ops.sharded.<name>`
     return op
 
 
 def _all_reduce(x: Tensor, group_name: str) -> Tensor:
+    """Sums a tensor over the ranks of a process group.
+
+    Args:
+        x: This rank's term of the sum. It has the same shape and dtype on every rank.
+        group_name: The `group_name` of a process group. All of its ranks must make the call.
+
+    Returns:
+        The sum, as a new tensor on every rank.
+
+    Example:
+        >>> x = torch.tensor([1.0, 10.0]) * (dist.get_rank() + 1)  # on 2 ranks
+        >>> torch.ops.sharded.all_reduce(x, dist.group.WORLD.group_name).tolist()
+        [3.0, 30.0]
+    """
     total = group_of(process_group(group_name)).reduce(x, "all_reduce")
     return total.detach()  # autograd would forbid writes to it, if it is a view of a buffer
 
 
 def _reduce_scatter(x: Tensor, dim: int, group_name: str) -> Tensor:
-    group, dim = group_of(process_group(group_name)), _checked_dim(x, dim)
+    """Sums a tensor over the ranks of a process group, and gives each rank one chunk of the sum.
+
+    Args:
+        x: This rank's term of the sum. It has the same shape and dtype on every rank.
+        dim: The dim to cut. It is cut as ChunkShardingSpec cuts, so the last ranks may get less, or nothing.
+        group_name: The `group_name` of a process group. All of its ranks must make the call.
+
+    Returns:
+        This rank's chunk of the sum, as a new tensor.
+
+    Example:
+        >>> x = torch.tensor([1.0, 2.0, 3.0])  # on each of 2 ranks
+        >>> chunk = torch.ops.sharded.reduce_scatter(x, 0, dist.group.WORLD.group_name)
+        >>> chunk.tolist() == ([2.0, 4.0] if dist.get_rank() == 0 else [6.0])
+        True
+    """
+    group = group_of(process_group(group_name))
+    dim = _checked_dim(x, dim)
     return group.reduce(x, "reduce_scatter", dim, _spans(x.shape[dim], group.size)).detach()
 
 
 def _gather_tokens(x: Tensor, dim: int, size: int, group_name: str) -> Tensor:
+    """As `all_gather`, for shapes that are known to fit, so that the ranks need not compare them."""
     group = group_of(process_group(group_name))
     return group.all_gather(x, dim, _spans(size, group.size), "all_gather").detach()
 
 
 def _all_gather(x: Tensor, dim: int, size: int, group_name: str) -> Tensor:
+    """Joins the chunks of a tensor that the ranks of a process group hold.
+
+    The ranks first compare their shapes, so that all of them raise if one is wrong.
+
+    Args:
+        x: This rank's chunk, as `reduce_scatter` cuts it.
+        dim: The dim along which to join the chunks.
+        size: The length of that dim in the result.
+        group_name: The `group_name` of a process group. All of its ranks must make the call.
+
+    Returns:
+        The whole tensor, as a new tensor on every rank.
+
+    Example:
+        >>> chunk = torch.tensor([1, 2] if dist.get_rank() == 0 else [3])  # on 2 ranks
+        >>> torch.ops.sharded.all_gather(chunk, 0, 3, dist.group.WORLD.group_name).tolist()
+        [1, 2, 3]
+    """
     group = group_of(process_group(group_name))
 
     def check() -> tuple[int, dict[str, Any]]:  # a wrong `size` may show on one rank alone
@@ -111,7 +174,8 @@ def _all_gather(x: Tensor, dim: int, size: int, group_name: str) -> Tensor:
             )
         return index, {"dim": index, "shape": list(resized(x.shape, index, size)), "dtype": str(x.dtype)}
 
-    return _gather_tokens(x, group.run_and_agree("all_gather", check), size, group_name)
+    agreed_dim = group.run_and_agree("all_gather", check)
+    return _gather_tokens(x, agreed_dim, size, group_name)
 
 
 def _fake_gather(x: Tensor, dim: int, size: int, group_name: str) -> Tensor:
@@ -119,6 +183,7 @@ def _fake_gather(x: Tensor, dim: int, size: int, group_name: str) -> Tensor:
 
 
 def _slice_tokens(x: Tensor, dim: int, size: int, group_name: str) -> Tensor:
+    """Copies this rank's tokens out of a residual that every rank holds whole."""
     if x.shape[dim] != size:
         raise ShapeError(f"the residual has {x.shape[dim]} tokens and the sum {size}, but they were traced as equal")
     group = process_group(group_name)
@@ -129,20 +194,80 @@ def _slice_tokens(x: Tensor, dim: int, size: int, group_name: str) -> Tensor:
 
 
 def _empty_in_order(x: Tensor, order: list[int]) -> Tensor:
+    """An empty tensor like `x`, whose dims lie in memory in the given order, the outermost first."""
     return torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device)
 
 
-def _rms(x: Tensor, weight: Tensor | None, eps: float | None) -> Norm:
-    return checked_norm(x, False, x.shape[-1:] if weight is None else weight.shape, weight, None, eps)._replace(
-        dtype=None
-    )
+def _checked_rms_norm(x: Tensor, weight: Tensor | None, eps: float | None) -> Norm:
+    row_shape = x.shape[-1:] if weight is None else weight.shape
+    norm = checked_norm(x, False, row_shape, weight, None, eps)
+    return norm._replace(dtype=None)  # these ops keep their input's dtype under autocast
+
+
+def _rms_norm(x: Tensor, weight: Tensor | None, eps: float | None) -> Tensor:
+    """Computes RMSNorm over the last dims of a plain tensor. It doesn't communicate.
+
+    Args:
+        x: The tensor to normalise.
+        weight: The scale. The norm covers as many of the last dims as it has, or the last dim if it is None.
+        eps: What is added to the mean square. None stands for the default of `torch.nn.functional.rms_norm`.
+
+    Returns:
+        A new tensor with the shape and dtype of `x`.
+
+    Example:
+        >>> x = torch.tensor([[2.0, -2.0]])
+        >>> torch.ops.sharded.rms_norm(x, torch.tensor([1.0, 10.0]), 0.0).tolist()
+        [[1.0, -10.0]]
+    """
+    return _add_rms_norm2(x, None, weight, eps)[0]
+
+
+def _add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor | None, eps: float | None) -> Tensor:
+    """Adds two plain tensors, and computes RMSNorm over the last dims of their sum. It doesn't communicate.
+
+    Args:
+        x: The first addend.
+        residual: The second addend. The two broadcast and promote as they do in `x + residual`.
+        weight: The scale. The norm covers as many of the last dims as it has, or the last dim if it is None.
+        eps: What is added to the mean square. None stands for the default of `torch.nn.functional.rms_norm`.
+
+    Returns:
+        The norm of `x + residual`, as a new tensor.
+
+    Example:
+        >>> x, residual = torch.tensor([[1.0, -3.0]]), torch.ones(1, 2)
+        >>> torch.ops.sharded.add_rms_norm(x, residual, None, 0.0).tolist()
+        [[1.0, -1.0]]
+    """
+    return _add_rms_norm2(x, residual, weight, eps)[0]
 
 
 def _add_rms_norm2(x: Tensor, residual: Tensor | None, weight: Tensor | None, eps: float | None) -> tuple:
+    """Computes what `add_rms_norm` does, and also returns the sum, which is the next layer's residual.
+
+    Args:
+        x: The first addend.
+        residual: The second addend. The two broadcast and promote as they do in `x + residual`.
+        weight: The scale. The norm covers as many of the last dims as it has, or the last dim if it is None.
+        eps: What is added to the mean square. None stands for the default of `torch.nn.functional.rms_norm`.
+
+    Returns:
+        Two new tensors: the norm of `x + residual`, and that sum.
+
+    Example:
+        >>> x, residual = torch.tensor([[1.0, -3.0]]), torch.ones(1, 2)
+        >>> normed, total = torch.ops.sharded.add_rms_norm2(x, residual, None, 0.0)
+        >>> normed.tolist(), total.tolist()
+        ([[1.0, -1.0]], [[2.0, -2.0]])
+    """
     if residual is not None and (residual.shape, residual.dtype, residual.device) != (x.shape, x.dtype, x.device):
-        x, residual = x + residual, None  # torch's broadcasting and promotion, unfused
-    normed, total = add_norm(x, residual, _rms(x, weight, eps))
-    return normed.contiguous(), total if total.is_contiguous() else total.contiguous()
+        x = x + residual  # torch's broadcasting and promotion, unfused
+        residual = None
+    normed, total = add_norm(x, residual, _checked_rms_norm(x, weight, eps))
+    if not total.is_contiguous():
+        total = total.contiguous()
+    return normed.contiguous(), total
 
 
 def _fake_add_rms_norm2(x: Tensor, residual: Tensor | None, weight: Tensor | None, eps: float | None) -> tuple:
@@ -153,8 +278,9 @@ def _fake_add_rms_norm2(x: Tensor, residual: Tensor | None, weight: Tensor | Non
 
 
 @lru_cache(maxsize=1024)
-def _layouts(mesh: Grid, shape: Sequence[int], dims: int) -> tuple[Layout, Layout]:
-    pending = Layout(mesh, shape, pending=(0,))
+def _layouts(grid: Grid, shape: Sequence[int], dims: int) -> tuple[Layout, Layout]:
+    """The layout of a pending sum, and that of its tokens once they are scattered."""
+    pending = Layout(grid, shape, pending=(0,))
     return pending, token_layout(pending, dims, min_tokens=0)
 
 
@@ -169,6 +295,7 @@ def _reduce_scatter_norm(
     gather: bool,
     group_name: str,
 ) -> tuple[Tensor, Tensor]:
+    """Runs reduce-scatter, add, norm and perhaps all-gather. Returns the norm, and this rank's tokens of the sum."""
     group = group_of(process_group(group_name))
     source, rows = _layouts(group.grid, x.shape, dims)
     if residual is not None and (residual.shape != rows.local_shape(group.rank) or residual.dtype is not x.dtype):
@@ -183,7 +310,8 @@ def _reduce_scatter_norm(
 
 def _fake_reduce_scatter_norm(x: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
     dims, gather, group_name = others[-3:]
-    piece = piece_shape(x.shape, min(1, x.ndim - dims - 1), group_name)
+    token_dim = min(1, x.ndim - dims - 1)
+    piece = piece_shape(x.shape, token_dim, group_name)
     return x.new_empty(x.shape if gather else piece), x.new_empty(piece)
 
 
@@ -203,13 +331,13 @@ all_gather = _define("all_gather", _PIECES, _all_gather, _fake_gather)
 rms_norm = _define(
     "rms_norm",
     "(Tensor x, Tensor? weight, float? eps) -> Tensor",
-    lambda x, weight, eps: _add_rms_norm2(x, None, weight, eps)[0],
+    _rms_norm,
     lambda x, weight, eps: _fake_add_rms_norm2(x, None, weight, eps)[0],
 )
 add_rms_norm = _define(
     "add_rms_norm",
     f"{_ADD_NORM} -> Tensor",
-    lambda *args: _add_rms_norm2(*args)[0],
+    _add_rms_norm,
     lambda *args: _fake_add_rms_norm2(*args)[0],
 )
 add_rms_norm2 = _define("add_rms_norm2", f"{_ADD_NORM} -> (Tensor, Tensor)", _add_rms_norm2, _fake_add_rms_norm2)

@@ -17,6 +17,8 @@ _log = logging.getLogger("sharded.fx")
 
 
 class Candidate(NamedTuple):
+    """One line of the report."""
+
     node: str  # the name of an all-reduce, or of a norm that has none before it
     fate: str  # "rewritten", "declined" or "removed"
     reason: str
@@ -27,39 +29,68 @@ class Candidate(NamedTuple):
 
 class Report(list[Candidate]):
     def __str__(self) -> str:
-        return "\n".join(map(str, self)) or "no all-reduce and no norm"
+        if not self:
+            return "no all-reduce and no norm"
+        return "\n".join(map(str, self))
 
 
 def _norms(flow: Flow) -> Iterator[NormNodes]:
-    """Found one at a time, since rewriting one changes the nodes around the next."""
+    """Finds the norms that the pass didn't make, one at a time: rewriting one changes the nodes around the next."""
     for node in flow.graph.nodes:
         if not node.meta.get(MARK) and (norm := norm_at(flow, node)):
             yield norm
 
 
-def _checked(min_tokens: int | None, transparent_ops: Iterable[Any]) -> tuple[int | None, tuple]:
+def _checked_min_tokens(min_tokens: int | None) -> int | None:
     if min_tokens is not None and (type(min_tokens) is not int or min_tokens < 0):
         raise ValueError(f"min_tokens must be None or an integer that is not negative, not {min_tokens!r}")
+    return min_tokens
+
+
+def _checked_transparent_ops(transparent_ops: Iterable[Any]) -> tuple:
     markers = (transparent_ops,) if callable(transparent_ops) else tuple(transparent_ops)
     if not all(map(callable, markers)):
         raise ValueError(f"transparent_ops must hold ops or functions, as nodes do, not {transparent_ops!r}")
-    return min_tokens, markers
+    return markers
 
 
 class _Rewriter:
     _pattern: ClassVar[int]
 
     def __init__(self, min_tokens: int | None = None, transparent_ops: Iterable[Any] = ()) -> None:
-        self.min_tokens, self.transparent_ops = _checked(min_tokens, transparent_ops)
+        self.min_tokens = _checked_min_tokens(min_tokens)
+        self.transparent_ops = _checked_transparent_ops(transparent_ops)
 
     def apply(self, graph: Graph) -> int:
-        """Rewrites `graph` in place, and returns the number of matches. Recompile its module afterwards."""
+        """Rewrites each match of this rewriter's pattern, in place.
+
+        Args:
+            graph: The graph of a traced module, with its shapes recorded. Recompile the module afterwards.
+
+        Returns:
+            The number of matches that were rewritten.
+
+        Example:
+            >>> from torch.fx.experimental.proxy_tensor import make_fx
+            >>> ops, world = torch.ops.sharded, dist.group.WORLD.group_name
+            >>> def layer(x):
+            ...     return ops.rms_norm(ops.all_reduce(x, world), None, 1e-6)
+            >>> x = torch.randn(4, 8)
+            >>> module = make_fx(layer)(x)
+            >>> sharded.fx.Pattern1Rewriter().apply(module.graph)
+            1
+            >>> code = module.recompile()
+            >>> torch.allclose(module(x), layer(x))
+            True
+        """
         if not isinstance(graph, Graph):
             raise TypeError(f"apply takes a torch.fx.Graph, such as `module.graph`, not {type(graph).__name__}")
         return self._rewrite(graph, {})
 
     def _rewrite(self, graph: Graph, fates: dict[Node, Candidate]) -> int:
-        matcher, count = Matcher(Flow(graph, self.transparent_ops), self.min_tokens), 0
+        """As `apply`, and notes in `fates` each all-reduce that it rewrites."""
+        matcher = Matcher(Flow(graph, self.transparent_ops), self.min_tokens)
+        count = 0
         for norm in _norms(matcher.flow):
             match = matcher.match(norm)
             if isinstance(match, Match) and match.pattern == self._pattern:
@@ -74,19 +105,77 @@ class _Rewriter:
 
 
 class Pattern1Rewriter(_Rewriter):
-    """All-reduce → norm."""
+    """Turns all-reduce → norm into reduce-scatter → norm → all-gather.
+
+    It is the first of the three rewriters that `SequenceParallelPass` runs.
+
+    Args:
+        min_tokens: A norm with fewer tokens than this is left alone. The default is the size of the group.
+        transparent_ops: Ops or functions that return their first tensor unchanged. They may stand between the
+            all-reduce and the norm, and may be dropped from the graph.
+
+    Example:
+        >>> from torch.fx.experimental.proxy_tensor import make_fx
+        >>> ops, world = torch.ops.sharded, dist.group.WORLD.group_name
+        >>> def layer(x):
+        ...     return ops.rms_norm(ops.all_reduce(x, world), None, 1e-6)
+        >>> module = make_fx(layer)(torch.ones(4, 8))
+        >>> sharded.fx.Pattern1Rewriter().apply(module.graph)
+        1
+        >>> [node.name for node in module.graph.nodes if "sharded." in str(node.target)]
+        ['reduce_scatter_default', 'rms_norm_default', 'all_gather_default']
+    """
 
     _pattern = 1
 
 
 class Pattern2Rewriter(_Rewriter):
-    """All-reduce → `add_rms_norm2`."""
+    """Turns all-reduce → `add_rms_norm2` into reduce-scatter → `add_rms_norm2` → all-gather.
+
+    It is the second of the three rewriters that `SequenceParallelPass` runs. A whole residual is sliced, and the sum
+    is gathered too if something other than the next such norm reads it.
+
+    Args:
+        min_tokens: A norm with fewer tokens than this is left alone. The default is the size of the group.
+        transparent_ops: Ops or functions that return their first tensor unchanged. They may stand between the
+            all-reduce and the norm, and may be dropped from the graph.
+
+    Example:
+        >>> from torch.fx.experimental.proxy_tensor import make_fx
+        >>> ops, world = torch.ops.sharded, dist.group.WORLD.group_name
+        >>> def layer(x, residual):
+        ...     return ops.add_rms_norm2(ops.all_reduce(x, world), residual, None, 1e-6)[0]
+        >>> module = make_fx(layer)(torch.ones(4, 8), torch.ones(4, 8))
+        >>> sharded.fx.Pattern2Rewriter().apply(module.graph)
+        1
+        >>> [node.name for node in module.graph.nodes if "sharded." in str(node.target)]
+        ['reduce_scatter_default', '_slice_tokens_default', 'add_rms_norm2_default', 'all_gather_default']
+    """
 
     _pattern = 2
 
 
 class Pattern3Rewriter(_Rewriter):
-    """All-reduce → add → norm, or all-reduce → `add_rms_norm`."""
+    """Turns all-reduce → add → norm into reduce-scatter → add → norm → all-gather.
+
+    It is the last of the three rewriters that `SequenceParallelPass` runs. It also takes all-reduce → `add_rms_norm`.
+
+    Args:
+        min_tokens: A norm with fewer tokens than this is left alone. The default is the size of the group.
+        transparent_ops: Ops or functions that return their first tensor unchanged. They may stand between the
+            all-reduce and the norm, and may be dropped from the graph.
+
+    Example:
+        >>> from torch.fx.experimental.proxy_tensor import make_fx
+        >>> ops, world = torch.ops.sharded, dist.group.WORLD.group_name
+        >>> def layer(x, residual):
+        ...     return ops.rms_norm(ops.all_reduce(x, world) + residual, None, 1e-6)
+        >>> module = make_fx(layer)(torch.ones(4, 8), torch.ones(4, 8))
+        >>> sharded.fx.Pattern3Rewriter().apply(module.graph)
+        1
+        >>> [node.name for node in module.graph.nodes if "sharded." in str(node.target)]
+        ['reduce_scatter_default', '_slice_tokens_default', 'add_rms_norm_default', 'all_gather_default']
+    """
 
     _pattern = 3
 
@@ -94,17 +183,49 @@ class Pattern3Rewriter(_Rewriter):
 class SequenceParallelPass:
     """Turns all-reduce → (add) → norm into reduce-scatter → norm → all-gather, and keeps the residual split.
 
+    Each rank then normalises only its own tokens. Call the pass on a traced module, or give it to `torch.compile` as
+    the back end. Afterwards its `report` says what became of each all-reduce, and why.
+
     Every rank must pass the same graph, and hold the same residual and norm weights, as tensor parallelism does.
-    Candidates with fewer than `min_tokens` tokens (by default, the group's size) are left alone. `transparent_ops`
-    return their first argument unchanged, and may be dropped.
+
+    Args:
+        min_tokens: A norm with fewer tokens than this is left alone. The default is the size of the group.
+        transparent_ops: Ops or functions that return their first tensor unchanged. They may stand between the
+            all-reduce and the norm, and may be dropped from the graph.
+
+    Example:
+        >>> from torch.fx.experimental.proxy_tensor import make_fx
+        >>> def layer(x, residual):
+        ...     total = torch.ops.sharded.all_reduce(x, dist.group.WORLD.group_name) + residual
+        ...     return torch.nn.functional.layer_norm(total, [8])
+        >>> x, residual = torch.randn(4, 8), torch.ones(4, 8)
+        >>> graph_pass = sharded.fx.SequenceParallelPass()
+        >>> fast = graph_pass(make_fx(layer)(x, residual))
+        >>> print(graph_pass.report)
+        all_reduce: rewritten, pattern 3, with native_layer_norm
+        >>> with sharded.trace() as collectives:
+        ...     y = fast(x, residual)
+        >>> [event.kind for event in collectives.events]
+        ['reduce_scatter', 'all_gather']
+        >>> torch.allclose(y, layer(x, residual), atol=1e-5)
+        True
     """
 
     def __init__(self, min_tokens: int | None = None, transparent_ops: Iterable[Any] = ()) -> None:
-        self.min_tokens, self.transparent_ops = _checked(min_tokens, transparent_ops)
+        self.min_tokens = _checked_min_tokens(min_tokens)
+        self.transparent_ops = _checked_transparent_ops(transparent_ops)
         self.report = Report()  # of the last call
 
     def __call__(self, module: GraphModule, example_inputs: Sequence[Any] = ()) -> GraphModule:
-        """Rewrites `module` in place. It takes `example_inputs` so that it can be a back end of `torch.compile`."""
+        """Rewrites a traced module in place, and replaces `report`.
+
+        Args:
+            module: What `make_fx`, `torch.export.export(...).module()` or Dynamo made of a model.
+            example_inputs: Unused. It is here so that the pass can be a back end of `torch.compile`.
+
+        Returns:
+            `module` itself, recompiled.
+        """
         if not isinstance(module, GraphModule):
             raise TypeError(
                 f"the pass takes a torch.fx.GraphModule, not {type(module).__name__}: "
@@ -123,6 +244,7 @@ class SequenceParallelPass:
         fates = {node: Candidate(node.name, "removed", "nothing reads it") for node in remove_dead_all_reduces(flow)}
         for rewriter in Pattern1Rewriter, Pattern2Rewriter, Pattern3Rewriter:
             rewriter(self.min_tokens, self.transparent_ops)._rewrite(graph, fates)
+        # Matches once more, only to learn why the rest were left alone.
         matcher = Matcher(Flow(graph, self.transparent_ops), self.min_tokens)
         for norm in _norms(matcher.flow):
             if matcher.match(norm) == NO_ALL_REDUCE:
@@ -135,4 +257,5 @@ class SequenceParallelPass:
 
 def backend(module: GraphModule, example_inputs: Sequence[Any], options: dict[str, Any] | None = None) -> Callable:
     """`torch.compile(model, backend="sharded_sp", options=...)`, where `options` are the pass's arguments."""
-    return SequenceParallelPass(**options or {})(module).forward
+    graph_pass = SequenceParallelPass(**options) if options else SequenceParallelPass()
+    return graph_pass(module).forward

@@ -22,6 +22,7 @@ aten = torch.ops.aten
 
 
 def _emit(before: Node, op: Any, *args: Any, value: Any, **kwargs: Any) -> Node:
+    """Inserts a call of `op` in front of `before`, with `value` as its recorded result."""
     with before.graph.inserting_before(before):
         node = before.graph.call_function(op, args, kwargs)
     node.meta["val"] = value
@@ -29,8 +30,10 @@ def _emit(before: Node, op: Any, *args: Any, value: Any, **kwargs: Any) -> Node:
 
 
 def _like(node: Node, shape: Any = None, dtype: torch.dtype | None = None) -> Any:
+    """A value to record: like that of `node`, but contiguous, and in another shape or dtype if one is given."""
     tensor = tensor_of(node)
-    shape = tensor.shape if shape is None else shape
+    if shape is None:
+        shape = tensor.shape
     with without_guards(*shape):
         return tensor.new_empty(shape, dtype=dtype)
 
@@ -46,169 +49,245 @@ def _pick(before: Node, node: Node, index: int, value: Any) -> Node:
 
 
 class _Rows(NamedTuple):
-    local: Node
+    """A value that is now split by tokens."""
+
+    local: Node  # this rank's tokens
     whole: Node  # an earlier node with the shape of the gathered rows
-    tokens: Node
+    tokens: Node  # their number on all ranks together
 
 
 class Rewrite:
+    """Builds the split form of one match beside the old nodes, and then erases those."""
+
     def __init__(self, matcher: Matcher, match: Match) -> None:
-        self.matcher, self.flow, self.match, self.norm = matcher, matcher.flow, match, match.norm
-        self.piece = ops.piece_shape(match.shape, match.dim, match.group)
-        self.split: dict[Node, _Rows] = {}  # for each all-reduce and add
+        self.matcher = matcher
+        self.flow = matcher.flow
+        self.match = match
+        self.norm = match.norm
+        self.local_shape = ops.piece_shape(match.shape, match.dim, match.group_name)
+        self.rows_by_node: dict[Node, _Rows] = {}  # for each old all-reduce and add
 
     def run(self) -> None:
         norm = self.norm
         rows = self._rows(self.match.root)
         normed = self._normalize(rows.local)
         result, *totals = self._results()
-        self.split.pop(norm.last, None)  # a fused op, whose sum is known by another node
-        self.split.update(dict.fromkeys(totals, rows))
+        self.rows_by_node.pop(norm.last, None)  # a fused op, whose sum is known by another node
+        for total in totals:
+            self.rows_by_node[total] = rows
         old = {norm.last, result, *totals, *norm.inner}
         for term in self.match.root.walk():
             if term.is_reduced or term.addends:
-                old.update(term.trail.steps, [term.trail.origin])
+                old.update([term.trail.origin, *term.trail.between])
+
         readers = self.flow.readers(result)
-        if len(readers) == 1 and self._narrows(readers[0], result):  # then fewer bytes travel
+        if len(readers) == 1 and self._narrows(readers[0], result):  # casting first, fewer bytes travel
             result = readers[0]
             old.add(result)
-            self._gather(result, rows._replace(local=_cast(result, normed, tensor_of(result).dtype)), result)
+            local_result = _cast(result, normed, tensor_of(result).dtype)
         else:
-            self._gather(result, rows._replace(local=normed), result)
+            local_result = normed
+        self._gather(result, rows._replace(local=local_result), before=result)
         for node in sorted(old, reverse=True):
             self._retire(node, rows)
         self._merge_add(normed, keep_sum=bool(totals))
 
     def _view(self, before: Node, node: Node, shape: torch.Size, like: Node | None = None) -> Node:
-        if same_shape(tensor_of(like or node).shape, shape):
+        """`node` in the given shape. If `like` is given, its recorded value stands for that of `node`."""
+        if like is None:
+            like = node
+        if same_shape(tensor_of(like).shape, shape):
             return node
-        sizes = [
-            size if isinstance(size, int) else _emit(before, aten.sym_size.int, *size, value=length)
-            for size, length in zip(self.matcher.view_sizes(shape) or (), shape, strict=True)
-        ]
-        return _emit(before, aten.reshape.default, node, sizes, value=_like(like or node, shape))
+        sources = self.matcher.view_sizes(shape)
+        if sources is None:  # too many sizes are unknown, so the strict zip below raises
+            sources = []
+        sizes: list[int | Node] = []
+        for source, length in zip(sources, shape, strict=True):
+            if isinstance(source, int):
+                sizes.append(source)
+            else:
+                graph_input, dim = source
+                sizes.append(_emit(before, aten.sym_size.int, graph_input, dim, value=length))
+        return _emit(before, aten.reshape.default, node, sizes, value=_like(like, shape))
 
     def _rows(self, term: Term) -> _Rows:
         """This rank's tokens of a term that holds an all-reduce."""
         origin = term.trail.origin
-        if origin not in self.split:
-            self.split[origin] = self._scatter(origin) if term.is_reduced else self._add(origin, term.addends)
-        rows = self.split[origin]
+        if origin not in self.rows_by_node:
+            self.rows_by_node[origin] = self._scatter(origin) if term.is_reduced else self._add(origin, term.addends)
+        rows = self.rows_by_node[origin]
         for dtype in term.trail.casts():
             rows = rows._replace(local=_cast(term.trail.reader, rows.local, dtype))
         return rows
 
     def _scatter(self, all_reduce: Node) -> _Rows:
-        """A view after a sum is the sum of the views, so any view on the way moves in front."""
-        shape, dim = self.match.shape, self.match.dim
-        whole = self._view(all_reduce, first(all_reduce), shape, like=all_reduce)
-        tokens = _emit(all_reduce, aten.sym_size.int, whole, dim, value=shape[dim])
-        local = _emit(all_reduce, ops.reduce_scatter, whole, dim, self.match.group, value=_like(all_reduce, self.piece))
+        """Emits the reduce-scatter that replaces an all-reduce."""
+        match = self.match
+        # A view after a sum is the sum of the views, so any view on the way moves in front.
+        whole = self._view(all_reduce, first(all_reduce), match.shape, like=all_reduce)
+        tokens = _emit(all_reduce, aten.sym_size.int, whole, match.dim, value=match.shape[match.dim])
+        value = _like(all_reduce, self.local_shape)
+        local = _emit(all_reduce, ops.reduce_scatter, whole, match.dim, match.group_name, value=value)
         return _Rows(local, whole, tokens)
 
     def _add(self, add: Node, addends: list[Term]) -> _Rows:
-        reduced = [self._rows(term) if term.all_reduces() else None for term in addends]
-        some = next(rows for rows in reduced if rows)
-        a, b = (
-            rows.local if rows else self._slice(add, term, some) for rows, term in zip(reduced, addends, strict=True)
-        )
+        """Emits `add` on this rank's tokens. At least one addend holds an all-reduce, and any other is sliced."""
+        addend_rows = [self._rows(term) if term.all_reduces() else None for term in addends]
+        reduced_rows = next(rows for rows in addend_rows if rows is not None)
+        operands = []
+        for term, rows in zip(addends, addend_rows, strict=True):
+            if rows is None:
+                operands.append(self._slice(add, term, reduced_rows.tokens))
+            else:
+                operands.append(rows.local)
+        left, right = operands
         alpha = argument(add, 2, "alpha", default=1) if kind_of(add) == "add" else 1
-        value = _like(a, dtype=torch.promote_types(tensor_of(a).dtype, tensor_of(b).dtype))
         options = {} if alpha == 1 else {"alpha": alpha}
-        return some._replace(local=_emit(add, aten.add.Tensor, a, b, value=value, **options))
+        value = _like(left, dtype=torch.promote_types(tensor_of(left).dtype, tensor_of(right).dtype))
+        return reduced_rows._replace(local=_emit(add, aten.add.Tensor, left, right, value=value, **options))
 
-    def _slice(self, add: Node, residual: Term, rows: _Rows) -> Node:
+    def _slice(self, add: Node, residual: Term, tokens: Node) -> Node:
+        """Emits this rank's tokens of a residual that every rank holds whole."""
         whole = self._view(add, residual.trail.start, self.match.shape)
-        arguments = whole, self.match.dim, rows.tokens, self.match.group
-        return _emit(add, ops.slice_tokens, *arguments, value=_like(whole, self.piece))
+        arguments = whole, self.match.dim, tokens, self.match.group_name
+        return _emit(add, ops.slice_tokens, *arguments, value=_like(whole, self.local_shape))
+
+    def _norm_dtype(self, local: Node) -> torch.dtype | None:
+        """The dtype to which the norm's operands must be cast, or None if they can stay as they are."""
+        norm = self.norm
+        if norm.dtype is not None:
+            return norm.dtype
+        if norm.is_fused:
+            return None
+        # Under autocast, even a norm that is one op may give a wider dtype than it gets.
+        normed = results(norm.last, 0) if norm.gives_tuple else [norm.last]
+        result = tensor_of(normed[0]) if normed else None
+        if result is None or result.dtype is tensor_of(local).dtype:
+            return None
+        return result.dtype
+
+    def _normalized_shape(self, local: Node) -> list[int | Node]:
+        """The sizes of the dims that the norm covers, as torch's norms take them."""
+        sizes: list[int | Node] = []
+        for dim, size in list(enumerate(self.local_shape))[-self.norm.dims :]:
+            if isinstance(size, int):
+                sizes.append(size)
+            else:
+                sizes.append(_emit(self.norm.last, aten.sym_size.int, local, dim, value=size))
+        return sizes
 
     def _normalize(self, local: Node) -> Node:
-        norm, at = self.norm, self.norm.last
-        weight, bias = norm.weight, norm.bias
-        result = None if norm.is_fused else tensor_of(next(iter(results(at, 0)), None) if norm.gives_tuple else at)
-        # Under autocast, even a norm that is one op may give a wider dtype than it gets.
-        if norm.dtype or (result is not None and result.dtype is not tensor_of(local).dtype):
-            dtype = norm.dtype or result.dtype  # type: ignore[union-attr]
-            local = _cast(at, local, dtype)
-            weight, bias = (each and _cast(at, each, dtype) for each in (weight, bias))
-        if not norm.centered and (weight or norm.dims == 1):
-            normed = _emit(at, ops.rms_norm, local, weight, norm.eps, value=_like(local))
+        """Emits the norm of this rank's tokens, as a single op."""
+        norm = self.norm
+        weight = norm.weight
+        bias = norm.bias
+        dtype = self._norm_dtype(local)
+        if dtype is not None:
+            local = _cast(norm.last, local, dtype)
+            if weight is not None:
+                weight = _cast(norm.last, weight, dtype)
+            if bias is not None:
+                bias = _cast(norm.last, bias, dtype)
+        arguments: tuple
+        if norm.centered:
+            op = aten.layer_norm.default
+            arguments = self._normalized_shape(local), weight, bias
+        elif weight is None and norm.dims != 1:  # without a weight, our op covers only the last dim
+            op = aten.rms_norm.default
+            arguments = self._normalized_shape(local), weight
         else:
-            row = [
-                size if isinstance(size, int) else _emit(at, aten.sym_size.int, local, dim, value=size)
-                for dim, size in list(enumerate(self.piece))[-norm.dims :]
-            ]
-            op, parameters = (aten.layer_norm, (weight, bias)) if norm.centered else (aten.rms_norm, (weight,))
-            normed = _emit(at, op.default, local, row, *parameters, norm.eps, value=_like(local))
-        normed.meta.update({MARK: True, REPLACES_TORCHS: kind_of(at) in ("layer_norm", "rms_norm")})
+            op = ops.rms_norm
+            arguments = (weight,)
+        normed = _emit(norm.last, op, local, *arguments, norm.eps, value=_like(local))
+        normed.meta[MARK] = True
+        normed.meta[REPLACES_TORCHS] = kind_of(norm.last) in ("layer_norm", "rms_norm")
         return normed
 
     def _results(self) -> list[Node]:
-        """One node for the normed value, and one for the sum if the norm returns it."""
+        """One node for the old norm's normed value, and one for the sum if it returns that too."""
         node = self.norm.last
         if not self.norm.gives_tuple:
             return [node]
-        values = recorded(node) if isinstance(recorded(node), tuple | list) else (None, None)
-        users, after, picks = list(node.users), node.next, []
+        values = recorded(node)
+        if not isinstance(values, tuple | list):
+            values = None, None
+        users = list(node.users)
+        following = node.next
+        picks = []
         for index in range(2 if self.norm.is_fused else 1):
-            old = results(node, index)
-            picks.append(_pick(after, node, index, next((tensor_of(each) for each in old), values[index])))
-            self.flow.aliases.join(picks[-1], node)
-            for each in old:
-                each.replace_all_uses_with(picks[-1])
+            old_picks = results(node, index)
+            value = tensor_of(old_picks[0]) if old_picks else values[index]
+            pick = _pick(following, node, index, value)
+            self.flow.aliases.join(pick, node)
+            for old_pick in old_picks:
+                old_pick.replace_all_uses_with(pick)
+            picks.append(pick)
+
+        def unpacked(operand: Node) -> Any:
+            return tuple(picks) if operand is node and self.norm.is_fused else operand
+
         for user in users:
             if kind_of(user) != "getitem" or user.users:  # it takes the whole tuple
-                user.args, user.kwargs = map_arg(
-                    (user.args, user.kwargs), lambda each: tuple(picks) if each is node and self.norm.is_fused else each
-                )
+                user.args, user.kwargs = map_arg((user.args, user.kwargs), unpacked)
         return picks
 
     def _narrows(self, cast: Node, source: Node) -> bool:
-        before, after = tensor_of(source), tensor_of(cast)
-        is_cast = (
-            kind_of(cast) == "to" and before is not None and after is not None and self.flow.source(cast) is source
-        )
-        is_steady = not self.flow.aliases.is_written(source, source, cast)
-        return is_cast and is_steady and after.itemsize < before.itemsize and not self.flow.aliases.is_reshaped(cast)
+        """Whether `cast` only casts `source` to a smaller dtype, and so may as well come before the gather."""
+        before = tensor_of(source)
+        after = tensor_of(cast)
+        if kind_of(cast) != "to" or before is None or after is None or self.flow.source(cast) is not source:
+            return False
+        if self.flow.aliases.is_written(source, source, cast) or self.flow.aliases.is_reshaped(cast):
+            return False
+        return after.itemsize < before.itemsize
 
     def _gather(self, old: Node, rows: _Rows, before: Node) -> None:
         """Gives the users of `old` the gathered rows, in its shape and with its strides."""
-        match, was = self.match, tensor_of(old)
-        arguments = rows.local, match.dim, rows.tokens, match.group
+        match = self.match
+        old_value = tensor_of(old)
+        arguments = rows.local, match.dim, rows.tokens, match.group_name
         new = _emit(before, ops.all_gather, *arguments, value=_like(rows.local, match.shape))
         new.meta[MARK] = True
-        if was is not None:
-            new = self._view(before, new, was.shape)
-            if order := memory_order(was):
-                new = _emit(before, ops.restride, new, order, value=was)
+        if old_value is not None:
+            new = self._view(before, new, old_value.shape)
+            if order := memory_order(old_value):
+                new = _emit(before, ops.restride, new, order, value=old_value)
         self.flow.aliases.join(new, old)
         old.replace_all_uses_with(new)
 
     def _retire(self, node: Node, rows: _Rows) -> None:
-        """Erases a node of the old computation, unless something else reads it."""
+        """Erases a node of the old computation if it can. Other readers of an all-reduce or an add get a gather."""
         value = tensor_of(node)
         if value is not None and same_shape(value.shape, self.match.shape):
-            for user in [user for user in node.users if is_size_query(user) and rows.whole < user]:
-                user.replace_input_with(node, rows.whole)
+            for user in list(node.users):
+                if is_size_query(user) and rows.whole < user:  # a size is no reason to gather
+                    user.replace_input_with(node, rows.whole)
         if kind_of(node) == "wait":
             node.replace_all_uses_with(first(node))
-        if not self.flow.erase_if_unused(node) and node in self.split:
-            self._gather(node, self.split[node], min(node.users))
+        is_erased = self.flow.erase_if_unused(node)
+        if not is_erased and node in self.rows_by_node:
+            self._gather(node, self.rows_by_node[node], before=min(node.users))
             self.flow.graph.erase_node(node)
 
     def _merge_add(self, normed: Node, keep_sum: bool) -> None:
+        """Turns a new add and the new `rms_norm` after it into `add_rms_norm` or `add_rms_norm2`."""
         add = first(normed)
         if normed.target is not ops.rms_norm or kind_of(add) != "add" or add.kwargs or min(add.users) is not normed:
             return
-        x, residual = sorted(add.args, key=lambda operand: operand.target is not ops.reduce_scatter)
-        arguments, value = (x, residual, *normed.args[1:]), tensor_of(normed)
+        x, residual = add.args
+        if x.target is not ops.reduce_scatter and residual.target is ops.reduce_scatter:
+            x, residual = residual, x
+        _, weight, eps = normed.args
+        value = tensor_of(normed)
         if len(add.users) == 1 and not keep_sum:
-            fused = result = _emit(normed, ops.add_rms_norm, *arguments, value=value)
+            fused = _emit(normed, ops.add_rms_norm, x, residual, weight, eps, value=value)
+            result = fused
         else:
-            fused = _emit(normed, ops.add_rms_norm2, *arguments, value=(value, tensor_of(add)))
+            fused = _emit(normed, ops.add_rms_norm2, x, residual, weight, eps, value=(value, tensor_of(add)))
             result = _pick(normed, fused, 0, value)
             add.replace_all_uses_with(_pick(normed, fused, 1, tensor_of(add)))
-        fused.meta.update({MARK: True, REPLACES_TORCHS: normed.meta[REPLACES_TORCHS]})
+        fused.meta[MARK] = True
+        fused.meta[REPLACES_TORCHS] = normed.meta[REPLACES_TORCHS]
         normed.replace_all_uses_with(result)
         self.flow.graph.erase_node(normed)
         self.flow.graph.erase_node(add)
@@ -216,19 +295,23 @@ class Rewrite:
 
 def _rows_of_gather(node: Node, gather: Node) -> Node | None:
     """The input of `gather` in the shape of the slice `node`, if it holds the same elements."""
-    local, dim, piece = first(gather), argument(gather, 1, "dim"), tensor_of(node).shape
-    before, after, at = tensor_of(gather).shape, tensor_of(first(node)).shape, node.args[1]
-    if group_name(gather) != group_name(node) or not same_size(before[dim], after[at]):
+    local = first(gather)
+    local_shape = tensor_of(node).shape
+    gathered_shape = tensor_of(gather).shape
+    gathered_dim = argument(gather, 1, "dim")
+    sliced_shape = tensor_of(first(node)).shape
+    sliced_dim = argument(node, 1)
+    if group_name(gather) != group_name(node) or not same_size(gathered_shape[gathered_dim], sliced_shape[sliced_dim]):
         return None
-    if not same_size(math.prod(before[:dim]), math.prod(after[:at])):
+    if not same_size(math.prod(gathered_shape[:gathered_dim]), math.prod(sliced_shape[:sliced_dim])):
         return None
-    if same_shape(before, after):
+    if same_shape(gathered_shape, sliced_shape):
         return local
-    sizes = [
-        -1 if index == at else size for index, size in enumerate(piece)
-    ]  # [1, tokens, hidden] and [tokens, hidden]
-    is_static = all(isinstance(size, int) and size for size in sizes)
-    return _emit(node, aten.reshape.default, local, sizes, value=_like(local, piece)) if is_static else None
+    # A view lies between them, as from [1, tokens, hidden] to [tokens, hidden].
+    sizes = [-1 if dim == sliced_dim else size for dim, size in enumerate(local_shape)]
+    if not all(isinstance(size, int) and size != 0 for size in sizes):  # the -1 could not be inferred
+        return None
+    return _emit(node, aten.reshape.default, local, sizes, value=_like(local, local_shape))
 
 
 def keep_residuals_split(flow: Flow) -> None:
@@ -238,13 +321,14 @@ def keep_residuals_split(flow: Flow) -> None:
         gather = trail.origin
         if kind_of(gather) != "sharded::all_gather" or flow.is_disturbed(trail):
             continue
-        if any(
-            tensor_of(each) is None or flow.aliases.is_reshaped(each) for each in [first(gather), gather, *trail.steps]
-        ):
+        on_the_way = [first(gather), gather, *trail.between]
+        if any(tensor_of(each) is None or flow.aliases.is_reshaped(each) for each in on_the_way):
             continue
-        if flow.aliases.is_written(first(gather), gather, max(node.users, default=node)):
+        last_reader = max(node.users, default=node)
+        if flow.aliases.is_written(first(gather), gather, last_reader):
             continue
-        if (local := _rows_of_gather(node, gather)) is None:
+        local = _rows_of_gather(node, gather)
+        if local is None:
             continue
         for dtype in trail.casts():
             local = _cast(node, local, dtype)
@@ -256,7 +340,9 @@ def keep_residuals_split(flow: Flow) -> None:
 def remove_dead_all_reduces(flow: Flow) -> list[Node]:
     """Erases the all-reduces that nothing reads, and returns them."""
     dead = []
-    for node in [node for node in reversed(flow.graph.nodes) if kind_of(node) == "all_reduce"]:
+    # From the last, since erasing one may leave an earlier one unread.
+    all_reduces = [node for node in reversed(flow.graph.nodes) if kind_of(node) == "all_reduce"]
+    for node in all_reduces:
         waits = [user for user in node.users if kind_of(user) == "wait"]
         readers = [user for each in (node, *waits) for user in each.users if user not in waits]
         if all(map(flow.is_idle, readers)) and not flow.aliases.writes_visibly(node):

@@ -18,7 +18,9 @@ def _symbolic_shapes() -> Any:
 
 def same_size(a: Any, b: Any) -> bool:
     """Whether they are equal for every input."""
-    return a == b if isinstance(a, int) and isinstance(b, int) else _symbolic_shapes().statically_known_true(a == b)
+    if isinstance(a, int) and isinstance(b, int):
+        return a == b
+    return _symbolic_shapes().statically_known_true(a == b)
 
 
 def same_shape(a: Sequence[Any], b: Sequence[Any]) -> bool:
@@ -26,24 +28,33 @@ def same_shape(a: Sequence[Any], b: Sequence[Any]) -> bool:
 
 
 def without_guards(*sizes: Any) -> AbstractContextManager:
-    symbolic = next((size for size in sizes if isinstance(size, torch.SymInt)), None)
-    return nullcontext() if symbolic is None else symbolic.node.shape_env.suppress_guards()
+    """A context in which computing with these sizes adds no guard."""
+    for size in sizes:
+        if isinstance(size, torch.SymInt):
+            return size.node.shape_env.suppress_guards()
+    return nullcontext()
 
 
 def at_least(size: Any, bound: int) -> bool:
-    """For the traced input. Dynamo compiles again when the answer changes. A size that depends on data passes."""
+    """Whether `size >= bound` for the traced input. A size that depends on data passes.
+
+    Under Dynamo this adds a guard, so that it compiles again when the answer changes.
+    """
     if isinstance(size, int):
         return size >= bound
-    shapes, is_guarded = _symbolic_shapes(), compat.is_dynamo_compiling()
+    shapes = _symbolic_shapes()
+    if not compat.is_dynamo_compiling():
+        with without_guards(size):
+            return shapes.guard_or_true(size >= bound)
     # `mark_dynamic` forbids a guard that narrows the range it was given, or that leaves one length: sizes start at 2.
-    for mark in compat.dynamic_marks(size) if is_guarded else ():
+    for mark in compat.dynamic_marks(size):
         if bound == 3 or isinstance(mark, shapes.StrictMinMaxConstraint):
             return not shapes.statically_known_true(size < bound)
-    with nullcontext() if is_guarded else without_guards(size):
-        return shapes.guard_or_true(size >= bound)
+    return shapes.guard_or_true(size >= bound)
 
 
 def _typical(size: Any) -> int:
+    """The value of `size` if every symbol is 64. That is enough to order strides, and adds no guard."""
     if isinstance(size, int):
         return size
     expression = size.node.expr

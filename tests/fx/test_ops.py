@@ -10,8 +10,10 @@ from sharded import ShardingError
 from sharded.layout import chunk_sizes
 from tests.oracle import communicates, rank, refused, world
 from tests.ranks import PURE_TORCH, on_ranks
+from tests.test_docstrings import own_docstring, run_examples
 
 ops = torch.ops.sharded
+PUBLIC_OPS = ["all_reduce", "reduce_scatter", "all_gather", "rms_norm", "add_rms_norm", "add_rms_norm2"]
 
 
 def mine(whole, dim):
@@ -101,6 +103,16 @@ def test_bad_arguments_raise_on_every_rank():
         ops.reduce_scatter(x, 2, name)
     with refused(ValueError, r"size 5 lies on the ranks as \[2, 2, 1\]"):  # which only the last rank can see
         ops.all_gather(x, 0, 5, name)
+
+
+@on_ranks(2, name=PUBLIC_OPS)
+def test_the_docstring_names_each_argument_and_its_example_runs(name):
+    op = getattr(ops, name)
+    text = own_docstring(op)
+    assert own_docstring(op.default) == text
+    for argument in op.default._schema.arguments:
+        assert f"\n    {argument.name}: " in text
+    run_examples(text, name)
 
 
 def test_a_plain_import_defines_the_ops_without_dynamo():
