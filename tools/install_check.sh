@@ -53,14 +53,14 @@ for way in "${ways[@]}"; do
 
   expect "$work/env" python -c "import sharded; print(sharded.__file__)"
   expect "CPU kernels:   $kernels" sharded info
-  expect "matches torch: True" python source/examples/quickstart.py # the first time, with torch alone
+  expect "matches torch: True" python source/examples/quickstart.py # the first time, without transformers
   pip install "transformers>=5" # what the extra `hf` adds
   expect "check passed" sharded generate --max-new-tokens 8 --check
   echo "$way, torch $torch: the quickstart and sharded generate run, with $kernels kernels"
 done
 
 if $tests; then
-  pip install pytest pytest-timeout numpy hypothesis expecttest parameterized cloudpickle
+  pip install pytest pytest-timeout numpy hypothesis expecttest parameterized
   rm -r source/sharded # so that the tests import the installed package
   cd source
   # In the environment, so that it holds in the ranks too.

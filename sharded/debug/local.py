@@ -15,9 +15,9 @@ class LocalOutputs:
     """Must see the output of every module, in order."""
 
     def __init__(self, model: nn.Module) -> None:
-        modules = list(model.modules())
-        self._rows = {each._block: each._share.features for each in modules if isinstance(each, RowParallelLinear)}
-        self._head_sizes = {child: getattr(each, "head_dim", 0) for each in modules for child in each.children()}
+        self._rows = {
+            each._block: each._share.features for each in model.modules() if isinstance(each, RowParallelLinear)
+        }
         self._column: ColumnParallelLinear | None = None  # the last to run, until its row layer has
 
     def placed(self, module: nn.Module, output: Tensor) -> Tensor | None:
@@ -35,8 +35,9 @@ class LocalOutputs:
         row = self._rows.get(column._block)
         if row is None:
             return None
-        if isinstance(module, nn.Dropout) and self._head_sizes[module]:  # of [batch, heads, queries, keys]
-            return _as_sharded(group, output, _in_units(row, self._head_sizes[module]), 1)
+        head_size = column._block.head_sizes.get(module)
+        if isinstance(module, nn.Dropout) and head_size:  # of [batch, heads, queries, keys]
+            return _as_sharded(group, output, _in_units(row, head_size), 1)
         return _as_sharded(group, output, row, output.ndim - 1)
 
 

@@ -51,7 +51,7 @@ class _Recorder:
     def __init__(self, model: nn.Module, folder: Folder) -> None:
         self._model = model
         self._writer = writer_for(folder)
-        self._local = LocalOutputs(model)
+        self._local_outputs = LocalOutputs(model)
         # By id, since a module may not be hashable. Holding each one keeps another from getting its id.
         self._modules = {id(module): (name, module) for name, module in model.named_modules()}
         self._seen: set[str] = set()
@@ -73,7 +73,7 @@ class _Recorder:
             self._seen.add(module_name)
             extra_meta["weights"] = _weight_checksums(module)
         for name, leaf in _tensors(module_name, output):
-            tensor = self._local.placed(module, leaf)
+            tensor = self._local_outputs.placed(module, leaf)
             if tensor is None:
                 warnings.warn(f"record leaves out {name}, whose layout is not known", stacklevel=2)
                 continue

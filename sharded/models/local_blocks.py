@@ -26,8 +26,9 @@ def localize_blocks(blocks: Iterable[nn.Module], attentions: set[nn.Module], hea
         for attention, stand_in in stand_ins.items():
             vars(attention)["forward"] = stand_in
         vars(module)["forward"] = block = Block(module, _is_trusted)
-        for stand_in in stand_ins.values():
+        for attention, stand_in in stand_ins.items():
             stand_in.block = block
+            block.head_sizes |= dict.fromkeys(attention.children(), getattr(attention, "head_dim", 0))
         for layer in members:
             if isinstance(layer, ParallelLinear):
                 layer._block = block

@@ -24,6 +24,7 @@ class Block:
 
     def __init__(self, module: nn.Module, is_trusted: Callable[[Any], bool]) -> None:
         self._is_trusted = is_trusted
+        self.head_sizes: dict[nn.Module, int] = {}  # of the modules inside that see attention's heads
         self._forward = forward_of(module)
         self._modules = list(module.modules())
         self._children = [compat.child_table(each) for each in self._modules]

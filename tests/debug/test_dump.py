@@ -7,22 +7,26 @@ import torch.distributed as dist
 import sharded
 from sharded import ChunkShardingSpec, Mesh, MeshShardingSpec, ShardedTensor
 from sharded.debug import dump
-from sharded.tensor.state import form_of
+from sharded.tensor.state import deferred_residual_of, form_of
 from tests.commands import FIXTURES
 from tests.debug.folders import assembled, compare, report, shared_folder
 from tests.oracle import layouts, pending, rank, shard, world
 from tests.ranks import on_ranks
 
 
+def states(cases):
+    return [(form_of(each), deferred_residual_of(each)) for each, _ in cases if isinstance(each, ShardedTensor)]
+
+
 def check_dumps(cases):
     """`cases` has tensors and their values. Our spans must give those, and so must SGLang's words, where we use any."""
     with shared_folder() as folder:
-        before = [(vars(tensor).get("_form"), vars(tensor).get("_addend")) for tensor, _ in cases]
+        before = states(cases)
         with sharded.trace() as collectives:
             for name, (tensor, _) in enumerate(cases):
                 dump(folder / "ours", str(name), tensor)
         assert not collectives.events
-        assert before == [(vars(tensor).get("_form"), vars(tensor).get("_addend")) for tensor, _ in cases]
+        assert before == states(cases)
         (folder / "theirs").mkdir(exist_ok=True)
         for path in (folder / "ours").glob(f"*rank={rank()}_*"):
             content = torch.load(path, weights_only=True)
@@ -46,7 +50,7 @@ def test_every_kind_of_tensor():
     for residual in x, shard(x, 0), shard(x, 1):
         term, total = pending(2, 7, owned=True)
         cases.append((residual + term, x + total))
-        assert cases[-1][0]._addend
+        assert deferred_residual_of(cases[-1][0])
     check_dumps(cases)
 
 

@@ -1,0 +1,81 @@
+"""What a release has stored opens whole today. fixtures/write_release.py wrote the files, with that release."""
+
+import pickle
+import pickletools
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+
+import sharded
+from sharded.tensor.state import form_of
+from tests.commands import FIXTURES, python
+from tests.debug.folders import assembled
+from tests.fixtures import write_release
+from tests.oracle import assert_exact, assert_matches, rank
+from tests.ranks import on_ranks, pool_of
+
+RELEASES = ["08f3221"]
+
+
+@on_ranks(2, release=RELEASES)
+def test_shards(release):
+    today = write_release.tensors()
+    stored = torch.load(FIXTURES / release / f"shards-rank{rank()}.pt", weights_only=True)
+    assert stored.keys() == today.keys() and isinstance(stored["parameter"], torch.nn.Parameter)
+    for name, (tensor, value) in today.items():
+        assert form_of(stored[name]) is form_of(tensor), name
+        assert_exact(stored[name], value)
+
+    (stored_shard,) = torch.load(FIXTURES / release / f"local-shards-rank{rank()}.pt", weights_only=False)
+    (shard,) = today["split"][0].local_shards()
+    assert stored_shard.metadata == shard.metadata and torch.equal(stored_shard.tensor, shard.tensor)
+
+
+@on_ranks(2, release=RELEASES, how=["copied", "assigned", "checkpoint"])
+@torch.no_grad()
+def test_state_dicts(release, how):
+    reference, model = write_release.plain_model(), sharded.parallelize(write_release.plain_model())
+    for parameter in model.parameters():
+        parameter.zero_()
+    if how == "checkpoint":
+        dcp.load(model.state_dict(), checkpoint_id=FIXTURES / release / "checkpoint")
+    else:
+        stored = torch.load(FIXTURES / release / f"state-dict-rank{rank()}.pt", weights_only=True)
+        model.load_state_dict(stored, assign=how == "assigned")
+    for name, expected in reference.named_parameters():
+        assert_exact(model.get_parameter(name), expected)
+    ids = torch.tensor([[1, 5, 3]])
+    assert_matches(model(ids).logits, reference(ids).logits)
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_dumps(release):
+    values = write_release.VALUES
+    expected = dict.fromkeys(["split", "parameter", "on a mesh"], values)
+    expected |= {"transposed": values.T, "scalar": values[2, 1], "pending": 3 * values, "deferred": 4 * values}
+    expected["fused"] = write_release.plain_model().model.layers[0].self_attn.qkv_proj.weight.detach()
+    torch.testing.assert_close(assembled(FIXTURES / release / "dump"), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_specs_meshes_and_metadata(release):
+    stored = pickle.loads((FIXTURES / release / "descriptions.pickle").read_bytes())
+    today = pool_of(2, "cpu").run(write_release.descriptions)[0]
+    assert stored == today
+    assert [str(each) for each in stored.values()] == [str(each) for each in today.values()]
+    assert torch.load(FIXTURES / release / "spec.pt", weights_only=True) == today["chunk spec"]
+
+
+def test_a_pickle_loads_before_the_package_is_imported():
+    path = FIXTURES / RELEASES[0] / "descriptions.pickle"
+    result = python("-c", "import pickle, sys; print(pickle.load(open(sys.argv[1], 'rb'))['mesh'])", path)
+    assert result.stdout == "Mesh((2, 4), names=('dp', 'tp'))\n", result.stderr
+
+
+def test_new_pickles_name_no_module_that_may_move():
+    today = pickle.dumps(pool_of(2, "cpu").run(write_release.descriptions)[0], protocol=2)
+    named = {argument for opcode, argument, _ in pickletools.genops(today) if opcode.name == "GLOBAL"}
+    ours = {name.replace(" ", ".") for name in named if name.startswith("sharded")}
+    public = {f"sharded.{name}" for name in sharded.__all__}
+    assert "sharded.ChunkShardingSpec" in ours and ours <= public | sharded.stored_names.STORED_NAMES.keys()
