@@ -135,10 +135,14 @@ class Call:
         if len(given) > len(names):
             names += [f"argument{index + 1}" for index in range(len(parameters), len(args))]
             names += [parameter_name(func, key) for key in kwargs]
-        self._lengths = [len(value) if holds_tensors(value) else None for value in given] if lists else []
+        values: Sequence[Any] = given
+        self.names = names
+        self._lengths: list[int | None] = []  # of each argument that is a list of tensors
+        if lists:
+            self._lengths = [len(value) if holds_tensors(value) else None for value in given]
+            self.names = _spread_names(names, self._lengths)
+            values = flatten(given)
         self.is_flat = not (kwargs or any(self._lengths))  # then `values` are just the positional arguments
-        values = flatten(given) if lists else given
-        self.names = _spread_names(names, self._lengths) if lists else names
         forms = [form_of(value) for value in values if type(value) is ShardedTensor]
         groups = {form.group for form in forms}
         if len(groups) > 1:

@@ -10,7 +10,8 @@ from sharded.layout.split import Owner, Split
 
 
 def permuted(layout: Layout, order: Sequence[int]) -> Layout:
-    shape, splits = [layout.shape[dim] for dim in order], [layout.splits[dim] for dim in order]
+    shape = [layout.shape[dim] for dim in order]
+    splits = [layout.splits[dim] for dim in order]
     return Layout(layout.grid, shape, splits, layout.pending)
 
 

@@ -20,8 +20,11 @@ class Family(NamedTuple):
 
 
 COLUMN, ROW, VOCAB, NORM = Style("column"), Style("row"), Style("vocab"), Style("norm")
-QUERY, KEY_OR_VALUE, ATTENTION_OUT = Style("column", ("queries",)), Style("column", ("keys",)), Style("row", ("owned",))
-FUSED_QKV, FUSED_GATE_UP = Style("column", ("queries", "keys", "keys")), Style("column", ("even", "even"))
+QUERY = Style("column", ("queries",))
+KEY_OR_VALUE = Style("column", ("keys",))
+ATTENTION_OUT = Style("row", ("owned",))
+FUSED_QKV = Style("column", ("queries", "keys", "keys"))
+FUSED_GATE_UP = Style("column", ("even", "even"))
 HEAD = Style("column", head=True)
 
 _DECODER = {"embed_tokens": VOCAB, "o_proj": ATTENTION_OUT, "down_proj": ROW, "lm_head": HEAD}

@@ -21,7 +21,8 @@ def along(call: Call, dims: Iterable[int], *, keepdim: bool = True, local: Calla
     if len(call.operands) > 1:
         raise NoRule
     labels = pattern(input.ndim)
-    output = labels if call.writes else pattern(input.ndim, dict.fromkeys(dims, "?" if keepdim else ""))
+    in_result = dict.fromkeys(dims, "?" if keepdim else "")
+    output = labels if call.writes else pattern(input.ndim, in_result)
     needed = " ".join(f"d{dim}" for dim in dims)
 
     def stand_in(name: str, operand: Operand) -> Tensor:

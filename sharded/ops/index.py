@@ -67,7 +67,8 @@ def _indexing(
         raise NoRule
     if call.writes and any(stride == 0 and size > 1 for size, stride in zip(input.shape, input.strides, strict=True)):
         raise ShardingError(f"{op}: the target is an expanded view, whose elements share memory; .clone() it")
-    solution, run, first = solve_call(call, signature), call.bind(call.func), call.slot("input")
+    solution = solve_call(call, signature)
+    run, first = call.bind(call.func), call.slot("input")
     layout = solution.inputs["input"]
     split = {call.slot(name): dim for name, dim in indexed.items() if layout.splits[dim]}
     held = {dim: layout.held(group.rank, dim) for dim in split.values()}

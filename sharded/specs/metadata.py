@@ -18,7 +18,8 @@ class Placement:
         match = _PLACEMENT.fullmatch(str(source).strip().lower())
         if match is not None:
             with suppress(RuntimeError):  # torch refuses some device indices
-                self._rank, self._device = int(match[1]), torch.device(match[2]) if match[2] else None
+                self._rank = int(match[1])
+                self._device = torch.device(match[2]) if match[2] else None
                 return
         raise ValueError(f"malformed placement {source!r}: write a rank such as 2, 'rank:2/cpu' or 'rank:2/cuda:0'")
 

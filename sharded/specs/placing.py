@@ -138,7 +138,8 @@ def _layout_of_shards(group: Group, local: Tensor, spec: MeshShardingSpec) -> La
 
     outline = group.run_and_agree("from_local", check_arguments)
     spec.mesh._connect(group)
-    grid, shapes = outline.grid, [tuple(shape) for shape in group.all_gather_json(local.shape)]
+    grid = outline.grid
+    shapes = [tuple(shape) for shape in group.all_gather_json(local.shape)]
     shape, splits = list(shapes[0]), list(outline.splits)
     for dim, split in enumerate(outline.splits):
         if split:
