@@ -11,13 +11,16 @@ ifdef FETCH_NVCC
 export CUDA_HOME := $(abspath $(VENV))/nvcc/nvidia/cu13
 endif
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test test-all lint bench clean
 
 demo: $(VENV)/installed
 	@$(BIN)/sharded generate
 
 test: $(VENV)/installed
-	$(BIN)/python -m pytest -rfEs
+	$(BIN)/python -m pytest -rfEs -m "not slow"
+
+test-all: test
+	$(BIN)/python -m pytest -rfEs -m slow
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

@@ -61,6 +61,13 @@ def _run_body(module, name, arguments):
         torch.cuda.synchronize()  # so that a failed kernel fails its own test
 
 
+def one_is_quick(*worlds):
+    """For `parametrize`. `make test` runs each test on 3 ranks if it can, whose shards are uneven, or else on one
+    other world. `make test-all` adds the rest."""
+    quick = 3 if 3 in worlds else next((world for world in worlds if world != 1), 1)
+    return [pytest.param(world, marks=() if world == quick else pytest.mark.slow) for world in worlds]
+
+
 def _on(device, worlds, cases):
     def decorate(body):
         def test(world, request):
@@ -70,7 +77,7 @@ def _on(device, worlds, cases):
         test.body, test.__doc__ = body, body.__doc__
         for name, values in cases.items():
             test = pytest.mark.parametrize(name, values, ids=str)(pytest.mark.usefixtures(name)(test))
-        return pytest.mark.parametrize("world", worlds or EVERY_WORLD)(test)
+        return pytest.mark.parametrize("world", one_is_quick(*worlds or EVERY_WORLD))(test)
 
     return decorate
 

@@ -78,6 +78,7 @@ def test_the_example_runs_on_two_ranks(name):
     run_examples_in_a_shared_folder(own_docstring(find(name)), name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", STARTS_RANKS)
 def test_the_example_starts_its_own_ranks(name):
     run_examples(own_docstring(find(name)), name)

@@ -28,6 +28,7 @@ def build(tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_it_installs_and_runs_on_pure_torch(build, tmp_path):
     assert build("").returncode == 0
     (wheel,) = tmp_path.glob("*.whl")
@@ -56,6 +57,7 @@ def test_required_cuda_kernels_need_nvcc(build):
     assert result.returncode != 0 and "the CUDA extension needs nvcc" in result.stdout + result.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cuda_version", [None, "12.8"])
 def test_nvcc_is_tried_only_for_a_cuda_torch_and_may_fail(build, tmp_path, cuda_version):
     nvcc, version = tmp_path / "cuda/bin/nvcc", tmp_path / "site/torch/version.py"

@@ -101,7 +101,7 @@ def cached_entry(name: str, func: Any, source: Any, *, first_operand_only: bool,
         if step is None:
             step = make_step(args, kwargs, writes)
             if step is None and any(map(has_segments, values)):
-                return run_joined(op, entry, args, kwargs, target)
+                return run_joined(op, entry, args, kwargs)
             if step is None:
                 return run_gathered(op, func, args, kwargs)
             if len(step_cache) >= MAX_CACHED_STEPS:

@@ -15,7 +15,16 @@ from sharded.layout import Layout
 from sharded.tensor.autograd import forward_only
 from sharded.tensor.form import Form
 from sharded.tensor.sharded_tensor import ShardedTensor, joined_copy, wrap
-from sharded.tensor.state import as_snapshot, before_write, form_of, has_segments, is_view, moved_local, share_memory
+from sharded.tensor.state import (
+    as_snapshot,
+    before_write,
+    form_of,
+    has_segments,
+    is_view,
+    moved_local,
+    share_memory,
+    watch_for_writes,
+)
 
 # These reach for a tensor's memory or identity, and a gathered copy has neither.
 _REFUSED = {
@@ -26,18 +35,20 @@ _REFUSED = {
 _NEED_THE_BASE = {"as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter"}
 
 
-def run_joined(op: str, entry: Callable[..., Any], args: tuple, kwargs: dict[str, Any], target: Any) -> Any:
-    """For a rule that can't take segments: runs it on joined copies. `target` is the operand that it writes, if any."""
+def run_joined(op: str, entry: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+    """For a rule that can't take segments: runs it on joined copies, and carries any write back."""
     originals = {id(leaf): leaf for leaf in compat.tree_leaves((args, kwargs)) if has_segments(leaf)}
     copies = {key: joined_copy(tensor, op) for key, tensor in originals.items()}
-    for key, copy in copies.items():
-        if originals[key] is not target:
-            as_snapshot(copy, "it is part of a weight that is fused or has repeated heads")
+    was_written = {key: watch_for_writes(copy) for key, copy in copies.items()}
     args, kwargs = compat.tree_map_only(ShardedTensor, lambda tensor: copies.get(id(tensor), tensor), (args, kwargs))
     result = entry(*args, **kwargs)
-    if has_segments(target):
-        target.copy_(copies[id(target)])
-    return next((originals[key] for key, copy in copies.items() if copy is result), result)
+    for key, copy in copies.items():
+        if was_written[key]():
+            originals[key].copy_(copy)
+        if result is copy:
+            result = originals[key]
+        as_snapshot(copy, "it is part of a weight that is fused or has repeated heads")  # and so are its views
+    return result
 
 
 def run_gathered(op: str, func: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:

@@ -45,6 +45,7 @@ class AliasState:
 
     read_only = ""  # why a write must raise, if it must
     viewed = False
+    written = False
     exposed = False  # users hold the buffer as a plain tensor, so we don't see their writes
     borrowers: tuple[weakref.ref[DeferredResidual], ...] = ()  # deferred adds that read the buffer
 
@@ -179,7 +180,15 @@ def before_write(tensor: StatefulTensor, op: str) -> None:
         raise ShardingError(f"{op}: this tensor is a read-only snapshot, as {tensor._aliases.read_only}; .clone() it")
     if tensor._form.layout.pending:
         _reduce_in_place(tensor, op)
-    recall_loans(tensor)
+    if tensor._aliases:
+        tensor._aliases.written = True
+        recall_loans(tensor)
+
+
+def watch_for_writes(tensor: StatefulTensor) -> Callable[[], bool]:
+    """For a new tensor. The function that this returns says whether an op has written to it since."""
+    aliases = _aliases_of(tensor)
+    return lambda: aliases.written
 
 
 def recall_loans(tensor: StatefulTensor) -> None:

@@ -23,6 +23,7 @@ def test_generate_streams_one_process_text_once(capfd):
         assert fact in printed.err
 
 
+@pytest.mark.slow
 def test_generate_under_torchrun(tmp_path):
     tiny(vocab_size=49152).save_pretrained(tmp_path)
     transformers.AutoTokenizer.from_pretrained(SMOLLM).save_pretrained(tmp_path)
@@ -30,6 +31,7 @@ def test_generate_under_torchrun(tmp_path):
     assert result.returncode == 0 and result.stderr.count("check passed") == 1 and result.stdout.strip(), result.stderr
 
 
+@pytest.mark.slow
 def test_an_unknown_model_or_no_network_is_one_line(tmp_path):
     result = python("-m", "sharded", "generate", "--model", "nobody/nothing", HF_HUB_OFFLINE="1", HF_HOME=str(tmp_path))
     assert (result.returncode, result.stdout) == (2, "")
@@ -64,6 +66,7 @@ def test_info_says_what_is_active_and_why(capsys, monkeypatch):
     assert main(["info"]) == 2 and "SHARDED_TRANSPORT is 'pigeon'" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("example", sorted(path.name for path in (ROOT / "examples").glob("*.py")))
 def test_examples_run(example):
     file = ROOT / "examples" / example

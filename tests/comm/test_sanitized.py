@@ -28,6 +28,7 @@ def stress(program, *arguments):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sanitizers", "fault", "report"),
     [

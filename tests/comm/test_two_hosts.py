@@ -17,6 +17,7 @@ def can_make_hosts():
     return subprocess.run(["unshare", "--net", "--mount", "--pid", "true"], capture_output=True).returncode == 0
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not can_make_hosts(), reason="this needs root, iproute2 and shared memory")
 @pytest.mark.timeout(600)
 def test_a_mesh_spans_two_hosts_until_the_link_is_cut():

@@ -79,6 +79,7 @@ def record_distilgpt2(ids, folder):
             model(ids.to(device()))
 
 
+@pytest.mark.slow
 def test_distilgpt2_on_1_and_3_ranks(tmp_path):
     ids = transformers.AutoTokenizer.from_pretrained(DISTILGPT2)("The first tensor that differs", return_tensors="pt")
     model = transformers.AutoModelForCausalLM.from_pretrained(DISTILGPT2)

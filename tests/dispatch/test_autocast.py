@@ -75,6 +75,7 @@ def sweep(lists, dtype):
 
 
 # An op that autocast knows casts bf16 up or fp32 down. The CPU's autocast refuses to join fp16 tensors.
+@pytest.mark.slow
 @pytest.mark.timeout(400)
 @pytest.mark.parametrize(
     ("lists", "dtype"),

@@ -43,6 +43,7 @@ def test_graphs_from_make_fx():
     check_traced(by_make_fx)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_graphs_from_export():
     check_traced(harness.by_export)
@@ -183,6 +184,7 @@ def test_the_back_end_is_found_by_name():
         assert assert_same_results(runnable, cases.plain_norm, inputs()) == expected
 
 
+@pytest.mark.slow
 @on_ranks(2, 3)
 def test_llama_block():
     x = torch.randn(2, 7, 48, generator=torch.Generator("cpu").manual_seed(1), device="cpu").to(inputs()[0].device)

@@ -16,12 +16,13 @@ from tests.gpu.toolkit import ROOT, run, search_path, tool
 ARCHITECTURES = ["sm_80", "sm_90", "sm_100"]
 FIRST_HALF, SECOND_HALF = "3", "4"  # of `Kind`
 
-pytestmark = pytest.mark.timeout(600)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 
 @pytest.fixture(scope="module")
 def extension(tmp_path_factory):
-    tool("nvcc"), tool("cuobjdump"), tool("nvdisasm")
+    for name in "nvcc", "cuobjdump", "nvdisasm":
+        tool(name)
     folder = tmp_path_factory.mktemp("build")
     environment = os.environ | {"SHARDED_BUILD": "cpu,cuda", "PATH": search_path()}
     run(

@@ -16,6 +16,7 @@ OVERRUN = ("if (at < end_) visit(i, at);", "if (at <= end_) visit(i, at);")
 NO_BARRIER = ("__syncthreads();", "")
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(
     ("sanitizers", "library", "fault", "report"),

@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from tests.gpu.toolkit import ROOT, run
 
 
@@ -23,12 +25,14 @@ def test_an_unknown_part_is_refused():
         assert (result.returncode, result.stdout) == (2, "") and "the parts are: kernels hosts" in result.stderr
 
 
+@pytest.mark.slow
 def test_the_model_benchmark_prints_its_table():
     table = run(sys.executable, "-m", "tools.gpu_model_bench", "--device=cpu", "--layers=1", "--ranks=8", cwd=ROOT)
     rows = [line.split() for line in table.splitlines() if line.endswith("x")]
     assert [row[:2] for row in rows] == [["8", "decode"], ["8", "prefill"]] and all(len(row) == 7 for row in rows)
 
 
+@pytest.mark.slow
 def test_the_benchmark_prints_its_table():
     table = run(sys.executable, ROOT / "tools/gpu_bench.py", "--device=cpu", "--no-compile", "--sizes", "4x64")
     assert (

@@ -252,6 +252,7 @@ def test_errors_show_the_cells_source_and_lose_nothing(cell):
     cell("assert pool.run(lambda: fine) == [5, 5]")
 
 
+@pytest.mark.slow
 def test_the_repl_sends_functions_and_classes():
     typed = """
         import sharded, torch
@@ -272,6 +273,7 @@ def test_the_repl_sends_functions_and_classes():
     assert result.stdout == "[6]\nTrue\n", result.stderr
 
 
+@pytest.mark.slow
 def test_a_script_does_not_need_cloudpickle(tmp_path):
     script = """
         import sys; sys.modules["cloudpickle"] = None

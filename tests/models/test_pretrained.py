@@ -62,6 +62,7 @@ def check_smollm(expected):
             assert [event.kind for event in traced.events[: len(expected_kinds)]] == expected_kinds
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("ranks", [1, 2, 3])
 def test_smollm_matches_one_process(one_process, ranks):
@@ -79,6 +80,7 @@ def real_logits(name, inputs):
         return model(**inputs).logits[:, -3:].cpu().clone(), tokens
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("name", REAL)
 def test_gpt2_and_bert_match_one_process(name):

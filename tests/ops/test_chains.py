@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from sharded import Mesh, MeshShardingSpec, ShardedTensor, ShardingError
 from sharded.tensor import state
 from tests.oracle import assert_matches, rank, shard, specs, world
-from tests.ranks import PURE_TORCH, device, pool_of
+from tests.ranks import EVERY_WORLD, device, one_is_quick, pool_of
 from tools.op_sweep import in_segments
 
 
@@ -152,7 +152,7 @@ def chains_of(*kinds):
 
 
 @pytest.mark.timeout(400)
-@pytest.mark.parametrize("world", [1, 2, 3, 4, PURE_TORCH])
+@pytest.mark.parametrize("world", one_is_quick(*EVERY_WORLD))
 @settings(max_examples=150, derandomize=True, deadline=None, database=None)
 @chains_of("split", "pending", "owned", "plain")
 def test_chains(world, shape, inputs, steps):
@@ -160,7 +160,7 @@ def test_chains(world, shape, inputs, steps):
 
 
 @pytest.mark.timeout(400)
-@pytest.mark.parametrize("world", [2, 3, 4])
+@pytest.mark.parametrize("world", one_is_quick(2, 3, 4))
 @settings(max_examples=150, derandomize=True, deadline=None, database=None)
 @chains_of("fused", "repeated", "split", "owned")
 def test_chains_with_segments(world, shape, inputs, steps):

@@ -55,6 +55,7 @@ def worst_of_ranks(function, *args):
     return {name: op_sweep.worst([each[name] for each in ranks]) for name in ranks[0]}
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize(("kind", "samples"), [("sharded", 2), ("segments", 1)])
 def test_opinfo_samples_give_torchs_answer(kind, samples):
@@ -65,6 +66,7 @@ def test_opinfo_samples_give_torchs_answer(kind, samples):
     assert counts["rule"] >= 300 and counts["raises"] <= 0.02 * len(outcomes), counts
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_opinfo_errors_have_torchs_type():
     outcomes = worst_of_ranks(sweep_errors).values()
