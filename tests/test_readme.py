@@ -20,7 +20,9 @@ def test_the_readme_opens_with_a_tensor():
     assert all(word in PROGRAMS[0] for word in ("_shard_tensor", "layer_norm", "softmax", "ReplicatedTensor"))
 
 
-@pytest.mark.parametrize("number", range(len(PROGRAMS)))
+@pytest.mark.parametrize(
+    "number", [0, *(pytest.param(later, marks=pytest.mark.slow) for later in range(1, len(PROGRAMS)))]
+)
 def test_the_readmes_program_runs(number, tmp_path):
     (program := tmp_path / "program.py").write_text(PROGRAMS[number])
     result = python(program, CUDA_VISIBLE_DEVICES="")

@@ -134,6 +134,7 @@ def check_plain_operands():
     return dist.get_rank()
 
 
+@pytest.mark.slow
 def test_plain_operands_that_differ_are_named():
     with mock.patch.dict(os.environ, SHARDED_CHECK="1"), Pool(2, device="cpu") as pool:
         assert pool.run(check_plain_operands) == [0, 1]

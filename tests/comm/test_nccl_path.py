@@ -85,6 +85,7 @@ def test_pieces_in_order_are_not_copied():
         assert torch.equal(joined, whole) and (joined.data_ptr() == address) == shares_memory
 
 
+@pytest.mark.slow
 @on_ranks(GLOO)
 def test_gloo_gets_gpu_tensors_through_the_host():
     assert c10d.dist is dist and group_of(None)._c10d.wire(torch.device("cuda", 1)) == torch.device("cpu")

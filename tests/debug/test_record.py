@@ -22,6 +22,7 @@ def traced(model, ids):
         return model(ids).logits, [(event.kind, event.bytes) for event in collectives.events]
 
 
+@pytest.mark.slow
 @on_ranks(4)
 def test_families_record_clean_and_run_unchanged():
     """Between them: fused weights, repeated KV heads, ranks with no head, norms and dropout of heads, nested blocks."""

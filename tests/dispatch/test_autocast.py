@@ -146,6 +146,7 @@ def test_operands_of_mixed_dtypes_need_no_gathering():
                 assert_matches(op(split), op(x), **HALF)
 
 
+@pytest.mark.slow
 @on_ranks(*WORLDS, family=["llama", "qwen3", "gemma2", "gpt2", "bert"])
 def test_a_model_is_as_close_to_fp32_as_one_process_is(family):
     inputs = padded_batch(2, 20) | {"output_hidden_states": True}

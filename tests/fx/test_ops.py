@@ -115,6 +115,7 @@ def test_the_docstring_names_each_argument_and_its_example_runs(name):
     run_examples(text, name)
 
 
+@pytest.mark.slow
 def test_a_plain_import_defines_the_ops_without_dynamo():
     script = (
         "import sys, torch, sharded; sharded.fx.SequenceParallelPass; "

@@ -38,6 +38,7 @@ def check_traced(tracer, chosen=CASES):
             check(case, module, rewrite(module, **case.options), module)
 
 
+@pytest.mark.slow
 @on_ranks(2, 3)
 def test_graphs_from_make_fx():
     check_traced(by_make_fx)

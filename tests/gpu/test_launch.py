@@ -134,6 +134,7 @@ def test_an_old_driver_warns_once_and_the_reference_runs(unchecked):
     assert_falls_back("driver version is insufficient")
 
 
+@pytest.mark.slow
 def test_a_wrong_kernel_warns_once_and_the_reference_runs(tmp_path):
     """This also shows that the emulator's NaNs expose a missing barrier, without a sanitizer."""
     path = emulator.build(tmp_path, ["-O0"], edit=("__syncthreads();", ""))

@@ -14,6 +14,7 @@ def gpu_check(*parts, **environment):
     return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=120)
 
 
+@pytest.mark.slow
 def test_the_check_fails_without_a_gpu():
     result = gpu_check(PYTHON=sys.executable, CUDA_VISIBLE_DEVICES="")
     assert result.returncode == 1 and "a GPU is usable: FAILED" in result.stdout and "== build" not in result.stdout

@@ -148,6 +148,7 @@ def store_timeout():
     return dist.distributed_c10d._get_default_store().timeout
 
 
+@pytest.mark.slow
 def test_the_timeout_limits_each_collective(monkeypatch):
     monkeypatch.setattr(pool, "_GRACE_SECONDS", 0.3)
     with forked_pool(2, timeout=timedelta(seconds=3)) as started:

@@ -41,6 +41,7 @@ def cell(tmp_path_factory):
         manager.shutdown_kernel(now=True)
 
 
+@pytest.mark.slow
 def test_a_model_stays_loaded_between_cells(cell):
     cell("""
         from dataclasses import dataclass

@@ -86,6 +86,7 @@ def be_a_parent(folder):
         sys.exit(130)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(bool(shared_file.why_unavailable()), reason=shared_file.why_unavailable())
 @pytest.mark.parametrize("ending", ["killed", "Ctrl-C"])
 def test_nothing_outlives_the_parent(ending, tmp_path, monkeypatch):
@@ -119,6 +120,7 @@ def test_a_bad_setting_is_refused_before_any_rank_starts(name, monkeypatch):
         Pool(2)
 
 
+@pytest.mark.slow
 def test_a_bad_setting_is_one_line_from_the_command():
     environment = os.environ | {"SHARDED_KERNELS": "off"}
     result = subprocess.run(

@@ -68,6 +68,7 @@ def test_every_default_plan_on_4x4_moves_the_lower_bound():
         assert plan.received == lower_bound(SHAPE, source, target) and len(plan.steps) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mesh", "shape"), [((4, 4), (9, 17)), ((2, 3), (7, 2)), ((3, 1), (4, 5)), ((2, 3, 2), (11,)), ((5,), (3, 0, 7))]
 )

@@ -138,6 +138,7 @@ def check_folder(folder):
     assert_matches(base(ids).last_hidden_state, reference.model(ids).last_hidden_state, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 4, PURE_TORCH])
 @pytest.mark.parametrize(("tied", "file_size"), [(True, "1GB"), (False, "10KB")])
 def test_a_folder_with_one_file_or_several(tmp_path, ranks, tied, file_size):

@@ -5,6 +5,7 @@ import io
 import itertools
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -33,6 +34,7 @@ def most_on_any_rank(counts):
     return counts.tolist()
 
 
+@pytest.mark.slow
 @on_ranks(4, shape=[(4, 8, 4), (5, 1, 3)])
 def test_every_pair_of_layouts_moves_what_its_plan_says(shape):
     values, mesh, traced, planned = torch.randn(shape), square(), [], []
