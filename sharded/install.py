@@ -22,6 +22,6 @@ def install() -> None:
     ShardedTensor.__torch_function__ = classmethod(registry.torch_function)  # type: ignore[assignment, method-assign]
     for table in _TABLES:
         for name, member in table.items():
-            if name in vars(ShardedTensor):
+            if vars(ShardedTensor).get(name, member) is not member:
                 raise ValueError(f"ShardedTensor.{name} is defined twice")
             setattr(ShardedTensor, name, member)

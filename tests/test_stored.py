@@ -2,6 +2,7 @@
 
 import pickle
 import pickletools
+import typing
 
 import pytest
 import torch
@@ -79,3 +80,12 @@ def test_new_pickles_name_no_module_that_may_move():
     ours = {name.replace(" ", ".") for name in named if name.startswith("sharded")}
     public = {f"sharded.{name}" for name in sharded.__all__}
     assert "sharded.ChunkShardingSpec" in ours and ours <= public | sharded.stored_names.STORED_NAMES.keys()
+
+
+def test_a_pickle_of_a_public_function_loads():
+    assert pickle.loads(b"csharded.scatter\nshard_tensor\n.") is sharded.shard_tensor
+    assert pickle.loads(b"csharded.nn.parallelize\nparallelize\n.") is sharded.parallelize
+
+
+def test_renamed_classes_keep_their_type_hints():
+    assert all(typing.get_type_hints(each) for each in (sharded.Mesh, sharded.ChunkShardingSpec, sharded.nn.RMSNorm))

@@ -19,7 +19,7 @@ Each op works as a function, as a method, as an operator and in place, wherever 
 target of an in-place op never moves. A pending sum is reduced first, unless the table says otherwise.
 
 A fused weight, or one with repeated heads, has [segments](models.md#fused-and-repeated-weights). Pointwise ops, casts,
-transposes, slices and indexed writes work on the segments as they are. Other ops run on a copy that is joined first.
+most views and indexed writes work on the segments as they are. Other ops run on a copy that is joined first.
 
 ## Ops without a rule
 

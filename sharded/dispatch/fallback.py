@@ -20,9 +20,12 @@ from sharded.tensor.state import (
     before_write,
     form_of,
     has_segments,
+    has_views,
+    is_shared,
     is_view,
     moved_local,
     share_memory,
+    take_over,
     watch_for_writes,
 )
 
@@ -47,8 +50,18 @@ def run_joined(op: str, entry: Callable[..., Any], args: tuple, kwargs: dict[str
             originals[key].copy_(copy)
         if result is copy:
             result = originals[key]
-        as_snapshot(copy, "it is part of a weight that is fused or has repeated heads")  # and so are its views
+        if has_views(copy) and _may_lose_segments(originals[key], copy):
+            take_over(originals[key], copy)
+        else:
+            as_snapshot(copy, "it is part of a weight that is fused or has repeated heads")  # and so are its views
     return result
+
+
+def _may_lose_segments(tensor: ShardedTensor, copy: ShardedTensor) -> bool:
+    """A result such as `weight * 2` may become its joined copy, so that a view of that copy is a true view of it."""
+    if isinstance(tensor, torch.nn.Parameter) or is_view(tensor) or tensor.is_inference() != copy.is_inference():
+        return False
+    return not any(form_of(tensor).group.all_gather_json(is_shared(tensor)))  # one rank alone may have handed it out
 
 
 def run_gathered(op: str, func: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:

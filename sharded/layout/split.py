@@ -66,6 +66,12 @@ class Split(NamedTuple):
         """The positions, sorted by where their span starts."""
         return sorted(range(len(self.spans)), key=self.spans.__getitem__)
 
+    def with_held(self, held: Sequence[Sequence[Span]], length: int) -> Split:
+        """The split of a view's dim, given what each span of `self.held` has become."""
+        if self.segments:
+            return Split.from_segments(self.axes, held, length)
+        return Split.of(self.axes, (spans[0] for spans in held), length)
+
     def rechunked(self, units: int, unit: int) -> Split:
         """Standard chunks, in this split's order, of a dim that may only be cut at multiples of `unit`."""
         sizes = [size * unit for size in chunk_sizes(units, len(self.spans))]

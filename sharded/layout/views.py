@@ -47,10 +47,7 @@ def strided(layout: Layout, starts: Sequence[int], walks: Sequence[Walk]) -> Lay
             continue
         walk = walks[new_dim]
         held = [[_span_in_view(span, starts[dim], walk) for span in spans] for spans in split.held]
-        if split.segments:
-            splits[new_dim] = Split.from_segments(split.axes, held, walk.length)
-        else:
-            splits[new_dim] = Split.of(split.axes, (spans[0] for spans in held), walk.length)
+        splits[new_dim] = split.with_held(held, walk.length)
     return _held_by(owners, Layout(layout.grid, shape, splits, layout.pending))
 
 
@@ -83,6 +80,14 @@ def _held_by(owners: Sequence[Owner], layout: Layout) -> Layout:
     first = layout.splits[0] or Split((), ((0, layout.shape[0]),))
     spans = [span if at == position else (0, 0) for at in range(grid.extent(axes)) for span in first.spans]
     return layout.with_split(0, Split.of(axes + first.axes, spans, layout.shape[0]))
+
+
+def keeps_segments(layout: Layout, shape: Sequence[int]) -> bool:
+    """Whether each segment is still one span of one dim after a reshape. `reshaped` takes no other segments."""
+    dim = layout.segmented_dim
+    if dim is None or (split := layout.splits[dim]) is None:
+        return True
+    return layout.numel > 0 and _follow(layout.shape, dim, split, shape) is not None
 
 
 def reshaped(layout: Layout, shape: Sequence[int]) -> tuple[Layout, Layout]:
@@ -180,9 +185,9 @@ def _follow(old: Sequence[int], dim: int, split: Split, new: Sequence[int]) -> t
         return new_dim, split if new[new_dim] == old[dim] else split.rechunked(new[new_dim], 1)
     for new_dim in starting_here:
         unit = math.prod(new[new_dim + 1 :])
-        if all(edge * inner % unit == 0 for span in split.spans for edge in span):
-            spans = ((start * inner // unit, stop * inner // unit) for start, stop in split.spans)
-            return new_dim, Split.of(split.axes, spans, new[new_dim])
+        if all(edge * inner % unit == 0 for spans in split.held for span in spans for edge in span):
+            held = [[(start * inner // unit, stop * inner // unit) for start, stop in spans] for spans in split.held]
+            return new_dim, split.with_held(held, new[new_dim])
     return None
 
 

@@ -14,7 +14,7 @@ from sharded.errors import NoRule, ShapeError
 from sharded.layout import Layout
 from sharded.layout.moves import is_local
 from sharded.layout.spans import offset_in
-from sharded.layout.views import Walk, permuted, reshaped, strided
+from sharded.layout.views import Walk, keeps_segments, permuted, reshaped, strided
 from sharded.tensor.form import Form, dense_strides
 from sharded.tensor.sharded_tensor import ShardedTensor, wrap
 from sharded.tensor.state import as_snapshot, form_of, local_of, moved_local, placeholder, view_of
@@ -39,7 +39,7 @@ def _with_numbers(call: Call) -> Step | None:
     return lambda values: again([value.tolist() if slot in slots else value for slot, value in enumerate(values)])
 
 
-@rule("view view_as reshape reshape_as flatten unflatten ravel", first_operand_only=True)
+@rule("view view_as reshape reshape_as flatten unflatten ravel", first_operand_only=True, segments=True)
 def reshape(call: Call, input: Operand, *args: Any, **kwargs: Any) -> Step:
     """These need no communication if each rank's elements form one span of a dim of the result. Otherwise they take an
     all-to-all.
@@ -55,6 +55,8 @@ def reshape(call: Call, input: Operand, *args: Any, **kwargs: Any) -> Step:
             raise NoRule
         dtype = result.dtype
         return lambda values: view_of(values[slot], local_of(values[slot]).view(dtype), form_of(values[slot]))
+    if not keeps_segments(input.layout, result.shape):
+        raise NoRule
     source, target = reshaped(input.layout, result.shape)
     form, local_shape = Form(call.group, target, result.stride()), target.local_shape(call.group.rank)
     # Ranks that don't own a scalar hold a placeholder, which has an element that an empty shard has not.
@@ -156,8 +158,10 @@ def _part(
     """Makes the function that takes this view of a base."""
     layout, rank = input.layout, call.group.rank
     starts, walks = _path_in_base(input, tags, part)
-    if any(walk.dim == layout.segmented_dim and walk.step > 1 and walk.length > 1 for walk in walks):
-        raise NoRule  # the elements would not lie equally far apart in a buffer of several segments
+    for length, dim, step in walks:
+        split = None if dim is None else layout.splits[dim]
+        if split and step > 1 and length > 1 and any(len(spans) > 1 for spans in split.segments):
+            raise NoRule  # the elements would not lie equally far apart in a buffer of several segments
     if part.numel() == 0 and not {walk.dim for walk in walks}.issuperset(layout.split_dims):
         result = Layout(layout.grid, part.shape)
     else:

@@ -6,8 +6,8 @@ This is the only module that touches those fields. The rest of the package reads
     form_of(tensor)                its group, layout and strides
     deferred_residual_of(tensor)   what is still to be added to its pending sum, or None
     contents_of(tensor)            those three at once
-    has_segments(value), is_view(tensor), is_snapshot(tensor), is_shared(tensor), share_memory(a, b)
-    history_of(tensor), AliasState.any_history
+    is_view(tensor), has_views(tensor), is_snapshot(tensor), is_shared(tensor), share_memory(a, b)
+    has_segments(value), history_of(tensor), AliasState.any_history
 
 Two duties go with that. The buffer and the form are the tensor's whole value only once `finish_add` has run, which
 `local_as` and the dispatcher see to. And whoever writes the buffer calls `before_write` first.
@@ -121,6 +121,10 @@ def is_shared(tensor: StatefulTensor) -> bool:
     return tensor._aliases is not None
 
 
+def has_views(tensor: StatefulTensor) -> bool:
+    return tensor._aliases is not None and tensor._aliases.viewed
+
+
 def share_memory(a: StatefulTensor, b: StatefulTensor) -> bool:
     """Whether they are one tensor, or views of one. All ranks get the same answer."""
     return a is b or (a._aliases is not None and a._aliases is b._aliases)
@@ -232,6 +236,11 @@ def move_in_place(tensor: StatefulTensor, layout: Layout, device: torch.device, 
     if old and old.history is not None:
         _aliases_of(tensor).history = old.history
     tensor._has_base = False
+
+
+def take_over(tensor: StatefulTensor, copy: StatefulTensor) -> None:
+    """Gives a tensor that shares its buffer with nothing the buffer, the layout and the views of a copy of it."""
+    tensor._local, tensor._form, tensor._aliases = copy._local, copy._form, copy._aliases
 
 
 # Pending sums and the deferred add.

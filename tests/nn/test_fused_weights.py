@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import prune
 
 from sharded import ShardedTensor, ShardingError
 from sharded.comm import group_of
@@ -90,6 +91,8 @@ LOCAL_WRITES = {
     "a mask": lambda w, v, x: w.__setitem__(v > 0, 1.5),
     "index_add_": lambda w, v, x: w.index_add_(0, torch.tensor([5, 2, 2]), x[:3]),
     "a chunk of the transpose": lambda w, v, x: w.T.chunk(2, 1)[1].neg_(),
+    "a flat view": lambda w, v, x: w.view(-1)[5:17].zero_(),
+    "a view by heads": lambda w, v, x: w.view(6, 2, 2)[1:, 0].mul_(3),
     "merging an adapter": lambda w, v, x: w.addmm_(x[:, :2], x[:2]),
 }
 OTHER_WRITES = {
@@ -115,11 +118,51 @@ def test_a_write_lands(name):
 @torch.no_grad()
 def test_a_write_that_cannot_land_raises():
     values = torch.randn(6, 4)
-    for weight in weights(values):
-        for write in lambda w: w.view(-1).zero_(), lambda w: w[::2].zero_():
-            with pytest.raises(ShardingError, match="read-only"):
-                write(weight)
-        assert_exact(weight, values)
+    fused, repeated = weights(values)
+    for view in fused.view(4, 6), fused[::2], repeated.view(4, 6), fused.diagonal():
+        with pytest.raises(ShardingError, match="read-only"):
+            view.zero_()
+    assert_exact(fused, values)
+    assert_exact(repeated, values)
+
+
+@on_ranks(2, 4)
+@torch.no_grad()
+def test_views_of_a_result_are_live():
+    values = torch.randn(6, 4)
+    fused, repeated = weights(values)
+    views = [lambda y: y.view(-1), lambda y: y[::2]]
+    for weight, more_views in (fused, [lambda y: y.view(4, 6)]), (repeated, []):
+        for view in views + more_views:
+            result, expected = weight * 2, values * 2
+            found, plain = view(result), view(expected)
+            for tensor in result, expected:
+                tensor.add_(1)
+            for tensor in found, plain:
+                tensor[1:].mul_(3)
+            assert_exact(found, plain)
+            assert_exact(result, expected)
+
+
+@on_ranks(2)
+@torch.no_grad()
+def test_a_result_keeps_its_segments_if_any_rank_holds_its_buffer():
+    values = torch.randn(6, 4)
+    result = weights(values)[0] * 2
+    if rank() == 0:
+        result.local_tensor()
+    with pytest.raises(ShardingError, match="read-only"):
+        result.view(4, 6).zero_()
+    assert_exact(result, values * 2)
+
+
+@on_ranks(2)
+def test_pruning_a_fused_layer():
+    model, reference = with_twin(FAMILIES["gpt2"]())
+    for each in model, reference:
+        prune.l1_unstructured(each.transformer.h[0].attn.c_attn, "weight", 0.3)
+    ids = torch.randint(101, (1, 5))
+    assert_matches(model(ids).logits, reference(ids).logits, **CLOSE)
 
 
 @on_ranks(2, 4)
