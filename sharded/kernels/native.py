@@ -61,7 +61,8 @@ def address(tensor: torch.Tensor | None) -> int:
 
 def checked_address(buffer: torch.Tensor, count: int, dtype: torch.dtype, device: torch.device) -> int:
     """Of a buffer in which a kernel expects `count` such elements. The extensions trust every address they get."""
-    if buffer.dtype is not dtype or buffer.numel() != count or buffer.device != device or not buffer.is_contiguous():
+    is_there = buffer.is_cpu if device is CPU else buffer.device == device  # asking for the device is slow
+    if buffer.dtype is not dtype or buffer.numel() != count or not is_there or not buffer.is_contiguous():
         found = f"{buffer.dtype} {list(buffer.shape)} with strides {list(buffer.stride())} on {buffer.device}"
         raise RuntimeError(f"a kernel needs {count} contiguous elements of {dtype} on {device}, but got {found}")
     return buffer.data_ptr()

@@ -45,15 +45,15 @@ def _add_norm_on_cpu(x: Tensor, residual: Tensor | None, norm: Norm, out: Tensor
     if residual is not None:
         residual, total = dense(residual), torch.empty_like(rows)
     arguments, _alive = norm.for_native()
-    like_x = x.numel(), x.dtype, x.device
+    count, dtype = x.numel(), x.dtype
     native.cpu.add_norm(
-        native.DTYPE_CODES[x.dtype],
+        native.DTYPE_CODES[dtype],
         arguments,
-        x.numel() // arguments[1],
+        count // arguments[1],
         rows.data_ptr(),
         address(residual),
-        0 if residual is None else checked_address(total, *like_x),
-        checked_address(out, *like_x),
+        0 if residual is None else checked_address(total, count, dtype, native.CPU),
+        checked_address(out, count, dtype, native.CPU),
         torch.get_num_threads(),
     )
     return out, total

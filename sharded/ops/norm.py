@@ -110,14 +110,14 @@ def validated_norm(
 ) -> Norm:
     """Validates on global shapes, so that all ranks raise together and the kernels can trust their arguments."""
     local = local_of(x) if type(x) is ShardedTensor else x
-    shape, dtype = tuple(shape), local.dtype
+    shape, dtype, is_cpu = tuple(shape), local.dtype, local.is_cpu
     _check_shape(x.shape, shape)
     usual = dtype in _USUAL_DTYPES
     for name, parameter in ("weight", weight), ("bias", bias):
         if parameter is not None:
             if parameter.shape != shape:
                 raise ShapeError(f"{name} has shape {list(parameter.shape)}, but normalized_shape is {list(shape)}")
-            same_device = parameter.is_cpu if local.is_cpu else parameter.device == local.device
+            same_device = parameter.is_cpu if is_cpu else parameter.device == local.device
             usual = usual and same_device and parameter.dtype is dtype
     result_dtype = None
     if not usual or compat.is_autocast_on():
@@ -219,6 +219,11 @@ def _over_split_rows(op: str, x: ShardedTensor, norm: Norm) -> ShardedTensor:
     return wrap(apply_statistics(local, statistics, counts, part).contiguous(), contiguous_form(group, layout))
 
 
+def _are_alike(a: Tensor, b: Tensor) -> bool:
+    same_device = b.is_cpu if a.is_cpu else a.device == b.device
+    return same_device and a.dtype is b.dtype and a.shape == b.shape
+
+
 def _add_and_normalize(
     op: str,
     x: Tensor,
@@ -231,7 +236,7 @@ def _add_and_normalize(
 ) -> tuple[Tensor, Tensor]:
     if not isinstance(x, Tensor) or not (residual is None or isinstance(residual, Tensor)):
         raise TypeError(f"{op}: x must be a tensor, and residual a tensor or None")
-    if residual is not None and (residual.shape, residual.dtype, residual.device) != (x.shape, x.dtype, x.device):
+    if residual is not None and not _are_alike(x, residual):
         x, residual = x + residual, None  # torch's broadcasting and promotion, unfused
     norm = validated_norm(x, centered, x.shape[-1:] if weight is None else weight.shape, weight, bias, eps)
     group = source = other = None
@@ -240,7 +245,8 @@ def _add_and_normalize(
         group, other = form_of(residual).group, form_of(residual).layout
     if type(x) is ShardedTensor:
         finish_add(x, op)
-        group, source, local = form_of(x).group, form_of(x).layout, local_of(x)
+        local, form, _ = contents_of(x)
+        group, source = form.group, form.layout
     else:
         local = plain(x)
     if group is None:

@@ -26,7 +26,7 @@ def check_rank(group: Group, rank: Any, name: str) -> int:
 def check_plain(tensor: Any, name: str) -> None:
     if not isinstance(tensor, Tensor):
         raise ValueError(f"{name} must be a tensor, not {type(tensor).__name__}")
-    if hasattr(tensor, "__tensor_flatten__"):
+    if type(tensor) is not Tensor and hasattr(tensor, "__tensor_flatten__"):
         raise ValueError(f"{name} must be a plain tensor, not a {type(tensor).__name__}; to move shards, use reshard")
     if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
         raise ValueError(f"{name} must be a dense tensor; sparse, nested and quantised ones can't be sharded")

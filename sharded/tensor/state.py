@@ -206,8 +206,11 @@ def recall_loans(tensor: StatefulTensor) -> None:
 
 def expose(tensor: StatefulTensor) -> None:
     """Notes that the user holds the buffer as a plain tensor, and so may change it at any time."""
-    recall_loans(tensor)
-    _aliases_of(tensor).exposed = True
+    if tensor._aliases is None:
+        tensor._aliases = AliasState()
+    else:
+        recall_loans(tensor)
+    tensor._aliases.exposed = True
 
 
 def can_expose(tensor: StatefulTensor) -> bool:
