@@ -101,6 +101,7 @@ def be_a_rank(folder: Path) -> None:
         sys.stdout.write(f"CollectiveError: {error}\n")
     else:
         raise SystemExit("a sum crossed a link that is down")
+    dist.destroy_process_group()  # a Gloo thread that still runs while Python exits aborts the process
 
 
 def run_mesh_and_cut(hosts: list[str]) -> None:
@@ -131,7 +132,8 @@ def main() -> None:
     args = parser.parse_args()
     if args.rank_in:
         be_a_rank(args.rank_in)
-        return (args.rank_in / f"done-{os.environ['RANK']}").touch()
+        (args.rank_in / f"done-{os.environ['RANK']}").touch()
+        return
     if os.geteuid():
         raise SystemExit("making network namespaces needs root")
     with two_hosts() as hosts:
