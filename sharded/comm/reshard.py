@@ -10,7 +10,7 @@ from sharded.kernels import autocast
 from sharded.layout import Box, Layout, Span, box_shape
 from sharded.layout.moves import Move, transfer
 from sharded.layout.planner import find_moves
-from sharded.layout.spans import end_to_end, offset_in
+from sharded.layout.spans import offset_in
 
 
 def region(local: Tensor, held: Box, wanted: Box) -> Tensor:
@@ -33,8 +33,9 @@ def select(local: Tensor, dim: int, held: Sequence[Span], wanted: Sequence[Span]
 
 def fill_spans(whole: Tensor, dim: int, spans: Sequence[Span], buffer: Tensor) -> None:
     """The inverse of `select`: writes a buffer that holds `spans` end to end into its places in `whole`."""
-    for (start, stop), (offset, _) in zip(spans, end_to_end(box_shape(tuple(spans))), strict=True):
-        whole.narrow(dim, start, stop - start).copy_(buffer.narrow(dim, offset, stop - start))
+    parts = buffer.split([stop - start for start, stop in spans], dim)
+    for (start, stop), part in zip(spans, parts, strict=True):
+        whole.narrow(dim, start, stop - start).copy_(part)
 
 
 def reshard(group: Group, local: Tensor, source: Layout, target: Layout, op: str, *, copy: bool = False) -> Tensor:

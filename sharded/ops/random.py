@@ -12,13 +12,12 @@ import torch
 from torch import Tensor
 
 from sharded.comm import subgroup_of
-from sharded.comm.reshard import reshard
 from sharded.dispatch.registry import composite
 from sharded.errors import NoRule
 from sharded.layout import Layout
 from sharded.tensor.autograd import forward_only
 from sharded.tensor.form import Form, dense_strides, dim_order
-from sharded.tensor.sharded_tensor import ShardedTensor, wrap_result
+from sharded.tensor.sharded_tensor import ShardedTensor, local_as, wrap_result
 from sharded.tensor.state import finish_add, form_of, has_segments, local_of, moved_local
 
 
@@ -29,19 +28,13 @@ def _blank(tensor: Any) -> Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
 
 
-def _my_part(whole: Tensor, form: Form) -> Tensor:
-    """A view, unless the form has segments."""
-    layout = Layout(form.layout.grid, form.shape, form.layout.splits)
-    return reshard(form.group, whole, layout.whole(), layout, "random")
-
-
 @forward_only
 def _keep_my_part(whole: Tensor, like: Form) -> Tensor:
     layout = Layout(like.layout.grid, like.shape, like.layout.splits)
     form = Form(like.group, layout, dense_strides(like.shape, dim_order(whole.stride())))
     if like.layout.has_repeats:
         whole = like.group.broadcast(whole, 0, "random")
-    mine = _my_part(whole, form).clone()
+    mine = local_as(whole, layout, like.group, "random").clone()
     if len(layout.grid.shape) > 1 and layout.grid.extent(layout.replica_axes) > 1:
         mine = subgroup_of(like.group, layout.grid, layout.replica_axes).group.broadcast(mine, 0, "random")
     return wrap_result(form.arrange(mine), form)
@@ -80,11 +73,12 @@ def _draw_on_values(
     form = form_of(input)
     if not form.layout.split_dims:
         return func(form.arrange(input.full_tensor()), **options)
-    if has_segments(input):
+    if has_segments(input):  # repeats take rank 0's result, so it needs all the values
         whole = form.arrange(input.full_tensor())
     else:
         whole = form.arrange(local_of(input).new_zeros(input.shape))
-        _my_part(whole, form).copy_(moved_local(input, form.layout.summed(), op))
+        layout = form.layout.summed()
+        local_as(whole, layout, form.group, op).copy_(moved_local(input, layout, op))
     drawn = form.group.run_on_all(op, lambda: func(whole, **options)) if may_fail else func(whole, **options)
     return _keep_my_part(drawn, form)
 

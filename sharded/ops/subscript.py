@@ -135,7 +135,7 @@ def _has_steps(subscript: Any) -> bool:
 
 
 def _write_through_whole(input: Tensor, subscript: Any, value: Any) -> None:
-    """A slice with a step is no view of segments. So each rank writes a whole tensor that has its own part in it."""
+    """A slice with a step may be no view of segments. So each rank writes a whole tensor with its own part in it."""
     form = form_of(input)
     dim, whole = form.layout.segmented_dim, local_of(input).new_empty(input.shape)
     assert dim is not None
