@@ -1,0 +1,60 @@
+"""Builds any transformers model type tiny, with random weights of which none is trivial."""
+
+import math
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers.models.auto import modeling_auto
+
+from tools.tiny_configs import tiny_config
+from tools.tiny_inputs import example_inputs
+
+__all__ = ["causal_types", "example_inputs", "planned_types", "tiny_model"]
+
+MOST_PARAMETERS = 5_000_000
+
+
+def causal_types() -> list[str]:
+    return sorted(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+
+
+def planned_types() -> list[str]:
+    """The causal types for which transformers ships a tensor-parallel plan."""
+    return [each for each in causal_types() if transformers.CONFIG_MAPPING[each].base_model_tp_plan]
+
+
+def tiny_model(model_type: str, auto_class: Any = AutoModelForCausalLM, seed: int = 0) -> PreTrainedModel:
+    """An fp32 model in eval mode, which depends only on the arguments. The caller's random state stays as it is."""
+    with torch.device("meta"):
+        outline = auto_class.from_config(tiny_config(model_type))
+    sizes = {name: tensor.numel() for name, tensor in [*outline.named_parameters(), *outline.named_buffers()]}
+    if (total := sum(sizes.values())) > MOST_PARAMETERS:
+        raise ValueError(f"{model_type} still has {total:,} parameters, most of all in {max(sizes, key=sizes.get)}")
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        model = auto_class.from_config(tiny_config(model_type), dtype=torch.float32)
+        _randomize(model)
+    return model.eval()
+
+
+@torch.no_grad()
+def _randomize(model: PreTrainedModel) -> None:
+    """Each layer gets an output about as large as its input, so that none drowns out another or magnifies rounding."""
+    stored = model.state_dict().keys() - set(model._keys_to_ignore_on_save or ())
+    biases = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("_bias") and buffer.ndim == 1]
+    for name, tensor in [*model.named_parameters(), *biases]:
+        if name not in stored or not tensor.is_floating_point():
+            continue
+        if tensor.squeeze().ndim > 1 or (tensor.ndim == 2 and name.endswith(".weight")):
+            tensor.normal_(std=_fan_in(model.get_submodule(name.rpartition(".")[0]), tensor) ** -0.5)
+        else:  # around its initial value, which may be all that is valid: a decay rate, say
+            tensor.add_(torch.randn_like(tensor), alpha=0.2)
+
+
+def _fan_in(module: nn.Module, weight: Tensor) -> int:
+    if isinstance(module, nn.Embedding):
+        return 16  # a compromise, as some models scale the embedding up, and some use it as their head
+    return math.prod(weight.shape[1:]) if isinstance(module, nn.modules.conv._ConvNd) else weight.shape[-1]
