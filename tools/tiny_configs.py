@@ -2,16 +2,17 @@
 
 import copy
 import dataclasses
+import math
 import re
 from typing import Any
 
 import transformers
 from transformers import PreTrainedConfig
 
-from tools.tiny_overrides import DEFAULTS, OVERRIDES
+from tools.tiny_overrides import OVERRIDES
 
 VOCABULARY, HIDDEN, HEADS, EXPERTS = 101, 64, 4, 5
-HEAD_DIM = HIDDEN // HEADS
+HEAD_DIM, ROTARY_DIM = HIDDEN // HEADS, 8
 # Ids from here up are for special tokens, such as an image's placeholder. Text stays below.
 FIRST_SPECIAL_TOKEN = 80
 
@@ -26,6 +27,8 @@ SIZES = {
     r"num_experts_per_tok(en)?|moe_(top_?)?k|top_k_experts|zero_expert_num": 2,
     r"n_group|topk_group|num_expert_group": 1,
     r"first_k_dense_replace|num_dense_layers|n_shared_experts": 1,
+    r"(attn|expert)_layer_period": 2,
+    r"(attn|expert)_layer_offset": 1,
     r"(moe_)?shared?_(experts?_)?intermediate_size": 56,
     r"moe_intermediate_size|expert_(ffn_hidden|intermediate)_size": 40,
     # State-space layers, whose inner width is twice the hidden size, and linear attention
@@ -35,11 +38,15 @@ SIZES = {
     r"mamba_d_state|(ssm_)?state_size|mamba_dt_rank|time_step_rank|(mamba_)?chunk_size": 8,
     r"(mamba_)?n_groups|n_mamba_heads|linear_num_key_heads": 2,
     r"linear_num_value_heads": HEADS,
+    # Attention that picks its keys, of which it must leave some out
+    r"indexer_kv_heads": 1,
+    r"index_topk|indexer_budget|index_pool_size": 8,
+    r"indexer_compress_ratio|index_(compression|block_size|topk_blocks|num_(local|sink)_tokens)": 2,
     # Attention
     r"(\w+_)?(key_value|kv)_heads|num_query_groups|o_groups": 2,
     r"(\w+_)?(n_head|heads)": HEADS,
-    r"qk_rope_head_dim|rotary_dim": 8,
-    r"qk_head_dim": HEAD_DIM + 8,
+    r"qk_rope_head_dim|rotary_dim": ROTARY_DIM,
+    r"qk_head_dim": HEAD_DIM + ROTARY_DIM,
     r"(\w+_)?head_(dim|size)|d_kv|d_head|dim_head|kv_channels|query_pre_attn_scalar": HEAD_DIM,
     r"q_lora_rank": 40,
     r"(\w+_)?(low)?rank|hidden_size_per_layer_input|router_hidden_size": 32,
@@ -49,32 +56,44 @@ SIZES = {
     r"(\w+_)?(intermediate_size|ffn_dim|ffn_hidden_size|mlp_dim)(_mlp)?|d_ff|dff|dim_ff|[dn]_inner|feed_forward_size": 88,
     r"(\w+_)?(hidden_(size|dim)|embed_dim|embedding_(size|dim))(_global)?|d_model|n_embd|emb_dim|dim": HIDDEN,
     r"lru_width|word_embed_proj_dim|(vision|projector)_(in|out)put_dim|projection_dim|output_dim": HIDDEN,
+    r"adapter_(in_dim|out_dim|input_size)": HIDDEN,
 }
 # These fields are set even where their default is None.
-ALWAYS_SET = r"num_key_value_heads|(moe_)?num_(local_)?experts|n_routed_experts|num_experts_per_tok|n_shared_experts"
+ALWAYS_SET = (
+    r"num_key_value_heads|head_dim|indexer_\w+|num_(local_)?experts|n_(routed|shared)_experts|num_experts_per_tok"
+)
 
 
-def tiny_config(model_type: str) -> PreTrainedConfig:
-    return _shrunk(transformers.AutoConfig.for_model(model_type, **copy.deepcopy(DEFAULTS.get(model_type, {}))), {})
+def tiny_config(model_type: str, **overrides: Any) -> PreTrainedConfig:
+    return _shrunk(transformers.AutoConfig.for_model(model_type), {}, overrides)
 
 
-def _shrunk(config: PreTrainedConfig, token_ids: dict[str, int], overrides: dict | None = None) -> PreTrainedConfig:
+def _shrunk(config: PreTrainedConfig, token_ids: dict[str, int], overrides: dict[str, Any]) -> PreTrainedConfig:
     """`token_ids` holds the special tokens so far, on which a config and its sub-configs must agree."""
-    overrides = OVERRIDES.get(config.model_type, {}) | (overrides or {})
-    declared = {field.name: field.default for field in dataclasses.fields(config)}
-    old = {name: value for name, value in vars(config).items() if name in declared}
-    new = {}
+    overrides = OVERRIDES.get(config.model_type, {}) | overrides
+    stored_as = {field.name: config.attribute_map.get(field.name, field.name) for field in dataclasses.fields(config)}
+    old = {name: vars(config)[stored] for name, stored in stored_as.items() if stored in vars(config)}
+    new = _sizes(old)
     for name, value in old.items():
         if isinstance(value, PreTrainedConfig):
-            new[name] = _shrunk(value, token_ids, overrides.pop(name, None))
+            new[name] = _shrunk(value, token_ids, overrides.pop(name, {}))
         elif re.search(r"_token_(id|index)$", name):
             new[name] = _token_id(name, value, token_ids)
-        else:
-            new[name] = _size(name, value)
-    new |= _fewer_layers(old)
-    if "kv_lora_rank" in old and "num_key_value_heads" in old:  # latent attention has no groups of heads
-        new["num_key_value_heads"] = HEADS
+    layer_fields, kept_layers = _fewer_layers(old)
+    new |= layer_fields
+    if differences := config.to_dict().get("per_layer_config"):
+        differences = {int(layer): fields for layer, fields in differences.items()}
+        new["per_layer_config"] = {at: _sizes(differences.get(layer, {})) for at, layer in enumerate(kept_layers)}
     return type(config)(**copy.deepcopy(new | overrides))
+
+
+def _sizes(fields: dict[str, Any]) -> dict[str, Any]:
+    sizes = {name: _size(name, value) for name, value in fields.items()}
+    if "kv_lora_rank" in sizes:  # latent attention has no groups of heads, and its keys have two parts
+        sizes["num_key_value_heads"] = HEADS
+        if (fields.get("head_dim") or 0) > fields.get("qk_nope_head_dim", math.inf):
+            sizes["head_dim"] = HEAD_DIM + ROTARY_DIM
+    return sizes
 
 
 def _size(name: str, value: Any) -> Any:
@@ -94,22 +113,24 @@ def _token_id(name: str, value: Any, token_ids: dict[str, int]) -> int | None:
     return token_ids.setdefault(token, FIRST_SPECIAL_TOKEN + len(token_ids))
 
 
-def _fewer_layers(fields: dict[str, Any]) -> dict[str, Any]:
-    """The layer counts and the per-layer lists, for a few layers among which each kind still occurs."""
+def _fewer_layers(fields: dict[str, Any]) -> tuple[dict[str, Any], list[int]]:
+    """Picks a few layers among which each kind still occurs. Returns the fields that this changes, and the layers."""
     counts = {name: value for name, value in fields.items() if re.fullmatch(LAYER_COUNT, name) and type(value) is int}
     counts = {name: count for name, count in counts.items() if not re.search("dense|shared|mtp|nextn", name)}
     lists = {name: value for name, value in fields.items() if isinstance(value, list | tuple)}
     changes: dict[str, Any] = {name: min(count, 2) for name, count in counts.items()}
     if not counts:
-        return changes
+        return changes, []
     main = max(counts, key=lambda name: (name == "num_hidden_layers", counts[name]))
     layers = range(counts[main])
-    indices = {name: value for name, value in lists.items() if re.fullmatch(LAYER_INDICES, name) and "token" not in name}
+    indices = {
+        name: value for name, value in lists.items() if re.fullmatch(LAYER_INDICES, name) and "token" not in name
+    }
     per_layer = {name: value for name, value in lists.items() if len(value) == len(layers) and name not in indices}
     traits = [*per_layer.values(), *([layer in chosen for layer in layers] for chosen in indices.values())]
-    kept = {trait.index(value) for trait in traits for value in trait} | {0, layers[-1]}
-    kept = sorted(kept)
+    kept = {trait.index(value) for trait in traits for value in trait}
+    kept = sorted(kept if len(kept) > 1 else layers[:2])
     changes[main] = len(kept)
     changes |= {name: [_size(name, value[layer]) for layer in kept] for name, value in per_layer.items()}
     changes |= {name: [at for at, layer in enumerate(kept) if layer in chosen] for name, chosen in indices.items()}
-    return changes
+    return changes, kept

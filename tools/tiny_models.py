@@ -1,5 +1,6 @@
 """Builds any transformers model type tiny, with random weights of which none is trivial."""
 
+import copy
 import math
 from typing import Any
 
@@ -28,14 +29,17 @@ def planned_types() -> list[str]:
 
 def tiny_model(model_type: str, auto_class: Any = AutoModelForCausalLM, seed: int = 0) -> PreTrainedModel:
     """An fp32 model in eval mode, which depends only on the arguments. The caller's random state stays as it is."""
+    config = tiny_config(model_type)
+    if auto_class is AutoModelForCausalLM and hasattr(config, "is_decoder"):  # or else BERT would see the future
+        config.is_decoder = True
     with torch.device("meta"):
-        outline = auto_class.from_config(tiny_config(model_type))
+        outline = auto_class.from_config(copy.deepcopy(config))
     sizes = {name: tensor.numel() for name, tensor in [*outline.named_parameters(), *outline.named_buffers()]}
     if (total := sum(sizes.values())) > MOST_PARAMETERS:
         raise ValueError(f"{model_type} still has {total:,} parameters, most of all in {max(sizes, key=sizes.get)}")
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        model = auto_class.from_config(tiny_config(model_type), dtype=torch.float32)
+        model = auto_class.from_config(config, dtype=torch.float32)
         _randomize(model)
     return model.eval()
 
