@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig
 
 from tools.tiny_overrides import OVERRIDES
 
-VOCABULARY, HIDDEN, HEADS, EXPERTS = 101, 64, 4, 5
+VOCABULARY, HIDDEN, INTERMEDIATE, HEADS, EXPERTS = 101, 64, 88, 4, 5
 HEAD_DIM, ROTARY_DIM = HIDDEN // HEADS, 8
 # Ids from here up are for special tokens, such as an image's placeholder. Text stays below.
 FIRST_SPECIAL_TOKEN = 80
@@ -53,7 +53,8 @@ SIZES = {
     r"sliding_window(_size)?|attention_(window|chunk)_size|local_attention": 8,
     r"(original_)?max_position_embeddings|n_positions|n_ctx|max_seq_len|context_length": 256,
     # Widths
-    r"(\w+_)?(intermediate_size|ffn_dim|ffn_hidden_size|mlp_dim)(_mlp)?|d_ff|dff|dim_ff|[dn]_inner|feed_forward_size": 88,
+    r"(\w+_)?(intermediate_size|ffn_dim|ffn_hidden_size|mlp_dim)(_mlp)?": INTERMEDIATE,
+    r"d_ff|dff|dim_ff|[dn]_inner|feed_forward_size|share_expert_dim": INTERMEDIATE,
     r"(\w+_)?(hidden_(size|dim)|embed_dim|embedding_(size|dim))(_global)?|d_model|n_embd|emb_dim|dim": HIDDEN,
     r"lru_width|word_embed_proj_dim|(vision|projector)_(in|out)put_dim|projection_dim|output_dim": HIDDEN,
     r"adapter_(in_dim|out_dim|input_size)": HIDDEN,

@@ -2,24 +2,43 @@
 
 import copy
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedModel
-from transformers.models.auto import modeling_auto
 
 from tools.tiny_configs import tiny_config
 from tools.tiny_inputs import example_inputs
 
-__all__ = ["causal_types", "example_inputs", "planned_types", "tiny_model"]
+__all__ = ["KINDS", "causal_types", "example_inputs", "planned_types", "tiny_model", "types_of"]
 
 MOST_PARAMETERS = 5_000_000
 
 
+class Kind(NamedTuple):
+    auto_class: Any
+    generates: bool
+
+
+KINDS = {
+    "causal": Kind(AutoModelForCausalLM, generates=True),
+    "masked-lm": Kind(transformers.AutoModelForMaskedLM, generates=False),
+    "seq2seq": Kind(transformers.AutoModelForSeq2SeqLM, generates=True),
+    "image-classification": Kind(transformers.AutoModelForImageClassification, generates=False),
+    "speech-seq2seq": Kind(transformers.AutoModelForSpeechSeq2Seq, generates=True),
+    "ctc": Kind(transformers.AutoModelForCTC, generates=False),
+    "image-text-to-text": Kind(transformers.AutoModelForImageTextToText, generates=True),
+}
+
+
+def types_of(auto_class: Any) -> list[str]:
+    return sorted(auto_class._model_mapping._model_mapping)  # the names alone, without importing each model
+
+
 def causal_types() -> list[str]:
-    return sorted(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+    return types_of(AutoModelForCausalLM)
 
 
 def planned_types() -> list[str]:
