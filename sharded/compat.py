@@ -73,6 +73,14 @@ def child_table(module: torch.nn.Module) -> dict:
     return module._modules
 
 
+def parameter_table(module: torch.nn.Module) -> dict:
+    return module._parameters
+
+
+def buffer_table(module: torch.nn.Module) -> dict:
+    return module._buffers
+
+
 def global_forward_hook_tables() -> list[dict]:
     return [torch.nn.modules.module._global_forward_pre_hooks, torch.nn.modules.module._global_forward_hooks]
 

@@ -1,7 +1,8 @@
-"""Runs one of transformers' attention modules on this rank's heads."""
+"""Makes one of transformers' attention modules run on this rank's heads, and its KV cache hold only those."""
 
 from __future__ import annotations
 
+import copy
 import sys
 from collections import Counter
 from typing import Any
@@ -9,68 +10,73 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sharded import compat
 from sharded.comm import Group
 from sharded.layout import Split
+from sharded.models import families
 from sharded.models.heads import Heads
-from sharded.nn.blocks import Block, forward_of
-from sharded.nn.splits import joined_from, own_part, split_of_parts
+from sharded.nn.splits import joined_from, own_part
 from sharded.tensor.autograd import forward_only
 
 _UNEVEN_GROUPS = "sharded_uneven_groups"
 
 
-class LocalAttention:
-    """Stands in for the module's `forward`. The KV cache holds this rank's heads, whether the block is local or not."""
+class OwnHeads:
+    """A context in which the module's attributes say that it has only one rank's heads."""
 
-    block: Block
-
-    def __init__(self, module: Any, heads: Heads, group: Group) -> None:
-        self._module, self._forward = module, forward_of(module)
-        self._group = group
-        self._queries, self._keys = split_of_parts([heads.queries]), split_of_parts([heads.keys])
-        keys_by_query = heads.keys_by_query(group.rank)
+    def __init__(self, module: nn.Module, heads: Heads, width: int, rank: int) -> None:
+        self._module = module
+        self._queries = slice(*heads.queries[rank])
+        keys_by_query = heads.keys_by_query(rank)
         queries, keys = len(keys_by_query), keys_by_query[-1] + 1
-        config = _Overridden(module.config, num_attention_heads=queries)
-        if len(set(Counter(keys_by_query).values())) > 1:
-            vars(config).update(_attn_implementation=_UNEVEN_GROUPS, uneven_groups=_UnevenGroups(keys_by_query))
-        counts = {"num_key_value_heads": keys, "num_key_value_groups": queries // keys}
-        counts |= {"split_size": queries * heads.size}
-        self._attributes = {"config": config} | {name: count for name, count in counts.items() if hasattr(module, name)}
+        counts = {"num_key_value_groups": (heads.group, queries // keys)}  # each is (of all heads, of this rank's)
+        counts |= dict.fromkeys(families.HEAD_COUNTS, (heads.count, queries))
+        counts |= dict.fromkeys(families.KV_HEAD_COUNTS, (heads.kv_count, keys))
+        counts |= dict.fromkeys(families.WIDTHS_OF_ALL_HEADS, (width, width // heads.count * queries))
+        state = vars(module)
+        self._attributes = {name: own for name, (whole, own) in counts.items() if state.get(name) == whole}
+        if "config" in state:
+            config = Overridden(module.config, num_attention_heads=queries, num_key_value_heads=keys)
+            if len(set(Counter(keys_by_query).values())) > 1:
+                vars(config).update(_attn_implementation=_UNEVEN_GROUPS, uneven_groups=_UnevenGroups(keys_by_query))
+            self._attributes["config"] = config  # type: ignore[assignment]
+        # Such as attention sinks. They are small, and stay whole.
+        self._per_head = [name for name, each in module.named_parameters(recurse=False) if each.shape == (heads.count,)]
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        mask = kwargs.get("attention_mask")
-        if isinstance(mask, Tensor) and mask.ndim == 4 and mask.shape[1] > 1:  # it has all heads, so they must too
-            self.block.local = False
-        if not self.block.local:
-            return self._forward(*map(self._adapted, args), **{key: self._adapted(arg) for key, arg in kwargs.items()})
+    def __enter__(self) -> None:
         state = vars(self._module)
-        original = {name: state[name] for name in self._attributes}
+        self._original = {name: state[name] for name in self._attributes}
         state.update(self._attributes)
-        try:
-            output = self._forward(*args, **kwargs)
-        finally:
-            state.update(original)
-        # The weights cover this rank's heads alone, and must not pass for all of them.
-        if output[1] is None:
-            return output
-        return output[0], _all_heads(output[1], self._group, self._queries), *output[2:]
+        for name in self._per_head:
+            state[name] = compat.parameter_table(self._module)[name][self._queries]
 
-    def _adapted(self, argument: Any) -> Any:
-        from transformers import Cache
+    def __exit__(self, *error: Any) -> None:
+        state = vars(self._module)
+        state.update(self._original)
+        for name in self._per_head:
+            del state[name]
 
-        if not isinstance(argument, Cache):
-            return argument
-        cache = getattr(argument, "self_attention_cache", argument)
 
-        def update(keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
-            own = [_own_heads(each, self._group, self._keys) for each in (keys, values)]
-            return tuple(_all_heads(each, self._group, self._keys) for each in cache.update(*own, *args, **kwargs))
+def cache_of_own_heads(argument: Any, group: Group, heads: Split) -> Any:
+    """Lets code that works on all heads use a cache that holds this rank's. Other arguments pass unchanged."""
+    from transformers import Cache
 
-        return _Overridden(cache, update=update)
+    if not isinstance(argument, Cache):
+        return argument
+    if hasattr(argument, "self_attention_cache"):  # cross-attention never runs on local heads
+        both = copy.copy(argument)
+        both.self_attention_cache = cache_of_own_heads(argument.self_attention_cache, group, heads)
+        return both
+
+    def update(keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+        cached = argument.update(_own_heads(keys, group, heads), _own_heads(values, group, heads), *args, **kwargs)
+        return cached if heads.length == 1 else tuple(all_heads(each, group, heads) for each in cached)
+
+    return Overridden(argument, update=update)
 
 
 @forward_only
-def _all_heads(local: Tensor, group: Group, heads: Split) -> Tensor:
+def all_heads(local: Tensor, group: Group, heads: Split) -> Tensor:
     return joined_from(group, local.detach(), 1, heads, "attention")
 
 
@@ -79,7 +85,7 @@ def _own_heads(tensor: Tensor, group: Group, heads: Split) -> Tensor:
     return own_part(group, tensor, 1, heads, "attention").detach()
 
 
-class _Overridden:
+class Overridden:
     """An object with some of its attributes replaced."""
 
     def __init__(self, original: Any, **attributes: Any) -> None:

@@ -9,6 +9,7 @@ from sharded.nn.layers import ColumnParallelLinear, RowParallelLinear, VocabPara
 from sharded.tensor.sharded_tensor import ShardedTensor
 from sharded.tensor.state import form_of
 
+WHY_WHOLE = "_sharded_why_whole"  # the attribute in which a module says why its parameters are not split
 _STYLES = {ColumnParallelLinear: "column", RowParallelLinear: "row", VocabParallelEmbedding: "vocab"}
 
 

@@ -1,87 +1,40 @@
-"""Plans for known architectures."""
+"""What transformers' models call things. The names guide the choice of a split, and never decide a result."""
 
-from typing import Any, NamedTuple
+import re
 
 # GPT-2's linear layer, whose weight is [in, out]. It is known by name, since transformers is slow to import.
 CONV1D = ("transformers.pytorch_utils", "Conv1D")
 
+# Attributes of an attention module.
+HEAD_COUNTS = ("num_heads", "num_attention_heads", "n_heads", "n_head", "num_attn_heads", "attention_heads", "heads")
+KV_HEAD_COUNTS = ("num_key_value_heads", "num_kv_heads", "kv_heads")
+HEAD_SIZES = ("v_head_dim", "head_dim", "head_size", "attention_head_size", "key_value_proj_dim", "dim_head")
+ROTARY_SIZES = ("qk_rope_head_dim", "rotary_ndims", "rotary_dim", "head_dim", "head_size")
+WIDTHS_OF_ALL_HEADS = ("split_size", "all_head_size", "inner_dim", "embed_dim", "hidden_size", "dim")
 
-class Style(NamedTuple):
-    kind: str  # "column", "row", "vocab" or "norm"; or "kept" for a module that stays, with its parameters split
-    parts: tuple[str, ...] = ("even",)  # what the split dim is made of: even shares, or attributes of `Heads`
-    gather: bool = True  # false for a norm whose result is only added to the residual stream
-    head: bool = False  # part of a language-model head, which base models lack, and whose logits are gathered
+# Names of linear layers, in lower case. A pattern matches a whole name.
+FUSED_QKV = re.compile(r".*qkv.*|query_key_value|c_attn|att_proj|in_proj")
+LATENT = re.compile(r".*_a_proj.*")  # all heads read its whole result
+KEY_OR_VALUE = re.compile(r"(.*_)?w?(k|v|kv|key|value)(_.*)?")
+QUERY_OR_GATE = re.compile(r"(.*_)?(w?q|query|g|gate)(_.*)?")
+OUTPUT = re.compile(r"(.*_)?(w?o|out|output|dense|projection|post|down)(_.*)?|proj|c_proj|(w|fc|linear)_?2")
 
+# Names of classes.
+ATTENTION = re.compile(r"Attention|Attn")
+FEED_FORWARD = re.compile(r"MLP|Mlp|FFN|FeedForward|Expert")
+# Their code treats the heads in ways that would make the ranks gather them anyway.
+ATTENTION_ON_WHOLE_TENSORS = re.compile(r"Lightning|Deformable|Rwkv")
 
-class Family(NamedTuple):
-    styles: dict[str, Style]
-    blocks: tuple[str, ...] = ()  # modules that mix no heads or features between their column and row layers
-    attention: str = ""  # modules that fill the KV cache, and whose second result is their attention weights
+# Parameters of a block's `forward`.
+CACHE_ARGUMENTS = ("cache", "past_key_values", "past_key_value", "layer_past")
+MASK_ARGUMENTS = ("attention_mask", "mask")
+RESIDUAL_ARGUMENTS = ("residual", "input_tensor")
 
-
-COLUMN, ROW, VOCAB, NORM = Style("column"), Style("row"), Style("vocab"), Style("norm")
-QUERY = Style("column", ("queries",))
-KEY_OR_VALUE = Style("column", ("keys",))
-ATTENTION_OUT = Style("row", ("owned",))
-FUSED_QKV = Style("column", ("queries", "keys", "keys"))
-FUSED_GATE_UP = Style("column", ("even", "even"))
-HEAD = Style("column", head=True)
-
-_DECODER = {"embed_tokens": VOCAB, "o_proj": ATTENTION_OUT, "down_proj": ROW, "lm_head": HEAD}
-_UNFUSED = {"q_proj": QUERY, "[kv]_proj": KEY_OR_VALUE, "gate_proj": COLUMN, "up_proj": COLUMN}
-
-_LLAMA = Family(_DECODER | _UNFUSED | {"*norm": NORM}, ("self_attn", "mlp"), "self_attn")
-_PHI3 = _LLAMA._replace(styles=_DECODER | {"qkv_proj": FUSED_QKV, "gate_up_proj": FUSED_GATE_UP, "*norm": NORM})
-_GEMMA2 = _LLAMA._replace(
-    styles={
-        **_DECODER,
-        **_UNFUSED,
-        "embed_tokens": Style("kept"),  # it scales its result
-        **dict.fromkeys(["input_layernorm", "pre_feedforward_layernorm", "norm"], NORM),
-        "post_*_layernorm": Style("norm", gather=False),
-    }
-)
-_GPT2 = Family(
-    {
-        "wte": VOCAB,
-        "attn.c_attn": FUSED_QKV,
-        "attn.c_proj": ATTENTION_OUT,
-        "mlp.c_fc": COLUMN,
-        "mlp.c_proj": ROW,
-        "ln_*": NORM,
-        "lm_head": HEAD,
-    },
-    ("attn", "mlp"),
-    "attn",
-)
-_BERT = Family(
-    {
-        "word_embeddings": VOCAB,
-        "attention.self.query": QUERY,
-        "attention.self.key": KEY_OR_VALUE,
-        "attention.self.value": KEY_OR_VALUE,
-        "attention.output.dense": ATTENTION_OUT,
-        "intermediate.dense": COLUMN,
-        "layer.*[0-9].output.dense": ROW,
-        "LayerNorm": NORM,
-        "predictions": Style("kept", head=True),  # it also holds the decoder's bias
-        "predictions.decoder": HEAD,
-    },
-    ("attention", "layer.*[0-9]"),
-    "attention.self",
-)
-
-FAMILIES = {
-    **dict.fromkeys(["llama", "mistral", "qwen2", "qwen3"], _LLAMA),
-    **{"gemma2": _GEMMA2, "phi3": _PHI3, "gpt2": _GPT2, "bert": _BERT},
-}
+# In a layer that has this norm, the result of each norm named "post_..." is only added to the residual stream.
+SANDWICH_NORM = "pre_feedforward_layernorm"
 
 
-def family_for(config: Any) -> Family:
-    model_type = getattr(config, "model_type", None)
-    if model_type not in FAMILIES:
-        known = ", ".join(FAMILIES)
-        if not model_type:
-            raise ValueError(f"there is no built-in plan for this model, only for {known}; pass a plan")
-        raise ValueError(f"there is no built-in plan for {model_type} models, only for {known}")
-    return FAMILIES[model_type]
+def first_count(owner: object, names: tuple[str, ...]) -> int | None:
+    """The first of these attributes that is a positive integer."""
+    values = (getattr(owner, name, None) for name in names)
+    return next((value for value in values if type(value) is int and value > 0), None)

@@ -7,20 +7,18 @@ import torch
 from torch import Tensor
 
 from sharded.comm import group_of
-from sharded.models.families import family_for
 from sharded.models.pretrained import from_pretrained, import_transformers
 
 
 def check_model(name: str) -> None:
-    """Raises if the model can't be found, or has no built-in plan. It needs no ranks, and reads no weights."""
+    """Raises if the model can't be found. It needs no ranks, and reads no weights."""
     try:
-        config = _quiet_transformers().AutoConfig.from_pretrained(name, trust_remote_code=False)
+        _quiet_transformers().AutoConfig.from_pretrained(name, trust_remote_code=False)
     except ImportError:
         raise
     except Exception as error:  # the hub's client has error types of its own
         reason = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise OSError(f"can't load the model {name!r}; check its name and the network. {reason}") from None
-    family_for(config)
 
 
 class Generation:

@@ -2,30 +2,40 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
 
-from sharded.layout import Span
+from sharded.layout import Span, Split
 from sharded.layout.spans import end_to_end
+from sharded.nn.splits import split_of_parts
 
 
-class Heads(NamedTuple):
+@dataclass(frozen=True)
+class Heads:
     """Each list has a span of heads for each rank."""
 
-    size: int  # features in a head
     group: int  # query heads that share a KV head
     owned: list[Span]  # they tile the query heads
 
     @staticmethod
-    def of(config: Any, ranks: int) -> Heads:
-        count = config.num_attention_heads
-        groups = getattr(config, "num_key_value_heads", None) or count
-        size, group = getattr(config, "head_dim", None) or config.hidden_size // count, count // groups
-        if ranks <= groups:
-            by_group = [group * each for each in _shares(groups, ranks)]
+    def deals(count: int, kv_count: int, ranks: int) -> list[Heads]:
+        """The ways in which no rank idles unless it must. The one with the least work for the busiest rank is first."""
+        group = count // kv_count
+        if ranks <= kv_count:
+            by_group = [group * each for each in shares(kv_count, ranks)]
         else:
-            by_group = [each for sharers in _shares(ranks, groups) for each in _shares(group, sharers)]
+            by_group = [each for sharers in shares(ranks, kv_count) for each in shares(group, sharers)]
         # A cut through a group evens out the queries, but both ranks then compute its keys and values.
-        return min((Heads(size, group, end_to_end(each)) for each in (by_group, _shares(count, ranks))), key=_most_work)
+        evenly = shares(count, ranks)
+        ways = [by_group] if evenly == by_group else [by_group, evenly]
+        return sorted((Heads(group, end_to_end(each)) for each in ways), key=_most_work)
+
+    @property
+    def count(self) -> int:
+        return self.owned[-1][1]
+
+    @property
+    def kv_count(self) -> int:
+        return self.count // self.group
 
     @property
     def queries(self) -> list[Span]:
@@ -36,16 +46,41 @@ class Heads(NamedTuple):
     def keys(self) -> list[Span]:
         return [(start // self.group, (stop - 1) // self.group + 1) for start, stop in self.queries]
 
-    def features(self, part: str) -> list[Span]:
-        return [(start * self.size, stop * self.size) for start, stop in getattr(self, part)]
+    @property
+    def cuts_a_group(self) -> bool:
+        return any(stop % self.group for _, stop in self.owned)
 
     def keys_by_query(self, rank: int) -> list[int]:
         """For each of a rank's query heads, which of its KV heads that attends to."""
         return [head // self.group - self.keys[rank][0] for head in range(*self.queries[rank])]
 
+    def fused_by_kind(self, size: int) -> Split:
+        """For a layer that gives all queries, then all keys, then all values."""
+        return split_of_parts([scaled(each, size) for each in (self.queries, self.keys, self.keys)])
 
-def _shares(count: int, sharers: int) -> list[int]:
+    def fused_by_group(self, size: int) -> Split:
+        """For a layer that gives each KV head's queries, its key and its value side by side."""
+        stride = self.group + 2
+        held = []
+        for queries, keys in zip(self.queries, self.keys, strict=True):
+            slots = [head // self.group * stride + head % self.group for head in range(*queries)]
+            slots += [head * stride + self.group + offset for head in range(*keys) for offset in (0, 1)]
+            held.append([(slot * size, (slot + 1) * size) for slot in sorted(slots)])
+        return Split.from_segments((0,), held, self.kv_count * stride * size)
+
+
+def shares(count: int, sharers: int) -> list[int]:
+    """Sizes that differ by one at most."""
     return [count // sharers + (index < count % sharers) for index in range(sharers)]
+
+
+def scaled(spans: list[Span], size: int) -> list[Span]:
+    return [(start * size, stop * size) for start, stop in spans]
+
+
+def by_head(spans: list[Span], size: int = 1) -> Split:
+    """The split of a dim that has `size` features for each head."""
+    return split_of_parts([scaled(spans, size)])
 
 
 def _most_work(heads: Heads) -> int:

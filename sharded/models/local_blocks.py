@@ -1,47 +1,113 @@
-"""Finds the blocks of a transformers model that may pass plain local tensors, and sets them up to do so."""
+"""Lets the blocks that passed their trial hand plain local tensors from their column layers to their row layer."""
 
-from collections.abc import Iterable
-from typing import Any
+from __future__ import annotations
 
-from torch import nn
+import inspect
+from contextlib import nullcontext
+from itertools import chain
+from typing import Any, NamedTuple
 
+from torch import Tensor, nn
+
+from sharded import compat
 from sharded.comm import Group
-from sharded.models.attention import LocalAttention
-from sharded.models.heads import Heads
-from sharded.nn.blocks import Block
-from sharded.nn.layers import ParallelLayer, ParallelLinear
+from sharded.models import families
+from sharded.models.attention import OwnHeads, all_heads, cache_of_own_heads
+from sharded.models.heads import by_head
+from sharded.models.structure import Pairing
+from sharded.models.trial import Shown
+from sharded.models.trust import is_trusted
+from sharded.nn.blocks import Block, forward_of
+from sharded.nn.layers import ParallelLayer
+from sharded.tensor.sharded_tensor import ShardedTensor
 
-_ELEMENTWISE = (nn.Dropout, nn.GELU, nn.Identity, nn.ReLU, nn.SiLU, nn.Tanh)
+
+class LocalBlock(NamedTuple):
+    pairing: Pairing
+    shown: Shown
+    holds_blocks: bool
 
 
-def localize_blocks(blocks: Iterable[nn.Module], attentions: set[nn.Module], heads: Heads, group: Group) -> None:
-    """Where blocks nest, the inner one comes first in `blocks`, and keeps its layers."""
-    claimed: set[nn.Module] = set()
-    for module in blocks:
-        members = set(module.modules()) - claimed
-        claimed |= members
-        if not members or not all(map(_is_known, module.modules())):
+def localize(model: nn.Module, blocks: list[LocalBlock], group: Group) -> None:
+    # A block notes the code of the modules inside it, so the inner ones come first.
+    for local in sorted(blocks, key=lambda each: -each.pairing.block.count(".")):
+        module = model.get_submodule(local.pairing.block)
+        if "forward" in vars(module):  # a module may have several names
             continue
-        stand_ins = {each: LocalAttention(each, heads, group) for each in members & attentions}
-        for attention, stand_in in stand_ins.items():
-            vars(attention)["forward"] = stand_in
-        vars(module)["forward"] = block = Block(module, _is_trusted)
-        for attention, stand_in in stand_ins.items():
-            stand_in.block = block
-            block.head_sizes |= dict.fromkeys(attention.children(), getattr(attention, "head_dim", 0))
-        for layer in members:
-            if isinstance(layer, ParallelLinear):
-                layer._block = block
+        vars(module)["forward"] = call = _AsInTrial(module, model.get_submodule(local.pairing.owner), local, group)
+        vars(module)["forward"] = call.block = Block(module, is_trusted)
+        for name in (*local.shown.way.columns, local.pairing.row):
+            vars(model.get_submodule(name))["_block"] = call.block
+        if heads := local.shown.way.heads:
+            children = model.get_submodule(local.pairing.owner).children()
+            call.block.head_sizes |= dict.fromkeys(children, local.shown.way.row.length // heads.count)
 
 
-def _is_known(module: nn.Module) -> bool:
-    """Whether we know the module's code, and the plan has replaced it if it has weights."""
-    if type(module) in _ELEMENTWISE or isinstance(module, ParallelLayer):
-        return True
-    return _is_trusted(type(module)) and _is_trusted(module.forward) and not list(module.parameters(recurse=False))
+class _AsInTrial:
+    """Stands in for a block's `forward`. A call unlike those of the trial passes ShardedTensors.
+
+    Either way the KV cache holds this rank's heads.
+    """
+
+    block: Block
+
+    def __init__(self, module: nn.Module, owner: nn.Module, local: LocalBlock, group: Group) -> None:
+        self._forward, self._group = forward_of(module), group
+        self._names = list(inspect.signature(module.forward).parameters)
+        self._shown, self._needs_plain_inputs = local.shown, not local.holds_blocks
+        self._own_heads: Any = nullcontext()
+        self._cached_heads = None
+        self._inner_attention: Any = owner if local.shown.way.heads and owner is not module else None
+        if heads := local.shown.way.heads:
+            self._own_heads = OwnHeads(owner, heads, local.shown.way.row.length, group.rank)
+            self._queries = by_head(heads.queries)
+            self._cached_heads = local.shown.cached_heads and by_head(getattr(heads, local.shown.cached_heads))
+        others = (each for each in module.modules() if not isinstance(each, ParallelLayer))
+        self._whole_parameters = [table for table in map(compat.parameter_table, others) if table]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not (self.block.local and self._is_as_in_trial(args, kwargs)):
+            self.block.local = False
+            return self._forward(*map(self._adapted, args), **{key: self._adapted(arg) for key, arg in kwargs.items()})
+        if self._needs_plain_inputs and ShardedTensor in map(type, chain(args, kwargs.values())):
+            args, kwargs = tuple(map(_plain, args)), {key: _plain(arg) for key, arg in kwargs.items()}
+        with self._own_heads:
+            output = self._forward(*args, **kwargs)
+        # Attention weights cover this rank's heads alone, and must not pass for all of them.
+        for position in self._shown.outputs_by_head:
+            if position < len(output) and output[position] is not None:
+                weights = all_heads(output[position], self._group, self._queries)
+                output = *output[:position], weights, *output[position + 1 :]
+        return output
+
+    def _is_as_in_trial(self, args: tuple, kwargs: dict[str, Any]) -> bool:
+        if self._inner_attention is not None and _records_weights(self._inner_attention):
+            return False
+        tried, untried = self._shown.tried, self._shown.untried
+        for name, value in chain(zip(self._names, args, strict=False), kwargs.items()):
+            if name in untried:
+                if value is not untried[name]:
+                    return False
+            elif isinstance(value, Tensor):
+                if value.ndim > 2 and (name not in tried or _is_mask_for_each_head(name, value)):
+                    return False
+            elif type(value) is tuple and ShardedTensor in map(type, value):
+                return False
+        return not any(ShardedTensor in map(type, table.values()) for table in self._whole_parameters)
+
+    def _adapted(self, argument: Any) -> Any:
+        return cache_of_own_heads(argument, self._group, self._cached_heads) if self._cached_heads else argument
 
 
-def _is_trusted(code: Any) -> bool:
-    """Whether it is transformers' or ours. Transformers leaves hooks of its own, which only collect hidden states."""
-    package = str(getattr(code, "__module__", "")).partition(".")[0]
-    return package in ("transformers", "sharded")
+def _records_weights(attention: Any) -> bool:
+    """Transformers' own hooks collect attention weights, which SDPA doesn't give."""
+    implementation = getattr(getattr(attention, "config", None), "_attn_implementation", None)
+    return compat.has_forward_hooks(attention) and implementation != "sdpa"
+
+
+def _is_mask_for_each_head(name: str, tensor: Tensor) -> bool:
+    return name in families.MASK_ARGUMENTS and (tensor.ndim != 4 or tensor.shape[1] > 1)
+
+
+def _plain(argument: Any) -> Any:
+    return argument.full_tensor() if type(argument) is ShardedTensor else argument

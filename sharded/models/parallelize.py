@@ -2,29 +2,21 @@
 
 import hashlib
 from collections.abc import Mapping
-from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from sharded.comm import Group, group_of
-from sharded.layout import Split
 from sharded.models import boundary
-from sharded.models.families import Family, Style, family_for
-from sharded.models.heads import Heads
-from sharded.models.local_blocks import localize_blocks
-from sharded.nn.layers import (
-    ColumnParallelLinear,
-    ParallelLayer,
-    ParallelLinear,
-    RowParallelLinear,
-    VocabParallelEmbedding,
-    check_float,
-    is_transposed,
-)
-from sharded.nn.norms import LayerNorm, RMSNorm
-from sharded.nn.splits import even_split, split_of_parts
+from sharded.models.describe import WHY_WHOLE
+from sharded.models.experts import OwnExperts
+from sharded.models.inference import Plan, infer_plan, sharded_ways
+from sharded.models.local_blocks import localize
+from sharded.models.plans import users_plan
+from sharded.models.structure import join
+from sharded.models.styles import Cut, Style
+from sharded.nn.layers import ParallelLayer
 from sharded.nn.weights import Weights, device_facts
 from sharded.specs.placing import device_for
 from sharded.specs.spec import ChunkShardingSpec, ShardingSpec, validated
@@ -33,13 +25,6 @@ from sharded.tensor.sharded_tensor import ShardedTensor
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_LAYERS: dict[str, type[ParallelLayer]] = {
-    "column": ColumnParallelLinear,
-    "row": RowParallelLinear,
-    "vocab": VocabParallelEmbedding,
-    "norm": RMSNorm,
-}
-
 
 def parallelize(
     model: Model, plan: Mapping[str, str] | None = None, *, process_group: ProcessGroup | None = None
@@ -47,8 +32,9 @@ def parallelize(
     """Splits a model over the ranks, in place, with rank 0's weights. It still takes and returns plain tensors.
 
     Args:
-        model: Any `nn.Module`. Without a plan it must be a transformers model of a known family.
-        plan: Maps patterns for module names, such as "blocks.*.up", to "column", "row", "vocab" or "norm".
+        model: Any `nn.Module`. Without a plan it must be a transformers model, or hold such models.
+        plan: Maps patterns for module names, such as "blocks.*.up", to "column", "row", "vocab", "norm" or
+            "experts", or to transformers' styles, such as "colwise".
         process_group: The ranks to split it over. It defaults to all of them.
 
     Returns:
@@ -63,37 +49,23 @@ def parallelize(
     weights = Weights(process_group)
     group = weights.group
 
-    def check() -> tuple[tuple[Family, Heads | None, dict[str, Style]], dict[str, Any]]:
-        if not isinstance(model, nn.Module):
-            raise ValueError(f"parallelize takes an nn.Module, not {type(model).__name__}")
-        if any(isinstance(module, ParallelLayer) for module in model.modules()):
-            raise ValueError("this model is parallelized already")
-        config = getattr(model, "config", None)
-        if getattr(config, "quantization_config", None):
-            raise ValueError("this model has quantised weights, which can't be split")
-        family = family_for(config) if plan is None else _family_from(plan)
-        heads = Heads.of(config, group.size) if family.attention else None
-        styles = _assign(model, family, heads, group)
-        _check_ties(model, styles)
+    def check() -> tuple[Plan, dict[str, Any]]:
+        _check_model(model)
+        found = infer_plan(model, group) if plan is None else _plan_from(model, plan, group)
+        _settle_ties(model, found, group, may_change=plan is None)
         tensors = [
             (name, t.shape, t.dtype, t.is_meta) for name, t in (*model.named_parameters(), *model.named_buffers())
         ]
-        digest = hashlib.sha256(repr((tensors, styles, heads)).encode()).hexdigest()[:12]
-        return (family, heads, styles), {"model or plan": digest, **device_facts(model, group)}
+        local = [block.pairing.block for block in found.local_blocks]
+        digest = hashlib.sha256(repr((tensors, found.styles, local)).encode()).hexdigest()[:12]
+        return found, {"model or plan": digest, **device_facts(model, group)}
 
-    family, heads, styles = group.run_and_agree("parallelize", check)
-    _copy_first_ranks_rest(model, styles, weights)
-    modules = {name: model.get_submodule(name) for name in styles}
-    twins: dict[nn.Module, nn.Module] = {}  # a module may have several names
-    for name, module in modules.items():
-        if module not in twins:
-            twins[module] = _twin(module, styles[name], heads, weights)
-        model.set_submodule(name, twins[module])
-    if heads:
-        blocks = [model.get_submodule(name) for pattern in family.blocks for name in _matching(model, pattern)]
-        attentions = {model.get_submodule(name) for name in _matching(model, family.attention)}
-        localize_blocks(blocks, attentions, heads, group)
-    boundary.close(model, [model.get_submodule(name) for name, style in styles.items() if style.head], group)
+    found = group.run_and_agree("parallelize", check)
+    _apply(model, found.styles, weights)
+    localize(model, found.local_blocks, group)
+    for name, reason in found.why_whole.items():
+        vars(model.get_submodule(name))[WHY_WHOLE] = reason
+    boundary.close(model, group)
     return model
 
 
@@ -144,91 +116,78 @@ def shard_parameter(
             setattr(module.get_submodule(owner), attribute, shard)
 
 
-def _family_from(plan: Mapping[str, str]) -> Family:
-    if not isinstance(plan, Mapping) or not plan:
-        raise ValueError(
-            f"a plan maps patterns for module names to styles, such as {{'up': 'column'}}, but got {plan!r}"
-        )
-    for pattern, kind in plan.items():
-        if not isinstance(pattern, str) or not isinstance(kind, str) or kind not in _LAYERS:
-            raise ValueError(f"the plan maps {pattern!r} to {kind!r}, but must map a name to one of {list(_LAYERS)}")
-    return Family({pattern: Style(kind) for pattern, kind in plan.items()})
+def _check_model(model: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise ValueError(f"parallelize takes an nn.Module, not {type(model).__name__}")
+    for module in model.modules():
+        if isinstance(module, ParallelLayer) or isinstance(vars(module).get("forward"), OwnExperts):
+            raise ValueError("this model is parallelized already")
+        if getattr(vars(module).get("config"), "quantization_config", None):
+            raise ValueError("this model has quantised weights, which can't be split")
 
 
-def _matching(model: nn.Module, pattern: str) -> list[str]:
-    """A pattern matches a module's whole name, or its end after a dot."""
-    names = [name for name, _ in model.named_modules(remove_duplicate=False) if name]
-    return [name for name in names if fnmatchcase(name, pattern) or fnmatchcase(name, f"*.{pattern}")]
+def _plan_from(model: nn.Module, plan: Mapping[str, str], group: Group) -> Plan:
+    styles, theirs = users_plan(model, plan)
+    # Transformers' styles take for granted that no head is cut in two.
+    by_head = sharded_ways(model, group) if theirs else {}
+    return Plan(styles | {name: by_head[name] for name in theirs if type(by_head.get(name)) is type(styles[name])})
 
 
-def _layer_for(module: nn.Module, style: Style) -> type[ParallelLayer]:
-    return LayerNorm if style.kind == "norm" and isinstance(module, nn.LayerNorm) else _LAYERS[style.kind]
-
-
-def _features(module: Any, style: Style, heads: Heads | None, group: Group) -> Split:
-    """How a linear layer splits its features."""
-    layer = ColumnParallelLinear if style.kind == "column" else RowParallelLinear
-    length = module.weight.shape[layer._split_dim(module)]
-    if heads is None or "even" in style.parts:
-        split = even_split(group, length, len(style.parts))
-    else:
-        split = split_of_parts([heads.features(part) for part in style.parts])
-    if split.length != length:
-        raise ValueError(f"it has {length} features, but the model's configuration makes that {split.length}")
-    return split
-
-
-def _twin(module: nn.Module, style: Style, heads: Heads | None, weights: Weights) -> nn.Module:
-    if style.kind == "kept":
-        for name, parameter in list(module.named_parameters(recurse=False)):
-            setattr(module, name, weights.split(parameter, 0))
-        return module
-    layer: Any = _layer_for(module, style)
-    if issubclass(layer, ParallelLinear):
-        return layer(module, weights, _features(module, style, heads, weights.group))
-    return layer(module, weights, style.gather) if style.kind == "norm" else layer(module, weights)
-
-
-def _assign(model: nn.Module, family: Family, heads: Heads | None, group: Group) -> dict[str, Style]:
-    styles: dict[str, Style] = {}
-    for pattern, style in family.styles.items():
-        names = _matching(model, pattern)
-        if not names and not style.head:
-            raise ValueError(f"the plan's pattern {pattern!r} matches no module of {type(model).__name__}")
-        for name in names:
-            if styles.setdefault(name, style) != style:
-                raise ValueError(f"the plan makes {name} both {styles[name].kind!r} and {style.kind!r}")
-            module = model.get_submodule(name)
-            try:
-                if style.kind == "kept":
-                    check_float(module)
-                else:
-                    _layer_for(module, style)._check(module)
-                if style.kind in ("column", "row"):
-                    _features(module, style, heads, group)
-            except ValueError as error:
-                raise ValueError(f"{name} can't be made {style.kind!r}: {error}") from None
-    return styles
-
-
-def _check_ties(model: nn.Module, styles: dict[str, Style]) -> None:
-    first_seen: dict[int, tuple[str, Any]] = {}
+def _settle_ties(model: nn.Module, plan: Plan, group: Group, may_change: bool) -> None:
+    """Tied parameters must be split alike. Where an inferred plan has no style for one, it follows the other."""
+    cuts: dict[int, dict[str, Cut | None]] = {}
+    styled = {
+        join(owner, name): cut
+        for owner, style in plan.styles.items()
+        for name, cut in style.cuts(model.get_submodule(owner), group).items()
+    }
     for name, parameter in model.named_parameters(remove_duplicate=False):
-        owner = name.rpartition(".")[0]
-        style, transposed = styles.get(owner), is_transposed(model.get_submodule(owner))
-        split = None
-        if style:
-            kind = "column" if style.kind in ("vocab", "kept") else style.kind  # all three split the weight's rows
-            split = kind, style.parts, transposed
-        other, other_split = first_seen.setdefault(id(parameter), (name, split))
-        if split != other_split:
-            raise ValueError(f"{other} and {name} are tied, so the plan must split both in the same way, or neither")
+        if not may_change or name in styled or name.rpartition(".")[0] in plan.styles:
+            cuts.setdefault(id(parameter), {})[name] = styled.get(name)
+    for by_name in cuts.values():
+        first, *others = by_name
+        other = next((name for name in others if by_name[name] != by_name[first]), None)
+        if other is None:
+            continue
+        if not may_change:
+            raise ValueError(f"{first} and {other} are tied, so the plan must split both in the same way, or neither")
+        owners = {name.rpartition(".")[0] for name in by_name}
+        plan.styles = {name: style for name, style in plan.styles.items() if name not in owners}
+        plan.why_whole |= dict.fromkeys(owners, "tied to a weight that would be split in another way")
+        plan.local_blocks = [
+            each for each in plan.local_blocks if owners.isdisjoint([*each.shown.way.columns, each.pairing.row])
+        ]
 
 
-def _copy_first_ranks_rest(model: nn.Module, styles: dict[str, Style], weights: Weights) -> None:
+def _apply(model: nn.Module, styles: dict[str, Style], weights: Weights) -> None:
+    originals = dict(model.named_parameters(remove_duplicate=False))
+    modules = {name: model.get_submodule(name) for name in styles}
+    twins: dict[nn.Module, nn.Module] = {}  # a module may have several names
+    for name, module in modules.items():
+        if module not in twins:
+            twins[module] = styles[name].apply(module, weights)
+            # The model's code may read a layer's settings, such as a norm's `variance_epsilon`.
+            vars(twins[module]).update(
+                {key: value for key, value in vars(module).items() if _is_setting(key, twins[module])}
+            )
+        model.set_submodule(name, twins[module])
+    current = dict(model.named_parameters(remove_duplicate=False))
+    converted = {id(old): current[name] for name, old in originals.items() if current[name] is not old}
+    for name, parameter in current.items():
+        if id(parameter) in converted:  # it is tied to one that has a style
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, converted[id(parameter)])
+    rest = {id(each): each for each in originals.values() if id(each) not in converted}
+    _copy_first_ranks([*rest.values(), *model.buffers()], weights)
+
+
+def _is_setting(name: str, twin: nn.Module) -> bool:
+    return not name.startswith("_") and not hasattr(twin, name)
+
+
+def _copy_first_ranks(tensors: list[Tensor], weights: Weights) -> None:
     """Gives rank 0's values to the buffers, and to the parameters that the plan leaves alone."""
-    rest = [(name, each) for name, each in model.named_parameters() if name.rpartition(".")[0] not in styles]
-    for _, tensor in (*rest, *model.named_buffers()):
+    for tensor in tensors:
         if not tensor.is_meta and not isinstance(tensor, ShardedTensor):
             values = weights.first_ranks(tensor)
             if not values.equal(tensor):

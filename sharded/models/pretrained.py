@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from sharded.comm import Group, group_of
-from sharded.models.families import family_for
 from sharded.models.parallelize import parallelize
 from sharded.specs.placing import usable_gpu
 from sharded.tensor.sharded_tensor import ShardedTensor, wrap
@@ -102,7 +101,6 @@ def _empty_model(name: str, auto_class: Any, hub: dict[str, Any], options: dict[
         )
     if unknown := sorted(options.keys() - {"name_or_path", "trust_remote_code", *hub}):
         raise TypeError(f"from_pretrained doesn't take {', '.join(unknown)}")
-    family_for(config)
     if getattr(config, "quantization_config", None):
         raise ValueError(f"{name} has quantised weights, which can't be split")
     if dtype in (None, "auto"):

@@ -171,9 +171,7 @@ def test_other_heads_cross_attention_and_a_mask_for_each_head():
 
 def test_heads_are_dealt_evenly_and_no_rank_idles():
     def dealt(heads, groups, ranks):
-        return Heads.of(
-            transformers.PretrainedConfig(num_attention_heads=heads, num_key_value_heads=groups, head_dim=2), ranks
-        )
+        return Heads.deals(heads, groups, ranks)[0]
 
     assert (dealt(9, 3, 2).owned, dealt(9, 3, 2).keys) == ([(0, 5), (5, 9)], [(0, 2), (1, 3)])
     assert dealt(32, 8, 4).keys == [(0, 2), (2, 4), (4, 6), (6, 8)]

@@ -142,18 +142,17 @@ def test_describe_shows_the_splits_and_the_true_bytes():
 
 @on_ranks(2)
 def test_a_bad_plan_changes_nothing():
-    tied, block, pruned, narrow, packed = tiny(tie_word_embeddings=True), Block(), tiny(), tiny(), tiny()
-    pruned.model.layers[1].self_attn.q_proj = nn.Linear(24, 40)
+    tied, block, narrow, packed = tiny(tie_word_embeddings=True), Block(), tiny(), tiny()
     narrow.model.layers[1].mlp.down_proj.to(torch.float8_e4m3fn)
     packed.config.quantization_config = {"quant_method": "awq"}
     for model, plan, message in [
         (block, None, "no built-in plan"),
-        (tiny("gpt_neox"), None, "no built-in plan for gpt_neox"),
-        (pruned, None, "it has 40 features"),
         (narrow, None, "down_proj can't be made 'row': its weight is quantised"),
         (packed, None, "quantised"),
         (block, {"up": "column", "dwon": "row"}, "'dwon' matches no module"),
-        (block, {"up": "colwise"}, "one of"),
+        (block, {"up": "columns"}, "one of"),
+        (block, {"layers.*.up": "colwise"}, "splits no module"),
+        (block, {"up": "experts"}, "doesn't stack its experts"),
         (block, {"up": "column", "u*": "row"}, "both"),
         (block, {"up": "column", "middle": "row"}, "middle can't be made 'row'"),
         (block, {"up": "column" if rank() else "row"}, "differs between ranks"),

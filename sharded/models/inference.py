@@ -1,0 +1,226 @@
+"""Works out a plan for any transformers model, from transformers' own plan and from the model's structure."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from sharded.comm import Group
+from sharded.models import families, trial
+from sharded.models.local_blocks import LocalBlock
+from sharded.models.plans import shipped_plan
+from sharded.models.structure import Pairing, Structure, is_linear
+from sharded.models.styles import Column, Experts, GatheredColumn, Norm, OwnVocab, Row, Style, Vocab, first_that_fits
+from sharded.models.trust import is_transformers_model, runs_trusted_code
+from sharded.nn.layers import check_float
+
+
+@dataclass
+class Plan:
+    """Each key is a module's name."""
+
+    styles: dict[str, Style] = field(default_factory=dict)
+    local_blocks: list[LocalBlock] = field(default_factory=list)
+    why_whole: dict[str, str] = field(default_factory=dict)  # a reason also holds for the modules inside
+
+
+def infer_plan(model: nn.Module, group: Group) -> Plan:
+    return _Inference(model, group).plan()
+
+
+def sharded_ways(model: nn.Module, group: Group) -> dict[str, Style]:
+    """The styles that keep heads whole in blocks whose code gets ShardedTensors."""
+    pairings = _Inference(model, group).pairings()
+    return {name: style for pairing in pairings for name, style in pairing.sharded_way.items()}
+
+
+class _Inference:
+    def __init__(self, model: nn.Module, group: Group) -> None:
+        self._model = model
+        modules = dict(model.named_modules(remove_duplicate=False))
+        roots = {name for name, each in modules.items() if is_transformers_model(each)}
+        if not roots and getattr(getattr(model, "config", None), "model_type", None):
+            roots = {""}
+        self._roots = [modules[name] for name in sorted(roots)]
+        self._outside = [name for name in modules if roots.isdisjoint([name, *_ancestors(name)])]
+        self._modules = {
+            name: each for name, each in modules.items() if not roots.isdisjoint([name, *_ancestors(name)])
+        }
+        # Blocks are looked for in lists of layers only. Poolers and classifiers are too small to be worth it.
+        stacks = {name for name, each in self._modules.items() if isinstance(each, nn.ModuleList)}
+        self._in_layers = [name for name in self._modules if not stacks.isdisjoint(_ancestors(name))]
+        self._hints = shipped_plan(model)
+        self._structure = Structure(model, self._hints, group)
+        self._plan = Plan()
+
+    def plan(self) -> Plan:
+        if not self._roots:
+            raise ValueError(
+                f"there is no built-in plan for {type(self._model).__name__}, "
+                "since it is not a transformers model and holds none; pass a plan"
+            )
+        pairings = self.pairings()
+        self._add_blocks(pairings)
+        self._add_experts()
+        self._add_mixers()
+        self._add_vocabularies()
+        self._add_rest_of_shipped_plan(pairings)
+        self._add_norms(pairings)
+        for name in self._outside:
+            if not list(self._model.get_submodule(name).children()):
+                self._plan.why_whole[name] = "outside the transformers model"
+        return self._plan
+
+    def pairings(self) -> list[Pairing]:
+        found = (self._structure.pairing(name) for name in self._in_layers if self._may_be_block(name))
+        return [pairing for pairing in found if pairing]
+
+    def _may_be_block(self, name: str) -> bool:
+        is_torchs = isinstance(self._modules[name], nn.MultiheadAttention | nn.TransformerEncoderLayer)
+        return not is_torchs and not self._structure.is_mixer(name)
+
+    def _add(self, styles: dict[str, Style], *fallbacks: Style) -> bool:
+        """Adds all of these styles, or if a module doesn't take its own or a fallback, none of them."""
+        fitted = {}
+        for name, style in styles.items():
+            try:
+                check_float(self._modules[name])
+            except ValueError as error:
+                raise ValueError(f"{name} can't be made {style.name!r}: {error}") from None
+            try:
+                fitted[name] = first_that_fits(self._modules[name], style, *fallbacks)
+            except ValueError as error:
+                why = f"its block has a layer that can't be split: {error}"
+                self._plan.why_whole |= dict.fromkeys(styles, why) | {name: str(error)}
+                return False
+        self._plan.styles |= fitted
+        return True
+
+    def _add_blocks(self, pairings: list[Pairing]) -> None:
+        pairings = [each for each in pairings if self._add(each.sharded_way)]
+        holders = {name for each in pairings for name in _ancestors(each.block)}
+        holders |= {name for each in self._in_layers if self._is_split_otherwise(each) for name in _ancestors(each)}
+        verdicts: dict[tuple, tuple[int, trial.Shown] | None] = {}
+        blocks, failed = [], set()
+        for pairing in pairings:
+            module, shown = self._modules[pairing.block], None
+            if all(map(runs_trusted_code, module.modules())):
+                shown = _tried_once(module, pairing, pairing.block in holders, verdicts)
+            if shown:
+                blocks.append(LocalBlock(pairing, shown, pairing.block in holders))
+            elif not getattr(module, "is_cross_attention", False):
+                failed.add(type(module))
+        for block in blocks:
+            way = block.shown.way
+            # A layer that failed may read another layer's cache, and would take its local heads for all heads.
+            if block.shown.cached_heads and type(self._modules[block.pairing.block]) in failed:
+                continue
+            if self._add({name: Column(split) for name, split in way.columns.items()}):
+                self._plan.styles[block.pairing.row] = Row(way.row)
+                self._plan.local_blocks.append(block)
+        for pairing in pairings:
+            self._plan.why_whole.setdefault(pairing.owner, "all heads or features of its block need it")
+
+    def _is_split_otherwise(self, name: str) -> bool:
+        return _stacks_experts(self._modules[name]) or self._structure.is_mixer(name)
+
+    def _add_experts(self) -> None:
+        for name in self._in_layers:
+            if _stacks_experts(self._modules[name]) and self._plan.styles.keys().isdisjoint(_ancestors(name)):
+                self._add({name: Experts()})
+                parent = self._modules[name.rpartition(".")[0]]
+                for attribute, _ in parent.named_children():
+                    if "gate" in attribute or "router" in attribute:
+                        sibling = f"{name.rpartition('.')[0]}.{attribute}"
+                        self._plan.why_whole.setdefault(sibling, "every rank routes all tokens")
+
+    def _add_mixers(self) -> None:
+        for name in self._in_layers:
+            if self._structure.is_mixer(name) and (styles := self._structure.mixer(name)) and self._add(styles):
+                self._plan.why_whole[name] = "its layer's convolution or scan runs whole on every rank"
+
+    def _add_vocabularies(self) -> None:
+        sizes = {size for root in self._roots for size in _vocabulary_sizes(root.config)}
+        named = {_named_by(root, f"get_{side}_embeddings") for root in self._roots for side in ("input", "output")}
+        tables, in_layers = set(), set(self._in_layers)
+        for name, module in self._modules.items():
+            if isinstance(module, nn.Embedding):
+                is_vocabulary = module.num_embeddings in sizes and "pos" not in name and "wpe" not in name
+                if not (module in named or is_vocabulary or name in self._hints):
+                    self._plan.why_whole[name] = "a small table, such as that of positions"
+                elif self._add({name: Vocab()}, OwnVocab()):
+                    tables.add(module.weight)
+        for name, module in self._modules.items():
+            is_head = isinstance(module, nn.Linear) and name not in in_layers
+            if is_head and (module in named or module.weight in tables or module.out_features in sizes):
+                self._add({name: GatheredColumn()})
+
+    def _add_rest_of_shipped_plan(self, pairings: list[Pairing]) -> None:
+        in_blocks = {each.owner for each in pairings}
+        for name, hint in self._hints.items():
+            if name in self._plan.styles or not is_linear(self._modules[name]):
+                continue
+            # Nothing is known of the code around these layers, so it gets a plain tensor or a pending sum.
+            is_in_block = not in_blocks.isdisjoint(_ancestors(name))
+            if isinstance(hint, GatheredColumn) or (isinstance(hint, Column) and not is_in_block):
+                self._add({name: GatheredColumn()})
+            elif isinstance(hint, Row) and not is_in_block:
+                self._add({name: Row()})
+
+    def _add_norms(self, pairings: list[Pairing]) -> None:
+        owners = {each.owner for each in pairings} - {name for each in pairings for name in _ancestors(each.owner)}
+        experts = {name for name, style in self._plan.styles.items() if isinstance(style, Experts)}
+        for name, module in self._modules.items():
+            if "norm" not in type(module).__name__.lower() or not experts.isdisjoint(_ancestors(name)):
+                continue
+            parent, _, attribute = name.rpartition(".")
+            only_added = attribute.startswith("post") and hasattr(self._modules[parent], families.SANDWICH_NORM)
+            with suppress(ValueError):  # a norm of another kind runs its own code
+                self._plan.styles[name] = first_that_fits(module, Norm(gather=not only_added and parent not in owners))
+
+
+def _tried_once(module: nn.Module, pairing: Pairing, holds_blocks: bool, verdicts: dict) -> trial.Shown | None:
+    """Layers that differ only in their index share a trial."""
+    key = pairing.row.removeprefix(pairing.block), holds_blocks, *map(_facts, module.modules())
+    if key not in verdicts:
+        shown = trial.first_that_passes(module, pairing, holds_blocks)
+        verdicts[key] = shown and (pairing.local_ways.index(shown.way), shown)
+    if verdicts[key] is None:
+        return None
+    index, shown = verdicts[key]
+    return shown._replace(way=pairing.local_ways[index])
+
+
+def _facts(module: nn.Module) -> tuple:
+    state = {name: value for name, value in vars(module).items() if name != "layer_idx"}
+    settings = [item for item in state.items() if isinstance(item[1], int | float | str | None)]
+    shapes = [each.shape for each in module.parameters(recurse=False)]
+    return type(module), id(state.get("config")), *settings, *shapes
+
+
+def _stacks_experts(module: nn.Module) -> bool:
+    has_experts = "Expert" in type(module).__name__ or hasattr(module, "num_experts")
+    return has_experts and any(each.ndim == 3 for each in module.parameters(recurse=False))
+
+
+def _vocabulary_sizes(config: Any) -> Iterator[int]:
+    for name, value in vars(config).items():
+        if "vocab_size" in name and not name.startswith("type_") and isinstance(value, int):
+            yield value
+
+
+def _named_by(model: nn.Module, getter: str) -> nn.Module | None:
+    try:
+        module = getattr(model, getter)()
+    except (AttributeError, NotImplementedError):  # how a model says that it has none
+        return None
+    return module if isinstance(module, nn.Module) else None
+
+
+def _ancestors(name: str) -> list[str]:
+    parts = name.split(".") if name else []
+    return [".".join(parts[:count]) for count in range(len(parts))]

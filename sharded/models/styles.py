@@ -1,0 +1,163 @@
+"""The things that a plan can do to a module."""
+
+from __future__ import annotations
+
+import inspect
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from torch import nn
+
+from sharded.comm import Group
+from sharded.layout import Split
+from sharded.layout.spans import end_to_end
+from sharded.models import boundary, experts
+from sharded.models.heads import by_head, shares
+from sharded.nn.layers import (
+    ColumnParallelLinear,
+    ParallelLinear,
+    RowParallelLinear,
+    VocabParallelEmbedding,
+    check_float,
+)
+from sharded.nn.norms import LayerNorm, RMSNorm
+from sharded.nn.splits import even_split
+from sharded.nn.weights import Weights
+
+Cut = tuple[int, Split]  # a dim of a parameter, and how it is split
+
+
+@dataclass(frozen=True)
+class Style:
+    name: ClassVar[str]
+
+    def check(self, module: nn.Module) -> None:
+        """Raises ValueError unless the module computes the same after `apply`."""
+        check_float(module)
+
+    def cuts(self, module: Any, group: Group) -> dict[str, Cut]:
+        """The parameters that get split, by their names in the module."""
+        return {}
+
+    def apply(self, module: Any, weights: Weights) -> nn.Module:
+        """Returns what takes the module's place. By default that is the module itself, with its parameters split."""
+        for name, (dim, split) in self.cuts(module, weights.group).items():
+            owner, _, attribute = name.rpartition(".")
+            setattr(module.get_submodule(owner), attribute, weights.split(module.get_parameter(name), dim, split))
+        return module
+
+
+@dataclass(frozen=True)
+class _Linear(Style):
+    layer: ClassVar[type[ParallelLinear]]
+    features: Split | None = None  # even chunks by default
+
+    def check(self, module: nn.Module) -> None:
+        self.layer._check(module)
+
+    def cuts(self, module: Any, group: Group) -> dict[str, Cut]:
+        dim = self.layer._split_dim(module)
+        return {"weight": (dim, self.features or even_split(group, module.weight.shape[dim]))}
+
+    def apply(self, module: Any, weights: Weights) -> nn.Module:
+        return self.layer(module, weights, self.features)
+
+
+@dataclass(frozen=True)
+class Column(_Linear):
+    name, layer = "column", ColumnParallelLinear
+
+    def cuts(self, module: Any, group: Group) -> dict[str, Cut]:
+        cuts = super().cuts(module, group)
+        return cuts if module.bias is None else cuts | {"bias": (0, cuts["weight"][1])}
+
+
+@dataclass(frozen=True)
+class GatheredColumn(Column):
+    """For a result that the code after it needs whole, such as logits."""
+
+    def apply(self, module: Any, weights: Weights) -> nn.Module:
+        layer = super().apply(module, weights)
+        boundary.make_outputs_plain(layer)
+        return layer
+
+
+@dataclass(frozen=True)
+class Row(_Linear):
+    name, layer = "row", RowParallelLinear
+
+
+@dataclass(frozen=True)
+class OwnVocab(Style):
+    """An embedding that keeps its code, such as one that scales its result. That code gets a split weight."""
+
+    name = "vocab"
+
+    def check(self, module: nn.Module) -> None:
+        check_float(module)
+        if not isinstance(module, nn.Embedding) or "weight" not in dict(module.named_parameters()):
+            raise ValueError(f"it must be an nn.Embedding with a plain weight, not {type(module).__name__}")
+        if module.max_norm is not None:
+            raise ValueError("an embedding with max_norm rewrites its weight, and can't be split")
+
+    def cuts(self, module: Any, group: Group) -> dict[str, Cut]:
+        return {"weight": (0, even_split(group, module.weight.shape[0]))}
+
+
+@dataclass(frozen=True)
+class Vocab(OwnVocab):
+    def check(self, module: nn.Module) -> None:
+        VocabParallelEmbedding._check(module)
+
+    def apply(self, module: Any, weights: Weights) -> nn.Module:
+        return VocabParallelEmbedding(module, weights)
+
+
+@dataclass(frozen=True)
+class Norm(Style):
+    name = "norm"
+    gather: bool = True  # false where the code after it has no need of a whole tensor
+
+    def check(self, module: nn.Module) -> None:
+        if len(inspect.signature(module.forward).parameters) != 1:
+            raise ValueError(f"{type(module).__name__} doesn't take just one tensor, as a norm does")
+        self._layer(module)._check(module)
+
+    def apply(self, module: Any, weights: Weights) -> nn.Module:
+        return self._layer(module)(module, weights, self.gather)
+
+    @staticmethod
+    def _layer(module: nn.Module) -> type[LayerNorm | RMSNorm]:
+        return LayerNorm if isinstance(module, nn.LayerNorm) else RMSNorm
+
+
+@dataclass(frozen=True)
+class Experts(Style):
+    name = "experts"
+
+    def check(self, module: nn.Module) -> None:
+        check_float(module)
+        experts.check(module)
+
+    def cuts(self, module: Any, group: Group) -> dict[str, Cut]:
+        stacked = experts.stacked_parameters(module)
+        return {name: (0, by_head(end_to_end(shares(len(each), group.size)))) for name, each in stacked.items()}
+
+    def apply(self, module: Any, weights: Weights) -> nn.Module:
+        cuts = self.cuts(module, weights.group)
+        super().apply(module, weights)
+        if experts.is_routed(module):
+            vars(module)["forward"] = experts.OwnExperts(module, next(iter(cuts.values()))[1], weights.group)
+        return module
+
+
+def first_that_fits(module: nn.Module, *styles: Style) -> Style:
+    """Raises the last one's ValueError if none does."""
+    for style in styles[:-1]:
+        try:
+            style.check(module)
+        except ValueError:
+            continue
+        return style
+    styles[-1].check(module)
+    return styles[-1]

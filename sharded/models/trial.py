@@ -1,0 +1,285 @@
+"""Tries out whether a block's code gives the same result on each rank's own features as on all of them.
+
+The trial runs a copy of the block whose linear layers are stubs. They give fixed random values and note their inputs,
+so it needs no weights, and takes a few milliseconds. It fails for code that mixes heads, such as a norm across them.
+"""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import math
+from collections.abc import Iterator
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from sharded import compat
+from sharded.kernels import autocast
+from sharded.layout import Span
+from sharded.models import families
+from sharded.models.attention import Overridden, OwnHeads
+from sharded.models.heads import Heads, scaled
+from sharded.models.structure import Pairing, Way, is_linear, join
+from sharded.nn.layers import is_transposed
+
+_BATCH, _STEPS = 2, (3, 1)  # a prompt, and then one new token
+_LARGEST_PARAMETER = 1 << 24
+
+
+class Shown(NamedTuple):
+    """A way that passed its trial, and what the trial saw."""
+
+    way: Way
+    tried: frozenset[str]  # the arguments that it passed
+    untried: dict[str, Any]  # the other arguments, and the values that they had
+    cached_heads: str | None  # "queries" or "keys", if the cache holds such heads
+    outputs_by_head: frozenset[int]  # the positions of results, such as attention weights, that have heads in dim 1
+
+
+@autocast.blind
+@torch.no_grad()
+def first_that_passes(block: nn.Module, pairing: Pairing, holds_blocks: bool) -> Shown | None:
+    """A block that holds other blocks lets ShardedTensors in, so they must not meet its local features."""
+    with torch.device("cpu"), torch.random.fork_rng(devices=[]):
+        trial = _Trial(block, pairing)
+        references = trial.whole_runs()
+        if not references:
+            return None
+        for way in pairing.local_ways:
+            # Untried arguments would make it pass ShardedTensors, which have to gather a KV head that is repeated.
+            if trial.untried and way.heads and way.heads.cuts_a_group and way.heads.kv_count > 1:
+                continue
+            if trial.passes(way, references, holds_blocks):
+                return trial.shown(way, references)
+    return None
+
+
+class _Setting(NamedTuple):
+    implementation: str
+    rotary: tuple[int, bool]  # the width of the position embeddings, and whether they are complex
+
+
+class _Seen(NamedTuple):
+    """A tensor that left the code under trial."""
+
+    place: str  # "row", "layer", "cache" or "output"
+    tensor: Tensor
+    position: int = 0  # among the outputs
+
+
+class _Trial:
+    def __init__(self, block: nn.Module, pairing: Pairing) -> None:
+        self._block, self._pairing = block, pairing
+        self._owner = _relative(pairing.owner, pairing.block)
+        self._random: dict[tuple, Tensor] = {}
+        self._generator = torch.Generator().manual_seed(0)
+        inputs = (each for each in block.get_submodule(self._owner).children() if is_linear(each))
+        self._width = _features(next(inputs))[0]
+        self._row_inputs, self._row_outputs = _features(block.get_submodule(_relative(pairing.row, pairing.block)))
+        parameters = inspect.signature(block.forward).parameters.values()
+        self._defaults = {
+            each.name: None if each.default is each.empty else each.default
+            for each in parameters
+            if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
+        }
+        self._tried = frozenset(self._arguments(_Setting("eager", (2, False)), 0, 1, None))
+        self.untried = {name: value for name, value in self._defaults.items() if name not in self._tried}
+
+    def whole_runs(self) -> dict[_Setting, list[_Seen]]:
+        """What the code does with all features, in each setting that it runs in."""
+        owner = self._block.get_submodule(self._owner)
+        sizes = [size for name in families.ROTARY_SIZES if (size := families.first_count(owner, (name,)))]
+        rotaries = [each for size in sizes for each in [(size, False), (size // 2, False), (size // 2, True)]]
+        runs = {}
+        for implementation in "eager", "sdpa":
+            for rotary in rotaries if rotaries and "position_embeddings" in self._tried else [(2, False)]:
+                if seen := self._run(_Setting(implementation, rotary)):
+                    runs[_Setting(implementation, rotary)] = seen
+                    break
+        return runs
+
+    def passes(self, way: Way, references: dict[_Setting, list[_Seen]], holds_blocks: bool) -> bool:
+        for setting, whole in references.items():
+            for rank in range(len(way.row.held)):
+                expected = [each._replace(tensor=self._own_part(each, way, rank)) for each in whole]
+                if not _same(self._run(setting, way, rank), expected):
+                    return False
+                if holds_blocks and not _same(self._run(setting, way, rank, poisoned=True), expected, only="row"):
+                    return False
+        return len(_cached_heads(way, references)) <= 1
+
+    def shown(self, way: Way, references: dict[_Setting, list[_Seen]]) -> Shown:
+        outputs = [each for run in references.values() for each in run if each.place == "output"]
+        by_head = frozenset(each.position for each in outputs if _heads_in(each, way.heads))
+        return Shown(way, self._tried, self.untried, next(iter(_cached_heads(way, references)), None), by_head)
+
+    def _own_part(self, seen: _Seen, way: Way, rank: int) -> Tensor:
+        if seen.place == "row" and way.heads:
+            return _part(seen.tensor, -1, scaled([way.heads.queries[rank]], self._row_inputs // way.heads.count))
+        if seen.place == "row":
+            return _part(seen.tensor, -1, list(way.row.held[rank]))
+        heads = _heads_in(seen, way.heads)
+        return _part(seen.tensor, 1, [getattr(way.heads, heads)[rank]]) if heads else seen.tensor
+
+    def _run(self, setting: _Setting, way: Way | None = None, rank: int = 0, poisoned: bool = False) -> list[_Seen]:
+        """Runs the block whole, or as one rank would. It has seen nothing if the code raised.
+
+        In a poisoned run, all that doesn't come from a column layer is NaN.
+        """
+        seen: list[_Seen] = []
+        cache = _Cache(seen)
+        try:
+            block = self._stubbed(self._block, self._pairing.block, setting)
+            for stub in (each for each in block.modules() if isinstance(each, _Stub)):
+                stub.seen, stub.is_row = seen, stub.name == self._pairing.row
+                stub.spans = list(way.columns[stub.name].held[rank]) if way and stub.name in way.columns else None
+                stub.poisoned = poisoned and stub.spans is None
+            owner = block.get_submodule(self._owner)
+            for step, tokens in enumerate(_STEPS):
+                arguments = self._arguments(setting, sum(_STEPS[:step]), tokens, cache, poisoned) | self.untried
+                with OwnHeads(owner, way.heads, self._row_inputs, rank) if way and way.heads else nullcontext():
+                    output = block.forward(**arguments)
+                for position, item in enumerate(output if isinstance(output, tuple) else [output]):
+                    seen += _outputs(item, position, cache)
+        except Exception:  # the model's code may raise anything for inputs that it doesn't expect
+            return []
+        return seen if any(each.place == "row" for each in seen) else []
+
+    def _arguments(
+        self, setting: _Setting, past: int, tokens: int, cache: Any, poisoned: bool = False
+    ) -> dict[str, Any]:
+        width, is_complex = setting.rotary
+        cos, sin = (self.values(name, _BATCH, tokens, width) for name in ("cos", "sin"))
+        positions = torch.arange(past, past + tokens)
+        scale = math.nan if poisoned else 1.0
+        known = {
+            "position_embeddings": torch.complex(cos, sin) if is_complex else (cos, sin),
+            "position_ids": positions.expand(_BATCH, -1),
+            "cache_position": positions,
+            "use_cache": True,
+            "output_attentions": setting.implementation == "eager",
+            **dict.fromkeys(families.CACHE_ARGUMENTS, cache),
+            **dict.fromkeys(families.MASK_ARGUMENTS, self.values("mask", _BATCH, 1, tokens, past + tokens)),
+            **dict.fromkeys(
+                families.RESIDUAL_ARGUMENTS, self.values("residual", _BATCH, tokens, self._row_outputs) * scale
+            ),
+            next(iter(self._defaults), ""): self.values("input", _BATCH, tokens, self._width) * scale,
+        }
+        return {name: value for name, value in known.items() if name in self._defaults}
+
+    def values(self, name: str, *shape: int) -> Tensor:
+        """Random values, which are the same in every run."""
+        if (name, shape) not in self._random:
+            self._random[name, shape] = torch.randn(shape, generator=self._generator, dtype=torch.float32)
+        return self._random[name, shape].clone()
+
+    def _stubbed(self, module: Any, name: str, setting: _Setting) -> Any:
+        """A copy in eval mode, without hooks, and with made-up values in all its tensors."""
+        if module is None:
+            return None
+        if is_linear(module):
+            return _Stub(module, name, self)
+        twin = copy.copy(module)
+        vars(twin).update(vars(nn.Module()), training=False)
+        if "config" in vars(module):
+            vars(twin)["config"] = Overridden(module.config, _attn_implementation=setting.implementation)
+        for attribute, child in compat.child_table(module).items():
+            compat.child_table(twin)[attribute] = self._stubbed(child, join(name, attribute), setting)
+        for attribute, tensor in (compat.parameter_table(module) | compat.buffer_table(module)).items():
+            compat.parameter_table(twin)[attribute] = self._made_up(tensor, join(name, attribute))
+        return twin
+
+    def _made_up(self, tensor: Tensor | None, name: str) -> Tensor | None:
+        if tensor is None:
+            return None
+        if not tensor.is_floating_point():
+            return torch.tensor(tensor.dtype is torch.bool, dtype=tensor.dtype).expand(tensor.shape)
+        if tensor.numel() > _LARGEST_PARAMETER:
+            raise ValueError(f"{name} is too large for a trial")
+        return self.values(name, *tensor.shape).abs() + 0.5
+
+
+class _Stub(nn.Module):
+    """Stands in for a linear layer. Code that reads its weight's values fails, since there are none."""
+
+    seen: list[_Seen]
+    spans: list[Span] | None  # the features that it gives, if not all
+    is_row: bool
+    poisoned: bool
+
+    def __init__(self, layer: Any, name: str, trial: _Trial) -> None:
+        super().__init__()
+        self.name, self._trial = name, trial
+        self.in_features, self.out_features = _features(layer)
+        self.weight = torch.empty(layer.weight.shape, dtype=torch.float32, device="meta")
+        self.bias = None if layer.bias is None else self.weight.new_empty(self.out_features)
+
+    def forward(self, input: Tensor) -> Tensor:
+        self.seen.append(_Seen("row" if self.is_row else "layer", input.clone()))
+        output = self._trial.values(f"{self.name} {len(self.seen)}", *input.shape[:-1], self.out_features)
+        if self.poisoned:
+            return output * math.nan
+        return output if self.spans is None else _part(output, -1, self.spans).contiguous()
+
+
+class _Cache:
+    """Offers only what is safe with a rank's own heads, so code that needs more of a cache fails the trial."""
+
+    def __init__(self, seen: list[_Seen]) -> None:
+        self._seen = seen
+        self._states: tuple[Tensor, ...] = ()
+
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+        self._seen += [_Seen("cache", each.clone()) for each in (keys, values)]
+        earlier = self._states or (keys[..., :0, :], values[..., :0, :])
+        self._states = torch.cat([earlier[0], keys], -2), torch.cat([earlier[1], values], -2)
+        return self._states
+
+    def get_seq_length(self, layer: int = 0) -> int:
+        return self._states[0].shape[-2] if self._states else 0
+
+
+def _outputs(item: Any, position: int, cache: _Cache) -> Iterator[_Seen]:
+    if isinstance(item, Tensor):
+        yield _Seen("output", item, position)
+    elif item is not None and item is not cache:
+        raise TypeError("a result of this kind could carry local features out of the block")
+
+
+def _heads_in(seen: _Seen, heads: Heads | None) -> str | None:
+    """Which heads a tensor should have in its dim 1. The comparison then shows whether it does."""
+    if heads is None or seen.tensor.ndim != 4:
+        return None
+    if seen.place == "cache" and seen.tensor.shape[1] == heads.kv_count:
+        return "keys"
+    is_cached_or_extra = seen.place == "cache" or (seen.place == "output" and seen.position > 0)
+    return "queries" if is_cached_or_extra and seen.tensor.shape[1] == heads.count else None
+
+
+def _cached_heads(way: Way, references: dict[_Setting, list[_Seen]]) -> set[str | None]:
+    return {_heads_in(each, way.heads) for run in references.values() for each in run if each.place == "cache"}
+
+
+def _same(found: list[_Seen], expected: list[_Seen], only: str | None = None) -> bool:
+    return len(found) == len(expected) and all(
+        a.tensor.shape == b.tensor.shape and torch.allclose(a.tensor, b.tensor, rtol=1e-4, atol=1e-4)
+        for a, b in zip(found, expected, strict=True)
+        if only in (None, b.place)
+    )
+
+
+def _part(tensor: Tensor, dim: int, spans: list[Span]) -> Tensor:
+    return torch.cat([tensor.narrow(dim, start, stop - start) for start, stop in [(0, 0), *spans]], dim)
+
+
+def _features(layer: Any) -> tuple[int, int]:
+    """A linear layer's inputs and outputs."""
+    rows, columns = layer.weight.shape
+    return (rows, columns) if is_transposed(layer) else (columns, rows)
+
+
+def _relative(name: str, ancestor: str) -> str:
+    return name.removeprefix(ancestor).removeprefix(".")
