@@ -40,7 +40,8 @@ def describe(model: nn.Module) -> str:
     alike: dict[tuple, list[str]] = {}
     for parameter, (name, *tied) in aliases.items():
         if isinstance(parameter, ShardedTensor):
-            style = _STYLES.get(type(model.get_submodule(name.rpartition(".")[0])))
+            owner = model.get_submodule(name.rpartition(".")[0])
+            style = next((style for kind, style in _STYLES.items() if isinstance(owner, kind)), None)
             how, held = _split(parameter)
             how = ", ".join(filter(None, [style, how, *(f"tied to {other}" for other in tied)]))
             alike.setdefault((re.sub(r"\b\d+\b", "*", name), str(list(parameter.shape)), how, held), []).append(name)

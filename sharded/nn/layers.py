@@ -16,7 +16,9 @@ from sharded.errors import ShapeError
 from sharded.kernels.linear import linear
 from sharded.layout import Layout, Split
 from sharded.nn.blocks import Block
+from sharded.nn.kinship import make_instance_of
 from sharded.nn.splits import even_split, joined_from, layout_along, own_part
+from sharded.nn.trials import computes_linear
 from sharded.nn.weights import Weights, device_facts
 from sharded.tensor.agreement import checks_agreement
 from sharded.tensor.autograd import forward_only
@@ -33,7 +35,7 @@ class ParallelLayer(nn.Module):
     _replaces: ClassVar[type[nn.Module]]
 
     def __init__(self, module: Any, weights: Weights) -> None:
-        super().__init__()
+        nn.Module.__init__(self)  # and not the stock class's, which would make weights
         self.training = module.training
 
     @classmethod
@@ -119,6 +121,9 @@ class ParallelLinear(ParallelLayer):
             self.register_parameter("bias", weights.split(module.bias, 0, features))
             bias_layout = layout_along(group, (self.out_features,), 0, features)
         self._share = _Share(group, features, form_of(self.weight).layout, bias_layout, self.in_features, transposed)
+        make_instance_of(type(module) if transposed else nn.Linear, self)
+        if transposed:
+            self.nx, self.nf = self.in_features, self.out_features  # Conv1D's names for them
 
     @classmethod
     def _split_dim(cls, module: nn.Module) -> int:
@@ -127,7 +132,9 @@ class ParallelLinear(ParallelLayer):
 
     @classmethod
     def _is_stock(cls, module: nn.Module) -> bool:
-        return is_transposed(module) or super()._is_stock(module)
+        if is_transposed(module) or super()._is_stock(module):
+            return True
+        return isinstance(module, nn.Linear) and computes_linear(module)
 
     def extra_repr(self) -> str:
         """The text between the brackets when the layer is printed.
@@ -244,6 +251,9 @@ def _row_linear(input: Tensor, weight: Tensor, bias: Tensor | None, share: _Shar
     return wrap(partial.contiguous(), pending_form(group, partial.shape))
 
 
+_EMBEDDING_OPTIONS = {"max_norm": None, "norm_type": 2.0, "scale_grad_by_freq": False, "sparse": False}
+
+
 class VocabParallelEmbedding(ParallelLayer):
     """An `nn.Embedding` whose vocabulary is split over the ranks. Make one with `from_module`.
 
@@ -259,7 +269,13 @@ class VocabParallelEmbedding(ParallelLayer):
         super().__init__(module, weights)
         self.num_embeddings, self.embedding_dim = module.num_embeddings, module.embedding_dim
         self.padding_idx = module.padding_idx
+        vars(self).update(_EMBEDDING_OPTIONS)
         self.weight = weights.split(module.weight, 0)
+        make_instance_of(nn.Embedding, self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(_EMBEDDING_OPTIONS | state)
+        make_instance_of(nn.Embedding, self)  # older pickles name the public class alone
 
     @classmethod
     def _check(cls, module: nn.Module) -> None:

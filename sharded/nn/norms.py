@@ -150,13 +150,18 @@ def _weight_offset(module: nn.Module) -> float | None:
     generator = torch.Generator().manual_seed(0)
     try:
         shape, eps = _shape_and_eps(module)
-        weight, *rows = torch.randn(3, *shape, generator=generator, dtype=torch.float32, device="cpu")
-        x = torch.stack([rows[0] + 1, rows[1] * (eps or 1e-7) ** 0.5]).unsqueeze(0)  # the second row shows eps
-        found = torch.func.functional_call(module, {"weight": weight}, x)
+        weight, *rows = torch.randn(4, *shape, generator=generator, dtype=torch.float32, device="cpu")
+        spike = torch.zeros_like(weight)
+        spike.view(-1)[0] = 1
+        # The second row shows eps. The last two and the large weight show a clamp, wherever it is applied.
+        x = torch.stack([rows[0] + 1, rows[1] * (eps or 1e-7) ** 0.5, rows[2] * 1e6, spike]).unsqueeze(0)
+        weights = weight, weight * 1e6
+        found = torch.cat([torch.func.functional_call(module, {"weight": each}, x) for each in weights])
         if getattr(module, "bias", None) is not None:
             return None
         for offset in 0.0, 1.0:
-            if torch.allclose(found, F.rms_norm(x, list(shape), weight + offset, eps), 1e-4, 1e-5):
+            expected = torch.cat([F.rms_norm(x, list(shape), each + offset, eps) for each in weights])
+            if torch.allclose(found, expected, 1e-4, 1e-5):
                 return offset
     except (AttributeError, TypeError, ValueError, RuntimeError):
         pass

@@ -1,12 +1,17 @@
 import copy
+import pickle
+from contextlib import nullcontext
 
+import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
+from transformers.models.falcon.modeling_falcon import FalconLinear
 from transformers.models.gemma2.modeling_gemma2 import Gemma2RMSNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from transformers.pytorch_utils import Conv1D
 
-from sharded import ShardedTensor
+from sharded import ShardedTensor, ShardingError
 from sharded.nn import ColumnParallelLinear, LayerNorm, RMSNorm, RowParallelLinear, VocabParallelEmbedding
 from tests.oracle import assert_exact, assert_matches, communicates, layouts, pending, rank, refused, world
 from tests.ranks import on_ranks
@@ -32,6 +37,7 @@ def test_each_layer_computes_what_its_original_does():
         (RMSNorm, Gemma2RMSNorm(6)),
         (ColumnParallelLinear, Conv1D(5, 6)),
         (RowParallelLinear, Conv1D(5, 6)),
+        (RowParallelLinear, FalconLinear(6, 5)),
     ]:
         layer, values = kind.from_module(randomized(module)), torch.randn(2, 17, 6)
         assert list(layer.state_dict()) == list(module.state_dict())
@@ -88,3 +94,48 @@ def test_modules_that_compute_something_else_are_refused():
         layer = kind.from_module(nn.Linear(4, 3))
         with refused(RuntimeError, "in_features sizes differ"):
             layer(torch.ones(2, 5))
+
+
+@on_ranks(2)
+def test_a_layer_is_an_instance_of_the_stock_class_and_so_are_its_copies():
+    stocks = nn.Linear, Conv1D, nn.Embedding
+    for kind, module, x in [
+        (ColumnParallelLinear, nn.Linear(6, 5), torch.randn(2, 6)),
+        (RowParallelLinear, Conv1D(5, 6), torch.randn(2, 6)),
+        (VocabParallelEmbedding, nn.Embedding(5, 6), torch.tensor([4, 0])),
+    ]:
+        layer = kind.from_module(module)
+        with refused(ShardingError, "can't be pickled") if kind is not VocabParallelEmbedding else nullcontext():
+            assert type(pickle.loads(pickle.dumps(layer))) is type(layer)
+        for each in layer, copy.deepcopy(layer):
+            assert isinstance(each, kind) and repr(each).startswith(kind.__name__)
+            assert [stock for stock in stocks if isinstance(each, stock)] == [type(module)]
+            assert_matches(each(x), module(x))
+
+
+def test_a_subclass_of_linear_is_taken_only_if_it_computes_the_same():
+    def subclass(forward):
+        return type("Own", (nn.Linear,), {"forward": forward})(4096, 4096, device="meta")
+
+    plain, state = nn.Linear.forward, torch.get_rng_state()
+    with torch.device("meta"):
+        ColumnParallelLinear._check(FalconLinear(4096, 4096))
+    for forward in [
+        lambda self, x: plain(self, x).clamp(-6e4, 6e4),
+        lambda self, x: plain(self, x.clamp(max=50)),
+        lambda self, x: plain(self, x) * 1.0001,
+        lambda self, x: (plain(self, x), plain(self, x).argmax(-1)),
+        lambda self, x: F.linear(x.float(), self.weight.float(), self.bias.float()),
+        lambda self, x: F.dropout(plain(self, x), 0.1, self.training),
+        lambda self, x, scale=1: plain(self, x) * scale,
+    ]:
+        with pytest.raises(ValueError, match=r"stock nn\.Linear"):
+            RowParallelLinear._check(subclass(forward).eval())
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_a_norm_that_clamps_is_refused():
+    plain = LlamaRMSNorm.forward
+    for forward in lambda self, x: plain(self, x.clamp(-50, 50)), lambda self, x: plain(self, x).clamp(-50, 50):
+        with pytest.raises(ValueError, match="doesn't compute"):
+            RMSNorm._check(type("Clamped", (LlamaRMSNorm,), {"forward": forward})(8))
