@@ -15,7 +15,9 @@ from torch import Tensor, nn
 
 from sharded.comm import Group
 from sharded.kernels import native
-from sharded.layout import Split
+from sharded.layout import Span, Split
+from sharded.layout.spans import end_to_end
+from sharded.models.heads import shares
 from sharded.models.trust import is_trusted
 from sharded.nn.splits import own_part
 from sharded.tensor.agreement import checks_agreement
@@ -37,37 +39,51 @@ def is_routed(module: nn.Module) -> bool:
     return len(arguments) == 3 and bool(_INDICES.search(arguments[1]))
 
 
-def check(module: nn.Module) -> None:
-    """Raises ValueError unless the module can be split by expert."""
-    name, forward = type(module).__name__, type(module).forward
+def count_of(module: nn.Module) -> int:
+    """It is 0 unless all stacked parameters have equal parts for the same number of experts."""
     stacked = stacked_parameters(module).values()
-    counts = {len(each) for each in stacked}
-    if len(counts) != 1 or not any(each.ndim == 3 for each in stacked):
+    counts = {len(each) for each in stacked if each.ndim == 3} or {getattr(module, "num_experts", 0)}
+    count = counts.pop() if len(counts) == 1 and stacked else 0
+    return count if count and not any(len(each) % count for each in stacked) else 0
+
+
+def dealt(module: nn.Module, group: Group) -> list[Span]:
+    """Each rank's experts."""
+    return end_to_end(shares(count_of(module), group.size))
+
+
+def split_dim(module: nn.Module) -> int:
+    """Code that isn't routed gets ShardedTensors. If it picks experts one by one, each rank needs a part of each."""
+    return 0 if is_routed(module) or "bmm" in inspect.unwrap(type(module).forward).__code__.co_names else 1
+
+
+def check(module: nn.Module) -> None:
+    """Raises ValueError unless the module's experts can be split."""
+    name, forward, count = type(module).__name__, type(module).forward, count_of(module)
+    stacked = stacked_parameters(module).values()
+    if not count:
         raise ValueError(f"{name} doesn't stack its experts' weights along their first dim")
     if not is_routed(module):
-        # Batched products keep the split of their weights, so such code needs no help from us.
-        if "bmm" not in inspect.unwrap(forward).__code__.co_names:
-            raise ValueError(f"{name} isn't called with tokens, expert indices and expert weights")
         return
     # Transformers' decorator for experts vouches for a user's class too: it wraps `forward` in code of its own.
     if "forward" in vars(module) or not is_trusted(inspect.getmodule(forward.__code__)):
         raise ValueError(f"{name} has a forward of its own, which may do more than add up its experts' results")
     others = [each for each in (*module.parameters(), *module.buffers()) if all(each is not own for own in stacked)]
-    if any(each.ndim and len(each) in counts for each in others):
+    if any(each.ndim and len(each) == count for each in others):
         raise ValueError(f"{name} holds a tensor that may or may not have a part for each expert")
 
 
 class OwnExperts:
     """Stands in for the module's `forward`."""
 
-    def __init__(self, module: Any, split: Split, group: Group) -> None:
-        self._module, self._group, self._split = module, group, split
+    def __init__(self, module: Any, splits: dict[str, Split], group: Group) -> None:
+        self._module, self._group, self._splits = module, group, list(splits.values())
         self._signature = inspect.signature(module.forward)
-        self._first, stop = split.spans[group.rank]
+        self._first, stop = dealt(module, group)[group.rank]
         self._count = stop - self._first
         # Parametrizing a weight changes its module's class, so the classes are noted now.
         self._classes = {name: type(each) for name, each in module.named_modules()}
-        self._stacked = [name.rpartition(".")[::2] for name in stacked_parameters(module)]
+        self._stacked = [name.rpartition(".")[::2] for name in splits]
         arithmetic = group.all_gather_json(_arithmetic(module))
         self._ranks_round_alike = all(each == arithmetic[0] for each in arithmetic)
 
@@ -85,7 +101,10 @@ class OwnExperts:
 
     def partial_sum(self, tokens: Tensor, indices: Tensor, weights: Tensor, parameters: list[Tensor]) -> Tensor:
         """What this rank's experts add to `tokens`, which is [tokens, features]."""
-        own = [own_part(self._group, each, 0, self._split, "experts") for each in parameters]
+        own = [
+            own_part(self._group, each, 0, split, "experts")
+            for each, split in zip(parameters, self._splits, strict=True)
+        ]
         if not self._count:
             return torch.zeros_like(tokens)
         module = self._holding(own)

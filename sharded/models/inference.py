@@ -10,11 +10,22 @@ from typing import Any
 from torch import nn
 
 from sharded.comm import Group
-from sharded.models import families, trial
+from sharded.models import experts, families, trial
 from sharded.models.local_blocks import LocalBlock
 from sharded.models.plans import shipped_plan
-from sharded.models.structure import Pairing, Structure, is_linear
-from sharded.models.styles import Column, Experts, GatheredColumn, Norm, OwnVocab, Row, Style, Vocab, first_that_fits
+from sharded.models.structure import Pairing, Structure, features_of, is_linear
+from sharded.models.styles import (
+    Column,
+    Experts,
+    GatheredColumn,
+    Norm,
+    OwnHead,
+    OwnVocab,
+    Row,
+    Style,
+    Vocab,
+    first_that_fits,
+)
 from sharded.models.trust import is_transformers_model, runs_trusted_code
 from sharded.nn.layers import check_float
 
@@ -68,7 +79,7 @@ class _Inference:
         self._add_experts()
         self._add_mixers()
         self._add_vocabularies()
-        self._add_rest_of_shipped_plan(pairings)
+        self._add_other_linears(pairings)
         self._add_norms(pairings)
         for name in self._outside:
             if not list(self._model.get_submodule(name).children()):
@@ -157,25 +168,37 @@ class _Inference:
         for name, module in self._modules.items():
             is_head = isinstance(module, nn.Linear) and name not in in_layers
             if is_head and (module in named or module.weight in tables or module.out_features in sizes):
+                self._add({name: GatheredColumn()}, OwnHead())
+
+    def _add_other_linears(self, pairings: list[Pairing]) -> None:
+        """Nothing is known of the code around these layers, so it gets a plain tensor or a pending sum."""
+        in_layers = set(self._in_layers)
+        settled = {each.owner for each in pairings} | self._plan.why_whole.keys()
+        for name, module in self._modules.items():
+            if name in self._plan.styles or name in self._plan.why_whole or not is_linear(module):
+                continue
+            hint, is_loose = self._hints.get(name), settled.isdisjoint(_ancestors(name))
+            if isinstance(hint, Row) and is_loose:
+                self._add({name: Row()})
+            elif isinstance(hint, GatheredColumn) or (
+                is_loose and (hint or (name in in_layers and self._is_large(name)))
+            ):
                 self._add({name: GatheredColumn()})
 
-    def _add_rest_of_shipped_plan(self, pairings: list[Pairing]) -> None:
-        in_blocks = {each.owner for each in pairings}
-        for name, hint in self._hints.items():
-            if name in self._plan.styles or not is_linear(self._modules[name]):
-                continue
-            # Nothing is known of the code around these layers, so it gets a plain tensor or a pending sum.
-            is_in_block = not in_blocks.isdisjoint(_ancestors(name))
-            if isinstance(hint, GatheredColumn) or (isinstance(hint, Column) and not is_in_block):
-                self._add({name: GatheredColumn()})
-            elif isinstance(hint, Row) and not is_in_block:
-                self._add({name: Row()})
+    def _is_large(self, name: str) -> bool:
+        """Whether a layer is about as large as an attention's projection, and so worth a collective."""
+        owners = [self._model.get_submodule(each) for each in _ancestors(name)]
+        if isinstance(owners[-1], nn.MultiheadAttention | nn.TransformerEncoderLayer):  # they read its weight
+            return False
+        widths = [getattr(getattr(each, "config", None), "hidden_size", None) for each in owners]
+        width = next((each for each in reversed(widths) if isinstance(each, int)), None)
+        return width is not None and 2 * min(features_of(self._modules[name])) >= width
 
     def _add_norms(self, pairings: list[Pairing]) -> None:
         owners = {each.owner for each in pairings} - {name for each in pairings for name in _ancestors(each.owner)}
-        experts = {name for name, style in self._plan.styles.items() if isinstance(style, Experts)}
+        of_experts = {name for name, style in self._plan.styles.items() if isinstance(style, Experts)}
         for name, module in self._modules.items():
-            if "norm" not in type(module).__name__.lower() or not experts.isdisjoint(_ancestors(name)):
+            if "norm" not in type(module).__name__.lower() or not of_experts.isdisjoint(_ancestors(name)):
                 continue
             parent, _, attribute = name.rpartition(".")
             only_added = attribute.startswith("post") and hasattr(self._modules[parent], families.SANDWICH_NORM)
@@ -203,8 +226,11 @@ def _facts(module: nn.Module) -> tuple:
 
 
 def _stacks_experts(module: nn.Module) -> bool:
-    has_experts = "Expert" in type(module).__name__ or hasattr(module, "num_experts")
-    return has_experts and any(each.ndim == 3 for each in module.parameters(recurse=False))
+    if "Expert" not in type(module).__name__ and not hasattr(module, "num_experts"):
+        return False
+    if any(each.ndim == 3 for each in module.parameters(recurse=False)):
+        return True
+    return experts.is_routed(module) and not any(map(is_linear, module.modules()))
 
 
 def _vocabulary_sizes(config: Any) -> Iterator[int]:

@@ -53,6 +53,12 @@ def is_linear(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear) or is_transposed(module)
 
 
+def features_of(layer: Any) -> tuple[int, int]:
+    """A linear layer's inputs and outputs."""
+    rows, columns = layer.weight.shape
+    return (rows, columns) if is_transposed(layer) else (columns, rows)
+
+
 def join(*names: str) -> str:
     return ".".join(filter(None, names))
 
@@ -69,9 +75,7 @@ class Structure:
         found = []
         for attribute, child in self._modules.get(name, nn.Module()).named_children():
             if is_linear(child):
-                rows, columns = child.weight.shape[-2:]
-                sizes = (rows, columns) if is_transposed(child) else (columns, rows)
-                found.append(Linear(join(name, attribute), *sizes, self._hints.get(join(name, attribute))))
+                found.append(Linear(join(name, attribute), *features_of(child), self._hints.get(join(name, attribute))))
         return found
 
     def is_mixer(self, name: str) -> bool:

@@ -10,9 +10,8 @@ from torch import nn
 
 from sharded.comm import Group
 from sharded.layout import Split
-from sharded.layout.spans import end_to_end
 from sharded.models import boundary, experts
-from sharded.models.heads import by_head, shares
+from sharded.models.heads import by_head
 from sharded.nn.layers import (
     ColumnParallelLinear,
     ParallelLinear,
@@ -83,6 +82,26 @@ class GatheredColumn(Column):
 
 
 @dataclass(frozen=True)
+class OwnHead(Style):
+    """A language-model head that keeps its code, such as one that scales its logits. That code gets a split weight."""
+
+    name = "column"
+
+    def check(self, module: nn.Module) -> None:
+        check_float(module)
+        if "weight" not in dict(module.named_parameters()):
+            raise ValueError("its weight is computed from other parameters")
+
+    def cuts(self, module: Any, group: Group) -> dict[str, Cut]:
+        names = [name for name, _ in module.named_parameters() if name in ("weight", "bias")]
+        return dict.fromkeys(names, (0, even_split(group, module.weight.shape[0])))
+
+    def apply(self, module: Any, weights: Weights) -> nn.Module:
+        boundary.make_outputs_plain(module)
+        return super().apply(module, weights)
+
+
+@dataclass(frozen=True)
 class Row(_Linear):
     name, layer = "row", RowParallelLinear
 
@@ -140,14 +159,18 @@ class Experts(Style):
         experts.check(module)
 
     def cuts(self, module: Any, group: Group) -> dict[str, Cut]:
-        stacked = experts.stacked_parameters(module)
-        return {name: (0, by_head(end_to_end(shares(len(each), group.size)))) for name, each in stacked.items()}
+        stacked, count = experts.stacked_parameters(module), experts.count_of(module)
+        if experts.split_dim(module) == 1:
+            return {name: (1, even_split(group, each.shape[1])) for name, each in stacked.items()}
+        return {name: (0, by_head(experts.dealt(module, group), len(each) // count)) for name, each in stacked.items()}
 
     def apply(self, module: Any, weights: Weights) -> nn.Module:
-        cuts = self.cuts(module, weights.group)
+        splits = {name: split for name, (_, split) in self.cuts(module, weights.group).items()}
         super().apply(module, weights)
         if experts.is_routed(module):
-            vars(module)["forward"] = experts.OwnExperts(module, next(iter(cuts.values()))[1], weights.group)
+            vars(module)["forward"] = experts.OwnExperts(module, splits, weights.group)
+        elif experts.split_dim(module) == 1:
+            boundary.make_outputs_plain(module)
         return module
 
 

@@ -22,8 +22,7 @@ from sharded.layout import Span
 from sharded.models import families
 from sharded.models.attention import Overridden, OwnHeads
 from sharded.models.heads import Heads, scaled
-from sharded.models.structure import Pairing, Way, is_linear, join
-from sharded.nn.layers import is_transposed
+from sharded.models.structure import Pairing, Way, features_of, is_linear, join
 
 _BATCH, _STEPS = 2, (3, 1)  # a prompt, and then one new token
 _LARGEST_PARAMETER = 1 << 24
@@ -77,8 +76,8 @@ class _Trial:
         self._random: dict[tuple, Tensor] = {}
         self._generator = torch.Generator().manual_seed(0)
         inputs = (each for each in block.get_submodule(self._owner).children() if is_linear(each))
-        self._width = _features(next(inputs))[0]
-        self._row_inputs, self._row_outputs = _features(block.get_submodule(_relative(pairing.row, pairing.block)))
+        self._width = features_of(next(inputs))[0]
+        self._row_inputs, self._row_outputs = features_of(block.get_submodule(_relative(pairing.row, pairing.block)))
         parameters = inspect.signature(block.forward).parameters.values()
         self._defaults = {
             each.name: None if each.default is each.empty else each.default
@@ -213,7 +212,7 @@ class _Stub(nn.Module):
     def __init__(self, layer: Any, name: str, trial: _Trial) -> None:
         super().__init__()
         self.name, self._trial = name, trial
-        self.in_features, self.out_features = _features(layer)
+        self.in_features, self.out_features = features_of(layer)
         self.weight = torch.empty(layer.weight.shape, dtype=torch.float32, device="meta")
         self.bias = None if layer.bias is None else self.weight.new_empty(self.out_features)
 
@@ -273,12 +272,6 @@ def _same(found: list[_Seen], expected: list[_Seen], only: str | None = None) ->
 
 def _part(tensor: Tensor, dim: int, spans: list[Span]) -> Tensor:
     return torch.cat([tensor.narrow(dim, start, stop - start) for start, stop in [(0, 0), *spans]], dim)
-
-
-def _features(layer: Any) -> tuple[int, int]:
-    """A linear layer's inputs and outputs."""
-    rows, columns = layer.weight.shape
-    return (rows, columns) if is_transposed(layer) else (columns, rows)
 
 
 def _relative(name: str, ancestor: str) -> str:
