@@ -19,7 +19,9 @@ from sharded.layout import Span, Split
 from sharded.layout.spans import end_to_end
 from sharded.models.heads import shares
 from sharded.models.trust import is_trusted
+from sharded.nn.blocks import forward_of
 from sharded.nn.splits import own_part
+from sharded.ops.pointwise import PLAIN_FACTORS_ARE_FINITE
 from sharded.tensor.agreement import checks_agreement
 from sharded.tensor.autograd import forward_only
 from sharded.tensor.form import pending_form
@@ -144,6 +146,23 @@ class OwnExperts:
                 parent, _, attribute = name.rpartition(".")
                 vars(self._copy(parent, copies))[attribute] = copies[name]
         return copies[name]
+
+
+class GatesSharedExpert:
+    """Stands in for the `forward` of a module that scales its shared expert's pending sum by a gate for each token.
+
+    Gates are finite, so the product may stay pending, and be reduced along with the routed experts' sum.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self._forward = forward_of(module)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        token = PLAIN_FACTORS_ARE_FINITE.set(True)
+        try:
+            return self._forward(*args, **kwargs)
+        finally:
+            PLAIN_FACTORS_ARE_FINITE.reset(token)
 
 
 @checks_agreement("experts")

@@ -22,8 +22,14 @@ OUTPUT = re.compile(r"(.*_)?(w?o|out|output|dense|projection|post|down)(_.*)?|pr
 # Names of classes.
 ATTENTION = re.compile(r"Attention|Attn")
 FEED_FORWARD = re.compile(r"MLP|Mlp|FFN|FeedForward|Expert")
-# Their code treats the heads in ways that would make the ranks gather them anyway.
-ATTENTION_ON_WHOLE_TENSORS = re.compile(r"Lightning|Deformable|Rwkv")
+# Their code mixes the heads, so ranks that cached only their own would gather the cache at each step.
+ATTENTION_ON_WHOLE_TENSORS = re.compile(r"Lightning|Deformable|Rwkv|DiffLlama|Doge")
+
+# Attention that uses one of these has to get whole tensors. `bmm` needs the heads folded into the batch.
+OPS_ON_WHOLE_TENSORS = frozenset(["bmm", "as_strided", "unfold", "grid_sample"])
+
+# Names of modules.
+CROSS_ATTENTION = re.compile(r"cross_?att|encoder_attn|EncDecAttention")
 
 # Parameters of a block's `forward`.
 CACHE_ARGUMENTS = ("cache", "past_key_values", "past_key_value", "layer_past")

@@ -13,10 +13,11 @@ from sharded.comm import Group
 from sharded.models import experts, families, trial
 from sharded.models.local_blocks import LocalBlock
 from sharded.models.plans import shipped_plan
-from sharded.models.structure import Pairing, Structure, features_of, is_linear
+from sharded.models.structure import Pairing, Structure, features_of, is_linear, join
 from sharded.models.styles import (
     Column,
     Experts,
+    GatedSharedExpert,
     GatheredColumn,
     Norm,
     OwnHead,
@@ -119,11 +120,11 @@ class _Inference:
         blocks, failed = [], set()
         for pairing in pairings:
             module, shown = self._modules[pairing.block], None
-            if all(map(runs_trusted_code, module.modules())):
+            if pairing.local_ways and all(map(runs_trusted_code, module.modules())):
                 shown = _tried_once(module, pairing, pairing.block in holders, verdicts)
             if shown:
                 blocks.append(LocalBlock(pairing, shown, pairing.block in holders))
-            elif not getattr(module, "is_cross_attention", False):
+            elif pairing.local_ways:
                 failed.add(type(module))
         for block in blocks:
             way = block.shown.way
@@ -140,14 +141,18 @@ class _Inference:
         return _stacks_experts(self._modules[name]) or self._structure.is_mixer(name)
 
     def _add_experts(self) -> None:
+        added: set[str] = set()
         for name in self._in_layers:
-            if _stacks_experts(self._modules[name]) and self._plan.styles.keys().isdisjoint(_ancestors(name)):
+            if _stacks_experts(self._modules[name]) and added.isdisjoint(_ancestors(name)):
+                added.add(name)
                 self._add({name: Experts()})
-                parent = self._modules[name.rpartition(".")[0]]
-                for attribute, _ in parent.named_children():
-                    if "gate" in attribute or "router" in attribute:
-                        sibling = f"{name.rpartition('.')[0]}.{attribute}"
-                        self._plan.why_whole.setdefault(sibling, "every rank routes all tokens")
+        for parent in dict.fromkeys(name.rpartition(".")[0] for name in sorted(added)):
+            for attribute, _ in self._modules[parent].named_children():
+                if "gate" in attribute or "router" in attribute:
+                    self._plan.why_whole.setdefault(join(parent, attribute), "every rank routes all tokens")
+            has_gate = any(each.outputs == 1 for each in self._structure.linears(parent))
+            if has_gate and runs_trusted_code(self._modules[parent]):
+                self._add({parent: GatedSharedExpert()})
 
     def _add_mixers(self) -> None:
         for name in self._in_layers:

@@ -5,7 +5,9 @@ All of this is a guess from names and shapes. A poor guess costs communication, 
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Mapping
+from functools import cache
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -81,9 +83,12 @@ class Structure:
     def is_mixer(self, name: str) -> bool:
         """Whether it is a state-space, convolution or linear-attention layer, whose code needs whole tensors."""
         module = self._modules[name]
-        if families.ATTENTION_ON_WHOLE_TENSORS.search(type(module).__name__):
+        kind = type(module).__name__
+        is_attention = families.ATTENTION.search(kind) and "Layer" not in kind
+        if is_attention and families.ATTENTION_ON_WHOLE_TENSORS.search(kind):
             return True
-        return any(isinstance(each, nn.Conv1d | nn.Conv2d) for each in module.children()) or hasattr(module, "A_log")
+        parts = module.modules() if is_attention else module.children()
+        return any(isinstance(each, nn.Conv1d | nn.Conv2d) for each in parts) or hasattr(module, "A_log")
 
     def mixer(self, name: str) -> dict[str, Style]:
         """Splits the large projections into and out of a mixer, which hold most of its weights."""
@@ -142,12 +147,15 @@ class Structure:
         groups = kv_count if kv_count > 1 else count
         spans = end_to_end(shares(groups, self._group.size))
         styles: dict[str, Style] = {row.name: Row(by_head(spans, row.inputs // groups))}
+        needs_whole_tensors = not families.OPS_ON_WHOLE_TENSORS.isdisjoint(_names_in_code(type(module)))
         for each in sizes:
-            if roles[each] == "fused":
+            if roles[each] == "fused" or needs_whole_tensors:
                 styles[each.name] = GatheredColumn()
             elif roles[each] == "queries" or kv_count > 1:
                 styles[each.name] = Column(by_head(spans, each.outputs // groups))
-        return Pairing(block, name, row.name, ways, styles)
+        # Cross-attention reads its cache directly, so that has to hold ShardedTensors.
+        is_cross = getattr(module, "is_cross_attention", False) or families.CROSS_ATTENTION.search(name)
+        return Pairing(block, name, row.name, [] if is_cross else ways, styles)
 
     def _feed_forward(self, name: str) -> Pairing | None:
         linears = self.linears(name)
@@ -169,6 +177,13 @@ class Structure:
             )
         styles: dict[str, Style] = {column: Column(split) for column, split in columns.items()}
         return Pairing(block, name, row.name, ways, styles | {row.name: Row()})
+
+
+@cache
+def _names_in_code(kind: type) -> set[str]:
+    """The functions and attributes that a class's own methods use."""
+    methods = inspect.getmembers(kind, inspect.isfunction)
+    return {name for _, method in methods for name in inspect.unwrap(method).__code__.co_names}
 
 
 def _row_among(linears: list[Linear]) -> Linear | None:

@@ -174,6 +174,17 @@ class Experts(Style):
         return module
 
 
+@dataclass(frozen=True)
+class GatedSharedExpert(Style):
+    """For the module that adds a gated shared expert to the routed ones."""
+
+    name = "experts"
+
+    def apply(self, module: Any, weights: Weights) -> nn.Module:
+        vars(module)["forward"] = experts.GatesSharedExpert(module)
+        return module
+
+
 def first_that_fits(module: nn.Module, *styles: Style) -> Style:
     """Raises the last one's ValueError if none does."""
     for style in styles[:-1]:

@@ -11,6 +11,8 @@ import inspect
 import math
 from collections.abc import Iterator
 from contextlib import nullcontext
+from functools import cached_property
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
@@ -58,7 +60,8 @@ def first_that_passes(block: nn.Module, pairing: Pairing, holds_blocks: bool) ->
 
 class _Setting(NamedTuple):
     implementation: str
-    rotary: tuple[int, bool]  # the width of the position embeddings, and whether they are complex
+    rotary: tuple[int, bool] = (2, False)  # the width of the position embeddings, and whether they are complex
+    mask_counts_tokens: bool = False  # sparse attention takes running counts of tokens as its mask
 
 
 class _Seen(NamedTuple):
@@ -84,7 +87,7 @@ class _Trial:
             for each in parameters
             if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
         }
-        self._tried = frozenset(self._arguments(_Setting("eager", (2, False)), 0, 1, None))
+        self._tried = frozenset(self._arguments(_Setting("eager"), 0, 1, None))
         self.untried = {name: value for name, value in self._defaults.items() if name not in self._tried}
 
     def whole_runs(self) -> dict[_Setting, list[_Seen]]:
@@ -92,11 +95,14 @@ class _Trial:
         owner = self._block.get_submodule(self._owner)
         sizes = [size for name in families.ROTARY_SIZES if (size := families.first_count(owner, (name,)))]
         rotaries = [each for size in sizes for each in [(size, False), (size // 2, False), (size // 2, True)]]
+        if not rotaries or "position_embeddings" not in self._tried:
+            rotaries = [(2, False)]
         runs = {}
         for implementation in "eager", "sdpa":
-            for rotary in rotaries if rotaries and "position_embeddings" in self._tried else [(2, False)]:
-                if seen := self._run(_Setting(implementation, rotary)):
-                    runs[_Setting(implementation, rotary)] = seen
+            for counts, rotary in product((False, True), dict.fromkeys(rotaries)):
+                setting = _Setting(implementation, rotary, counts)
+                if seen := self._run(setting):
+                    runs[setting] = seen
                     break
         return runs
 
@@ -129,7 +135,7 @@ class _Trial:
         In a poisoned run, all that doesn't come from a column layer is NaN.
         """
         seen: list[_Seen] = []
-        cache = _Cache(seen)
+        cache = _Cache(seen, getattr(self._block, "config", None))
         try:
             block = self._stubbed(self._block, self._pairing.block, setting)
             for stub in (each for each in block.modules() if isinstance(each, _Stub)):
@@ -150,21 +156,27 @@ class _Trial:
     def _arguments(
         self, setting: _Setting, past: int, tokens: int, cache: Any, poisoned: bool = False
     ) -> dict[str, Any]:
+        """Those of the block's arguments for which we know a fitting value."""
+        if self._defaults.keys().isdisjoint(families.CACHE_ARGUMENTS):
+            past = 0
         width, is_complex = setting.rotary
         cos, sin = (self.values(name, _BATCH, tokens, width) for name in ("cos", "sin"))
-        positions = torch.arange(past, past + tokens)
+        positions, keys = torch.arange(past, past + tokens), torch.arange(past + tokens)
+        causal = torch.zeros(_BATCH, 1, tokens, len(keys), dtype=torch.float32)
+        causal.masked_fill_(keys > positions[:, None], torch.finfo(torch.float32).min)
+        counts = torch.arange(len(keys) + 1).expand(_BATCH, -1)
         scale = math.nan if poisoned else 1.0
+        residual = self.values("residual", _BATCH, tokens, self._row_outputs) * scale
         known = {
             "position_embeddings": torch.complex(cos, sin) if is_complex else (cos, sin),
             "position_ids": positions.expand(_BATCH, -1),
             "cache_position": positions,
+            "prev_topk_indices": keys.expand(_BATCH, tokens, -1),
             "use_cache": True,
             "output_attentions": setting.implementation == "eager",
             **dict.fromkeys(families.CACHE_ARGUMENTS, cache),
-            **dict.fromkeys(families.MASK_ARGUMENTS, self.values("mask", _BATCH, 1, tokens, past + tokens)),
-            **dict.fromkeys(
-                families.RESIDUAL_ARGUMENTS, self.values("residual", _BATCH, tokens, self._row_outputs) * scale
-            ),
+            **dict.fromkeys(families.MASK_ARGUMENTS, counts if setting.mask_counts_tokens else causal),
+            **dict.fromkeys(families.RESIDUAL_ARGUMENTS, residual),
             next(iter(self._defaults), ""): self.values("input", _BATCH, tokens, self._width) * scale,
         }
         return {name: value for name, value in known.items() if name in self._defaults}
@@ -227,9 +239,26 @@ class _Stub(nn.Module):
 class _Cache:
     """Offers only what is safe with a rank's own heads, so code that needs more of a cache fails the trial."""
 
-    def __init__(self, seen: list[_Seen]) -> None:
-        self._seen = seen
+    def __init__(self, seen: list[_Seen], config: Any) -> None:
+        self._seen, self._config = seen, config
         self._states: tuple[Tensor, ...] = ()
+
+    def __getattr__(self, name: str) -> Any:
+        """Other states, such as those of a sparse attention's indexer, must be the same on every rank."""
+        if not name.startswith("update_"):
+            raise AttributeError(name)
+
+        def update(*args: Any, **kwargs: Any) -> Any:
+            self._seen += [_Seen("layer", each.clone()) for each in (*args, *kwargs.values()) if torch.is_tensor(each)]
+            return getattr(self._real, name)(*args, **kwargs)
+
+        return update
+
+    @cached_property
+    def _real(self) -> Any:
+        from transformers import DynamicCache
+
+        return DynamicCache(config=self._config)
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
         self._seen += [_Seen("cache", each.clone()) for each in (keys, values)]

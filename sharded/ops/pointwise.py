@@ -1,6 +1,7 @@
 """These ops work element by element, with broadcasting."""
 
 import cmath
+from contextvars import ContextVar
 from numbers import Complex
 from typing import Any
 
@@ -37,6 +38,9 @@ SEVERAL_OPERANDS = """
     heaviside hypot igamma igammac isclose lcm ldexp le lerp less less_equal logaddexp logaddexp2 logical_and logical_or
     logical_xor lt masked_fill maximum minimum ne nextafter not_equal polar pow xlogy zero
 """
+
+# Checking a tensor would make a GPU wait, so code that knows this of its plain factors says so.
+PLAIN_FACTORS_ARE_FINITE = ContextVar("plain_factors_are_finite", default=False)
 
 
 def with_in_place(names: str) -> str:
@@ -112,8 +116,13 @@ def add(call: Call, input: Any, other: Any, *rest: Any, alpha: Any = 1) -> OpSig
 
 
 @rule(with_in_place("mul multiply") + operators("mul"), segments=True)
-def mul(call: Call, input: Any, other: Any) -> OpSignature:
+def mul(call: Call, input: Any, other: Any) -> OpSignature | Step:
     """Multiplying needs no communication. A pending sum times a finite number stays pending."""
+    if _is_inexact(input) and _is_inexact(other) and input.sharded != other.sharded and not call.writes:
+        name = "input" if input.sharded else "other"
+        if call.operands[name].layout.pending:
+            keeping, reducing = (by_signature(call, elementwise(call, linear)) for linear in (name, ""))
+            return lambda values: (keeping if PLAIN_FACTORS_ARE_FINITE.get() else reducing)(values)
     if _is_inexact(input) and is_finite(other):
         return elementwise(call, "input")
     return elementwise(call, "other" if is_finite(input) and _is_inexact(other) else "")
