@@ -6,7 +6,6 @@ It exits with 1 if any type gives a wrong answer or hangs. tools/model_table.py 
 
 import argparse
 import json
-import os
 import random
 import re
 import signal
@@ -21,6 +20,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import huggingface_hub.constants
 import torch
 import torch.distributed as dist
 import transformers
@@ -28,7 +28,18 @@ import transformers
 import sharded
 from tools import model_table
 from tools.model_runs import LONG, SHORT, Inputs, Run, decodes_from_cache, run_model
-from tools.model_verdicts import HANGS, NO_PLAIN_MODEL, PASSES, RAISES, VERDICTS, WRONG, Outcome, Report, judge
+from tools.model_verdicts import (
+    HANGS,
+    NO_PLAIN_MODEL,
+    PASSES,
+    RAISES,
+    VERDICTS,
+    WRONG,
+    Outcome,
+    Report,
+    difference,
+    judge,
+)
 from tools.tiny_models import KINDS, example_inputs, planned_types, tiny_model, types_of
 
 PAGE = Path(__file__).parent.parent / "docs/model-table.md"
@@ -62,7 +73,7 @@ class Ranks:
             self.close()
             pool = sharded.Pool(self.size, device="cpu", timeout=timedelta(seconds=self._timeout))
             self._pool = self._own_pools.enter_context(pool)
-            self._pool.run(_silence)
+            self._pool.run(_set_up_process)
         try:
             return self._pool.run(_run_on_rank, case, 2 * self._timeout)
         except sharded.CollectiveError:
@@ -123,18 +134,19 @@ def _run_plain_model(kind: str, model_type: str, folder: str | None) -> tuple[Ca
     """Returns the case for the ranks, the run that theirs must match, and whether the model decodes from a cache."""
     auto_class, generates = KINDS[kind]
     model = tiny_model(model_type, auto_class)
+    short, long = example_inputs(model, SHORT), example_inputs(model, LONG)
+    with torch.no_grad():
+        as_built = model(**short).logits
     if folder:
         model.save_pretrained(folder)
         if type(model.config) not in auto_class._model_mapping:  # the text part of a model that has several parts
             auto_class = type(model)
         model = auto_class.from_pretrained(folder)
-    case = Case(model_type, auto_class, folder, example_inputs(model, SHORT), example_inputs(model, LONG), generates)
-    plain = run_model(model, case.short, case.long, generates)
-    with torch.no_grad():
-        logits = model(**case.short).logits
-    if not logits.equal(plain.results["logits of the short batch"]):
-        raise ValueError("its logits are NaN, or differ from call to call")
-    return case, plain, generates and decodes_from_cache(model, case.short)
+    plain = run_model(model, short, long, generates)
+    if difference(plain.results["logits of the short batch"], as_built):
+        raise ValueError("its logits are NaN, or change from call to call or when it is saved and loaded")
+    case = Case(model_type, auto_class, folder, short, long, generates)
+    return case, plain, generates and decodes_from_cache(model, short)
 
 
 def _run_on_rank(case: Case, seconds: int) -> Run:
@@ -156,7 +168,9 @@ def _failure(verdict: str, error: Exception) -> Outcome:
     return Outcome(verdict, cause, traceback="".join(traceback.format_exception(error)))
 
 
-def _silence() -> None:
+def _set_up_process() -> None:
+    torch.set_num_threads(1)  # threads only slow a tiny model down
+    huggingface_hub.constants.HF_HUB_OFFLINE = True  # importing some models asks the hub for kernels
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     transformers.logging.disable_progress_bar()
@@ -215,9 +229,7 @@ def _chosen_models(parser: argparse.ArgumentParser, args: argparse.Namespace) ->
 def main() -> None:
     parser = _parser()
     args = parser.parse_args()
-    os.environ.setdefault("OMP_NUM_THREADS", "1")  # for the ranks, as threads only slow a tiny model down
-    torch.set_num_threads(1)
-    _silence()
+    _set_up_process()
     reports = []
     for report in _reports(_chosen_models(parser, args), args.ranks, args.in_memory, args.timeout):
         reports.append(report)

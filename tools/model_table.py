@@ -16,6 +16,7 @@ INTRODUCTION = """\
 
 This page says which model types of transformers {version} can be [split](models.md). Each type is built tiny with
 random weights, saved, loaded with `sharded.from_pretrained`, and compared with the plain model in fp32 on the CPU.
+A model that takes sound beside its text gets only text.
 
 | Verdict | Meaning |
 |---|---|

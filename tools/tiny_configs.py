@@ -13,10 +13,12 @@ from tools.tiny_overrides import OVERRIDES
 
 VOCABULARY, HIDDEN, INTERMEDIATE, HEADS, EXPERTS = 101, 64, 88, 4, 5
 HEAD_DIM, ROTARY_DIM = HIDDEN // HEADS, 8
+PATCH, PATCHES_ACROSS = 4, 4
+IMAGE = PATCH * PATCHES_ACROSS
 # Ids from here up are for special tokens, such as an image's placeholder. Text stays below.
 FIRST_SPECIAL_TOKEN = 80
 
-LAYER_COUNT = r"(num|n)_(\w+_)?(layers?|blocks)|(en|de)coder_layers|depth|\w+_num_hidden_layers|num_layers_per_stack"
+LAYER_COUNT = r"(num|n)_(\w+_)?(layers?|blocks)|(en|de)coder_layers|depth|layers|speech_encoder_layers|\w+_num_hidden_layers|num_layers_per_stack"
 LAYER_INDICES = r"\w+_(indices|indexes|idxs|ids)|(cross_attention|moe|mlp_only|index)_layers"
 # The first pattern that matches a field's whole name gives its value. No width is a multiple of 3, and each is a
 # multiple of 16 bytes, which grouped_mm needs.
@@ -41,7 +43,7 @@ SIZES = {
     # Attention that picks its keys, of which it must leave some out
     r"indexer_kv_heads": 1,
     r"index_topk|indexer_budget|index_pool_size": 8,
-    r"indexer_compress_ratio|index_(compression|block_size|topk_blocks|num_(local|sink)_tokens)": 2,
+    r"indexer_compress_ratio|index_(compression|kpool|block_size|topk_blocks|num_(local|sink)_tokens)": 2,
     # Attention
     r"(\w+_)?(key_value|kv)_heads|num_query_groups|o_groups": 2,
     r"(\w+_)?(n_head|heads)": HEADS,
@@ -57,11 +59,20 @@ SIZES = {
     r"d_ff|dff|dim_ff|[dn]_inner|feed_forward_size|share_expert_dim": INTERMEDIATE,
     r"(\w+_)?(hidden_(size|dim)|embed_dim|embedding_(size|dim))(_global)?|d_model|n_embd|emb_dim|dim": HIDDEN,
     r"lru_width|word_embed_proj_dim|(vision|projector)_(in|out)put_dim|projection_dim|output_dim": HIDDEN,
-    r"adapter_(in_dim|out_dim|input_size)": HIDDEN,
+    r"adapter_(in_dim|out_dim|input_size)|(projection|pooler_output|intra_bottleneck)_size|d_latents": HIDDEN,
+    # Images and sound
+    r"hidden_sizes|embed_dims|(output|base|conv|subsampling_conv)_channels|conv_dim|codebook_(size|dim)": 32,
+    r"num_embeddings|latent_channels|downsample_channels|post_conv_\w+_channels|upsample_groups": 32,
+    r"depths|block_sizes|pooling_kernel_size|num_filters|num_self_attends_per_block": 2,
+    r"num_query_tokens|latent_query_num|mm_tokens_per_image": 4,
+    r"num_conv_pos_embeddings|num_position_embeddings|num_patches|num_image_tokens": PATCHES_ACROSS**2,
+    r"max_(source_positions|image_size|img_size)|position_embedding_size|mm_posemb_size": 64,
+    r"vision_feature_layers?": -1,
 }
 # These fields are set even where their default is None.
 ALWAYS_SET = (
-    r"num_key_value_heads|head_dim|indexer_\w+|num_(local_)?experts|n_(routed|shared)_experts|num_experts_per_tok"
+    r"vocab_size|num_key_value_heads|head_dim|indexer_\w+|num_(local_)?experts|n_(routed|shared)_experts|num_experts_per_tok"
+    r"|top_k_experts|moe_intermediate_size"
 )
 
 
@@ -74,6 +85,8 @@ def _shrunk(config: PreTrainedConfig, token_ids: dict[str, int], overrides: dict
     overrides = OVERRIDES.get(config.model_type, {}) | overrides
     stored_as = {field.name: config.attribute_map.get(field.name, field.name) for field in dataclasses.fields(config)}
     old = {name: vars(config)[stored] for name, stored in stored_as.items() if stored in vars(config)}
+    if old.get("vision_config", "") is None:
+        old["vision_config"] = config.sub_configs["vision_config"]()
     new = _sizes(old)
     for name, value in old.items():
         if isinstance(value, PreTrainedConfig):
@@ -85,7 +98,9 @@ def _shrunk(config: PreTrainedConfig, token_ids: dict[str, int], overrides: dict
     if differences := config.to_dict().get("per_layer_config"):
         differences = {int(layer): fields for layer, fields in differences.items()}
         new["per_layer_config"] = {at: _sizes(differences.get(layer, {})) for at, layer in enumerate(kept_layers)}
-    return type(config)(**copy.deepcopy(new | overrides))
+    for name, value in overrides.items():
+        new[name] = new[name] | value if isinstance(new.get(name), dict) else value
+    return type(config)(**copy.deepcopy(new))
 
 
 def _sizes(fields: dict[str, Any]) -> dict[str, Any]:
@@ -94,6 +109,14 @@ def _sizes(fields: dict[str, Any]) -> dict[str, Any]:
         sizes["num_key_value_heads"] = HEADS
         if (fields.get("head_dim") or 0) > fields.get("qk_nope_head_dim", math.inf):
             sizes["head_dim"] = HEAD_DIM + ROTARY_DIM
+    if "depths" in sizes and type(sizes.get("embed_dim")) is int:  # each stage doubles the width
+        sizes["embed_dim"] = 16
+    elif type(fields.get("patch_size")) is int and fields["patch_size"] > PATCH:
+        sizes["patch_size"] = PATCH
+        if "image_size" in fields:
+            sizes["image_size"] = [IMAGE, IMAGE] if isinstance(fields["image_size"], list) else IMAGE
+    if "image_grid_pinpoints" in fields:
+        sizes["image_grid_pinpoints"] = [[IMAGE, IMAGE]]
     return sizes
 
 

@@ -9,7 +9,7 @@ import transformers
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
-from tools.tiny_configs import tiny_config
+from tools.tiny_configs import EXPERTS, tiny_config
 from tools.tiny_inputs import example_inputs
 
 __all__ = ["KINDS", "causal_types", "example_inputs", "planned_types", "tiny_model", "types_of"]
@@ -51,6 +51,7 @@ def tiny_model(model_type: str, auto_class: Any = AutoModelForCausalLM, seed: in
     config = tiny_config(model_type)
     if auto_class is AutoModelForCausalLM and hasattr(config, "is_decoder"):  # or else BERT would see the future
         config.is_decoder = True
+    config.architectures = config.architectures or []  # without a list, from_config can't choose among several heads
     with torch.device("meta"):
         outline = auto_class.from_config(copy.deepcopy(config))
     sizes = {name: tensor.numel() for name, tensor in [*outline.named_parameters(), *outline.named_buffers()]}
@@ -67,17 +68,25 @@ def tiny_model(model_type: str, auto_class: Any = AutoModelForCausalLM, seed: in
 def _randomize(model: PreTrainedModel) -> None:
     """Each layer gets an output about as large as its input, so that none drowns out another or magnifies rounding."""
     stored = model.state_dict().keys() - set(model._keys_to_ignore_on_save or ())
-    biases = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("_bias") and buffer.ndim == 1]
+    biases = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("_bias")]
     for name, tensor in [*model.named_parameters(), *biases]:
         if name not in stored or not tensor.is_floating_point():
             continue
-        if tensor.squeeze().ndim > 1 or (tensor.ndim == 2 and name.endswith(".weight")):
-            tensor.normal_(std=_fan_in(model.get_submodule(name.rpartition(".")[0]), tensor) ** -0.5)
+        module = model.get_submodule(name.rpartition(".")[0])
+        if isinstance(module, nn.BatchNorm2d):  # some models start these near 0, and nothing would get through
+            tensor.normal_(mean=name.endswith(".weight"), std=0.2)
+        elif tensor.squeeze().ndim > 1 or (tensor.ndim > 1 and name.endswith(".weight")):
+            tensor.normal_(std=_spread(module, tensor))
         else:  # around its initial value, which may be all that is valid: a decay rate, say
             tensor.add_(torch.randn_like(tensor), alpha=0.2)
+    for name, table in model.named_buffers():
+        if name.endswith(".tid2eid"):  # DeepSeek-V4's fixed choice of experts for each token
+            table.copy_(torch.rand(len(table), EXPERTS).topk(table.shape[1]).indices)
 
 
-def _fan_in(module: nn.Module, weight: Tensor) -> int:
+def _spread(module: nn.Module, weight: Tensor) -> float:
     if isinstance(module, nn.Embedding):
-        return 16  # a compromise, as some models scale the embedding up, and some use it as their head
-    return math.prod(weight.shape[1:]) if isinstance(module, nn.modules.conv._ConvNd) else weight.shape[-1]
+        return 0.25  # a compromise, as some models scale the embedding up, and some use it as their head
+    if isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d):  # without residuals, it must make up for the ReLU
+        return math.sqrt(2 / weight[0].numel())
+    return weight.shape[-1] ** -0.5
