@@ -156,8 +156,9 @@ PyObject* py_linear(PyObject*, PyObject* args) {
   Linear op;
   int dtype, threads;
   long long tokens, in_features, out_features;
-  if (!PyArg_ParseTuple(args, "iLLLO&O&O&O&i", &dtype, &tokens, &in_features, &out_features, to_address, &op.x, to_address,
-                        &op.weight, to_address, &op.bias, to_address, &op.out, &threads)) return nullptr;
+  if (!PyArg_ParseTuple(args, "iLLLO&O&O&O&i|O&", &dtype, &tokens, &in_features, &out_features, to_address, &op.x, to_address,
+                        &op.weight, to_address, &op.bias, to_address, &op.out, &threads, to_address,
+                        &op.scale)) return nullptr;
   op.tokens = tokens, op.in_features = in_features, op.out_features = out_features;
   {
     Unlocked unlocked;
@@ -175,7 +176,7 @@ PyObject* py_use_portable(PyObject*, PyObject* portable) {
 
 PyMethodDef methods[] = {
     {"add_norm", py_add_norm, METH_VARARGS, "add_norm(dtype, norm, rows, x, residual, total, out, threads)"},
-    {"linear", py_linear, METH_VARARGS, "linear(dtype, tokens, in_features, out_features, x, weight, bias, out, threads)"},
+    {"linear", py_linear, METH_VARARGS, "linear(dtype, tokens, in_features, out_features, x, weight, bias, out, threads[, scale])"},
     {"all_gather", py_all_gather, METH_VARARGS, "all_gather(endpoint, intent, partition, piece, whole)"},
     {"all_to_all", py_all_to_all, METH_VARARGS, "all_to_all(endpoint, intent, outgoing, incoming, longest)"},
     {"reduce", py_reduce, METH_VARARGS, "reduce(endpoint, intent, partition, dtype, whole, piece[, norm, residual, out, gather, threads])"},

@@ -101,6 +101,30 @@ struct Float16 {
   }
 };
 
+typedef int32_t Ints __attribute__((vector_size(32)));
+
+#ifdef SHARDED_AVX2
+SHARDED_INLINE Ints from_int8(const char* from) { return (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from)); }
+SHARDED_INLINE Ints from_int16(const char* from) { return (Ints)_mm256_cvtepi16_epi32(read<__m128i>(from)); }
+#else
+typedef int8_t Bytes __attribute__((vector_size(8)));
+typedef int16_t Shorts __attribute__((vector_size(16)));
+SHARDED_INLINE Ints from_int8(const char* from) { return __builtin_convertvector(read<Bytes>(from), Ints); }
+SHARDED_INLINE Ints from_int16(const char* from) { return __builtin_convertvector(read<Shorts>(from), Ints); }
+#endif
+
+// Quantised weights, in the lanes in which T has the elements that they meet.
+template <class T>
+struct Int8 {
+  static constexpr int64_t kBytes = 1;
+  static SHARDED_INLINE Lanes floats(Ints a, Ints b) { return {__builtin_convertvector(a, Floats), __builtin_convertvector(b, Floats)}; }
+  static SHARDED_INLINE Lanes widen(const char* from) {
+    if constexpr (T::kStep == 1) return floats(from_int8(from), from_int8(from + 8));
+    const Ints pairs = from_int16(from);
+    return floats((Ints)((Words)pairs << 24) >> 24, pairs >> 8);
+  }
+};
+
 // Elements from `count` on are zero.
 template <class T>
 SHARDED_INLINE Lanes load(const char* row, int64_t at, int count) {

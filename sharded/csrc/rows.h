@@ -26,6 +26,7 @@ struct Linear {
   int64_t tokens, in_features, out_features;
   const char *x, *weight, *bias;  // bias may be null
   char* out;
+  const char* scale = nullptr;  // if given, the weight is int8, and this has an fp32 factor for each of its rows
 
   int64_t stream_length() const { return (out_features + kStreams - 1) / kStreams; }
 };

@@ -9,6 +9,7 @@ from sharded.kernels.native import address, checked_address, dense
 
 # With more tokens the arithmetic counts too, and BLAS is better at that.
 _MAX_TOKENS = 4
+_MAX_INT8_TOKENS = 8  # BLAS needs an int8 weight converted first
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -34,5 +35,33 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         address(bias),
         checked_address(out, tokens * out_features, x.dtype, native.CPU),
         torch.get_num_threads(),
+    )
+    return out
+
+
+def scaled_linear(x: Tensor, values: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear` for the weight `values * scale`, with int8 values and a float32 scale for each row, as in torchao."""
+    out_features, in_features = values.shape
+    fits = 0 < x.numel() <= _MAX_INT8_TOKENS * in_features and x.shape[-1:] == (in_features,) and out_features
+    fits = fits and (bias is None or bias.shape == (out_features,)) and values.is_cpu and values.is_contiguous()
+    if not (fits and native.accepts(x, bias)) or torch.is_autocast_enabled("cpu"):
+        out = F.linear(x, values.to(x.dtype))
+        out *= scale.flatten().to(out.dtype)
+        return (out if bias is None else out.add_(bias)).to(x.dtype)
+    x, out = dense(x), x.new_empty((*x.shape[:-1], out_features))
+    if bias is not None:
+        bias = dense(bias)
+    tokens = x.numel() // in_features
+    native.cpu.linear(
+        native.DTYPE_CODES[x.dtype],
+        tokens,
+        in_features,
+        out_features,
+        x.data_ptr(),
+        checked_address(values, out_features * in_features, torch.int8, native.CPU),
+        address(bias),
+        checked_address(out, tokens * out_features, x.dtype, native.CPU),
+        torch.get_num_threads(),
+        checked_address(scale, out_features, torch.float32, native.CPU),
     )
     return out

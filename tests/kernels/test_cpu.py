@@ -10,7 +10,7 @@ from transformers.models.gemma2.modeling_gemma2 import Gemma2RMSNorm
 
 from sharded import add_layer_norm, add_rms_norm
 from sharded.kernels import native, reference
-from sharded.kernels.linear import linear
+from sharded.kernels.linear import linear, scaled_linear
 from sharded.kernels.norm import Norm, add_norm
 from tests.gpu.checks import unfit_buffers
 
@@ -104,6 +104,18 @@ def test_linear_on_a_few_tokens(dtype):
             torch.testing.assert_close(linear(x, weight, bias), (expected + bias).to(dtype))
     with pytest.raises(RuntimeError):
         linear(x[..., 1:], weight, bias)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_linear_with_an_int8_weight(dtype):
+    torch.manual_seed(0)
+    for tokens, width, height in itertools.product([(), (2, 4)], [1, 7, 16, 111], [1, 6, 1001]):
+        x, bias = torch.randn(*tokens, width, 2).to(dtype)[..., 0], torch.randn(height).to(dtype)
+        values, scale = torch.randint(-128, 128, (height, width), dtype=torch.int8), torch.rand(height, 1) / 128
+        expected = F.linear(x.double(), values * scale.double())
+        with mock.patch.object(F, "linear", side_effect=AssertionError("the kernel was not used")):
+            torch.testing.assert_close(scaled_linear(x, values, scale, None), expected.to(dtype))
+            torch.testing.assert_close(scaled_linear(x, values, scale, bias), (expected + bias).to(dtype))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["kernel", "reference"])
