@@ -4,7 +4,7 @@ from typing import Any
 
 from sharded import checkpoint, ops
 from sharded.dispatch import registry
-from sharded.models import families
+from sharded.models import families, patching, peft_patches, quantizing
 from sharded.nn import layers
 from sharded.tensor.sharded_tensor import ShardedTensor
 
@@ -19,6 +19,8 @@ _TABLES: list[dict[str, Any]] = [
 
 def install() -> None:
     layers.TRANSPOSED_LINEARS.add(families.CONV1D)
+    patching.when_imported("peft", peft_patches.patch_peft)
+    patching.when_imported("torchao.quantization.quant_api", quantizing.patch_torchao)
     ShardedTensor.__torch_function__ = classmethod(registry.torch_function)  # type: ignore[assignment, method-assign]
     for table in _TABLES:
         for name, member in table.items():

@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
 from functools import partial, update_wrapper
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 
 from sharded import compat
 from sharded.comm import Group
+from sharded.models.randomness import first_ranks_random_numbers
 from sharded.tensor.sharded_tensor import ShardedTensor
 
 
@@ -83,20 +83,5 @@ def _generate_in_step(
     """Runs `generate` on rank 0's random numbers, since ranks that sampled different tokens would mix their sums."""
     if kwargs.get("max_time") or getattr(kwargs.get("generation_config"), "max_time", None):
         raise ValueError("max_time would stop each rank at a different token; limit max_new_tokens instead")
-    # The model's GPU, since a new thread's current one is the first.
-    gpu = next((each.device for each in model.parameters() if each.is_cuda), None)
-    generators = [torch.default_generator]
-    if gpu:
-        generators.append(torch.cuda.default_generators[gpu.index])
-    own = [generator.get_state() for generator in generators]
-    for generator, state in zip(
-        generators, group.all_gather_json([bytes(s.tolist()).hex() for s in own])[0], strict=False
-    ):
-        generator.set_state(torch.frombuffer(bytearray.fromhex(state), dtype=torch.uint8))
-    try:
-        with torch.cuda.device(gpu) if gpu else nullcontext():
-            return generate(*args, **kwargs)
-    finally:
-        if group.rank != 0:
-            for generator, own_state in zip(generators, own, strict=True):
-                generator.set_state(own_state)
+    with first_ranks_random_numbers(group, model):
+        return generate(*args, **kwargs)

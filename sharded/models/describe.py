@@ -3,8 +3,9 @@
 import math
 import re
 
-from torch import nn
+from torch import Tensor, nn
 
+from sharded.nn.int8 import stored_parts
 from sharded.nn.layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
 from sharded.tensor.sharded_tensor import ShardedTensor
 from sharded.tensor.state import form_of
@@ -33,9 +34,10 @@ def describe(model: nn.Module) -> str:
     """
     if not isinstance(model, nn.Module):
         raise ValueError(f"describe takes an nn.Module, not {type(model).__name__}")
-    aliases: dict[nn.Parameter, list[str]] = {}
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        aliases.setdefault(parameter, []).append(name)
+    aliases: dict[Tensor, list[str]] = {}
+    for named in model.named_parameters(remove_duplicate=False):
+        for name, parameter in stored_parts(*named):
+            aliases.setdefault(parameter, []).append(name)
     whole = [each.nbytes for each in aliases if not isinstance(each, ShardedTensor)]
     alike: dict[tuple, list[str]] = {}
     for parameter, (name, *tied) in aliases.items():

@@ -11,6 +11,7 @@ from torch.distributed import ProcessGroup
 from sharded.comm import Group, group_of
 from sharded.layout import Split
 from sharded.models import boundary
+from sharded.models.adapters import keeps_adapters
 from sharded.models.families import Family, Style, family_for
 from sharded.models.heads import Heads
 from sharded.models.local_blocks import localize_blocks
@@ -41,6 +42,7 @@ _LAYERS: dict[str, type[ParallelLayer]] = {
 }
 
 
+@keeps_adapters
 def parallelize(
     model: Model, plan: Mapping[str, str] | None = None, *, process_group: ProcessGroup | None = None
 ) -> Model:

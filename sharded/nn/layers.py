@@ -15,14 +15,15 @@ from sharded.comm import Group
 from sharded.errors import ShapeError
 from sharded.kernels.linear import linear
 from sharded.layout import Layout, Split
-from sharded.nn.blocks import Block
+from sharded.nn.blocks import Block, BlockLayer
+from sharded.nn.int8 import Int8Shard, Int8Weight, int8_linear
 from sharded.nn.kinship import make_instance_of
 from sharded.nn.splits import even_split, joined_from, layout_along, own_part
 from sharded.nn.trials import computes_linear
 from sharded.nn.weights import Weights, device_facts
 from sharded.tensor.agreement import checks_agreement
 from sharded.tensor.autograd import forward_only
-from sharded.tensor.form import pending_form
+from sharded.tensor.form import contiguous_form, pending_form
 from sharded.tensor.sharded_tensor import ShardedTensor, local_as, wrap
 from sharded.tensor.state import form_of, local_of
 
@@ -100,10 +101,9 @@ def is_transposed(module: nn.Module) -> bool:
     return (type(module).__module__, type(module).__name__) in TRANSPOSED_LINEARS
 
 
-class ParallelLinear(ParallelLayer):
+class ParallelLinear(ParallelLayer, BlockLayer):
     _replaces = nn.Linear
     _splits_input: ClassVar[bool]
-    _block: Block | None = None
     weight: ShardedTensor
     bias: Any
 
@@ -168,8 +168,10 @@ class ColumnParallelLinear(ParallelLinear):
             >>> layer(torch.ones(5, 4)).local_tensor().shape
             torch.Size([5, 3])
         """
-        local = self._block is not None and self._block.local
-        return _column_linear(input, *compat.weight_and_bias(self), self._share, local)
+        return _column_linear(input, *compat.weight_and_bias(self), self._share, self._block)
+
+    def _call_wrapper(self, wrapper: nn.Module, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return _own_features(wrapper(input, *args, **kwargs), self._share)
 
 
 class RowParallelLinear(ParallelLinear):
@@ -197,6 +199,9 @@ class RowParallelLinear(ParallelLinear):
         local = self._block is not None and self._block.local
         return _row_linear(input, *compat.weight_and_bias(self), self._share, local)
 
+    def _call_wrapper(self, wrapper: nn.Module, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return wrapper(_all_features(input, self._share) if type(input) is Tensor else input, *args, **kwargs)
+
 
 @dataclass(frozen=True)
 class _Share:
@@ -217,6 +222,8 @@ class _Share:
             return local_of(parameter)
         if parameter.shape != layout.shape:
             raise ShapeError(f"linear: a parameter of shape {list(layout.shape)} has become {list(parameter.shape)}")
+        if type(parameter) is Int8Weight:
+            return parameter.shard(layout)
         return local_as(parameter, layout, self.group, "linear")
 
     def check(self, input: Tensor, weight: Tensor) -> None:
@@ -229,13 +236,19 @@ class _Share:
 
 @checks_agreement("linear")
 @forward_only
-def _column_linear(input: Tensor, weight: Tensor, bias: Tensor | None, share: _Share, local: bool) -> Tensor:
+def _column_linear(input: Tensor, weight: Tensor, bias: Tensor | None, share: _Share, block: Block | None) -> Tensor:
     weight, group = share.buffer_of(weight, share.weight), share.group
+    local = block is not None and block.local
     if not local or type(input) is not Tensor:
         share.check(input, weight)
         input = local_as(input, Layout(group.grid, input.shape), group, "linear")
-    out = linear(input, weight.T if share.transposed else weight, share.buffer_of(bias, share.bias))
-    return out if local else joined_from(group, out, out.ndim - 1, share.features, "linear")
+    multiply: Any = int8_linear if type(weight) is Int8Shard else linear
+    out = multiply(input, weight.T if share.transposed else weight, share.buffer_of(bias, share.bias))
+    if local:
+        return out
+    if block is not None and block.in_wrapper:  # the block will want these very features back, so none may travel
+        return _all_features(out, share)
+    return joined_from(group, out, out.ndim - 1, share.features, "linear")
 
 
 @forward_only
@@ -247,8 +260,26 @@ def _row_linear(input: Tensor, weight: Tensor, bias: Tensor | None, share: _Shar
         input = own_part(group, input, input.ndim - 1, share.features, "linear")
     elif not weight.numel():  # this rank owns no head, and has computed a repeated one
         input = input[..., :0]
-    partial = linear(input, weight.T if share.transposed else weight, bias if group.rank == 0 else None)
+    multiply: Any = int8_linear if type(weight) is Int8Shard else linear
+    partial = multiply(input, weight.T if share.transposed else weight, bias if group.rank == 0 else None)
     return wrap(partial.contiguous(), pending_form(group, partial.shape))
+
+
+@forward_only
+def _all_features(local: Tensor, share: _Share) -> Tensor:
+    """The tensor of which `local` is this rank's features. It keeps any segments."""
+    group = share.group
+    if not share.features.sizes[group.rank]:  # this rank owns no head, and has computed a repeated one
+        local = local[..., :0]
+    layout = layout_along(group, local.shape, local.ndim - 1, share.features)
+    return wrap(local.detach().contiguous(), contiguous_form(group, layout))
+
+
+@forward_only
+def _own_features(tensor: Tensor, share: _Share) -> Tensor:
+    if not isinstance(tensor, Tensor) or tensor.shape[-1:] != (share.features.length,):
+        raise ShapeError(f"a wrapper around a column layer must give a tensor with {share.features.length} features")
+    return own_part(share.group, tensor, tensor.ndim - 1, share.features, "linear").detach().contiguous()
 
 
 _EMBEDDING_OPTIONS = {"max_norm": None, "norm_type": 2.0, "scale_grad_by_freq": False, "sparse": False}

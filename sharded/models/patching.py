@@ -1,0 +1,61 @@
+"""Steps into an optional library that has no hook for what we need, without importing it ourselves."""
+
+import sys
+from collections.abc import Callable
+from functools import wraps
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+from torch import nn
+
+from sharded.comm import Group
+from sharded.nn.int8 import Int8Weight
+from sharded.tensor.sharded_tensor import ShardedTensor
+from sharded.tensor.state import form_of
+
+
+def when_imported(name: str, patch: Callable[[Any], None]) -> None:
+    """Calls `patch` with the module of that name: now if it is loaded, and else as soon as it is."""
+    if sys.modules.get(name):
+        patch(sys.modules[name])
+    else:
+        sys.meta_path.insert(0, _Watcher(name, patch))
+
+
+class _Watcher:
+    def __init__(self, name: str, patch: Callable[[Any], None]) -> None:
+        self._name, self._patch = name, patch
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name != self._name:
+            return None
+        later_finders = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later_finders)), None)
+        if spec:
+            around(spec.loader, "exec_module", self._run_and_patch)
+        return spec
+
+    def _run_and_patch(self, run: Callable[[ModuleType], None], module: ModuleType) -> None:
+        run(module)
+        if module.__name__ == self._name:  # a loader may serve several modules
+            self._patch(module)
+
+
+def around(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
+    """Calls of a function or method go to `replacement(original, ...)`. A release that lacks it is left alone."""
+    if original := getattr(owner, name, None):
+
+        @wraps(original)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return replacement(original, *args, **kwargs)
+
+        setattr(owner, name, call)
+
+
+def group_of_model(model: Any) -> Group | None:
+    """The ranks that a model is split over. Without any, a patch must change nothing."""
+    for parameter in model.parameters() if isinstance(model, nn.Module) else ():
+        if isinstance(parameter, ShardedTensor | Int8Weight):
+            return form_of(parameter.qdata if isinstance(parameter, Int8Weight) else parameter).group
+    return None

@@ -1,0 +1,119 @@
+"""What PEFT must do differently on a split model. Adapters stay whole plain tensors, so that is little."""
+
+import hashlib
+import sys
+from collections.abc import Callable, Iterable
+from functools import partial
+from operator import itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sharded import compat
+from sharded.comm import Group
+from sharded.models import boundary
+from sharded.models.patching import around, group_of_model
+from sharded.models.randomness import first_ranks_random_numbers
+from sharded.nn.int8 import Int8Weight
+from sharded.nn.weights import Weights
+from sharded.tensor.sharded_tensor import ShardedTensor
+
+
+def patch_peft(peft: Any) -> None:
+    tuner = peft.tuners.tuners_utils.BaseTuner
+    around(peft.PeftModel, "__init__", _add_one_adapter)
+    around(peft.PeftModel, "add_adapter", _add_one_adapter)
+    around(tuner, "inject_adapter", _add_one_adapter)
+    around(tuner, "merge_and_unload", _merge_and_unload)
+    for layer in _family_of(peft.tuners.tuners_utils.BaseTunerLayer) | {peft.utils.other.AuxiliaryTrainingWrapper}:
+        if "_mixed_batch_forward" in vars(layer):
+            around(layer, "_mixed_batch_forward", _adapters_in_order)
+
+
+def _family_of(base: type) -> set[type]:
+    return {base}.union(*map(_family_of, base.__subclasses__()))
+
+
+def _add_one_adapter(original: Callable[..., Any], owner: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Ranks that drew an adapter each would mix them in their sums."""
+    model = next((each for each in (*args, *kwargs.values()) if isinstance(each, nn.Module)), owner)
+    group = group_of_model(model)
+    if group is None:
+        return original(owner, *args, **kwargs)
+    before = set(tensors_of(model).values())
+
+    def add() -> tuple[tuple[Any, dict[str, Tensor]], dict[str, Any]]:
+        check_methods((*args, *kwargs.values()))
+        result = original(owner, *args, **kwargs)
+        added = {name: tensor for name, tensor in tensors_of(owner).items() if tensor not in before}
+        return (result, added), {"adapter": digest_of(added)}
+
+    with first_ranks_random_numbers(group, model):
+        result, added = group.run_and_agree("add_adapter", add)
+    copy_first_ranks(added.values(), Weights(group.process_group))  # not every method draws from torch's generators
+    close_wrappers(owner, group)
+    return result
+
+
+def check_methods(configs: Iterable[Any]) -> None:
+    for config in configs:
+        if getattr(config, "peft_type", None) in ("PREFIX_TUNING", "CARTRIDGE"):
+            raise ValueError(f"{type(config).__name__} fills the KV cache for all heads, but a rank caches only its own")
+
+
+def _merge_and_unload(original: Callable[..., Any], tuner: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """PEFT compares addresses to see whether the head is still tied. A split weight has none, so it lends its id."""
+    split = [each for each in tuner.parameters() if isinstance(each, ShardedTensor | Int8Weight)]
+    for weight in split:
+        vars(weight)["data_ptr"] = partial(id, weight)
+    try:
+        return original(tuner, *args, **kwargs)
+    finally:
+        for weight in split:
+            del vars(weight)["data_ptr"]
+
+
+def _adapters_in_order(
+    original: Callable[..., Any], layer: nn.Module, x: Tensor, *args: Any, adapter_names: list[str], **kwargs: Any
+) -> Any:
+    """PEFT runs a batch's adapters in the order of a set, which differs between ranks and would mix their sums."""
+    names = sorted(set(adapter_names))
+    if len(names) < 2 or not (isinstance(x, ShardedTensor) or group_of_model(layer)):
+        return original(layer, x, *args, adapter_names=adapter_names, **kwargs)
+    parts, order, offsets = [], [], kwargs.get("alora_offsets")
+    for name in names:
+        rows = [row for row, each in enumerate(adapter_names) if each == name]
+        if offsets is not None:
+            kwargs["alora_offsets"] = [offsets[row] for row in rows]
+        parts.append(original(layer, x[rows], *args, adapter_names=[name] * len(rows), **kwargs))
+        order += rows
+    return torch.cat(parts)[sorted(range(len(order)), key=order.__getitem__)]
+
+
+def close_wrappers(model: nn.Module, group: Group) -> None:
+    """Does for PEFT's models what `boundary.close` has done for the model inside them."""
+    peft = sys.modules["peft"]
+    for module in model.modules():
+        if isinstance(module, peft.PeftModel) and "save_pretrained" not in vars(module):
+            vars(module)["save_pretrained"] = partial(boundary._save_whole, group, module, module.save_pretrained)
+        # A tuner calls its model's `forward` directly, which skips that model's own hook.
+        if isinstance(module, peft.tuners.tuners_utils.BaseTuner) and not compat.has_forward_hooks(module):
+            module.register_forward_hook(boundary._plain_outputs)
+
+
+def tensors_of(model: nn.Module) -> dict[str, Tensor]:
+    return dict(sorted([*model.named_parameters(), *model.named_buffers()], key=itemgetter(0)))
+
+
+def digest_of(tensors: dict[str, Tensor]) -> str:
+    described = [(name, each.shape, each.dtype, each.is_meta) for name, each in tensors.items()]
+    return hashlib.sha256(repr(described).encode()).hexdigest()[:12]
+
+
+def copy_first_ranks(tensors: Iterable[Tensor], weights: Weights) -> None:
+    for tensor in tensors:
+        if type(tensor) in (Tensor, nn.Parameter) and not tensor.is_meta:
+            values = weights.first_ranks(tensor)
+            if not values.equal(tensor):
+                tensor.detach().copy_(values)

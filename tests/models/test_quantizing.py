@@ -1,0 +1,134 @@
+"""Torchao's `quantize_` on a split model. The oracle is the same call on the plain model."""
+
+import copy
+import io
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+from torchao import quantization
+from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+from sharded import ShardingError, describe, parallelize, shard_parameter
+from tests.models.models import CLOSE, FAMILIES, tiny, with_twin
+from tests.models.test_adapters import GREEDY, adapted, assert_alike, lora, shared_folder, token_ids
+from tests.oracle import assert_exact, assert_matches, communicates, even, rank, refused, without_fallback
+from tests.ranks import PURE_TORCH, on_ranks
+
+INT8 = Int8WeightOnlyConfig(set_inductor_config=False)  # which would change settings for the tests that follow
+
+
+def quantized(*models, **options):
+    for model in models:
+        with without_fallback():
+            quantize_(model, INT8, **options)
+    return models
+
+
+def bytes_held(model):
+    parts = [part for each in model.parameters() for part in (each, getattr(each, "scale", torch.empty(0)))]
+    return sum((each.local_tensor() if hasattr(each, "local_tensor") else each).nbytes for each in parts)
+
+
+@on_ranks(2, 3, PURE_TORCH, family=["llama", "llama, 2 heads", "phi3", "gpt2"])
+def test_int8_gives_the_plain_quantised_models_result(family):
+    model, plain = quantized(*with_twin(FAMILIES[family]()))
+    for name, layer in plain.named_modules():
+        if isinstance(layer, nn.Linear):
+            weight = model.get_submodule(name).weight
+            assert (weight.dtype, weight.local_tensor().dtype) == (torch.float32, torch.int8)
+            assert_exact(weight.qdata, layer.weight.qdata)
+            assert_exact(weight.full_tensor(), layer.weight.dequantize())
+    assert_alike(plain, model, copy.deepcopy(model))
+    assert torch.equal(model.generate(token_ids(), **GREEDY), plain.generate(token_ids(), **GREEDY))
+    with torch.inference_mode(), communicates(*["all_reduce"] * 5, "all_gather"):
+        found = model(token_ids(1, 1)).logits
+    assert_matches(found, plain(token_ids(1, 1)).logits, **CLOSE)
+
+
+@on_ranks(3)
+def test_each_ranks_memory_shrinks_and_describe_says_so():
+    model = parallelize(tiny(hidden_size=96, intermediate_size=256))
+    before = bytes_held(model)
+    quantized(model)
+    assert bytes_held(model) < 0.35 * before
+    with communicates():
+        lines = describe(model).splitlines()
+    assert lines[-2].split()[1 + rank()] == f"{bytes_held(model):,}"
+    assert "int8" in next(line for line in lines if "down_proj" in line)
+
+
+@on_ranks(3)
+def test_other_dtypes_own_plans_and_adapters():
+    model, plain = quantized(*with_twin(tiny().bfloat16()))
+    assert_exact(model.model.layers[0].mlp.down_proj.weight.qdata, plain.model.layers[0].mlp.down_proj.weight.qdata)
+    assert_alike(plain.float(), model.float())
+
+    plain, x = nn.Sequential(*(nn.Linear(5, 5) for _ in range(4))), torch.randn(2, 5)
+    model = parallelize(copy.deepcopy(plain), {"0": "column", "3": "row"})
+    shard_parameter(model[2], "weight", even(1))
+    model[3].weight.reshard(even(0))
+    assert_matches(*(each(x) for each in quantized(model, plain)), **CLOSE)
+
+    with shared_folder() as folder:
+        model, plain = (adapted(each, lora()) for each in quantized(*with_twin(tiny())))
+        model.save_pretrained(folder)
+    assert_alike(plain, model)
+    with refused(ShardingError, "before quantising"):
+        model.merge_adapter()
+    model, plain = quantized(*with_twin(adapted(tiny(), lora())))
+    assert_alike(plain, model)
+
+
+@on_ranks(3)
+def test_what_int8_rules_out_is_refused():
+    (model, plain), weights = quantized(*with_twin(tiny())), tiny().state_dict()
+    with shared_folder() as folder:
+        for error, message, action in [
+            (ShardingError, "quantised to int8", lambda: model.save_pretrained(folder)),
+            (ShardingError, "quantised to int8", lambda: torch.save(model.state_dict(), io.BytesIO())),
+            (ShardingError, "quantised to int8", lambda: model.lm_head.weight * 2),
+            (
+                RuntimeError,
+                "quantised to int8",
+                lambda: model.lm_head.load_state_dict({"weight": weights["lm_head.weight"]}),
+            ),
+            (ValueError, "quantised already", lambda: quantize_(model, INT8)),
+            (ValueError, "Int8Tensor", lambda: parallelize(plain)),
+        ]:
+            with pytest.raises(error, match=message):
+                action()
+        assert not list(folder.glob("*.safetensors"))
+    assert_alike(plain, model)
+
+
+@on_ranks(3)
+def test_other_configs_are_refused_by_name_before_any_change():
+    model = parallelize(
+        nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32), nn.Embedding(4, 4)), {"1": "row", "2": "vocab"}
+    )
+    before = list(model.parameters())
+    for config, options, message in [
+        (quantization.Int4WeightOnlyConfig(), {}, "Int4WeightOnlyConfig"),
+        (quantization.Float8WeightOnlyConfig(), {}, "Float8WeightOnlyConfig"),
+        (quantization.Int8DynamicActivationInt8WeightConfig(), {}, "Int8DynamicActivationInt8WeightConfig"),
+        (Int8WeightOnlyConfig(granularity=quantization.PerGroup(16)), {}, "PerGroup"),
+        (quantization.FqnToConfig({"0": INT8}), {"filter_fn": None}, "FqnToConfig"),
+        (INT8, {"filter_fn": lambda _, name: bool(name)}, "2 can't be quantised"),
+        (INT8, {"filter_fn": lambda _, name: name == str(rank() % 2)}, "differs between ranks"),
+    ]:
+        with refused(ValueError, message):
+            quantize_(model, config, **options)
+        assert all(new is old for new, old in zip(model.parameters(), before, strict=True))
+
+
+@pytest.mark.slow
+def test_neither_library_is_imported_by_us_and_the_order_of_imports_is_free():
+    patched = "assert hasattr(torchao.quantization.quant_api._fqn_to_config_handler, '__wrapped__')"
+    for code in [
+        f"import sys, sharded; assert not {{'peft', 'torchao'}} & set(sys.modules); import torchao; {patched}",
+        f"import torchao, sharded; {patched}",
+    ]:
+        subprocess.run([sys.executable, "-c", code], check=True)
