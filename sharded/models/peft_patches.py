@@ -59,7 +59,9 @@ def _add_one_adapter(original: Callable[..., Any], owner: nn.Module, /, *args: A
 def check_methods(configs: Iterable[Any]) -> None:
     for config in configs:
         if getattr(config, "peft_type", None) in ("PREFIX_TUNING", "CARTRIDGE"):
-            raise ValueError(f"{type(config).__name__} fills the KV cache for all heads, but a rank caches only its own")
+            raise ValueError(
+                f"{type(config).__name__} fills the KV cache for all heads, but a rank caches only its own"
+            )
 
 
 def _merge_and_unload(original: Callable[..., Any], tuner: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -96,10 +98,10 @@ def close_wrappers(model: nn.Module, group: Group) -> None:
     peft = sys.modules["peft"]
     for module in model.modules():
         if isinstance(module, peft.PeftModel) and "save_pretrained" not in vars(module):
-            vars(module)["save_pretrained"] = partial(boundary._save_whole, group, module, module.save_pretrained)
+            boundary._close(module, group)
         # A tuner calls its model's `forward` directly, which skips that model's own hook.
         if isinstance(module, peft.tuners.tuners_utils.BaseTuner) and not compat.has_forward_hooks(module):
-            module.register_forward_hook(boundary._plain_outputs)
+            boundary.make_outputs_plain(module)
 
 
 def tensors_of(model: nn.Module) -> dict[str, Tensor]:
