@@ -9,6 +9,7 @@ from torch.distributed import ProcessGroup
 
 from sharded.comm import Group, group_of
 from sharded.models import boundary
+from sharded.models.adapters import keeps_adapters
 from sharded.models.describe import WHY_WHOLE
 from sharded.models.experts import OwnExperts
 from sharded.models.inference import Plan, infer_plan, sharded_ways
@@ -26,6 +27,7 @@ from sharded.tensor.sharded_tensor import ShardedTensor
 Model = TypeVar("Model", bound=nn.Module)
 
 
+@keeps_adapters
 def parallelize(
     model: Model, plan: Mapping[str, str] | None = None, *, process_group: ProcessGroup | None = None
 ) -> Model:
@@ -117,8 +119,6 @@ def shard_parameter(
 
 
 def _check_model(model: Any) -> None:
-    if not isinstance(model, nn.Module):
-        raise ValueError(f"parallelize takes an nn.Module, not {type(model).__name__}")
     for module in model.modules():
         if isinstance(module, ParallelLayer) or isinstance(vars(module).get("forward"), OwnExperts):
             raise ValueError("this model is parallelized already")
