@@ -9,6 +9,7 @@ from torch.utils import _pytree
 
 make_wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
 forbid_data_ptr: Callable[[torch.Tensor], None] = torch._C._set_throw_on_mutable_data_ptr
+set_data: Callable[[torch.Tensor, torch.Tensor], None] = vars(torch._C.TensorBase)["data"].__set__
 without_subclasses: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
 is_alias: Callable[[torch.Tensor, torch.Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
 any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from sharded import compat
 from sharded.comm import Group
+from sharded.models.saving import save_from_first_rank
 from sharded.tensor.sharded_tensor import ShardedTensor
 
 
@@ -19,12 +20,17 @@ def close(model: Any, heads: Iterable[nn.Module], group: Group) -> None:
     for module in {model, getattr(model, "base_model", model), *heads}:
         if isinstance(module, nn.Module):
             module.register_forward_hook(_plain_outputs)
-    for name, wrapper in ("generate", _generate_in_step), ("save_pretrained", _save_whole):
-        if callable(method := getattr(model, name, None)) and not isinstance(method, nn.Module):
-            vars(model)[name] = update_wrapper(partial(wrapper, group, model, method), method, updated=())
+    _wrap_method(model, "generate", _generate_in_step, group)
+    for module in model.modules():
+        _wrap_method(module, "save_pretrained", save_from_first_rank, group)
     if getattr(model, "generation_config", None) is not None:
         # Transformers would size a static cache for all heads, and on a GPU compile the steps that use one.
         vars(model).update(_get_static_cache_init_shape=_decline, _valid_auto_compile_criteria=_decline)
+
+
+def _wrap_method(module: nn.Module, name: str, wrapper: Callable[..., Any], group: Group) -> None:
+    if callable(method := getattr(module, name, None)) and not isinstance(method, nn.Module):
+        vars(module)[name] = update_wrapper(partial(wrapper, group, module, method), method, updated=())
 
 
 def _decline(*args: Any, **kwargs: Any) -> None:
@@ -52,29 +58,6 @@ def _plain(value: Any) -> Any:
                 value = copy.copy(value) if value is original else value
                 object.__setattr__(value, field.name, new)
     return value
-
-
-@torch.no_grad()
-def _save_whole(group: Group, model: nn.Module, save_pretrained: Any, /, *args: Any, **kwargs: Any) -> None:
-    """Every rank calls this. Rank 0 gathers the whole model, and writes it."""
-    wholes: dict[int, Tensor | None] = {}  # so that tied weights stay tied
-
-    def whole(tensor: Any) -> Any:
-        if not isinstance(tensor, ShardedTensor):
-            return tensor.detach()
-        if id(tensor) not in wholes:
-            out = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu") if group.rank == 0 else None
-            wholes[id(tensor)] = tensor.gather(dst=0, out=out)
-        return wholes[id(tensor)]
-
-    state = kwargs.pop("state_dict", None) or model.state_dict(keep_vars=True)
-    state = {name: whole(tensor) for name, tensor in state.items()}
-
-    def save_on_first_rank() -> None:
-        if group.rank == 0:
-            save_pretrained(*args, state_dict=state, **kwargs)
-
-    group.run_on_all("save_pretrained", save_on_first_rank)
 
 
 def _generate_in_step(

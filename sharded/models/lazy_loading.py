@@ -1,0 +1,147 @@
+"""Runs transformers' own loader on one rank, and gets a plain model whose weights are still in their files."""
+
+import hashlib
+import json
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+from unittest import mock
+
+from sharded.models.lazy import LazyTensor, lazy_view
+from sharded.models.seams import import_transformers, intercepted, lazy_mode
+from sharded.models.weight_files import as_bytes, read_file
+
+_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+_PLACES_WEIGHTS = "the weights are split as plan says, over process_group, and go to device"
+_REFUSED = {
+    **dict.fromkeys(["device_map", "max_memory", "offload_folder", "offload_buffers"], _PLACES_WEIGHTS),
+    **dict.fromkeys(["tp_plan", "tp_size", "device_mesh", "distributed_config"], _PLACES_WEIGHTS),
+    **dict.fromkeys(["use_kernels", "kernel_config"], "the hub's kernels don't know of split weights"),
+    "gguf_file": "a GGUF file can't be read in slices",
+    "disable_mmap": "each rank reads its slices by mapping the files",
+    "state_dict": "load it into a plain model, and call parallelize",
+}
+_REPORTERS = ("transformers.modeling_utils", "transformers.integrations.peft")
+
+
+def load_lazily(name: str, auto_class: Any, options: dict[str, Any], reports: bool) -> tuple[Any, dict, str]:
+    """Returns the model, transformers' loading info, and a fingerprint of the checkpoint."""
+    transformers = import_transformers()
+    for option, reason in _REFUSED.items():
+        if options.get(option) not in (None, False):
+            raise TypeError(f"from_pretrained doesn't take {option}: {reason}")
+    options = {option: value for option, value in options.items() if option not in _REFUSED}
+    options["trust_remote_code"] = bool(options.get("trust_remote_code"))  # with None, each rank would ask on stdin
+    fingerprint = hashlib.sha256()
+
+    def load_weights(
+        original: Any, model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, **rest: Any
+    ) -> Any:
+        if state_dict is None and checkpoint_files:
+            state_dict = {}
+            for file in checkpoint_files:
+                state_dict |= _stored_tensors(str(file), load_config.weights_only)
+            for key in sorted(state_dict):
+                fingerprint.update(key.encode() + _sample(state_dict[key]))
+        with mock.patch.object(transformers.logging, "_tqdm_active", False):  # its bar would show no real work
+            return original(model, state_dict, checkpoint_files, load_config, **rest)
+
+    with (
+        intercepted(transformers.PreTrainedModel, "_load_pretrained_model", load_weights),
+        lazy_mode(),
+        nullcontext() if reports else _without_reports(),
+    ):
+        config = _stored_config(name, auto_class, options)
+        options |= _dequantising_options(name, config, options.get("quantization_config"))
+        model, info = (auto_class or _default_class(config)).from_pretrained(name, output_loading_info=True, **options)
+    return model, info, fingerprint.hexdigest()[:12]
+
+
+@contextmanager
+def _without_reports() -> Iterator[None]:
+    thread = threading.get_ident()
+
+    def is_another_threads(record: logging.LogRecord) -> bool:
+        return threading.get_ident() != thread
+
+    for name in _REPORTERS:
+        logging.getLogger(name).addFilter(is_another_threads)
+    try:
+        yield
+    finally:
+        for name in _REPORTERS:
+            logging.getLogger(name).removeFilter(is_another_threads)
+
+
+def _stored_tensors(file: str, weights_only: bool) -> dict[str, LazyTensor]:
+    if file.endswith(".safetensors"):
+        return read_file(file)
+    mapped = import_transformers().modeling_utils.load_state_dict(file, weights_only=weights_only)
+    return {key: lazy_view(tensor) for key, tensor in mapped.items()}
+
+
+def _sample(tensor: LazyTensor) -> bytes:
+    """A few elements from the middle. Training changes nearly all elements of the tensors that it changes."""
+    middle = [slice(length // 2, min(length // 2 + 1, length)) for length in tensor.shape]
+    if middle:
+        middle[-1] = slice(0, min(tensor.shape[-1], 256))
+    return b"".join(as_bytes(values) for _, values in tensor.pieces(tuple(middle)))
+
+
+def _stored_config(name: str, auto_class: Any, options: dict[str, Any]) -> Any:
+    """Only to choose the class and to see the quantisation. Transformers reads the model's own configuration."""
+    transformers = import_transformers()
+    config = options.get("config")
+    if isinstance(config, transformers.PreTrainedConfig):
+        return config
+    hub = {option: options[option] for option in _HUB_OPTIONS if option in options}
+    source = config or name
+    has_config = transformers.utils.cached_file(
+        source, "config.json", _raise_exceptions_for_missing_entries=False, **hub
+    )
+    if not has_config and (adapter := transformers.utils.find_adapter_config_file(source, **hub)):
+        with open(adapter, encoding="utf-8") as stream:
+            source = json.load(stream)["base_model_name_or_path"]
+    if config_class := getattr(auto_class, "config_class", None):
+        return config_class.from_pretrained(source, **hub)
+    code = {option: options[option] for option in ("trust_remote_code", "code_revision") if option in options}
+    return transformers.AutoConfig.from_pretrained(source, **hub, **code)
+
+
+def _default_class(config: Any) -> Any:
+    """The causal model, unless there is none or it is only a piece of the checkpoint."""
+    transformers = import_transformers()
+    remote = {
+        code.rpartition(".")[2]: auto for auto, code in getattr(config, "auto_map", {}).items() if isinstance(code, str)
+    }
+    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    is_whole = causal and causal.config_class is type(config) and not getattr(config, "is_encoder_decoder", False)
+    if is_whole or "AutoModelForCausalLM" in remote.values():
+        return transformers.AutoModelForCausalLM
+    for architecture in config.architectures or ():
+        if named := getattr(transformers, remote.get(architecture, architecture), None):
+            return named
+    if causal:
+        return transformers.AutoModelForCausalLM
+    raise ValueError(f"this {config.model_type} checkpoint names no model class that transformers has; pass auto_class")
+
+
+def _dequantising_options(name: str, config: Any, asked: Any) -> dict[str, Any]:
+    holders = config, config.get_text_config(decoder=True)
+    stored = next((each.quantization_config for each in holders if getattr(each, "quantization_config", None)), None)
+    if stored and _method_of(stored) != "fp8":
+        raise ValueError(f"{name} has weights that are quantised with {_method_of(stored)}, which can't be split")
+    if asked and not (stored and _method_of(asked) == "fp8"):
+        raise TypeError(f"from_pretrained doesn't take a quantization_config: it can't quantise to {_method_of(asked)}")
+    if not stored:
+        return {}
+    logging.getLogger(_REPORTERS[0]).warning(f"{name} has fp8 weights, which are dequantised as they are loaded")
+    return {"quantization_config": import_transformers().FineGrainedFP8Config(dequantize=True)}
+
+
+def _method_of(quantisation: Any) -> str:
+    settings = quantisation if isinstance(quantisation, dict) else vars(quantisation)
+    method = settings.get("quant_method", "an unnamed method")
+    return getattr(method, "value", method)

@@ -1,0 +1,97 @@
+"""Reads and writes safetensors files in pieces.
+
+The safetensors package keeps every page that it has read mapped, and writes only tensors that are all in memory.
+"""
+
+import json
+import math
+import mmap
+import uuid
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from sharded.models.lazy import Box, LazyTensor, lazy, lazy_view
+
+_DTYPES = {
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "I16": torch.int16,
+    "U16": torch.uint16,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "I32": torch.int32,
+    "U32": torch.uint32,
+    "F32": torch.float32,
+    "C64": torch.complex64,
+    "F64": torch.float64,
+    "I64": torch.int64,
+    "U64": torch.uint64,
+}
+_DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+
+
+def read_file(file: str) -> dict[str, LazyTensor]:
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(file, "pt") as checked:
+            names = checked.keys()
+    except SafetensorError as error:
+        raise OSError(f"{file} is damaged: {error}") from None
+    with open(file, "rb") as stream:
+        header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
+        data_start = stream.tell()
+    tensors = {}
+    for name in names:
+        entry = header[name]
+        if entry["dtype"] not in _DTYPES:
+            raise ValueError(f"{name} is quantised to {entry['dtype']} in {file}, and can't be split")
+        shape, dtype, start = entry["shape"], _DTYPES[entry["dtype"]], data_start + entry["data_offsets"][0]
+        tensors[name] = lazy(shape, dtype, partial(_read_box, file, start, shape, dtype))
+    return tensors
+
+
+def _read_box(file: str, start: int, shape: list[int], dtype: torch.dtype, box: Box) -> Tensor:
+    """A view of a mapping of its own, so that the pages leave this process with the view."""
+    skipped = start % mmap.ALLOCATIONGRANULARITY
+    with open(file, "rb") as stream:
+        length = skipped + math.prod(shape) * dtype.itemsize
+        pages = mmap.mmap(stream.fileno(), length, access=mmap.ACCESS_COPY, offset=start - skipped)
+    return torch.frombuffer(pages, dtype=dtype, offset=skipped).view(shape)[box]
+
+
+def write_file(tensors: dict[str, Tensor], file: Path, metadata: dict[str, str] | None) -> None:
+    """The file appears once it is complete, and whoever has an older one mapped keeps that."""
+    names = sorted(tensors, key=lambda name: (-tensors[name].itemsize, name))  # so that each tensor is aligned
+    entries: dict[str, dict] = {"__metadata__": metadata} if metadata else {}
+    end = 0
+    for name in names:
+        tensor, start = tensors[name], end
+        end += tensor.nbytes
+        entries[name] = {"dtype": _DTYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": [start, end]}
+    header = json.dumps(entries, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)
+
+    draft = file.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with draft.open("wb") as stream:
+            stream.write(len(header).to_bytes(8, "little") + header)
+            for name in names:
+                tensor = tensors.pop(name)  # along with whatever it has had to compute whole
+                for _, values in (tensor if isinstance(tensor, LazyTensor) else lazy_view(tensor)).pieces():
+                    stream.write(as_bytes(values))
+        draft.replace(file)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def as_bytes(tensor: Tensor) -> memoryview:
+    flat = tensor.contiguous().as_strided([tensor.numel()], [1])
+    return flat.view(torch.uint8).numpy().data
