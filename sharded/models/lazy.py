@@ -21,7 +21,7 @@ aten = torch.ops.aten
 Box = tuple[slice, ...]
 Reader = Callable[[Box], Tensor]  # gives a box's elements on the CPU, which the caller must not change
 
-_PIECE_ELEMENTS = 2**21  # bounds the temporaries of a cast or a dequantisation, and the pages of a file that are mapped
+_PIECE_ELEMENTS = 2**20  # bounds the temporaries of a cast or a dequantisation, and the pages of a file that are mapped
 _NEEDS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.nondeterministic_seeded}
 
 
@@ -79,7 +79,7 @@ class LazyTensor(Tensor):
         """Later writes don't change what it reads, unless the tensor is real already."""
         storage = self._shared
         read = storage.read if storage.values is None else storage.values.__getitem__
-        return functools.partial(_read_view, read, storage.shape, self.stride(), self.storage_offset())
+        return functools.partial(_read_view, read, storage.shape, self.stride(), int(self.storage_offset()))
 
     def _make_real(self) -> Tensor:
         storage = self._shared
@@ -219,14 +219,18 @@ class _Operand:
 
 
 def _read_joined(parts: list[_Operand], dim: int, dtype: torch.dtype, box: Box) -> Tensor:
-    out, wanted, offset = torch.empty(box_shape(box), dtype=dtype, device="cpu"), box[dim], 0
+    out, wanted, offset = None, box[dim], 0
     for part in parts:
         length = part.shape[dim] if part.shape.numel() else 0
         start, stop = max(wanted.start, offset), min(wanted.stop, offset + length)
         if start < stop:
             values = part.read((*box[:dim], slice(start - offset, stop - offset), *box[dim + 1 :]))
+            if slice(start, stop) == wanted:
+                return values.to(dtype)
+            out = torch.empty(box_shape(box), dtype=dtype, device="cpu") if out is None else out
             out.narrow(dim, start - wanted.start, stop - start).copy_(values)
         offset += length
+    assert out is not None  # no box is empty
     return out
 
 

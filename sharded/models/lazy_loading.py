@@ -9,6 +9,7 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 from unittest import mock
 
+from sharded.models.fp8 import is_fp8, scales_of_equal_blocks
 from sharded.models.lazy import LazyTensor, lazy_view
 from sharded.models.seams import import_transformers, intercepted, lazy_mode
 from sharded.models.weight_files import as_bytes, read_file
@@ -45,6 +46,8 @@ def load_lazily(name: str, auto_class: Any, options: dict[str, Any], reports: bo
                 state_dict |= _stored_tensors(str(file), load_config.weights_only)
             for key in sorted(state_dict):
                 fingerprint.update(key.encode() + _sample(state_dict[key]))
+            if load_config.hf_quantizer:
+                state_dict |= scales_of_equal_blocks(state_dict, load_config.hf_quantizer.quantization_config)
         with mock.patch.object(transformers.logging, "_tqdm_active", False):  # its bar would show no real work
             return original(model, state_dict, checkpoint_files, load_config, **rest)
 
@@ -54,7 +57,9 @@ def load_lazily(name: str, auto_class: Any, options: dict[str, Any], reports: bo
         nullcontext() if reports else _without_reports(),
     ):
         config = _stored_config(name, auto_class, options)
-        options |= _dequantising_options(name, config, options.get("quantization_config"))
+        if is_fp8(name, config, options.get("quantization_config")):
+            logging.getLogger(_REPORTERS[0]).warning(f"{name} has fp8 weights, which are dequantised as they are read")
+            options["quantization_config"] = transformers.FineGrainedFP8Config(dequantize=True)
         model, info = (auto_class or _default_class(config)).from_pretrained(name, output_loading_info=True, **options)
     return model, info, fingerprint.hexdigest()[:12]
 
@@ -126,22 +131,3 @@ def _default_class(config: Any) -> Any:
     if causal:
         return transformers.AutoModelForCausalLM
     raise ValueError(f"this {config.model_type} checkpoint names no model class that transformers has; pass auto_class")
-
-
-def _dequantising_options(name: str, config: Any, asked: Any) -> dict[str, Any]:
-    holders = config, config.get_text_config(decoder=True)
-    stored = next((each.quantization_config for each in holders if getattr(each, "quantization_config", None)), None)
-    if stored and _method_of(stored) != "fp8":
-        raise ValueError(f"{name} has weights that are quantised with {_method_of(stored)}, which can't be split")
-    if asked and not (stored and _method_of(asked) == "fp8"):
-        raise TypeError(f"from_pretrained doesn't take a quantization_config: it can't quantise to {_method_of(asked)}")
-    if not stored:
-        return {}
-    logging.getLogger(_REPORTERS[0]).warning(f"{name} has fp8 weights, which are dequantised as they are loaded")
-    return {"quantization_config": import_transformers().FineGrainedFP8Config(dequantize=True)}
-
-
-def _method_of(quantisation: Any) -> str:
-    settings = quantisation if isinstance(quantisation, dict) else vars(quantisation)
-    method = settings.get("quant_method", "an unnamed method")
-    return getattr(method, "value", method)

@@ -83,33 +83,30 @@ def _take_unread(model: nn.Module) -> dict[str, LazyTensor]:
     for buffer, names in _names_of(model.named_buffers(remove_duplicate=False)).items():
         if isinstance(buffer, LazyTensor):
             _assign(model, names, buffer.read())
-    unread = {}
+    unread: dict[str, LazyTensor] = {}
     for parameter, names in _names_of(model.named_parameters(remove_duplicate=False)).items():
         if isinstance(parameter, LazyTensor):
             if parameter.is_real:
                 values = parameter.read()
             else:
                 values = torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
-                unread |= dict.fromkeys(names, parameter)
+                unread[names[0]] = parameter
             _assign(model, names, nn.Parameter(values, parameter.requires_grad))
     return unread
 
 
 def _read_slices(model: nn.Module, unread: dict[str, LazyTensor], device: torch.device, shows_progress: bool) -> None:
-    parameters: Iterable[tuple[Tensor, list[str]]] = _names_of(model.named_parameters(remove_duplicate=False)).items()
-    if shows_progress:
-        parameters = import_transformers().logging.tqdm(parameters, desc="Loading shards")
-    for parameter, names in parameters:
+    # All memory is taken before any is filled. Between the temporaries of reading, weights would fragment the heap.
+    for parameter, names in _names_of(model.named_parameters(remove_duplicate=False)).items():
         local = local_of(parameter) if isinstance(parameter, ShardedTensor) else parameter.detach()
-        local = torch.empty_like(local, device=device) if parameter.is_meta else local.to(device)
+        local = torch.empty(local.shape, dtype=local.dtype, device=device) if local.is_meta else local.to(device)
         held = wrap(local, form_of(parameter)) if isinstance(parameter, ShardedTensor) else local
-        if parameter.is_meta:
-            _fill(held, unread[names[0]])
-        for name in names:
-            unread.pop(name, None)  # along with whatever it has had to compute whole
         _assign(model, names, nn.Parameter(held, parameter.requires_grad))
     for buffer in model.buffers():
         buffer.data = buffer.to(device)
+    to_read = list(unread)
+    for name in import_transformers().logging.tqdm(to_read, desc="Loading shards") if shows_progress else to_read:
+        _fill(model.get_parameter(name).detach(), unread.pop(name))  # which drops whatever it had to compute whole
 
 
 def _fill(held: Tensor, source: LazyTensor) -> None:

@@ -59,7 +59,8 @@ def _lazy_state(group: Group, state: dict[str, Any]) -> dict[str, Any]:
         group.all_gather_json([name, [[span.start, span.stop] for span in box]])
         return state[name].detach()[box].gather(dst=0, out=out)
 
-    lazy_state, tied = dict(state), {}
+    lazy_state = dict(state)
+    tied: dict[tuple, Tensor] = {}
     for name, tensor in state.items():
         if isinstance(tensor, ShardedTensor):
             local, stand_in = local_of(tensor), lazy(tensor.shape, tensor.dtype, partial(fetch, name))

@@ -3,7 +3,6 @@ import io
 from pathlib import Path
 
 import pytest
-import safetensors.torch
 import torch
 import transformers
 
@@ -159,20 +158,42 @@ def test_checkpoints_that_dont_fit(tmp_path):
         with pytest.raises(error, match=message):
             pool_of(2).run(load, tmp_path, options)
 
-    assert_refused(ValueError, "in the checkpoint, but", intermediate_size=40)
-    assert_refused(ValueError, "has no model.layers.2", num_hidden_layers=3)
-    assert_refused(ValueError, "differ in the checkpoint", tie_word_embeddings=True)
-    assert_refused(ValueError, "dtype must be", dtype="half-ish")
-    assert_refused(TypeError, "device_map", device_map="auto")
+    assert_refused(RuntimeError, "ignore_mismatched_sizes", intermediate_size=40)
+    assert_refused((ValueError, AttributeError), "half-ish|dtype", dtype="half-ish")
+    assert_refused(TypeError, "no_such_option", no_such_option=1)
+    assert_refused(TypeError, "quantization_config.*fp8", quantization_config=transformers.FineGrainedFP8Config())
+    for option in "device_map", "tp_plan", "distributed_config", "gguf_file", "state_dict":
+        assert_refused(TypeError, f"doesn't take {option}", **{option: "auto"})
+    for method in "awq", "mxfp4", "unheard-of":
+        config = tiny().config
+        config.quantization_config = {"quant_method": method}
+        assert_refused(ValueError, f"quantised with {method}", config=config)
     file = tmp_path / "model.safetensors"
-    safetensors.torch.save_file({name: each.char() for name, each in tiny().state_dict().items()}, file)
-    assert_refused(ValueError, "quantised")
     file.write_bytes(file.read_bytes()[:1000])
-    assert_refused(OSError, "model.safetensors")
+    assert_refused(OSError, "model.safetensors is damaged")
     file.unlink()
-    assert_refused(OSError, "safetensors format")
-    (tmp_path / "model.safetensors.index.json").write_text("{}")
-    assert_refused(OSError, "index.json is damaged")
+    assert_refused(OSError, "model.safetensors")
+
+
+def load_own(folders):
+    from_pretrained(folders[rank()])
+
+
+def test_ranks_that_are_given_different_checkpoints(tmp_path):
+    model = tiny()
+    for name in "first", "copy":
+        model.save_pretrained(tmp_path / name)
+    pool_of(2).run(load_own, [tmp_path / "first", tmp_path / "copy"])
+    model.config.rms_norm_eps = 0.1
+    model.save_pretrained(tmp_path / "configuration")
+    model.model.layers[1].mlp.up_proj.weight.data *= 1.01
+    model.save_pretrained(tmp_path / "checkpoint")
+    for other in "configuration", "checkpoint":
+        with pytest.raises(ValueError, match=f"the {other} differs between ranks"):
+            pool_of(2).run(load_own, [tmp_path / "first", tmp_path / other])
+    (tmp_path / "copy" / "model.safetensors").unlink()
+    with pytest.raises(OSError, match=r"model\.safetensors"):
+        pool_of(2).run(load_own, [tmp_path / "first", tmp_path / "copy"])
 
 
 def load_on(folder, devices):

@@ -1,0 +1,282 @@
+"""`from_pretrained` gives what transformers' loader gives."""
+
+import json
+import logging.handlers
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import safetensors.torch
+import torch
+import torch.distributed as dist
+import transformers
+from transformers import AutoModelForCausalLM
+
+from sharded import ShardedTensor, from_pretrained
+from sharded.cli.generate import peak_rss
+from sharded.models import lazy_loading, weight_files
+from tests.models.models import CLOSE, tiny
+from tests.oracle import assert_matches, rank, whole, world
+from tests.ranks import pool_of
+
+WEIGHTS = "model.safetensors"
+
+
+def rewrite(folder, change=None, **settings):
+    """Changes the stored tensors, and values in config.json."""
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | settings))
+    if change:
+        tensors = change(safetensors.torch.load((folder / WEIGHTS).read_bytes()))
+        safetensors.torch.save_file(tensors, folder / WEIGHTS, {"format": "pt"})
+
+
+def tensors_of(model):
+    return {name: whole(each.detach()).cpu() for name, each in (*model.named_parameters(), *model.named_buffers())}
+
+
+def held_bytes(model):
+    return sum((each.local_tensor() if isinstance(each, ShardedTensor) else each).nbytes for each in model.parameters())
+
+
+def assert_as_transformers(folder, plain_class=AutoModelForCausalLM, ours=None, **options):
+    torch.manual_seed(rank())
+    model, info = from_pretrained(folder, output_loading_info=True, **options, **ours or {})
+    torch.manual_seed(0)
+    with torch.device("cpu"):
+        reference, expected_info = plain_class.from_pretrained(folder, output_loading_info=True, **options)
+    assert type(model) is type(reference) and not model.training and info == expected_info
+    assert model.config.to_dict() == reference.config.to_dict()
+    assert getattr(model, "generation_config", None) == getattr(reference, "generation_config", None)
+    torch.testing.assert_close(tensors_of(model), tensors_of(reference), rtol=0, atol=0)
+    assert any(isinstance(each, ShardedTensor) for each in model.parameters())
+    return model, reference.to(model.device)
+
+
+def assert_same_logits(folder, **options):
+    model, reference = assert_as_transformers(folder, **options)
+    ids = torch.tensor([[3, 100, 50]], device=model.device)
+    assert_matches(model(ids).logits, reference(ids).logits, **CLOSE)
+
+
+def on_three(function, *args, **options):
+    pool_of(3).run(_call, function, args, options)
+
+
+def _call(function, args, options):
+    function(*args, **options)
+
+
+def test_the_dtype_and_generation_settings_of_an_old_checkpoint(tmp_path):
+    tiny().bfloat16().save_pretrained(tmp_path)
+    (tmp_path / "generation_config.json").unlink()
+    rewrite(tmp_path, dtype=None, repetition_penalty=1.3)
+    on_three(assert_as_transformers, tmp_path, trust_remote_code=False)
+
+
+def check_report(folder):
+    handler, logger = logging.handlers.BufferingHandler(100), logging.getLogger("transformers")
+    with mock.patch.object(logger, "handlers", [handler]), mock.patch.object(logger, "level", logging.WARNING):
+        logger.setLevel(logging.WARNING)
+        from_pretrained(folder)
+    reports = [each.getMessage() for each in handler.buffer if "LOAD REPORT" in each.getMessage()]
+    assert len(reports) == (rank() == 0) and all("q_proj.bias" in each and "MISSING" in each for each in reports)
+
+
+def test_unexpected_missing_and_mismatched_weights(tmp_path):
+    tiny(attention_bias=True).save_pretrained(tmp_path)
+    rewrite(tmp_path, attention_bias=False, num_hidden_layers=3)
+    on_three(check_report, tmp_path)
+    on_three(assert_same_logits, tmp_path, vocab_size=103, ignore_mismatched_sizes=True)
+
+
+@pytest.mark.parametrize("head", ["equal", "different", "alone"])
+def test_a_tied_head_that_is_stored(tmp_path, head):
+    def store_head(tensors):
+        embedding = (tensors.pop if head == "alone" else tensors.get)("model.embed_tokens.weight")
+        return tensors | {"lm_head.weight": embedding + (head == "different")}
+
+    tiny(tie_word_embeddings=True).save_pretrained(tmp_path)
+    rewrite(tmp_path, store_head)
+    on_three(assert_same_logits, tmp_path)
+
+
+def test_a_variant_with_other_names_and_a_plan(tmp_path):
+    tiny().save_pretrained(tmp_path)
+    rewrite(tmp_path, lambda tensors: {name.replace("mlp", "ffn"): each for name, each in tensors.items()})
+    (tmp_path / WEIGHTS).rename(tmp_path / "model.old.safetensors")
+    options = {"variant": "old", "key_mapping": {"ffn": "mlp"}, "config": str(tmp_path)}
+    on_three(assert_same_logits, tmp_path, ours={"plan": {"up_proj": "column"}}, **options)
+
+
+def test_a_bin_file(tmp_path):
+    model = tiny("gpt2")
+    model.config.save_pretrained(tmp_path)
+    torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
+    on_three(assert_same_logits, tmp_path)
+
+
+CUSTOM_CODE = """
+from transformers import LlamaConfig, LlamaForCausalLM
+
+class OwnConfig(LlamaConfig):
+    model_type = "own"
+
+class OwnForCausalLM(LlamaForCausalLM):
+    config_class = OwnConfig
+"""
+
+
+def check_custom_code(folder):
+    with pytest.raises(ValueError, match="trust_remote_code"):
+        from_pretrained(folder)
+    with mock.patch("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(folder / f"modules{rank()}")):
+        assert_same_logits(folder, trust_remote_code=True, ours={"plan": {"up_proj": "column"}})
+
+
+@pytest.mark.slow
+def test_a_model_with_code_of_its_own(tmp_path):
+    tiny().save_pretrained(tmp_path)
+    (tmp_path / "own.py").write_text(CUSTOM_CODE)
+    classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnForCausalLM"}
+    rewrite(tmp_path, model_type="own", auto_map=classes)
+    on_three(check_custom_code, tmp_path)
+
+
+def test_a_model_that_is_not_causal_with_modules_kept_in_fp32(tmp_path):
+    config = transformers.T5Config(vocab_size=101, d_model=24, d_kv=8, d_ff=37, num_layers=1, num_heads=3)
+    transformers.T5ForConditionalGeneration(config).save_pretrained(tmp_path)
+    on_three(assert_as_transformers, tmp_path, transformers.T5ForConditionalGeneration, dtype=torch.float16)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "stored", "expected"),
+    [
+        ("llama", "LlamaModel", "AutoModelForCausalLM"),
+        ("bert", "BertForMaskedLM", "AutoModelForCausalLM"),
+        ("vit", "ViTForImageClassification", "ViTForImageClassification"),
+        ("whisper", "WhisperForConditionalGeneration", "WhisperForConditionalGeneration"),
+        ("mllama", "MllamaForConditionalGeneration", "MllamaForConditionalGeneration"),
+    ],
+)
+def test_the_default_class(model_type, stored, expected):
+    config = transformers.AutoConfig.for_model(model_type, architectures=[stored])
+    assert lazy_loading._default_class(config).__name__ == expected
+
+
+def check_reads(folder):
+    read_box, counts = weight_files._read_box, []
+
+    def counted(*args):
+        counts.append((values := read_box(*args)).nbytes)
+        return values
+
+    with (
+        mock.patch.object(weight_files, "_read_box", counted),
+        mock.patch.object(lazy_loading, "_sample", lambda _: b""),
+    ):
+        model = from_pretrained(folder)
+    assert sum(counts) == held_bytes(model) < 0.45 * sum(each.nbytes for each in model.parameters())
+    assert_same_logits(folder)
+
+
+def test_a_rank_reads_only_its_own_experts(tmp_path):
+    tiny("mixtral", num_local_experts=6, intermediate_size=40).save_pretrained(tmp_path)
+    assert "model.layers.0.block_sparse_moe.experts.5.w3.weight" in weight_files.read_file(tmp_path / WEIGHTS)
+    on_three(check_reads, tmp_path)
+
+
+def quantise(folder, block):
+    """Returns the values that the fp8 weights stand for."""
+    meant = {}
+
+    def change(tensors):
+        for name in [name for name in tensors if name.endswith(("proj.weight", "w1.weight", "w2.weight", "w3.weight"))]:
+            rows, columns = tensors[name].shape
+            tensors[name] = tensors[name].to(torch.float8_e4m3fn)
+            tensors[f"{name}_scale_inv"] = scales = 0.5 + torch.rand(-(-rows // block), -(-columns // block))
+            meant[name] = tensors[name].float() * scales.kron(torch.ones(block, block))[:rows, :columns]
+        return tensors
+
+    settings = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [block, block]}
+    rewrite(folder, change, quantization_config=settings)
+    return meant
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mixtral"])
+def test_fp8_with_slices_that_cut_through_blocks(tmp_path, model_type):
+    tiny(model_type, intermediate_size=36).save_pretrained(tmp_path)
+    quantise(tmp_path, block=12 if model_type == "mixtral" else 6)
+    on_three(assert_same_logits, tmp_path, quantization_config=transformers.FineGrainedFP8Config(dequantize=True))
+    on_three(assert_as_transformers, tmp_path, dtype=torch.bfloat16)
+
+
+def check_values(folder, expected):
+    found = tensors_of(from_pretrained(folder))
+    torch.testing.assert_close({name: found[name] for name in expected}, expected, rtol=0, atol=0)
+
+
+def test_fp8_weights_that_end_in_a_short_block(tmp_path):
+    tiny().save_pretrained(tmp_path)
+    on_three(check_values, tmp_path, quantise(tmp_path, block=16))
+
+
+def load_in_threads(folder):
+    """Two on groups of their own, and one with transformers alone while the first of those is inside its loader."""
+    groups, inside, loaded = [dist.new_group(), dist.new_group()], threading.Event(), threading.Event()
+    seam = vars(transformers.PreTrainedModel)["_load_pretrained_model"]
+
+    def read_file(file):
+        inside.set()
+        assert loaded.wait(60)
+        return weight_files.read_file(file)
+
+    with mock.patch.object(lazy_loading, "read_file", read_file), ThreadPoolExecutor() as threads:
+        loads = [threads.submit(from_pretrained, folder, process_group=group, device="cpu") for group in groups]
+        assert inside.wait(60)
+        reference = AutoModelForCausalLM.from_pretrained(folder)
+        loaded.set()
+    assert all(type(each) is torch.nn.Parameter for each in reference.parameters())
+    for load, group in zip(loads, groups, strict=True):
+        torch.testing.assert_close(tensors_of(load.result()), tensors_of(reference), rtol=0, atol=0)
+        dist.destroy_process_group(group)
+    with pytest.raises(RuntimeError), torch.inference_mode():
+        from_pretrained(folder, intermediate_size=40)
+    assert vars(transformers.PreTrainedModel)["_load_pretrained_model"] is seam
+
+
+def test_threads_and_errors_leave_transformers_as_it_was(tmp_path):
+    tiny().save_pretrained(tmp_path)
+    pool_of(2).run(load_in_threads, tmp_path)
+
+
+def growth_of_peak(function):
+    Path("/proc/self/clear_refs").write_text("5")  # restarts the peak from what is held now
+    before = peak_rss()
+    return function(), peak_rss() - before
+
+
+def memory_of_loading_and_saving(folder):
+    from_pretrained(folder / "small").save_pretrained(folder / "warm")  # imports, and the transport's buffers
+    model, loading = growth_of_peak(lambda: from_pretrained(folder / "large"))
+    _, saving = growth_of_peak(lambda: model.save_pretrained(folder / "saved"))
+    sizes = [each.nbytes for each in model.parameters()]
+    assert held_bytes(model) < 1.1 * sum(sizes) / world()
+    assert loading < held_bytes(model) + 2 * max(sizes) and saving < 2 * max(sizes)
+    return {"whole": sum(sizes), "largest": max(sizes), "share": held_bytes(model), "load": loading, "save": saving}
+
+
+@pytest.mark.slow
+def test_peak_memory_with_experts(tmp_path):
+    """With -s, this prints the figures in docs/loading.md."""
+    tiny("mixtral").save_pretrained(tmp_path / "small")
+    sizes = {"hidden_size": 384, "intermediate_size": 1024, "num_local_experts": 12, "num_hidden_layers": 8}
+    tiny("mixtral", **sizes).save_pretrained(tmp_path / "large")
+    for figures in pool_of(3).run(memory_of_loading_and_saving, tmp_path):
+        print({name: f"{size / 1e6:.0f} MB" for name, size in figures.items()})
+    saved, original = (safetensors.torch.load_file(tmp_path / name / WEIGHTS) for name in ("saved", "large"))
+    assert saved.keys() == original.keys() and all(saved[name].equal(original[name]) for name in saved)
+    for name in "saved", "large":
+        (tmp_path / name / WEIGHTS).unlink()
