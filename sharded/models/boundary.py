@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial, update_wrapper
 from typing import Any
@@ -13,24 +13,29 @@ from torch import Tensor, nn
 from sharded import compat
 from sharded.comm import Group
 from sharded.models.saving import save_from_first_rank
+from sharded.models.trust import is_transformers_model
 from sharded.tensor.sharded_tensor import ShardedTensor
 
 
-def close(model: Any, heads: Iterable[nn.Module], group: Group) -> None:
-    for module in {model, getattr(model, "base_model", model), *heads}:
-        if isinstance(module, nn.Module):
-            module.register_forward_hook(_plain_outputs)
-    _wrap_method(model, "generate", _generate_in_step, group)
+def close(model: nn.Module, group: Group) -> None:
+    """Users may also call the transformers models inside `model`, such as its base model or its encoder."""
     for module in model.modules():
-        _wrap_method(module, "save_pretrained", save_from_first_rank, group)
+        if module is model or module is getattr(model, "base_model", None) or is_transformers_model(module):
+            _close(module, group)
+
+
+def make_outputs_plain(module: nn.Module) -> None:
+    module.register_forward_hook(_plain_outputs)
+
+
+def _close(model: Any, group: Group) -> None:
+    make_outputs_plain(model)
+    for name, wrapper in ("generate", _generate_in_step), ("save_pretrained", save_from_first_rank):
+        if callable(method := getattr(model, name, None)) and not isinstance(method, nn.Module):
+            vars(model)[name] = update_wrapper(partial(wrapper, group, model, method), method, updated=())
     if getattr(model, "generation_config", None) is not None:
         # Transformers would size a static cache for all heads, and on a GPU compile the steps that use one.
         vars(model).update(_get_static_cache_init_shape=_decline, _valid_auto_compile_criteria=_decline)
-
-
-def _wrap_method(module: nn.Module, name: str, wrapper: Callable[..., Any], group: Group) -> None:
-    if callable(method := getattr(module, name, None)) and not isinstance(method, nn.Module):
-        vars(module)[name] = update_wrapper(partial(wrapper, group, module, method), method, updated=())
 
 
 def _decline(*args: Any, **kwargs: Any) -> None:
