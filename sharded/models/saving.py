@@ -2,9 +2,9 @@
 
 import hashlib
 import re
-import sys
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,70 +17,93 @@ from sharded import compat
 from sharded.comm import Group
 from sharded.models.lazy import Box, box_shape, lazy, lazy_view
 from sharded.models.seams import import_transformers, intercepted, lazy_mode
+from sharded.models.trust import is_transformers_model
 from sharded.models.weight_files import write_file
 from sharded.tensor.sharded_tensor import ShardedTensor
 from sharded.tensor.state import local_of
 
+_is_writing = ContextVar("is_writing", default=False)
 
-def save_from_first_rank(
-    group: Group, model: nn.Module, save: Callable[..., Any], /, *args: Any, **kwargs: Any
-) -> None:
+
+def save_from_first_rank(group: Group, model: nn.Module, save: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Every rank calls this."""
+    if _is_writing.get():  # a wrapper's method has called that of the model inside it
+        return save(*args, **kwargs)
 
-    def check() -> tuple[dict[str, Any], dict[str, Any]]:
+    def check() -> tuple[list[ShardedTensor], dict[str, Any]]:
         if kwargs.get("distributed_checkpoint"):
             raise TypeError("save_pretrained doesn't take distributed_checkpoint; use torch.distributed.checkpoint")
-        state = kwargs.pop("state_dict", None) or model.state_dict()
-        split = {name: each for name, each in state.items() if isinstance(each, ShardedTensor)}
-        if empty := [name for name, each in split.items() if each.is_meta]:
+        state = [*model.state_dict().items(), *(kwargs.get("state_dict") or {}).items()]
+        split = [(name, each.detach()) for name, each in state if isinstance(each, ShardedTensor)]
+        if empty := [name for name, each in split if each.is_meta]:
             raise ValueError(f"{empty[0]} is on the meta device, so it has no values to save")
-        shapes = sorted((name, each.shape, str(each.dtype)) for name, each in split.items())
-        return state, {"state dict": hashlib.sha256(repr(shapes).encode()).hexdigest()[:12]}
+        shapes = repr([(name, each.shape, each.dtype) for name, each in split])
+        return [each for _, each in split], {"state dict": hashlib.sha256(shapes.encode()).hexdigest()[:12]}
 
-    def write() -> None:
-        try:
-            with lazy_mode(), torch.no_grad(), _streaming(model):
-                save(*args, state_dict=_lazy_state(group, state), **kwargs)
-        finally:
-            group.all_gather_json(None)
+    def fetch(index: int, box: Box) -> Any:
+        out = torch.empty(box_shape(box), dtype=split[index].dtype, device="cpu")
+        group.all_gather_json([index, [[span.start, span.stop] for span in box]])
+        return split[index][box].gather(dst=0, out=out)
 
     def serve() -> None:
         while request := group.all_gather_json(None)[0]:
-            name, spans = request
-            state[name].detach()[tuple(slice(*span) for span in spans)].gather(dst=0)
+            index, spans = request
+            split[index][tuple(slice(*span) for span in spans)].gather(dst=0)
 
-    state = group.run_and_agree("save_pretrained", check)
-    group.run_on_all("save_pretrained", write if group.rank == 0 else serve)
+    def write() -> None:
+        try:
+            with lazy_mode(), torch.no_grad():
+                stand_ins = {_identity(t): lazy(t.shape, t.dtype, partial(fetch, i)) for i, t in enumerate(split)}
+                if given := kwargs.get("state_dict"):
+                    kwargs["state_dict"] = _lazy_state(given, stand_ins)
+                with _writing(model, stand_ins):
+                    save(*args, **kwargs)
+        finally:
+            group.all_gather_json(None)
 
-
-def _lazy_state(group: Group, state: dict[str, Any]) -> dict[str, Any]:
-    def fetch(name: str, box: Box) -> Any:
-        out = torch.empty(box_shape(box), dtype=state[name].dtype, device="cpu")
-        group.all_gather_json([name, [[span.start, span.stop] for span in box]])
-        return state[name].detach()[box].gather(dst=0, out=out)
-
-    lazy_state = dict(state)
-    tied: dict[tuple, Tensor] = {}
-    for name, tensor in state.items():
-        if isinstance(tensor, ShardedTensor):
-            local, stand_in = local_of(tensor), lazy(tensor.shape, tensor.dtype, partial(fetch, name))
-        elif type(tensor) in (Tensor, nn.Parameter):
-            local, stand_in = tensor, lazy_view(tensor)
-        else:
-            continue
-        elements = compat.storage_id(local), local.storage_offset(), local.stride(), tensor.shape, tensor.dtype
-        lazy_state[name] = tied.setdefault(elements, stand_in)
-    return lazy_state
+    split = group.run_and_agree("save_pretrained", check)
+    return group.run_on_all("save_pretrained", write if group.rank == 0 else serve)
 
 
-def _streaming(model: nn.Module) -> ExitStack:
-    """Any other library's `save_pretrained` fetches whole the tensors that it writes, such as an adapter's."""
+def _identity(tensor: Tensor) -> tuple:
+    """Equal for tied weights."""
+    local = local_of(tensor) if isinstance(tensor, ShardedTensor) else tensor
+    return compat.storage_id(local), local.storage_offset(), local.stride(), tensor.shape, tensor.dtype
+
+
+def _lazy_state(state: dict[str, Any], stand_ins: dict[tuple, Any]) -> dict[str, Any]:
+    def stand_in(value: Any) -> Any:
+        if isinstance(value, ShardedTensor):
+            return stand_ins[_identity(value)]
+        if type(value) in (Tensor, nn.Parameter):  # so that transformers' conversions don't copy these either
+            return stand_ins.setdefault(_identity(value), lazy_view(value))
+        return value
+
+    return {name: stand_in(value) for name, value in state.items()}
+
+
+@contextmanager
+def _writing(model: nn.Module, stand_ins: dict[tuple, Any]) -> Iterator[None]:
+    """In this thread, state dicts hold lazy tensors, and transformers writes those in pieces.
+
+    Any other library fetches whole the tensors that it writes, such as an adapter's.
+    """
+
+    def make_lazy(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+        if _is_writing.get() and not prefix:
+            state.update(_lazy_state(state, stand_ins))
+
     with ExitStack() as stack:
-        if "transformers" in sys.modules and isinstance(model, import_transformers().PreTrainedModel):
-            stack.enter_context(intercepted(import_transformers().modeling_utils, "safe_save_file", _write_weights))
+        stack.callback(_is_writing.reset, _is_writing.set(True))
+        inner = [module for module in model.modules() if is_transformers_model(module)]
+        for module in {model, *inner}:
+            stack.enter_context(module.register_state_dict_post_hook(make_lazy))
+        for module in inner:
             # Left alone, transformers writes only on the world's rank 0, which need not be in this group.
-            stack.enter_context(mock.patch.object(model, "should_save_on_this_rank", bool, create=True))
-        return stack.pop_all()
+            stack.enter_context(mock.patch.object(module, "should_save_on_this_rank", bool, create=True))
+        if inner:
+            stack.enter_context(intercepted(import_transformers().modeling_utils, "safe_save_file", _write_weights))
+        yield
 
 
 def _write_weights(original: Any, tensors: dict[str, Tensor], name: str, metadata: Any = None) -> None:

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
+import peft
 import pytest
 import safetensors.torch
 import torch
@@ -118,6 +119,16 @@ def test_a_bin_file(tmp_path):
     on_three(assert_same_logits, tmp_path)
 
 
+def test_an_adapters_folder(tmp_path):
+    tiny().save_pretrained(tmp_path / "base")
+    settings = peft.LoraConfig(
+        init_lora_weights=False, target_modules=["q_proj", "o_proj"], modules_to_save=["lm_head"]
+    )
+    adapted = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(tmp_path / "base"), settings)
+    adapted.save_pretrained(tmp_path / "adapter")
+    on_three(assert_same_logits, tmp_path / "adapter")
+
+
 CUSTOM_CODE = """
 from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -133,7 +144,7 @@ def check_custom_code(folder):
     with pytest.raises(ValueError, match="trust_remote_code"):
         from_pretrained(folder)
     with mock.patch("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(folder / f"modules{rank()}")):
-        assert_same_logits(folder, trust_remote_code=True, ours={"plan": {"up_proj": "column"}})
+        assert_same_logits(folder, trust_remote_code=True)
 
 
 @pytest.mark.slow
@@ -249,7 +260,7 @@ def load_in_threads(folder):
 
 def test_threads_and_errors_leave_transformers_as_it_was(tmp_path):
     tiny().save_pretrained(tmp_path)
-    pool_of(2).run(load_in_threads, tmp_path)
+    pool_of(3).run(load_in_threads, tmp_path)
 
 
 def growth_of_peak(function):

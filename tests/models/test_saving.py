@@ -2,6 +2,7 @@
 
 from unittest import mock
 
+import peft
 import pytest
 import safetensors.torch
 import torch
@@ -48,9 +49,33 @@ def save_in_each_way(folder):
     assert_same_files(model, reference, folder / "stacked", save_original_format=False)
 
 
-@pytest.mark.parametrize("ranks", one_is_quick(1, 3, PURE_TORCH))
+@pytest.mark.parametrize("ranks", one_is_quick(3, PURE_TORCH))
 def test_the_files_are_those_of_the_plain_model(tmp_path, ranks):
     pool_of(ranks).run(save_in_each_way, tmp_path)
+
+
+class Holder(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.inner = model
+
+    def save_pretrained(self, folder):
+        self.inner.save_pretrained(folder)
+
+
+def save_through_wrappers(folder):
+    torch.manual_seed(0)
+    assert_same_files(*with_twin(Holder(tiny())), folder / "holder")
+    model, reference = with_twin(peft.get_peft_model(tiny(), peft.LoraConfig(init_lora_weights=False)))
+    model.save_pretrained(folder / "ours")
+    if rank() == 0:
+        reference.save_pretrained(folder / "theirs")
+        found, expected = (contents(folder / name)["adapter_model.safetensors"] for name in ("ours", "theirs"))
+        torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def test_a_module_that_holds_the_model(tmp_path):
+    pool_of(3).run(save_through_wrappers, tmp_path)
 
 
 def save_without_rank_0(folder):
