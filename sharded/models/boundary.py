@@ -6,12 +6,12 @@ from collections.abc import Callable
 from functools import partial, update_wrapper
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from sharded import compat
 from sharded.comm import Group
 from sharded.models.randomness import first_ranks_random_numbers
+from sharded.models.saving import save_from_first_rank
 from sharded.models.trust import is_transformers_model
 from sharded.tensor.sharded_tensor import ShardedTensor
 
@@ -27,9 +27,13 @@ def make_outputs_plain(module: nn.Module) -> None:
     module.register_forward_hook(_plain_outputs)
 
 
+def make_inputs_plain(module: nn.Module) -> None:
+    module.register_forward_pre_hook(_plain_inputs, with_kwargs=True)
+
+
 def _close(model: Any, group: Group) -> None:
     make_outputs_plain(model)
-    for name, wrapper in ("generate", _generate_in_step), ("save_pretrained", _save_whole):
+    for name, wrapper in ("generate", _generate_in_step), ("save_pretrained", save_from_first_rank):
         if callable(method := getattr(model, name, None)) and not isinstance(method, nn.Module):
             vars(model)[name] = update_wrapper(partial(wrapper, group, model, method), method, updated=())
     if getattr(model, "generation_config", None) is not None:
@@ -39,6 +43,10 @@ def _close(model: Any, group: Group) -> None:
 
 def _decline(*args: Any, **kwargs: Any) -> None:
     return None
+
+
+def _plain_inputs(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+    return _plain((args, kwargs))
 
 
 def _plain_outputs(module: nn.Module, args: Any, output: Any) -> Any:
@@ -62,29 +70,6 @@ def _plain(value: Any) -> Any:
                 value = copy.copy(value) if value is original else value
                 object.__setattr__(value, field.name, new)
     return value
-
-
-@torch.no_grad()
-def _save_whole(group: Group, model: nn.Module, save_pretrained: Any, /, *args: Any, **kwargs: Any) -> None:
-    """Every rank calls this. Rank 0 gathers the whole model, and writes it."""
-    wholes: dict[int, Tensor | None] = {}  # so that tied weights stay tied
-
-    def whole(tensor: Any) -> Any:
-        if not isinstance(tensor, ShardedTensor):
-            return tensor.detach()
-        if id(tensor) not in wholes:
-            out = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu") if group.rank == 0 else None
-            wholes[id(tensor)] = tensor.gather(dst=0, out=out)
-        return wholes[id(tensor)]
-
-    state = kwargs.pop("state_dict", None) or model.state_dict(keep_vars=True)
-    state = {name: whole(tensor) for name, tensor in state.items()}
-
-    def save_on_first_rank() -> None:
-        if group.rank == 0:
-            save_pretrained(*args, state_dict=state, **kwargs)
-
-    group.run_on_all("save_pretrained", save_on_first_rank)
 
 
 def _generate_in_step(

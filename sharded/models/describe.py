@@ -5,6 +5,7 @@ import re
 
 from torch import Tensor, nn
 
+from sharded.models.experts import OwnExperts
 from sharded.nn.int8 import stored_parts
 from sharded.nn.layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
 from sharded.tensor.sharded_tensor import ShardedTensor
@@ -19,7 +20,7 @@ class Table(str):
 
 
 def describe(model: nn.Module) -> str:
-    """A table of the parameters that are split, how they are, and the bytes on each rank. It never communicates.
+    """A table of how each weight is split, or why it is whole, and the bytes on each rank. It never communicates.
 
     Args:
         model: Any `nn.Module`, split or not.
@@ -39,15 +40,21 @@ def describe(model: nn.Module) -> str:
     for named in model.named_parameters(remove_duplicate=False):
         for name, parameter in stored_parts(*named):
             aliases.setdefault(parameter, []).append(name)
-    whole = [each.nbytes for each in aliases if not isinstance(each, ShardedTensor)]
+    splits = {each: _split(each) for each in aliases if isinstance(each, ShardedTensor)}
+    ranks = range(max((len(held) for _, held in splits.values()), default=1))
     alike: dict[tuple, list[str]] = {}
+    others = []
     for parameter, (name, *tied) in aliases.items():
+        owner = model.get_submodule(name.rpartition(".")[0])
         if isinstance(parameter, ShardedTensor):
-            owner = model.get_submodule(name.rpartition(".")[0])
-            style = next((style for kind, style in _STYLES.items() if isinstance(owner, kind)), None)
-            how, held = _split(parameter)
-            how = ", ".join(filter(None, [style, how, *(f"tied to {other}" for other in tied)]))
-            alike.setdefault((re.sub(r"\b\d+\b", "*", name), str(list(parameter.shape)), how, held), []).append(name)
+            how, held = splits[parameter]
+            how = ", ".join(filter(None, [_style_of(owner), how, *(f"tied to {other}" for other in tied)]))
+        elif parameter.ndim > 1 and WHY_WHOLE in vars(owner):
+            how, held = f"whole: {vars(owner)[WHY_WHOLE]}", (parameter.nbytes,) * len(ranks)
+        else:
+            others.append(parameter.nbytes)
+            continue
+        alike.setdefault((re.sub(r"\b\d+\b", "*", name), str(list(parameter.shape)), how, held), []).append(name)
 
     rows: list[tuple[str, str, str, list[int]]] = []
     for (pattern, shape, how, held), names in alike.items():
@@ -55,8 +62,7 @@ def describe(model: nn.Module) -> str:
             rows.append((f"{pattern} ({len(names)})", shape, how, [len(names) * size for size in held]))
         else:
             rows += [(name, shape, how, list(held)) for name in names]
-    ranks = range(max((len(row[3]) for row in rows), default=1))
-    rows.append((f"{'others' if rows else 'all'} ({len(whole)})", "", "whole", [sum(whole) for _ in ranks]))
+    rows.append((f"{'others' if rows else 'all'} ({len(others)})", "", "whole", [sum(others) for _ in ranks]))
     totals = [sum(sum(row[3][rank : rank + 1]) for row in rows) for rank in ranks]
     size = sum(each.nbytes for each in aliases)
     return _aligned(
@@ -66,6 +72,12 @@ def describe(model: nn.Module) -> str:
             [f"share of {size:,} bytes", "", "", *(f"{each / (size or 1):.1%}" for each in totals)],
         ]
     )
+
+
+def _style_of(module: nn.Module) -> str | None:
+    if isinstance(vars(module).get("forward"), OwnExperts):
+        return "experts"
+    return next((style for kind, style in _STYLES.items() if isinstance(module, kind)), None)
 
 
 def _split(parameter: ShardedTensor) -> tuple[str, tuple[int, ...]]:

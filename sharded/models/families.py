@@ -2,8 +2,12 @@
 
 import re
 
+from torch import nn
+
 # GPT-2's linear layer, whose weight is [in, out]. It is known by name, since transformers is slow to import.
 CONV1D = ("transformers.pytorch_utils", "Conv1D")
+
+CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d)
 
 # Attributes of an attention module.
 HEAD_COUNTS = ("num_heads", "num_attention_heads", "n_heads", "n_head", "num_attn_heads", "attention_heads", "heads")

@@ -22,6 +22,7 @@ from sharded.models.styles import (
     Norm,
     OwnHead,
     OwnVocab,
+    PlainInputs,
     Row,
     Style,
     Vocab,
@@ -37,7 +38,7 @@ class Plan:
 
     styles: dict[str, Style] = field(default_factory=dict)
     local_blocks: list[LocalBlock] = field(default_factory=list)
-    why_whole: dict[str, str] = field(default_factory=dict)  # a reason also holds for the modules inside
+    why_whole: dict[str, str] = field(default_factory=dict)  # for those of a module's weights that are not split
 
 
 def infer_plan(model: nn.Module, group: Group) -> Plan:
@@ -58,7 +59,6 @@ class _Inference:
         if not roots and getattr(getattr(model, "config", None), "model_type", None):
             roots = {""}
         self._roots = [modules[name] for name in sorted(roots)]
-        self._outside = [name for name in modules if roots.isdisjoint([name, *_ancestors(name)])]
         self._modules = {
             name: each for name, each in modules.items() if not roots.isdisjoint([name, *_ancestors(name)])
         }
@@ -82,10 +82,15 @@ class _Inference:
         self._add_vocabularies()
         self._add_other_linears(pairings)
         self._add_norms(pairings)
-        for name in self._outside:
-            if not list(self._model.get_submodule(name).children()):
-                self._plan.why_whole[name] = "outside the transformers model"
+        self._shield_convolutions()
+        self._plan.why_whole = {name: self._why_whole(name) for name, _ in self._model.named_modules()}
         return self._plan
+
+    def _why_whole(self, name: str) -> str:
+        if name not in self._modules:
+            return "outside the transformers model"
+        reasons = (self._plan.why_whole.get(each) for each in (name, *reversed(_ancestors(name))))
+        return next(filter(None, reasons), "not a projection of an attention, MLP or expert block")
 
     def pairings(self) -> list[Pairing]:
         found = (self._structure.pairing(name) for name in self._in_layers if self._may_be_block(name))
@@ -157,7 +162,15 @@ class _Inference:
     def _add_mixers(self) -> None:
         for name in self._in_layers:
             if self._structure.is_mixer(name) and (styles := self._structure.mixer(name)) and self._add(styles):
-                self._plan.why_whole[name] = "its layer's convolution or scan runs whole on every rank"
+                self._plan.why_whole[name] = "its layer's convolution, scan or attention runs whole on every rank"
+
+    def _shield_convolutions(self) -> None:
+        """Code often reads a convolution's weight itself, so a module that holds nothing else is shielded too."""
+        for name, module in self._modules.items():
+            leaves = [each for each in module.modules() if list(each.parameters(recurse=False))]
+            if len(leaves) == 1 and isinstance(leaves[0], families.CONVOLUTIONS) and name not in self._plan.styles:
+                self._plan.styles[name] = PlainInputs()
+                self._plan.why_whole.setdefault(name, "a convolution")
 
     def _add_vocabularies(self) -> None:
         sizes = {size for root in self._roots for size in _vocabulary_sizes(root.config)}

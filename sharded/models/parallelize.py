@@ -66,7 +66,9 @@ def parallelize(
     _apply(model, found.styles, weights)
     localize(model, found.local_blocks, group)
     for name, reason in found.why_whole.items():
-        vars(model.get_submodule(name))[WHY_WHOLE] = reason
+        module = model.get_submodule(name)
+        if any(each.ndim > 1 and not isinstance(each, ShardedTensor) for each in module.parameters(recurse=False)):
+            vars(module)[WHY_WHOLE] = reason
     boundary.close(model, group)
     return model
 

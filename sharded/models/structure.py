@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping
-from functools import cache
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -88,7 +87,7 @@ class Structure:
         if is_attention and families.ATTENTION_ON_WHOLE_TENSORS.search(kind):
             return True
         parts = module.modules() if is_attention else module.children()
-        return any(isinstance(each, nn.Conv1d | nn.Conv2d) for each in parts) or hasattr(module, "A_log")
+        return any(isinstance(each, families.CONVOLUTIONS) for each in parts) or hasattr(module, "A_log")
 
     def mixer(self, name: str) -> dict[str, Style]:
         """Splits the large projections into and out of a mixer, which hold most of its weights."""
@@ -179,7 +178,6 @@ class Structure:
         return Pairing(block, name, row.name, ways, styles | {row.name: Row()})
 
 
-@cache
 def _names_in_code(kind: type) -> set[str]:
     """The functions and attributes that a class's own methods use."""
     methods = inspect.getmembers(kind, inspect.isfunction)

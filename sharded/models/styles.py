@@ -185,6 +185,20 @@ class GatedSharedExpert(Style):
         return module
 
 
+@dataclass(frozen=True)
+class PlainInputs(Style):
+    """For a module that stays whole, and whose ops would gather a ShardedTensor one by one."""
+
+    name = "whole"
+
+    def check(self, module: nn.Module) -> None:
+        return None
+
+    def apply(self, module: Any, weights: Weights) -> nn.Module:
+        boundary.make_inputs_plain(module)
+        return module
+
+
 def first_that_fits(module: nn.Module, *styles: Style) -> Style:
     """Raises the last one's ValueError if none does."""
     for style in styles[:-1]:

@@ -164,7 +164,7 @@ class _Trial:
         positions, keys = torch.arange(past, past + tokens), torch.arange(past + tokens)
         causal = torch.zeros(_BATCH, 1, tokens, len(keys), dtype=torch.float32)
         causal.masked_fill_(keys > positions[:, None], torch.finfo(torch.float32).min)
-        counts = torch.arange(len(keys) + 1).expand(_BATCH, -1)
+        counts = torch.arange(len(keys) + 1).repeat(_BATCH, 1)
         scale = math.nan if poisoned else 1.0
         residual = self.values("residual", _BATCH, tokens, self._row_outputs) * scale
         known = {
