@@ -11,14 +11,16 @@ from sharded.models.pretrained import from_pretrained, import_transformers
 
 
 def check_model(name: str) -> None:
-    """Raises if the model can't be found. It needs no ranks, and reads no weights."""
+    """Raises if the model can't be found, or doesn't continue a text. It needs no ranks, and reads no weights."""
     try:
-        _quiet_transformers().AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = _quiet_transformers().AutoConfig.from_pretrained(name, trust_remote_code=False)
     except ImportError:
         raise
     except Exception as error:  # the hub's client has error types of its own
         reason = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise OSError(f"can't load the model {name!r}; check its name and the network. {reason}") from None
+    if type(config) not in import_transformers().MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
+        raise ValueError(f"{name} is a {config.model_type} model, but this command needs a causal language model")
 
 
 class Generation:

@@ -39,11 +39,11 @@ def test_an_unknown_model_or_no_network_is_one_line(tmp_path):
     assert line.startswith("sharded: can't load the model 'nobody/nothing'")
 
 
-def test_an_unknown_architecture_is_one_line(tmp_path, capsys):
-    transformers.GPTNeoXConfig().save_pretrained(tmp_path)
+def test_a_model_that_writes_no_text_is_one_line(tmp_path, capsys):
+    transformers.ViTConfig().save_pretrained(tmp_path)
     assert main(["generate", "--model", str(tmp_path)]) == 2
     (line,) = capsys.readouterr().err.splitlines()
-    assert line.startswith("sharded: there is no built-in plan for gpt_neox models, only for llama, mistral, ")
+    assert line.endswith("is a vit model, but this command needs a causal language model")
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Every built-in plan against one process."""
+"""The commonest architectures against one process, in depth."""
 
 import copy
 from unittest import mock
