@@ -1,6 +1,7 @@
 """Runs a model, plain or split, and records what it computes and communicates."""
 
 import warnings
+from contextlib import redirect_stdout
 from typing import NamedTuple
 
 import torch
@@ -56,7 +57,7 @@ def greedy(model: PreTrainedModel, inputs: Inputs) -> tuple[Tensor, Tensor, list
         traced.events.clear()
         return scores
 
-    with sharded.trace() as traced:
+    with sharded.trace() as traced, redirect_stdout(None):  # a model may print at each step
         tokens = model.generate(
             **inputs,
             min_new_tokens=NEW_TOKENS,

@@ -18,7 +18,7 @@ IMAGE = PATCH * PATCHES_ACROSS
 # Ids from here up are for special tokens, such as an image's placeholder. Text stays below.
 FIRST_SPECIAL_TOKEN = 80
 
-LAYER_COUNT = r"(num|n)_(\w+_)?(layers?|blocks)|(en|de)coder_layers|depth|layers|speech_encoder_layers|\w+_num_hidden_layers|num_layers_per_stack"
+LAYER_COUNT = r"(\w+_)?(num|n)_(\w+_)?(layers?|blocks)|(\w*coder_)?layers|depth|num_layers_per_stack"
 LAYER_INDICES = r"\w+_(indices|indexes|idxs|ids)|(cross_attention|moe|mlp_only|index)_layers"
 # The first pattern that matches a field's whole name gives its value. No width is a multiple of 3, and each is a
 # multiple of 16 bytes, which grouped_mm needs.
@@ -60,6 +60,7 @@ SIZES = {
     r"(\w+_)?(hidden_(size|dim)|embed_dim|embedding_(size|dim))(_global)?|d_model|n_embd|emb_dim|dim": HIDDEN,
     r"lru_width|word_embed_proj_dim|(vision|projector)_(in|out)put_dim|projection_dim|output_dim": HIDDEN,
     r"adapter_(in_dim|out_dim|input_size)|(projection|pooler_output|intra_bottleneck)_size|d_latents": HIDDEN,
+    r"output_proj_dims": HIDDEN,
     # Images and sound
     r"hidden_sizes|embed_dims|(output|base|conv|subsampling_conv)_channels|conv_dim|codebook_(size|dim)": 32,
     r"num_embeddings|latent_channels|downsample_channels|post_conv_\w+_channels|upsample_groups": 32,
