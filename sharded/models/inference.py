@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -251,10 +250,9 @@ def _stacks_experts(module: nn.Module) -> bool:
     return experts.is_routed(module) and not any(map(is_linear, module.modules()))
 
 
-def _vocabulary_sizes(config: Any) -> Iterator[int]:
-    for name, value in vars(config).items():
-        if "vocab_size" in name and not name.startswith("type_") and isinstance(value, int):
-            yield value
+def _vocabulary_sizes(config: Any) -> list[int]:
+    names = [name for name in dir(config) if "vocab_size" in name and not name.startswith("type_")]
+    return [size for name in names if isinstance(size := getattr(config, name, None), int)]
 
 
 def _named_by(model: nn.Module, getter: str) -> nn.Module | None:

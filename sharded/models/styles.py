@@ -147,7 +147,11 @@ class Norm(Style):
 
     @staticmethod
     def _layer(module: nn.Module) -> type[LayerNorm | RMSNorm]:
-        return LayerNorm if isinstance(module, nn.LayerNorm) else RMSNorm
+        try:
+            LayerNorm._check(module)
+        except ValueError:
+            return LayerNorm if isinstance(module, nn.LayerNorm) else RMSNorm
+        return LayerNorm
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -18,12 +18,25 @@ from sharded.tensor.autograd import forward_only
 
 
 class _ParallelNorm(ParallelLayer):
+    _centered: ClassVar[bool]
+    _formula: ClassVar[str]
+    _original: _Original | None = None  # for a model's own class; layers in old pickles lack the attribute
+
     def __init__(self, module: Any, weights: Weights, gather: bool = True) -> None:
         super().__init__(module, weights)
         self._gather = gather
         self.normalized_shape, self.eps = _shape_and_eps(module)
         self.register_parameter("weight", weights.whole(module.weight))
         self.register_parameter("bias", weights.whole(getattr(module, "bias", None)))
+        if not self._is_stock(module):
+            self._original = _Original(module)
+
+    @classmethod
+    def _check(cls, module: nn.Module) -> None:
+        check_float(module)
+        cls._check_unmodified(module)
+        if not cls._is_stock(module) and _weight_offset(module, cls._centered) is None:
+            raise ValueError(f"{type(module).__name__} doesn't compute {cls._formula}, as {cls.__name__} does")
 
     def extra_repr(self) -> str:
         """The text between the brackets when the layer is printed.
@@ -47,20 +60,22 @@ def _rms_norm(input: Tensor, weight: Any, layer: RMSNorm) -> Tensor:
     if layer._weight_offset:
         norm = norm._replace(weight_offset=layer._weight_offset)
     if norm.dtype is not None and layer._original is not None:
-        norm = norm._replace(dtype=layer._original.result_dtype(input, weight, norm.shape))
+        norm = norm._replace(dtype=layer._original.result_dtype(input, weight, None, norm.shape))
     return normalize("rms_norm", input, norm, layer._gather)
 
 
 @forward_only
 def _layer_norm(input: Tensor, weight: Any, bias: Any, layer: LayerNorm) -> Tensor:
     norm = validated_norm(input, True, layer.normalized_shape, weight, bias, layer.eps)
+    if norm.dtype is not None and layer._original is not None:
+        norm = norm._replace(dtype=layer._original.result_dtype(input, weight, bias, norm.shape))
     return normalize("layer_norm", input, norm, layer._gather)
 
 
 class LayerNorm(_ParallelNorm):
     """An `nn.LayerNorm` that reduces a pending sum, adds its residual, normalises and gathers, all in one step.
 
-    Make one with `from_module`.
+    Make one with `from_module`. That also takes a model's own class, if it computes the same.
 
     Example:
         >>> norm = sharded.nn.LayerNorm.from_module(torch.nn.LayerNorm(4))
@@ -68,7 +83,8 @@ class LayerNorm(_ParallelNorm):
         <class 'torch.Tensor'>
     """
 
-    _replaces = nn.LayerNorm
+    _replaces, _centered = nn.LayerNorm, True
+    _formula = "weight * (x - mean(x)) / sqrt(var(x) + eps) + bias"
 
     def forward(self, input: Tensor) -> Tensor:
         """Gives the normalised tensor, plain and whole.
@@ -95,21 +111,12 @@ class RMSNorm(_ParallelNorm):
         <class 'torch.Tensor'>
     """
 
-    _original: _Original | None = None  # for layers in pickles that lack it
+    _replaces, _centered = nn.RMSNorm, False
+    _formula = "weight * x / sqrt(mean(x²) + eps)"
 
     def __init__(self, module: Any, weights: Weights, gather: bool = True) -> None:
         super().__init__(module, weights, gather)
-        self._weight_offset = _weight_offset(module)
-        self._original = None if type(module) is nn.RMSNorm else _Original(module)
-
-    @classmethod
-    def _check(cls, module: nn.Module) -> None:
-        check_float(module)
-        cls._check_unmodified(module)
-        if _weight_offset(module) is None:
-            raise ValueError(
-                f"{type(module).__name__} doesn't compute weight * x / sqrt(mean(x²) + eps), as RMSNorm does"
-            )
+        self._weight_offset = 0.0 if self._is_stock(module) else _weight_offset(module, centered=False)
 
     def forward(self, input: Tensor) -> Tensor:
         """Gives the normalised tensor, plain and whole.
@@ -133,35 +140,47 @@ class _Original:
         vars(self._module)["_parameters"] = dict.fromkeys(vars(module)["_parameters"])
         self._dtypes: dict[tuple, torch.dtype] = {}
 
-    def result_dtype(self, input: Tensor, weight: Tensor | None, shape: tuple[int, ...]) -> torch.dtype:
-        key = autocast.state(), input.device.type, input.dtype, None if weight is None else weight.dtype
+    def result_dtype(
+        self, input: Tensor, weight: Tensor | None, bias: Tensor | None, shape: tuple[int, ...]
+    ) -> torch.dtype:
+        dtypes = {name: each.dtype for name, each in [("weight", weight), ("bias", bias)] if each is not None}
+        key = autocast.state(), input.device.type, input.dtype, *dtypes.values()
         if key not in self._dtypes:
             x = torch.ones(1, 1, *shape, dtype=input.dtype, device=input.device)
-            ones: Any = None if weight is None else x.new_ones(shape, dtype=weight.dtype)
-            self._dtypes[key] = torch.func.functional_call(self._module, {"weight": ones}, x).dtype
+            ones = {name: x.new_ones(shape, dtype=dtype) for name, dtype in dtypes.items()}
+            self._dtypes[key] = torch.func.functional_call(self._module, ones, x).dtype
         return self._dtypes[key]
 
 
 @autocast.blind
-def _weight_offset(module: nn.Module) -> float | None:
-    """Models define their own RMSNorm, and some differ (Gemma's uses 1 + weight), so try it out."""
-    if type(module) is nn.RMSNorm:
-        return 0.0
+def _weight_offset(module: nn.Module, centered: bool) -> float | None:
+    """Models define their own norms, and some differ (Gemma's uses 1 + weight), so try it out.
+
+    The result is None if the module computes something else.
+    """
     generator = torch.Generator().manual_seed(0)
+    has_bias = getattr(module, "bias", None) is not None
+    if has_bias and not centered:
+        return None
     try:
         shape, eps = _shape_and_eps(module)
-        weight, *rows = torch.randn(4, *shape, generator=generator, dtype=torch.float32, device="cpu")
+        weight, bias, *rows = torch.randn(5, *shape, generator=generator, dtype=torch.float32, device="cpu")
         spike = torch.zeros_like(weight)
         spike.view(-1)[0] = 1
         # The second row shows eps. The last two and the large weight show a clamp, wherever it is applied.
         x = torch.stack([rows[0] + 1, rows[1] * (eps or 1e-7) ** 0.5, rows[2] * 1e6, spike]).unsqueeze(0)
-        weights = weight, weight * 1e6
-        found = torch.cat([torch.func.functional_call(module, {"weight": each}, x) for each in weights])
-        if getattr(module, "bias", None) is not None:
-            return None
-        for offset in 0.0, 1.0:
-            expected = torch.cat([F.rms_norm(x, list(shape), each + offset, eps) for each in weights])
-            if torch.allclose(found, expected, 1e-4, 1e-5):
+        others = {"bias": bias} if has_bias else {}
+
+        def matches(offset: float, scale: float) -> bool:
+            found = torch.func.functional_call(module, {"weight": weight * scale} | others, x)
+            if centered:
+                expected = F.layer_norm(x, shape, weight * scale, others.get("bias"), 1e-5 if eps is None else eps)
+            else:
+                expected = F.rms_norm(x, list(shape), weight * scale + offset, eps)
+            return found.shape == expected.shape and torch.allclose(found, expected, 1e-4, 1e-5 * scale)
+
+        for offset in (0.0,) if centered else (0.0, 1.0):
+            if matches(offset, 1) and matches(offset, 1e6):
                 return offset
     except (AttributeError, TypeError, ValueError, RuntimeError):
         pass

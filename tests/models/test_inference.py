@@ -117,7 +117,7 @@ def test_a_new_architecture_needs_no_plan():
     assert_matches(logits, reference(ids), **CLOSE)
 
 
-@on_ranks(2, 3, kind=["qwen3", "olmo2", "gpt_oss"])
+@on_ranks(2, 3, kind=["qwen3", "olmo2", "deepseek_v3"])
 def test_transformers_own_plan_is_a_valid_plan(kind):
     reference = twins(kind)[1]
     model, _ = with_twin(reference, plan=reference.config.base_model_tp_plan)
