@@ -27,6 +27,10 @@ def make_outputs_plain(module: nn.Module) -> None:
     module.register_forward_hook(_plain_outputs)
 
 
+def gives_plain_outputs(module: nn.Module) -> bool:
+    return any(_plain_outputs in table.values() for table in compat.forward_hook_tables(module))
+
+
 def make_inputs_plain(module: nn.Module) -> None:
     module.register_forward_pre_hook(_plain_inputs, with_kwargs=True)
 

@@ -5,6 +5,7 @@ import re
 
 from torch import Tensor, nn
 
+from sharded.models.boundary import gives_plain_outputs
 from sharded.models.experts import OwnExperts
 from sharded.nn.int8 import stored_parts
 from sharded.nn.layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
@@ -48,7 +49,8 @@ def describe(model: nn.Module) -> str:
         owner = model.get_submodule(name.rpartition(".")[0])
         if isinstance(parameter, ShardedTensor):
             how, held = splits[parameter]
-            how = ", ".join(filter(None, [_style_of(owner), how, *(f"tied to {other}" for other in tied)]))
+            gathered = "result gathered" if gives_plain_outputs(owner) else None
+            how = ", ".join(filter(None, [_style_of(owner), how, gathered, *(f"tied to {other}" for other in tied)]))
         elif parameter.ndim > 1 and WHY_WHOLE in vars(owner):
             how, held = f"whole: {vars(owner)[WHY_WHOLE]}", (parameter.nbytes,) * len(ranks)
         else:

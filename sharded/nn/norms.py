@@ -36,7 +36,10 @@ class _ParallelNorm(ParallelLayer):
         check_float(module)
         cls._check_unmodified(module)
         if not cls._is_stock(module) and _weight_offset(module, cls._centered) is None:
-            raise ValueError(f"{type(module).__name__} doesn't compute {cls._formula}, as {cls.__name__} does")
+            raise ValueError(
+                f"{cls.__name__} replaces a stock nn.{cls.__name__} or its like, "
+                f"but {type(module).__name__} doesn't compute {cls._formula}"
+            )
 
     def extra_repr(self) -> str:
         """The text between the brackets when the layer is printed.
