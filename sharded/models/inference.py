@@ -12,7 +12,7 @@ from sharded.comm import Group
 from sharded.models import experts, families, trial
 from sharded.models.local_blocks import LocalBlock
 from sharded.models.plans import shipped_plan
-from sharded.models.structure import Pairing, Structure, features_of, is_linear, join
+from sharded.models.structure import Pairing, Structure, features_of, is_attention, is_linear, join
 from sharded.models.styles import (
     Column,
     Experts,
@@ -138,8 +138,8 @@ class _Inference:
             if self._add({name: Column(split) for name, split in way.columns.items()}):
                 self._plan.styles[block.pairing.row] = Row(way.row)
                 self._plan.local_blocks.append(block)
-        for pairing in pairings:
-            self._plan.why_whole.setdefault(pairing.owner, "all heads or features of its block need it")
+        for name in self._bare_blocks(pairings):
+            self._plan.why_whole.setdefault(name, "all heads or features of its block need it")
 
     def _is_split_otherwise(self, name: str) -> bool:
         return _stacks_experts(self._modules[name]) or self._structure.is_mixer(name)
@@ -164,10 +164,11 @@ class _Inference:
                 self._plan.why_whole[name] = "its layer's convolution, scan or attention runs whole on every rank"
 
     def _shield_convolutions(self) -> None:
-        """Code often reads a convolution's weight itself, so a module that holds nothing else is shielded too."""
+        """Convolutions and pooling get plain tensors, and so does a wrapper that may read a convolution's weight."""
         for name, module in self._modules.items():
             leaves = [each for each in module.modules() if list(each.parameters(recurse=False))]
-            if len(leaves) == 1 and isinstance(leaves[0], families.CONVOLUTIONS) and name not in self._plan.styles:
+            is_convolution = len(leaves) == 1 and isinstance(leaves[0], families.CONVOLUTIONS)
+            if (is_convolution or type(module).__module__ == nn.AvgPool1d.__module__) and name not in self._plan.styles:
                 self._plan.styles[name] = PlainInputs()
                 self._plan.why_whole.setdefault(name, "a convolution")
 
@@ -190,7 +191,7 @@ class _Inference:
     def _add_other_linears(self, pairings: list[Pairing]) -> None:
         """Nothing is known of the code around these layers, so it gets a plain tensor or a pending sum."""
         in_layers = set(self._in_layers)
-        settled = {each.owner for each in pairings} | self._plan.why_whole.keys()
+        settled = self._bare_blocks(pairings) | self._plan.why_whole.keys()
         for name, module in self._modules.items():
             if name in self._plan.styles or name in self._plan.why_whole or not is_linear(module):
                 continue
@@ -211,8 +212,13 @@ class _Inference:
         width = next((each for each in reversed(widths) if isinstance(each, int)), None)
         return width is not None and 2 * min(features_of(self._modules[name])) >= width
 
+    def _bare_blocks(self, pairings: list[Pairing]) -> set[str]:
+        """The modules that are one attention or MLP. Some models put an MLP's layers beside the attention instead."""
+        owners = {each.owner: self._modules[each.owner] for each in pairings}
+        return {name for name, owner in owners.items() if not any(map(is_attention, owner.children()))}
+
     def _add_norms(self, pairings: list[Pairing]) -> None:
-        owners = {each.owner for each in pairings} - {name for each in pairings for name in _ancestors(each.owner)}
+        owners = self._bare_blocks(pairings)
         of_experts = {name for name, style in self._plan.styles.items() if isinstance(style, Experts)}
         for name, module in self._modules.items():
             if "norm" not in type(module).__name__.lower() or not of_experts.isdisjoint(_ancestors(name)):

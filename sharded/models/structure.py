@@ -54,6 +54,11 @@ def is_linear(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear) or is_transposed(module)
 
 
+def is_attention(module: nn.Module) -> bool:
+    name = type(module).__name__
+    return bool(families.ATTENTION.search(name)) and "Layer" not in name
+
+
 def features_of(layer: Any) -> tuple[int, int]:
     """A linear layer's inputs and outputs."""
     rows, columns = layer.weight.shape
@@ -82,11 +87,9 @@ class Structure:
     def is_mixer(self, name: str) -> bool:
         """Whether it is a state-space, convolution or linear-attention layer, whose code needs whole tensors."""
         module = self._modules[name]
-        kind = type(module).__name__
-        is_attention = families.ATTENTION.search(kind) and "Layer" not in kind
-        if is_attention and families.ATTENTION_ON_WHOLE_TENSORS.search(kind):
+        if is_attention(module) and families.ATTENTION_ON_WHOLE_TENSORS.search(type(module).__name__):
             return True
-        parts = module.modules() if is_attention else module.children()
+        parts = module.modules() if is_attention(module) else module.children()
         return any(isinstance(each, families.CONVOLUTIONS) for each in parts) or hasattr(module, "A_log")
 
     def mixer(self, name: str) -> dict[str, Style]:
@@ -114,7 +117,7 @@ class Structure:
         module, linears = self._modules[name], self.linears(name)
         is_named = any(each.is_named(families.FUSED_QKV) or each.is_named(families.KEY_OR_VALUE) for each in linears)
         has_heads = first_count(module, families.HEAD_COUNTS + families.HEAD_SIZES)
-        if not is_named and not (has_heads and families.ATTENTION.search(type(module).__name__)):
+        if not is_named and not (has_heads and is_attention(module)):
             return None
         block, row = name, _row_among(linears)
         if row is None and (row := self._beside(name)):
