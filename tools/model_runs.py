@@ -59,7 +59,7 @@ def greedy(model: PreTrainedModel, inputs: Inputs) -> tuple[Tensor, Tensor, list
 
     with sharded.trace() as traced, redirect_stdout(None):  # a model may print at each step
         tokens = model.generate(
-            **inputs,
+            **{name: tensor.clone() for name, tensor in inputs.items()},  # BLIP writes to them
             min_new_tokens=NEW_TOKENS,
             max_new_tokens=NEW_TOKENS,
             do_sample=False,

@@ -24,7 +24,8 @@ most views and indexed writes work on the segments as they are. Other ops run on
 ## Ops without a rule
 
 Any other op still works, and so does any call that an op's rule doesn't cover. It gathers its operands on every rank,
-runs torch's own op, and gives a `FallbackWarning` that names the op and the bytes. To make that an error:
+runs torch's own op, and gives a `FallbackWarning` that names the op and the bytes. A pending sum that is not split
+is only reduced, with no warning. To make the warning an error:
 
 ```python
 warnings.simplefilter("error", sharded.FallbackWarning)

@@ -72,7 +72,8 @@ def run_gathered(op: str, func: Callable[..., Any], args: tuple, kwargs: dict[st
         raise ShardingError(f"{op} can't run on a ShardedTensor; call it on .full_tensor() or .local_tensor()")
     if len({form_of(tensor).group for tensor in operands.values()}) > 1:
         raise ShardingError(f"{op}: the operands belong to different process groups")
-    size = sum(tensor.nbytes for tensor in operands.values() if not form_of(tensor).layout.is_whole)
+    # A rule would reduce a pending sum too, so that alone is no cause for a warning.
+    size = sum(tensor.nbytes for tensor in operands.values() if not form_of(tensor).layout.summed().is_whole)
     if size:
         message = f"{op} has no sharding rule for this call, so every rank gathers its operands: {size} bytes"
         warnings.warn(message, FallbackWarning, stacklevel=_frames_in_libraries())

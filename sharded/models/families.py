@@ -30,7 +30,7 @@ FEED_FORWARD = re.compile(r"MLP|Mlp|FFN|FeedForward|Expert")
 ATTENTION_ON_WHOLE_TENSORS = re.compile(r"Lightning|Deformable|Rwkv|DiffLlama|Doge")
 
 # Attention that uses one of these has to get whole tensors. `bmm` needs the heads folded into the batch.
-OPS_ON_WHOLE_TENSORS = frozenset(["bmm", "as_strided", "unfold", "grid_sample"])
+OPS_ON_WHOLE_TENSORS = frozenset(["bmm", "as_strided", "unfold", "grid_sample", "view_as_complex"])
 
 # Names of modules.
 CROSS_ATTENTION = re.compile(r"cross_?att|encoder_attn|EncDecAttention")

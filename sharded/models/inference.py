@@ -96,8 +96,7 @@ class _Inference:
         return [pairing for pairing in found if pairing]
 
     def _may_be_block(self, name: str) -> bool:
-        is_torchs = isinstance(self._modules[name], nn.MultiheadAttention | nn.TransformerEncoderLayer)
-        return not is_torchs and not self._structure.is_mixer(name)
+        return not self._structure.reads_its_weights(name) and not self._structure.is_mixer(name)
 
     def _add(self, styles: dict[str, Style], *fallbacks: Style) -> bool:
         """Adds all of these styles, or if a module doesn't take its own or a fallback, none of them."""
@@ -206,7 +205,7 @@ class _Inference:
     def _is_large(self, name: str) -> bool:
         """Whether a layer is about as large as an attention's projection, and so worth a collective."""
         owners = [self._model.get_submodule(each) for each in _ancestors(name)]
-        if isinstance(owners[-1], nn.MultiheadAttention | nn.TransformerEncoderLayer):  # they read its weight
+        if self._structure.reads_its_weights(name.rpartition(".")[0]):
             return False
         widths = [getattr(getattr(each, "config", None), "hidden_size", None) for each in owners]
         width = next((each for each in reversed(widths) if isinstance(each, int)), None)

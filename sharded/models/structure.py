@@ -92,6 +92,13 @@ class Structure:
         parts = module.modules() if is_attention(module) else module.children()
         return any(isinstance(each, families.CONVOLUTIONS) for each in parts) or hasattr(module, "A_log")
 
+    def reads_its_weights(self, name: str) -> bool:
+        """Whether it hands its layers' weights to torch's fused attention, which would gather them."""
+        module = self._modules[name]
+        if isinstance(module, nn.TransformerEncoderLayer):
+            return True
+        return is_attention(module) and "multi_head_attention_forward" in _names_in_code(type(module))
+
     def mixer(self, name: str) -> dict[str, Style]:
         """Splits the large projections into and out of a mixer, which hold most of its weights."""
         linears = self.linears(name)
@@ -182,9 +189,10 @@ class Structure:
 
 
 def _names_in_code(kind: type) -> set[str]:
-    """The functions and attributes that a class's own methods use."""
-    methods = inspect.getmembers(kind, inspect.isfunction)
-    return {name for _, method in methods for name in inspect.unwrap(method).__code__.co_names}
+    """The names that a class's methods use, and those that the functions which they call use."""
+    methods = [inspect.unwrap(method) for _, method in inspect.getmembers(kind, inspect.isfunction)]
+    called = [method.__globals__.get(name) for method in methods for name in method.__code__.co_names]
+    return {name for each in (*methods, *filter(inspect.isfunction, called)) for name in each.__code__.co_names}
 
 
 def _row_among(linears: list[Linear]) -> Linear | None:

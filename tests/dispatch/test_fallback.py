@@ -85,3 +85,11 @@ def test_out():
         assert_exact(
             torch.neg(tensor, out=shard(b.clone(), 1)).double(), torch.add(a, 0, out=shard(b.double(), 1)).full_tensor()
         )
+
+
+@on_ranks(2)
+def test_a_pending_sum_is_only_reduced_and_so_gives_no_warning():
+    (x, total), mask, rows = pending(3, 4), torch.tensor([[True], [False], [True]]), torch.randn(2, 4)
+    with without_fallback(), communicates("all_reduce"):
+        found = x.masked_scatter(mask, rows)
+    assert_matches(found, total.masked_scatter(mask, rows))
