@@ -20,6 +20,7 @@ _TABLES: list[dict[str, Any]] = [
 def install() -> None:
     layers.TRANSPOSED_LINEARS.add(families.CONV1D)
     patching.when_imported("peft", peft_patches.patch_peft)
+    patching.when_imported("transformers.integrations.peft", peft_patches.patch_transformers)
     patching.when_imported("torchao.quantization.quant_api", quantizing.patch_torchao)
     ShardedTensor.__torch_function__ = classmethod(registry.torch_function)  # type: ignore[assignment, method-assign]
     for table in _TABLES:

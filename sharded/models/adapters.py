@@ -54,7 +54,7 @@ def _without_adapters(model: Any, weights: Weights) -> Iterator[nn.Module]:
         after = dict(bare.named_modules(remove_duplicate=False))
     copy_first_ranks([each for each in tensors.values() if each not in bare_tensors], weights)
     twins = {module: after[name] for name, module in before.items() if after.get(name, module) is not module}
-    for table in [compat.child_table(module) for module in model.modules()]:
+    for table in [compat.child_table(module) for module in set(model.modules()) - set(after.values())]:
         table.update({name: twins[child] for name, child in table.items() if child in twins})
     _split_saved_copies(model, peft)
     close_wrappers(model, weights.group)
@@ -70,15 +70,20 @@ def _take_off(module: nn.Module, wrappers: ExitStack, peft: Any) -> None:
     """Closing `wrappers` puts them back."""
     table = compat.child_table(module)
     for name, child in list(table.items()):
-        inner = child
-        while isinstance(inner, peft.tuners.tuners_utils.BaseTunerLayer | peft.utils.other.AuxiliaryTrainingWrapper):
-            is_tuner = isinstance(inner, peft.tuners.tuners_utils.BaseTunerLayer)
-            inner = inner.base_layer if is_tuner else inner.original_module
+        inner = _unwrapped(child, peft)
         if inner is not child:
             wrappers.callback(table.update, {name: child})
             table[name] = inner
         if inner is not None:
             _take_off(inner, wrappers, peft)
+
+
+def _unwrapped(module: Any, peft: Any) -> Any:
+    if isinstance(module, peft.tuners.tuners_utils.BaseTunerLayer):
+        return _unwrapped(module.base_layer, peft)
+    if type(module).__module__.startswith("peft.") and hasattr(module, "original_module"):
+        return _unwrapped(module.original_module, peft)
+    return module
 
 
 def _split_saved_copies(model: nn.Module, peft: Any) -> None:

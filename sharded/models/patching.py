@@ -30,7 +30,7 @@ class _Watcher:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name != self._name:
             return None
-        later_finders = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        later_finders = [each for each in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(each, "find_spec")]
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later_finders)), None)
         if spec:
             around(spec.loader, "exec_module", self._run_and_patch)

@@ -3,12 +3,14 @@
 import hashlib
 import sys
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from functools import partial
 from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from sharded import compat
 from sharded.comm import Group
@@ -24,11 +26,16 @@ def patch_peft(peft: Any) -> None:
     tuner = peft.tuners.tuners_utils.BaseTuner
     around(peft.PeftModel, "__init__", _add_one_adapter)
     around(peft.PeftModel, "add_adapter", _add_one_adapter)
+    around(peft.PeftModel, "load_adapter", _load_into_shards)
     around(tuner, "inject_adapter", _add_one_adapter)
     around(tuner, "merge_and_unload", _merge_and_unload)
-    for layer in _family_of(peft.tuners.tuners_utils.BaseTunerLayer) | {peft.utils.other.AuxiliaryTrainingWrapper}:
+    for layer in _family_of(peft.tuners.tuners_utils.BaseTunerLayer) | set(peft.utils.ModulesToSaveWrapper.__mro__):
         if "_mixed_batch_forward" in vars(layer):
             around(layer, "_mixed_batch_forward", _adapters_in_order)
+
+
+def patch_transformers(integration: Any) -> None:
+    around(getattr(integration, "PeftAdapterMixin", None), "load_adapter", _load_into_shards)
 
 
 def _family_of(base: type) -> set[type]:
@@ -62,6 +69,21 @@ def check_methods(configs: Iterable[Any]) -> None:
             raise ValueError(
                 f"{type(config).__name__} fills the KV cache for all heads, but a rank caches only its own"
             )
+
+
+def _load_into_shards(original: Callable[..., Any], model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """An adapter's file may hold whole layers, such as the embedding. A loader would assign them to each rank whole."""
+
+    def own_part(module: nn.Module, name: str, new: nn.Parameter) -> nn.Parameter | None:
+        old = compat.parameter_table(module).get(name)
+        if not isinstance(old, ShardedTensor) or type(new) is not nn.Parameter or new.shape != old.shape:
+            return None
+        part = nn.Parameter(torch.empty_like(old, device=new.device, dtype=new.dtype).copy_(new.detach()), new.requires_grad)
+        vars(part).update(vars(new))  # transformers marks what it has loaded
+        return part
+
+    with register_module_parameter_registration_hook(own_part) if group_of_model(model) else nullcontext():
+        return original(model, *args, **kwargs)
 
 
 def _merge_and_unload(original: Callable[..., Any], tuner: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -95,7 +95,7 @@ class Block:
             if table.keys() != known.keys():
                 return None
             for name, layer in known.items():
-                if table[name] is layer:
+                if table[name] is layer or _wraps_whole_layer(table[name], layer):
                     continue
                 if not _wraps(table[name], layer):
                     return None
@@ -110,6 +110,13 @@ def _wraps(module: nn.Module | None, layer: nn.Module | None) -> bool:
         return False
     alike = (each for each in module.modules() if isinstance(each, BlockLayer))
     return any((each.in_features, each.out_features) == (layer.in_features, layer.out_features) for each in alike)
+
+
+def _wraps_whole_layer(module: nn.Module | None, layer: nn.Module | None) -> bool:
+    """A linear layer that is not split gets whole tensors even in a local call, so its wrapper needs no edge."""
+    if module is None or not isinstance(layer, nn.Linear) or layer not in module.modules():
+        return False
+    return all(type(each) is nn.Parameter for each in module.parameters())
 
 
 class _Edge:

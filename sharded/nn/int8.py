@@ -85,7 +85,9 @@ class Int8Weight(Tensor):
         if func is aten._to_copy.default and (dtype := kwargs.get("dtype") or args[0].dtype).is_floating_point:
             device = kwargs.get("device") or args[0].device
             return args[0]._converted(lambda part: part.to(device, copy=True), dtype)
-        _refuse(str(func))
+        # In inference mode, ops such as `to` arrive before torch has written them in terms of those above.
+        result = func.decompose(*args, **kwargs or {})
+        return _refuse(str(func)) if result is NotImplemented else result
 
     def __deepcopy__(self, memo: dict) -> Tensor:
         return torch.nn.Parameter(self.clone(), False) if isinstance(self, torch.nn.Parameter) else self.clone()

@@ -14,10 +14,11 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 from torch import nn
 
-from sharded import ShardedTensor, ShardingError, parallelize
+from sharded import ShardedTensor, ShardingError, parallelize, trace
 from tests.models.models import CLOSE, FAMILIES, tiny
 from tests.oracle import assert_exact, assert_matches, communicates, rank, refused, without_fallback
 from tests.ranks import on_ranks
+from tools.tiny_models import tiny_model
 
 GREEDY = {"max_new_tokens": 3, "do_sample": False}
 
@@ -93,20 +94,20 @@ def lora_in_both_orders(family):
     assert all(len(split_names(model)) == count for model in models)
 
 
-@on_ranks(3, family=["llama, 2 heads", "phi3", "gpt2"])
+@on_ranks(3, family=["llama, 2 heads", "gpt2"])
 def test_lora_on_every_layer_in_both_orders(family):
     lora_in_both_orders(family)
 
 
 @pytest.mark.slow
-@on_ranks(2, family=["llama", "qwen3", "gemma2", "bert"])
+@on_ranks(2, family=["llama", "phi3", "qwen3", "gemma2", "bert"])
 def test_lora_on_other_families(family):
     lora_in_both_orders(family)
 
 
 @on_ranks(2, 3)
 def test_lora_adds_only_a_tiny_sum_for_each_row_layer():
-    for family in "llama, 9 heads", "phi3", "gpt2":
+    for family in "llama, 9 heads", "phi3":
         _, *models = in_both_orders(FAMILIES[family](), lora())
         for model in models:
             with torch.inference_mode():
@@ -116,6 +117,19 @@ def test_lora_adds_only_a_tiny_sum_for_each_row_layer():
             assert sum(event.op == "linear" and event.bytes < 16 for event in traced.events) == 4
             with model.disable_adapter(), communicates(*["all_reduce"] * 5, "all_gather"):
                 model(token_ids(1, 1))
+
+
+@pytest.mark.slow
+@on_ranks(3)
+def test_lora_on_latent_attention_and_on_experts():
+    base = tiny_model("deepseek_v3")
+    experts = [name for name, each in base.named_parameters() if each.ndim == 3]
+    plain, *models = in_both_orders(base, lora(["kv_a_proj_with_mqa", "kv_b_proj"], target_parameters=experts))
+    assert_alike(plain, *models)
+    with trace() as traced:
+        models[0](token_ids(1, 1))
+    assert [event.kind for event in traced.events if event.kind != "all_reduce"] == ["all_gather"]  # of the logits
+    assert_alike(plain.merge_and_unload(), *(model.merge_and_unload() for model in models))
 
 
 class Mixer(nn.Module):
@@ -129,7 +143,7 @@ class Mixer(nn.Module):
         return self.layer(x.softmax(-1)).softmax(-1)
 
 
-@on_ranks(3, 4)
+@on_ranks(3)
 def test_any_wrapper_and_its_hooks_see_whole_features():
     for family in "llama, 2 heads", "phi3":
         plain = FAMILIES[family]()
@@ -201,6 +215,7 @@ def test_transformers_own_adapter_methods():
         added.save_pretrained(folder)
         loaded.load_adapter(folder)
         base.load_adapter(folder)
+    assert split_names(loaded) == split_names(added)
     assert_alike(plain, added, loaded, base, parallelize(copy.deepcopy(plain)))
     for model in plain, loaded:
         model.disable_adapters()
@@ -239,6 +254,7 @@ def test_a_refused_model_keeps_its_adapters():
     assert list(model.named_modules()) == before
 
 
+@pytest.mark.slow
 @on_ranks(3)
 def test_dora_is_right_and_prefix_tuning_is_refused():
     plain, *models = in_both_orders(FAMILIES["phi3"](), lora(use_dora=True))

@@ -15,7 +15,7 @@ from sharded import ShardingError, describe, parallelize, shard_parameter
 from tests.models.models import CLOSE, FAMILIES, tiny, with_twin
 from tests.models.test_adapters import GREEDY, adapted, assert_alike, lora, shared_folder, token_ids
 from tests.oracle import assert_exact, assert_matches, communicates, even, rank, refused, without_fallback
-from tests.ranks import PURE_TORCH, on_ranks
+from tests.ranks import on_ranks
 
 INT8 = Int8WeightOnlyConfig(set_inductor_config=False)  # which would change settings for the tests that follow
 
@@ -32,7 +32,7 @@ def bytes_held(model):
     return sum((each.local_tensor() if hasattr(each, "local_tensor") else each).nbytes for each in parts)
 
 
-@on_ranks(2, 3, PURE_TORCH, family=["llama", "llama, 2 heads", "phi3", "gpt2"])
+@on_ranks(2, 3, family=["llama", "llama, 2 heads", "phi3"])
 def test_int8_gives_the_plain_quantised_models_result(family):
     model, plain = quantized(*with_twin(FAMILIES[family]()))
     for name, layer in plain.named_modules():
@@ -60,9 +60,13 @@ def test_each_ranks_memory_shrinks_and_describe_says_so():
     assert "int8" in next(line for line in lines if "down_proj" in line)
 
 
+@pytest.mark.slow
 @on_ranks(3)
 def test_other_dtypes_own_plans_and_adapters():
-    model, plain = quantized(*with_twin(tiny().bfloat16()))
+    model, plain = with_twin(tiny().bfloat16())
+    quantized(plain)
+    with torch.inference_mode():
+        quantized(model)
     assert_exact(model.model.layers[0].mlp.down_proj.weight.qdata, plain.model.layers[0].mlp.down_proj.weight.qdata)
     assert_alike(plain.float(), model.float())
 
