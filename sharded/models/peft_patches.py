@@ -74,11 +74,13 @@ def check_methods(configs: Iterable[Any]) -> None:
 def _load_into_shards(original: Callable[..., Any], model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """An adapter's file may hold whole layers, such as the embedding. A loader would assign them to each rank whole."""
 
-    def own_part(module: nn.Module, name: str, new: nn.Parameter) -> nn.Parameter | None:
+    def own_part(module: nn.Module, name: str, new: nn.Parameter) -> Any:
         old = compat.parameter_table(module).get(name)
         if not isinstance(old, ShardedTensor) or type(new) is not nn.Parameter or new.shape != old.shape:
             return None
-        part = nn.Parameter(torch.empty_like(old, device=new.device, dtype=new.dtype).copy_(new.detach()), new.requires_grad)
+        part = nn.Parameter(
+            torch.empty_like(old, device=new.device, dtype=new.dtype).copy_(new.detach()), new.requires_grad
+        )
         vars(part).update(vars(new))  # transformers marks what it has loaded
         return part
 

@@ -161,6 +161,7 @@ def test_any_wrapper_and_its_hooks_see_whole_features():
         assert type(model.model.layers[0].mlp.down_proj) is Mixer
 
 
+@pytest.mark.slow
 @on_ranks(3)
 def test_switching_disabling_and_mixing_adapters():
     plain, *models = in_both_orders(FAMILIES["llama, 9 heads"](), lora())
