@@ -6,6 +6,7 @@ import logging
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -31,10 +32,11 @@ def load_lazily(name: str, auto_class: Any, options: dict[str, Any], reports: bo
     """Returns the model, transformers' loading info, and a fingerprint of the checkpoint."""
     transformers = import_transformers()
     for option, reason in _REFUSED.items():
-        if options.get(option) not in (None, False):
+        if options.get(option) is not None and options[option] is not False:
             raise TypeError(f"from_pretrained doesn't take {option}: {reason}")
     options = {option: value for option, value in options.items() if option not in _REFUSED}
     options["trust_remote_code"] = bool(options.get("trust_remote_code"))  # with None, each rank would ask on stdin
+    _refuse_distributed_checkpoint(Path(name, options.get("subfolder") or ""))
     fingerprint = hashlib.sha256()
 
     def load_weights(
@@ -62,6 +64,12 @@ def load_lazily(name: str, auto_class: Any, options: dict[str, Any], reports: bo
             options["quantization_config"] = transformers.FineGrainedFP8Config(dequantize=True)
         model, info = (auto_class or _default_class(config)).from_pretrained(name, output_loading_info=True, **options)
     return model, info, fingerprint.hexdigest()[:12]
+
+
+def _refuse_distributed_checkpoint(folder: Path) -> None:
+    """Transformers would load it whole on each rank, with collectives over the world and not over our group."""
+    if any(folder.glob("shard-*-model-*-of-*.safetensors")):
+        raise ValueError(f"{folder} is a distributed checkpoint; load it with torch.distributed.checkpoint")
 
 
 @contextmanager

@@ -164,6 +164,7 @@ def test_checkpoints_that_dont_fit(tmp_path):
     assert_refused(TypeError, "quantization_config.*fp8", quantization_config=transformers.FineGrainedFP8Config())
     for option in "device_map", "tp_plan", "distributed_config", "gguf_file", "state_dict":
         assert_refused(TypeError, f"doesn't take {option}", **{option: "auto"})
+    assert_refused(TypeError, "doesn't take device_map", device_map=0)
     for method in "awq", "mxfp4", "unheard-of":
         config = tiny().config
         config.quantization_config = {"quant_method": method}
@@ -173,6 +174,8 @@ def test_checkpoints_that_dont_fit(tmp_path):
     assert_refused(OSError, "model.safetensors is damaged")
     file.unlink()
     assert_refused(OSError, "model.safetensors")
+    (tmp_path / "shard-00001-model-00001-of-00001.safetensors").touch()
+    assert_refused(ValueError, "distributed checkpoint")
 
 
 def load_own(folders):
