@@ -30,7 +30,7 @@ def save_from_first_rank(group: Group, model: nn.Module, save: Callable[..., Any
     if _is_writing.get():  # a wrapper's method has called that of the model inside it
         return save(*args, **kwargs)
 
-    def check() -> tuple[list[ShardedTensor], dict[str, Any]]:
+    def check() -> tuple[list[Any], dict[str, Any]]:
         if kwargs.get("distributed_checkpoint"):
             raise TypeError("save_pretrained doesn't take distributed_checkpoint; use torch.distributed.checkpoint")
         state = [*model.state_dict().items(), *(kwargs.get("state_dict") or {}).items()]
