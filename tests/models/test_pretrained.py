@@ -41,6 +41,7 @@ def loaded(name, **options):
 
 
 def check_smollm(expected):
+    tiny()  # a fresh rank takes 110 MB to import the model's code
     Path("/proc/self/clear_refs").write_text("5")  # restarts the peak from what is held now
     before = peak_rss()
     model = loaded(SMOLLM, dtype=torch.float32)
