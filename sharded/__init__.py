@@ -7,8 +7,8 @@ from sharded.errors import CollectiveError, FallbackWarning, ShardingError
 from sharded.launch import Pool, spawn
 from sharded.layout.signatures import Signature
 from sharded.models.describe import describe
+from sharded.models.files.pretrained import from_pretrained
 from sharded.models.parallelize import parallelize, shard_parameter
-from sharded.models.pretrained import from_pretrained
 from sharded.ops.norm import add_layer_norm, add_rms_norm
 from sharded.specs.mesh import Mesh
 from sharded.specs.mesh_spec import MeshShardingSpec

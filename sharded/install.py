@@ -4,7 +4,8 @@ from typing import Any
 
 from sharded import checkpoint, ops
 from sharded.dispatch import registry
-from sharded.models import families, patching, peft_patches, quantizing
+from sharded.models import families
+from sharded.models.adapters import patching, peft_patches, quantizing
 from sharded.nn import layers
 from sharded.tensor.sharded_tensor import ShardedTensor
 

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from sharded import compat
 from sharded.comm import Group
+from sharded.models.files.saving import save_from_first_rank
 from sharded.models.randomness import first_ranks_random_numbers
-from sharded.models.saving import save_from_first_rank
 from sharded.models.trust import is_transformers_model
 from sharded.tensor.sharded_tensor import ShardedTensor
 
@@ -20,7 +20,7 @@ def close(model: nn.Module, group: Group) -> None:
     """Users may also call the transformers models inside `model`, such as its base model or its encoder."""
     for module in model.modules():
         if module is model or module is getattr(model, "base_model", None) or is_transformers_model(module):
-            _close(module, group)
+            close_one(module, group)
 
 
 def make_outputs_plain(module: nn.Module) -> None:
@@ -35,7 +35,7 @@ def make_inputs_plain(module: nn.Module) -> None:
     module.register_forward_pre_hook(_plain_inputs, with_kwargs=True)
 
 
-def _close(model: Any, group: Group) -> None:
+def close_one(model: Any, group: Group) -> None:
     make_outputs_plain(model)
     for name, wrapper in ("generate", _generate_in_step), ("save_pretrained", save_from_first_rank):
         if callable(method := getattr(model, name, None)) and not isinstance(method, nn.Module):

@@ -1,5 +1,6 @@
 """Greedy text generation with a Hugging Face model: what `sharded generate` needs from transformers."""
 
+import logging
 import sys
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sharded.comm import group_of
-from sharded.models.pretrained import from_pretrained, import_transformers
+from sharded.models.files.pretrained import from_pretrained, import_transformers
 
 
 def check_model(name: str) -> None:
@@ -58,6 +59,9 @@ class Generation:
 
 
 def _quiet_transformers() -> Any:
+    # Transformers imports torchao if it is installed, which then complains of kernels that nobody asked for.
+    for name in "torchao", "torch.utils._pytree":
+        logging.getLogger(name).setLevel(logging.ERROR)
     transformers = import_transformers()
     import huggingface_hub
 

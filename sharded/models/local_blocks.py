@@ -14,8 +14,8 @@ from sharded.comm import Group
 from sharded.models import families
 from sharded.models.attention import OwnHeads, all_heads, cache_of_own_heads
 from sharded.models.heads import by_head
-from sharded.models.structure import Pairing
-from sharded.models.trial import Shown
+from sharded.models.planning.structure import Pairing
+from sharded.models.planning.trial import Shown
 from sharded.models.trust import is_trusted
 from sharded.nn.blocks import Block, forward_of
 from sharded.nn.layers import ParallelLayer

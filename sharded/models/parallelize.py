@@ -1,24 +1,23 @@
 """Replaces a model's layers with parallel ones, as a plan says."""
 
-import hashlib
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed import ProcessGroup
 
 from sharded.comm import Group, group_of
 from sharded.models import boundary
-from sharded.models.adapters import keeps_adapters
+from sharded.models.adapters.wrappers import keeps_adapters
 from sharded.models.describe import WHY_WHOLE
 from sharded.models.experts import OwnExperts
-from sharded.models.inference import Plan, infer_plan, sharded_ways
 from sharded.models.local_blocks import localize
-from sharded.models.plans import users_plan
-from sharded.models.structure import join
+from sharded.models.planning.inference import Plan, infer_plan, sharded_ways
+from sharded.models.planning.plans import users_plan
+from sharded.models.planning.structure import join
 from sharded.models.styles import Cut, Style
 from sharded.nn.layers import ParallelLayer
-from sharded.nn.weights import Weights, device_facts
+from sharded.nn.weights import Weights, assign, device_facts, digest
 from sharded.specs.placing import device_for
 from sharded.specs.spec import ChunkShardingSpec, ShardingSpec, validated
 from sharded.tensor.scatter import shard_tensor
@@ -55,12 +54,8 @@ def parallelize(
         _check_model(model)
         found = infer_plan(model, group) if plan is None else _plan_from(model, plan, group)
         _settle_ties(model, found, group, may_change=plan is None)
-        tensors = [
-            (name, t.shape, t.dtype, t.is_meta) for name, t in (*model.named_parameters(), *model.named_buffers())
-        ]
         local = [block.pairing.block for block in found.local_blocks]
-        digest = hashlib.sha256(repr((tensors, found.styles, local)).encode()).hexdigest()[:12]
-        return found, {"model or plan": digest, **device_facts(model, group)}
+        return found, {"model or plan": digest((found.styles, local)), **device_facts(model, group)}
 
     found = group.run_and_agree("parallelize", check)
     _apply(model, found.styles, weights)
@@ -116,8 +111,7 @@ def shard_parameter(
     shard = nn.Parameter(shard_tensor(parameter.detach(), spec, src_rank, process_group), parameter.requires_grad)
     for alias, each in list(module.named_parameters(remove_duplicate=False)):
         if each is parameter:
-            owner, _, attribute = alias.rpartition(".")
-            setattr(module.get_submodule(owner), attribute, shard)
+            assign(module, alias, shard)
 
 
 def _check_model(model: Any) -> None:
@@ -177,20 +171,10 @@ def _apply(model: nn.Module, styles: dict[str, Style], weights: Weights) -> None
     converted = {id(old): current[name] for name, old in originals.items() if current[name] is not old}
     for name, parameter in current.items():
         if id(parameter) in converted:  # it is tied to one that has a style
-            owner, _, attribute = name.rpartition(".")
-            setattr(model.get_submodule(owner), attribute, converted[id(parameter)])
+            assign(model, name, converted[id(parameter)])
     rest = {id(each): each for each in originals.values() if id(each) not in converted}
-    _copy_first_ranks([*rest.values(), *model.buffers()], weights)
+    weights.take_first_ranks([*rest.values(), *model.buffers()])
 
 
 def _is_setting(name: str, twin: nn.Module) -> bool:
     return not name.startswith("_") and not hasattr(twin, name)
-
-
-def _copy_first_ranks(tensors: list[Tensor], weights: Weights) -> None:
-    """Gives rank 0's values to the buffers, and to the parameters that the plan leaves alone."""
-    for tensor in tensors:
-        if not tensor.is_meta and not isinstance(tensor, ShardedTensor):
-            values = weights.first_ranks(tensor)
-            if not values.equal(tensor):
-                tensor.detach().copy_(values)

@@ -21,7 +21,7 @@ from sharded.nn.layers import (
 )
 from sharded.nn.norms import LayerNorm, RMSNorm
 from sharded.nn.splits import even_split
-from sharded.nn.weights import Weights
+from sharded.nn.weights import Weights, assign
 
 Cut = tuple[int, Split]  # a dim of a parameter, and how it is split
 
@@ -41,8 +41,7 @@ class Style:
     def apply(self, module: Any, weights: Weights) -> nn.Module:
         """Returns what takes the module's place. By default that is the module itself, with its parameters split."""
         for name, (dim, split) in self.cuts(module, weights.group).items():
-            owner, _, attribute = name.rpartition(".")
-            setattr(module.get_submodule(owner), attribute, weights.split(module.get_parameter(name), dim, split))
+            assign(module, name, weights.split(module.get_parameter(name), dim, split))
         return module
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABCMeta
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
@@ -17,7 +18,7 @@ from sharded.kernels.linear import linear
 from sharded.layout import Layout, Split
 from sharded.nn.blocks import Block, BlockLayer
 from sharded.nn.int8 import Int8Shard, Int8Weight, int8_linear
-from sharded.nn.kinship import make_instance_of
+from sharded.nn.kinship import sibling_of
 from sharded.nn.splits import even_split, joined_from, layout_along, own_part
 from sharded.nn.trials import computes_linear
 from sharded.nn.weights import Weights, device_facts
@@ -101,10 +102,10 @@ def is_transposed(module: nn.Module) -> bool:
     return (type(module).__module__, type(module).__name__) in TRANSPOSED_LINEARS
 
 
-class ParallelLinear(ParallelLayer, BlockLayer):
+class ParallelLinear(ParallelLayer, BlockLayer, metaclass=ABCMeta):
     _replaces = nn.Linear
     _splits_input: ClassVar[bool]
-    weight: ShardedTensor
+    weight: Any  # a ShardedTensor, unless the user has replaced or quantised it
     bias: Any
 
     def __init__(self, module: Any, weights: Weights, features: Split | None = None) -> None:
@@ -121,8 +122,9 @@ class ParallelLinear(ParallelLayer, BlockLayer):
             self.register_parameter("bias", weights.split(module.bias, 0, features))
             bias_layout = layout_along(group, (self.out_features,), 0, features)
         self._share = _Share(group, features, form_of(self.weight).layout, bias_layout, self.in_features, transposed)
-        make_instance_of(type(module) if transposed else nn.Linear, self)
         if transposed:
+            classes: Any = type(self), type(module)
+            self.__class__ = sibling_of(*classes)
             self.nx, self.nf = self.in_features, self.out_features  # Conv1D's names for them
 
     @classmethod
@@ -146,7 +148,7 @@ class ParallelLinear(ParallelLayer, BlockLayer):
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
 
 
-class ColumnParallelLinear(ParallelLinear):
+class ColumnParallelLinear(ParallelLinear, nn.Linear):
     """An `nn.Linear` whose output features are split over the ranks. Make one with `from_module`.
 
     Example:
@@ -174,7 +176,7 @@ class ColumnParallelLinear(ParallelLinear):
         return _own_features(wrapper(input, *args, **kwargs), self._share)
 
 
-class RowParallelLinear(ParallelLinear):
+class RowParallelLinear(ParallelLinear, nn.Linear):
     """An `nn.Linear` whose input features are split over the ranks. Make one with `from_module`.
 
     Example:
@@ -285,7 +287,7 @@ def _own_features(tensor: Tensor, share: _Share) -> Tensor:
 _EMBEDDING_OPTIONS = {"max_norm": None, "norm_type": 2.0, "scale_grad_by_freq": False, "sparse": False}
 
 
-class VocabParallelEmbedding(ParallelLayer):
+class VocabParallelEmbedding(ParallelLayer, nn.Embedding):
     """An `nn.Embedding` whose vocabulary is split over the ranks. Make one with `from_module`.
 
     Example:
@@ -302,11 +304,9 @@ class VocabParallelEmbedding(ParallelLayer):
         self.padding_idx = module.padding_idx
         vars(self).update(_EMBEDDING_OPTIONS)
         self.weight = weights.split(module.weight, 0)
-        make_instance_of(nn.Embedding, self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(_EMBEDDING_OPTIONS | state)
-        make_instance_of(nn.Embedding, self)  # older pickles name the public class alone
+        super().__setstate__(_EMBEDDING_OPTIONS | state)  # older pickles lack them
 
     @classmethod
     def _check(cls, module: nn.Module) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,17 +12,33 @@ from torch.distributed import ProcessGroup
 from sharded.comm import Group, group_of
 from sharded.comm.reshard import select
 from sharded.layout import Layout, Split
+from sharded.nn.int8 import Int8Weight
 from sharded.nn.splits import even_split, layout_along
 from sharded.specs.spec import ChunkShardingSpec
 from sharded.tensor.form import Form
 from sharded.tensor.scatter import shard_tensor
-from sharded.tensor.sharded_tensor import wrap
+from sharded.tensor.sharded_tensor import ShardedTensor, wrap
 from sharded.tensor.state import local_of
 
 
 def device_facts(module: nn.Module, group: Group) -> dict[str, Any]:
     """For ranks to agree on. If the rank's GPU is still undecided, it becomes the module's."""
     return {"kind of device": sorted({group.locate(each.device).type for each in module.parameters()})}
+
+
+def digest(facts: Any) -> str:
+    """For ranks to agree on, where the facts themselves would make a long message."""
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
+
+
+def digest_of_tensors(named: Iterable[tuple[str, Tensor]]) -> str:
+    return digest([(name, each.shape, each.dtype, each.is_meta) for name, each in named])
+
+
+def assign(model: nn.Module, name: str, tensor: Tensor) -> None:
+    """Replaces a parameter or buffer, whose name may be dotted."""
+    owner, _, attribute = name.rpartition(".")
+    setattr(model.get_submodule(owner), attribute, tensor)
 
 
 class Weights:
@@ -67,6 +85,14 @@ class Weights:
         if key not in self._converted:
             self._converted[key] = parameter, nn.Parameter(self.first_ranks(parameter), parameter.requires_grad)
         return self._converted[key][1]
+
+    def take_first_ranks(self, tensors: Iterable[Tensor]) -> None:
+        """Gives rank 0's values to the plain ones of these tensors, in place."""
+        for tensor in tensors:
+            if not tensor.is_meta and not isinstance(tensor, ShardedTensor | Int8Weight):
+                values = self.first_ranks(tensor)
+                if not values.equal(tensor):
+                    tensor.detach().copy_(values)
 
     def first_ranks(self, tensor: Tensor) -> Tensor:
         """A copy of rank 0's values."""

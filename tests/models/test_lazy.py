@@ -6,8 +6,8 @@ import safetensors.torch
 import torch
 
 from sharded.models import lazy as lazy_module
-from sharded.models.lazy import LazyTensor, lazy
-from sharded.models.weight_files import read_file, write_file
+from sharded.models.files.lazy import LazyTensor, lazy
+from sharded.models.files.weight_files import read_file, write_file
 
 
 def counted(values, counts):

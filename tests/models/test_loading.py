@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM
 
 from sharded import ShardedTensor, from_pretrained
 from sharded.cli.generate import peak_rss
-from sharded.models import lazy_loading, weight_files
+from sharded.models.files import lazy_loading, weight_files
 from tests.models.models import CLOSE, tiny
 from tests.oracle import assert_matches, rank, whole, world
 from tests.ranks import pool_of

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 
 from sharded import parallelize
-from sharded.models import lazy, saving
+from sharded.models.files import lazy, saving
 from tests.models.models import tiny, with_twin
 from tests.oracle import rank
 from tests.ranks import PURE_TORCH, one_is_quick, pool_of

@@ -10,9 +10,9 @@ from typing import Any, TypeVar, cast
 from torch import nn
 
 from sharded import compat
-from sharded.models.peft_patches import check_methods, close_wrappers, copy_first_ranks, digest_of, tensors_of
-from sharded.models.quantizing import check_unquantized
-from sharded.nn.weights import Weights
+from sharded.models.adapters.peft_patches import check_methods, close_wrappers, tensors_of
+from sharded.models.adapters.quantizing import check_unquantized
+from sharded.nn.weights import Weights, assign, digest_of_tensors
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -40,7 +40,7 @@ def _without_adapters(model: Any, weights: Weights) -> Iterator[nn.Module]:
         for module in model.modules():
             if peft and isinstance(module, peft.PeftModel):
                 check_methods(module.peft_config.values())
-        return None, {"model or plan": digest_of(tensors_of(model))}
+        return None, {"model or plan": digest_of_tensors(tensors_of(model).items())}
 
     weights.group.run_and_agree("parallelize", check)
     if peft is None:
@@ -52,7 +52,7 @@ def _without_adapters(model: Any, weights: Weights) -> Iterator[nn.Module]:
         bare_tensors, before = set(tensors_of(bare).values()), dict(bare.named_modules(remove_duplicate=False))
         yield bare
         after = dict(bare.named_modules(remove_duplicate=False))
-    copy_first_ranks([each for each in tensors.values() if each not in bare_tensors], weights)
+    weights.take_first_ranks([each for each in tensors.values() if each not in bare_tensors])
     twins = {module: after[name] for name, module in before.items() if after.get(name, module) is not module}
     for table in [compat.child_table(module) for module in set(model.modules()) - set(after.values())]:
         table.update({name: twins[child] for name, child in table.items() if child in twins})
@@ -95,10 +95,9 @@ def _split_saved_copies(model: nn.Module, peft: Any) -> None:
             if split.state_dict().keys() != whole.state_dict().keys():
                 continue
             for name, parameter in whole.named_parameters():
-                owner, _, attribute = name.rpartition(".")
                 own = split.get_parameter(name).detach().to(parameter.dtype).copy_(parameter.detach())
                 split_of.setdefault(parameter, nn.Parameter(own, parameter.requires_grad))
-                setattr(split.get_submodule(owner), attribute, split_of[parameter])
+                assign(split, name, split_of[parameter])
             for name, buffer in whole.named_buffers():
                 split.get_buffer(name).copy_(buffer)
             wrapper.modules_to_save[adapter] = split

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from sharded.models.fp8 import is_fp8, scales_of_equal_blocks
-from sharded.models.lazy import LazyTensor, lazy_view
-from sharded.models.seams import import_transformers, intercepted, lazy_mode
-from sharded.models.weight_files import as_bytes, read_file
+from sharded.models.files.fp8 import is_fp8, scales_of_equal_blocks
+from sharded.models.files.lazy import LazyTensor, lazy_view
+from sharded.models.files.seams import import_transformers, intercepted, lazy_mode
+from sharded.models.files.weight_files import as_bytes, read_file
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 _PLACES_WEIGHTS = "the weights are split as plan says, over process_group, and go to device"

@@ -1,6 +1,5 @@
 """Loads a Hugging Face model straight into its shards."""
 
-import hashlib
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -10,10 +9,11 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from sharded.comm import Group, group_of
-from sharded.models.lazy import LazyTensor
-from sharded.models.lazy_loading import load_lazily
+from sharded.models.files.lazy import LazyTensor
+from sharded.models.files.lazy_loading import load_lazily
+from sharded.models.files.seams import import_transformers
 from sharded.models.parallelize import parallelize
-from sharded.models.seams import import_transformers
+from sharded.nn.weights import assign, digest
 from sharded.specs.placing import usable_gpu
 from sharded.tensor.sharded_tensor import ShardedTensor, wrap
 from sharded.tensor.state import form_of, local_of
@@ -52,11 +52,11 @@ def from_pretrained(
     def prepare() -> tuple[tuple[torch.device, Any, dict, dict[str, LazyTensor]], dict[str, Any]]:
         target = _usable_device(device, group)
         model, info, checkpoint = load_lazily(os.fspath(name_or_folder), auto_class, kwargs, reports=group.rank == 0)
-        settings = repr((model.config, getattr(model, "generation_config", None)))
+        settings = model.config, getattr(model, "generation_config", None)
         facts = {
             "kind of device": target.type,
             "checkpoint": checkpoint,
-            "configuration": hashlib.sha256(settings.encode()).hexdigest()[:12],
+            "configuration": digest(settings),
         }
         return (target, model, info, _take_unread(model)), facts
 
@@ -126,5 +126,4 @@ def _names_of(named: Iterable[tuple[str, Tensor]]) -> dict[Tensor, list[str]]:
 
 def _assign(model: nn.Module, names: list[str], tensor: Tensor) -> None:
     for name in names:
-        owner, _, attribute = name.rpartition(".")
-        setattr(model.get_submodule(owner), attribute, tensor)
+        assign(model, name, tensor)

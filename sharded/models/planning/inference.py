@@ -9,10 +9,11 @@ from typing import Any
 from torch import nn
 
 from sharded.comm import Group
-from sharded.models import experts, families, trial
+from sharded.models import experts, families
 from sharded.models.local_blocks import LocalBlock
-from sharded.models.plans import shipped_plan
-from sharded.models.structure import Pairing, Structure, features_of, is_attention, is_linear, join
+from sharded.models.planning import trial
+from sharded.models.planning.plans import shipped_plan
+from sharded.models.planning.structure import Pairing, Structure, features_of, is_attention, is_linear, join
 from sharded.models.styles import (
     Column,
     Experts,

@@ -24,7 +24,7 @@ from sharded.layout import Span
 from sharded.models import families
 from sharded.models.attention import Overridden, OwnHeads
 from sharded.models.heads import Heads, scaled
-from sharded.models.structure import Pairing, Way, features_of, is_linear, join
+from sharded.models.planning.structure import Pairing, Way, features_of, is_linear, join
 
 _BATCH, _STEPS = 2, (3, 1)  # a prompt, and then one new token
 _LARGEST_PARAMETER = 1 << 24

@@ -1,6 +1,5 @@
 """`save_pretrained` for a split model. Rank 0 runs the model's own method, and fetches each piece as it writes it."""
 
-import hashlib
 import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,10 +14,11 @@ from torch import Tensor, nn
 
 from sharded import compat
 from sharded.comm import Group
-from sharded.models.lazy import Box, box_shape, lazy, lazy_view
-from sharded.models.seams import import_transformers, intercepted, lazy_mode
+from sharded.models.files.lazy import Box, box_shape, lazy, lazy_view
+from sharded.models.files.seams import import_transformers, intercepted, lazy_mode
+from sharded.models.files.weight_files import write_file
 from sharded.models.trust import is_transformers_model
-from sharded.models.weight_files import write_file
+from sharded.nn.weights import digest_of_tensors
 from sharded.tensor.sharded_tensor import ShardedTensor
 from sharded.tensor.state import local_of
 
@@ -37,8 +37,7 @@ def save_from_first_rank(group: Group, model: nn.Module, save: Callable[..., Any
         split = [(name, each.detach()) for name, each in state if isinstance(each, ShardedTensor)]
         if empty := [name for name, each in split if each.is_meta]:
             raise ValueError(f"{empty[0]} is on the meta device, so it has no values to save")
-        shapes = repr([(name, each.shape, each.dtype) for name, each in split])
-        return [each for _, each in split], {"state dict": hashlib.sha256(shapes.encode()).hexdigest()[:12]}
+        return [each for _, each in split], {"state dict": digest_of_tensors(split)}
 
     def fetch(index: int, box: Box) -> Any:
         out = torch.empty(box_shape(box), dtype=split[index].dtype, device="cpu")

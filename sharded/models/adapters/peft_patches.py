@@ -1,6 +1,5 @@
 """What PEFT must do differently on a split model. Adapters stay whole plain tensors, so that is little."""
 
-import hashlib
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
@@ -15,10 +14,10 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from sharded import compat
 from sharded.comm import Group
 from sharded.models import boundary
-from sharded.models.patching import around, group_of_model
+from sharded.models.adapters.patching import around, group_of_model
 from sharded.models.randomness import first_ranks_random_numbers
 from sharded.nn.int8 import Int8Weight
-from sharded.nn.weights import Weights
+from sharded.nn.weights import Weights, digest_of_tensors
 from sharded.tensor.sharded_tensor import ShardedTensor
 
 
@@ -54,11 +53,11 @@ def _add_one_adapter(original: Callable[..., Any], owner: nn.Module, /, *args: A
         check_methods((*args, *kwargs.values()))
         result = original(owner, *args, **kwargs)
         added = {name: tensor for name, tensor in tensors_of(owner).items() if tensor not in before}
-        return (result, added), {"adapter": digest_of(added)}
+        return (result, added), {"adapter": digest_of_tensors(added.items())}
 
     with first_ranks_random_numbers(group, model):
         result, added = group.run_and_agree("add_adapter", add)
-    copy_first_ranks(added.values(), Weights(group.process_group))  # not every method draws from torch's generators
+    Weights(group.process_group).take_first_ranks(added.values())  # not every method draws from torch's generators
     close_wrappers(owner, group)
     return result
 
@@ -122,7 +121,7 @@ def close_wrappers(model: nn.Module, group: Group) -> None:
     peft = sys.modules["peft"]
     for module in model.modules():
         if isinstance(module, peft.PeftModel) and "save_pretrained" not in vars(module):
-            boundary._close(module, group)
+            boundary.close_one(module, group)
         # A tuner calls its model's `forward` directly, which skips that model's own hook.
         if isinstance(module, peft.tuners.tuners_utils.BaseTuner) and not compat.has_forward_hooks(module):
             boundary.make_outputs_plain(module)
@@ -130,16 +129,3 @@ def close_wrappers(model: nn.Module, group: Group) -> None:
 
 def tensors_of(model: nn.Module) -> dict[str, Tensor]:
     return dict(sorted([*model.named_parameters(), *model.named_buffers()], key=itemgetter(0)))
-
-
-def digest_of(tensors: dict[str, Tensor]) -> str:
-    described = [(name, each.shape, each.dtype, each.is_meta) for name, each in tensors.items()]
-    return hashlib.sha256(repr(described).encode()).hexdigest()[:12]
-
-
-def copy_first_ranks(tensors: Iterable[Tensor], weights: Weights) -> None:
-    for tensor in tensors:
-        if type(tensor) in (Tensor, nn.Parameter) and not tensor.is_meta:
-            values = weights.first_ranks(tensor)
-            if not values.equal(tensor):
-                tensor.detach().copy_(values)

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from sharded.models.lazy import Box, LazyTensor, lazy, lazy_view
+from sharded.models.files.lazy import Box, LazyTensor, lazy, lazy_view
 
 _DTYPES = {
     "BOOL": torch.bool,

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from sharded.models.structure import join
+from sharded.models.planning.structure import join
 from sharded.models.styles import Column, Experts, GatheredColumn, Norm, OwnVocab, Row, Style, Vocab, first_that_fits
 from sharded.models.trust import is_transformers_model
 

@@ -1,0 +1,1 @@
+"""Lets PEFT's adapters and torchao's int8 weights work on a split model."""

@@ -1,0 +1,1 @@
+"""Loads and saves a split model through transformers' own code."""

@@ -1,0 +1,1 @@
+"""Works out how to split a model, without changing it."""
