@@ -5,7 +5,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from sharded.models import lazy as lazy_module
+from sharded.models.files import lazy as lazy_module
 from sharded.models.files.lazy import LazyTensor, lazy
 from sharded.models.files.weight_files import read_file, write_file
 
