@@ -26,6 +26,7 @@ class OwnHeads:
 
     def __init__(self, module: nn.Module, heads: Heads, width: int, rank: int) -> None:
         self._module = module
+        self._count = heads.count
         self._queries = slice(*heads.queries[rank])
         keys_by_query = heads.keys_by_query(rank)
         queries, keys = len(keys_by_query), keys_by_query[-1] + 1
@@ -42,6 +43,9 @@ class OwnHeads:
             self._attributes["config"] = config  # type: ignore[assignment]
         # Such as attention sinks. They are small, and stay whole.
         self._per_head = [name for name, each in module.named_parameters(recurse=False) if each.shape == (heads.count,)]
+
+    def own_alibi(self, alibi: Tensor) -> Tensor:
+        return alibi.unflatten(0, (-1, self._count))[:, self._queries].flatten(0, 1)
 
     def __enter__(self) -> None:
         state = vars(self._module)

@@ -38,6 +38,7 @@ CROSS_ATTENTION = re.compile(r"cross_?att|encoder_attn|EncDecAttention")
 # Parameters of a block's `forward`.
 CACHE_ARGUMENTS = ("cache", "past_key_values", "past_key_value", "layer_past")
 MASK_ARGUMENTS = ("attention_mask", "mask")
+ALIBI_ARGUMENTS = ("alibi", "position_bias")  # [heads, 1, keys], or that for each sequence end to end
 RESIDUAL_ARGUMENTS = ("residual", "input_tensor")
 
 # In a layer that has this norm, the result of each norm named "post_..." is only added to the residual stream.

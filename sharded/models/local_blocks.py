@@ -71,6 +71,8 @@ class _AsInTrial:
             return self._forward(*map(self._adapted, args), **{key: self._adapted(arg) for key, arg in kwargs.items()})
         if self._needs_plain_inputs and ShardedTensor in map(type, chain(args, kwargs.values())):
             args, kwargs = tuple(map(_plain, args)), {key: _plain(arg) for key, arg in kwargs.items()}
+        if (name := self._shown.alibi) and kwargs.get(name) is not None:
+            kwargs[name] = self._own_heads.own_alibi(kwargs[name])
         with self._own_heads:
             output = self._forward(*args, **kwargs)
         # Attention weights cover this rank's heads alone, and must not pass for all of them.
@@ -86,7 +88,8 @@ class _AsInTrial:
         tried, untried = self._shown.tried, self._shown.untried
         for name, value in chain(zip(self._names, args, strict=False), kwargs.items()):
             if name in untried:
-                if value is not untried[name]:
+                is_alibi = name == self._shown.alibi and name in kwargs and getattr(value, "ndim", 0) == 3
+                if value is not untried[name] and not is_alibi:
                     return False
             elif isinstance(value, Tensor):
                 if value.ndim > 2 and (name not in tried or _is_mask_for_each_head(name, value)):

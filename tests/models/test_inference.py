@@ -34,7 +34,7 @@ def assert_same_text(model, reference, **options):
         assert torch.equal(*(each.generate(**inputs, **GREEDY, **options) for each in (model, reference)))
 
 
-@on_ranks(2, 3, 4, kind=["gpt_neox", "falcon", "gpt_oss", "deepseek_v3", "glm4", "opt"])
+@on_ranks(2, 3, 4, kind=["gpt_neox", "falcon", "gpt_oss", "deepseek_v3", "glm4", "opt", "bloom", "mpt"])
 def test_other_decoders_pass_plain_local_tensors(kind):
     model, reference = twins(kind)
     with mock.patch.object(layers, "own_part", side_effect=AssertionError(f"{kind} left the fast path")):

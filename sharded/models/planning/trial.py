@@ -36,6 +36,7 @@ class Shown(NamedTuple):
     way: Way
     tried: frozenset[str]  # the arguments that it passed
     untried: dict[str, Any]  # the other arguments, and the values that they had
+    alibi: str | None  # the argument that has ALiBi's biases, if the block takes them
     cached_heads: str | None  # "queries" or "keys", if the cache holds such heads
     outputs_by_head: frozenset[int]  # the positions of results, such as attention weights, that have heads in dim 1
 
@@ -61,7 +62,8 @@ def first_that_passes(block: nn.Module, pairing: Pairing, holds_blocks: bool) ->
 class _Setting(NamedTuple):
     implementation: str
     rotary: tuple[int, bool] = (2, False)  # the width of the position embeddings, and whether they are complex
-    mask_counts_tokens: bool = False  # sparse attention takes running counts of tokens as its mask
+    mask: str = "scores"  # or "flags", or the running "counts" of tokens that sparse attention takes
+    alibi_sequences: int = 0  # for how many sequences it gets ALiBi's biases
 
 
 class _Seen(NamedTuple):
@@ -87,6 +89,8 @@ class _Trial:
             for each in parameters
             if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
         }
+        self._heads = pairing.local_ways[0].heads
+        self._alibi = next((name for name in families.ALIBI_ARGUMENTS if self._heads and name in self._defaults), None)
         self._tried = frozenset(self._arguments(_Setting("eager"), 0, 1, None))
         self.untried = {name: value for name, value in self._defaults.items() if name not in self._tried}
 
@@ -98,9 +102,9 @@ class _Trial:
         if not rotaries or "position_embeddings" not in self._tried:
             rotaries = [(2, False)]
         runs = {}
-        for implementation in "eager", "sdpa":
-            for counts, rotary in product((False, True), dict.fromkeys(rotaries)):
-                setting = _Setting(implementation, rotary, counts)
+        for implementation, sequences in product(("eager", "sdpa"), (0, 1, _BATCH) if self._alibi else (0,)):
+            for mask, rotary in product(("scores", "flags", "counts"), dict.fromkeys(rotaries)):
+                setting = _Setting(implementation, rotary, mask, sequences)
                 if seen := self._run(setting):
                     runs[setting] = seen
                     break
@@ -119,7 +123,8 @@ class _Trial:
     def shown(self, way: Way, references: dict[_Setting, list[_Seen]]) -> Shown:
         outputs = [each for run in references.values() for each in run if each.place == "output"]
         by_head = frozenset(each.position for each in outputs if _heads_in(each, way.heads))
-        return Shown(way, self._tried, self.untried, next(iter(_cached_heads(way, references)), None), by_head)
+        alibi = self._alibi if any(setting.alibi_sequences for setting in references) else None
+        return Shown(way, self._tried, self.untried, alibi, next(iter(_cached_heads(way, references)), None), by_head)
 
     def _own_part(self, seen: _Seen, way: Way, rank: int) -> Tensor:
         if seen.place == "row" and way.heads:
@@ -143,9 +148,14 @@ class _Trial:
                 stub.spans = list(way.columns[stub.name].held[rank]) if way and stub.name in way.columns else None
                 stub.poisoned = poisoned and stub.spans is None
             owner = block.get_submodule(self._owner)
+            own_heads = OwnHeads(owner, way.heads, self._row_inputs, rank) if way and way.heads else None
             for step, tokens in enumerate(_STEPS):
-                arguments = self._arguments(setting, sum(_STEPS[:step]), tokens, cache, poisoned) | self.untried
-                with OwnHeads(owner, way.heads, self._row_inputs, rank) if way and way.heads else nullcontext():
+                past = sum(_STEPS[:step])
+                arguments = self._arguments(setting, past, tokens, cache, poisoned) | self.untried
+                if self._heads and self._alibi and setting.alibi_sequences:
+                    alibi = self.values("alibi", setting.alibi_sequences * self._heads.count, 1, past + tokens)
+                    arguments[self._alibi] = own_heads.own_alibi(alibi) if own_heads else alibi
+                with own_heads or nullcontext():
                     output = block.forward(**arguments)
                 for position, item in enumerate(output if isinstance(output, tuple) else [output]):
                     seen += _outputs(item, position, cache)
@@ -164,7 +174,7 @@ class _Trial:
         positions, keys = torch.arange(past, past + tokens), torch.arange(past + tokens)
         causal = torch.zeros(_BATCH, 1, tokens, len(keys), dtype=torch.float32)
         causal.masked_fill_(keys > positions[:, None], torch.finfo(torch.float32).min)
-        counts = torch.arange(len(keys) + 1).repeat(_BATCH, 1)
+        masks = {"scores": causal, "flags": causal < 0, "counts": torch.arange(len(keys) + 1).repeat(_BATCH, 1)}
         scale = math.nan if poisoned else 1.0
         residual = self.values("residual", _BATCH, tokens, self._row_outputs) * scale
         known = {
@@ -175,7 +185,7 @@ class _Trial:
             "use_cache": True,
             "output_attentions": setting.implementation == "eager",
             **dict.fromkeys(families.CACHE_ARGUMENTS, cache),
-            **dict.fromkeys(families.MASK_ARGUMENTS, counts if setting.mask_counts_tokens else causal),
+            **dict.fromkeys(families.MASK_ARGUMENTS, masks[setting.mask]),
             **dict.fromkeys(families.RESIDUAL_ARGUMENTS, residual),
             next(iter(self._defaults), ""): self.values("input", _BATCH, tokens, self._width) * scale,
         }
