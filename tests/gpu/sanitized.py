@@ -7,6 +7,7 @@ import sys
 
 import torch
 
+from sharded.kernels import cuda_check
 from tests.gpu import emulator
 from tests.gpu.checks import DTYPES, check_misaligned, check_size
 
@@ -15,7 +16,9 @@ FINISHED = "the sound kernels finished"
 
 def run_small_shapes():
     torch.manual_seed(0)
+    device = torch.empty(0).device
     for dtype in DTYPES:
+        assert cuda_check.is_trusted(device, dtype)  # first, or its launches would count as those of a norm
         for rows, hidden in (0, 8), (3, 1), (19, 24), (5, 111), (3, 1032):
             check_size(rows, hidden, dtype)
         check_misaligned(2, 8, dtype)

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from tests.gpu import emulator
-from tests.gpu.sanitized import FINISHED
+from tests.gpu.sanitized import FINISHED, run_small_shapes
 from tests.gpu.toolkit import ROOT, run, tool
 
 OVERRUN = ("if (at < end_) visit(i, at);", "if (at <= end_) visit(i, at);")
@@ -47,3 +47,10 @@ def test_the_kernels_are_clean_and_a_planted_fault_is_caught(tmp_path, sanitizer
     sound, finished, faulty = result.stderr.partition(FINISHED)
     assert finished and "Sanitizer" not in sound and "runtime error" not in sound, result.stderr
     assert result.returncode != 0 and report in faulty and "norm_kernel" in faulty, faulty
+
+
+@pytest.mark.slow
+def test_the_watched_program_runs_in_a_process_that_has_not_checked_the_kernels(emulator_path):
+    """That is how compute-sanitizer starts it."""
+    with emulator.emulating(emulator_path, trusted=False):
+        run_small_shapes()
