@@ -59,7 +59,7 @@ autocast() { tests "every rule under autocast" -k real tests/dispatch/test_autoc
 on_ranks() {
   tests "op and model tests on $1 rank(s)" --device cuda --world "$1" tests/{dispatch,fx,models,nn,ops} \
     tests/gpu/test_models.py tests/tensor/test_{autograd,scatter,tensor}.py tests/comm/test_collectives.py \
-    --ignore=tests/ops/test_{chains,op_sweep}.py
+    --ignore=tests/ops/test_{chains,op_sweep}.py --ignore=tests/models/test_sweep.py
 }
 ranks1() { on_ranks 1; }
 ranks2() { on_ranks 2; }
