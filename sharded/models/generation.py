@@ -36,7 +36,10 @@ class Generation:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
         self._inputs = _encode(tokenizer, prompt).to(group.default_device)
         self.prompt_length: int = self._inputs["input_ids"].shape[1]
-        self.model = from_pretrained(name, dtype=dtype)
+        self.model, info = from_pretrained(name, dtype=dtype, output_loading_info=True)
+        if missing := sorted(info["missing_keys"]):  # transformers has made them up
+            others = f" and {len(missing) - 1} more" if missing[1:] else ""
+            raise ValueError(f"{name} lacks the weight {missing[0]}{others}")
         self._streamer = None
         if group.rank == 0:
             self._streamer = transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)

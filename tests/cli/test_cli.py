@@ -39,6 +39,16 @@ def test_an_unknown_model_or_no_network_is_one_line(tmp_path):
     assert line.startswith("sharded: can't load the model 'nobody/nothing'")
 
 
+@pytest.mark.slow
+def test_a_missing_weight_is_one_line(tmp_path):
+    tiny(vocab_size=49152, tie_word_embeddings=False).model.save_pretrained(tmp_path)
+    transformers.AutoTokenizer.from_pretrained(SMOLLM).save_pretrained(tmp_path)
+    result = python("-m", "sharded", "generate", "--model", tmp_path, "--device", "cpu")
+    assert (result.returncode, result.stdout) == (2, "")
+    assert result.stderr.splitlines()[-1] == f"sharded: {tmp_path} lacks the weight lm_head.weight"
+    assert "Traceback" not in result.stderr
+
+
 def test_a_model_that_writes_no_text_is_one_line(tmp_path, capsys):
     transformers.ViTConfig().save_pretrained(tmp_path)
     assert main(["generate", "--model", str(tmp_path)]) == 2
