@@ -11,10 +11,10 @@ import peft
 import pytest
 import torch
 import torch.distributed as dist
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 
-from sharded import ShardedTensor, ShardingError, parallelize, trace
+from sharded import CollectiveError, ShardedTensor, ShardingError, parallelize, trace
 from tests.models.models import CLOSE, FAMILIES, tiny
 from tests.oracle import assert_exact, assert_matches, communicates, rank, refused, without_fallback
 from tests.ranks import on_ranks
@@ -223,6 +223,58 @@ def test_transformers_own_adapter_methods():
     assert_alike(plain, loaded)
 
 
+def spoil(folder, fault):
+    weights, config = folder / "adapter_model.safetensors", folder / "adapter_config.json"
+    if fault == "no config":
+        config.unlink()
+    elif fault == "cut short":
+        weights.write_bytes(weights.read_bytes()[:500])
+    elif fault == "other alpha":
+        config.write_text(config.read_text().replace('"lora_alpha": 3', '"lora_alpha": 4'))
+    else:
+        tensors = {name: each + (fault in name) for name, each in load_file(weights).items()}
+        save_file(tensors, weights)
+
+
+@on_ranks(3, fault=["no config", "cut short", "other alpha", "lora_B", "lm_head"])
+def test_an_adapter_that_is_wrong_on_one_rank_is_loaded_on_none(fault):
+    torch.manual_seed(0)
+    base, config = tiny(num_hidden_layers=1), lora(["q_proj", "o_proj"], modules_to_save=["lm_head"])
+    plain, model = adapted(copy.deepcopy(base), config), parallelize(copy.deepcopy(base))
+
+    def assert_all_raise(load, *args):
+        names = list(model.state_dict())
+        with pytest.raises(Exception) as caught:
+            load(*args)
+        assert not isinstance(caught.value, CollectiveError) and list(model.state_dict()) == names
+
+    with tempfile.TemporaryDirectory() as own:
+        good, bad = Path(own, "good"), Path(own, "bad")
+        for folder in good, bad:
+            plain.save_pretrained(folder, save_embedding_layers=False)
+        if rank() == 1:
+            spoil(bad, fault)
+        assert_all_raise(model.load_adapter, str(bad))
+        assert_all_raise(peft.PeftModel.from_pretrained, model, bad)
+        assert_alike(base, model)
+        model = peft.PeftModel.from_pretrained(model, good)
+        assert_all_raise(model.load_adapter, bad, "second")
+        if fault not in ("no config", "other alpha"):  # for a name that it has, PEFT reads only the weights
+            assert_all_raise(model.load_adapter, bad, "default")
+    assert list(model.peft_config) == ["default"]
+    assert_alike(plain, model)
+
+
+@on_ranks(3)
+def test_a_random_blend_of_adapters_is_rank_0s():
+    plain, _, model = in_both_orders(tiny(num_hidden_layers=1), lora())
+    for each, seed in (plain, 0), (model, rank()):
+        torch.manual_seed(seed)
+        each.add_weighted_adapter(["default"] * 2, [0.5, 0.7], "blend", combination_type="dare_linear", density=0.5)
+        each.set_adapter("blend")
+    assert_alike(plain, model)
+
+
 @on_ranks(3)
 def test_ranks_with_different_seeds_get_rank_0s_adapter_and_tokens():
     base, config = tiny(), lora(task_type="CAUSAL_LM")
@@ -242,6 +294,8 @@ def test_ranks_with_different_seeds_get_rank_0s_adapter_and_tokens():
         assert torch.equal(model.generate(**sampling), expected)
     with pytest.raises(ValueError, match="adapter differs between ranks"):
         model.add_adapter("other", lora(["q_proj" if rank() else "k_proj"]))
+    with pytest.raises(ValueError, match="differs between ranks"):
+        parallelize(peft.get_peft_model(base, peft.LoraConfig(lora_alpha=1 + rank())))
 
 
 @on_ranks(3)

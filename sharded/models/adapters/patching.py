@@ -1,5 +1,6 @@
 """Steps into an optional library that has no hook for what we need, without importing it ourselves."""
 
+import inspect
 import sys
 from collections.abc import Callable
 from functools import wraps
@@ -45,12 +46,14 @@ class _Watcher:
 def around(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
     """Calls of a function or method go to `replacement(original, ...)`. A release that lacks it is left alone."""
     if original := getattr(owner, name, None):
+        is_class_method = isinstance(inspect.getattr_static(owner, name, None), classmethod)
+        original = original.__func__ if is_class_method else original
 
         @wraps(original)
         def call(*args: Any, **kwargs: Any) -> Any:
             return replacement(original, *args, **kwargs)
 
-        setattr(owner, name, call)
+        setattr(owner, name, classmethod(call) if is_class_method else call)
 
 
 def group_of_model(model: Any) -> Group | None:

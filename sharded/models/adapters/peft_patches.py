@@ -1,8 +1,9 @@
 """What PEFT must do differently on a split model. Adapters stay whole plain tensors, so that is little."""
 
+import hashlib
 import sys
+import threading
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
 from functools import partial
 from operator import itemgetter
 from typing import Any
@@ -14,10 +15,12 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from sharded import compat
 from sharded.comm import Group
 from sharded.models import boundary
+from sharded.models.adapters.all_or_none import all_or_none, meet
 from sharded.models.adapters.patching import around, group_of_model
+from sharded.models.files.weight_files import as_bytes
 from sharded.models.randomness import first_ranks_random_numbers
 from sharded.nn.int8 import Int8Weight
-from sharded.nn.weights import Weights, digest_of_tensors
+from sharded.nn.weights import Weights, digest, digest_of_tensors
 from sharded.tensor.sharded_tensor import ShardedTensor
 
 
@@ -26,7 +29,10 @@ def patch_peft(peft: Any) -> None:
     around(peft.PeftModel, "__init__", _add_one_adapter)
     around(peft.PeftModel, "add_adapter", _add_one_adapter)
     around(peft.PeftModel, "load_adapter", _load_into_shards)
+    around(peft.PeftModel, "from_pretrained", _on_all_or_none)
+    around(peft.PeftMixedModel, "from_pretrained", _on_all_or_none)
     around(tuner, "inject_adapter", _add_one_adapter)
+    around(peft.LoraModel, "add_weighted_adapter", _add_one_adapter)
     around(tuner, "merge_and_unload", _merge_and_unload)
     for layer in _family_of(peft.tuners.tuners_utils.BaseTunerLayer) | set(peft.utils.ModulesToSaveWrapper.__mro__):
         if "_mixed_batch_forward" in vars(layer):
@@ -41,25 +47,42 @@ def _family_of(base: type) -> set[type]:
     return {base}.union(*map(_family_of, base.__subclasses__()))
 
 
+def _model_among(owner: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+    return next((each for each in (*args, *kwargs.values()) if isinstance(each, nn.Module)), owner)
+
+
+def _on_all_or_none(original: Callable[..., Any], owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+    model = _model_among(owner, args, kwargs)
+    group = group_of_model(model)
+    if group is None:
+        return original(owner, *args, **kwargs)
+    with all_or_none(group, model):
+        return original(owner, *args, **kwargs)
+
+
 def _add_one_adapter(original: Callable[..., Any], owner: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """Ranks that drew an adapter each would mix them in their sums."""
-    model = next((each for each in (*args, *kwargs.values()) if isinstance(each, nn.Module)), owner)
+    model = _model_among(owner, args, kwargs)
     group = group_of_model(model)
     if group is None:
         return original(owner, *args, **kwargs)
     before = set(tensors_of(model).values())
-
-    def add() -> tuple[tuple[Any, dict[str, Tensor]], dict[str, Any]]:
+    with all_or_none(group, model), first_ranks_random_numbers(group, model):
         check_methods((*args, *kwargs.values()))
         result = original(owner, *args, **kwargs)
         added = {name: tensor for name, tensor in tensors_of(owner).items() if tensor not in before}
-        return (result, added), {"adapter": digest_of_tensors(added.items())}
-
-    with first_ranks_random_numbers(group, model):
-        result, added = group.run_and_agree("add_adapter", add)
+        meet(group, "added", adapter=digest([digest_of_tensors(added.items()), numeric_settings(owner)]))
     Weights(group.process_group).take_first_ranks(added.values())  # not every method draws from torch's generators
     close_wrappers(owner, group)
     return result
+
+
+def numeric_settings(model: nn.Module) -> list[dict[str, Any]]:
+    """Such as `lora_alpha`, which no tensor shows. Paths, and the order of sets, may differ between ranks."""
+    return [
+        {name: value for name, value in vars(each).items() if isinstance(value, int | float) or name == "alpha_pattern"}
+        for each in getattr(model, "peft_config", {}).values()
+    ]
 
 
 def check_methods(configs: Iterable[Any]) -> None:
@@ -71,20 +94,49 @@ def check_methods(configs: Iterable[Any]) -> None:
 
 
 def _load_into_shards(original: Callable[..., Any], model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    """An adapter's file may hold whole layers, such as the embedding. A loader would assign them to each rank whole."""
+    """Each rank reads the adapter's file for itself, so ranks compare what they have read."""
+    group = group_of_model(model)
+    if group is None:
+        return original(model, *args, **kwargs)
+    before, thread = set(tensors_of(model).values()), threading.get_ident()
+    checksums: list[str] = []
 
     def own_part(module: nn.Module, name: str, new: nn.Parameter) -> Any:
+        """The file may hold whole layers, such as the embedding. A loader would assign them to each rank whole."""
         old = compat.parameter_table(module).get(name)
         if not isinstance(old, ShardedTensor) or type(new) is not nn.Parameter or new.shape != old.shape:
             return None
+        if threading.get_ident() == thread:
+            checksums.append(_checksum({name: new}))
         part = nn.Parameter(
             torch.empty_like(old, device=new.device, dtype=new.dtype).copy_(new.detach()), new.requires_grad
         )
         vars(part).update(vars(new))  # transformers marks what it has loaded
         return part
 
-    with register_module_parameter_registration_hook(own_part) if group_of_model(model) else nullcontext():
-        return original(model, *args, **kwargs)
+    def compare_first(module: nn.Module, state: dict[str, Any], *_: Any) -> None:
+        """PEFT goes on to overwrite tensors in place, which can't be taken back."""
+        meet(group, "read", adapter=_checksum(state))
+
+    with (
+        all_or_none(group, model),
+        register_module_parameter_registration_hook(own_part),
+        model.register_load_state_dict_pre_hook(compare_first),
+    ):
+        result = original(model, *args, **kwargs)
+        checksums.append(_checksum({name: each for name, each in tensors_of(model).items() if each not in before}))
+        meet(group, "loaded", adapter=digest(sorted(checksums)))
+    return result
+
+
+def _checksum(tensors: dict[str, Any]) -> str:
+    """Of those that each rank has whole."""
+    checksum = hashlib.sha256()
+    for name, tensor in sorted(tensors.items()):
+        if type(tensor) in (Tensor, nn.Parameter) and not tensor.is_meta:
+            checksum.update(f"{name} {tensor.shape}".encode())
+            checksum.update(as_bytes(tensor.detach().cpu()))
+    return checksum.hexdigest()[:12]
 
 
 def _merge_and_unload(original: Callable[..., Any], tuner: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
