@@ -15,9 +15,9 @@ import torch.distributed as dist
 import transformers
 from transformers import AutoModelForCausalLM
 
-from sharded import ShardedTensor, from_pretrained
+from sharded import ShardedTensor, from_pretrained, parallelize
 from sharded.cli.generate import peak_rss
-from sharded.models.files import lazy_loading, weight_files
+from sharded.models.files import lazy_loading, pretrained, weight_files
 from tests.models.models import CLOSE, tiny
 from tests.oracle import assert_matches, rank, whole, world
 from tests.ranks import pool_of
@@ -115,8 +115,8 @@ def test_a_variant_with_other_names_and_a_plan(tmp_path):
 def test_a_bin_file(tmp_path):
     model = tiny("gpt2")
     model.config.save_pretrained(tmp_path)
-    torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
-    on_three(assert_same_logits, tmp_path)
+    torch.save(model.state_dict() | {"step": 5}, tmp_path / "pytorch_model.bin")
+    on_three(assert_same_logits, tmp_path, config=str(tmp_path / "config.json"))
 
 
 def test_an_adapters_folder(tmp_path):
@@ -127,6 +127,23 @@ def test_an_adapters_folder(tmp_path):
     adapted = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(tmp_path / "base"), settings)
     adapted.save_pretrained(tmp_path / "adapter")
     on_three(assert_same_logits, tmp_path / "adapter")
+    on_three(assert_same_logits, tmp_path, adapter_kwargs={"subfolder": "adapter"})
+
+
+def load_while_replaced(folder):
+    def replace_and_split(*args, **options):
+        if rank() == 0:
+            (folder / "newer" / WEIGHTS).replace(folder / WEIGHTS)
+        return parallelize(*args, **options)
+
+    with mock.patch.object(pretrained, "parallelize", replace_and_split), pytest.raises(OSError, match="changed while"):
+        from_pretrained(folder)
+
+
+def test_a_file_that_is_replaced_during_loading(tmp_path):
+    for folder in tmp_path, tmp_path / "newer":
+        tiny().save_pretrained(folder)
+    on_three(load_while_replaced, tmp_path)
 
 
 CUSTOM_CODE = """
@@ -232,6 +249,14 @@ def check_values(folder, expected):
 def test_fp8_weights_that_end_in_a_short_block(tmp_path):
     tiny().save_pretrained(tmp_path)
     on_three(check_values, tmp_path, quantise(tmp_path, block=16))
+
+
+def test_fp8_with_a_scale_for_each_tensor_is_refused(tmp_path):
+    tiny().save_pretrained(tmp_path)
+    quantise(tmp_path, block=64)
+    rewrite(tmp_path, lambda tensors: {name.removesuffix("_inv"): each for name, each in tensors.items()})
+    with pytest.raises(ValueError, match="weight_scale is a scale of per-tensor"):
+        on_three(from_pretrained, tmp_path)
 
 
 def load_in_threads(folder):

@@ -159,8 +159,9 @@ def test_checkpoints_that_dont_fit(tmp_path):
         with pytest.raises(error, match=message):
             pool_of(2).run(load, tmp_path, options)
 
-    assert_refused(RuntimeError, "ignore_mismatched_sizes", intermediate_size=40)
-    assert_refused((ValueError, AttributeError), "half-ish|dtype", dtype="half-ish")
+    for error in ValueError, RuntimeError:
+        assert_refused(error, "layers.0.mlp.down_proj.weight has shape.*ignore_mismatched_sizes", intermediate_size=40)
+    assert_refused(ValueError, "dtype must be .* not 'bf16'", dtype="bf16")
     assert_refused(TypeError, "no_such_option", no_such_option=1)
     assert_refused(TypeError, "quantization_config.*fp8", quantization_config=transformers.FineGrainedFP8Config())
     for option in "device_map", "tp_plan", "distributed_config", "gguf_file", "state_dict":

@@ -1,6 +1,7 @@
 """Block-scaled fp8, the one quantised format that we load. Transformers dequantises it."""
 
 import math
+from collections.abc import Container, Iterable
 from typing import Any
 
 from torch import Tensor
@@ -22,6 +23,15 @@ def _method_of(quantisation: Any) -> str:
     is_old_bitsandbytes = settings.get("load_in_8bit") or settings.get("load_in_4bit")
     method = settings.get("quant_method", "bitsandbytes" if is_old_bitsandbytes else "an unnamed method")
     return str(getattr(method, "value", method))
+
+
+def check_scales(stored: Iterable[str], expected: Container[str]) -> None:
+    """Transformers would pass over these scales as unexpected, and take the fp8 values for the weights."""
+    for key in stored:
+        if key.endswith("weight_scale") and key not in expected:
+            raise ValueError(
+                f"{key} is a scale of per-tensor or per-channel fp8, but only block-scaled fp8 can be split"
+            )
 
 
 def scales_of_equal_blocks(stored: dict[str, Tensor], quantisation: Any) -> dict[str, Tensor]:

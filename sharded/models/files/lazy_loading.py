@@ -10,7 +10,10 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from sharded.models.files.fp8 import is_fp8, scales_of_equal_blocks
+import torch
+
+from sharded.errors import ShapeError
+from sharded.models.files.fp8 import check_scales, is_fp8, scales_of_equal_blocks
 from sharded.models.files.lazy import LazyTensor, lazy_view
 from sharded.models.files.seams import import_transformers, intercepted, lazy_mode
 from sharded.models.files.weight_files import as_bytes, read_file
@@ -36,6 +39,7 @@ def load_lazily(name: str, auto_class: Any, options: dict[str, Any], reports: bo
             raise TypeError(f"from_pretrained doesn't take {option}: {reason}")
     options = {option: value for option, value in options.items() if option not in _REFUSED}
     options["trust_remote_code"] = bool(options.get("trust_remote_code"))  # with None, each rank would ask on stdin
+    _check_dtype(options.get("dtype") or options.get("torch_dtype"))
     _refuse_distributed_checkpoint(Path(name, options.get("subfolder") or ""))
     fingerprint = hashlib.sha256()
 
@@ -47,11 +51,16 @@ def load_lazily(name: str, auto_class: Any, options: dict[str, Any], reports: bo
             for file in checkpoint_files:
                 state_dict |= _stored_tensors(str(file), load_config.weights_only)
             for key in sorted(state_dict):
-                fingerprint.update(key.encode() + _sample(state_dict[key]))
+                if isinstance(state_dict[key], LazyTensor):  # a .bin file may also hold such things as a step count
+                    fingerprint.update(key.encode() + _sample(state_dict[key]))
             if load_config.hf_quantizer:
+                check_scales(state_dict, model.state_dict())
                 state_dict |= scales_of_equal_blocks(state_dict, load_config.hf_quantizer.quantization_config)
         with mock.patch.object(transformers.logging, "_tqdm_active", False):  # its bar would show no real work
-            return original(model, state_dict, checkpoint_files, load_config, **rest)
+            result = original(model, state_dict, checkpoint_files, load_config, **rest)
+        if not load_config.ignore_mismatched_sizes:
+            _check_shapes(name, result[0] if isinstance(result, tuple) else result)  # 5.0 gives the info alone
+        return result
 
     with (
         intercepted(transformers.PreTrainedModel, "_load_pretrained_model", load_weights),
@@ -64,6 +73,21 @@ def load_lazily(name: str, auto_class: Any, options: dict[str, Any], reports: bo
             options["quantization_config"] = transformers.FineGrainedFP8Config(dequantize=True)
         model, info = (auto_class or _default_class(config)).from_pretrained(name, output_loading_info=True, **options)
     return model, info, fingerprint.hexdigest()[:12]
+
+
+def _check_dtype(dtype: Any) -> None:
+    if isinstance(dtype, str) and dtype != "auto" and not isinstance(getattr(torch, dtype, None), torch.dtype):
+        raise ValueError(f"dtype must be a torch.dtype, the name of one such as 'bfloat16', or 'auto', not {dtype!r}")
+
+
+def _check_shapes(name: str, info: Any) -> None:
+    """Transformers' own error names no weight. It points to a report, which only rank 0 prints."""
+    if info.mismatched_keys:
+        key, stored, expected = min(info.mismatched_keys)
+        raise ShapeError(
+            f"{key} has shape {list(stored)} in {name}, but the model needs {list(expected)}; "
+            "pass ignore_mismatched_sizes=True to initialise such weights anew"
+        )
 
 
 def _refuse_distributed_checkpoint(folder: Path) -> None:
@@ -88,11 +112,11 @@ def _without_reports() -> Iterator[None]:
             logging.getLogger(name).removeFilter(is_another_threads)
 
 
-def _stored_tensors(file: str, weights_only: bool) -> dict[str, LazyTensor]:
+def _stored_tensors(file: str, weights_only: bool) -> dict[str, Any]:
     if file.endswith(".safetensors"):
         return read_file(file)
     mapped = import_transformers().modeling_utils.load_state_dict(file, weights_only=weights_only)
-    return {key: lazy_view(tensor) for key, tensor in mapped.items()}
+    return {key: lazy_view(value) if isinstance(value, torch.Tensor) else value for key, value in mapped.items()}
 
 
 def _sample(tensor: LazyTensor) -> bytes:
@@ -111,10 +135,11 @@ def _stored_config(name: str, auto_class: Any, options: dict[str, Any]) -> Any:
         return config
     hub = {option: options[option] for option in _HUB_OPTIONS if option in options}
     source = config or name
-    has_config = transformers.utils.cached_file(
+    has_config = config or transformers.utils.cached_file(
         source, "config.json", _raise_exceptions_for_missing_entries=False, **hub
     )
-    if not has_config and (adapter := transformers.utils.find_adapter_config_file(source, **hub)):
+    adapter_options = hub | (options.get("adapter_kwargs") or {})
+    if not has_config and (adapter := transformers.utils.find_adapter_config_file(source, **adapter_options)):
         with open(adapter, encoding="utf-8") as stream:
             source = json.load(stream)["base_model_name_or_path"]
     if config_class := getattr(auto_class, "config_class", None):

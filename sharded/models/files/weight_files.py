@@ -6,9 +6,13 @@ The safetensors package keeps every page that it has read mapped, and writes onl
 import json
 import math
 import mmap
+import os
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import BinaryIO
 
 import torch
 from torch import Tensor
@@ -40,12 +44,13 @@ _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 def read_file(file: str) -> dict[str, LazyTensor]:
     from safetensors import SafetensorError, safe_open
 
+    version = _version(os.stat(file))
     try:
         with safe_open(file, "pt") as checked:
             names = checked.keys()
     except SafetensorError as error:
         raise OSError(f"{file} is damaged: {error}") from None
-    with open(file, "rb") as stream:
+    with _reopened(file, version) as stream:
         header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
         data_start = stream.tell()
     tensors = {}
@@ -54,14 +59,29 @@ def read_file(file: str) -> dict[str, LazyTensor]:
         if entry["dtype"] not in _DTYPES:
             raise ValueError(f"{name} is quantised to {entry['dtype']} in {file}, and can't be split")
         shape, dtype, start = entry["shape"], _DTYPES[entry["dtype"]], data_start + entry["data_offsets"][0]
-        tensors[name] = lazy(shape, dtype, partial(_read_box, file, start, shape, dtype))
+        tensors[name] = lazy(shape, dtype, partial(_read_box, file, version, start, shape, dtype))
     return tensors
 
 
-def _read_box(file: str, start: int, shape: list[int], dtype: torch.dtype, box: Box) -> Tensor:
+def _version(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+@contextmanager
+def _reopened(file: str, version: tuple[int, ...]) -> Iterator[BinaryIO]:
+    """Keeping to the first file would not do, since the checkpoint's other files may be the new ones."""
+    with open(file, "rb") as stream:
+        if _version(os.fstat(stream.fileno())) != version:
+            raise OSError(f"{file} changed while it was being loaded")
+        yield stream
+
+
+def _read_box(
+    file: str, version: tuple[int, ...], start: int, shape: list[int], dtype: torch.dtype, box: Box
+) -> Tensor:
     """A view of a mapping of its own, so that the pages leave this process with the view."""
     skipped = start % mmap.ALLOCATIONGRANULARITY
-    with open(file, "rb") as stream:
+    with _reopened(file, version) as stream:
         length = skipped + math.prod(shape) * dtype.itemsize
         pages = mmap.mmap(stream.fileno(), length, access=mmap.ACCESS_COPY, offset=start - skipped)
     return torch.frombuffer(pages, dtype=dtype, offset=skipped).view(shape)[box]
