@@ -1,5 +1,7 @@
 """`save_pretrained` on a split model writes what it writes on the plain one."""
 
+import itertools
+from pathlib import Path
 from unittest import mock
 
 import peft
@@ -9,8 +11,8 @@ import torch
 import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 
-from sharded import parallelize
-from sharded.models.files import lazy, saving
+from sharded import from_pretrained, parallelize
+from sharded.models.files import lazy, saving, staging
 from tests.models.models import tiny, with_twin
 from tests.oracle import rank
 from tests.ranks import PURE_TORCH, one_is_quick, pool_of
@@ -83,7 +85,7 @@ def save_without_rank_0(folder):
     group = dist.new_group([1, 2])
     if rank() > 0:
         model, reference = with_twin(tiny(), process_group=group)
-        model.save_pretrained(folder)
+        model.save_pretrained(folder, rank() == 2, model.state_dict())  # is_main_process, and state_dict
         torch.testing.assert_close(AutoModelForCausalLM.from_pretrained(folder).state_dict(), reference.state_dict())
         dist.destroy_process_group(group)
 
@@ -92,23 +94,99 @@ def test_a_group_without_rank_0(tmp_path):
     pool_of(3).run(save_without_rank_0, tmp_path)
 
 
-def save_over_an_older_model(folder):
-    for older_size in "1GB", "20KB":
-        parallelize(tiny()).save_pretrained(folder, max_shard_size=older_size)
-        model, write_file = parallelize(tiny()), saving.write_file
+def assert_loads_as(folder, reference):
+    torch.testing.assert_close(AutoModelForCausalLM.from_pretrained(folder).state_dict(), reference.state_dict())
 
-        def fill_the_disk(tensors, file, metadata, write_file=write_file):
-            if "00002-of" in file.name:
-                raise OSError("no space left")
-            write_file(tensors, file, metadata)
 
-        with mock.patch.object(saving, "write_file", fill_the_disk), pytest.raises(OSError, match="no space left"):
-            model.save_pretrained(folder, max_shard_size="20KB")
-        with pytest.raises(OSError):
-            AutoModelForCausalLM.from_pretrained(folder)
+def save_over_an_older_model(folder, size):
+    model, write_file = from_pretrained(folder, rms_norm_eps=0.5), saving.write_file
+    names, older = sorted(folder.iterdir()), contents(folder)
+
+    def fill_the_disk(tensors, file, metadata):
+        if "00001-of" not in file.name:
+            raise OSError("no space left")
+        write_file(tensors, file, metadata)
+
+    with mock.patch.object(saving, "write_file", fill_the_disk), pytest.raises(OSError, match="no space left"):
+        model.save_pretrained(folder, max_shard_size=size)
+    assert sorted(folder.iterdir()) == names and (folder / "config.json").read_text() == older["config.json"]
     with pytest.raises(ValueError, match="meta device"):
         parallelize(tiny().to("meta")).save_pretrained(folder)
+    model.lm_head.weight.detach().mul_(2)
+    model.save_pretrained(folder, max_shard_size=size)
 
 
-def test_a_failed_save_raises_on_every_rank_and_leaves_no_mix(tmp_path):
-    pool_of(3).run(save_over_an_older_model, tmp_path)
+@pytest.mark.parametrize(("older_size", "size"), [("1GB", "20KB"), ("20KB", "1GB"), ("20KB", "30KB")])
+def test_a_failed_save_keeps_the_older_model_and_a_good_one_replaces_it(tmp_path, older_size, size):
+    model = tiny()
+    for folder, shard_size in (tmp_path / "ours", older_size), (tmp_path / "fresh", size):
+        model.save_pretrained(folder, max_shard_size=shard_size)
+        model.save_pretrained(folder, max_shard_size="40KB", variant="other")
+        (folder / "notes.txt").touch()
+    pool_of(3).run(save_over_an_older_model, tmp_path / "ours", size)
+    assert contents(tmp_path / "ours").keys() == contents(tmp_path / "fresh").keys()
+    model.lm_head.weight.detach().mul_(2)
+    assert_loads_as(tmp_path / "ours", model)
+
+
+def test_a_save_that_stops_while_it_moves_files_leaves_no_mix(tmp_path):
+    older, newer, replace = tiny(), tiny(rms_norm_eps=0.5), Path.replace
+    for allowed in itertools.count():
+        folder, moves = tmp_path / str(allowed), itertools.count()
+        older.save_pretrained(folder)
+
+        def stop(source, target, moves=moves, allowed=allowed):
+            if next(moves) == allowed:
+                raise InterruptedError
+            return replace(source, target)
+
+        try:
+            with mock.patch.object(Path, "replace", stop), staging.staged(folder) as stage:
+                newer.save_pretrained(stage, max_shard_size="40KB")
+        except InterruptedError:
+            if allowed:
+                with pytest.raises(OSError):
+                    type(older).from_pretrained(folder)
+            else:
+                assert_loads_as(folder, older)
+        else:
+            return assert_loads_as(folder, newer)
+
+
+def push_and_fail(folder):
+    model, reference = with_twin(tiny())
+    with (
+        mock.patch("transformers.modeling_utils.hf_api") as hub,
+        mock.patch("transformers.utils.hub.hf_api", hub),
+        mock.patch("transformers.modeling_utils.create_and_tag_model_card"),
+    ):
+        hub().create_commit.side_effect = OSError("the hub is down")
+        with pytest.raises(OSError, match="the hub is down"):
+            model.save_pretrained(folder, push_to_hub=True)
+    if rank() == 0:
+        assert hub().create_repo.call_args.args == (folder.name,)
+        sent = {each.path_in_repo for each in hub().create_commit.call_args.kwargs["operations"]}
+        assert sent == {"config.json", "generation_config.json", "model.safetensors"}
+        assert_loads_as(folder, reference)
+
+
+def test_an_upload_has_only_the_new_files_and_its_failure_keeps_them(tmp_path):
+    (tmp_path / "notes.txt").touch()
+    pool_of(3).run(push_and_fail, tmp_path)
+
+
+def save_an_adapter_as_bin(folder):
+    config = peft.LoraConfig(init_lora_weights=False, modules_to_save=["lm_head"])
+    model, reference = with_twin(peft.get_peft_model(tiny(), config))
+    with pytest.raises(TypeError, match="path_initial_model_for_weight_conversion"):
+        model.save_pretrained(folder, path_initial_model_for_weight_conversion=folder)
+    model.save_pretrained(folder, safe_serialization=False)
+    if rank() == 0:
+        torch.testing.assert_close(peft.load_peft_weights(folder, "cpu"), peft.get_peft_model_state_dict(reference))
+        assert "My notes" in (folder / "README.md").read_text()
+
+
+def test_an_adapter_is_saved_as_bin_over_an_older_one(tmp_path):
+    (tmp_path / "README.md").write_text("---\nlicense: mit\n---\nMy notes")
+    peft.get_peft_model(tiny(), peft.LoraConfig()).save_pretrained(tmp_path)
+    pool_of(3).run(save_an_adapter_as_bin, tmp_path)

@@ -109,6 +109,9 @@ class LazyTensor(Tensor):
         clone = self.detach().clone()
         return torch.nn.Parameter(clone, self.requires_grad) if isinstance(self, torch.nn.Parameter) else clone
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.read().__reduce_ex__(protocol)
+
     def __repr__(self) -> str:  # type: ignore[override]
         return f"LazyTensor({list(self.shape)}, {self.dtype})"
 

@@ -1,10 +1,14 @@
 """`save_pretrained` for a split model. Rank 0 runs the model's own method, and fetches each piece as it writes it."""
 
-import re
+import inspect
+import math
+import os
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -16,23 +20,30 @@ from sharded import compat
 from sharded.comm import Group
 from sharded.models.files.lazy import Box, box_shape, lazy, lazy_view
 from sharded.models.files.seams import import_transformers, intercepted, lazy_mode
+from sharded.models.files.staging import staged
 from sharded.models.files.weight_files import write_file
 from sharded.models.trust import is_transformers_model
 from sharded.nn.weights import digest_of_tensors
 from sharded.tensor.sharded_tensor import ShardedTensor
 from sharded.tensor.state import local_of
 
+_REFUSED = {
+    "distributed_checkpoint": "use torch.distributed.checkpoint",
+    "path_initial_model_for_weight_conversion": "save the adapter as it is, and convert it on a plain model",
+}
 _is_writing = ContextVar("is_writing", default=False)
 
 
 def save_from_first_rank(group: Group, model: nn.Module, save: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Every rank calls this."""
+    args, kwargs = _by_name(save, args, kwargs)
     if _is_writing.get():  # a wrapper's method has called that of the model inside it
-        return save(*args, **kwargs)
+        return _save_staged(model, save, args, kwargs)
 
     def check() -> tuple[list[Any], dict[str, Any]]:
-        if kwargs.get("distributed_checkpoint"):
-            raise TypeError("save_pretrained doesn't take distributed_checkpoint; use torch.distributed.checkpoint")
+        for option, advice in _REFUSED.items():
+            if kwargs.get(option):
+                raise TypeError(f"save_pretrained doesn't take {option}; {advice}")
         state = [*model.state_dict().items(), *(kwargs.get("state_dict") or {}).items()]
         split = [(name, each.detach()) for name, each in state if isinstance(each, ShardedTensor)]
         if empty := [name for name, each in split if each.is_meta]:
@@ -56,12 +67,45 @@ def save_from_first_rank(group: Group, model: nn.Module, save: Callable[..., Any
                 if given := kwargs.get("state_dict"):
                     kwargs["state_dict"] = _lazy_state(given, stand_ins)
                 with _writing(model, stand_ins):
-                    save(*args, **kwargs)
+                    _save_staged(model, save, args, kwargs)
         finally:
             group.all_gather_json(None)
 
     split = group.run_and_agree("save_pretrained", check)
+    # The rank that the caller takes for the main one need not be this group's first.
+    if any(group.all_gather_json(bool(kwargs.get("is_main_process", True)))) and "is_main_process" in kwargs:
+        kwargs["is_main_process"] = True
     return group.run_on_all("save_pretrained", write if group.rank == 0 else serve)
+
+
+def _by_name(save: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+    """The same call with keywords alone, if the method's signature allows that."""
+    parameters = inspect.signature(save).parameters.values()
+    names = [each.name for each in takewhile(lambda each: each.kind is each.POSITIONAL_OR_KEYWORD, parameters)]
+    named = dict(zip(names, args, strict=False))
+    return ((), named | kwargs) if len(named) == len(args) and not named.keys() & kwargs.keys() else (args, kwargs)
+
+
+def _save_staged(model: nn.Module, save: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+    is_transformers = is_transformers_model(model)
+    if "save_directory" not in kwargs and not (args and is_transformers):
+        return save(*args, **kwargs)  # a method of the user's, which may take no folder at all
+    folder = Path(args[0] if args else kwargs["save_directory"])
+    upload = mock.Mock()
+    with staged(folder) as stage, ExitStack() as stack:
+        if not is_transformers and (folder / "README.md").is_file():  # PEFT adds to the card that it finds
+            shutil.copyfile(folder / "README.md", stage / "README.md")
+        if is_transformers and kwargs.get("push_to_hub"):
+            # The upload waits until the files are in place, so that its failure doesn't cost them.
+            stack.enter_context(mock.patch.object(model, "_upload_modified_files", upload))
+            kwargs = {"repo_id": folder.name} | kwargs
+        result = save(str(stage), *args[1:], **kwargs) if args else save(**kwargs | {"save_directory": str(stage)})
+        written = os.listdir(stage)
+    if upload.called:
+        (_, repo_id, _), options = upload.call_args
+        never_modified = {name: math.inf for name in os.listdir(folder) if name not in written}
+        model._upload_modified_files(str(folder), repo_id, never_modified, **options)  # type: ignore[operator]
+    return result
 
 
 def _identity(tensor: Tensor) -> tuple:
@@ -106,10 +150,4 @@ def _writing(model: nn.Module, stand_ins: dict[tuple, Any]) -> Iterator[None]:
 
 
 def _write_weights(original: Any, tensors: dict[str, Tensor], name: str, metadata: Any = None) -> None:
-    file = Path(name)
-    if first_of_several := re.fullmatch(r"model(.*)-00001-of-\d+\.safetensors", file.name):
-        # An older save's index would load a mix if this one failed half way, and its single file would hide this one.
-        variant = first_of_several[1]
-        file.with_name(f"model.safetensors.index{variant}.json").unlink(missing_ok=True)
-        file.with_name(f"model{variant}.safetensors").unlink(missing_ok=True)
-    write_file(tensors, file, metadata)
+    write_file(tensors, Path(name), metadata)
