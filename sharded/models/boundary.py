@@ -80,7 +80,16 @@ def _generate_in_step(
     group: Group, model: nn.Module, generate: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     """Runs `generate` on rank 0's random numbers, since ranks that sampled different tokens would mix their sums."""
-    if kwargs.get("max_time") or getattr(kwargs.get("generation_config"), "max_time", None):
-        raise ValueError("max_time would stop each rank at a different token; limit max_new_tokens instead")
+    if _has_time_limit(model, args, kwargs):
+        raise ValueError(
+            "max_time would stop each rank at a different token; pass max_time=None, and limit max_new_tokens instead"
+        )
     with first_ranks_random_numbers(group, model):
         return generate(*args, **kwargs)
+
+
+def _has_time_limit(model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> bool:
+    if "max_time" in kwargs:  # which overrides any configuration
+        return kwargs["max_time"] is not None
+    configs = *args, kwargs.get("generation_config"), getattr(model, "generation_config", None)
+    return any(getattr(config, "max_time", None) is not None for config in configs)

@@ -41,6 +41,12 @@ def test_ranks_with_different_seeds_hold_one_model_and_sample_alike():
     assert torch.equal(model.generate(ids, **options), expected)
     with refused(ValueError, "max_time"):
         model.generate(ids, max_time=1)
+    with refused(ValueError, "max_time"):
+        model.generate(ids, type(model.generation_config)(max_time=1))
+    model.generation_config.max_time = 1
+    with refused(ValueError, "max_time"):
+        model.generate(ids)
+    model.generate(ids, max_time=None, max_new_tokens=1)
 
 
 @on_ranks(2, attention=["sdpa", "eager"])
