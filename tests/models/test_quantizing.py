@@ -1,9 +1,13 @@
 """Torchao's `quantize_` on a split model. The oracle is the same call on the plain model."""
 
 import copy
+import ctypes
+import gc
 import io
+import mmap
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,8 +15,8 @@ from torch import nn
 from torchao import quantization
 from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
-from sharded import ShardingError, describe, parallelize, shard_parameter
-from tests.models.models import CLOSE, FAMILIES, tiny, with_twin
+from sharded import ShardingError, describe, from_pretrained, parallelize, shard_parameter
+from tests.models.models import CLOSE, FAMILIES, SMOLLM, tiny, with_twin
 from tests.models.test_adapters import GREEDY, adapted, assert_alike, lora, shared_folder, token_ids
 from tests.oracle import assert_exact, assert_matches, communicates, even, rank, refused, without_fallback
 from tests.ranks import on_ranks
@@ -46,6 +50,25 @@ def test_int8_gives_the_plain_quantised_models_result(family):
     with torch.inference_mode(), communicates(*["all_reduce"] * 5, "all_gather"):
         found = model(token_ids(1, 1)).logits
     assert_matches(found, plain(token_ids(1, 1)).logits, **CLOSE)
+
+
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+
+@pytest.mark.slow
+@on_ranks(3)
+def test_the_system_gets_the_memory_back():
+    """With -s, this prints the figures in docs/adapters.md."""
+    quantized(parallelize(tiny()))  # imports
+    model = from_pretrained(SMOLLM, dtype=torch.float32, device="cpu")
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # so that what earlier tests freed doesn't count
+    held, resident = bytes_held(model), resident_bytes()
+    quantized(model)
+    saved, returned = held - bytes_held(model), resident - resident_bytes()
+    print(f"weights: {saved / 1e6:.0f} MB less, RSS: {returned / 1e6:.0f} MB less")
+    assert returned > 0.7 * saved
 
 
 @on_ranks(3)

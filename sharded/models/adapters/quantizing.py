@@ -1,5 +1,6 @@
 """Lets torchao's `quantize_` work on a split model, or refuse it before it has changed any layer."""
 
+import ctypes
 from collections.abc import Callable
 from typing import Any
 
@@ -54,6 +55,7 @@ def _quantize(original: Any, model: nn.Module, replacement_fn: Any, filter_fn: A
     def quantize_layer(layer: Any, config: Any) -> nn.Module:
         if isinstance(layer.weight, ShardedTensor):
             layer.weight = _quantized(layer.weight, lambda stand_in: replacement_fn(stand_in, config))
+            _return_free_memory()
         elif not isinstance(layer.weight, Int8Weight):  # a layer with several names comes up once for each
             layer.register_forward_pre_hook(_whole_inputs)
             return replacement_fn(layer, config)
@@ -96,6 +98,12 @@ def _quantized(weight: ShardedTensor, quantize: Callable[[nn.Module], Any]) -> n
     values = wrap(result.qdata[:-1, :-2].clone(memory_format=torch.contiguous_format), Form(group, layout))
     scale = wrap_result(result.scale[:-1].clone(), Form(group, layout_of_scale(layout)))
     return nn.Parameter(Int8Weight(values, scale, weight.dtype), requires_grad=False)
+
+
+def _return_free_memory() -> None:
+    """Glibc keeps the holes that float shards and temporaries leave between the int8 ones, unless it is asked."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _whole_inputs(layer: nn.Module, args: tuple) -> tuple:
