@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from sharded import compat
 from sharded.comm import Group
 from sharded.models.files.saving import save_from_first_rank
-from sharded.models.randomness import first_ranks_random_numbers
+from sharded.models.randomness import DrawsInStep, first_ranks_random_numbers, may_draw
 from sharded.models.trust import is_transformers_model
 from sharded.tensor.sharded_tensor import ShardedTensor
 
@@ -37,7 +37,10 @@ def make_inputs_plain(module: nn.Module) -> None:
 
 def close_one(model: Any, group: Group) -> None:
     make_outputs_plain(model)
-    for name, wrapper in ("generate", _generate_in_step), ("save_pretrained", save_from_first_rank):
+    if is_transformers_model(model) and may_draw(model):
+        vars(model)["forward"] = DrawsInStep(model, group)
+    wrappers: dict[str, Callable[..., Any]] = dict.fromkeys(["generate", "generate_speech"], _generate_in_step)
+    for name, wrapper in (wrappers | {"save_pretrained": save_from_first_rank}).items():
         if callable(method := getattr(model, name, None)) and not isinstance(method, nn.Module):
             vars(model)[name] = update_wrapper(partial(wrapper, group, model, method), method, updated=())
     if getattr(model, "generation_config", None) is not None:

@@ -8,17 +8,21 @@ from __future__ import annotations
 
 import inspect
 import re
+import sys
+import warnings
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from sharded import compat
 from sharded.comm import Group
-from sharded.kernels import native
+from sharded.errors import FallbackWarning
 from sharded.layout import Span, Split
 from sharded.layout.spans import end_to_end
 from sharded.models.heads import shares
-from sharded.models.trust import is_trusted
+from sharded.models.routing import ranks_round_alike
+from sharded.models.trust import is_trusted, runs_trusted_code
 from sharded.nn.blocks import forward_of
 from sharded.nn.splits import own_part
 from sharded.ops.pointwise import PLAIN_FACTORS_ARE_FINITE
@@ -27,6 +31,7 @@ from sharded.tensor.autograd import forward_only
 from sharded.tensor.form import pending_form
 from sharded.tensor.sharded_tensor import ShardedTensor, wrap
 
+_METHODS = ("forward", "_apply_gate", "_apply_post_expert_norm")
 _INDICES = re.compile(r"index|indices|idx|ids|selected")
 
 
@@ -61,18 +66,22 @@ def split_dim(module: nn.Module) -> int:
 
 def check(module: nn.Module) -> None:
     """Raises ValueError unless the module's experts can be split."""
-    name, forward, count = type(module).__name__, type(module).forward, count_of(module)
+    name, count = type(module).__name__, count_of(module)
     stacked = stacked_parameters(module).values()
     if not count:
         raise ValueError(f"{name} doesn't stack its experts' weights along their first dim")
     if not is_routed(module):
         return
-    # Transformers' decorator for experts vouches for a user's class too: it wraps `forward` in code of its own.
-    if "forward" in vars(module) or not is_trusted(inspect.getmodule(forward.__code__)):
+    if "forward" in vars(module) or not _has_trusted_methods(type(module)):
         raise ValueError(f"{name} has a forward of its own, which may do more than add up its experts' results")
     others = [each for each in (*module.parameters(), *module.buffers()) if all(each is not own for own in stacked)]
     if any(each.ndim and len(each) == count for each in others):
         raise ValueError(f"{name} holds a tensor that may or may not have a part for each expert")
+
+
+def _has_trusted_methods(kind: type) -> bool:
+    """Transformers' decorator for experts vouches for a user's `forward` too, by wrapping it in code of its own."""
+    return all(is_trusted(getattr(kind, name)) for name in _METHODS if hasattr(kind, name))
 
 
 class OwnExperts:
@@ -86,8 +95,7 @@ class OwnExperts:
         # Parametrizing a weight changes its module's class, so the classes are noted now.
         self._classes = {name: type(each) for name, each in module.named_modules()}
         self._stacked = [name.rpartition(".")[::2] for name in splits]
-        arithmetic = group.all_gather_json(_arithmetic(module))
-        self._ranks_round_alike = all(each == arithmetic[0] for each in arithmetic)
+        self._ranks_round_alike = ranks_round_alike(module, group)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         if kwargs:
@@ -99,7 +107,25 @@ class OwnExperts:
         if self._module.training or not self._ranks_round_alike:
             indices, weights = (self._group.broadcast(each.detach(), 0, "experts") for each in (indices, weights))
         parameters = [getattr(self._module.get_submodule(owner), name) for owner, name in self._stacked]
-        return _experts(tokens, indices, weights, parameters, self)
+        if self._is_private():
+            return _experts(tokens, indices, weights, parameters, self)
+        message = "the experts have a hook or code of your own, so every rank gathers and runs them all"
+        warnings.warn(message, FallbackWarning, stacklevel=2)
+        whole = [each.full_tensor() if type(each) is ShardedTensor else each for each in parameters]
+        return self._holding(whole).forward(tokens, indices, weights)
+
+    def _is_private(self) -> bool:
+        """Whether no user's code would see this rank's rows, or its renumbered experts."""
+        module = self._module
+        if not _has_trusted_methods(self._classes[""]) or any(name in vars(module) for name in _METHODS[1:]):
+            return False
+        implementation = getattr(vars(module).get("config"), "_experts_implementation", None)
+        if implementation not in (None, "eager"):
+            registered = sys.modules["transformers.integrations.moe"].ALL_EXPERTS_FUNCTIONS.get(implementation)
+            if not is_trusted(registered):
+                return False
+        inner = [module.get_submodule(name) for name in self._classes if name]
+        return all(runs_trusted_code(each) and not compat.has_forward_hooks(each) for each in inner)
 
     def partial_sum(self, tokens: Tensor, indices: Tensor, weights: Tensor, parameters: list[Tensor]) -> Tensor:
         """What this rank's experts add to `tokens`, which is [tokens, features]."""
@@ -109,7 +135,7 @@ class OwnExperts:
         ]
         if not self._count:
             return torch.zeros_like(tokens)
-        module = self._holding(own)
+        module = self._holding(own, num_experts=self._count, _is_expert_parallel=True)
         indices = indices - self._first
         is_foreign = (indices < 0) | (indices >= self._count)
         if self._skips_foreign_experts():
@@ -128,13 +154,13 @@ class OwnExperts:
             return False
         return self._module.config._experts_implementation in ("auto", "grouped_mm", "batched_mm")
 
-    def _holding(self, own: list[Tensor]) -> Any:
-        """A shallow copy of the module that has only this rank's experts."""
+    def _holding(self, weights: list[Tensor], **attributes: Any) -> Any:
+        """A shallow copy of the module, with these plain tensors as its stacked weights."""
         copies: dict[str, Any] = {}
-        for (owner, name), tensor in zip(self._stacked, own, strict=True):
+        for (owner, name), tensor in zip(self._stacked, weights, strict=True):
             vars(self._copy(owner, copies))[name] = tensor
         state = vars(copies[""])
-        state.update(num_experts=self._count, _is_expert_parallel=True)
+        state.update(attributes)
         del state["forward"]
         return copies[""]
 
@@ -171,11 +197,3 @@ def _experts(tokens: Tensor, indices: Tensor, weights: Tensor, parameters: list[
     flat = [each.flatten(0, -2) for each in (tokens, indices, weights)]
     partial = own.partial_sum(flat[0], flat[1], flat[2], parameters).to(tokens.dtype).reshape(tokens.shape)
     return wrap(partial.contiguous(), pending_form(own._group, partial.shape))
-
-
-def _arithmetic(module: nn.Module) -> list[Any]:
-    """What decides the last bits of a router's scores on this rank."""
-    device = next(module.parameters()).device
-    gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else None
-    cpu = torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()
-    return [torch.__version__, gpu, *cpu, native.cpu is not None]

@@ -25,12 +25,15 @@ OUTPUT = re.compile(r"(.*_)?(w?o|out|output|dense|projection|post|down)(_.*)?|pr
 
 # Names of classes.
 ATTENTION = re.compile(r"Attention|Attn")
+ROUTER = re.compile(r"Router|TopKGating")
 FEED_FORWARD = re.compile(r"MLP|Mlp|FFN|FeedForward|Expert")
 # Their code mixes the heads, so ranks that cached only their own would gather the cache at each step.
 ATTENTION_ON_WHOLE_TENSORS = re.compile(r"Lightning|Deformable|Rwkv|DiffLlama|Doge")
 
 # Attention that uses one of these has to get whole tensors. `bmm` needs the heads folded into the batch.
-OPS_ON_WHOLE_TENSORS = frozenset(["bmm", "as_strided", "unfold", "grid_sample", "view_as_complex"])
+OPS_ON_WHOLE_TENSORS = frozenset(["bmm", "as_strided", "unfold", "grid_sample", "view_as_complex", "unsqueeze_"])
+
+RANDOM_OPS = re.compile(r"rand(n|int|perm)?(_like)?|multinomial|bernoulli_?|normal_?|uniform_|r?sample|gumbel_softmax")
 
 # Names of modules.
 CROSS_ATTENTION = re.compile(r"cross_?att|encoder_attn|EncDecAttention")

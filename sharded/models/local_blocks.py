@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from contextlib import nullcontext
 from itertools import chain
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from sharded.models.attention import OwnHeads, all_heads, cache_of_own_heads
 from sharded.models.heads import by_head
 from sharded.models.planning.structure import Pairing
 from sharded.models.planning.trial import Shown
-from sharded.models.trust import is_trusted
+from sharded.models.trust import Helpers, is_trusted
 from sharded.nn.blocks import Block, forward_of
 from sharded.nn.layers import ParallelLayer
 from sharded.tensor.sharded_tensor import ShardedTensor
@@ -29,35 +30,41 @@ class LocalBlock(NamedTuple):
 
 
 def localize(model: nn.Module, blocks: list[LocalBlock], group: Group) -> None:
+    helpers: dict[frozenset[type], Helpers] = {}
     # A block notes the code of the modules inside it, so the inner ones come first.
     for local in sorted(blocks, key=lambda each: -each.pairing.block.count(".")):
         module = model.get_submodule(local.pairing.block)
         if "forward" in vars(module):  # a module may have several names
             continue
-        vars(module)["forward"] = call = _AsInTrial(module, model.get_submodule(local.pairing.owner), local, group)
+        owner = model.get_submodule(local.pairing.owner)
+        kinds = frozenset([type(module), type(owner)])
+        if kinds not in helpers:
+            helpers[kinds] = Helpers(kinds)
+        vars(module)["forward"] = call = _AsInTrial(module, owner, local, group, helpers[kinds])
         vars(module)["forward"] = call.block = Block(module, is_trusted)
         for name in (*local.shown.way.columns, local.pairing.row):
             vars(model.get_submodule(name))["_block"] = call.block
         if heads := local.shown.way.heads:
-            children = model.get_submodule(local.pairing.owner).children()
-            call.block.head_sizes |= dict.fromkeys(children, local.shown.way.row.length // heads.count)
+            call.block.head_sizes |= dict.fromkeys(owner.children(), local.shown.way.row.length // heads.count)
 
 
 class _AsInTrial:
     """Stands in for a block's `forward`. A call unlike those of the trial passes ShardedTensors.
 
-    Either way the KV cache holds this rank's heads.
+    Either way transformers' KV caches hold this rank's heads.
     """
 
     block: Block
 
-    def __init__(self, module: nn.Module, owner: nn.Module, local: LocalBlock, group: Group) -> None:
+    def __init__(self, module: nn.Module, owner: nn.Module, local: LocalBlock, group: Group, helpers: Helpers) -> None:
         self._forward, self._group = forward_of(module), group
         self._names = list(inspect.signature(module.forward).parameters)
         self._shown, self._needs_plain_inputs = local.shown, not local.holds_blocks
         self._own_heads: Any = nullcontext()
         self._cached_heads = None
-        self._inner_attention: Any = owner if local.shown.way.heads and owner is not module else None
+        self._attention: Any = owner if local.shown.way.heads else None
+        self._is_nested = owner is not module
+        self._helpers = helpers
         if heads := local.shown.way.heads:
             self._own_heads = OwnHeads(owner, heads, local.shown.way.row.length, group.rank)
             self._queries = by_head(heads.queries)
@@ -83,7 +90,7 @@ class _AsInTrial:
         return output
 
     def _is_as_in_trial(self, args: tuple, kwargs: dict[str, Any]) -> bool:
-        if self._inner_attention is not None and _records_weights(self._inner_attention):
+        if not self._helpers.are_unchanged() or (self._attention is not None and not self._attends_privately()):
             return False
         tried, untried = self._shown.tried, self._shown.untried
         for name, value in chain(zip(self._names, args, strict=False), kwargs.items()):
@@ -94,18 +101,36 @@ class _AsInTrial:
             elif isinstance(value, Tensor):
                 if value.ndim > 2 and (name not in tried or _is_mask_for_each_head(name, value)):
                     return False
-            elif type(value) is tuple and ShardedTensor in map(type, value):
+            elif type(value) is tuple:
+                if ShardedTensor in map(type, value):
+                    return False
+            elif name in families.CACHE_ARGUMENTS and self._cached_heads and _is_users_cache(value):
                 return False
         return not any(ShardedTensor in map(type, table.values()) for table in self._whole_parameters)
 
+    def _attends_privately(self) -> bool:
+        implementation = getattr(vars(self._attention).get("config"), "_attn_implementation", None) or "eager"
+        # Inside a block, transformers' own hooks would collect local attention weights. SDPA gives none.
+        if self._is_nested and implementation != "sdpa" and compat.has_forward_hooks(self._attention):
+            return False
+        registered = sys.modules["transformers.modeling_utils"].ALL_ATTENTION_FUNCTIONS.get(implementation)
+        return registered is None or is_trusted(getattr(registered, "func", registered))
+
     def _adapted(self, argument: Any) -> Any:
-        return cache_of_own_heads(argument, self._group, self._cached_heads) if self._cached_heads else argument
+        if not self._cached_heads or _is_users_cache(argument):
+            return argument
+        return cache_of_own_heads(argument, self._group, self._cached_heads)
 
 
-def _records_weights(attention: Any) -> bool:
-    """Transformers' own hooks collect attention weights, which SDPA doesn't give."""
-    implementation = getattr(getattr(attention, "config", None), "_attn_implementation", None)
-    return compat.has_forward_hooks(attention) and implementation != "sdpa"
+def _is_users_cache(argument: Any) -> bool:
+    """Its code may mix the heads, so it always holds ShardedTensors."""
+    cache = getattr(argument, "self_attention_cache", argument)
+    kinds: set[Any] = {
+        type(cache),
+        getattr(cache, "layer_class_to_replicate", None),
+        *map(type, getattr(cache, "layers", ())),
+    }
+    return any(not is_trusted(inspect.unwrap(kind.update)) for kind in kinds if hasattr(kind, "update"))
 
 
 def _is_mask_for_each_head(name: str, tensor: Tensor) -> bool:

@@ -1,33 +1,93 @@
 """Lets ranks draw the same random numbers for a while, whatever their seeds are."""
 
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
+from typing import Any
 
 import torch
 from torch import nn
 
 from sharded.comm import Group
+from sharded.errors import ShardingError
+from sharded.models import families
+from sharded.models.trust import names_in_code
+from sharded.nn.blocks import forward_of
+
+_is_in_step = ContextVar("is_in_step", default=False)
 
 
 @contextmanager
 def first_ranks_random_numbers(group: Group, model: nn.Module) -> Iterator[None]:
     """A rank that was seeded as rank 0 stays in step with it. Any other gets its own state back afterwards."""
-    # The model's GPU, since a new thread's current one is the first.
-    gpu = next((each.device for each in model.parameters() if each.is_cuda), None)
-    generators = [torch.default_generator]
-    if gpu:
-        generators.append(torch.cuda.default_generators[gpu.index])
-    own = [bytes(generator.get_state().tolist()).hex() for generator in generators]
+    generators = _generators(model)
+    own = _states(generators)
     states = zip(generators, own, group.all_gather_json(own)[0], strict=False)
     different = [(generator, mine, first) for generator, mine, first in states if mine != first]
     for generator, _, first in different:
         _set_state(generator, first)
+    token = _is_in_step.set(True)
     try:
-        with torch.cuda.device(gpu) if gpu else nullcontext():
+        # The model's GPU, since a new thread's current one is the first.
+        with torch.cuda.device(generators[1].device) if len(generators) > 1 else nullcontext():
             yield
     finally:
+        _is_in_step.reset(token)
         for generator, mine, _ in different:
             _set_state(generator, mine)
+
+
+def may_draw(model: nn.Module) -> bool:
+    """Whether its code has a random op besides dropout. ViT-MAE's, for one, masks patches even in eval mode."""
+    kinds = {type(each) for each in model.modules()}
+    return any(families.RANDOM_OPS.fullmatch(name) for kind in kinds for name in names_in_code(kind))
+
+
+class DrawsInStep:
+    """Stands in for the `forward` of a model that may draw random numbers. Ranks that drew their own would mix them.
+
+    Most such models draw only in training. So ranks compare their states only once a call has been seen to draw.
+    """
+
+    def __init__(self, model: nn.Module, group: Group) -> None:
+        self._model, self._group, self._forward = model, group, forward_of(model)
+        self.__signature__ = inspect.signature(model.forward)  # transformers reads it
+        self._has_drawn = False
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if _is_in_step.get() or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+            return self._forward(*args, **kwargs)
+        if not self._has_drawn:
+            generators = _generators(self._model)
+            before, token = _states(generators), _is_in_step.set(True)
+            try:
+                result = self._forward(*args, **kwargs)
+            finally:
+                _is_in_step.reset(token)
+            self._has_drawn = _states(generators) != before
+            if not self._has_drawn or all(each == before for each in self._group.all_gather_json(before)):
+                return result
+            if any(kwargs.get(name) is not None for name in families.CACHE_ARGUMENTS):  # it can't be run again
+                raise ShardingError(
+                    f"{type(self._model).__name__} has drawn random numbers, but the ranks' seeds differ; "
+                    "call torch.manual_seed with one seed on all ranks, and start with a new cache"
+                )
+            for generator, state in zip(generators, before, strict=True):
+                _set_state(generator, state)
+        with first_ranks_random_numbers(self._group, self._model):
+            return self._forward(*args, **kwargs)
+
+
+def _generators(model: nn.Module) -> list[torch.Generator]:
+    device = next((each.device for each in model.parameters()), None)
+    if device is not None and device.type == "cuda":
+        return [torch.default_generator, torch.cuda.default_generators[device.index]]
+    return [torch.default_generator]
+
+
+def _states(generators: list[torch.Generator]) -> list[str]:
+    return [bytes(generator.get_state().tolist()).hex() for generator in generators]
 
 
 def _set_state(generator: torch.Generator, state: str) -> None:

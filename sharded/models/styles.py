@@ -10,7 +10,7 @@ from torch import nn
 
 from sharded.comm import Group
 from sharded.layout import Split
-from sharded.models import boundary, experts
+from sharded.models import boundary, experts, routing
 from sharded.models.heads import by_head
 from sharded.nn.layers import (
     ColumnParallelLinear,
@@ -185,6 +185,15 @@ class GatedSharedExpert(Style):
 
     def apply(self, module: Any, weights: Weights) -> nn.Module:
         vars(module)["forward"] = experts.GatesSharedExpert(module)
+        return module
+
+
+@dataclass(frozen=True)
+class Router(Style):
+    name = "whole"
+
+    def apply(self, module: Any, weights: Weights) -> nn.Module:
+        routing.follow_first_rank(module, weights.group)
         return module
 
 

@@ -41,6 +41,11 @@ class _ParallelNorm(ParallelLayer):
                 f"but {type(module).__name__} doesn't compute {cls._formula}"
             )
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "variance_epsilon":  # transformers' name for it
+            self.eps = value
+
     def extra_repr(self) -> str:
         """The text between the brackets when the layer is printed.
 

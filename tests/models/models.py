@@ -8,6 +8,7 @@ import transformers
 
 from sharded import parallelize
 from tests.ranks import device
+from tools.tiny_models import tiny_model
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
@@ -30,6 +31,13 @@ def tiny(model_type="llama", auto_class=transformers.AutoModelForCausalLM, atten
 def with_twin(reference, **options):
     """A parallelized copy, and the original."""
     return parallelize(copy.deepcopy(reference), **options), reference
+
+
+def twins(model_type, *args):
+    """As `with_twin`, for any model type."""
+    with torch.device("cpu"):
+        model = tiny_model(model_type, *args)
+    return with_twin(model.to(device()))
 
 
 def padded_batch(batch, tokens):

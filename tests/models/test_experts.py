@@ -3,13 +3,14 @@
 import copy
 from unittest import mock
 
+import pytest
 import torch
 import transformers
 from torch import nn
 
-from sharded import ShardedTensor, describe, parallelize, trace
-from sharded.models import experts
-from tests.models.models import CLOSE, padded_batch, tiny, with_twin
+from sharded import FallbackWarning, ShardedTensor, describe, parallelize, trace
+from sharded.models import routing
+from tests.models.models import CLOSE, padded_batch, tiny, twins, with_twin
 from tests.oracle import assert_matches, pending, rank, refused, without_fallback, world
 from tests.ranks import on_ranks
 
@@ -62,7 +63,7 @@ def test_a_pending_sum_times_infinity_is_still_reduced_first():
 
 @on_ranks(3)
 def test_ranks_that_round_differently_follow_rank_0s_routing():
-    with mock.patch.object(experts, "_arithmetic", return_value=[rank()]):
+    with mock.patch.object(routing, "_arithmetic", return_value=[rank()]):
         model, reference = with_twin(MODELS["mixtral"]())
     if rank():  # far more than rounding could do
         for layer in model.model.layers:
@@ -77,9 +78,9 @@ def test_the_style_experts_and_a_direct_call():
     model = parallelize(copy.deepcopy(reference), {"mlp.experts": "experts"})
     assert "experts, dim 0" in describe(model)
     tokens, total = pending(4, 24)
-    routing = {"top_k_index": torch.tensor([[0, 4]] * 4), "top_k_weights": torch.rand(4, 2)}
+    choice = {"top_k_index": torch.tensor([[0, 4]] * 4), "top_k_weights": torch.rand(4, 2)}
     ours, theirs = (each.model.layers[0].mlp.experts for each in (copy.deepcopy(model), reference))
-    assert_matches(ours(tokens, **routing), theirs(total, **routing), **CLOSE)
+    assert_matches(ours(tokens, **choice), theirs(total, **choice), **CLOSE)
     with refused(ValueError, "already"):
         parallelize(model)
 
@@ -108,3 +109,29 @@ def test_no_rank_holds_over_40_percent_of_a_large_model(kind):
     parameters = parallelize(model).parameters()
     held = sum((each.local_tensor() if isinstance(each, ShardedTensor) else each).numel() for each in parameters)
     assert size > 10**10 and held <= 0.4 * size
+
+
+def without_expert_0(self, hidden_states, top_k_index, top_k_weights, forward=NormalisedExperts.__base__.forward):
+    return forward(self, hidden_states, top_k_index, top_k_weights * (top_k_index != 0))
+
+
+@on_ranks(2)
+def test_code_that_is_added_to_split_experts_sees_them_all():
+    (model, reference), ids = with_twin(MODELS["mixtral"]()), torch.randint(2, 101, (2, 5))
+    with mock.patch.object(NormalisedExperts.__base__, "forward", without_expert_0), pytest.warns(FallbackWarning):
+        assert_matches(model(ids).logits, reference(ids).logits, **CLOSE)
+    for each in model, reference:
+        each.model.layers[0].mlp.experts.act_fn.register_forward_hook(lambda _, __, rows: rows - rows.mean())
+    with pytest.warns(FallbackWarning, match="a hook"):
+        assert_matches(model(ids).logits, reference(ids).logits, **CLOSE)
+
+
+@on_ranks(2, kind=["llama4_text", "jetmoe"])
+def test_routers_of_other_experts_follow_rank_0_too(kind):
+    with mock.patch.object(routing, "_arithmetic", return_value=[rank()]):
+        model, reference = twins(kind)
+    for name, parameter in model.named_parameters():
+        if rank() and ".router." in name:
+            parameter.data.neg_()
+    ids = torch.randint(2, 101, (2, 5))
+    assert_matches(model(ids).logits, reference(ids).logits, **CLOSE)

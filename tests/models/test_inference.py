@@ -12,18 +12,11 @@ from transformers.models.llama import modeling_llama
 
 from sharded import ShardedTensor, describe, parallelize, shard_parameter
 from sharded.nn import LayerNorm, RMSNorm, layers
-from tests.models.models import CLOSE, FAMILIES, padded_batch, tiny, with_twin
-from tests.oracle import assert_matches, communicates, even, without_fallback, world
-from tests.ranks import device, on_ranks
-from tools.tiny_models import tiny_model
+from tests.models.models import CLOSE, FAMILIES, padded_batch, tiny, twins, with_twin
+from tests.oracle import assert_matches, communicates, even, rank, without_fallback, world
+from tests.ranks import on_ranks
 
 GREEDY = {"max_new_tokens": 3, "do_sample": False}
-
-
-def twins(model_type, *args):
-    with torch.device("cpu"):
-        model = tiny_model(model_type, *args)
-    return with_twin(model.to(device()))
 
 
 def assert_same_text(model, reference, **options):
@@ -190,3 +183,50 @@ def test_planning_draws_no_random_number_and_calls_no_hook():
     model, state = copy.deepcopy(reference), torch.get_rng_state()
     parallelize(model)
     assert torch.equal(torch.get_rng_state(), state)
+
+
+def without_head_0(module, query, key, value, *args, **kwargs):
+    keep = (torch.arange(query.shape[1]) > 0)[:, None, None]
+    return modeling_llama.eager_attention_forward(module, query * keep, key, value, *args, **kwargs)
+
+
+class ScaledCache(transformers.DynamicCache):
+    def update(self, keys, values, *args, **kwargs):
+        return super().update(keys, values / values.abs().amax((1, 3), keepdim=True), *args, **kwargs)
+
+
+@on_ranks(2, 3)
+def test_a_users_attention_function_cache_or_patch_sees_all_heads():
+    (model, reference), ids = with_twin(FAMILIES["llama, 9 heads"]()), torch.randint(2, 101, (2, 5))
+    with mock.patch.object(modeling_llama, "apply_rotary_pos_emb", centred_across_heads):
+        assert_same_text(model, reference)
+    found, expected = (each.generate(ids, past_key_values=ScaledCache(), **GREEDY) for each in (model, reference))
+    assert torch.equal(found, expected)
+    assert_matches(*(each(ids, past_key_values=ScaledCache()).logits for each in (model, reference)), **CLOSE)
+    transformers.AttentionInterface.register("without_head_0", without_head_0)
+    for each in model, reference:
+        each.set_attn_implementation("without_head_0")
+        each.model.norm.variance_epsilon = 0.5
+    assert_matches(model(ids).logits, reference(ids).logits, **CLOSE)
+
+
+@on_ranks(2, 3)
+def test_a_model_that_draws_in_eval_mode_uses_rank_0s_numbers():
+    model, reference = twins("vit_mae", transformers.AutoModelForPreTraining)
+    size = reference.config.image_size
+    pixels = torch.randn(2, 3, size, size)
+    for seed in 1, 10:  # the first call finds out that it draws
+        torch.manual_seed(seed)
+        expected = reference(pixels).logits
+        torch.manual_seed(seed + rank())
+        assert_matches(model(pixels).logits, expected, **CLOSE)
+    assert "forward" not in vars(parallelize(tiny()))
+
+
+@on_ranks(2)
+def test_block_sparse_attention_gets_whole_tensors():
+    options = {"num_key_value_heads": 6, "block_size": 2, "num_random_blocks": 1}
+    reference = tiny("big_bird", transformers.AutoModelForMaskedLM, attention="eager", **options)
+    ids = torch.randint(2, 101, (1, 32))
+    with without_fallback():
+        assert_matches(*(each(ids).logits for each in with_twin(reference)), **CLOSE)

@@ -23,12 +23,13 @@ from sharded.models.styles import (
     OwnHead,
     OwnVocab,
     PlainInputs,
+    Router,
     Row,
     Style,
     Vocab,
     first_that_fits,
 )
-from sharded.models.trust import is_transformers_model, runs_trusted_code
+from sharded.models.trust import is_transformers_model, names_in_code, runs_trusted_code
 from sharded.nn.layers import check_float
 
 
@@ -78,6 +79,7 @@ class _Inference:
         pairings = self.pairings()
         self._add_blocks(pairings)
         self._add_experts()
+        self._add_routers()
         self._add_mixers()
         self._add_vocabularies()
         self._add_other_linears(pairings)
@@ -130,10 +132,11 @@ class _Inference:
                 blocks.append(LocalBlock(pairing, shown, pairing.block in holders))
             elif pairing.local_ways:
                 failed.add(type(module))
+        # A layer that failed may read another layer's cache, and would take its local heads for all heads.
+        reads_caches = any({"layers", "keys"} <= names_in_code(kind) for kind in failed)
         for block in blocks:
             way = block.shown.way
-            # A layer that failed may read another layer's cache, and would take its local heads for all heads.
-            if block.shown.cached_heads and type(self._modules[block.pairing.block]) in failed:
+            if block.shown.cached_heads and (reads_caches or type(self._modules[block.pairing.block]) in failed):
                 continue
             if self._add({name: Column(split) for name, split in way.columns.items()}):
                 self._plan.styles[block.pairing.row] = Row(way.row)
@@ -157,6 +160,14 @@ class _Inference:
             has_gate = any(each.outputs == 1 for each in self._structure.linears(parent))
             if has_gate and runs_trusted_code(self._modules[parent]):
                 self._add({parent: GatedSharedExpert()})
+
+    def _add_routers(self) -> None:
+        for name in self._in_layers:
+            module, siblings = self._modules[name], self._modules[name.rpartition(".")[0]].children()
+            is_router = families.ROUTER.search(type(module).__name__) and list(module.parameters())
+            if is_router and not any(_stacks_experts(each) and experts.is_routed(each) for each in siblings):
+                self._plan.styles.setdefault(name, Router())
+                self._plan.why_whole.setdefault(name, "every rank routes all tokens")
 
     def _add_mixers(self) -> None:
         for name in self._in_layers:

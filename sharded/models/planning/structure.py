@@ -5,7 +5,6 @@ All of this is a guess from names and shapes. A poor guess costs communication, 
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -18,6 +17,7 @@ from sharded.models import families
 from sharded.models.families import first_count
 from sharded.models.heads import Heads, by_head, shares
 from sharded.models.styles import Column, GatheredColumn, Row, Style
+from sharded.models.trust import names_in_code
 from sharded.nn.layers import is_transposed
 from sharded.nn.splits import even_split
 
@@ -97,7 +97,7 @@ class Structure:
         module = self._modules[name]
         if isinstance(module, nn.TransformerEncoderLayer):
             return True
-        return is_attention(module) and "multi_head_attention_forward" in _names_in_code(type(module))
+        return is_attention(module) and "multi_head_attention_forward" in names_in_code(type(module))
 
     def mixer(self, name: str) -> dict[str, Style]:
         """Splits the large projections into and out of a mixer, which hold most of its weights."""
@@ -110,7 +110,7 @@ class Structure:
 
     def pairing(self, name: str) -> Pairing | None:
         module = self._modules[name]
-        if not self.linears(name) or "Router" in type(module).__name__:
+        if not self.linears(name) or families.ROUTER.search(type(module).__name__):
             return None
         return self._attention(name) or self._feed_forward(name)
 
@@ -156,7 +156,7 @@ class Structure:
         groups = kv_count if kv_count > 1 else count
         spans = end_to_end(shares(groups, self._group.size))
         styles: dict[str, Style] = {row.name: Row(by_head(spans, row.inputs // groups))}
-        needs_whole_tensors = not families.OPS_ON_WHOLE_TENSORS.isdisjoint(_names_in_code(type(module)))
+        needs_whole_tensors = not families.OPS_ON_WHOLE_TENSORS.isdisjoint(names_in_code(type(module)))
         for each in sizes:
             if roles[each] == "fused" or needs_whole_tensors:
                 styles[each.name] = GatheredColumn()
@@ -186,13 +186,6 @@ class Structure:
             )
         styles: dict[str, Style] = {column: Column(split) for column, split in columns.items()}
         return Pairing(block, name, row.name, ways, styles | {row.name: Row()})
-
-
-def _names_in_code(kind: type) -> set[str]:
-    """The names that a class's methods use, and those that the functions which they call use."""
-    methods = [inspect.unwrap(method) for _, method in inspect.getmembers(kind, inspect.isfunction)]
-    called = [method.__globals__.get(name) for method in methods for name in method.__code__.co_names]
-    return {name for each in (*methods, *filter(inspect.isfunction, called)) for name in each.__code__.co_names}
 
 
 def _row_among(linears: list[Linear]) -> Linear | None:
