@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import sys
 from contextlib import nullcontext
+from functools import lru_cache
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -106,7 +107,8 @@ class _AsInTrial:
                     return False
             elif name in families.CACHE_ARGUMENTS and self._cached_heads and _is_users_cache(value):
                 return False
-        return not any(ShardedTensor in map(type, table.values()) for table in self._whole_parameters)
+        tables = self._whole_parameters
+        return not (tables and any(ShardedTensor in map(type, table.values()) for table in tables))
 
     def _attends_privately(self) -> bool:
         implementation = getattr(vars(self._attention).get("config"), "_attn_implementation", None) or "eager"
@@ -114,7 +116,7 @@ class _AsInTrial:
         if self._is_nested and implementation != "sdpa" and compat.has_forward_hooks(self._attention):
             return False
         registered = sys.modules["transformers.modeling_utils"].ALL_ATTENTION_FUNCTIONS.get(implementation)
-        return registered is None or is_trusted(getattr(registered, "func", registered))
+        return registered is None or not _is_users_function(registered)
 
     def _adapted(self, argument: Any) -> Any:
         if not self._cached_heads or _is_users_cache(argument):
@@ -130,7 +132,12 @@ def _is_users_cache(argument: Any) -> bool:
         getattr(cache, "layer_class_to_replicate", None),
         *map(type, getattr(cache, "layers", ())),
     }
-    return any(not is_trusted(inspect.unwrap(kind.update)) for kind in kinds if hasattr(kind, "update"))
+    return any(_is_users_function(kind.update) for kind in kinds if hasattr(kind, "update"))
+
+
+@lru_cache(maxsize=64)
+def _is_users_function(function: Any) -> bool:
+    return not is_trusted(inspect.unwrap(getattr(function, "func", function)))
 
 
 def _is_mask_for_each_head(name: str, tensor: Tensor) -> bool:
