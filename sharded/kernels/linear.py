@@ -15,28 +15,11 @@ _MAX_INT8_TOKENS = 8  # BLAS needs an int8 weight converted first
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`F.linear`, for a 2-D weight."""
     out_features, in_features = weight.shape
-    shape = list(x.shape)
-    fits = 0 < x.numel() <= _MAX_TOKENS * in_features and shape[-1:] == [in_features]
+    fits = 0 < x.numel() <= _MAX_TOKENS * in_features and x.shape[-1:] == (in_features,)
     fits = fits and (bias is None or bias.shape == (out_features,))
     if not (fits and native.accepts(x, weight, bias) and weight.is_contiguous()) or torch.is_autocast_enabled("cpu"):
         return F.linear(x, weight, bias)
-    shape[-1] = out_features
-    x, out = dense(x), x.new_empty(shape)
-    if bias is not None:
-        bias = dense(bias)
-    tokens = x.numel() // in_features
-    native.cpu.linear(
-        native.DTYPE_CODES[x.dtype],
-        tokens,
-        in_features,
-        out_features,
-        x.data_ptr(),
-        weight.data_ptr(),
-        address(bias),
-        checked_address(out, tokens * out_features, x.dtype, native.CPU),
-        torch.get_num_threads(),
-    )
-    return out
+    return _run_kernel(x, weight.data_ptr(), out_features, bias)
 
 
 def scaled_linear(x: Tensor, values: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
@@ -48,7 +31,14 @@ def scaled_linear(x: Tensor, values: Tensor, scale: Tensor, bias: Tensor | None)
         out = F.linear(x, values.to(x.dtype))
         out *= scale.flatten().to(out.dtype)
         return (out if bias is None else out.add_(bias)).to(x.dtype)
-    x, out = dense(x), x.new_empty((*x.shape[:-1], out_features))
+    weight = checked_address(values, out_features * in_features, torch.int8, native.CPU)
+    return _run_kernel(x, weight, out_features, bias, checked_address(scale, out_features, torch.float32, native.CPU))
+
+
+def _run_kernel(x: Tensor, weight: int, out_features: int, bias: Tensor | None, *scale: int) -> Tensor:
+    """`weight` and `scale` are addresses. With a scale, the weight is int8."""
+    *leading, in_features = x.shape
+    x, out = dense(x), x.new_empty((*leading, out_features))
     if bias is not None:
         bias = dense(bias)
     tokens = x.numel() // in_features
@@ -58,10 +48,10 @@ def scaled_linear(x: Tensor, values: Tensor, scale: Tensor, bias: Tensor | None)
         in_features,
         out_features,
         x.data_ptr(),
-        checked_address(values, out_features * in_features, torch.int8, native.CPU),
+        weight,
         address(bias),
         checked_address(out, tokens * out_features, x.dtype, native.CPU),
         torch.get_num_threads(),
-        checked_address(scale, out_features, torch.float32, native.CPU),
+        *scale,
     )
     return out
