@@ -255,14 +255,14 @@ class _Cache:
 
     def __getattr__(self, name: str) -> Any:
         """Other states, such as those of a sparse attention's indexer, must be the same on every rank."""
-        if not name.startswith("update_"):
+        if not name.startswith("update_") and "compress" not in name:
             raise AttributeError(name)
 
-        def update(*args: Any, **kwargs: Any) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
             self._seen += [_Seen("layer", each.clone()) for each in (*args, *kwargs.values()) if torch.is_tensor(each)]
             return getattr(self._real, name)(*args, **kwargs)
 
-        return update
+        return call
 
     @cached_property
     def _real(self) -> Any:
