@@ -21,7 +21,8 @@ _is_in_step = ContextVar("is_in_step", default=False)
 @contextmanager
 def first_ranks_random_numbers(group: Group, model: nn.Module) -> Iterator[None]:
     """A rank that was seeded as rank 0 stays in step with it. Any other gets its own state back afterwards."""
-    generators = _generators(model)
+    gpu = _gpu_of(model)
+    generators = _generators(gpu)
     own = _states(generators)
     states = zip(generators, own, group.all_gather_json(own)[0], strict=False)
     different = [(generator, mine, first) for generator, mine, first in states if mine != first]
@@ -29,8 +30,7 @@ def first_ranks_random_numbers(group: Group, model: nn.Module) -> Iterator[None]
         _set_state(generator, first)
     token = _is_in_step.set(True)
     try:
-        # The model's GPU, since a new thread's current one is the first.
-        with torch.cuda.device(generators[1].device) if len(generators) > 1 else nullcontext():
+        with torch.cuda.device(gpu) if gpu else nullcontext():  # a new thread's current GPU is the first
             yield
     finally:
         _is_in_step.reset(token)
@@ -59,7 +59,7 @@ class DrawsInStep:
         if _is_in_step.get() or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
             return self._forward(*args, **kwargs)
         if not self._has_drawn:
-            generators = _generators(self._model)
+            generators = _generators(_gpu_of(self._model))
             before, token = _states(generators), _is_in_step.set(True)
             try:
                 result = self._forward(*args, **kwargs)
@@ -79,11 +79,12 @@ class DrawsInStep:
             return self._forward(*args, **kwargs)
 
 
-def _generators(model: nn.Module) -> list[torch.Generator]:
-    device = next((each.device for each in model.parameters()), None)
-    if device is not None and device.type == "cuda":
-        return [torch.default_generator, torch.cuda.default_generators[device.index]]
-    return [torch.default_generator]
+def _gpu_of(model: nn.Module) -> torch.device | None:
+    return next((each.device for each in model.parameters() if each.is_cuda), None)
+
+
+def _generators(gpu: torch.device | None) -> list[torch.Generator]:
+    return [torch.default_generator, torch.cuda.default_generators[gpu.index]] if gpu else [torch.default_generator]
 
 
 def _states(generators: list[torch.Generator]) -> list[str]:

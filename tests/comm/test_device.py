@@ -75,6 +75,7 @@ def in_a_thread(function, *args):
 def assert_decided(expected):
     """For every kind of group and data, subgroups and other threads too."""
     subgroup = dist.new_group([0, 1])
+    dist.all_reduce(torch.zeros(1, device=CPU))  # a rank must not destroy the group while its peer still connects
     for backends, process_group in (BOTH, None), ("cuda:nccl", None), ("cuda:nccl", subgroup):
         group = group_with(backends, process_group)
         assert group.default_device == in_a_thread(lambda group=group: group.default_device) == expected
