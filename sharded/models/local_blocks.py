@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import inspect
 import sys
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -42,6 +43,8 @@ def localize(model: nn.Module, blocks: list[LocalBlock], group: Group) -> None:
         if kinds not in helpers:
             helpers[kinds] = Helpers(kinds)
         vars(module)["forward"] = call = _AsInTrial(module, owner, local, group, helpers[kinds])
+        if local.shown.way.heads and owner is not module:
+            vars(owner)["forward"] = partial(call.run_inner_attention, forward_of(owner))
         vars(module)["forward"] = call.block = Block(module, is_trusted)
         for name in (*local.shown.way.columns, local.pairing.row):
             vars(model.get_submodule(name))["_block"] = call.block
@@ -64,7 +67,6 @@ class _AsInTrial:
         self._own_heads: Any = nullcontext()
         self._cached_heads = None
         self._attention: Any = owner if local.shown.way.heads else None
-        self._is_nested = owner is not module
         self._helpers = helpers
         if heads := local.shown.way.heads:
             self._own_heads = OwnHeads(owner, heads, local.shown.way.row.length, group.rank)
@@ -83,9 +85,21 @@ class _AsInTrial:
             kwargs[name] = self._own_heads.own_alibi(kwargs[name])
         with self._own_heads:
             output = self._forward(*args, **kwargs)
-        # Attention weights cover this rank's heads alone, and must not pass for all of them.
-        for position in self._shown.outputs_by_head:
-            if position < len(output) and output[position] is not None:
+        return self._with_all_heads(output, self._shown.outputs_by_head)
+
+    def run_inner_attention(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Where the attention is a module inside the block, trusted hooks collect its weights there."""
+        output = forward(*args, **kwargs)
+        if not (self.block.local and isinstance(output, tuple)):
+            return output
+        return self._with_all_heads(
+            output, [at for at, each in enumerate(output) if at and getattr(each, "ndim", 0) == 4]
+        )
+
+    def _with_all_heads(self, output: Any, positions: Iterable[int]) -> Any:
+        """Attention weights cover this rank's heads alone, and must not pass for all of them."""
+        for position in positions:
+            if position < len(output) and type(output[position]) is Tensor:
                 weights = all_heads(output[position], self._group, self._queries)
                 output = *output[:position], weights, *output[position + 1 :]
         return output
@@ -112,9 +126,6 @@ class _AsInTrial:
 
     def _attends_privately(self) -> bool:
         implementation = getattr(vars(self._attention).get("config"), "_attn_implementation", None) or "eager"
-        # Inside a block, transformers' own hooks would collect local attention weights. SDPA gives none.
-        if self._is_nested and implementation != "sdpa" and compat.has_forward_hooks(self._attention):
-            return False
         registered = sys.modules["transformers.modeling_utils"].ALL_ATTENTION_FUNCTIONS.get(implementation)
         return registered is None or not _is_users_function(registered)
 
