@@ -118,8 +118,10 @@ def _check_model(model: Any) -> None:
     for module in model.modules():
         if isinstance(module, ParallelLayer) or isinstance(vars(module).get("forward"), OwnExperts):
             raise ValueError("this model is parallelized already")
-        if getattr(vars(module).get("config"), "quantization_config", None):
-            raise ValueError("this model has quantised weights, which can't be split")
+        if settings := getattr(vars(module).get("config"), "quantization_config", None):
+            method = (settings if isinstance(settings, dict) else vars(settings)).get("quant_method")
+            name = getattr(method, "value", method)
+            raise ValueError(f"this model has quantised weights, which can't be split: its quant_method is {name!r}")
 
 
 def _plan_from(model: nn.Module, plan: Mapping[str, str], group: Group) -> Plan:

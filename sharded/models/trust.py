@@ -20,8 +20,8 @@ def runs_trusted_code(module: nn.Module) -> bool:
     """Whether the module's own class and `forward` are torch's, transformers' or ours."""
     if "forward" in vars(module):
         return False
-    packages = (str(each.__module__) for each in (type(module), type(module).forward))
-    return all(each.startswith(("transformers.", "sharded", "torch.nn.modules.")) for each in packages)
+    packages = (f"{each.__module__}." for each in (type(module), type(module).forward))
+    return all(each.startswith(("transformers.", "sharded.", "torch.nn.modules.")) for each in packages)
 
 
 def is_transformers_model(module: nn.Module) -> bool:

@@ -148,7 +148,7 @@ def test_a_bad_plan_changes_nothing():
     for model, plan, message in [
         (block, None, "no built-in plan"),
         (narrow, None, "down_proj can't be made 'row': its weight is quantised"),
-        (packed, None, "quantised"),
+        (packed, None, "quantised.*'awq'"),
         (block, {"up": "column", "dwon": "row"}, "'dwon' matches no module"),
         (block, {"up": "columns"}, "one of"),
         (block, {"layers.*.up": "colwise"}, "splits no module"),
