@@ -65,6 +65,11 @@ def live_process_groups() -> Collection[dist.ProcessGroup]:
     return dist.distributed_c10d._world.pg_map.keys()
 
 
+def store_of(process_group: dist.ProcessGroup) -> dist.Store:
+    """Its keys are the group's own."""
+    return dist.distributed_c10d._get_process_group_store(process_group)
+
+
 def forward_hook_tables(module: torch.nn.Module) -> list[dict]:
     """The module's own dicts, which follow later changes."""
     return [module._forward_pre_hooks, module._forward_hooks]

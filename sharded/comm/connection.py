@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from sharded import compat
 from sharded.comm import messages, peers, settings
 from sharded.comm.intent import Disagreement, Intent
+from sharded.comm.notices import Notices
 from sharded.comm.transports import shared_file
 from sharded.comm.transports.c10d import C10dTransport
 from sharded.comm.transports.protocol import Transport
@@ -23,7 +24,11 @@ class Connection:
         self.host: Transport | None = None  # for CPU tensors and messages, once it is set up
         self.checks = settings.CHECKING
         self._lock = threading.Lock()
-        self._failure = ""
+        self.failure = ""  # why the group can't be used any more
+        self.count = 0  # of the collectives that this rank has begun
+        self._count_at_disagreement = -1
+        self.open_calls = 0  # see calls.py
+        self.notices = Notices(compat.store_of(c10d.process_group), c10d.rank, c10d.size)
         # A destroyed process group lives on for as long as the user holds it.
         self._process_group, self._live = c10d.reference, compat.live_process_groups()
 
@@ -52,8 +57,9 @@ class Connection:
             # Taking turns is no cure: ranks could pair one thread's call with another's, and silently mix their data.
             raise self._fail(intent, "two threads used one process group at once; give each its own")
         try:
-            if self._failure or self._process_group() not in self._live:
+            if self.failure or self._process_group() not in self._live:
                 raise CollectiveError
+            self.count += 1
             if self.checks and self.host:
                 messages.all_gather_json(self.host, intent)
             if compat.is_autocast_on():
@@ -61,10 +67,11 @@ class Connection:
                     result = collective(intent, *args)
             else:
                 result = collective(intent, *args)
-            if self._failure:  # another thread came in between
+            if self.failure:  # another thread came in between
                 raise CollectiveError
             return result
         except Disagreement as disagreement:
+            self._count_at_disagreement = self.count
             raise CollectiveError(f"ranks disagree: {disagreement}") from None
         except CollectiveError as error:
             raise self._fail(intent, str(error)) from error.__cause__
@@ -75,14 +82,26 @@ class Connection:
         finally:
             self._lock.release()
 
+    def is_usable(self) -> bool:
+        return not self.failure and self._process_group() in self._live
+
+    def has_just_disagreed(self) -> bool:
+        return self._count_at_disagreement == self.count
+
+    def leave(self, reason: str) -> None:
+        """Gives the group up because a rank has raised, and ends every wait on it."""
+        self.failure = reason
+        (self.host or self.c10d).leave()
+        self.c10d.abort_nccl()
+
     def _fail(self, intent: Intent, reason: str) -> CollectiveError:
         failed = f"{intent.text} failed on rank {self.c10d.global_ranks[self.c10d.rank]}"
         if self._process_group() not in self._live:
             return CollectiveError(f"{failed}: its process group has been destroyed; make the tensors on a new one")
-        if self._failure:
-            return CollectiveError(
-                f"{failed}: make a new group, since this one had an earlier failure: {self._failure}"
-            )
-        self._failure = f"{failed}: {reason}"
+        if self.failure:
+            return CollectiveError(f"{failed}: make a new group, since this one had an earlier failure: {self.failure}")
+        self.failure = f"{failed}: {reason}"
         (self.host or self.c10d).leave()
-        return CollectiveError(self._failure)
+        if self.open_calls and (posted := self.notices.reason()):
+            self.leave(f"{failed}: {posted}")
+        return CollectiveError(self.failure)

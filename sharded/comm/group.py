@@ -43,10 +43,10 @@ class Group:
         self.global_ranks = self._c10d.global_ranks
         self.grid = Grid((self.size,))
         self.gpus = self._c10d.gpus
-        self._connection = Connection(self._c10d)
-        self._transport, self._run = self._connection.transport, self._connection.run
+        self.connection = Connection(self._c10d)
+        self._transport, self._run = self.connection.transport, self.connection.run
         # Tensors and cached steps may outlive the process group, and must not keep its shared memory.
-        weakref.finalize(process_group, vars(self._connection).update, host=None)
+        weakref.finalize(process_group, vars(self.connection).update, host=None)
 
     def __deepcopy__(self, memo: dict) -> Group:
         return self
@@ -95,7 +95,7 @@ class Group:
                 return torch.view_as_complex(self.reduce(torch.view_as_real(tensor), op, dim, spans))
             wide = tensor.to(torch.float32 if tensor.is_floating_point() else torch.int64)
             return self.reduce(wide, op, dim, spans).to(tensor.dtype)
-        transport = (tensor.is_cpu and self._connection.host) or self._transport(op, tensor.is_cpu)
+        transport = (tensor.is_cpu and self.connection.host) or self._transport(op, tensor.is_cpu)
         intent = to_reduce(op, tensor.shape, tensor.dtype, dim, spans)
         total = self._run(transport.reduce_scatter if spans else transport.all_reduce, intent, tensor)
         if tracing.active.get():
@@ -126,7 +126,7 @@ class Group:
         op: str,
     ) -> tuple[Tensor, Tensor]:
         """`reduce`, `add_norm` and, with `spans` and `gather`, an all-gather of the normed rows."""
-        transport = (partial.is_cpu and self._connection.host) or self._transport(op, partial.is_cpu)
+        transport = (partial.is_cpu and self.connection.host) or self._transport(op, partial.is_cpu)
         gather = gather and bool(spans)
         if transport.longest_fused_row and norm.is_native(partial, residual):
             intent = to_reduce(op, partial.shape, partial.dtype, dim, spans, len(norm.shape), gather)
@@ -159,7 +159,7 @@ class Group:
         pieces: list[Tensor | None] = [None]
         if self.size > 1:
             transport, intent = self._transport(op, like.is_cpu), to_exchange(op, kind, like.dtype)
-            if self._connection.checks and not transport.checks_sizes:
+            if self.connection.checks and not transport.checks_sizes:
                 self._run(functools.partial(messages.agree_on_sizes, self._transport(op)), intent, sends, shapes, like)
             pieces = self._run(transport.all_to_all, intent, sends, shapes, like)
             self._record(kind, sum(piece.nbytes for piece in pieces if piece is not None), op, transport, like)
@@ -175,11 +175,8 @@ class Group:
         self._record("broadcast", 0 if self.rank == source else tensor.nbytes, op, transport, tensor)
         return self._run(transport.broadcast, to_broadcast(op, tensor.shape, tensor.dtype, source), tensor, source)
 
-    def all_gather_json(self, value: Any) -> list[Any]:
+    def all_gather_json(self, value: Any, op: str = "share") -> list[Any]:
         """Every rank's small JSON value. This carries no tensor data, and is not traced."""
-        return self._gather_json(value, "share")
-
-    def _gather_json(self, value: Any, op: str) -> list[Any]:
         if self.size == 1:
             return [json.loads(json.dumps(value))]
         return self._run(functools.partial(messages.all_gather_json, self._transport(op)), to_gather_json(op), value)
@@ -200,9 +197,9 @@ class Group:
         try:
             result, facts = prepare()
         except Exception as error:
-            self._gather_json({"error": [type(error).__name__, str(error)]}, op)
+            self.all_gather_json({"error": [type(error).__name__, str(error)]}, op)
             raise
-        reports = self._gather_json({"facts": facts}, op)
+        reports = self.all_gather_json({"facts": facts}, op)
         for rank, report in enumerate(reports):
             if "error" in report:
                 kind, text = report["error"]

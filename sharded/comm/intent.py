@@ -12,12 +12,16 @@ from sharded.comm.transports.slots import resized
 from sharded.kernels.native import DTYPE_CODES
 from sharded.layout import Span
 
+_RAISED = "raised "
+
 
 class Disagreement(Exception):
     """All ranks raise this in the same step, so they stay in step. Users get it as a CollectiveError."""
 
     @classmethod
     def between(cls, rank: int, mine: str, peer: int, theirs: str) -> "Disagreement":
+        if theirs.startswith(_RAISED):
+            return cls(f"rank {peer} {theirs}, while rank {rank} runs {mine}")
         return cls(f"rank {rank} runs {mine}, but rank {peer} runs {theirs}")
 
 
@@ -100,3 +104,7 @@ def to_exchange(op: str, kind: str, dtype: torch.dtype) -> Intent:
 @lru_cache(maxsize=1024)
 def to_gather_json(op: str) -> Intent:
     return Intent(op, "an exchange of arguments")
+
+
+def to_raise(error: BaseException) -> Intent:
+    return Intent(_RAISED + type(error).__name__, str(error)[:1000].encode(errors="replace").decode())

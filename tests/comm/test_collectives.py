@@ -22,7 +22,7 @@ def terms_and_sum(shape, dtype):
 
 
 def uses_shared_memory(group):
-    return isinstance(group._connection.host, SharedMemoryTransport)
+    return isinstance(group.connection.host, SharedMemoryTransport)
 
 
 def every_split(shape, dims):

@@ -64,7 +64,7 @@ def test_all_ranks_raise_and_show_both_sides(transport):
 
 @on_ranks(PURE_TORCH)
 def test_the_nccl_path_is_checked_too():
-    with mock.patch.object(group_of(None)._connection, "checks", True):
+    with mock.patch.object(group_of(None).connection, "checks", True):
         check_every_disagreement(None)
 
 

@@ -170,7 +170,7 @@ def test_two_threads_in_one_group_are_refused(transport):
     with new_group(transport) as group, ThreadPoolExecutor(1) as threads:
         if rank() == 0:
             first = threads.submit(sum_ones, group)
-            wait_until(group_of(group)._connection._lock.locked)
+            wait_until(group_of(group).connection._lock.locked)
             with pytest.raises(CollectiveError, match="two threads used one process group at once"):
                 sum_ones(group)
         dist.barrier()

@@ -97,7 +97,7 @@ def test_the_file_is_private():
     names = set()
     for _ in range(2):
         with new_group("shm") as group:
-            file = group_of(group)._connection.host._shared_file._file
+            file = group_of(group).connection.host._shared_file._file
             assert (os.fstat(file).st_mode & 0o777, os.fstat(file).st_nlink) == (0o600, 0)
             names.add(re.search(r"-([0-9a-f]{32}) ", os.readlink(f"/proc/self/fd/{file}"))[1])
     assert len(names) == 2
@@ -109,7 +109,7 @@ def test_a_corrupt_message_is_refused():
         with new_group("shm") as process_group:
             group = group_of(process_group)
             if rank() == 1:
-                group._connection.host.gather_bytes(to_gather_json("share"), garbage.ljust(256, b"\0"))
+                group.connection.host.gather_bytes(to_gather_json("share"), garbage.ljust(256, b"\0"))
             else:
                 with pytest.raises(CollectiveError, match=r"rank 1 sent a.* corrupt"):
                     group.all_gather_json(None)

@@ -54,6 +54,9 @@ class C10dTransport(Transport):
         if self.names.get("cuda") == "gloo":
             del self.names["cuda"]
             self.names.setdefault("cpu", "gloo")
+        self.has_nccl = "nccl" in self.names.values()
+        self.has_host = self.names.get("cpu", "nccl") != "nccl"  # whether messages can travel without a GPU
+        self.patience: float | None = None  # seconds, while they replace the group's timeout on shared memory
         # Each rank's GPU, as far as specs have named it: metadata shows it, and must not communicate.
         self.gpus: dict[int, torch.device] = {}
         self.identities: list[tuple[str, int] | None] = []  # known once the group is set up
@@ -120,6 +123,11 @@ class C10dTransport(Transport):
         for peer in set(range(self.size)) - {self.rank}:
             with suppress(RuntimeError):
                 process_group.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+
+    def abort_nccl(self) -> None:
+        """Ends this rank's kernels that wait for a peer. Their results are garbage."""
+        if self.has_nccl and (process_group := self.reference()):
+            process_group.abort()
 
     def all_reduce(self, intent: Intent, tensor: Tensor) -> Tensor:
         total = tensor.to(self.wire(tensor.device), _widened(tensor), copy=True)

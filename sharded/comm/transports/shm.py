@@ -35,7 +35,7 @@ class _Watchdog:
         if gone := sorted(self._gone.intersection(late)):
             raise CollectiveError(f"{named(gone, self._c10d.global_ranks)} exited or left the group")
         self._gone.update(peer for peer in late if not self._shared_file.is_attached(peer))
-        timeout = compat.cpu_timeout_seconds(self._c10d.process_group)
+        timeout = self._c10d.patience or compat.cpu_timeout_seconds(self._c10d.process_group)
         if late and seconds > timeout:
             who = named(late, self._c10d.global_ranks)
             raise CollectiveError(f"{who} did not arrive within the group's timeout of {timeout:g} s")

@@ -16,11 +16,11 @@ from sharded import compat
 from sharded.comm import Group
 from sharded.models import boundary
 from sharded.models.adapters.all_or_none import all_or_none, meet
-from sharded.models.adapters.patching import around, group_of_model
+from sharded.models.adapters.patching import around
 from sharded.models.files.weight_files import as_bytes
 from sharded.models.randomness import first_ranks_random_numbers
 from sharded.nn.int8 import Int8Weight
-from sharded.nn.weights import Weights, digest, digest_of_tensors
+from sharded.nn.weights import Weights, digest, digest_of_tensors, group_of_model
 from sharded.tensor.sharded_tensor import ShardedTensor
 
 
