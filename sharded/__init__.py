@@ -6,6 +6,7 @@ from sharded.dispatch.custom import register_sharding
 from sharded.errors import CollectiveError, FallbackWarning, ShardingError
 from sharded.launch import Pool, spawn
 from sharded.layout.signatures import Signature
+from sharded.models.decoding.streaming import stream
 from sharded.models.describe import describe
 from sharded.models.files.pretrained import from_pretrained
 from sharded.models.parallelize import parallelize, shard_parameter
@@ -56,6 +57,7 @@ __all__ = [
     "shard_parameter",
     "shard_tensor",
     "spawn",
+    "stream",
     "trace",
     "zeros",
 ]

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._higher_order_ops import effects
 from torch.utils import _pytree
 
 make_wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
@@ -75,6 +76,21 @@ def forward_hook_tables(module: torch.nn.Module) -> list[dict]:
     return [module._forward_pre_hooks, module._forward_hooks]
 
 
+def run_pre_hook_last(module: torch.nn.Module, hook_id: int) -> None:
+    hooks: Any = module._forward_pre_hooks
+    if hook_id in hooks:
+        hooks.move_to_end(hook_id)
+
+
+def call_with_hooks(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return type(module)._call_impl(module, *args, **kwargs)
+
+
+def set_call_with_hooks(module: torch.nn.Module, call: Callable[..., Any]) -> None:
+    """Calls of this one module then go to `call`."""
+    vars(module)["_call_impl"] = call
+
+
 def child_table(module: torch.nn.Module) -> dict:
     return module._modules
 
@@ -133,6 +149,23 @@ def op_packet(op: Any) -> Any:
     """All overloads of an op or of a `torch.library.custom_op`. Anything else is returned as it is."""
     op = getattr(op, "_opoverload", op)
     return op.overloadpacket if isinstance(op, OpOverload) else op
+
+
+def keep_in_graphs(overload: Any) -> None:
+    """A compiler would drop an op that has no result."""
+    effects._register_effectful_op(overload, effects._EffectType.ORDERED)
+
+
+def is_fake(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, torch._subclasses.FakeTensor)
+
+
+def remove_function_mode(mode: torch.overrides.TorchFunctionMode) -> None:
+    """Unlike `__exit__`, it leaves alone any mode that was entered later."""
+    stack = [torch.overrides._pop_mode() for _ in range(torch._C._len_torch_function_stack())]
+    for each in reversed(stack):
+        if each is not mode:
+            torch.overrides._push_mode(each)
 
 
 def op_name(packet: Any) -> str:

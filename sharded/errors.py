@@ -27,6 +27,10 @@ class CollectiveError(RuntimeError):
     """
 
 
+class DifferentInputs(CollectiveError, ValueError):
+    """Ranks gave a model different arguments. Users may catch it as either type."""
+
+
 class FallbackWarning(UserWarning):
     """An op has no sharding rule for a call, so it ran by gathering its operands. The result is right, but slow.
 

@@ -6,6 +6,8 @@ from sharded import checkpoint, ops
 from sharded.dispatch import registry
 from sharded.models import families
 from sharded.models.adapters import patching, peft_patches, quantizing
+from sharded.models.decoding.batches import patch_batching
+from sharded.models.decoding.patches import patch_generation
 from sharded.nn import layers
 from sharded.tensor.sharded_tensor import ShardedTensor
 
@@ -22,6 +24,8 @@ def install() -> None:
     layers.TRANSPOSED_LINEARS.add(families.CONV1D)
     patching.when_imported("peft", peft_patches.patch_peft)
     patching.when_imported("transformers.integrations.peft", peft_patches.patch_transformers)
+    patching.when_imported("transformers.generation.utils", patch_generation)
+    patching.when_imported("transformers.generation.continuous_batching.continuous_api", patch_batching)
     patching.when_imported("torchao.quantization.quant_api", quantizing.patch_torchao)
     ShardedTensor.__torch_function__ = classmethod(registry.torch_function)  # type: ignore[assignment, method-assign]
     for table in _TABLES:

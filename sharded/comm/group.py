@@ -41,6 +41,7 @@ class Group:
         self._c10d = C10dTransport(process_group)
         self.rank, self.size = self._c10d.rank, self._c10d.size
         self.global_ranks = self._c10d.global_ranks
+        self.name = process_group.group_name  # by which a compiled graph finds it
         self.grid = Grid((self.size,))
         self.gpus = self._c10d.gpus
         self.connection = Connection(self._c10d)

@@ -37,6 +37,16 @@ active: ContextVar[tuple[Trace, ...]] = ContextVar("traces", default=())
 
 
 @contextmanager
+def paused() -> Iterator[None]:
+    """For checks, which are no part of the work that a trace shows."""
+    token = active.set(())
+    try:
+        yield
+    finally:
+        active.reset(token)
+
+
+@contextmanager
 def trace() -> Iterator[Trace]:
     """Records each collective that this thread runs inside a `with` block. Traces can nest.
 

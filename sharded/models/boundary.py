@@ -10,9 +10,12 @@ from torch import Tensor, nn
 
 from sharded import compat
 from sharded.comm import Group
+from sharded.models.decoding.joint import generate_jointly
+from sharded.models.entry import guard_entry
 from sharded.models.files.saving import save_from_first_rank
-from sharded.models.randomness import DrawsInStep, first_ranks_random_numbers, may_draw
+from sharded.models.randomness import DrawsInStep, may_draw
 from sharded.models.trust import is_transformers_model
+from sharded.nn.weights import group_of_model
 from sharded.tensor.sharded_tensor import ShardedTensor
 
 
@@ -39,7 +42,9 @@ def close_one(model: Any, group: Group) -> None:
     make_outputs_plain(model)
     if is_transformers_model(model) and may_draw(model):
         vars(model)["forward"] = DrawsInStep(model, group)
-    wrappers: dict[str, Callable[..., Any]] = dict.fromkeys(["generate", "generate_speech"], _generate_in_step)
+    if group.size > 1 and group_of_model(model):
+        guard_entry(model, group)
+    wrappers: dict[str, Callable[..., Any]] = dict.fromkeys(["generate", "generate_speech"], generate_jointly)
     for name, wrapper in (wrappers | {"save_pretrained": save_from_first_rank}).items():
         if callable(method := getattr(model, name, None)) and not isinstance(method, nn.Module):
             vars(model)[name] = update_wrapper(partial(wrapper, group, model, method), method, updated=())
@@ -77,22 +82,3 @@ def _plain(value: Any) -> Any:
                 value = copy.copy(value) if value is original else value
                 object.__setattr__(value, field.name, new)
     return value
-
-
-def _generate_in_step(
-    group: Group, model: nn.Module, generate: Callable[..., Any], /, *args: Any, **kwargs: Any
-) -> Any:
-    """Runs `generate` on rank 0's random numbers, since ranks that sampled different tokens would mix their sums."""
-    if _has_time_limit(model, args, kwargs):
-        raise ValueError(
-            "max_time would stop each rank at a different token; pass max_time=None, and limit max_new_tokens instead"
-        )
-    with first_ranks_random_numbers(group, model):
-        return generate(*args, **kwargs)
-
-
-def _has_time_limit(model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> bool:
-    if "max_time" in kwargs:  # which overrides any configuration
-        return kwargs["max_time"] is not None
-    configs = *args, kwargs.get("generation_config"), getattr(model, "generation_config", None)
-    return any(getattr(config, "max_time", None) is not None for config in configs)

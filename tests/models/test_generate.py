@@ -2,7 +2,7 @@ import torch
 
 from sharded import ReplicatedTensor, parallelize
 from tests.models.models import FAMILIES, padded_batch, tiny, with_twin
-from tests.oracle import rank, refused
+from tests.oracle import rank
 from tests.ranks import on_ranks
 
 MODES = [
@@ -39,14 +39,6 @@ def test_ranks_with_different_seeds_hold_one_model_and_sample_alike():
         torch.manual_seed(0)
         tiny()  # leaves the generator where the reference found it
     assert torch.equal(model.generate(ids, **options), expected)
-    with refused(ValueError, "max_time"):
-        model.generate(ids, max_time=1)
-    with refused(ValueError, "max_time"):
-        model.generate(ids, type(model.generation_config)(max_time=1))
-    model.generation_config.max_time = 1
-    with refused(ValueError, "max_time"):
-        model.generate(ids)
-    model.generate(ids, max_time=None, max_new_tokens=1)
 
 
 @on_ranks(2, attention=["sdpa", "eager"])

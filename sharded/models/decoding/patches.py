@@ -1,0 +1,85 @@
+"""Steps into `GenerationMixin`, where every decoding loop gets its logits processors and its stopping criteria.
+
+It patches the class, since a plain model may hold a split one, assist one, or have one as its assistant. Models that
+have nothing to do with a split one run as before.
+"""
+
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sharded.models.adapters.patching import around
+from sharded.models.decoding.choices import share_next_choice, stop_sharing_choices
+from sharded.models.decoding.joint import current, generate_jointly, generation_of
+from sharded.models.decoding.settings import agree_on_settings
+from sharded.nn.weights import group_of_model
+
+
+def patch_generation(utils: Any) -> None:
+    """`utils` is `transformers.generation.utils`."""
+
+    class JointProcessors(utils.LogitsProcessorList):
+        def __call__(self, input_ids: Tensor, scores: Tensor, **kwargs: Any) -> Tensor:
+            stop_sharing_choices()
+            return _before_choosing(super().__call__(input_ids, scores, **kwargs))
+
+    class JointCriteria(utils.StoppingCriteriaList):
+        def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Tensor:
+            stop_sharing_choices()
+            return _vote(super().__call__(input_ids, scores, **kwargs))
+
+    def get_processors(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+        processors = original(model, *args, **kwargs)
+        # Assisted decoding doesn't call an empty list.
+        return JointProcessors(processors or [_Unchanged()]) if generation_of(model) else processors
+
+    def get_criteria(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+        criteria = original(model, *args, **kwargs)
+        return JointCriteria(criteria) if generation_of(model) else criteria
+
+    around(utils.GenerationMixin, "generate", _generate)
+    around(utils.GenerationMixin, "_prepare_generated_length", _prepare_length)
+    around(utils.GenerationMixin, "_get_logits_processor", get_processors)
+    around(utils.GenerationMixin, "_get_stopping_criteria", get_criteria)
+
+
+def _generate(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not generation_of(model):
+        group = group_of_model(model) or group_of_model(kwargs.get("assistant_model"))
+        if not group and (outer := current.get()) and outer.assistant is model:
+            group = outer.group
+        if group:
+            return generate_jointly(group, model, MethodType(original, model), *args, **kwargs)
+    return original(model, *args, **kwargs)
+
+
+def _prepare_length(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    """The settings are complete at this point, and nothing has been built from them."""
+    config = original(model, *args, **kwargs)
+    if generation := generation_of(model):
+        agree_on_settings(generation, config)
+    return config
+
+
+def _before_choosing(scores: Tensor) -> Tensor:
+    if generation := current.get():
+        if generation.shares_scores:
+            scores = generation.group.broadcast(scores, 0, "choosing a token")
+        share_next_choice(generation.group)
+    return scores
+
+
+def _vote(is_done: Tensor) -> Tensor:
+    """A sequence is done if it is on any rank. The votes stay on the GPU."""
+    if not (generation := current.get()):
+        return is_done
+    own = torch.ones_like(is_done, dtype=torch.bool) if generation.streamer_error else is_done.bool()
+    return generation.group.stack(own, "deciding to stop").any(0)
+
+
+class _Unchanged:
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        return scores
