@@ -27,6 +27,7 @@ ON_RANKS = {
     "local": ops.local_norms,
     "split": ops.split_dim,
     "graph": planning.graph_pass,
+    "in-step": models.staying_in_step,
 }
 PARTS = [*ON_RANKS, "model", "growth", "planner"]
 TRANSPORTS = {"auto": "default transport", "torch": "SHARDED_TRANSPORT=torch"}

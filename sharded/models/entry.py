@@ -18,7 +18,7 @@ _callers: ContextVar[tuple[tuple[nn.Module, Group], ...]] = ContextVar("callers"
 
 
 def guard_entry(model: nn.Module, group: Group) -> None:
-    hook = model.register_forward_pre_hook(_InputCheck(model, group), with_kwargs=True)
+    hook = model.register_forward_pre_hook(InputCheck(model, group), with_kwargs=True)
     compat.set_call_with_hooks(model, partial(_call_jointly, model, group, hook.id))
 
 
@@ -36,7 +36,7 @@ def _call_jointly(model: nn.Module, group: Group, check_id: int, /, *args: Any, 
         _callers.reset(token)
 
 
-class _InputCheck:
+class InputCheck:
     """A pre-hook, so that it becomes part of a compiled graph."""
 
     def __init__(self, model: nn.Module, group: Group) -> None:

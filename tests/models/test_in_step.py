@@ -124,9 +124,8 @@ def test_all_stop_where_any_rank_wants_to():
         {"max_new_tokens": 2, "cache_implementation": "static"},
         {"eos_token_id": whole[0, 7].item()},
     ]:
-        shared = {name: wish[name] for name in wish.keys() & {"num_beams", "cache_implementation"}} | {
-            "max_new_tokens": 6
-        }
+        shared = {name: wish[name] for name in wish.keys() & {"num_beams", "cache_implementation"}}
+        shared["max_new_tokens"] = 6
         found = model.generate(**batch, **shared | (wish if is_last() else {}))
         assert torch.equal(found, reference.generate(**batch, **shared | wish)), wish
         assert not torch.equal(found, whole)
@@ -137,7 +136,7 @@ def test_other_prompts_or_another_kind_of_loop_are_refused():
     model, reference = with_twin(tiny())
     ids = torch.tensor(PROMPT)
     for prompt in ids + 1, ids[:, 1:]:
-        with pytest.raises(ValueError, match="input_ids differs between ranks.*same prompt"):
+        with pytest.raises(ValueError, match=r"input_ids differs between ranks.*same prompt"):
             model.generate(prompt if is_last() else ids, max_new_tokens=2)
     for name, value in {"num_beams": 2, "do_sample": True, "use_cache": False}.items():
         with pytest.raises(ValueError, match=f"{name} must be the same on all ranks"):

@@ -44,7 +44,7 @@ def test_own_sampling_loop_with_a_seed_for_each_rank():
     model, reference = with_twin(tiny())
     torch.manual_seed(rank())
     ids = torch.tensor([[5, 6]])
-    with pytest.raises(CollectiveError, match="input_ids differs between ranks.*manual_seed.*broadcast") as caught:
+    with pytest.raises(CollectiveError, match=r"input_ids differs between ranks.*manual_seed.*broadcast") as caught:
         for _ in range(6):
             ids = torch.cat([ids, torch.multinomial(model(ids).logits[:, -1].softmax(-1), 1)], 1)
     assert isinstance(caught.value, ValueError)

@@ -62,7 +62,7 @@ def test_closing_on_one_rank_ends_it_on_all():
 
 @on_ranks(2)
 def test_errors_and_the_callers_settings():
-    model, reference = with_twin(tiny())
+    model, _ = with_twin(tiny())
     ids = torch.tensor([[5, 6]])
     with pytest.raises(ValueError, match="beam search"):
         next(stream(model, ids, num_beams=2))

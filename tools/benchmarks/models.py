@@ -7,7 +7,9 @@ from typing import Any
 import torch
 
 import sharded
-from tools.benchmarks.timing import OURS, RANKS, Row, device, now
+from sharded.comm import group_of, joint_call
+from sharded.models.entry import InputCheck
+from tools.benchmarks.timing import OURS, RANKS, Row, device, now, take_turns
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT_TOKENS, NEW_TOKENS, PREFILL_TOKENS = 7, 24, 512
@@ -58,6 +60,31 @@ def prefill(contender: str) -> tuple[torch.Tensor, float]:
     start = now()
     logits = run(ids, logits_to_keep=1).logits
     return logits.cpu(), now() - start
+
+
+def staying_in_step(rounds: int) -> list[Row]:
+    """The check of a decode step's inputs, and the meeting at the step's end, beside the whole step."""
+    split, group, calls = model(OURS), group_of(None), []
+    ids = torch.arange(100, 100 + 2 * PROMPT_TOKENS, device=device()).view(2, -1)
+    mask = (ids > 100).long()  # without padding, `generate` would pass no mask
+    with split.register_forward_pre_hook(lambda module, args, kwargs: calls.append(kwargs), with_kwargs=True):
+        split.generate(ids, attention_mask=mask, min_new_tokens=2, max_new_tokens=2)
+    inputs, check = calls[-1], InputCheck(split, group)
+    cache = next(each for each in inputs.values() if hasattr(each, "crop"))
+
+    def step() -> None:
+        cache.crop(-1)
+        split(**inputs)
+
+    def meet() -> None:
+        with joint_call(group, "a call"):
+            pass
+
+    parts = {"the check of its inputs": lambda: check(split, (), inputs), "the meeting at its end": meet}
+    return [
+        Row(f"SmolLM2-135M decode, {name}", take_turns({OURS: part, "the whole step": step}, rounds))
+        for name, part in parts.items()
+    ]
 
 
 def language_model(pool: sharded.Pool, rounds: int) -> list[Row]:
