@@ -70,6 +70,10 @@ def forward_hook_tables(module: torch.nn.Module) -> list[dict]:
     return [module._forward_pre_hooks, module._forward_hooks]
 
 
+def load_hooks(module: torch.nn.Module) -> list[Any]:
+    return [getattr(each, "hook", each) for each in module._load_state_dict_pre_hooks.values()]
+
+
 def child_table(module: torch.nn.Module) -> dict:
     return module._modules
 

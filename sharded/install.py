@@ -2,11 +2,13 @@
 
 from typing import Any
 
+from torch.nn.modules import module
+
 from sharded import checkpoint, ops
 from sharded.dispatch import registry
 from sharded.models import families
 from sharded.models.adapters import patching, peft_patches, quantizing
-from sharded.nn import layers
+from sharded.nn import layers, loading
 from sharded.tensor.sharded_tensor import ShardedTensor
 
 _TABLES: list[dict[str, Any]] = [
@@ -20,7 +22,10 @@ _TABLES: list[dict[str, Any]] = [
 
 def install() -> None:
     layers.TRANSPOSED_LINEARS.add(families.CONV1D)
+    module.register_module_parameter_registration_hook(loading.watch)
+    module.register_module_buffer_registration_hook(loading.watch)
     patching.when_imported("peft", peft_patches.patch_peft)
+    patching.when_imported("peft.utils.hotswap", peft_patches.patch_hotswap)
     patching.when_imported("transformers.integrations.peft", peft_patches.patch_transformers)
     patching.when_imported("torchao.quantization.quant_api", quantizing.patch_torchao)
     ShardedTensor.__torch_function__ = classmethod(registry.torch_function)  # type: ignore[assignment, method-assign]

@@ -13,6 +13,7 @@ from sharded.comm import Group
 from sharded.models.files.saving import save_from_first_rank
 from sharded.models.randomness import DrawsInStep, first_ranks_random_numbers, may_draw
 from sharded.models.trust import is_transformers_model
+from sharded.models.weight_changes import guard_weights
 from sharded.tensor.sharded_tensor import ShardedTensor
 
 
@@ -37,6 +38,7 @@ def make_inputs_plain(module: nn.Module) -> None:
 
 def close_one(model: Any, group: Group) -> None:
     make_outputs_plain(model)
+    guard_weights(model, group)
     if is_transformers_model(model) and may_draw(model):
         vars(model)["forward"] = DrawsInStep(model, group)
     wrappers: dict[str, Callable[..., Any]] = dict.fromkeys(["generate", "generate_speech"], _generate_in_step)

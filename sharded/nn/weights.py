@@ -18,7 +18,7 @@ from sharded.specs.spec import ChunkShardingSpec
 from sharded.tensor.form import Form
 from sharded.tensor.scatter import shard_tensor
 from sharded.tensor.sharded_tensor import ShardedTensor, wrap
-from sharded.tensor.state import local_of
+from sharded.tensor.state import form_of, local_of
 
 
 def device_facts(module: nn.Module, group: Group) -> dict[str, Any]:
@@ -33,6 +33,14 @@ def digest(facts: Any) -> str:
 
 def digest_of_tensors(named: Iterable[tuple[str, Tensor]]) -> str:
     return digest([(name, each.shape, each.dtype, each.is_meta) for name, each in named])
+
+
+def group_of_model(model: Any) -> Group | None:
+    """The ranks that a model is split over, or None for a plain one."""
+    for parameter in model.parameters() if isinstance(model, nn.Module) else ():
+        if isinstance(parameter, ShardedTensor | Int8Weight):
+            return form_of(parameter.qdata if isinstance(parameter, Int8Weight) else parameter).group
+    return None
 
 
 def assign(model: nn.Module, name: str, tensor: Tensor) -> None:

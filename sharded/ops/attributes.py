@@ -94,6 +94,12 @@ def detach(input: ShardedTensor) -> ShardedTensor:
     return view_of(input, local_of(input), form_of(input))
 
 
+@handler("Tensor.module_load")
+def module_load(tensor: Tensor, other: Tensor, assign: bool = False) -> Tensor:
+    """Torch loads a state dict through this if it is set to swap tensors. It communicates as `copy_` does."""
+    return (other if assign else tensor.copy_(other)).detach()
+
+
 def _set_data(tensor: ShardedTensor, value: Tensor) -> None:
     if isinstance(value, ShardedTensor) and local_of(value) is local_of(tensor):  # as `x.data += 1` assigns
         return

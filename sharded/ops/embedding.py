@@ -12,7 +12,7 @@ from sharded.dispatch.steps import by_signature, solve_call
 from sharded.errors import NoRule
 from sharded.layout import Span
 from sharded.layout.signatures import OpSignature, Solution
-from sharded.ops.index import INDEX_DTYPES, in_range
+from sharded.ops.index import INDEX_DTYPES, as_summable, in_range
 
 SIGNATURE = OpSignature({"input": "...", "weight": "vocabulary width"}, ["... width"], summed="vocabulary")
 
@@ -25,7 +25,9 @@ def _look_up(ids: Tensor, rows: Tensor, held: Span, vocabulary: int) -> Tensor:
     if stop - start == vocabulary:
         return torch.embedding(rows, ids)
     nearest = ids.clamp(start, stop - 1)
-    return torch.embedding(rows, nearest - start).masked_fill_((nearest != ids).unsqueeze(-1), 0)
+    found = torch.embedding(rows, nearest - start)
+    as_summable(found).masked_fill_((nearest != ids).unsqueeze(-1), 0)
+    return found
 
 
 @rule("F.embedding")
@@ -34,6 +36,8 @@ def embedding(
 ) -> Step:
     """No tensor data travels. If the ids are split, CPU ranks tell each other of one that is out of range."""
     if max_norm is not None:  # it rewrites the weight
+        raise NoRule
+    if weight.dtype is torch.float8_e8m0fnu:  # it has no zero for the other ranks to add
         raise NoRule
     ids_are_split, vocabulary = not solve_call(call, SIGNATURE).inputs["input"].is_whole, weight.shape[0]
     if input.dtype not in INDEX_DTYPES:

@@ -21,7 +21,15 @@ from sharded.layout.signatures import OpSignature, pattern
 from sharded.layout.spans import offset_in
 from sharded.ops.pointwise import with_in_place
 
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 INDEX_DTYPES = (torch.int32, torch.int64)
+
+
+def as_summable(tensor: Tensor) -> Tensor:
+    """Torch only stores some dtypes, such as float8. Their bits can still be cleared, and added to zeros."""
+    if tensor.is_floating_point() and tensor.itemsize == 1:
+        return tensor.view(torch.uint8)
+    return tensor.view(_SIGNED[tensor.dtype]) if tensor.dtype in _SIGNED else tensor
 
 
 def in_range(index: Tensor, length: int, op: str, *, from_end: bool = False) -> Tensor:
@@ -98,8 +106,8 @@ def _indexing(
             shards[slot] = positions.masked_fill(lacking, 0 if as_in_result else length)
         result = run(shards)
         if as_in_result:  # -0.0, because adding it changes nothing, not even a zero's sign
-            result.masked_fill_(as_in_result(reduce(torch.logical_or, foreign)), -0.0)
-            return call.across(layout, *split.values()).group.reduce(result, op)
+            terms = as_summable(result).masked_fill_(as_in_result(reduce(torch.logical_or, foreign)), -0.0)
+            return call.across(layout, *split.values()).group.reduce(terms, op).view(result.dtype)
         for dim in split.values():
             result = result.narrow(dim, 0, shard.shape[dim])
         return shard.copy_(result) if call.writes else result

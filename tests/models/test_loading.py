@@ -203,7 +203,7 @@ def check_reads(folder):
 
     with (
         mock.patch.object(weight_files, "_read_box", counted),
-        mock.patch.object(lazy_loading, "_sample", lambda _: b""),
+        mock.patch.object(lazy_loading, "_checksum", lambda *_: b""),
     ):
         model = from_pretrained(folder)
     assert sum(counts) == held_bytes(model) < 0.45 * sum(each.nbytes for each in model.parameters())

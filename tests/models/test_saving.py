@@ -1,6 +1,10 @@
 """`save_pretrained` on a split model writes what it writes on the plain one."""
 
+import copy
 import itertools
+import shutil
+import time
+from datetime import timedelta
 from pathlib import Path
 from unittest import mock
 
@@ -151,6 +155,61 @@ def test_a_save_that_stops_while_it_moves_files_leaves_no_mix(tmp_path):
                 assert_loads_as(folder, older)
         else:
             return assert_loads_as(folder, newer)
+
+
+def save_and_keep_each_moment(folder, size, moments):
+    """A killed process cleans nothing up. So a copy from before each change on disk is what a kill there leaves."""
+    model, count = from_pretrained(folder / "newer"), itertools.count()
+
+    def after_a_copy(change):
+        def run(*args, **options):
+            shutil.copytree(folder / "target", moments / str(next(count)), ignore=shutil.ignore_patterns(".saving-*"))
+            return change(*args, **options)
+
+        return run
+
+    with mock.patch.multiple(Path, replace=after_a_copy(Path.replace), unlink=after_a_copy(Path.unlink)):
+        model.save_pretrained(folder / "target", max_shard_size=size)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("older_size", "size"), [("30KB", "30KB"), ("30KB", "1GB"), ("1GB", "30KB"), ("20KB", "30KB")])
+def test_a_save_that_is_killed_at_any_moment_leaves_no_mix(tmp_path, older_size, size):
+    older, newer = tiny(), tiny(rms_norm_eps=0.5)
+    older.save_pretrained(tmp_path / "target", max_shard_size=older_size)
+    newer.save_pretrained(tmp_path / "newer")
+    pool_of(3).run(save_and_keep_each_moment, tmp_path, size, tmp_path / "moments")
+    refusals = 0
+    for folder in (tmp_path / "moments").iterdir():
+        try:
+            assert AutoModelForCausalLM.from_pretrained(folder).config.rms_norm_eps == older.config.rms_norm_eps
+            assert_loads_as(folder, older)
+        except OSError:
+            refusals += 1
+    assert refusals
+    assert_loads_as(tmp_path / "target", newer)
+
+
+def save_slowly(folder):
+    torch.manual_seed(0)
+    reference, write_file = tiny(num_hidden_layers=1), saving.write_file
+    dist.barrier()
+    group = dist.new_group(timeout=timedelta(seconds=3))
+    model = parallelize(copy.deepcopy(reference), process_group=group)
+
+    def stall_and_write(*args):
+        time.sleep(4)
+        write_file(*args)
+
+    with mock.patch.object(saving, "write_file", stall_and_write):
+        model.save_pretrained(folder)
+    dist.destroy_process_group(group)
+    assert_loads_as(folder, reference)
+
+
+@pytest.mark.slow
+def test_a_disk_that_stalls_for_longer_than_the_timeout(tmp_path):
+    pool_of(3).run(save_slowly, tmp_path)
 
 
 def push_and_fail(folder):

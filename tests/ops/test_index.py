@@ -8,9 +8,10 @@ from tests.oracle import (
     receives_at_most,
     refused,
     shard,
+    whole,
     without_fallback,
 )
-from tests.ranks import on_ranks
+from tests.ranks import PURE_TORCH, on_ranks
 
 ALL = slice(None)
 
@@ -127,3 +128,13 @@ def test_bad_indices_raise_on_every_rank():
     if values.is_cpu:
         with refused(RuntimeError, "out of bounds"):
             shard(values, 0).gather(1, shard(torch.tensor([[0], [0], [0], [2]]), 0))
+
+
+@on_ranks(3, PURE_TORCH, dtype=[torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e8m0fnu, torch.uint16])
+def test_a_table_of_a_dtype_without_arithmetic(dtype):
+    values, ids = (torch.rand(7, 4) * 9).to(dtype), torch.tensor([[6, 0], [3, 3]])
+    look_ups = [lambda x: x[ids], lambda x: x[ids, ids % 4], lambda x: x.index_select(0, ids[0])]
+    for look_up in *look_ups, lambda x: x[torch.arange(7) % 2 == 0], lambda x: torch.nn.functional.embedding(ids, x):
+        for table in layouts(values):
+            found = whole(look_up(table))
+            assert found.dtype is dtype and found.tolist() == look_up(values).tolist()

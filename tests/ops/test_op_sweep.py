@@ -124,6 +124,7 @@ SAMPLES = {
     "dropout1d": seeded(F.dropout1d),
     "kaiming_uniform_": seeded(torch.nn.init.kaiming_uniform_),
     "constant_": lambda x: torch.nn.init.constant_(x, 2),
+    "module_load": lambda x: x.module_load(x * 2),
     "copy_": lambda x: x.copy_(x[1].clone()),
     "hardtanh_": lambda x: F.hardtanh_(x, 0.2, 0.7),
     "new": lambda x: x.new([1, 2]),

@@ -8,13 +8,6 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from torch import nn
-
-from sharded.comm import Group
-from sharded.nn.int8 import Int8Weight
-from sharded.tensor.sharded_tensor import ShardedTensor
-from sharded.tensor.state import form_of
-
 
 def when_imported(name: str, patch: Callable[[Any], None]) -> None:
     """Calls `patch` with the module of that name: now if it is loaded, and else as soon as it is."""
@@ -54,11 +47,3 @@ def around(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
             return replacement(original, *args, **kwargs)
 
         setattr(owner, name, classmethod(call) if is_class_method else call)
-
-
-def group_of_model(model: Any) -> Group | None:
-    """The ranks that a model is split over. Without any, a patch must change nothing."""
-    for parameter in model.parameters() if isinstance(model, nn.Module) else ():
-        if isinstance(parameter, ShardedTensor | Int8Weight):
-            return form_of(parameter.qdata if isinstance(parameter, Int8Weight) else parameter).group
-    return None

@@ -16,12 +16,15 @@ from sharded import compat
 from sharded.comm import Group
 from sharded.models import boundary
 from sharded.models.adapters.all_or_none import all_or_none, meet
-from sharded.models.adapters.patching import around, group_of_model
+from sharded.models.adapters.patching import around
 from sharded.models.files.weight_files import as_bytes
 from sharded.models.randomness import first_ranks_random_numbers
+from sharded.nn import load_notes
 from sharded.nn.int8 import Int8Weight
-from sharded.nn.weights import Weights, digest, digest_of_tensors
+from sharded.nn.loading import own_copy
+from sharded.nn.weights import Weights, digest, digest_of_tensors, group_of_model
 from sharded.tensor.sharded_tensor import ShardedTensor
+from sharded.tensor.state import form_of
 
 
 def patch_peft(peft: Any) -> None:
@@ -41,6 +44,22 @@ def patch_peft(peft: Any) -> None:
 
 def patch_transformers(integration: Any) -> None:
     around(getattr(integration, "PeftAdapterMixin", None), "load_adapter", _load_into_shards)
+
+
+def patch_hotswap(hotswap: Any) -> None:
+    # Users may have imported the public functions by name before we came. All of them call this one for each layer.
+    around(hotswap, "_update_scaling", _note_swap)
+
+
+def _note_swap(original: Callable[..., Any], layer: nn.Module, adapter_name: str, scaling: float) -> Any:
+    if _note_load in compat.load_hooks(layer):
+        load_notes.note(layer, f"scaling.{adapter_name}", repr(scaling))
+    return original(layer, adapter_name, scaling)
+
+
+def _note_load(layer: nn.Module, *_: Any) -> None:
+    """`set_peft_model_state_dict` ends in `load_state_dict`, which runs this."""
+    load_notes.note(layer, "adapters")
 
 
 def _family_of(base: type) -> set[type]:
@@ -108,9 +127,7 @@ def _load_into_shards(original: Callable[..., Any], model: nn.Module, /, *args: 
             return None
         if threading.get_ident() == thread:
             checksums.append(_checksum({name: new}))
-        part = nn.Parameter(
-            torch.empty_like(old, device=new.device, dtype=new.dtype).copy_(new.detach()), new.requires_grad
-        )
+        part = nn.Parameter(own_copy(new, form_of(old)), new.requires_grad)
         vars(part).update(vars(new))  # transformers marks what it has loaded
         return part
 
@@ -141,6 +158,7 @@ def _checksum(tensors: dict[str, Any]) -> str:
 
 def _merge_and_unload(original: Callable[..., Any], tuner: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """PEFT compares addresses to see whether the head is still tied. A split weight has none, so it lends its id."""
+    load_notes.compare_loads(tuner)  # now, since its notes go with the adapters
     split = [each for each in tuner.parameters() if isinstance(each, ShardedTensor | Int8Weight)]
     for weight in split:
         vars(weight)["data_ptr"] = partial(id, weight)
@@ -174,6 +192,9 @@ def close_wrappers(model: nn.Module, group: Group) -> None:
     for module in model.modules():
         if isinstance(module, peft.PeftModel) and "save_pretrained" not in vars(module):
             boundary.close_one(module, group)
+        is_adapted = isinstance(module, peft.tuners.tuners_utils.BaseTunerLayer | peft.PeftModel)
+        if is_adapted and _note_load not in compat.load_hooks(module):
+            module.register_load_state_dict_pre_hook(_note_load)
         # A tuner calls its model's `forward` directly, which skips that model's own hook.
         if isinstance(module, peft.tuners.tuners_utils.BaseTuner) and not compat.has_forward_hooks(module):
             boundary.make_outputs_plain(module)

@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sharded import compat
-from sharded.models.adapters.patching import around, group_of_model
+from sharded.models.adapters.patching import around
 from sharded.nn.int8 import Int8Weight, layout_of_scale
+from sharded.nn.weights import group_of_model
 from sharded.tensor.form import Form
 from sharded.tensor.sharded_tensor import ShardedTensor, local_as, wrap, wrap_result
 from sharded.tensor.state import form_of, local_of

@@ -31,8 +31,10 @@ _REFUSED = {
 _REPORTERS = ("transformers.modeling_utils", "transformers.integrations.peft")
 
 
-def load_lazily(name: str, auto_class: Any, options: dict[str, Any], reports: bool) -> tuple[Any, dict, str]:
-    """Returns the model, transformers' loading info, and a fingerprint of the checkpoint."""
+def load_lazily(
+    name: str, auto_class: Any, options: dict[str, Any], reports: bool, hashes_all: bool
+) -> tuple[Any, dict, str]:
+    """Returns the model, transformers' loading info, and a fingerprint of all stored elements or of a sample."""
     transformers = import_transformers()
     for option, reason in _REFUSED.items():
         if options.get(option) is not None and options[option] is not False:
@@ -52,7 +54,7 @@ def load_lazily(name: str, auto_class: Any, options: dict[str, Any], reports: bo
                 state_dict |= _stored_tensors(str(file), load_config.weights_only)
             for key in sorted(state_dict):
                 if isinstance(state_dict[key], LazyTensor):  # a .bin file may also hold such things as a step count
-                    fingerprint.update(key.encode() + _sample(state_dict[key]))
+                    fingerprint.update(key.encode() + _checksum(state_dict[key], hashes_all))
             if load_config.hf_quantizer:
                 check_scales(state_dict, model.state_dict())
                 state_dict |= scales_of_equal_blocks(state_dict, load_config.hf_quantizer.quantization_config)
@@ -119,12 +121,16 @@ def _stored_tensors(file: str, weights_only: bool) -> dict[str, Any]:
     return {key: lazy_view(value) if isinstance(value, torch.Tensor) else value for key, value in mapped.items()}
 
 
-def _sample(tensor: LazyTensor) -> bytes:
-    """A few elements from the middle. Training changes nearly all elements of the tensors that it changes."""
-    middle = [slice(length // 2, min(length // 2 + 1, length)) for length in tensor.shape]
-    if middle:
-        middle[-1] = slice(0, min(tensor.shape[-1], 256))
-    return b"".join(as_bytes(values) for _, values in tensor.pieces(tuple(middle)))
+def _checksum(tensor: LazyTensor, of_all: bool) -> bytes:
+    """Or else of a few elements from the middle. Training changes nearly all elements of a tensor, or none."""
+    box = [slice(0, length) for length in tensor.shape]
+    if box and not of_all:
+        box = [slice(length // 2, min(length // 2 + 1, length)) for length in tensor.shape]
+        box[-1] = slice(0, min(tensor.shape[-1], 256))
+    checksum = hashlib.sha256()
+    for _, values in tensor.pieces(tuple(box)):
+        checksum.update(as_bytes(values))
+    return checksum.digest()
 
 
 def _stored_config(name: str, auto_class: Any, options: dict[str, Any]) -> Any:

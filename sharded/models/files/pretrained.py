@@ -48,10 +48,15 @@ def from_pretrained(
         torch.Size([1, 3, 49152])
     """
     group, returns_info = group_of(process_group), kwargs.pop("output_loading_info", False)
+    # Reading a whole checkpoint to compare it is slow, so ranks that name the same one compare only a sample.
+    source = [str(name_or_folder), *(kwargs.get(option) for option in ("subfolder", "variant", "revision"))]
+    names_differ = len(set(group.all_gather_json(digest(source)))) > 1
 
     def prepare() -> tuple[tuple[torch.device, Any, dict, dict[str, LazyTensor]], dict[str, Any]]:
         target = _usable_device(device, group)
-        model, info, checkpoint = load_lazily(os.fspath(name_or_folder), auto_class, kwargs, reports=group.rank == 0)
+        model, info, checkpoint = load_lazily(
+            os.fspath(name_or_folder), auto_class, kwargs, reports=group.rank == 0, hashes_all=names_differ
+        )
         settings = model.config, getattr(model, "generation_config", None)
         facts = {
             "kind of device": target.type,

@@ -1,0 +1,64 @@
+"""Makes sure that ranks have loaded the same weights, before a model uses them.
+
+`load_state_dict` must not communicate, since ranks may take turns at it to save memory. So a load only leaves notes on
+the modules that it reaches, and the ranks compare those when the model is next called or saved.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sharded.kernels.native import as_bytes
+from sharded.nn.weights import digest, group_of_model
+from sharded.tensor.agreement import checksum
+from sharded.tensor.sharded_tensor import plain
+
+_NOTES, _CHECKED_AT = "_load_notes", "_loads_checked_at"
+_WORDS = 127  # odd, so that flipping every sign changes a sum of that many words
+_latest_note = object()  # saves a model from searching its modules at each call
+
+
+def note(module: nn.Module, name: str, value: str = "") -> None:
+    """Every rank must come to note the same. Any note also has the ranks compare the tensors that they hold whole."""
+    global _latest_note
+    vars(module).setdefault(_NOTES, {})[name] = value
+    _latest_note = object()
+
+
+def forget(module: nn.Module, name: str) -> None:
+    vars(module).get(_NOTES, {}).pop(name, None)
+
+
+def is_plain(value: Any) -> bool:
+    """Whether it is a tensor with memory of its own, unlike a split or a quantised one."""
+    return isinstance(value, Tensor) and not hasattr(value, "__tensor_flatten__")
+
+
+def fingerprint(tensor: Tensor) -> str:
+    """Of every element. It hashes short sums in place of the bytes, so that little has to leave a GPU."""
+    if tensor.is_meta:
+        return f"{tensor.dtype} on meta"
+    data = as_bytes(plain(tensor).detach().to_dense())
+    if data.storage_offset() % 4:
+        data = data.clone()
+    end = len(data) - len(data) % (4 * _WORDS)
+    sums = data[:end].view(torch.int32).view(-1, _WORDS).sum(1, dtype=torch.int32)
+    return f"{tensor.dtype} with checksum {checksum(torch.cat([as_bytes(sums), data[end:]]))}"
+
+
+def compare_loads(model: nn.Module, *_: Any) -> None:
+    """Raises on every rank, at each call, for as long as the ranks' last loads differ. It serves as a pre-hook."""
+    if torch.compiler.is_compiling() or vars(model).get(_CHECKED_AT) is _latest_note:
+        return
+    latest = _latest_note
+    noted = {name: vars(module)[_NOTES] for name, module in model.named_modules() if vars(module).get(_NOTES)}
+    if noted and (group := group_of_model(model)):
+        loaded = {f"{owner}.{name}".lstrip("."): each for owner in noted for name, each in noted[owner].items()}
+        loaded |= {name: fingerprint(each) for name, each in model.state_dict().items() if is_plain(each)}
+        facts = {f"value of {name}": each for name, each in loaded.items()}
+        facts["set of loaded weights"] = digest(sorted(loaded))
+        group.agree_on("checking that all ranks have loaded the same state dict or adapter", facts)
+        for notes in noted.values():
+            notes.clear()
+    vars(model)[_CHECKED_AT] = latest

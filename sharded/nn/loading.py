@@ -1,0 +1,60 @@
+"""Keeps a split parameter split when `load_state_dict` is given a whole tensor for it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sharded import compat
+from sharded.nn import load_notes
+from sharded.nn.int8 import Int8Weight
+from sharded.tensor.form import Form, contiguous_form
+from sharded.tensor.sharded_tensor import ShardedTensor, local_as, wrap
+from sharded.tensor.state import form_of, share_memory
+
+
+def watch(module: nn.Module, name: str, tensor: Tensor | None) -> None:
+    """Torch calls this whenever any module is given a parameter or a buffer, so it also sees a user's own shards."""
+    if isinstance(tensor, ShardedTensor) and keep_split not in compat.load_hooks(module):
+        module.register_load_state_dict_pre_hook(keep_split)
+
+
+def keep_split(
+    module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict, strict: bool, missing: list[str], *_: Any
+) -> None:
+    """Runs before torch loads the module's own tensors. `state` is torch's copy of the user's dict.
+
+    The list `missing` is new for each call of `load_state_dict`, and so tells one load from the next.
+    """
+    for name, old in (compat.parameter_table(module) | compat.buffer_table(module)).items():
+        new, split = state.get(prefix + name), old.qdata if isinstance(old, Int8Weight) else old
+        if not (isinstance(split, ShardedTensor) and isinstance(new, Tensor) and new.shape == old.shape):
+            continue  # torch reports what is missing or doesn't fit
+        if isinstance(new, ShardedTensor) and not share_memory(new, split):
+            load_notes.forget(module, name)
+        elif load_notes.is_plain(new):
+            values = load_notes.fingerprint(new)
+            load_notes.note(module, name, values)
+            if metadata.get("assign_to_params_buffers"):
+                state[prefix + name] = _successor(old, new, form_of(split), missing, values)
+
+
+def own_copy(whole: Tensor, like: Form) -> ShardedTensor:
+    """It has the dtype and device of `whole`, but not its memory, which a view would keep alive."""
+    layout = like.layout.summed()
+    local = local_as(whole.detach(), layout, like.group, "load_state_dict")
+    return wrap(local.clone(memory_format=torch.contiguous_format), contiguous_form(like.group, layout))
+
+
+def _successor(old: Tensor, new: Tensor, form: Form, load: object, values: str) -> Tensor:
+    """Tied weights stay tied if one load gives them equal values.
+
+    Shared memory would be no guide: after a broadcast they share it on the sender alone, and the ranks would differ.
+    """
+    earlier_load, earlier_values, successor = vars(old).get("_successor", (None, None, None))
+    if earlier_load is not load or earlier_values != values:
+        successor = own_copy(new, form)
+        if isinstance(old, nn.Parameter):
+            successor = nn.Parameter(successor, requires_grad=False)  # torch then gives it the old one's
+        vars(old)["_successor"] = load, values, successor
+    return successor
