@@ -4,11 +4,14 @@ Each rank offers the boxes that it holds. Torch keeps one of each box that sever
 whatever overlaps. Its modules are slow to import, so that waits until it calls.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
+from sharded import compat
 from sharded.specs.spec import ChunkShardingSpec
 from sharded.tensor.sharded_tensor import ShardedTensor, joined_copy
 from sharded.tensor.state import before_write, form_of, has_segments, local_of
@@ -68,6 +71,19 @@ def _chunks_to_load(tensor: ShardedTensor) -> list[Any]:
 
 def _shard(tensor: ShardedTensor, index: Any) -> Tensor:
     return _boxes(vars(tensor).get("_being_saved", tensor))[index.offset]
+
+
+def gather_state_dict(original: Callable[..., Any], state: dict[str, Any], **options: Any) -> Any:
+    """Serves `StateDictOptions(full_state_dict=True)`. Torch alone would hand rank 0 its shards as the whole model."""
+    receivers = options.get("ranks_only")
+
+    def gather(tensor: ShardedTensor) -> Tensor | None:
+        whole = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta") if tensor.is_meta else tensor.full_tensor()
+        if receivers and dist.get_rank() not in receivers:
+            return None
+        return whole.cpu() if options.get("cpu_offload") else whole  # at once, so that a GPU holds one at a time
+
+    return original(compat.tree_map_only(ShardedTensor, gather, state), **options)
 
 
 METHODS = {

@@ -22,6 +22,9 @@ tree_map_only = _pytree.tree_map_only
 # Torch 2.13 renamed this, and warns about the old name.
 all_gather_single: Callable[..., Any] = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
+# The module and the function through which `get_model_state_dict` gathers. It has no hook for other tensor types.
+STATE_DICT_GATHERER = "torch.distributed.checkpoint.state_dict", "_gather_state_dict"
+
 
 def cpu_timeout_seconds(process_group: dist.ProcessGroup) -> float:
     backend: Any = process_group._get_backend(torch.device("cpu"))

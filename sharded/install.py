@@ -4,7 +4,7 @@ from typing import Any
 
 from torch.nn.modules import module
 
-from sharded import checkpoint, ops
+from sharded import checkpoint, compat, ops
 from sharded.dispatch import registry
 from sharded.models import families
 from sharded.models.adapters import patching, peft_patches, quantizing
@@ -24,6 +24,8 @@ def install() -> None:
     layers.TRANSPOSED_LINEARS.add(families.CONV1D)
     module.register_module_parameter_registration_hook(loading.watch)
     module.register_module_buffer_registration_hook(loading.watch)
+    owner, gatherer = compat.STATE_DICT_GATHERER
+    patching.when_imported(owner, lambda found: patching.around(found, gatherer, checkpoint.gather_state_dict))
     patching.when_imported("peft", peft_patches.patch_peft)
     patching.when_imported("peft.utils.hotswap", peft_patches.patch_hotswap)
     patching.when_imported("transformers.integrations.peft", peft_patches.patch_transformers)

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sharded.comm import Group
 from sharded.kernels.native import as_bytes
-from sharded.nn.weights import digest, group_of_model
+from sharded.nn.weights import group_of_model
 from sharded.tensor.agreement import checksum
 from sharded.tensor.sharded_tensor import plain
 
@@ -56,9 +57,18 @@ def compare_loads(model: nn.Module, *_: Any) -> None:
     if noted and (group := group_of_model(model)):
         loaded = {f"{owner}.{name}".lstrip("."): each for owner in noted for name, each in noted[owner].items()}
         loaded |= {name: fingerprint(each) for name, each in model.state_dict().items() if is_plain(each)}
-        facts = {f"value of {name}": each for name, each in loaded.items()}
-        facts["set of loaded weights"] = digest(sorted(loaded))
-        group.agree_on("checking that all ranks have loaded the same state dict or adapter", facts)
+        _assert_equal(group, loaded)
         for notes in noted.values():
             notes.clear()
     vars(model)[_CHECKED_AT] = latest
+
+
+def _assert_equal(group: Group, loaded: dict[str, str]) -> None:
+    reports = group.all_gather_json(loaded, "the check that every rank has loaded the same state dict or adapter")
+    for rank, report in enumerate(reports):
+        if different := report.items() ^ reports[0].items():
+            name, _ = min(different)
+            raise ValueError(
+                f"ranks 0 and {rank} have loaded different values for {name}; "
+                "load the same state dict or adapter on every rank"
+            )

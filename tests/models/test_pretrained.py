@@ -1,4 +1,5 @@
 import contextlib
+import copy
 import io
 from pathlib import Path
 
@@ -184,18 +185,29 @@ def load_own(folders):
     from_pretrained(folders[rank()])
 
 
+def load_from_own_disk(hosts):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(hosts / f"host {rank()}")
+        from_pretrained("model")
+
+
 def test_ranks_that_are_given_different_checkpoints(tmp_path):
-    model = tiny()
+    model = copy.deepcopy(first := tiny())
     for name in "first", "copy":
         model.save_pretrained(tmp_path / name)
     pool_of(2).run(load_own, [tmp_path / "first", tmp_path / "copy"])
     model.config.rms_norm_eps = 0.1
     model.save_pretrained(tmp_path / "configuration")
-    model.model.layers[1].mlp.up_proj.weight.data *= 1.01
+    model.model.embed_tokens.weight.data[-1, -1] += 1
     model.save_pretrained(tmp_path / "checkpoint")
     for other in "configuration", "checkpoint":
         with pytest.raises(ValueError, match=f"the {other} differs between ranks"):
             pool_of(2).run(load_own, [tmp_path / "first", tmp_path / other])
+    model.model.layers[1].mlp.up_proj.weight.data *= 1.01
+    for host, each in ("host 0", first), ("host 1", model):
+        each.save_pretrained(tmp_path / host / "model")
+    with pytest.raises(ValueError, match="the checkpoint differs between ranks"):
+        pool_of(2).run(load_from_own_disk, tmp_path)
     (tmp_path / "copy" / "model.safetensors").unlink()
     with pytest.raises(OSError, match=r"model\.safetensors"):
         pool_of(2).run(load_own, [tmp_path / "first", tmp_path / "copy"])

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import shutil
+import threading
 import time
 from datetime import timedelta
 from pathlib import Path
@@ -13,11 +14,12 @@ import pytest
 import safetensors.torch
 import torch
 import torch.distributed as dist
-from transformers import AutoModelForCausalLM
+from transformers import AutoModel, AutoModelForCausalLM
 
 from sharded import from_pretrained, parallelize
 from sharded.models.files import lazy, saving, staging
 from tests.models.models import tiny, with_twin
+from tests.models.test_adapters import adapted, lora
 from tests.oracle import rank
 from tests.ranks import PURE_TORCH, one_is_quick, pool_of
 
@@ -98,6 +100,47 @@ def test_a_group_without_rank_0(tmp_path):
     pool_of(3).run(save_without_rank_0, tmp_path)
 
 
+def save_from_two_groups(folder):
+    """Each group has a model of its own. Rank 0 is a group by itself."""
+    groups, own = [dist.new_group([0]), dist.new_group([1, 2])], min(rank(), 1)
+    torch.manual_seed(own)
+    model, reference = with_twin(tiny(num_hidden_layers=1), process_group=groups[own])
+    for name, each in ("model", model), ("base", model.model):
+        each.save_pretrained(folder / name / str(own), max_shard_size="20KB")
+    assert_loads_as(folder / "model" / str(own), reference)
+    base = AutoModel.from_pretrained(folder / "base" / str(own))
+    torch.testing.assert_close(base.state_dict(), reference.model.state_dict())
+    model, reference = (adapted(each, lora(modules_to_save=["lm_head"])) for each in (model, reference))
+    model.save_pretrained(folder / "adapter" / str(own))
+    found = peft.load_peft_weights(folder / "adapter" / str(own), "cpu")
+    torch.testing.assert_close(found, peft.get_peft_model_state_dict(reference), check_device=False)
+    dist.destroy_process_group(groups[own])
+
+
+def test_two_groups_save_at_once(tmp_path):
+    pool_of(3).run(save_from_two_groups, tmp_path)
+
+
+def test_two_saves_to_one_folder_take_turns(tmp_path):
+    first, second, replace, moves = tiny(), tiny(), Path.replace, itertools.count()
+
+    def save(model):
+        with staging.staged(tmp_path) as stage:
+            model.save_pretrained(stage, max_shard_size="30KB")
+
+    def start_the_second_midway(source, target):
+        if next(moves) == 3:
+            rival.start()
+            rival.join(0.5)  # without a lock, it would be done
+        return replace(source, target)
+
+    rival = threading.Thread(target=save, args=[second])
+    with mock.patch.object(Path, "replace", start_the_second_midway):
+        save(first)
+        rival.join(60)
+    assert_loads_as(tmp_path, second)
+
+
 def assert_loads_as(folder, reference):
     torch.testing.assert_close(AutoModelForCausalLM.from_pretrained(folder).state_dict(), reference.state_dict())
 
@@ -157,9 +200,9 @@ def test_a_save_that_stops_while_it_moves_files_leaves_no_mix(tmp_path):
             return assert_loads_as(folder, newer)
 
 
-def save_and_keep_each_moment(folder, size, moments):
+def save_and_keep_each_moment(model, folder, options):
     """A killed process cleans nothing up. So a copy from before each change on disk is what a kill there leaves."""
-    model, count = from_pretrained(folder / "newer"), itertools.count()
+    model, moments, count = parallelize(model), folder / "moments", itertools.count()
 
     def after_a_copy(change):
         def run(*args, **options):
@@ -169,7 +212,7 @@ def save_and_keep_each_moment(folder, size, moments):
         return run
 
     with mock.patch.multiple(Path, replace=after_a_copy(Path.replace), unlink=after_a_copy(Path.unlink)):
-        model.save_pretrained(folder / "target", max_shard_size=size)
+        model.save_pretrained(folder / "target", **options)
 
 
 @pytest.mark.slow
@@ -177,8 +220,7 @@ def save_and_keep_each_moment(folder, size, moments):
 def test_a_save_that_is_killed_at_any_moment_leaves_no_mix(tmp_path, older_size, size):
     older, newer = tiny(), tiny(rms_norm_eps=0.5)
     older.save_pretrained(tmp_path / "target", max_shard_size=older_size)
-    newer.save_pretrained(tmp_path / "newer")
-    pool_of(3).run(save_and_keep_each_moment, tmp_path, size, tmp_path / "moments")
+    pool_of(3).run(save_and_keep_each_moment, newer, tmp_path, {"max_shard_size": size})
     refusals = 0
     for folder in (tmp_path / "moments").iterdir():
         try:
@@ -188,6 +230,28 @@ def test_a_save_that_is_killed_at_any_moment_leaves_no_mix(tmp_path, older_size,
             refusals += 1
     assert refusals
     assert_loads_as(tmp_path / "target", newer)
+
+
+def test_a_save_of_an_adapter_that_is_killed_at_any_moment_leaves_no_mix(tmp_path):
+    base, ids = tiny(num_hidden_layers=1), torch.tensor([[3, 100, 50]])
+    older, newer = (
+        peft.get_peft_model(copy.deepcopy(base), peft.LoraConfig(lora_alpha=alpha, init_lora_weights=False))
+        for alpha in (1, 9)
+    )
+    older.save_pretrained(tmp_path / "target")
+    pool_of(3).run(save_and_keep_each_moment, newer, tmp_path, {})
+
+    def assert_adapts_as(folder, reference):
+        torch.testing.assert_close(peft.PeftModel.from_pretrained(copy.deepcopy(base), folder)(ids)[0], reference(ids)[0])
+
+    refusals = 0
+    for folder in (tmp_path / "moments").iterdir():
+        try:
+            assert_adapts_as(folder, older)
+        except ValueError:
+            refusals += 1
+    assert refusals
+    assert_adapts_as(tmp_path / "target", newer)
 
 
 def save_slowly(folder):

@@ -15,8 +15,8 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict, set_model_state_dict
 from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
-from sharded import ShardedTensor, ShardingError, parallelize, shard_parameter
-from sharded.nn.load_notes import fingerprint
+from sharded import CollectiveError, ShardedTensor, ShardingError, parallelize, shard_parameter
+from sharded.nn.load_notes import compare_loads, fingerprint, note
 from sharded.tensor.state import form_of
 from tests.models.models import CLOSE, FAMILIES, tiny, with_twin
 from tests.models.test_adapters import adapted, lora, shared_folder
@@ -257,15 +257,44 @@ def test_a_fingerprint_sees_every_element_but_not_the_strides():
         assert len(set(map(fingerprint, others))) == len(others)
 
 
+@on_ranks(3, PURE_TORCH, cpu_offload=[False, True])
+def test_torch_gathers_a_full_state_dict(cpu_offload):
+    for kind in "fused", "tied":
+        model, reference = with_twin(KINDS[kind]())
+        with without_fallback():
+            state = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True, cpu_offload=cpu_offload))
+        expected = (reference.cpu() if cpu_offload else reference).state_dict()
+        assert all(type(each) is torch.Tensor for each in state.values())
+        torch.testing.assert_close(state, {} if cpu_offload and rank() else expected, rtol=0, atol=0)
+    with communicates():
+        assert type(get_model_state_dict(model)["lm_head.weight"]) is ShardedTensor
+        empty = get_model_state_dict(model.to("meta"), options=StateDictOptions(full_state_dict=True))
+    assert type(empty["lm_head.weight"]) is torch.Tensor and empty["lm_head.weight"].shape == (101, 24)
+
+
 @on_ranks(3)
-def test_the_recipe_for_a_whole_state_dict_on_rank_0():
-    model, reference = with_twin(KINDS["fused"]())
-    state = {}
-    for name, value in get_model_state_dict(model).items():
-        whole = value.full_tensor() if isinstance(value, ShardedTensor) else value
-        if dist.get_rank() == 0:
-            state[name] = whole.cpu()
-    torch.testing.assert_close(state, {} if rank() else reference.cpu().state_dict(), rtol=0, atol=0)
-    # The docs warn of this. If torch comes to gather other tensors than its own, they can drop the warning.
-    theirs = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
-    assert not theirs if rank() else type(theirs["lm_head.weight"]) is ShardedTensor
+def test_a_load_on_rank_0_alone():
+    model, reference = parallelize(tiny(num_hidden_layers=1)), tiny(num_hidden_layers=1)
+    if rank() == 0:
+        model.load_state_dict(reference.state_dict())
+    with pytest.raises(CollectiveError, match="every rank has loaded the same state dict"):
+        logits(model)
+    model.load_state_dict(reference.state_dict())
+    assert_same_model(model, reference)
+
+
+class Rescaling(nn.Module):
+    def forward(self, x):
+        self.register_buffer("scale", x.sum(), persistent=False)  # as dynamic rotary embeddings do
+        return x * self.scale
+
+
+def test_the_hooks_compile_to_nothing():
+    model, x, graphs = Rescaling(), torch.randn(3), []
+    model.register_forward_pre_hook(compare_loads)
+    model(x)
+    compiled = torch.compile(model, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    for _ in range(2):
+        assert_exact(compiled(x), x * x.sum())
+        note(model, "scale")
+    assert len(graphs) == 1

@@ -122,7 +122,7 @@ def _stored_tensors(file: str, weights_only: bool) -> dict[str, Any]:
 
 
 def _checksum(tensor: LazyTensor, of_all: bool) -> bytes:
-    """Or else of a few elements from the middle. Training changes nearly all elements of a tensor, or none."""
+    """Without `of_all`, it covers a few elements from the middle. Training changes nearly all elements, or none."""
     box = [slice(0, length) for length in tensor.shape]
     if box and not of_all:
         box = [slice(length // 2, min(length // 2 + 1, length)) for length in tensor.shape]

@@ -48,12 +48,13 @@ def from_pretrained(
         torch.Size([1, 3, 49152])
     """
     group, returns_info = group_of(process_group), kwargs.pop("output_loading_info", False)
+    # This comes first, since the first message settles the GPU that all messages travel from.
+    target = group.run_on_all("from_pretrained", lambda: _usable_device(device, group))
     # Reading a whole checkpoint to compare it is slow, so ranks that name the same one compare only a sample.
     source = [str(name_or_folder), *(kwargs.get(option) for option in ("subfolder", "variant", "revision"))]
-    names_differ = len(set(group.all_gather_json(digest(source)))) > 1
+    names_differ = len(set(group.all_gather_json(digest(source), "from_pretrained"))) > 1
 
-    def prepare() -> tuple[tuple[torch.device, Any, dict, dict[str, LazyTensor]], dict[str, Any]]:
-        target = _usable_device(device, group)
+    def prepare() -> tuple[tuple[Any, dict, dict[str, LazyTensor]], dict[str, Any]]:
         model, info, checkpoint = load_lazily(
             os.fspath(name_or_folder), auto_class, kwargs, reports=group.rank == 0, hashes_all=names_differ
         )
@@ -63,9 +64,9 @@ def from_pretrained(
             "checkpoint": checkpoint,
             "configuration": digest(settings),
         }
-        return (target, model, info, _take_unread(model)), facts
+        return (model, info, _take_unread(model)), facts
 
-    target, model, info, unread = group.run_and_agree("from_pretrained", prepare)
+    model, info, unread = group.run_and_agree("from_pretrained", prepare)
     parallelize(model, plan, process_group=process_group)
     group.run_on_all("from_pretrained", lambda: _read_slices(model, unread, target, shows_progress=group.rank == 0))
     return (model, info) if returns_info else model

@@ -1,10 +1,11 @@
 """Replaces the model in a folder only once the new one is written, so that a folder never loads as a mix of the two."""
 
+import os
 import re
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 _WEIGHTS = re.compile(r"(?P<stem>.+?)(-\d{5}-of-\d{5})?\.(safetensors|bin)")
@@ -31,12 +32,25 @@ def staged(folder: Path) -> Iterator[Path]:
         shutil.rmtree(scratch, ignore_errors=True)
         raise
     # From here on, a failure leaves the stage, since it may hold the only whole model.
-    for blocker, config in blockers.items():
-        blocker.replace(config)
-    _remove_older_weights([folder / file for file in files])
-    for file in files:
-        (stage / file).replace(folder / file)
+    with _alone_in(folder):
+        for blocker, config in blockers.items():
+            blocker.replace(config)
+        _remove_older_weights([folder / file for file in files])
+        for file in files:
+            (stage / file).replace(folder / file)
     shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextmanager
+def _alone_in(folder: Path) -> Iterator[None]:
+    """Several groups may save to one folder at once. The system drops the lock of a process that is killed."""
+    with ExitStack() as stack:
+        with suppress(ImportError, OSError):  # Windows, and some network file systems, can't lock a folder
+            import fcntl
+
+            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
 
 
 def _turn_to_move(file: Path) -> tuple[bool, bool]:
@@ -52,4 +66,4 @@ def _remove_older_weights(new_files: list[Path]) -> None:
         (folder / f"{name}.safetensors.index{dot}{variant}.json").unlink(missing_ok=True)
         for file in list(folder.glob("*.safetensors")):
             if (match := _WEIGHTS.fullmatch(file.name)) and match["stem"] == stem:
-                file.unlink()
+                file.unlink(missing_ok=True)
