@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from transformers import AutoModel, AutoModelForCausalLM
 
-from sharded import from_pretrained, parallelize
+from sharded import CollectiveError, ShardedTensor, from_pretrained, parallelize
 from sharded.models.files import lazy, saving, staging
 from tests.models.models import tiny, with_twin
 from tests.models.test_adapters import adapted, lora
@@ -176,6 +176,27 @@ def test_a_failed_save_keeps_the_older_model_and_a_good_one_replaces_it(tmp_path
     assert_loads_as(tmp_path / "ours", model)
 
 
+def save_while_one_rank_fails(folder, failing, error):
+    model, gather, count = parallelize(tiny(num_hidden_layers=1)), ShardedTensor.gather, itertools.count()
+
+    def fail_at_the_third(*args, **options):
+        if rank() == failing and next(count) == 2:
+            raise error("out of luck")
+        return gather(*args, **options)
+
+    with mock.patch.object(ShardedTensor, "gather", fail_at_the_third), pytest.raises((error, CollectiveError)):
+        model.save_pretrained(folder)
+    dist.barrier()  # no rank may need another to return before it stops waiting
+
+
+@pytest.mark.parametrize(("failing", "error"), [(0, KeyboardInterrupt), (0, MemoryError), (1, MemoryError)])
+def test_any_rank_may_fail_in_the_middle_of_a_save(tmp_path, failing, error):
+    (older := tiny()).save_pretrained(tmp_path)
+    pool_of(3).run(save_while_one_rank_fails, tmp_path, failing, error)
+    assert not list(tmp_path.glob(".saving-*"))
+    assert_loads_as(tmp_path, older)
+
+
 def test_a_save_that_stops_while_it_moves_files_leaves_no_mix(tmp_path):
     older, newer, replace = tiny(), tiny(rms_norm_eps=0.5), Path.replace
     for allowed in itertools.count():
@@ -242,7 +263,9 @@ def test_a_save_of_an_adapter_that_is_killed_at_any_moment_leaves_no_mix(tmp_pat
     pool_of(3).run(save_and_keep_each_moment, newer, tmp_path, {})
 
     def assert_adapts_as(folder, reference):
-        torch.testing.assert_close(peft.PeftModel.from_pretrained(copy.deepcopy(base), folder)(ids)[0], reference(ids)[0])
+        torch.testing.assert_close(
+            peft.PeftModel.from_pretrained(copy.deepcopy(base), folder)(ids)[0], reference(ids)[0]
+        )
 
     refusals = 0
     for folder in (tmp_path / "moments").iterdir():

@@ -249,6 +249,30 @@ def test_adapters_that_are_set_or_swapped_differently():
     assert_same_model(model, plain)
 
 
+@on_ranks(3)
+def test_adapters_that_are_set_whole_or_swapped_by_transformers():
+    base, config = tiny(num_hidden_layers=1), lora(modules_to_save=["lm_head"])
+    plain, model = adapted(copy.deepcopy(base), config), adapted(parallelize(copy.deepcopy(base)), config)
+    before = forms(model)
+    for assigns in False, True:
+        state = {name: 1.1 * each for name, each in peft.get_peft_model_state_dict(plain).items()}
+        for each in model, plain:
+            set_peft_model_state_dict(each, copy.deepcopy(state), low_cpu_mem_usage=assigns)
+        assert forms(model) == before
+        assert_same_model(model, plain)
+    model, plain = with_twin(base)
+    with shared_folder() as shared:
+        for name in ("old", "new") if rank() == 0 else ():
+            peft.get_peft_model(copy.deepcopy(base), lora(["q_proj", "o_proj"])).save_pretrained(shared / name)
+        dist.barrier()
+        for each in model, plain:
+            each.load_adapter(str(shared / "old"), "default")
+            each.load_adapter(str(shared / "new"), "default", hotswap=True)
+        with pytest.raises(ValueError, match="adapter differs between ranks"):
+            model.load_adapter(str(shared / ("new" if rank() else "old")), "default", hotswap=True)
+    assert_same_model(model, plain)
+
+
 def test_a_fingerprint_sees_every_element_but_not_the_strides():
     for dtype in torch.bfloat16, torch.float32, torch.float64:
         values = torch.randn(8 * 127 + 1, dtype=dtype)[1:].view(8, 127)

@@ -1,10 +1,13 @@
 import torch
 
+from sharded import ShardedTensor
 from tests.oracle import (
     assert_as_in_torch,
     assert_exact,
     communicates,
+    even,
     layouts,
+    rank,
     receives_at_most,
     refused,
     shard,
@@ -138,3 +141,11 @@ def test_a_table_of_a_dtype_without_arithmetic(dtype):
         for table in layouts(values):
             found = whole(look_up(table))
             assert found.dtype is dtype and found.tolist() == look_up(values).tolist()
+
+
+@on_ranks(3)
+def test_each_rank_looks_up_ids_of_its_own():
+    """As docs/migrating.md advises."""
+    table, ids = torch.randn(7, 4), torch.randint(7, (3, 5))
+    joined = ShardedTensor.from_local(ids[rank(), None], even(0))
+    assert_exact(torch.nn.functional.embedding(joined, shard(table, 0)), table[ids])

@@ -4,9 +4,8 @@ import inspect
 import math
 import os
 import shutil
-import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import partial
 from itertools import takewhile
@@ -19,8 +18,8 @@ from torch import Tensor, nn
 
 from sharded import compat
 from sharded.comm import Group
-from sharded.errors import CollectiveError
-from sharded.models.files.lazy import Box, box_shape, lazy, lazy_view
+from sharded.models.files.fetching import Fetch, run_on_first_rank
+from sharded.models.files.lazy import lazy, lazy_view
 from sharded.models.files.seams import import_transformers, intercepted, lazy_mode
 from sharded.models.files.staging import staged
 from sharded.models.files.weight_files import write_file
@@ -34,7 +33,7 @@ _REFUSED = {
     "distributed_checkpoint": "use torch.distributed.checkpoint",
     "path_initial_model_for_weight_conversion": "save the adapter as it is, and convert it on a plain model",
 }
-_STILL_WRITING, _HEARTBEAT_SECONDS = "still writing", 0.5
+_OP = "save_pretrained"
 _is_writing = ContextVar("is_writing", default=False)
 
 
@@ -54,56 +53,21 @@ def save_from_first_rank(group: Group, model: nn.Module, save: Callable[..., Any
             raise ValueError(f"{empty[0]} is on the meta device, so it has no values to save")
         return [each for _, each in split], {"state dict": digest_of_tensors(split)}
 
-    def fetch(index: int, box: Box) -> Any:
-        out = torch.empty(box_shape(box), dtype=split[index].dtype, device="cpu")
-        with turn:
-            group.all_gather_json([index, [[span.start, span.stop] for span in box]])
-            return split[index][box].gather(dst=0, out=out)
-
-    def serve() -> None:
-        while request := group.all_gather_json(None)[0]:
-            if request != _STILL_WRITING:
-                index, spans = request
-                split[index][tuple(slice(*span) for span in spans)].gather(dst=0)
-
-    def write() -> None:
-        try:
-            with _heartbeat(group, turn), lazy_mode(), torch.no_grad():
-                stand_ins = {_identity(t): lazy(t.shape, t.dtype, partial(fetch, i)) for i, t in enumerate(split)}
-                if given := kwargs.get("state_dict"):
-                    kwargs["state_dict"] = _lazy_state(given, stand_ins)
-                with _writing(model, stand_ins):
-                    _save_staged(model, save, args, kwargs)
-        finally:
-            group.all_gather_json(None)
-
     compare_loads(model)
-    turn = threading.Lock()  # for the group, which one thread may use at a time
-    split = group.run_and_agree("save_pretrained", check)
+    split = group.run_and_agree(_OP, check)
     # The rank that the caller takes for the main one need not be this group's first.
-    if any(group.all_gather_json(bool(kwargs.get("is_main_process", True)))) and "is_main_process" in kwargs:
+    if any(group.all_gather_json(bool(kwargs.get("is_main_process", True)), _OP)) and "is_main_process" in kwargs:
         kwargs["is_main_process"] = True
-    return group.run_on_all("save_pretrained", write if group.rank == 0 else serve)
 
+    def write(fetch: Fetch) -> None:
+        with lazy_mode(), torch.no_grad():
+            stand_ins = {_identity(t): lazy(t.shape, t.dtype, partial(fetch, i)) for i, t in enumerate(split)}
+            if given := kwargs.get("state_dict"):
+                kwargs["state_dict"] = _lazy_state(given, stand_ins)
+            with _writing(model, stand_ins):
+                _save_staged(model, save, args, kwargs)
 
-@contextmanager
-def _heartbeat(group: Group, turn: threading.Lock) -> Iterator[None]:
-    """Keeps the other ranks' waits short, so that a slow disk or an upload doesn't run into the group's timeout."""
-    done = threading.Event()
-
-    def beat() -> None:
-        with suppress(CollectiveError):  # the group then refuses the writer's next collective too
-            while not done.wait(_HEARTBEAT_SECONDS):
-                with turn:
-                    group.all_gather_json(_STILL_WRITING)
-
-    thread = threading.Thread(target=beat, daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()
+    return run_on_first_rank(group, _OP, split, write)
 
 
 def _by_name(save: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
