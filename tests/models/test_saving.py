@@ -295,8 +295,9 @@ def save_slowly(folder):
 
 
 @pytest.mark.slow
-def test_a_disk_that_stalls_for_longer_than_the_timeout(tmp_path):
-    pool_of(3).run(save_slowly, tmp_path)
+@pytest.mark.parametrize("ranks", [3, PURE_TORCH])
+def test_a_disk_that_stalls_for_longer_than_the_timeout(tmp_path, ranks):
+    pool_of(ranks).run(save_slowly, tmp_path)
 
 
 def push_and_fail(folder):
