@@ -23,6 +23,9 @@ tree_map_only = _pytree.tree_map_only
 # Torch 2.13 renamed this, and warns about the old name.
 all_gather_single: Callable[..., Any] = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
+# The module and the function through which `get_model_state_dict` gathers. It has no hook for other tensor types.
+STATE_DICT_GATHERER = "torch.distributed.checkpoint.state_dict", "_gather_state_dict"
+
 
 def cpu_timeout_seconds(process_group: dist.ProcessGroup) -> float:
     backend: Any = process_group._get_backend(torch.device("cpu"))
@@ -74,6 +77,10 @@ def store_of(process_group: dist.ProcessGroup) -> dist.Store:
 def forward_hook_tables(module: torch.nn.Module) -> list[dict]:
     """The module's own dicts, which follow later changes."""
     return [module._forward_pre_hooks, module._forward_hooks]
+
+
+def load_hooks(module: torch.nn.Module) -> list[Any]:
+    return [getattr(each, "hook", each) for each in module._load_state_dict_pre_hooks.values()]
 
 
 def run_pre_hook_last(module: torch.nn.Module, hook_id: int) -> None:

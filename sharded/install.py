@@ -2,13 +2,15 @@
 
 from typing import Any
 
-from sharded import checkpoint, ops
+from torch.nn.modules import module
+
+from sharded import checkpoint, compat, ops
 from sharded.dispatch import registry
 from sharded.models import families
 from sharded.models.adapters import patching, peft_patches, quantizing
 from sharded.models.decoding.batches import patch_batching
 from sharded.models.decoding.patches import patch_generation
-from sharded.nn import layers
+from sharded.nn import layers, loading
 from sharded.tensor.sharded_tensor import ShardedTensor
 
 _TABLES: list[dict[str, Any]] = [
@@ -22,7 +24,12 @@ _TABLES: list[dict[str, Any]] = [
 
 def install() -> None:
     layers.TRANSPOSED_LINEARS.add(families.CONV1D)
+    module.register_module_parameter_registration_hook(loading.watch)
+    module.register_module_buffer_registration_hook(loading.watch)
+    owner, gatherer = compat.STATE_DICT_GATHERER
+    patching.when_imported(owner, lambda found: patching.around(found, gatherer, checkpoint.gather_state_dict))
     patching.when_imported("peft", peft_patches.patch_peft)
+    patching.when_imported("peft.utils.hotswap", peft_patches.patch_hotswap)
     patching.when_imported("transformers.integrations.peft", peft_patches.patch_transformers)
     patching.when_imported("transformers.generation.utils", patch_generation)
     patching.when_imported("transformers.generation.continuous_batching.continuous_api", patch_batching)
