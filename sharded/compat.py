@@ -1,7 +1,9 @@
 """Every private torch name and version difference that the package relies on."""
 
+import json
 from collections.abc import Callable, Collection
-from typing import Any
+from types import FrameType
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -121,6 +123,58 @@ def nccl_collective_count(process_group: dist.ProcessGroup) -> int:
     """How many collectives this rank has enqueued, the user's own included."""
     backend: Any = process_group._get_backend(torch.device("cuda"))
     return backend._get_sequence_number_for_group()
+
+
+def gloo_operation_count(process_group: dist.ProcessGroup) -> int:
+    """Unlike NCCL's count, this includes each `send` and `recv`, and so may differ between ranks that are in step."""
+    backend: Any = process_group._get_backend(torch.device("cpu"))
+    return backend._get_sequence_number_for_group()
+
+
+def _flight_record(backend: str, with_entries: bool) -> dict[str, Any]:
+    name = "_dump_fr_trace_json" if backend == "gloo" else "_dump_nccl_trace_json"
+    dump = getattr(torch._C._distributed_c10d, name, None)  # a build without NCCL lacks the second
+    return json.loads(dump(with_entries, False)) if dump else {}
+
+
+def collective_progress(backend: str) -> frozenset[tuple[str, str, str]]:
+    """For each group of "gloo" or "nccl": a key, its last collective that was enqueued, and its last that ended."""
+    statuses = _flight_record(backend, with_entries=False).get("pg_status") or {}
+    return frozenset(
+        (key, each["last_enqueued_collective"], each["last_completed_collective"]) for key, each in statuses.items()
+    )
+
+
+class GlooRecord(NamedTuple):
+    group_name: str
+    number: int  # within its group, where `send` and `recv` don't count
+    name: str
+    is_done: bool
+    is_first: bool  # of this process
+
+
+def gloo_records() -> list[GlooRecord]:
+    """The latest collectives in torch's flight recorder, oldest first. It keeps 2,000 by default."""
+    return [
+        GlooRecord(
+            entry["process_group"][0],
+            entry["collective_seq_id"],
+            entry["profiling_name"].removeprefix("gloo:"),
+            entry["retired"],
+            entry["record_id"] == 0,
+        )
+        for entry in _flight_record("gloo", with_entries=True).get("entries") or ()
+    ]
+
+
+C10D_FILE = dist.distributed_c10d.__file__
+
+
+def group_being_made(frame: FrameType) -> tuple[str, tuple[int, ...]] | None:
+    """Its name and members, if this frame of `C10D_FILE` is the one in which `new_group` waits for them."""
+    if frame.f_code.co_name != "_new_process_group_helper":
+        return None
+    return frame.f_locals["group_name"], tuple(frame.f_locals["global_ranks_in_group"])
 
 
 resolve_process_group: Callable[[Any], dist.ProcessGroup] = dist.distributed_c10d._resolve_process_group

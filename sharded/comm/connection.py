@@ -94,6 +94,11 @@ class Connection:
         (self.host or self.c10d).leave()
         self.c10d.abort_nccl()
 
+    def restart(self) -> None:
+        """Forgets a failure over shared memory. Every rank must call this, while none is in a collective."""
+        self.host, self.failure, self.c10d.interrupted = None, "", False
+        self.count, self._count_at_disagreement = 0, -1
+
     def _fail(self, intent: Intent, reason: str) -> CollectiveError:
         failed = f"{intent.text} failed on rank {self.c10d.global_ranks[self.c10d.rank]}"
         if self._process_group() not in self._live:

@@ -225,6 +225,10 @@ def _error_type(name: str) -> type[Exception]:
 _groups: weakref.WeakKeyDictionary[dist.ProcessGroup, Group] = weakref.WeakKeyDictionary()
 
 
+def known_groups() -> list[Group]:
+    return list(_groups.values())
+
+
 def group_of(process_group: dist.ProcessGroup | None) -> Group:
     """Never communicates."""
     if process_group is None:

@@ -48,7 +48,7 @@ class Channel {
 
  private:
   struct Control {
-    alignas(128) std::atomic<uint32_t> published;
+    alignas(128) std::atomic<uint32_t> published;  // must come first: shared_file.py reads it too
     uint64_t digests[2];
     alignas(128) std::atomic<uint32_t> sleepers;
     alignas(128) Intent intents[2];  // on cache lines that no peer reads while all agree

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import gc
+import math
 import multiprocessing
+import multiprocessing.util
+import os
 import pickle
 import shutil
 import tempfile
@@ -10,52 +14,44 @@ import threading
 import time
 import warnings
 import weakref
-from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
-from multiprocessing.connection import Connection, wait
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from sharded.comm import settings
-from sharded.comm.transports import shared_file
-from sharded.errors import CollectiveError
-from sharded.launch import interactive, joining, progress
+from sharded.launch import generators, interactive, joining
+from sharded.launch.calls import Call, Reply
+from sharded.launch.lookout import Lookout
+from sharded.launch.processes import RankProcess
 from sharded.launch.rank import serve
+from sharded.launch.streaming import Stream
 from sharded.specs.spec import as_integer
 
 _PROCESSES: Any = multiprocessing.get_context("spawn")
 # After one rank fails, how long the others get to finish before they count as stuck.
 _GRACE_SECONDS = 3.0
-# How long `close` lets the ranks exit by themselves before it kills them.
+# How long the ranks get to exit after `close`, or to stop a stream after Ctrl-C, before they are killed.
 _EXIT_SECONDS = 10
+# How long a call waits for another thread's stream that nobody reads. That thread may be waiting for the call.
+_UNREAD_SECONDS = 10
 
 
-class RankTraceback(Exception):
-    """The cause of an exception that a rank raised: its traceback there."""
-
-
-class _Reply(NamedTuple):
-    rank: int
-    pickled: bytes | None  # the result or the exception, or None if the rank died
-    traceback: str | None = None
-    loaded: bool = False  # whether it could unpickle the request
-
-    @property
-    def failed(self) -> bool:
-        return self.pickled is None or self.traceback is not None
-
-
-def _stop(processes: list[Any], pipes: list[Connection], folder: str) -> None:
-    for process in processes:
-        process.kill()  # all before any wait, so that none lives to report the others' deaths
-    for process in processes:
-        process.join()
-        shared_file.remove_files_of(process.pid)
-    for pipe in pipes:
-        pipe.close()
+def _stop(ranks: list[RankProcess], folder: str, parent: int) -> None:
+    if os.getpid() != parent:  # a fork's copy of the pool is going away
+        return
+    for rank in ranks:
+        rank.kill()  # all before any wait, so that none lives to report the others' deaths
+    for rank in ranks:
+        rank.clean_up()
     shutil.rmtree(folder, ignore_errors=True)
+
+
+def _check_callable(fn: Any) -> None:
+    if not callable(fn):
+        raise TypeError(f"fn must be a function for the ranks to call, not {type(fn).__name__}")
 
 
 class Pool:
@@ -87,33 +83,35 @@ class Pool:
         if device == "cuda" and (obstacle := joining.why_too_few_gpus(self._size)):
             raise ValueError(f"the device is 'cuda', but {obstacle}")
         folder = tempfile.mkdtemp(prefix="sharded-")
-        self._processes: list[Any] = []
-        self._pipes: list[Connection] = []
-        self._stop = weakref.finalize(self, _stop, self._processes, self._pipes, folder)
+        self._ranks: list[RankProcess] = []
+        self._stop = weakref.finalize(self, _stop, self._ranks, folder, os.getpid())
+        # At exit, this comes before multiprocessing waits for ranks, which may ignore its SIGTERM.
+        multiprocessing.util.Finalize(self, self._stop, exitpriority=0)
         self._lock = threading.Lock()
+        self._user: threading.Thread | None = None  # the thread whose call or stream holds the lock
+        self._unread_since = math.inf  # when the open stream handed over its last item
         self._why_closed = ""
         is_interactive = interactive.is_interactive()
         self._session = interactive.Session() if is_interactive else None
         try:
             with interactive.main_hidden() if is_interactive else nullcontext():
                 for rank in range(self._size):
-                    self._start(rank, device, timeout, folder)
-            self._why_on_cpu: str = self._results(self._collect())[0]
+                    self._ranks.append(RankProcess(_PROCESSES, serve, rank, self._size, device, timeout, folder))
+            self._lookout = Lookout([rank.pipes.questions for rank in self._ranks])
+            start = Call(self._ranks, self._lookout, _GRACE_SECONDS)
+            start.busy.update(start.everyone)  # each replies unasked, once it has joined the group
+            replies = start.collect()
+            if start.failures:
+                self._stop()
+            if error := start.first_cause(""):
+                raise error
+            self._why_on_cpu: str = replies[0].value()
             if self._why_on_cpu and torch.cuda.device_count():
                 message = f"sharded: the ranks use the CPU, because {self._why_on_cpu}. device='cpu' silences this."
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
         except BaseException:
             self._stop()
             raise
-
-    def _start(self, rank: int, device: str | None, timeout: timedelta, folder: str) -> None:
-        ours, theirs = _PROCESSES.Pipe()
-        self._pipes.append(ours)
-        with theirs:
-            arguments = rank, self._size, device, timeout, folder, theirs
-            process = _PROCESSES.Process(target=serve, args=arguments, daemon=True)
-            process.start()
-        self._processes.append(process)
 
     def run(self, fn: Callable[..., Any], *args: Any) -> list[Any]:
         """Calls `fn(*args)` on every rank.
@@ -122,7 +120,7 @@ class Pool:
         Globals that `fn` sets stay on the ranks for later calls.
 
         If a rank raises, so does this, with that rank's traceback. The pool then closes, unless all ranks returned
-        and are in step.
+        and are in step. A rank that waits for one that has already returned raises CollectiveError.
 
         Args:
             fn: The function to call. In a script, it must be defined at the top level. In a notebook or the REPL, it
@@ -139,116 +137,151 @@ class Pool:
             [0, 1]
             [tensor([0, 1, 2]), tensor([0, 1, 2])]
         """
-        with self._lock:
-            if not self._stop.alive:
-                raise RuntimeError(f"this pool is closed{self._why_closed}; make a new one")
-            request = self._pickle(fn, args)
-            try:
-                self._send(request)
-                replies = self._collect()
-                if any(reply.failed for reply in replies):
-                    self._close_unless_ready(replies)
-            except BaseException as error:
-                self._abort(f"a call was interrupted by {type(error).__name__}")
-                raise
-            if self._session and all(reply.loaded for reply in replies):
-                self._session.confirm()
-            return self._results(replies)
+        with self._turn() as call:
+            replies = self._call_all(call, fn, args)
+            self._finish(call)
+            return [reply.value() for reply in replies]
 
-    def _results(self, replies: list[_Reply]) -> list[Any]:
-        if any(reply.failed for reply in replies):
-            raise self._first_cause(replies)
-        in_rank_order = sorted(replies, key=lambda reply: reply.rank)
-        return [pickle.loads(reply.pickled) for reply in in_rank_order]  # type: ignore[arg-type]
+    def stream(self, fn: Callable[..., Iterator[Any]], *args: Any) -> Generator[Any, None, None]:
+        """Runs the generator `fn(*args)` on every rank, and yields rank 0's items as they come.
+
+        The ranks make an item only when you ask for it. Closing the iterator, as leaving a `for` loop over it does,
+        closes their generators at the same item, and the pool stays usable. Until the iterator ends or is closed,
+        this thread's calls are refused, and other threads' wait for as long as it is being read. Errors are raised as
+        in `run`.
+
+        Args:
+            fn: A generator function. In a script, it must be defined at the top level. In a notebook or the REPL, it
+                may be any that was typed in.
+            *args: Its arguments. Each rank gets a copy.
+
+        Returns:
+            An iterator over what rank 0 yields, with a `close` method.
+
+        Example:
+            >>> import itertools
+            >>> with sharded.Pool(2, device="cpu") as pool:
+            ...     for number in pool.stream(itertools.count, 7):
+            ...         print(number)
+            ...         if number == 8:
+            ...             break
+            ...     print(pool.run(dist.get_rank))
+            7
+            8
+            [0, 1]
+        """
+        _check_callable(fn)
+        items = self._stream(fn, args)
+        next(items)  # so that bad arguments raise here, and an iterator that is never used still frees the pool
+        return items
+
+    def _stream(self, fn: Callable[..., Any], args: tuple) -> Generator[Any, None, None]:
+        with self._turn() as call:
+            self._call_all(call, generators.start, (fn, *args))
+            stream, is_cancelled = Stream(call), True
+            try:
+                if not call.failures:
+                    yield from self._hand_over(None)
+                while reply := self._step(call, stream.next_item):
+                    has_item, item = reply.value()
+                    if not has_item:
+                        self._step(call, stream.run_out)
+                        break
+                    yield from self._hand_over(item)
+                is_cancelled = False
+            finally:
+                if self._stop.alive and self._calling_process == os.getpid():
+                    with self._closing_if_interrupted():
+                        stream.close()
+                    self._finish(call, is_cancelled)
+
+    def _hand_over(self, item: Any) -> Iterator[Any]:
+        self._unread_since = time.monotonic()
+        try:
+            yield item
+        finally:
+            self._unread_since = math.inf
+
+    def _step(self, call: Call, step: Callable[[], Reply | None]) -> Reply | None:
+        self._check_open()
+        self._user = threading.current_thread()
+        try:
+            return step()
+        except BaseException as error:
+            if call.was_interrupted_between_messages:  # Ctrl-C, which then only cancels the stream
+                call.limit(_EXIT_SECONDS)
+            else:
+                self._abort(f"a call was interrupted by {type(error).__name__}")
+            raise
+
+    @contextmanager
+    def _turn(self) -> Iterator[Call]:
+        if self._user is threading.current_thread():
+            gc.collect()  # which closes a stream that only garbage refers to
+        if self._user is threading.current_thread():
+            self._check_open()
+            raise RuntimeError("this thread has a stream open on the pool; read it to its end, or call its close()")
+        start = time.monotonic()
+        while not self._lock.acquire(timeout=0.5):
+            self._check_open()  # a stream may never be touched again, once its pool has closed
+            if time.monotonic() - max(start, self._unread_since) > _UNREAD_SECONDS:
+                raise RuntimeError(
+                    f"another thread has a stream open on the pool, and has not read it for {_UNREAD_SECONDS} s; "
+                    "read it to its end, or call its close()"
+                )
+        try:
+            self._user, self._calling_process = threading.current_thread(), os.getpid()
+            self._check_open()
+            yield Call(self._ranks, self._lookout, _GRACE_SECONDS)
+        finally:
+            self._user = None
+            self._lock.release()
+
+    def _check_open(self) -> None:
+        if not self._stop.alive:
+            raise RuntimeError(f"this pool is closed{self._why_closed}; make a new one")
+
+    def _call_all(self, call: Call, fn: Callable[..., Any], args: tuple) -> list[Reply]:
+        request = self._pickle(fn, args)
+        with self._closing_if_interrupted():
+            call.send(call.everyone, request)
+            replies = call.collect()
+        if self._session and all(reply.loaded for reply in replies):
+            self._session.confirm()
+        return replies
+
+    def _finish(self, call: Call, is_cancelled: bool = False) -> None:
+        """Closes the pool unless every rank is ready for another call, and raises the call's error if it had one."""
+        with self._closing_if_interrupted():
+            if obstacle := call.settle():
+                self._abort(obstacle)
+        error = call.first_cause(self._why_closed)
+        # A rank that doesn't yield learns of a cancellation only when it waits for one that has stopped.
+        if error and not (is_cancelled and not obstacle and call.is_absence(error)):
+            raise error
+
+    @contextmanager
+    def _closing_if_interrupted(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self._abort(f"a call was interrupted by {type(error).__name__}")
+            raise
 
     def _pickle(self, fn: Callable[..., Any], args: tuple) -> bytes:
-        if not callable(fn):
-            raise TypeError(f"fn must be a function for the ranks to call, not {type(fn).__name__}")
+        _check_callable(fn)
         try:
             return self._session.dumps((fn, args)) if self._session else pickle.dumps((fn, args))
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             hint = "" if self._session else "; in a script, define functions and classes at the top level"
             raise ValueError(f"the call can't be sent to the ranks: {error}{hint}") from error
 
-    def _collect(self, deadline: float | None = None) -> list[_Reply]:
-        """Waits for the ranks' replies, and returns them in order of arrival.
-
-        A rank is left out if it misses the deadline, or is still busy a while after another has failed.
-        """
-        replies: list[_Reply] = []
-        waiting = {pipe: rank for rank, pipe in enumerate(self._pipes)}
-        while waiting:
-            seconds_left = None if deadline is None else max(0, deadline - time.monotonic())
-            ready = wait(list(waiting), seconds_left)
-            if not ready:
-                break
-            arrived = []
-            for pipe in list(waiting):
-                if pipe in ready:
-                    rank = waiting.pop(pipe)
-                    arrived.append(self._receive(rank))
-            # Deaths go first, since they cause the errors that arrive with them.
-            replies += sorted(arrived, key=lambda reply: reply.pickled is not None)
-            if deadline is None and any(reply.failed for reply in replies):
-                deadline = time.monotonic() + _GRACE_SECONDS
-        return replies
-
-    def _send(self, request: bytes) -> None:
-        for pipe in self._pipes:
-            with suppress(OSError):  # a dead rank shows when its reply is read
-                pipe.send_bytes(request)
-
-    def _receive(self, rank: int) -> _Reply:
-        try:
-            return _Reply(rank, *pickle.loads(self._pipes[rank].recv_bytes()))
-        except (EOFError, OSError):
-            self._processes[rank].join(_GRACE_SECONDS)  # for its own exit code
-            return _Reply(rank, None)
-
-    def _close_unless_ready(self, replies: list[_Reply]) -> None:
-        """After a failure, the pool stays open only if every rank is ready for another call."""
-        died = [reply.rank for reply in replies if reply.pickled is None]
-        still_running = set(range(self._size)) - {reply.rank for reply in replies}
-        if died:
-            self._abort(f"rank {died[0]} exited")
-        elif still_running:
-            self._abort(f"rank {min(still_running)} was still running after another raised")
-        elif not self._are_in_step():
-            self._abort("a rank raised, and the ranks' GPUs have failed or may be in different collectives")
-
-    def _are_in_step(self) -> bool:
-        self._send(pickle.dumps((progress.report, ())))
-        replies = self._collect(time.monotonic() + _GRACE_SECONDS)
-        if len(replies) < self._size or any(reply.failed for reply in replies):
-            return False
-        return progress.are_in_step(self._results(replies))
-
-    def _first_cause(self, replies: list[_Reply]) -> Exception:
-        """The error to raise. A rank's CollectiveError comes last, since another's failure usually caused it."""
-        closed = f"\nThe pool is now closed{self._why_closed}." if self._why_closed else ""
-        causes: list[Exception] = []
-        consequences: list[Exception] = []
-        for rank, pickled, traceback, _ in replies:
-            if pickled is None:
-                causes.append(CollectiveError(f"rank {rank} exited with code {self._processes[rank].exitcode}"))
-            elif traceback is not None:
-                try:
-                    error = pickle.loads(pickled)
-                except Exception:  # its class exists only on the rank
-                    error = RuntimeError(traceback.splitlines()[-1])
-                error.__cause__ = RankTraceback(f"rank {rank} raised:\n\n{traceback}{closed}")
-                if isinstance(error, CollectiveError):
-                    consequences.append(error)
-                else:
-                    causes.append(error)
-        return (causes + consequences)[0]
-
     def _abort(self, reason: str) -> None:
         self._why_closed = f", because {reason}"
         self._stop()
 
     def close(self) -> None:
-        """Stops the ranks and removes their files. Closing a pool again does nothing.
+        """Stops the ranks and their children, and removes their files. Closing a pool again does nothing.
 
         Example:
             >>> pool = sharded.Pool(1, device="cpu")
@@ -259,10 +292,12 @@ class Pool:
         """
         try:
             if self._stop.alive:
-                self._send(b"")  # an empty request asks a rank to exit
+                for rank in self._ranks:
+                    with suppress(OSError):
+                        rank.pipes.calls.send_bytes(b"")  # an empty request asks a rank to exit
                 deadline = time.monotonic() + _EXIT_SECONDS
-                for process in self._processes:
-                    process.join(max(0, deadline - time.monotonic()))
+                for rank in self._ranks:
+                    rank.wait(max(0, deadline - time.monotonic()))
         finally:
             self._stop()
 

@@ -1,6 +1,5 @@
 """What runs in each process that a Pool starts."""
 
-import multiprocessing
 import os
 import pickle
 import shutil
@@ -12,7 +11,6 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
-from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
 import torch
@@ -20,6 +18,7 @@ import torch.distributed as dist
 
 from sharded.comm.transports import shared_file
 from sharded.errors import CollectiveError
+from sharded.launch import generators, lookout, processes
 from sharded.launch.cores import available_cores
 from sharded.launch.joining import join_group
 
@@ -27,20 +26,17 @@ from sharded.launch.joining import join_group
 def _exit_as_orphan(folder: str) -> NoReturn:
     shutil.rmtree(folder, ignore_errors=True)
     shared_file.remove_files_of(os.getpid())
+    processes.kill_own_group()
     os._exit(1)
 
 
-def _exit_with_parent(folder: str) -> None:
-    parent = multiprocessing.parent_process()
-    if parent is not None:
-        parent.join()
-        _exit_as_orphan(folder)
-
-
-def serve(rank: int, world_size: int, device: str | None, timeout: timedelta, folder: str, pipe: Connection) -> None:
+def serve(
+    rank: int, world_size: int, device: str | None, timeout: timedelta, folder: str, pipes: processes.Pipes
+) -> None:
     """Replies once it has joined the group, and then to each request, until an empty one comes."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
-    threading.Thread(target=_exit_with_parent, args=[folder], daemon=True).start()
+    processes.become_leader(pipes, on_parents_death=lambda: _exit_as_orphan(folder))
+    threading.Thread(target=lookout.answer_questions, args=[pipes.questions], daemon=True).start()
     for _, interface in socket.if_nameindex():
         if interface in ("lo", "lo0"):  # the ranks listen on loopback only
             os.environ["GLOO_SOCKET_IFNAME"] = interface
@@ -51,13 +47,16 @@ def serve(rank: int, world_size: int, device: str | None, timeout: timedelta, fo
         own_cores = available_cores() // world_size
         torch.set_num_threads(max(1, min(torch.get_num_threads(), own_cores)))
     try:
-        pipe.send_bytes(_reply(_join, rank, world_size, device, timeout, folder))
-        while request := pipe.recv_bytes():
-            pipe.send_bytes(_answer(request))
+        pipes.calls.send_bytes(_reply(_join, rank, world_size, device, timeout, folder))
+        while request := pipes.calls.recv_bytes():
+            pipes.calls.send_bytes(_answer(request))
     except (EOFError, OSError):
         _exit_as_orphan(folder)
+    with suppress(Exception):  # nobody is left to hear of it
+        generators.close_at(0)
     if dist.is_initialized():
         dist.destroy_process_group()
+    processes.end_children()
 
 
 def _join(rank: int, world_size: int, device: str | None, timeout: timedelta, folder: str) -> str:

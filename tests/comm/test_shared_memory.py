@@ -97,7 +97,7 @@ def test_the_file_is_private():
     names = set()
     for _ in range(2):
         with new_group("shm") as group:
-            file = group_of(group).connection.host._shared_file._file
+            file = group_of(group).connection.host.shared_file._file
             assert (os.fstat(file).st_mode & 0o777, os.fstat(file).st_nlink) == (0o600, 0)
             names.add(re.search(r"-([0-9a-f]{32}) ", os.readlink(f"/proc/self/fd/{file}"))[1])
     assert len(names) == 2

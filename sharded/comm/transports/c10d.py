@@ -61,6 +61,7 @@ class C10dTransport(Transport):
         self.gpus: dict[int, torch.device] = {}
         self.identities: list[tuple[str, int] | None] = []  # known once the group is set up
         self.interrupted = False  # whether a wait on any transport was ended by an exception
+        self.reason_to_stop = ""  # why another thread has called `leave`
 
     @property
     def process_group(self) -> dist.ProcessGroup:
@@ -98,6 +99,8 @@ class C10dTransport(Transport):
             raise
 
     def _explain(self, error: RuntimeError) -> str:
+        if self.reason_to_stop:
+            return self.reason_to_stop
         if "Duplicate GPU" in str(error) or "using the same GPU" in str(error):  # newer NCCLs say the second
             return (
                 f"another rank uses {rank_gpu(self.process_group)} too, but NCCL needs a GPU for each; start no more "

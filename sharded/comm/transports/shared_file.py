@@ -27,7 +27,7 @@ class SharedFile:
     """A mapped file. Each rank locks its own byte of it, and the kernel frees that lock when the rank dies."""
 
     def __init__(self, name: str, rank: int, ranks: int, *, create: bool) -> None:
-        self._rank, size = rank, ranks * native.cpu.RANK_BYTES
+        self.name, self._rank, size = name, rank, ranks * native.cpu.RANK_BYTES
         flags = os.O_RDWR | os.O_NOFOLLOW
         if create:
             flags |= os.O_CREAT | os.O_EXCL
@@ -47,6 +47,14 @@ class SharedFile:
         except (BlockingIOError, PermissionError):
             return True
         return False
+
+    def steps_of(self, rank: int) -> int:
+        """How many steps that rank has entered, modulo 2**32. It is `Control::published` in csrc/channel.h."""
+        return ctypes.c_uint32.from_address(self.address + rank * native.cpu.RANK_BYTES).value
+
+    def is_behind(self, rank: int, step: int) -> bool:
+        """Whether that rank has yet to enter a step that another has entered."""
+        return (self.steps_of(rank) + 1) % 2**32 == step
 
     def detach(self) -> None:
         """Tells the peers not to wait for this rank. The memory stays mapped."""

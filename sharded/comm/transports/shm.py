@@ -29,8 +29,11 @@ class _Watchdog:
     def __init__(self, c10d: C10dTransport, shared_file: SharedFile) -> None:
         self._c10d, self._shared_file = c10d, shared_file
         self._gone: set[int] = set()
+        self.reason_to_stop = ""  # another thread may set it
 
     def __call__(self, late: list[int], seconds: float) -> None:
+        if late and self.reason_to_stop:
+            raise CollectiveError(self.reason_to_stop)
         # A peer may publish and exit between our two looks, so it counts as dead only at the next call.
         if gone := sorted(self._gone.intersection(late)):
             raise CollectiveError(f"{named(gone, self._c10d.global_ranks)} exited or left the group")
@@ -58,8 +61,8 @@ class SharedMemoryTransport(Transport):
 
     def __init__(self, c10d: C10dTransport, shared_file: SharedFile) -> None:
         self.rank, self.size, self.global_ranks = c10d.rank, c10d.size, c10d.global_ranks
-        self._c10d, self._shared_file = c10d, shared_file
-        self._endpoint = shared_file.address, self.rank, self.size, _Watchdog(c10d, shared_file)
+        self._c10d, self.shared_file, self.watchdog = c10d, shared_file, _Watchdog(c10d, shared_file)
+        self._endpoint = shared_file.address, self.rank, self.size, self.watchdog
         self.longest_fused_row = native.cpu.BOX_BYTES // self.size
         self._one_each = tuple((rank, rank + 1) for rank in range(self.size))
 
@@ -67,7 +70,7 @@ class SharedMemoryTransport(Transport):
         return "shm"
 
     def leave(self) -> None:
-        self._shared_file.detach()
+        self.shared_file.detach()
 
     def _run(self, collective: Callable[..., Any], intent: Intent, *args: Any) -> None:
         try:

@@ -1,0 +1,193 @@
+"""A rank waits for one that has already returned from the call. A slow rank must not be taken for such a one."""
+
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import pytest
+import torch
+import torch.distributed as dist
+from tqdm import tqdm
+
+import sharded
+from sharded import CollectiveError, compat
+from tests import strict_nccl
+from tests.comm.groups import TRANSPORTS, connect, sum_ones
+from tests.forked import forked_pool
+from tests.launch.test_hosts import pose_as_nccl
+
+needs_shm = pytest.mark.skipif("shm" not in TRANSPORTS, reason="there is no shared memory")
+RETURNED = "rank 1 has already returned from the call, but rank 0 waits for it"
+SLOW = 0.6  # many times as long as the parent takes to find a rank that waits in vain, once `look_often` is used
+kept = {}
+
+
+@pytest.fixture
+def look_often(monkeypatch):
+    monkeypatch.setattr("sharded.launch.calls._LOOK_SECONDS", 0.05)
+    monkeypatch.setattr("sharded.launch.pool._GRACE_SECONDS", 1)
+
+
+@contextmanager
+def raises_in_seconds(kind=CollectiveError, match=RETURNED):
+    start = time.monotonic()
+    with pytest.raises(kind, match=match) as raised:
+        yield raised
+    assert time.monotonic() - start < 8
+
+
+def on_rank_0(function, *args):
+    if dist.get_rank() == 0:
+        function(*args)
+
+
+def save(folder, ranks):
+    import transformers
+
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(
+        vocab_size=32, hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2
+    )
+    model = sharded.parallelize(transformers.LlamaForCausalLM(config))
+    if dist.get_rank() in ranks:
+        model.save_pretrained(folder)
+
+
+@pytest.mark.slow
+@needs_shm
+def test_saving_on_rank_0_alone(tmp_path):
+    with forked_pool(2) as pool:
+        pool.run(save, tmp_path, [])
+        with raises_in_seconds():
+            pool.run(save, tmp_path, [0])
+        pool.run(save, tmp_path, [0, 1])
+    assert (tmp_path / "model.safetensors").exists()
+
+
+def catch_it():
+    """Idle threads of libraries don't hide that a rank has returned."""
+    kept["workers"] = ThreadPoolExecutor(1)
+    kept["workers"].submit(list, tqdm(range(1), leave=False)).result()
+    if dist.get_rank() != 1:
+        with pytest.raises(CollectiveError) as raised:
+            sum_ones(None)
+        return str(raised.value)
+
+
+def in_a_thread():
+    with ThreadPoolExecutor(1) as threads:
+        threads.submit(sum_ones, None).result()
+
+
+def raise_on_rank_1():
+    if dist.get_rank() == 1:
+        raise KeyError("boom")
+    sum_ones(None)
+
+
+@pytest.mark.slow
+@needs_shm
+def test_over_shared_memory_the_ranks_raise_and_the_pool_lives_on(look_often):
+    with forked_pool(3) as pool:
+        pool.run(sum_ones, None)
+        for message in pool.run(catch_it)[::2]:
+            assert message.startswith("full_tensor (") and "rank 1 has already returned" in message
+        assert pool.run(sum_ones, None) == ["shm"] * 3
+        with raises_in_seconds(match="rank [12] has already returned"):
+            pool.run(on_rank_0, in_a_thread)
+        assert pool.run(sum_ones, None) == ["shm"] * 3
+        with raises_in_seconds(KeyError, "boom"):
+            pool.run(raise_on_rank_1)
+        assert pool.run(sum_ones, None) == ["shm"] * 3
+
+
+def wait_in_vain(how):
+    group, tensor = dist.new_group([0, 1]) if how == "subgroup" else None, torch.ones(1)
+    if how == "gloo":
+        connect(None, "gloo")
+    if how == "strict nccl":
+        strict_nccl.install()
+    if how == "after messages" and dist.get_rank() != 0:  # they raise Gloo's own count on the rank that returns
+        for _ in range(3):
+            dist.send(tensor, 2) if dist.get_rank() == 1 else dist.recv(tensor, 1)
+    if dist.get_rank() == 1 or (how in ("subgroup", "send", "recv") and dist.get_rank() == 2):
+        return
+    if how in ("first collective", "gloo", "strict nccl"):
+        sum_ones(None)
+    elif how in ("send", "recv"):
+        getattr(dist, how)(tensor, 1)
+    elif how == "new_group":
+        dist.new_group()
+    elif how == "barrier":
+        dist.barrier()
+    else:
+        dist.all_reduce(tensor, group=group)
+
+
+SLOW_TO_END = [pytest.param(how, marks=pytest.mark.slow) for how in ("strict nccl", "new_group")]
+
+
+@pytest.mark.parametrize(
+    "how", ["first collective", "gloo", "barrier", "subgroup", "after messages", "send", "recv", *SLOW_TO_END]
+)
+def test_over_torch_the_pool_closes_and_says_why(how, look_often):
+    with forked_pool(3) as pool:
+        with raises_in_seconds(match="rank 1 has already returned from the call, but rank [02] waits for it"):
+            pool.run(wait_in_vain, how)
+        with pytest.raises(RuntimeError, match="closed, because rank 1 has already returned"):
+            pool.run(dist.get_rank)
+
+
+def wait_for_the_gpu():
+    pose_as_nccl("idle")
+    progress = compat.collective_progress
+    compat.collective_progress = lambda backend: progress("gloo") if backend == "nccl" else frozenset()
+    if dist.get_rank() == 0:
+        dist.all_reduce(torch.ones(1), async_op=True)
+        time.sleep(60)
+
+
+@pytest.mark.slow
+def test_a_rank_that_waits_for_its_gpu(look_often):
+    with forked_pool(2) as pool, raises_in_seconds(match=f"{RETURNED} in a collective on its GPU"):
+        pool.run(wait_for_the_gpu)
+
+
+def be_slow(how):
+    rank, tensor = dist.get_rank(), torch.ones(1)
+    if how == "alone":
+        time.sleep(SLOW * (rank == 0))
+    elif how == "in a subgroup":
+        group = dist.new_group([0, 2])
+        if rank != 1:
+            for collective in sum_ones, sum_ones, dist.barrier:
+                time.sleep(SLOW * (rank == 2))
+                collective(group)
+    elif how == "to send to a gather":
+        # Rank 1 has done its part, but the messages have raised Gloo's count on the rank that waits.
+        if rank != 1:
+            dist.send(tensor, 2) if rank == 0 else dist.recv(tensor, 0)
+        time.sleep(SLOW * (rank == 2))
+        dist.gather(tensor, [torch.ones(1) for _ in range(3)] if rank == 0 else None, dst=0)
+    elif how == "to send":
+        time.sleep(SLOW * (rank == 2))
+        if rank != 1:
+            dist.send(tensor, 0) if rank == 2 else dist.recv(tensor)
+    elif how == "in a thread":
+
+        def work():
+            for collective in sum_ones, dist.barrier:
+                time.sleep(SLOW * (rank == 1))
+                collective(None)
+
+        threading.Thread(target=work, daemon=True).start() if rank == 1 else work()
+    return rank
+
+
+@pytest.mark.slow
+def test_a_slow_rank_is_not_a_missing_one(look_often):
+    with forked_pool(3) as pool:
+        pool.run(sum_ones, None)
+        for how in "alone", "in a subgroup", "to send to a gather", "to send", "in a thread":
+            assert pool.run(be_slow, how) == [0, 1, 2]
