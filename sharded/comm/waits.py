@@ -8,7 +8,7 @@ import sys
 import traceback
 from collections.abc import Iterator
 from types import FrameType
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch.distributed as dist
 

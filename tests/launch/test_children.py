@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 import pytest
@@ -54,7 +55,7 @@ def all_end(processes, seconds=5):
     wait_until(lambda: not any(map(is_running, processes)), seconds)
 
 
-@pytest.mark.parametrize("ending", ["closed", "aborted", "dropped", "a rank is killed between calls"])
+@pytest.mark.parametrize("ending", ["closed", "aborted", "Ctrl-C", "dropped", "a rank is killed between calls"])
 def test_no_child_outlives_its_rank(ending, monkeypatch):
     monkeypatch.setattr("sharded.launch.pool._GRACE_SECONDS", 0.2)
     pool = forked_pool(2)
@@ -66,6 +67,14 @@ def test_no_child_outlives_its_rank(ending, monkeypatch):
     elif ending == "aborted":
         with pytest.raises(KeyError):
             pool.run(raise_while_another_sleeps)
+    elif ending == "Ctrl-C":
+        previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+        try:
+            threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
+            with pytest.raises(KeyboardInterrupt):
+                pool.run(time.sleep, 60)
+        finally:
+            signal.signal(signal.SIGINT, previous)
     elif ending == "dropped":
         del pool
     else:

@@ -89,6 +89,23 @@ def test_a_model_stays_loaded_between_cells(cell):
     cell("activation = torch.tanh\nx.mul_(2)\ncheck()")  # edits reach the ranks
 
 
+def test_a_generator_that_was_typed_in_streams(cell):
+    cell("""
+        stride = 2
+
+        def count():
+            global made
+            for made in range(0, 100, stride):
+                yield made
+
+        for number in pool.stream(count):
+            if number == 4:
+                break
+        assert pool.run(lambda: made) == [4, 4]
+    """)
+    cell("stride = 40\nassert list(pool.stream(count)) == [0, 40, 80]")
+
+
 def test_ranks_keep_what_they_store_until_the_notebook_changes_it(cell):
     cell("""
         import functools

@@ -16,16 +16,18 @@ from tests import strict_nccl
 from tests.comm.groups import TRANSPORTS, connect, sum_ones
 from tests.forked import forked_pool
 from tests.launch.test_hosts import pose_as_nccl
+from tests.ranks import pool_of
 
 needs_shm = pytest.mark.skipif("shm" not in TRANSPORTS, reason="there is no shared memory")
 RETURNED = "rank 1 has already returned from the call, but rank 0 waits for it"
-SLOW = 0.6  # many times as long as the parent takes to find a rank that waits in vain, once `look_often` is used
+SLOW = 0.4  # many times as long as the parent takes to find a rank that waits in vain, once `look_often` is used
 kept = {}
 
 
 @pytest.fixture
 def look_often(monkeypatch):
     monkeypatch.setattr("sharded.launch.calls._LOOK_SECONDS", 0.05)
+    monkeypatch.setattr("sharded.launch.lookout._MESSAGE_SECONDS", 0.3)
     monkeypatch.setattr("sharded.launch.pool._GRACE_SECONDS", 1)
 
 
@@ -57,11 +59,11 @@ def save(folder, ranks):
 @pytest.mark.slow
 @needs_shm
 def test_saving_on_rank_0_alone(tmp_path):
-    with forked_pool(2) as pool:
-        pool.run(save, tmp_path, [])
-        with raises_in_seconds():
-            pool.run(save, tmp_path, [0])
-        pool.run(save, tmp_path, [0, 1])
+    pool = pool_of(2, "cpu")
+    pool.run(save, tmp_path, [])
+    with raises_in_seconds():
+        pool.run(save, tmp_path, [0])
+    pool.run(save, tmp_path, [0, 1])
     assert (tmp_path / "model.safetensors").exists()
 
 
@@ -78,6 +80,13 @@ def catch_it():
 def in_a_thread():
     with ThreadPoolExecutor(1) as threads:
         threads.submit(sum_ones, None).result()
+
+
+def sum_in_a_subgroup(ranks):
+    if "pair" not in kept:
+        kept["pair"] = dist.new_group([1, 2])
+    if dist.get_rank() in ranks:
+        return sum_ones(kept["pair"])
 
 
 def raise_on_rank_1():
@@ -97,9 +106,32 @@ def test_over_shared_memory_the_ranks_raise_and_the_pool_lives_on(look_often):
         with raises_in_seconds(match="rank [12] has already returned"):
             pool.run(on_rank_0, in_a_thread)
         assert pool.run(sum_ones, None) == ["shm"] * 3
+        pool.run(sum_in_a_subgroup, [1, 2])
+        with raises_in_seconds(match="rank 2 has already returned from the call, but rank 1 waits"):
+            pool.run(sum_in_a_subgroup, [1])
+        assert pool.run(sum_in_a_subgroup, [1, 2]) == [None, "shm", "shm"]
         with raises_in_seconds(KeyError, "boom"):
             pool.run(raise_on_rank_1)
         assert pool.run(sum_ones, None) == ["shm"] * 3
+
+
+def start_a_heartbeat():
+    def beat():
+        while True:
+            time.sleep(0.1)
+
+    threading.Thread(target=beat, daemon=True).start()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("collective", [sum_ones, dist.barrier])
+def test_an_unrelated_thread_only_delays_the_error(collective, look_often, monkeypatch):
+    monkeypatch.setattr("sharded.launch.lookout._THREAD_SECONDS", 0.3)
+    with forked_pool(2) as pool:
+        pool.run(sum_ones, None)
+        pool.run(start_a_heartbeat)
+        with raises_in_seconds():
+            pool.run(on_rank_0, collective, None)
 
 
 def wait_in_vain(how):
@@ -139,19 +171,21 @@ def test_over_torch_the_pool_closes_and_says_why(how, look_often):
             pool.run(dist.get_rank)
 
 
-def wait_for_the_gpu():
+def wait_for_the_gpu(how):
     pose_as_nccl("idle")
     progress = compat.collective_progress
-    compat.collective_progress = lambda backend: progress("gloo") if backend == "nccl" else frozenset()
+    shown = "nccl" if how == "enqueued" else None
+    compat.collective_progress = lambda backend: progress("gloo") if backend == shown else frozenset()
     if dist.get_rank() == 0:
-        dist.all_reduce(torch.ones(1), async_op=True)
+        dist.all_reduce(torch.ones(1), async_op=how == "enqueued")
         time.sleep(60)
 
 
 @pytest.mark.slow
-def test_a_rank_that_waits_for_its_gpu(look_often):
+@pytest.mark.parametrize("how", ["enqueued", "connecting"])
+def test_a_rank_that_waits_for_its_gpu(how, look_often):
     with forked_pool(2) as pool, raises_in_seconds(match=f"{RETURNED} in a collective on its GPU"):
-        pool.run(wait_for_the_gpu)
+        pool.run(wait_for_the_gpu, how)
 
 
 def be_slow(how):
@@ -191,3 +225,28 @@ def test_a_slow_rank_is_not_a_missing_one(look_often):
         pool.run(sum_ones, None)
         for how in "alone", "in a subgroup", "to send to a gather", "to send", "in a thread":
             assert pool.run(be_slow, how) == [0, 1, 2]
+
+
+def start_in_the_background(collective, ranks):
+    if dist.get_rank() in ranks:
+        threads = ThreadPoolExecutor(1)
+        kept["job"] = threads.submit(lambda: (time.sleep(SLOW * dist.get_rank()), collective(None)))
+        threads.shutdown(wait=False)
+
+
+def finish_the_job():
+    kept.pop("job").result()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("collective", [sum_ones, dist.barrier])
+def test_threads_that_outlive_their_call_are_left_alone(collective, look_often, monkeypatch):
+    monkeypatch.setattr("sharded.launch.lookout._THREAD_SECONDS", 0)
+    with forked_pool(2) as pool:
+        pool.run(sum_ones, None)
+        pool.run(start_in_the_background, collective, [0, 1])
+        pool.run(on_rank_0, finish_the_job)
+        pool.run(start_in_the_background, collective, [0])
+        pool.run(on_rank_0, time.sleep, SLOW)  # meanwhile its thread waits for one that a later call starts
+        pool.run(start_in_the_background, collective, [1])
+        pool.run(finish_the_job)

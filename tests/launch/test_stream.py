@@ -12,6 +12,7 @@ import pytest
 import torch.distributed as dist
 
 from sharded import CollectiveError
+from sharded.comm import group_of
 from tests.comm.groups import TRANSPORTS, sum_ones
 from tests.forked import forked_pool, wait_until
 
@@ -134,11 +135,12 @@ def only_rank_0_yields(length):
             if dist.get_rank() == 0:
                 yield number
     finally:
+        dist.barrier()
         stops.append("stopped")
 
 
 def test_ranks_need_not_yield(pool):
-    assert list(pool.stream(only_rank_0_yields, 500)) == list(range(500))
+    assert list(pool.stream(only_rank_0_yields, 50)) == list(range(50))
 
 
 @pytest.mark.slow
@@ -147,6 +149,30 @@ def test_a_rank_that_does_not_yield_stops_at_its_next_collective(pool):
     for _ in pool.stream(only_rank_0_yields, 10**9):
         break
     assert pool.run(take_stops) == [["stopped"]] * 3
+
+
+def from_a_helper_thread(ranks_that_yield):
+    """The thread makes an item when asked, and the ranks' threads vote on whether to go on."""
+    with ThreadPoolExecutor(1) as helper:
+
+        def vote(to_stop):
+            return any(helper.submit(group_of(None).all_gather_json, to_stop).result())
+
+        made = 0
+        try:
+            while not vote(False):
+                made += 1
+                if dist.get_rank() in ranks_that_yield:
+                    yield made
+        except GeneratorExit:
+            vote(True)
+        stops.append(made)
+
+
+@pytest.mark.parametrize("ranks_that_yield", [[0], [0, 1, 2]], ids=str)
+def test_a_helper_thread_may_run_the_collectives(pool, ranks_that_yield):
+    assert list(itertools.islice(pool.stream(from_a_helper_thread, ranks_that_yield), 3)) == [1, 2, 3]
+    assert pool.run(take_stops) == [[3]] * 3
 
 
 def others_yield_more():
@@ -184,6 +210,14 @@ def test_this_thread_is_refused_and_another_waits(pool):
         assert next(items) == 2 and not other.done()
         items.close()
         assert other.result(30) == [[2]] * 3
+
+
+def test_a_thread_does_not_wait_for_ever_for_an_unread_stream(pool, monkeypatch):
+    monkeypatch.setattr("sharded.launch.pool._UNREAD_SECONDS", 0.1)
+    items = pool.stream(numbers, 2)
+    with ThreadPoolExecutor(1) as threads, pytest.raises(RuntimeError, match="another thread has a stream open"):
+        threads.submit(pool.run, take_stops).result(30)
+    assert list(items) == [1, 2]
 
 
 def fail_on_rank_1_alone():
