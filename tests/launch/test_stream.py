@@ -9,13 +9,17 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 import torch.distributed as dist
 
+import sharded
 from sharded import CollectiveError
 from sharded.comm import group_of
 from tests.comm.groups import TRANSPORTS, sum_ones
 from tests.forked import forked_pool, wait_until
+from tests.ranks import GLOO, pool_of
 
+kept = {}
 stops = []  # on each rank: how many items each of its generators had made when it ended
 
 
@@ -126,6 +130,29 @@ def test_200_cancelled_requests_in_a_row(pool):
         items.close()
     assert pool.run(take_stops) == [[length for length in lengths if length]] * 3
     assert [threads_and_files(), *pool.run(threads_and_files)] == before
+
+
+def load_a_model(ids):
+    """Returns what the plain model generates."""
+    from tests.models.models import tiny, with_twin
+
+    kept["model"], plain = with_twin(tiny())
+    return plain.generate(ids, max_new_tokens=4)[0, ids.shape[1] :].tolist()
+
+
+def tokens(ids, all_yield):
+    for token in sharded.stream(kept["model"], ids, max_new_tokens=50):
+        if all_yield or dist.get_rank() == 0:
+            yield token.item()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("world", [2, GLOO])
+def test_cancelled_generations_leave_the_pool_usable(world):
+    started, ids = pool_of(world, "cpu"), torch.tensor([[5, 6]])
+    expected = started.run(load_a_model, ids)[0]
+    for length, all_yield in itertools.product([0, 1, 4], [True, False]):
+        assert list(itertools.islice(started.stream(tokens, ids, all_yield), length)) == expected[:length]
 
 
 def only_rank_0_yields(length):
