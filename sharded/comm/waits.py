@@ -115,7 +115,7 @@ def _shm_waits() -> Iterator[Wait]:
         step = file.steps_of(group.rank)
         late = tuple(peer for index, peer in enumerate(group.global_ranks) if file.is_behind(index, step))
         if late and group.connection.is_usable():
-            yield Wait("shm", group.process_group.group_name, late, step, "a collective", file.name)
+            yield Wait("shm", group.name, late, step, "a collective", file.name)
 
 
 @functools.lru_cache(maxsize=1)
@@ -154,8 +154,10 @@ def _nccl_waits() -> Iterator[Wait]:
     has_stalled = _has_stalled("nccl")
     # A group's first collective blocks while NCCL connects, before it is enqueued.
     connecting = {group_in_use(top) for top in _threads_in_c10d()}
+    given_up = {group.name for group in known_groups() if group.connection.failure}
     for name, process_group in _live_groups().items():
-        if (has_stalled or name in connecting) and "nccl" in dist.get_backend_config(process_group):
+        may_wait = (has_stalled or name in connecting) and name not in given_up
+        if may_wait and "nccl" in dist.get_backend_config(process_group):
             count = compat.nccl_collective_count(process_group)
             yield Wait("nccl", name, _members(process_group), count, "a collective on its GPU")
 

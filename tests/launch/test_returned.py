@@ -4,6 +4,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from datetime import timedelta
 
 import pytest
 import torch
@@ -250,3 +251,19 @@ def test_threads_that_outlive_their_call_are_left_alone(collective, look_often, 
         pool.run(on_rank_0, time.sleep, SLOW)  # meanwhile its thread waits for one that a later call starts
         pool.run(start_in_the_background, collective, [1])
         pool.run(finish_the_job)
+
+
+def give_up_on_rank_1():
+    group = kept["group"] = dist.new_group()
+    if dist.get_rank() == 0:
+        group.set_timeout(timedelta(seconds=0.1))
+        with pytest.raises(RuntimeError, match="Timed out"):
+            dist.all_reduce(torch.ones(1), group=group)
+    dist.barrier()
+
+
+def test_a_collective_that_has_failed_is_no_wait(look_often):
+    with forked_pool(2) as pool:
+        pool.run(give_up_on_rank_1)
+        pool.run(on_rank_0, time.sleep, SLOW)
+        assert pool.run(dist.get_rank) == [0, 1]
