@@ -10,6 +10,7 @@ FIXTURES = ROOT / "tests/fixtures"
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
 
 
-def python(*arguments, **environment):
+def python(*arguments, stdin=None, **environment):
     command = [sys.executable, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=170, env=os.environ | environment, cwd=ROOT)
+    environment = os.environ | environment
+    return subprocess.run(command, input=stdin, capture_output=True, text=True, timeout=170, env=environment, cwd=ROOT)

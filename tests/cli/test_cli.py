@@ -77,8 +77,14 @@ def test_info_says_what_is_active_and_why(capsys, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("example", sorted(path.name for path in (ROOT / "examples").glob("*.py")))
+@pytest.mark.parametrize("example", sorted({path.name for path in (ROOT / "examples").glob("*.py")} - {"chat.py"}))
 def test_examples_run(example):
     file = ROOT / "examples" / example
     result = python(*(TORCHRUN if "Run with: torchrun" in file.read_text() else []), file)
     assert result.returncode == 0 and "matches torch: True" in result.stdout, result.stderr
+
+
+@pytest.mark.slow
+def test_the_chat_example_answers_each_line():
+    result = python(ROOT / "examples/chat.py", stdin="What is the capital of France?\nAnd of Italy?\n")
+    assert result.returncode == 0 and "Rome" in result.stdout.partition("Paris")[2], result.stderr

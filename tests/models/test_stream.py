@@ -1,4 +1,7 @@
 import threading
+from contextlib import closing
+from functools import cache
+from itertools import islice
 from unittest import mock
 
 import pytest
@@ -8,7 +11,7 @@ import torch.distributed as dist
 from sharded import CollectiveError, stream
 from tests.models.models import padded_batch, tiny, with_twin
 from tests.oracle import rank
-from tests.ranks import GLOO, on_ranks
+from tests.ranks import GLOO, device, on_ranks, one_is_quick, pool_of
 
 
 def count_steps(model):
@@ -82,3 +85,41 @@ def test_errors_and_the_callers_settings():
     with torch.inference_mode(), torch.autocast(ids.device.type):
         assert len(list(stream(model, ids, max_new_tokens=9, stopping_criteria=[look]))) == 1
     assert seen == [(True, True)]
+
+
+@cache
+def served():
+    torch.manual_seed(0)
+    model, reference = with_twin(tiny())
+    return model, reference, count_steps(model)
+
+
+def reply(ids):
+    model = served()[0]
+    torch.manual_seed(rank())
+    yield from stream(model, ids.to(device()), max_new_tokens=1000, do_sample=True)
+
+
+def plain_reply(ids, length):
+    reference = served()[1]
+    torch.manual_seed(0)
+    return reference.generate(ids.to(device()), max_new_tokens=length, do_sample=True)[0, -length:].tolist()
+
+
+def threads_and_new_steps():
+    steps = served()[2]
+    count = len(steps)
+    steps.clear()
+    return threading.active_count(), count
+
+
+@pytest.mark.parametrize("world", one_is_quick(2, GLOO))
+def test_a_pool_serves_on_after_200_cancelled_requests(world):
+    pool, ids = pool_of(world), torch.tensor([[5, 6]])
+    expected, lengths = pool.run(plain_reply, ids, 2)[0], [1, 2, 0, 1] * 50
+    before = pool.run(threads_and_new_steps)
+    for length in lengths:
+        with closing(pool.stream(reply, ids)) as tokens:
+            assert [token.item() for token in islice(tokens, length)] == expected[:length]
+    steps = sum(length + 1 for length in lengths if length)
+    assert pool.run(threads_and_new_steps) == [(threads, steps) for threads, _ in before]
