@@ -87,6 +87,11 @@ def on_ranks(*worlds, **cases):
     return _on(None, worlds, cases)
 
 
+def on_cpus(*worlds, **cases):
+    """As `on_ranks`, for a test that stays on the CPU, as one must whose error would be an assertion on a GPU."""
+    return _on("cpu", worlds, cases)
+
+
 def on_gpus(*sizes, **cases):
     """As `on_ranks`, for a test that needs a GPU."""
     return lambda body: needs_gpu(_on("cuda", sizes, cases)(body))

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -13,6 +14,8 @@ from sharded.comm import settings
 from sharded.comm.transports import shared_file
 
 TRANSPORTS = ["gloo"] if shared_file.why_unavailable() else ["shm", "gloo"]
+# For tests in which one rank raises, since over Gloo it first waits seconds for the others.
+ONE_QUICK_TRANSPORT = [TRANSPORTS[0], *(pytest.param(each, marks=pytest.mark.slow) for each in TRANSPORTS[1:])]
 
 
 def sum_ones(group, size=4, dtype=torch.float32):

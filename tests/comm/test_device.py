@@ -15,7 +15,7 @@ from torch import nn
 
 from sharded import ChunkShardingSpec, compat
 from sharded.comm import Group, device
-from sharded.models import boundary
+from sharded.models.decoding.joint import generate_jointly
 from sharded.nn.weights import device_facts
 from sharded.specs.placing import place
 from sharded.tensor import factories
@@ -174,5 +174,5 @@ def test_generate_in_a_thread_runs_on_the_models_gpu_with_rank_0s_random_state()
 
     with on_a_host(), mock.patch.object(torch.cuda, "default_generators", generators):
         group = group_with("cpu:gloo")
-        assert in_a_thread(boundary._generate_in_step, group, model, generate) == (1 + rank(), 1)
+        assert in_a_thread(generate_jointly, group, model, generate) == (1 + rank(), 1)
     assert [each.initial_seed() for each in generators] == [10 * rank() + index for index in range(4)]

@@ -9,6 +9,7 @@ import transformers
 
 from sharded import ChunkShardingSpec, from_pretrained, shard_tensor, trace
 from tests.gpu.checks import launches
+from tests.gpu.pools import start_gpu_ranks
 from tests.gpu.toolkit import needs_gpu
 from tests.models.models import CLOSE, FAMILIES, tiny, with_twin
 from tests.oracle import assert_exact, assert_matches, even, rank, world
@@ -26,6 +27,20 @@ def test_sampling_in_a_thread_gives_one_process_text():
     torch.manual_seed(rank())
     with ThreadPoolExecutor() as threads:
         assert_exact(threads.submit(model.generate, ids, **options).result(), expected)
+
+
+def call_with_a_token_for_each_rank():
+    torch.manual_seed(0)
+    with device():
+        with_twin(tiny())[0](torch.tensor([[5, rank()]]))
+    torch.cuda.synchronize()
+
+
+@needs_gpu
+def test_different_ids_fail_an_assertion_that_names_them(capfd):
+    with start_gpu_ranks(2) as pool, pytest.raises(RuntimeError):
+        pool.run(call_with_a_token_for_each_rank)
+    assert "input_ids differs between the ranks" in "".join(capfd.readouterr())
 
 
 def decoded_from_a_graph(model, ids, steps):

@@ -10,10 +10,10 @@ import transformers
 from torch import nn
 
 from sharded import CollectiveError, parallelize
-from tests.comm.groups import TRANSPORTS, new_group
+from tests.comm.groups import ONE_QUICK_TRANSPORT, new_group
 from tests.models.models import NINE_HEADS, padded_batch, tiny, with_twin
 from tests.oracle import rank, world
-from tests.ranks import GLOO, PURE_TORCH, on_ranks
+from tests.ranks import GLOO, PURE_TORCH, on_cpus, on_ranks
 
 PROMPT = [[5, 6, 7, 5, 6, 7, 5]]
 SAMPLING = {"do_sample": True, "max_new_tokens": 6}
@@ -167,7 +167,7 @@ def test_a_loop_that_chooses_by_itself_is_caught_at_its_last_token():
         parallelize(tiny()).generate(torch.tensor(PROMPT), custom_generate=own_loop)
 
 
-@on_ranks(2, transport=TRANSPORTS, place=["streamer", "streamer's end", "processor", "criterion"])
+@on_cpus(2, transport=ONE_QUICK_TRANSPORT, place=["streamer", "streamer's end", "processor", "criterion"])
 def test_a_callback_that_raises_on_one_rank(transport, place):
     failure = BrokenPipeError("the client has gone")
     options = {
@@ -195,7 +195,7 @@ def generate_batch(model, prompts, do_sample=False, **settings):
 
 
 @pytest.mark.slow
-@on_ranks(2, 3, heads=[{}, NINE_HEADS])
+@on_cpus(2, 3, heads=[{}, NINE_HEADS])
 def test_generate_batch(heads):
     model, reference = with_twin(tiny(**heads))
     prompts, threads = [[5, 6, 7], [9, 8], [3] * 70], threading.active_count()
@@ -207,6 +207,9 @@ def test_generate_batch(heads):
         assert generate_batch(model, prompts[:1], do_sample=True, seed=3 + rank()) == expected
     with pytest.raises(ValueError, match="inputs differs between ranks"):
         generate_batch(model, [[5, rank()]])
+    ids, small = torch.tensor(PROMPT), transformers.ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=64)
+    paged = model.generate(ids, max_new_tokens=3, cache_implementation="paged", continuous_batching_config=small)
+    assert paged.flatten().tolist() == reference.generate(ids, max_new_tokens=3).flatten().tolist()
     with pytest.raises(ValueError, match="max_batch_tokens differs between ranks"):
         generate_batch(model, prompts, max_batch_tokens=64 + rank())
     caller = threading.current_thread()

@@ -12,10 +12,10 @@ from sharded import CollectiveError, ReplicatedTensor, parallelize
 from sharded.comm import group_of
 from sharded.models.inputs import check_inputs
 from tests import strict_nccl
-from tests.comm.groups import TRANSPORTS, new_group
+from tests.comm.groups import ONE_QUICK_TRANSPORT, new_group
 from tests.models.models import CLOSE, padded_batch, tiny, with_twin
 from tests.oracle import communicates, rank, world
-from tests.ranks import GLOO, PURE_TORCH, on_ranks
+from tests.ranks import GLOO, PURE_TORCH, on_cpus
 
 
 def is_last():
@@ -39,7 +39,7 @@ class Embedder(nn.Module):
 EMBEDDER_PLAN = {"table": "vocab", "up": "column", "down": "row"}
 
 
-@on_ranks(2, 3, GLOO)
+@on_cpus(2, 3, GLOO)
 def test_own_sampling_loop_with_a_seed_for_each_rank():
     model, reference = with_twin(tiny())
     torch.manual_seed(rank())
@@ -51,7 +51,7 @@ def test_own_sampling_loop_with_a_seed_for_each_rank():
     torch.testing.assert_close(model(ids[:, :2]).logits, reference(ids[:, :2]).logits, **CLOSE)
 
 
-@on_ranks(2, 3)
+@on_cpus(2, 3)
 def test_each_kind_of_difference_is_named():
     model, reference = with_twin(tiny())
     batch = padded_batch(2, 6)
@@ -75,7 +75,7 @@ def test_each_kind_of_difference_is_named():
     torch.testing.assert_close(found.logits, reference(**batch).logits, **CLOSE)
 
 
-@on_ranks(2)
+@on_cpus(2)
 def test_a_cache_of_another_length_is_named():
     model, ids = parallelize(tiny()), torch.tensor([[5, 6, 7]])
     cache = transformers.DynamicCache(config=model.config)
@@ -87,7 +87,7 @@ def test_a_cache_of_another_length_is_named():
         model(ids, **{name: cache})
 
 
-@on_ranks(2, 3)
+@on_cpus(2, 3)
 def test_a_model_of_ones_own_its_copy_and_its_hooks():
     model, reference = with_twin(Embedder(), plan=EMBEDDER_PLAN)
     same, own = {"ids": torch.tensor([1, 2])}, {"ids": torch.tensor([1, rank()])}
@@ -105,7 +105,7 @@ def test_a_model_of_ones_own_its_copy_and_its_hooks():
         model(same)
 
 
-@on_ranks(2)
+@on_cpus(2)
 def test_a_holder_that_samples_between_calls():
     class Sampler(nn.Module):
         def __init__(self):
@@ -119,7 +119,8 @@ def test_a_holder_that_samples_between_calls():
         parallelize(Sampler())(torch.tensor([[5, 6]]))
 
 
-@on_ranks(PURE_TORCH)
+@pytest.mark.slow
+@on_cpus(PURE_TORCH)
 def test_over_nccl_values_are_compared_on_the_device():
     group, ids = group_of(None), torch.arange(12).view(2, 6)
     many = {f"ids{index}": ids for index in range(10)}
@@ -140,7 +141,7 @@ def test_over_nccl_values_are_compared_on_the_device():
 
 
 @pytest.mark.slow
-@on_ranks(2, backend=["aot_eager", "inductor"])
+@on_cpus(2, backend=["aot_eager", "inductor"])
 def test_the_check_is_part_of_a_compiled_graph(backend):
     from sharded.models.entry import guard_entry
 
@@ -156,7 +157,7 @@ def test_the_check_is_part_of_a_compiled_graph(backend):
     torch.compiler.reset()
 
 
-@on_ranks(2, transport=TRANSPORTS, place=["first hook", "inner hook", "last hook"])
+@on_cpus(2, transport=ONE_QUICK_TRANSPORT, place=["first hook", "inner hook", "last hook"])
 def test_a_hook_that_raises_on_one_rank(transport, place):
     def fail(*args):
         if is_last():
