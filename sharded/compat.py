@@ -191,6 +191,8 @@ def gloo_records() -> list[GlooRecord]:
 
 
 C10D_FILE = dist.distributed_c10d.__file__
+# The module and the function that name a group which only its members make.
+LOCAL_GROUP_NAMER = dist.distributed_c10d, "_hash_ranks_to_str"
 
 
 def group_being_made(frame: FrameType) -> tuple[str, tuple[int, ...]] | None:

@@ -31,6 +31,7 @@ def joint_call(group: Group, op: str) -> Iterator[None]:
         threading.Thread(target=_watch, args=[weakref.ref(connection)], daemon=True).start()
     token = _open.set((*_open.get(), group))
     connection.open_calls += 1
+    count_at_start = connection.count
     try:
         yield
         if connection.c10d.has_host:  # over NCCL alone, a message would wait for the GPU
@@ -38,7 +39,9 @@ def joint_call(group: Group, op: str) -> Iterator[None]:
         elif connection.failure:
             raise CollectiveError(connection.failure)
     except BaseException as error:
-        _tell_others(connection, error)
+        others_know = connection.failure or (connection.count > count_at_start and connection.has_just_disagreed())
+        if not others_know:
+            _tell_others(connection, error)
         raise
     finally:
         connection.open_calls -= 1
@@ -47,8 +50,6 @@ def joint_call(group: Group, op: str) -> Iterator[None]:
 
 def _tell_others(connection: Connection, error: BaseException) -> None:
     """The group stays usable over shared memory, or if all ranks have raised at one point. Else this rank leaves it."""
-    if connection.failure or connection.has_just_disagreed():
-        return  # the others know
     c10d, notice = connection.c10d, to_raise(error)
     if connection.host not in (None, c10d) and not c10d.has_nccl:
         # Shared memory compares intents, so this step ends whichever collective the others are in.

@@ -28,6 +28,8 @@ _SHORT_CURES = "Give all ranks the same batch; when sampling, use one seed (torc
 _LONGEST_NAME = 80
 # Ranks send this many checksums whatever their arguments are, since NCCL needs equal counts.
 _SLOTS = 8
+# As a share of the largest element. Each rank may have computed a float input itself, on another kind of GPU.
+_ROUNDING, _ROUNDING_16_BITS = 0.01, 0.05
 _CHUNK_BYTES = 1 << 20
 _ODD_MULTIPLIER = 0x2545F4914F6CDD1D
 
@@ -38,6 +40,8 @@ def named_inputs(arguments: Iterable[tuple[str, Any]], with_numbers: bool = Fals
     for name, value in arguments:
         if isinstance(value, Tensor) or (with_numbers and isinstance(value, int) and value):
             found[name] = value
+        elif name == "adapter_names" and value:  # PEFT's choice of weights for each row
+            found[name] = list(value)
         elif isinstance(value, Mapping):
             found |= named_inputs([(f"{name}[{key!r}]", each) for key, each in value.items()])
         elif isinstance(value, tuple | list):
@@ -66,6 +70,28 @@ def check_inputs(group: Group, op: str, inputs: Inputs) -> None:
 def check_inputs_on_host(group: Group, op: str, inputs: Inputs) -> None:
     """It waits for the GPU, and so it can raise an error from which a program can recover."""
     _compare(group, op, {name: _describe(each, _counts_by_value(name, each)) for name, each in inputs.items()})
+
+
+def check_floats(group: Group, op: str, inputs: Inputs) -> None:
+    """Compares the other tensors, such as audio, with rank 0's, up to rounding. Their shapes must have been checked."""
+    floats = {name: plain(each) for name, each in inputs.items() if _is_dense(each) and each.is_floating_point()}
+    if floats:
+        with tracing.paused():
+            far = [name for name, each in sorted(floats.items()) if _is_far_from_first_ranks(group, op, each.detach())]
+        for rank, names in zip(group.global_ranks, group.all_gather_json(far, op), strict=True):
+            if names:
+                raise DifferentInputs(
+                    f"{op}: {names[0]} differs between ranks: the values of rank {rank} are further from those of "
+                    f"rank {group.global_ranks[0]} than rounding explains. {_CURES}"
+                )
+
+
+def _is_far_from_first_ranks(group: Group, op: str, tensor: Tensor) -> bool:
+    if tensor.is_meta or not tensor.numel():
+        return False
+    own, first = (each.float().nan_to_num(0, 0, 0) for each in (tensor, group.broadcast(tensor, 0, op)))
+    rounding = _ROUNDING_16_BITS if tensor.itemsize <= 2 else _ROUNDING
+    return bool((own - first).abs().max() > rounding * first.abs().max())
 
 
 def _check(group: Group, op: str, inputs: Inputs, uses_host: bool) -> None:

@@ -50,6 +50,17 @@ def test_an_error_on_all_ranks_leaves_the_group_usable(transport):
         sum_ones(group)
 
 
+@pytest.mark.skipif("shm" not in TRANSPORTS, reason="there is no shared memory")
+@on_ranks(3)
+def test_each_of_several_errors_in_a_row_is_passed_on():
+    with new_group("shm") as group:
+        for number in range(3):
+            with pytest.raises((KeyError, CollectiveError), match=f"bug {number}"), joint_call(group_of(group), "call"):
+                if rank() == 1:
+                    raise KeyError(f"bug {number}")
+        sum_ones(group)
+
+
 @on_ranks(3, transport=TRANSPORTS)
 def test_a_rank_raises_though_the_others_wait_elsewhere(transport):
     with new_group(transport) as group, impatient():

@@ -172,6 +172,9 @@ def test_switching_disabling_and_mixing_adapters():
         model.eval()
     assert_alike(plain, *models)
     assert_alike(plain, *models, adapter_names=["other", "__base__"])
+    for call in models[0], models[0].generate:
+        with pytest.raises(ValueError, match="adapter_names differs between ranks"):
+            call(input_ids=token_ids(), adapter_names=["other", "default" if rank() else "other"])
     # Each rank's sets have an order of their own. This makes sure that they differ.
     with mock.patch.object(
         peft.tuners.lora.layer, "set", lambda names: sorted({*names}, reverse=rank() % 2), create=True

@@ -4,8 +4,10 @@ import copy
 import threading
 from unittest import mock
 
+import numpy
 import pytest
 import torch
+import torch.distributed as dist
 import transformers
 from torch import nn
 
@@ -167,6 +169,27 @@ def test_a_loop_that_chooses_by_itself_is_caught_at_its_last_token():
         parallelize(tiny()).generate(torch.tensor(PROMPT), custom_generate=own_loop)
 
 
+@on_ranks(2, 3)
+def test_a_prompt_of_floats_may_differ_only_by_rounding():
+    model, reference = with_twin(tiny())
+    embeds = torch.randn(1, 40, 24)
+    found = model.generate(inputs_embeds=embeds * (1 + 1e-6 * rank()), max_new_tokens=3)
+    assert torch.equal(found, reference.generate(inputs_embeds=embeds, max_new_tokens=3))
+    embeds[0, 7] *= -1 if is_last() else 1
+    with pytest.raises(ValueError, match="inputs_embeds differs between ranks"):
+        model.generate(inputs_embeds=embeds, max_new_tokens=3)
+
+
+@on_ranks(2)
+def test_settings_need_not_be_pythons_numbers():
+    (model, reference), ids = with_twin(tiny()), torch.tensor(PROMPT)
+    for options in [
+        {"num_beams": numpy.int64(2), "length_penalty": numpy.float32(0.5), "max_new_tokens": numpy.int64(2)},
+        {"max_new_tokens": float("inf"), "max_time": 0.0},
+    ]:
+        assert torch.equal(model.generate(ids, **options), reference.generate(ids, **options))
+
+
 @on_cpus(2, transport=ONE_QUICK_TRANSPORT, place=["streamer", "streamer's end", "processor", "criterion"])
 def test_a_callback_that_raises_on_one_rank(transport, place):
     failure = BrokenPipeError("the client has gone")
@@ -186,9 +209,13 @@ def test_a_callback_that_raises_on_one_rank(transport, place):
             assert torch.equal(model.generate(ids, max_new_tokens=2), reference.generate(ids, max_new_tokens=2))
 
 
-def generate_batch(model, prompts, do_sample=False, **settings):
+def small_cache(**settings):
     """Without a size, the cache would take all of the host's memory."""
-    config = transformers.ContinuousBatchingConfig(**{"num_blocks": 16, "max_batch_tokens": 64, "seed": 3} | settings)
+    return transformers.ContinuousBatchingConfig(**{"num_blocks": 16, "max_batch_tokens": 64, "seed": 3} | settings)
+
+
+def generate_batch(model, prompts, do_sample=False, **settings):
+    config = small_cache(**settings)
     options = transformers.GenerationConfig(max_new_tokens=5, do_sample=do_sample, eos_token_id=-1)
     results = model.generate_batch(prompts, options, config, progress_bar=False)
     return [each.error or each.generated_tokens for each in results.values()]
@@ -207,7 +234,11 @@ def test_generate_batch(heads):
         assert generate_batch(model, prompts[:1], do_sample=True, seed=3 + rank()) == expected
     with pytest.raises(ValueError, match="inputs differs between ranks"):
         generate_batch(model, [[5, rank()]])
-    ids, small = torch.tensor(PROMPT), transformers.ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=64)
+    for limit in "max_new_tokens", "eos_token_id":
+        options = transformers.GenerationConfig(**{"max_new_tokens": 5, limit: 2 + rank()})
+        with pytest.raises(ValueError, match=f"{limit} differs between ranks"):
+            model.generate_batch(prompts, options, small_cache())
+    ids, small = torch.tensor(PROMPT), small_cache()
     paged = model.generate(ids, max_new_tokens=3, cache_implementation="paged", continuous_batching_config=small)
     assert paged.flatten().tolist() == reference.generate(ids, max_new_tokens=3).flatten().tolist()
     with pytest.raises(ValueError, match="max_batch_tokens differs between ranks"):
@@ -222,3 +253,14 @@ def test_generate_batch(heads):
         errors = generate_batch(model, prompts)  # as for a plain model, the results carry the error
     assert len(errors) == 3 and all("the hook's own error" in each for each in errors)
     assert threading.active_count() <= threads + 1  # tqdm starts one
+
+
+@pytest.mark.slow
+@on_cpus(3)
+def test_generate_batch_twice_on_a_subgroup():
+    dist.new_group([0, 1])  # so that the members of the next are in different numbers of groups
+    group = dist.new_group([1, 2])
+    if rank():
+        model, reference = with_twin(tiny(), process_group=group)
+        for _ in range(2):
+            assert generate_batch(model, PROMPT) == generate_batch(reference, PROMPT)

@@ -87,6 +87,16 @@ def test_errors_and_the_callers_settings():
     assert seen == [(True, True)]
 
 
+@on_ranks(2, puts=[0, 2])
+def test_all_ranks_yield_the_same_items_before_a_streamers_error(puts):
+    streamer = mock.Mock(put=mock.Mock(side_effect=[None] * puts + [BrokenPipeError("the client has gone")]))
+    options, items = {"streamer": streamer if rank() == 0 else None, "max_new_tokens": 9}, []
+    with pytest.raises(CollectiveError if rank() else BrokenPipeError, match="the client has gone"):
+        for token in stream(with_twin(tiny())[0], torch.tensor([[5, 6]]), **options):
+            items.append(token)
+    assert len(items) == max(puts, 1)
+
+
 @cache
 def served():
     torch.manual_seed(0)

@@ -5,6 +5,7 @@ rank 0 alone take requests and send them on. We turn that on, and add rank 0's c
 """
 
 import contextvars
+import uuid
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,12 +13,17 @@ from typing import Any
 from torch import Tensor
 from torch.distributed import DeviceMesh
 
+from sharded import compat
 from sharded.comm import Group, joint_call
 from sharded.errors import ShardingError
 from sharded.models.adapters.patching import around
 from sharded.models.decoding.joint import current
+from sharded.models.files.seams import intercepted
 from sharded.models.inputs import check_inputs_on_host
 from sharded.nn.weights import digest, group_of_model
+
+# The loop has no vote on stopping, so it would ignore another rank's limits.
+_MUST_BE_EQUAL = ("num_return_sequences", "max_new_tokens", "max_length", "eos_token_id")
 
 
 def patch_batching(api: Any) -> None:
@@ -32,7 +38,8 @@ def patch_batching(api: Any) -> None:
 def _generate_batch(original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
     if group := group_of_model(model):
         prompts = f"{len(inputs)} prompts with checksum {digest([[int(token) for token in each] for each in inputs])}"
-        check_inputs_on_host(group, "generate_batch", {"inputs": prompts})
+        limit = str(kwargs.get("max_new_tokens"))
+        check_inputs_on_host(group, "generate_batch", {"inputs": prompts, "max_new_tokens": limit})
     return original(model, inputs, *args, **kwargs)
 
 
@@ -49,14 +56,19 @@ def _make_manager(is_supported: bool, original: Callable[..., Any], model: Any, 
     context = contextvars.copy_context()
     context.run(current.set, None)  # `generate` may have called this, but its processors aren't used
     model._device_mesh = DeviceMesh.from_group(group.process_group, model.device.type)
+    # Transformers makes a Gloo group. On a subgroup, torch would name it by how many groups each rank has, which may
+    # differ between ranks, or lead to the addresses of one that is gone.
+    group_name = group.all_gather_json(uuid.uuid4().hex, "generate_batch")[0]
     try:
-        manager = context.run(original, model, *args, **kwargs)
+        with intercepted(*compat.LOCAL_GROUP_NAMER, lambda *_: group_name):
+            manager = context.run(original, model, *args, **kwargs)
     finally:
         del model._device_mesh  # or transformers would save and load the model as one that it has split
     config = manager.continuous_batching_config
     facts = {f"setting {name}": str(value) for name, value in vars(config).items() if name != "seed"}
+    facts |= {f"setting {name}": str(getattr(manager.generation_config, name, None)) for name in _MUST_BE_EQUAL}
     try:
-        group.agree_on("generate_batch", facts | {"num_return_sequences": manager.num_return_sequences})
+        group.agree_on("generate_batch", facts)
     except ValueError:
         manager.destroy()
         raise

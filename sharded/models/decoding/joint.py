@@ -13,7 +13,7 @@ from sharded.comm import Group, joint_call
 from sharded.comm.intent import to_raise
 from sharded.errors import CollectiveError
 from sharded.models.decoding.choices import stop_sharing_choices
-from sharded.models.inputs import check_inputs_on_host, named_inputs
+from sharded.models.inputs import check_floats, check_inputs_on_host, named_inputs
 from sharded.models.randomness import first_ranks_random_numbers
 from sharded.models.trust import is_transformers_model
 from sharded.tensor.agreement import checksum
@@ -48,7 +48,9 @@ def generate_jointly(group: Group, model: Any, generate: Callable[..., Any], /, 
     token = current.set(generation)
     try:
         with joint_call(group, "generate"):
-            check_inputs_on_host(group, "generate", _tensors_among(model, generate, args, kwargs))
+            prompt = _tensors_among(model, generate, args, kwargs)
+            check_inputs_on_host(group, "generate", prompt)
+            check_floats(group, "generate", prompt)
             with first_ranks_random_numbers(group, model):
                 result = generate(*args, **kwargs)
             stop_sharing_choices()

@@ -19,11 +19,11 @@ _MUST_BE_EQUAL = (
 def agree_on_settings(generation: JointGeneration, config: Any) -> None:
     """Changes `config`, which is this call's own copy, so that all ranks stop where the first of them would."""
     group = generation.group
-    equal = {name: getattr(config, name, None) or None for name in _MUST_BE_EQUAL}
+    equal = {name: _as_python(getattr(config, name, None)) or None for name in _MUST_BE_EQUAL}
     equal["decoding method"] = config.get_generation_mode(generation.assistant).value
     own = {
         "equal": equal,
-        "max_length": int(config.max_length),
+        "max_length": _as_python(config.max_length),
         "eos": _as_list(config._eos_token_tensor),
         "pad": _as_list(config._pad_token_tensor),
         "wants_scores": bool(config.output_scores),
@@ -47,6 +47,10 @@ def agree_on_settings(generation: JointGeneration, config: Any) -> None:
         config._pad_token_tensor = torch.tensor(config.pad_token_id, device=device)
     is_one_choice = equal["decoding method"] in ("greedy_search", "sample")
     generation.shares_scores = not is_one_choice or any(each["wants_scores"] for each in reports)
+
+
+def _as_python(value: Any) -> Any:
+    return value.item() if hasattr(value, "item") else value  # a number of numpy's or torch's
 
 
 def _as_list(tokens: Tensor | None) -> list[int]:

@@ -81,6 +81,8 @@ class _Handover:
         self.closed = False
         self.error: BaseException | None = None
         self._users_streamer = users_streamer
+        # Held back until the end, so that this rank still yields every item that the others yield.
+        self._users_error: Exception | None = None
         self._next_is_prompt = True
 
     def run(self, generate: Callable[[], Any], settings: list[AbstractContextManager]) -> None:
@@ -89,16 +91,20 @@ class _Handover:
                 for each in settings:
                     stack.enter_context(each)
                 generate()
+            self.error = self._users_error  # if the loop has not called `end`
         except BaseException as error:
             self.error = error
         self.items.put(None)
 
     def is_cancelled(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Tensor:
-        return torch.full([len(input_ids)], self.closed, device=input_ids.device)
+        return torch.full([len(input_ids)], self.closed or self._users_error is not None, device=input_ids.device)
 
     def put(self, tokens: Tensor) -> None:
-        if self._users_streamer is not None and not self.closed:
-            self._users_streamer.put(tokens)
+        if self._users_streamer is not None and not self.closed and self._users_error is None:
+            try:
+                self._users_streamer.put(tokens)
+            except Exception as error:
+                self._users_error = error
         is_prompt, self._next_is_prompt = self._next_is_prompt, False
         if is_prompt:
             return
@@ -109,5 +115,7 @@ class _Handover:
 
     def end(self) -> None:
         self._next_is_prompt = True  # Whisper generates once for each piece of a long recording
+        if self._users_error is not None:
+            raise self._users_error
         if self._users_streamer is not None:
             self._users_streamer.end()

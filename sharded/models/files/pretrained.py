@@ -51,7 +51,8 @@ def from_pretrained(
     # This comes first, since the first message settles the GPU that all messages travel from.
     target = group.run_on_all("from_pretrained", lambda: _usable_device(device, group))
     # Reading a whole checkpoint to compare it is slow, so ranks that name the same one compare only a sample.
-    source = [str(name_or_folder), *(kwargs.get(option) for option in ("subfolder", "variant", "revision"))]
+    place = os.path.realpath(name_or_folder) if os.path.isdir(str(name_or_folder)) else str(name_or_folder)
+    source = [place, *(kwargs.get(option) for option in ("subfolder", "variant", "revision"))]
     names_differ = len(set(group.all_gather_json(digest(source), "from_pretrained"))) > 1
 
     def prepare() -> tuple[tuple[Any, dict, dict[str, LazyTensor]], dict[str, Any]]:
