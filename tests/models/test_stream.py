@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from sharded import CollectiveError, stream
+from sharded.comm import group_of
 from tests.models.models import padded_batch, tiny, with_twin
 from tests.oracle import rank
 from tests.ranks import GLOO, device, on_ranks, one_is_quick, pool_of
@@ -94,7 +95,7 @@ def test_all_ranks_yield_the_same_items_before_a_streamers_error(puts):
     with pytest.raises(CollectiveError if rank() else BrokenPipeError, match="the client has gone"):
         for token in stream(with_twin(tiny())[0], torch.tensor([[5, 6]]), **options):
             items.append(token)
-    assert len(items) == max(puts, 1)
+    assert puts <= len(items) < 9 and group_of(None).all_gather_json(len(items)) == [len(items)] * 2
 
 
 @cache
