@@ -21,6 +21,7 @@ without_autocast: Callable[[], Any] = torch._C._DisableAutocast
 assert_on_device = torch._assert_async
 tree_leaves = _pytree.tree_leaves
 tree_map_only = _pytree.tree_map_only
+is_functorch_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
 
 # Torch 2.13 renamed this, and warns about the old name.
 all_gather_single: Callable[..., Any] = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor

@@ -91,6 +91,7 @@ class Pool:
         self._user: threading.Thread | None = None  # the thread whose call or stream holds the lock
         self._unread_since = math.inf  # when the open stream handed over its last item
         self._why_closed = ""
+        self._was_closed = False  # by `close`, and not by a failure
         is_interactive = interactive.is_interactive()
         self._session = interactive.Session() if is_interactive else None
         try:
@@ -233,13 +234,20 @@ class Pool:
             self._user, self._calling_process = threading.current_thread(), os.getpid()
             self._check_open()
             yield Call(self._ranks, self._lookout, _GRACE_SECONDS)
+        except Exception:
+            if self._was_closed:  # perhaps by another thread, so that the ranks seemed to die
+                raise self._closed_error() from None
+            raise
         finally:
             self._user = None
             self._lock.release()
 
     def _check_open(self) -> None:
         if not self._stop.alive:
-            raise RuntimeError(f"this pool is closed{self._why_closed}; make a new one")
+            raise self._closed_error()
+
+    def _closed_error(self) -> RuntimeError:
+        return RuntimeError(f"this pool is closed{self._why_closed}; make a new one")
 
     def _call_all(self, call: Call, fn: Callable[..., Any], args: tuple) -> list[Reply]:
         request = self._pickle(fn, args)
@@ -290,6 +298,7 @@ class Pool:
             Traceback (most recent call last):
             RuntimeError: this pool is closed; make a new one
         """
+        self._was_closed = True
         try:
             if self._stop.alive:
                 for rank in self._ranks:

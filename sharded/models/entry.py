@@ -10,8 +10,9 @@ from torch import nn
 
 from sharded import compat
 from sharded.comm import Group, joint_call
+from sharded.models import families
 from sharded.models.decoding.choices import stop_sharing_choices
-from sharded.models.inputs import check_inputs, named_inputs
+from sharded.models.inputs import check_floats, check_inputs, named_inputs
 from sharded.models.trust import is_trusted
 
 _callers: ContextVar[tuple[tuple[nn.Module, Group], ...]] = ContextVar("callers", default=())
@@ -43,8 +44,9 @@ class InputCheck:
         self._group, self._op = group, type(model).__name__
         parameters = inspect.signature(type(model).forward).parameters.values()
         self._names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD][1:]
-        # In transformers, numbers and flags such as `output_hidden_states` decide which collectives run.
-        self._with_numbers = is_trusted(type(model))
+        # In transformers, flags such as `output_hidden_states` decide which collectives run, and a float is never a
+        # rank's own shard.
+        self._is_transformers = is_trusted(type(model))
 
     def __call__(self, model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
         if not torch.compiler.is_compiling() and self._is_checked_by_caller():
@@ -52,8 +54,11 @@ class InputCheck:
         names = self._names + [f"argument {index + 1}" for index in range(len(self._names), len(args))]
         given = dict(zip(names, args, strict=False)) | kwargs
         in_order = [name for name in names if name in given] + sorted(name for name in given if name not in names)
-        inputs = named_inputs([(name, given[name]) for name in in_order], self._with_numbers)
+        inputs = named_inputs([(name, given[name]) for name in in_order], self._is_transformers)
         check_inputs(self._group, self._op, inputs)
+        if self._is_transformers and not torch.compiler.is_compiling():
+            prompts = {name: each for name, each in inputs.items() if name.startswith(families.FLOAT_PROMPTS)}
+            check_floats(self._group, self._op, prompts, may_wait=False)
 
     def _is_checked_by_caller(self) -> bool:
         """Transformers' code passes equal inputs on to the base model. A user's code might sample in between."""

@@ -72,26 +72,24 @@ def check_inputs_on_host(group: Group, op: str, inputs: Inputs) -> None:
     _compare(group, op, {name: _describe(each, _counts_by_value(name, each)) for name, each in inputs.items()})
 
 
-def check_floats(group: Group, op: str, inputs: Inputs) -> None:
-    """Compares the other tensors, such as audio, with rank 0's, up to rounding. Their shapes must have been checked."""
-    floats = {name: plain(each) for name, each in inputs.items() if _is_dense(each) and each.is_floating_point()}
-    if floats:
+def check_floats(group: Group, op: str, inputs: Inputs, may_wait: bool) -> None:
+    """Compares inputs such as images with rank 0's, up to rounding. Their shapes must have been checked."""
+    for name, value in sorted(inputs.items()):
+        if not _has_values(value) or not value.is_floating_point() or value.is_meta or not value.numel():
+            continue
+        tensor = plain(value).detach()
         with tracing.paused():
-            far = [name for name, each in sorted(floats.items()) if _is_far_from_first_ranks(group, op, each.detach())]
-        for rank, names in zip(group.global_ranks, group.all_gather_json(far, op), strict=True):
-            if names:
-                raise DifferentInputs(
-                    f"{op}: {names[0]} differs between ranks: the values of rank {rank} are further from those of "
-                    f"rank {group.global_ranks[0]} than rounding explains. {_CURES}"
-                )
-
-
-def _is_far_from_first_ranks(group: Group, op: str, tensor: Tensor) -> bool:
-    if tensor.is_meta or not tensor.numel():
-        return False
-    own, first = (each.float().nan_to_num(0, 0, 0) for each in (tensor, group.broadcast(tensor, 0, op)))
-    rounding = _ROUNDING_16_BITS if tensor.itemsize <= 2 else _ROUNDING
-    return bool((own - first).abs().max() > rounding * first.abs().max())
+            own, first = (each.float().nan_to_num(0, 0, 0) for each in (tensor, group.broadcast(tensor, 0, op)))
+            rounding = _ROUNDING_16_BITS if tensor.itemsize <= 2 else _ROUNDING
+            is_far = group.stack((own - first).abs().max() > rounding * first.abs().max(), op)
+        if not (may_wait or tensor.is_cpu):
+            _assert_on_device(~is_far.any(), name)
+        elif is_far.any():
+            rank = group.global_ranks[is_far.tolist().index(True)]
+            raise DifferentInputs(
+                f"{op}: {name} differs between ranks: the values of rank {rank} "
+                f"are further from those of rank {group.global_ranks[0]} than rounding explains. {_CURES}"
+            )
 
 
 def _check(group: Group, op: str, inputs: Inputs, uses_host: bool) -> None:
@@ -119,11 +117,13 @@ def _is_dense(value: Any) -> bool:
     return value.layout == torch.strided and not value.is_nested and not value.is_quantized
 
 
+def _has_values(value: Any) -> bool:
+    return _is_dense(value) and not compat.is_fake(value) and not compat.is_functorch_wrapped(value)
+
+
 def _counts_by_value(name: str, value: Any) -> bool:
     """Ids and masks do. Other floats may be large, and may rightly differ in their rounding."""
-    if not _is_dense(value) or compat.is_fake(value):
-        return False
-    return "mask" in name or not (value.is_floating_point() or value.is_complex())
+    return _has_values(value) and ("mask" in name or not (value.is_floating_point() or value.is_complex()))
 
 
 def _describe(value: Any, by_value: bool) -> str:
@@ -170,8 +170,12 @@ def _compare_on_device(
     subjects = dict(zip(range(_SLOTS - 1), values, strict=False))
     subjects[_SLOTS - 1] = f"one of {', '.join(descriptions) or 'the inputs'}"
     for index, subject in subjects.items():
-        message = f"{subject[:_LONGEST_NAME]} differs between the ranks of a parallel model. {_SHORT_CURES}"
-        compat.assert_on_device(agree[index], message)
+        _assert_on_device(agree[index], subject)
+
+
+def _assert_on_device(ranks_agree: Tensor, subject: str) -> None:
+    message = f"{subject[:_LONGEST_NAME]} differs between the ranks of a parallel model. {_SHORT_CURES}"
+    compat.assert_on_device(ranks_agree, message)
 
 
 @functools.cache

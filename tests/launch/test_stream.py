@@ -315,3 +315,13 @@ def test_closing_the_pool_closes_its_stream(tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["0", "1"]
     with pytest.raises(RuntimeError, match="this pool is closed"):
         next(items)
+
+
+def test_a_reader_is_told_that_another_thread_has_closed_the_pool():
+    with forked_pool(2) as pool, ThreadPoolExecutor() as threads:
+        items = pool.stream(itertools.count)
+        next(items)
+        reader = threads.submit(list, items)
+        pool.close()
+        with pytest.raises(RuntimeError, match="closed"):
+            reader.result(30)

@@ -10,7 +10,7 @@ from torch import nn
 
 from sharded import CollectiveError, ReplicatedTensor, parallelize
 from sharded.comm import group_of
-from sharded.models.inputs import check_inputs
+from sharded.models.inputs import check_floats, check_inputs
 from tests import strict_nccl
 from tests.comm.groups import ONE_QUICK_TRANSPORT, new_group
 from tests.models.models import CLOSE, padded_batch, tiny, with_twin
@@ -66,6 +66,7 @@ def test_each_kind_of_difference_is_named():
         ("attention_mask", batch | {"attention_mask": four_dims}, batch | {"attention_mask": four_dims - 1}),
         ("labels", batch | {"labels": ids}, batch | {"labels": ids.flip(1)}),
         ("inputs_embeds", {"inputs_embeds": torch.ones(1, 3, 24)}, {"inputs_embeds": torch.ones(1, 4, 24)}),
+        ("inputs_embeds", {"inputs_embeds": torch.ones(1, 3, 24)}, {"inputs_embeds": torch.ones(1, 3, 24).tril()}),
         ("output_hidden_states", batch, batch | {"output_hidden_states": True}),
     ]:
         for module in model, model.model:
@@ -138,6 +139,9 @@ def test_over_nccl_values_are_compared_on_the_device():
         assert len(str(caught.value)) < 255  # torch's limit on a GPU
     with strict_nccl.on_meta():  # reading a value, which would wait for a GPU, raises there
         check_inputs(group, "Model", {"input_ids": ids.to("meta")})
+    check_floats(group, "Model", {"pixel_values": torch.ones(2) + 1e-6 * rank()}, may_wait=False)
+    with names("pixel_values"):
+        check_floats(group, "Model", {"pixel_values": torch.ones(2) * rank()}, may_wait=False)
 
 
 @pytest.mark.slow

@@ -50,7 +50,7 @@ def generate_jointly(group: Group, model: Any, generate: Callable[..., Any], /, 
         with joint_call(group, "generate"):
             prompt = _tensors_among(model, generate, args, kwargs)
             check_inputs_on_host(group, "generate", prompt)
-            check_floats(group, "generate", prompt)
+            check_floats(group, "generate", prompt, may_wait=True)
             with first_ranks_random_numbers(group, model):
                 result = generate(*args, **kwargs)
             stop_sharing_choices()
