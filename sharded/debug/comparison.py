@@ -1,17 +1,19 @@
 """Compares two dumps tensor by tensor, and keeps only the verdicts."""
 
+import math
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-from sharded.debug import checksums, reading
+from sharded.debug import checksums, reading, unplaced
 from sharded.debug.closeness import Tolerance, difference
 from sharded.debug.files import DumpFile
-from sharded.debug.pieces import Conflict, Index, Whole
+from sharded.debug.pieces import Conflict, Index, Piece, Whole, ranks_text
 from sharded.debug.reading import Dump, Key, Loaded
 from sharded.debug.unshard import MissingRank
 
@@ -133,40 +135,81 @@ def _judge(
     `weights` remembers which weights differ for each module, as only its first output has their checksums.
     """
     verdict = Verdict(key)
-    sides: list[tuple[Loaded, Whole | None]] = []
+    sides = []
     for run, files in ("baseline", expected), ("target", found):
-        try:
+        with _noting_failure(verdict, f"{run}: "):
             if not files:
                 raise MissingRank("there is no such tensor")
-            loaded = reading.load(files)
+            sides.append(reading.load(files))
             if run == "baseline":
-                verdict.stage = loaded.stage
-            whole = Whole(loaded.pieces, tolerance) if loaded.pieces else None
-            sides.append((loaded, whole))
-        except (ValueError, RuntimeError, TypeError) as error:  # torch raises the last two for exotic dtypes
-            missing = isinstance(error, MissingRank) and verdict.status != "unusable"
-            verdict.status = "missing" if missing else "unusable"
-            verdict.notes.append(f"{run}: {error}")
+                verdict.stage = sides[0].stage
     if len(sides) < 2:
         return verdict
-    baseline_loaded, baseline = sides[0]
-    target_loaded, target = sides[1]
-    if baseline is None or target is None:
-        verdict.status = "skipped" if baseline is None and target is None else "unusable"
-        for files, whole in (expected, baseline), (found, target):
-            if files and whole is None:
+    baseline, target = sides
+    if not (baseline.pieces and target.pieces):
+        verdict.status = "unusable" if baseline.pieces or target.pieces else "skipped"
+        for files, loaded in (expected, baseline), (found, target):
+            if files and not loaded.pieces:
                 verdict.notes.append(f"{files[0].path} holds no tensor")
         return verdict
-    try:
-        if target_loaded.checksums:
-            weights[target_loaded.module] = checksums.differing(baseline_loaded.checksums, target_loaded.checksums)
-        _compare_values(verdict, baseline, target, tolerance)
-    except (ValueError, RuntimeError) as error:
-        verdict.status = "unusable"
-        verdict.notes.append(str(error))
+    with _noting_failure(verdict):
+        if target.checksums:
+            weights[target.module] = checksums.differing(baseline.checksums, target.checksums)
+        if unplaced.are_split_alike(baseline, target):
+            verdict = _judge_each_rank(verdict, baseline, target, tolerance)
+        elif baseline.is_placed and target.is_placed:
+            _judge_whole(verdict, baseline.pieces, target.pieces, tolerance)
+        else:
+            _judge_unplaced(verdict, baseline, target, tolerance)
     if verdict.status == "differs":
-        verdict.weights = weights.get(target_loaded.module, {})
+        verdict.weights = weights.get(target.module, {})
     return verdict
+
+
+@contextmanager
+def _noting_failure(verdict: Verdict, prefix: str = "") -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, RuntimeError, TypeError) as error:  # torch raises the last two for exotic dtypes
+        is_missing = isinstance(error, MissingRank) and verdict.status != "unusable"
+        verdict.status = "missing" if is_missing else "unusable"
+        verdict.notes.append(f"{prefix}{error}")
+
+
+def _judge_whole(verdict: Verdict, baseline: list[Piece], target: list[Piece], tolerance: Tolerance) -> None:
+    wholes = []
+    for run, pieces in ("baseline", baseline), ("target", target):
+        with _noting_failure(verdict, f"{run}: "):
+            wholes.append(Whole(pieces, tolerance))
+    if len(wholes) == 2:
+        _compare_values(verdict, wholes[0], wholes[1], tolerance)
+
+
+def _judge_each_rank(blank: Verdict, baseline: Loaded, target: Loaded, tolerance: Tolerance) -> Verdict:
+    """The verdict on the rank that is furthest from the same rank of the baseline."""
+    verdicts = {}
+    for expected, found in unplaced.pairs_by_rank(baseline, target):
+        verdicts[found.rank] = replace(blank, notes=[])
+        _judge_whole(verdicts[found.rank], [expected], [found], tolerance)
+    failing = {rank: verdict for rank, verdict in verdicts.items() if verdict.status != "match"}
+    worst = max((failing or verdicts).values(), key=lambda each: math.inf if each.absolute is None else each.absolute)
+    worst.notes.append("compared rank by rank" + (f"; it fails on {ranks_text(failing)}" if failing else ""))
+    return worst
+
+
+def _judge_unplaced(verdict: Verdict, baseline: Loaded, target: Loaded, tolerance: Tolerance) -> None:
+    """For runs that are split differently, if one has no dims. Only its shapes can tell pieces from replicas."""
+    if joined := unplaced.end_to_end(baseline, target):
+        dim, baseline_pieces, target_pieces = joined
+        _judge_whole(verdict, baseline_pieces, target_pieces, tolerance)
+        verdict.notes.append(f"without dims, the ranks' pieces are joined along dim {dim}")
+        if verdict.status == "differs":
+            verdict.status = "unusable"
+            verdict.notes.append("that differs, but so would the right output of a fused layer")
+        return
+    _judge_whole(verdict, baseline.pieces, target.pieces, tolerance)
+    if verdict.status != "match" and any(len(run.pieces) > 1 and not run.is_placed for run in (baseline, target)):
+        verdict.notes.append("without dims, the ranks count as replicas")
 
 
 def _compare_values(verdict: Verdict, baseline: Whole, target: Whole, tolerance: Tolerance) -> None:

@@ -26,21 +26,40 @@ class ParallelAxis(Enum):
     DP = "dp"
 
 
+class InnerAxis(Enum):
+    """The axes into which SGLang and Megatron regroup the same ranks for attention or for experts."""
+
+    ATTN_TP = "attn_tp"
+    ATTN_CP = "attn_cp"
+    ATTN_DP = "attn_dp"
+    MOE_TP = "moe_tp"
+    MOE_EP = "moe_ep"
+    MOE_DP = "moe_dp"
+    ETP = "etp"
+    EDP = "edp"
+
+
+Axis = ParallelAxis | InnerAxis
+AXES: dict[str, Axis] = {axis.value: axis for axis in ParallelAxis} | {axis.value: axis for axis in InnerAxis}
+
+
 class DimSpec(NamedTuple):
     name: str
-    axes: tuple[ParallelAxis, ...] = ()  # major first
+    axes: tuple[Axis, ...] = ()  # major first
     kinds: tuple[str, ...] = ()  # for each axis: "sharded", "zigzag" or "partial"
 
 
 class Dims(list[DimSpec]):
-    """A spec for each dim, and the axes along which the whole tensor is repeated."""
+    """A spec for each dim, the axes along which the whole tensor is repeated, and the one whose ranks may be idle."""
 
-    def __init__(self, specs: Iterable[DimSpec] = (), replicated: Iterable[ParallelAxis] = ()) -> None:
+    def __init__(
+        self, specs: Iterable[DimSpec] = (), replicated: Iterable[Axis] = (), data_axis: Axis = ParallelAxis.DP
+    ) -> None:
         super().__init__(specs)
         self.replicated = tuple(replicated)
+        self.data_axis = data_axis
 
 
-_AXES = {axis.value: axis for axis in ParallelAxis}
 _KINDS = {"sharded": "sharded", "natural": "sharded", "zigzag": "zigzag", "partial": "partial"}
 _FUSED_NAME = r"\(\s*\w+(?:\s*\*\s*\w+)+\s*\)"  # (heads*width)
 # The groups are the name, the text in square brackets, and the text in round ones.
@@ -73,7 +92,7 @@ def parse_dims(text: str) -> Dims:
         raise ValueError(f"dims must be text such as 'b s h[tp]', but it is {'empty' if text == '' else repr(text)}")
     body, _, comment = text.partition("#")
     try:
-        dims = Dims(_specs(body.strip()), _replicated(comment.lower()))
+        dims = Dims(_specs(body.strip()), *_notes(comment.lower()))
         splitting = [axis for spec in dims for axis in spec.axes]
         _check_once("axis", [axis.value for axis in (*splitting, *dims.replicated)])
     except ValueError as error:
@@ -104,30 +123,36 @@ def _spec(name: str, inside: str | None) -> DimSpec:
         return DimSpec(name)
     words = [word.strip() for word in re.split("[,:+]", inside.lower())]
     for word in words:
-        if word not in _AXES and word not in _KINDS:
-            raise ValueError(f"unknown word {word!r} on dim {name}; the words are {', '.join([*_AXES, *_KINDS])}")
-    axes = [word for word in words if word in _AXES]
+        if word not in AXES and word not in _KINDS:
+            raise ValueError(f"unknown word {word!r} on dim {name}; the words are {', '.join([*AXES, *_KINDS])}")
+    axes = [word for word in words if word in AXES]
     if not axes or (len(axes) > 1 and words[0] in _KINDS):
         raise ValueError(f"{words[0]!r} on dim {name} must follow an axis, as in {name}[tp:{words[0]}]")
     _check_once("axis", axes)
     kinds: dict[str, str] = {}
     axis = axes[0]  # a kind belongs to the axis before it, or to the only one
     for word in words:
-        if word in _AXES:
+        if word in AXES:
             axis = word
         elif kinds.setdefault(axis, _KINDS[word]) != _KINDS[word]:
             raise ValueError(f"{axis} as both {kinds[axis]} and {word} is unsupported")
-    return DimSpec(name, tuple(_AXES[axis] for axis in axes), tuple(kinds.get(axis, "sharded") for axis in axes))
+    return DimSpec(name, tuple(AXES[axis] for axis in axes), tuple(kinds.get(axis, "sharded") for axis in axes))
 
 
-def _replicated(comment: str) -> list[ParallelAxis]:
-    axes = []
-    for note in re.sub(r"\s*:\s*", ":", comment).replace(",", " ").split():
+def _notes(comment: str) -> tuple[list[Axis], Axis]:
+    """The axes in notes such as tp:replicated, and the axis in a note such as dp:=attn_dp."""
+    replicated = []
+    data_axes = []
+    for note in re.sub(r"\s*(:=?)\s*", r"\1", comment).replace(",", " ").split():
         axis, _, word = note.partition(":")
-        if axis not in _AXES or word != "replicated":
-            raise ValueError(f"unknown word {note!r} after #, where only notes such as tp:replicated may stand")
-        axes.append(_AXES[axis])
-    return axes
+        if axis in AXES and word == "replicated":
+            replicated.append(AXES[axis])
+        elif note.startswith("dp:=") and word[1:] in AXES:
+            data_axes.append(AXES[word[1:]])
+        else:
+            raise ValueError(f"unknown word {note!r} after #, where notes are like tp:replicated or dp:=attn_dp")
+    _check_once("note", ["dp:="] * len(data_axes))
+    return replicated, data_axes[0] if data_axes else ParallelAxis.DP
 
 
 def _check_once(what: str, names: list[str]) -> None:

@@ -80,6 +80,8 @@ class Loaded(NamedTuple):
     stage: int  # of the pipeline
     module: str | None  # whose output it is
     checksums: dict[int, Any]  # of that module's weights, by rank
+    is_placed: bool = True  # False if nothing says how the ranks' pieces make a whole, so that they count as replicas
+    topology: dict[str, Any] | None = None  # the sizes of SGLang's axes
 
 
 def load(tensor_files: list[DumpFile]) -> Loaded:
@@ -112,7 +114,8 @@ def load(tensor_files: list[DumpFile]) -> Loaded:
             raise ValueError("the ranks' files are of different kinds")
         if pieces:
             pieces = sglang.place(pieces, metas)
-        return Loaded(pieces, stage=sglang.stage_of(metas[0]), module=None, checksums={})
+        is_placed = any(meta.get("dims") for meta in metas)
+        return Loaded(pieces, sglang.stage_of(metas[0]), None, {}, is_placed, sglang.topology_of(metas[0]))
     except ValueError as error:
         raise type(error)(f"{tensor_files[0].path}: {error}") from None
 

@@ -3,15 +3,25 @@
 from collections.abc import Sequence
 from typing import Any
 
-from sharded.debug.dims import Dims, ParallelAxis, parse_dims
+from sharded.debug.dims import AXES, Axis, Dims, ParallelAxis, parse_dims
 from sharded.debug.pieces import Piece
-from sharded.debug.unshard import AxisInfo, UnshardPlan, compute_unshard_plan, place_group
+from sharded.debug.unshard import (
+    AxisInfo,
+    MissingRank,
+    UnshardPlan,
+    axis_sizes,
+    check_grid,
+    place_group,
+    plans_for,
+    unmentioned,
+)
 from sharded.layout import Layout, Span
 
-Info = dict[ParallelAxis, AxisInfo]
+Info = dict[Axis, AxisInfo]
 
 _INFO_KEYS = "sglang_parallel_info", "megatron_parallel_info"
-_OVERLAID_AXES = ParallelAxis.SP, ParallelAxis.EP  # these are laid over the ranks of the other axes
+# What an axis means in a dump that doesn't report it.
+_STAND_INS = {"ep": "moe_ep", "moe_ep": "ep", "attn_tp": "tp", "moe_tp": "tp"}
 
 
 def _parallel_info(meta: dict[str, Any]) -> dict[str, Any]:
@@ -28,8 +38,8 @@ def _parallel_info(meta: dict[str, Any]) -> dict[str, Any]:
 
 def _axes(info: dict[str, Any]) -> Info:
     axes = {}
-    for axis in ParallelAxis:
-        prefix = "moe_ep" if axis is ParallelAxis.EP and "ep_size" not in info else axis.value
+    for name, axis in AXES.items():
+        prefix = name if f"{name}_size" in info else _STAND_INS.get(name, name)
         if info.get(f"{prefix}_size") not in (None, 1):
             axes[axis] = AxisInfo(info.get(f"{prefix}_rank"), info[f"{prefix}_size"])  # type: ignore[arg-type]
     return axes
@@ -41,14 +51,20 @@ def stage_of(meta: dict[str, Any]) -> int:
     return stage if isinstance(stage, int) else 0
 
 
+def topology_of(meta: dict[str, Any]) -> dict[str, Any]:
+    """The size of each axis that has several ranks, the pipeline's too."""
+    sizes = _parallel_info(meta).items()
+    return {key: size for key, size in sizes if str(key).endswith("_size") and size not in (None, 1)}
+
+
 def place(pieces: Sequence[Piece], metas: Sequence[dict[str, Any]]) -> list[Piece]:
     """Gives whole pieces the spans and terms that their metas imply. Each pipeline stage holds a replica."""
     placed = []
     for stage in sorted(set(map(stage_of, metas))):
         in_stage = [index for index, meta in enumerate(metas) if stage_of(meta) == stage]
-        ranks = tuple(pieces[index].rank for index in in_stage)
-        stage_pieces = [pieces[index]._replace(group=ranks) for index in in_stage]
-        placed += _place_stage(stage_pieces, [metas[index] for index in in_stage])
+        stage_pieces = _place_stage([pieces[index] for index in in_stage], [metas[index] for index in in_stage])
+        ranks = tuple(piece.rank for piece in stage_pieces)
+        placed += [piece._replace(group=ranks) for piece in stage_pieces]
     return placed
 
 
@@ -62,7 +78,7 @@ def _agreed_dims(metas: list[dict[str, Any]]) -> Dims | None:
         if text == texts[0]:
             continue
         other = None if text is None else parse_dims(text)
-        if other is None or other != dims or other.replicated != dims.replicated:
+        if other is None or other != dims or vars(other) != vars(dims):
             raise ValueError(f"the ranks disagree on the dims: {texts[0]!r} and {text!r}")
     return dims
 
@@ -77,11 +93,62 @@ def _place_stage(pieces: list[Piece], metas: list[dict[str, Any]]) -> list[Piece
     infos = [_axes(_parallel_info(meta)) for meta in metas]
     if not any(infos) and not any(spec.axes for spec in dims):
         return pieces
+    splitting = [axis for spec in dims for axis in spec.axes]
+    mentioned = [*splitting, *dims.replicated]
+    ranks = list(zip(pieces, infos, strict=True))
+    if dims.data_axis not in mentioned and (busy := _without_idle(ranks, dims.data_axis)):
+        ranks = busy
+        mentioned.append(dims.data_axis)
+    _check_all_ranks(infos, mentioned)
+    _check_mentioned(infos, mentioned)
+
+    # Axes overlap, as attn_tp and tp do. So the splitting ones alone place a piece, and those in one place are copies.
+    copies: dict[tuple, list[Piece]] = {}
+    for piece, info in ranks:
+        copies.setdefault(_place_along(info, splitting), []).append(piece)
     # Follows the unshard plans without moving any values. Each tensor is the list of the pieces that would make it.
-    tensors = [[piece] for piece in pieces]
-    for plan in compute_unshard_plan(dims, _without_aliases(infos, dims)):
+    tensors = list(copies.values())
+    for first, *others in tensors:
+        if other := next((piece for piece in others if piece.shape != first.shape), None):
+            raise ValueError(
+                f"inconsistent sizes: the dims make ranks {first.rank} and {other.rank} replicas, "
+                f"but they have {list(first.shape)} and {list(other.shape)}"
+            )
+    for plan in plans_for(list(dims), [dict(place) for place in copies]):
         tensors = [_join(plan, [tensors[index] for index in group]) for group in plan.groups]
+    if len(set(map(len, copies.values()))) > 1:
+        fewest = min(copies, key=lambda place: len(copies[place]))
+        where = ", ".join(f"{axis.value} rank {rank}" for axis, (rank, _) in fewest)
+        raise MissingRank(f"a replica of {where} is missing")
     return sorted(tensors[0], key=lambda piece: piece.rank)
+
+
+def _place_along(info: Info, axes: list[Axis]) -> tuple[tuple[Axis, AxisInfo], ...]:
+    return tuple((axis, info[axis]) for axis in axes if axis in info)
+
+
+def _check_all_ranks(infos: list[Info], axes: list[Axis]) -> None:
+    for axis, size in axis_sizes(infos).items():
+        if axis in axes:
+            check_grid(list({(info[axis].axis_rank,) for info in infos}), {axis: size})
+
+
+def _without_idle(ranks: list[tuple[Piece, Info]], axis: Axis) -> list[tuple[Piece, Info]]:
+    """The ranks of the only data-parallel group that got a request, if there is one. The others dump empty tensors."""
+    busy = {info.get(axis) for piece, info in ranks if piece.value.numel()} or {ranks[0][1].get(axis)}
+    return [(piece, info) for piece, info in ranks if info.get(axis) in busy] if len(busy) == 1 else []
+
+
+def _check_mentioned(infos: list[Info], mentioned: list[Axis]) -> None:
+    """Raises unless the axes that the dims leave out only renumber the ranks, as Megatron's sp does those of tp."""
+    places = {_place_along(info, mentioned) for info in infos}
+    for axis, size in axis_sizes(infos).items():
+        is_implied = len({_place_along(info, [*mentioned, axis]) for info in infos}) == len(places)
+        lacks_ranks = isinstance(axis, ParallelAxis) and len({info[axis] for info in infos}) < size
+        if axis not in mentioned and (lacks_ranks or not is_implied):
+            raise unmentioned(axis, size)
+    if len(places) < len(infos):
+        raise ValueError("duplicate rank: two files give the same rank on every axis")
 
 
 def _join(plan: UnshardPlan, tensors: list[list[Piece]]) -> list[Piece]:
@@ -114,27 +181,6 @@ def _within(inner: list[Span], outer: list[Span]) -> list[Span]:
                 spans.append((outer_start + start, outer_start + stop))
             offset += length
     return spans
-
-
-def _without_aliases(infos: list[Info], dims: Dims) -> list[Info]:
-    """Drops an axis that splits nothing and only renumbers the ranks: Megatron's sp ranks are its tp ranks."""
-    splitting = {axis for spec in dims for axis in spec.axes}
-    candidates = list(_OVERLAID_AXES)
-    if splitting.intersection(_OVERLAID_AXES):
-        candidates.append(ParallelAxis.TP)
-    for axis in candidates:
-        if axis in splitting:
-            continue
-        without_axis = [{other: place for other, place in info.items() if other is not axis} for info in infos]
-        places = {info.get(axis) for info in infos}
-        is_complete = all(place is not None and place.axis_size == len(places) for place in places)
-        if is_complete and _are_distinct(without_axis):
-            infos = without_axis
-    return infos
-
-
-def _are_distinct(infos: list[Info]) -> bool:
-    return len({tuple(info.items()) for info in infos}) == len(infos)
 
 
 def describe(layout: Layout, rank: int) -> dict[str, Any]:

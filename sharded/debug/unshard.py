@@ -3,13 +3,13 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from sharded.debug.closeness import Tolerance, difference, unravel
-from sharded.debug.dims import Dims, DimSpec, ParallelAxis
+from sharded.debug.dims import Axis, Dims, DimSpec, InnerAxis, ParallelAxis
 from sharded.layout import Span, chunk_sizes
 
 
@@ -39,14 +39,14 @@ class AxisInfo(NamedTuple):
 class UnshardPlan(NamedTuple):
     """How to join tensors along one parallel axis."""
 
-    axis: ParallelAxis
+    axis: Axis
     kind: str  # "sharded", "zigzag", "partial" or "replicated"
     dim: int | None  # the dim to join along; None for sums and replicas
     ndim: int
     groups: list[list[int]]  # indices of the tensors that become one, by their rank on the axis
 
 
-Infos = Sequence[Mapping[ParallelAxis, AxisInfo]]
+Infos = Sequence[Mapping[Any, AxisInfo]]  # by axis
 
 
 def compute_unshard_plan(dim_specs: Sequence[DimSpec], parallel_infos: Infos) -> list[UnshardPlan]:
@@ -78,19 +78,35 @@ def compute_unshard_plan(dim_specs: Sequence[DimSpec], parallel_infos: Infos) ->
     if isinstance(dim_specs, str) or not all(isinstance(spec, DimSpec) for spec in dim_specs):
         raise ValueError(f"dim_specs must come from parse_dims, but is {dim_specs!r}")
     uses = _axis_uses(dim_specs)
-
-    sizes = _axis_sizes(parallel_infos)
-    for axis, size in sizes.items():
+    if inner := [axis.value for axis in uses if isinstance(axis, InnerAxis)]:
+        raise ValueError(f"only `sharded compare` joins along {inner[0]}; name a ParallelAxis in its place")
+    for entry, info in enumerate(parallel_infos):
+        if not isinstance(info, Mapping) or not all(
+            isinstance(axis, ParallelAxis) and isinstance(place, AxisInfo) for axis, place in info.items()
+        ):
+            raise ValueError(f"parallel_infos[{entry}] must map ParallelAxis to AxisInfo, but is {info!r}")
+    for axis, size in axis_sizes(parallel_infos).items():
         if size > 1 and axis not in uses:
-            raise ValueError(
-                f"the axis {axis.value} is active, with {size} ranks, but the dims don't mention it; "
-                f"put it on a dim, or add '# {axis.value}:replicated'"
-            )
+            raise unmentioned(axis, size)
+    return plans_for(dim_specs, parallel_infos)
+
+
+def unmentioned(axis: Axis, size: int) -> ValueError:
+    return ValueError(
+        f"the axis {axis.value} is active, with {size} ranks, but the dims don't mention it; "
+        f"put it on a dim, or add '# {axis.value}:replicated'"
+    )
+
+
+def plans_for(dim_specs: Sequence[DimSpec], parallel_infos: Infos) -> list[UnshardPlan]:
+    """The plans for the axes that the dims mention, along which the ranks must fill a grid."""
+    uses = _axis_uses(dim_specs)
+    sizes = axis_sizes(parallel_infos)
     axes = [axis for axis in uses if axis in sizes]
     places = []  # for each tensor, its rank along each axis that is still to be joined
     for info in parallel_infos:
         places.append(tuple(info[axis].axis_rank if axis in info else 0 for axis in axes))
-    _check_grid(places, {axis: sizes[axis] for axis in axes})
+    check_grid(places, {axis: sizes[axis] for axis in axes})
 
     plans = []
     for axis in axes:
@@ -104,9 +120,9 @@ def compute_unshard_plan(dim_specs: Sequence[DimSpec], parallel_infos: Infos) ->
     return plans
 
 
-def _axis_uses(dim_specs: Sequence[DimSpec]) -> dict[ParallelAxis, tuple[str, int | None]]:
+def _axis_uses(dim_specs: Sequence[DimSpec]) -> dict[Axis, tuple[str, int | None]]:
     """The kind and the dim of each axis's plan, in the order of joining."""
-    uses: dict[ParallelAxis, tuple[str, int | None]] = {}
+    uses: dict[Axis, tuple[str, int | None]] = {}
     for dim, spec in enumerate(dim_specs):
         for axis, kind in reversed(list(zip(spec.axes, spec.kinds, strict=True))):  # the minor axis was cut last
             joined_dim = None if kind == "partial" else dim
@@ -117,15 +133,11 @@ def _axis_uses(dim_specs: Sequence[DimSpec]) -> dict[ParallelAxis, tuple[str, in
     return uses
 
 
-def _axis_sizes(infos: Infos) -> dict[ParallelAxis, int]:
+def axis_sizes(infos: Infos) -> dict[Axis, int]:
     if not infos:
         raise ValueError("parallel_infos must not be empty: it needs an entry for each rank")
-    sizes: dict[ParallelAxis, int] = {}
-    for entry, info in enumerate(infos):
-        if not isinstance(info, Mapping) or not all(
-            isinstance(axis, ParallelAxis) and isinstance(place, AxisInfo) for axis, place in info.items()
-        ):
-            raise ValueError(f"parallel_infos[{entry}] must map ParallelAxis to AxisInfo, but is {info!r}")
+    sizes: dict[Axis, int] = {}
+    for info in infos:
         for axis, (rank, size) in info.items():
             if not (isinstance(rank, int) and isinstance(size, int) and 0 <= rank < size):
                 raise ValueError(f"{axis.value} rank {rank!r} is out of range for an axis of size {size!r}")
@@ -138,7 +150,7 @@ def _axis_sizes(infos: Infos) -> dict[ParallelAxis, int]:
     return sizes
 
 
-def _check_grid(places: list[tuple[int, ...]], sizes: dict[ParallelAxis, int]) -> None:
+def check_grid(places: list[tuple[int, ...]], sizes: dict[Axis, int]) -> None:
     """Raises unless each combination of ranks along the axes is there exactly once."""
 
     def name(place: tuple[int, ...]) -> str:
