@@ -3,6 +3,7 @@
 import argparse
 import os
 import re
+import reprlib
 import resource
 import sys
 import time
@@ -14,7 +15,7 @@ import torch
 from sharded.cli.ranks import count_of_ranks, is_launched, run_on_ranks
 from sharded.comm import group_of, trace
 from sharded.launch.joining import DEVICES
-from sharded.models.generation import Generation, check_model
+from sharded.models.generation import Generation, read_prompt
 from sharded.tensor.sharded_tensor import ShardedTensor
 
 DTYPES = {
@@ -25,29 +26,42 @@ DTYPES = {
     "float16": "float16",
     "fp16": "float16",
 }
+MAX_RANKS = 64  # that the command starts itself, all on this host
+MAX_NEW_TOKENS = 1_000_000
 
 
-def _positive(text: str) -> int:
-    if not text.strip().isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, not {text!r}")
-    return int(text)
+def _count(text: str) -> int:
+    digits = re.fullmatch(r"\s*\+?(\d{1,12}|\d{1,3}([,_]\d{3}){1,3})\s*", text)
+    if not digits or (count := int(digits[1].replace(",", ""))) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number from 1 to its limit, not {reprlib.repr(text)}")
+    return count
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name on the hub, or a folder (%(default)s)")
-    add("--ranks", type=_positive, help="how many ranks to start (2, or 1 on a single GPU; under torchrun, its own)")
+    add("--ranks", type=_count, help="how many ranks to start (2, or 1 on a single GPU; under torchrun, its own)")
     add("--device", type=str.lower, choices=DEVICES, help="where they run (cuda, if there is a usable GPU for each)")
     add("--prompt", default="Explain in two sentences why the sky is blue.", help="sent as a chat message, if possible")
-    add("--max-new-tokens", type=_positive, default=64, help="the longest reply (%(default)s)")
+    add("--max-new-tokens", type=_count, default=64, help="the longest reply (%(default)s)")
     add("--dtype", type=str.lower, choices=DTYPES, default="float32", help="of the weights (%(default)s)")
     add("--check", action="store_true", help="compare with one process, and exit with 1 if the text differs")
+    parser.epilog = (
+        f"Limits: {MAX_RANKS} ranks (any number under torchrun), and {MAX_NEW_TOKENS:,} new tokens. The prompt must be "
+        "UTF-8 and fit the model's context, and the reply ends when that is full. "
+        "Exits with 2 for input that is unusable or exceeds a limit."
+    )
 
 
 def run(args: argparse.Namespace) -> int:
     if is_launched() and args.ranks not in (None, int(os.environ["WORLD_SIZE"])):
         raise ValueError(f"--ranks is {args.ranks}, but the launcher started {os.environ['WORLD_SIZE']}")
-    check_model(args.model)  # so that a wrong name fails before any rank starts
+    if not is_launched() and args.ranks is not None and args.ranks > MAX_RANKS:
+        raise ValueError(f"--ranks is {args.ranks:,}, but the limit is {MAX_RANKS}; use torchrun for more")
+    if args.max_new_tokens > MAX_NEW_TOKENS:
+        raise ValueError(f"--max-new-tokens is {args.max_new_tokens:,}, but the limit is {MAX_NEW_TOKENS:,}")
+    args.model = os.path.expanduser(args.model)
+    read_prompt(args.model, args.prompt)  # so that a wrong name or prompt fails before any rank starts
     return run_on_ranks(_generate, args, args.ranks, args.device)
 
 
@@ -84,6 +98,8 @@ def _generate(args: argparse.Namespace) -> int:
     if group.rank != 0:
         return 0
 
+    if len(tokens) == generation.room < args.max_new_tokens:
+        print("\nthe reply ends here because the model's context is full", file=sys.stderr)
     whole_bytes = sum(parameter.nbytes for parameter in generation.model.parameters())
     print(
         f"\n{len(tokens)} tokens in {seconds:.2f} s on {count_of_ranks(group.size)}: "

@@ -2,34 +2,49 @@
 
 import argparse
 import re
+import reprlib
 
 import torch
 
+from sharded.cli.generate import DTYPES
 from sharded.layout import Layout
-from sharded.specs.mesh import Mesh
+from sharded.layout.planner import MAX_WORK
+from sharded.specs.mesh import MAX_AXES, Mesh
 from sharded.specs.mesh_spec import MeshShardingSpec
-from sharded.tensor.plans import plan_reshard
+from sharded.tensor.plans import MAX_DIMS, MAX_ELEMENTS, MAX_RANKS, plan_reshard
 
 MAX_DRAWN = 8  # rows and columns of ranks
 
 
+def _items(text: str, separators: str) -> list[str]:
+    """Splits a list as it is typed or pasted, such as 4x4, (4, 4) or torch.Size([4, 4])."""
+    bare = text.strip().lower().removeprefix("torch.size").strip("[](), ")
+    return re.split(rf"\s*[{separators}]\s*|\s+", bare)
+
+
 def _sizes(text: str) -> list[int]:
-    words = re.split(r"\s*[,x×*]\s*|\s+", text.strip().strip("[](), ").lower())  # noqa: RUF001
+    words = _items(text, ",;x×*")  # noqa: RUF001
     if not all(word.isdecimal() for word in words):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a list of sizes, such as 64,32 or 4x4")
+        raise argparse.ArgumentTypeError(f"{reprlib.repr(text)} is not a list of sizes, such as 64,32 or 4x4")
+    if re.search(r"\d,0\d\d\b", text):
+        raise argparse.ArgumentTypeError(f"commas separate the sizes in {reprlib.repr(text)}: write 1024, not 1,024")
+    if max(map(len, words)) > len(str(MAX_ELEMENTS)):
+        raise argparse.ArgumentTypeError(f"{reprlib.repr(text)} is too large: the limit of a size is 2**63 - 1")
     return list(map(int, words))
 
 
 def _numbers(text: str) -> float | list[float]:
     try:
-        values = [float(word) for word in text.split(",")]
+        values = [float(word) for word in _items(text, ",;")]
     except ValueError:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number, or one for each mesh axis") from None
+        message = f"{reprlib.repr(text)} is not a number without a unit, such as 5e-6, or one for each mesh axis"
+        raise argparse.ArgumentTypeError(message) from None
     return values if len(values) > 1 else values[0]
 
 
 def _dtype(text: str) -> torch.dtype:
-    dtype = getattr(torch, text.strip().lower().removeprefix("torch."), None)
+    name = text.strip().lower().removeprefix("torch.")
+    dtype = getattr(torch, DTYPES.get(name, name), None)
     if not isinstance(dtype, torch.dtype):
         raise argparse.ArgumentTypeError(f"{text!r} is not a torch dtype, such as float32 or bfloat16")
     return dtype
@@ -44,7 +59,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--no-direct", action="store_true", help="use single-axis collectives only")
     parser.add_argument("--latency", type=_numbers, help="seconds: one number, or one for each mesh axis")
     parser.add_argument("--bandwidth", type=_numbers, help="bytes a second: one number, or one for each mesh axis")
-    parser.add_argument("--dtype", type=_dtype, default=torch.float32)
+    parser.add_argument("--dtype", type=_dtype, default=torch.float32, help="from which bytes are counted (float32)")
+    parser.epilog = (
+        f"Limits: {MAX_RANKS:,} ranks on {MAX_AXES} axes, and 2**63 - 1 elements in {MAX_DIMS} dims. A plan with "
+        f"single-axis steps, axes of unequal cost or a pending sum needs a search, whose moves times the ranks may be "
+        f"{MAX_WORK:,}: enough for 2 axes with 16,384 ranks, 3 with 1,024, or 4 with 32, on a tensor of 4 dims. "
+        "Exits with 2 for input that is unusable or exceeds a limit."
+    )
 
 
 def _cell_text(layout: Layout, rank: int) -> str:

@@ -7,6 +7,7 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import accumulate
+from operator import mul
 from typing import Literal, NamedTuple
 
 from sharded.layout.grid import Axes, Grid
@@ -48,8 +49,9 @@ def transfer(source: Layout, target: Layout, sender: int, receiver: int) -> Box 
 
 
 @lru_cache(maxsize=1024)
-def _lengths_near(grid: Grid, split: Split | None, wanted: tuple[Span, ...], fixed: Axes) -> tuple[int, ...]:
-    """For each rank, how much of its wanted span lies with the ranks that share its position along `fixed`."""
+def _lengths_near(grid: Grid, split: Split | None, target: Layout, fixed: Axes) -> tuple[int, ...]:
+    """For each rank, how much of its span of a 1-D `target` lies with the ranks in its position along `fixed`."""
+    wanted = target.spans(0)
     if not (split and fixed):
         return box_shape(wanted)
     lines: list[set[Span]] = [set() for _ in range(grid.extent(fixed))]
@@ -71,11 +73,16 @@ def _lengths_near(grid: Grid, split: Split | None, wanted: tuple[Span, ...], fix
 
 def _elements_near(source: Layout, target: Layout, fixed: Axes) -> list[int]:
     """For each rank, the elements of its target that it can get without crossing the axes in `fixed`."""
-    lengths = []
+    whole_dims = [dim for dim, splits in enumerate(zip(source.splits, target.splits, strict=True)) if not any(splits)]
+    counts = [math.prod(source.shape[dim] for dim in whole_dims)] * source.grid.size
     for dim, split in enumerate(source.splits):
-        fixed_here = tuple(axis for axis in split.axes if axis in fixed) if split else ()
-        lengths.append(_lengths_near(source.grid, split, target.spans(dim), fixed_here))
-    return list(map(math.prod, zip(*lengths, [1] * source.grid.size, strict=True)))
+        if dim not in whole_dims:
+            fixed_here = tuple(axis for axis in split.axes if axis in fixed) if split else ()
+            wanted = Layout(target.grid, (target.shape[dim],), (target.splits[dim],))
+            counts = list(
+                map(mul, counts, _lengths_near(source.grid, split if fixed_here else None, wanted, fixed_here))
+            )
+    return counts
 
 
 def crossed_axes(source: Layout, target: Layout) -> Axes:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import heapq
+import math
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import count
+from itertools import chain, count
 
 from sharded.layout.layout import Layout
 from sharded.layout.moves import Costs, Move, direct_move, seconds, single_axis_moves
@@ -14,11 +15,20 @@ from sharded.layout.moves import Costs, Move, direct_move, seconds, single_axis_
 LATENCY, BANDWIDTH = 5e-6, 1e10
 # The search takes time quadratic in this. Two axes on a tensor of up to 6 dims have fewer layouts.
 _MAX_STOPS = 64
+# A search's work is the number of moves that it prices, times the ranks. A limited search runs to its end if that can
+# take at most MAX_WORK. A larger one is tried for TRIAL_WORK, as its target may be near.
+MAX_WORK, TRIAL_WORK = 30_000_000, 1_000_000
+_OVERHEAD = 200  # of pricing a move, in ranks
 
 
 @lru_cache(maxsize=1024)
-def find_moves(source: Layout, target: Layout, costs: Costs | None = None, direct: bool = True) -> tuple[Move, ...]:
-    """Without `costs`, all axes are alike, and then nothing beats one direct move."""
+def find_moves(
+    source: Layout, target: Layout, costs: Costs | None = None, direct: bool = True, is_limited: bool = False
+) -> tuple[Move, ...]:
+    """Without `costs`, all axes are alike, and then nothing beats one direct move.
+
+    With `is_limited`, a search that is too large raises ValueError.
+    """
     if source is target:
         return ()
     if (dim := source.segmented_dim) is not None:
@@ -38,13 +48,32 @@ def find_moves(source: Layout, target: Layout, costs: Costs | None = None, direc
     if direct and (costs is None or source.grid != target.grid) and (move := direct_move(source, target)):
         return (move,)
     axes = len(source.grid.shape)
-    if not direct:
-        stops = []
-    elif costs:
-        stops = _nearby(target)
-    else:
-        stops = [target]
-    return _search(source, target, costs or Costs((LATENCY,) * axes, (4 / BANDWIDTH,) * axes), stops)
+    stop_count = 0 if not direct else _MAX_STOPS if costs else 1
+    most_moves = _most_moves(source, stop_count) if is_limited else math.inf
+    if most_moves < stop_count + axes:  # too few to leave the source
+        raise _too_large(source)
+    stops = _nearby(target) if stop_count > 1 else [target] * stop_count
+    return _search(source, target, costs or Costs((LATENCY,) * axes, (4 / BANDWIDTH,) * axes), stops, most_moves)
+
+
+def _most_moves(source: Layout, stop_count: int) -> float:
+    """How many moves a limited search may price."""
+    axes, dims = len(source.grid.shape), len(source.shape)
+    layouts = 0
+    for splitting in range(axes + 1):
+        orders = math.prod(range(dims, dims + splitting))  # each axis goes on some dim, anywhere among those before
+        layouts += math.comb(axes, splitting) * orders * 2 ** min(len(source.pending), axes - splitting)
+    work_per_move = source.grid.size + _OVERHEAD
+    moves = layouts * (axes * dims + min(stop_count, layouts))
+    return math.inf if moves * work_per_move <= MAX_WORK else TRIAL_WORK // work_per_move
+
+
+def _too_large(source: Layout) -> ValueError:
+    return ValueError(
+        f"the search for a plan is too large: with {len(source.shape)} dims, and {source.grid.size:,} ranks on "
+        f"{len(source.grid.shape)} axes, its moves times the ranks could pass the limit of {MAX_WORK:,}; "
+        "use fewer of those, or a direct plan with the default costs and no pending sum"
+    )
 
 
 def _on_one_grid(source: Layout, target: Layout) -> tuple[Layout, Layout]:
@@ -59,13 +88,17 @@ def _nearby(target: Layout) -> list[Layout]:
     """The layouts that are the fewest single-axis moves away, itself included."""
     found = [target]
     for layout in found:
-        found += [move.target for move in single_axis_moves(layout) if move.target not in found]
-        if len(found) >= _MAX_STOPS:
-            break
-    return found[:_MAX_STOPS]
+        for move in single_axis_moves(layout):
+            if move.target not in found:
+                found.append(move.target)
+            if len(found) == _MAX_STOPS:
+                return found
+    return found
 
 
-def _search(source: Layout, target: Layout, costs: Costs, stops: Sequence[Layout]) -> tuple[Move, ...]:
+def _search(
+    source: Layout, target: Layout, costs: Costs, stops: Sequence[Layout], most_moves: float
+) -> tuple[Move, ...]:
     """Dijkstra's search over single-axis moves, and direct moves to `stops`."""
     found, visited = count(), set()
     queue: list[tuple[float, int, int, Layout, tuple[Move, ...]]] = [(0.0, 0, next(found), source, ())]
@@ -77,7 +110,10 @@ def _search(source: Layout, target: Layout, costs: Costs, stops: Sequence[Layout
             continue
         visited.add(layout)
         directs = (direct_move(layout, stop) for stop in stops if stop not in visited)
-        for move in *single_axis_moves(layout, target), *directs:
+        for move in chain(single_axis_moves(layout, target), directs):
+            most_moves -= 1
+            if most_moves < 0:
+                raise _too_large(source)
             if move and move.target not in visited and set(target.pending) <= set(move.target.pending):
                 total = round(cost + seconds(move, costs), 15)  # so that a tie goes to the shorter route
                 heapq.heappush(queue, (total, len(route), next(found), move.target, (*route, move)))

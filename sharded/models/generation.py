@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,17 +11,54 @@ from sharded.comm import group_of
 from sharded.models.files.pretrained import from_pretrained, import_transformers
 
 
-def check_model(name: str) -> None:
-    """Raises if the model can't be found, or doesn't continue a text. It needs no ranks, and reads no weights."""
+class Prompt(NamedTuple):
+    tokenizer: Any
+    inputs: Any
+    room: int  # for new tokens in the model's context
+
+
+def read_prompt(name: str, text: str) -> Prompt:
+    """Raises unless the model exists, continues texts, and can take this one. It needs no ranks and no weights."""
     try:
-        config = _quiet_transformers().AutoConfig.from_pretrained(name, trust_remote_code=False)
+        text.encode()
+    except UnicodeEncodeError as error:  # Python keeps an argument's bad bytes as surrogates
+        raise ValueError(
+            f"the prompt is not UTF-8 at character {error.start + 1}; convert it, as with iconv -f latin1 -t utf-8"
+        ) from None
+    transformers = _quiet_transformers()
+    config = _load(transformers.AutoConfig, name, f"the model {name!r}; check its name and the network")
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
+        raise ValueError(f"{name} is a {config.model_type} model, but this command needs a causal language model")
+    tokenizer = _load(transformers.AutoTokenizer, name, f"the tokenizer of {name!r}")
+    inputs = _encode(tokenizer, text)
+    length = inputs["input_ids"].shape[1]
+    if length == 0:
+        raise ValueError(f"{name} has no tokenizer that can read the prompt" if text.strip() else "the prompt is empty")
+    context = _context_length(config.get_text_config())
+    if length > context:
+        raise ValueError(f"the prompt has {length:,} tokens, but the limit is the model's context of {context:,}")
+    return Prompt(tokenizer, inputs, context - length + 1)  # the last new token is never read
+
+
+def _load(auto_class: Any, name: str, what: str) -> Any:
+    try:
+        return auto_class.from_pretrained(name, trust_remote_code=False)
     except ImportError:
         raise
     except Exception as error:  # the hub's client has error types of its own
         reason = (str(error).strip() or type(error).__name__).splitlines()[0]
-        raise OSError(f"can't load the model {name!r}; check its name and the network. {reason}") from None
-    if type(config) not in import_transformers().MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
-        raise ValueError(f"{name} is a {config.model_type} model, but this command needs a causal language model")
+        raise OSError(f"can't load {what}. {reason}") from None
+
+
+def _context_length(config: Any) -> int:
+    """The most tokens that the model reads. Recurrent models, and some with ALiBi, have no limit."""
+    lengths = (getattr(config, key, None) for key in ("max_position_embeddings", "max_seq_len", "max_target_positions"))
+    length = next((each for each in lengths if each and each > 0), sys.maxsize)
+    rope = getattr(config, "rope_parameters", None) or {}
+    if not rope.get("factor") or rope.get("rope_type") == "llama3":
+        return length
+    # Users who stretch the rotary positions often leave the stated length as it was.
+    return max(length, int(rope["factor"] * rope.get("original_max_position_embeddings", length)))
 
 
 class Generation:
@@ -30,11 +67,11 @@ class Generation:
     def __init__(self, name: str, prompt: str, dtype: str, max_new_tokens: int) -> None:
         self._name = name
         self._dtype = dtype
-        self._max_new_tokens = max_new_tokens
         transformers = _quiet_transformers()
         group = group_of(None)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-        self._inputs = _encode(tokenizer, prompt).to(group.default_device)
+        tokenizer, inputs, self.room = read_prompt(name, prompt)
+        self._max_new_tokens = min(max_new_tokens, self.room)
+        self._inputs = inputs.to(group.default_device)
         self.prompt_length: int = self._inputs["input_ids"].shape[1]
         self.model, info = from_pretrained(name, dtype=dtype, output_loading_info=True)
         if missing := sorted(info["missing_keys"]):  # transformers has made them up
@@ -81,7 +118,4 @@ def _encode(tokenizer: Any, prompt: str) -> Any:
     if tokenizer.chat_template:
         chat = [{"role": "user", "content": prompt}]
         return tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True, return_tensors="pt")
-    inputs = tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
-    if inputs["input_ids"].numel() == 0:
-        raise ValueError("the prompt is empty")
-    return inputs
+    return tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)

@@ -25,6 +25,10 @@ from sharded.tensor.state import finish_add, form_of, local_of
 
 PerAxis = float | Sequence[float] | Mapping[Any, float] | None
 
+# Planning takes time and memory in proportion to the ranks. The other two limits are torch's own.
+MAX_RANKS, MAX_DIMS, MAX_ELEMENTS = 2**18, 64, 2**63 - 1
+_LONGEST_TIME = 1e100  # of a latency or of moving a byte, so that no cost overflows
+
 
 @dataclass(frozen=True, repr=False)
 class ReshardStep:
@@ -128,6 +132,9 @@ def plan_reshard(
         A plan. It has `steps`, the most elements that a rank has `received`, a `cost` in seconds, and
         `execute(tensor)`. Printing it shows each step with its price.
 
+    Raises:
+        ValueError: The mesh has over 262,144 ranks, no tensor can have the shape, or the search is too large.
+
     Example:
         >>> mesh = sharded.Mesh((2, 4))
         >>> source, target = sharded.MeshShardingSpec(mesh, "S0,S1"), sharded.MeshShardingSpec(mesh, "S0,R")
@@ -140,9 +147,11 @@ def plan_reshard(
     if not isinstance(dtype, torch.dtype):
         raise ValueError(f"dtype must be a torch.dtype, not {dtype!r}")
     speeds = _per_axis(bandwidth, BANDWIDTH, mesh, "bandwidth")
-    if 0 in speeds:
-        raise ValueError("bandwidth must be more than 0")
+    if min(speeds) < 1 / _LONGEST_TIME:
+        raise ValueError(f"bandwidth must be more than 0, and at least {1 / _LONGEST_TIME:g}")
     costs = Costs(_per_axis(latency, LATENCY, mesh, "latency"), tuple(dtype.itemsize / speed for speed in speeds))
+    if max(costs.latency) > _LONGEST_TIME:
+        raise ValueError(f"latency must be at most {_LONGEST_TIME:g}")
     alike = direct and not start.pending and all(len(set(each)) == 1 for each in costs)
     as_reshard = alike or (direct and latency is None and bandwidth is None)
     return _plan(start, end, costs, as_reshard, bool(direct), dtype.itemsize)
@@ -150,7 +159,7 @@ def plan_reshard(
 
 @lru_cache(maxsize=256)
 def _plan(source: Layout, target: Layout, costs: Costs, as_reshard: bool, direct: bool, itemsize: int) -> ReshardPlan:
-    moves = find_moves(source, target) if as_reshard else find_moves(source, target, costs, direct)
+    moves = find_moves(source, target, None if as_reshard else costs, direct, is_limited=True)
     return ReshardPlan(tuple(map(ReshardStep, moves)), source, target, costs, itemsize)
 
 
@@ -189,6 +198,12 @@ def _layout(spec: ShardingSpec, shape: Sequence[int], mesh: Mesh) -> Layout:
     shape = [as_integer(size, "a size") for size in as_list(shape, "shape")]
     if min(shape, default=0) < 0:
         raise ValueError(f"the shape {shape} has a negative size")
+    if len(shape) > MAX_DIMS:
+        raise ValueError(f"the shape has {len(shape):,} dims, but the limit is {MAX_DIMS}")
+    if math.prod(filter(None, shape)) > MAX_ELEMENTS:
+        raise ValueError("the shape is too large: the limit is 2**63 - 1 elements")
+    if mesh._grid.size > MAX_RANKS:
+        raise ValueError(f"the mesh is too large to plan for: the limit is {MAX_RANKS:,} ranks")
     if isinstance(spec, MeshShardingSpec):
         layout = layout_of(spec, shape)
     else:
