@@ -160,7 +160,7 @@ def _judge(
         elif baseline.is_placed and target.is_placed:
             _judge_whole(verdict, baseline.pieces, target.pieces, tolerance)
         else:
-            _judge_unplaced(verdict, baseline, target, tolerance)
+            verdict = _judge_unplaced(verdict, baseline, target, tolerance)
     if verdict.status == "differs":
         verdict.weights = weights.get(target.module, {})
     return verdict
@@ -197,8 +197,9 @@ def _judge_each_rank(blank: Verdict, baseline: Loaded, target: Loaded, tolerance
     return worst
 
 
-def _judge_unplaced(verdict: Verdict, baseline: Loaded, target: Loaded, tolerance: Tolerance) -> None:
-    """For runs that are split differently, if one has no dims. Only its shapes can tell pieces from replicas."""
+def _judge_unplaced(blank: Verdict, baseline: Loaded, target: Loaded, tolerance: Tolerance) -> Verdict:
+    """For runs that are split differently, if one has no dims. Its pieces may be shards, replicas or terms of a sum."""
+    verdict = replace(blank, notes=[])
     if joined := unplaced.end_to_end(baseline, target):
         dim, baseline_pieces, target_pieces = joined
         _judge_whole(verdict, baseline_pieces, target_pieces, tolerance)
@@ -206,10 +207,14 @@ def _judge_unplaced(verdict: Verdict, baseline: Loaded, target: Loaded, toleranc
         if verdict.status == "differs":
             verdict.status = "unusable"
             verdict.notes.append("that differs, but so would the right output of a fused layer")
-        return
+        return verdict
     _judge_whole(verdict, baseline.pieces, target.pieces, tolerance)
-    if verdict.status != "match" and any(len(run.pieces) > 1 and not run.is_placed for run in (baseline, target)):
-        verdict.notes.append("without dims, the ranks count as replicas")
+    if verdict.status == "match" or not any(len(run.pieces) > 1 and not run.is_placed for run in (baseline, target)):
+        return verdict
+    verdict.notes.append("without dims, the ranks count as replicas")
+    as_sum = replace(blank, notes=["without dims, the ranks' pieces are added up"])
+    _judge_whole(as_sum, unplaced.as_terms(baseline), unplaced.as_terms(target), tolerance)
+    return as_sum if as_sum.status == "match" else verdict
 
 
 def _compare_values(verdict: Verdict, baseline: Whole, target: Whole, tolerance: Tolerance) -> None:

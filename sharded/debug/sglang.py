@@ -100,12 +100,14 @@ def _place_stage(pieces: list[Piece], metas: list[dict[str, Any]]) -> list[Piece
         ranks = busy
         mentioned.append(dims.data_axis)
     _check_all_ranks(infos, mentioned)
-    _check_mentioned(infos, mentioned)
 
     # Axes overlap, as attn_tp and tp do. So the splitting ones alone place a piece, and those in one place are copies.
     copies: dict[tuple, list[Piece]] = {}
     for piece, info in ranks:
         copies.setdefault(_place_along(info, splitting), []).append(piece)
+    plans = plans_for(list(dims), [dict(place) for place in copies])
+    _check_mentioned(infos, mentioned)
+
     # Follows the unshard plans without moving any values. Each tensor is the list of the pieces that would make it.
     tensors = list(copies.values())
     for first, *others in tensors:
@@ -114,7 +116,7 @@ def _place_stage(pieces: list[Piece], metas: list[dict[str, Any]]) -> list[Piece
                 f"inconsistent sizes: the dims make ranks {first.rank} and {other.rank} replicas, "
                 f"but they have {list(first.shape)} and {list(other.shape)}"
             )
-    for plan in plans_for(list(dims), [dict(place) for place in copies]):
+    for plan in plans:
         tensors = [_join(plan, [tensors[index] for index in group]) for group in plan.groups]
     if len(set(map(len, copies.values()))) > 1:
         fewest = min(copies, key=lambda place: len(copies[place]))

@@ -27,6 +27,13 @@ def pairs_by_rank(baseline: Loaded, target: Loaded) -> list[tuple[Piece, Piece]]
     return [(expected[rank], found[rank]) for rank in expected]
 
 
+def as_terms(run: Loaded) -> list[Piece]:
+    """The pieces as the terms of a sum, unless the run has dims or its ranks hold the same values."""
+    if run.is_placed or all(piece.value.equal(run.pieces[0].value) for piece in run.pieces):
+        return run.pieces
+    return [piece._replace(term=term, terms=len(run.pieces)) for term, piece in enumerate(run.pieces)]
+
+
 def end_to_end(baseline: Loaded, target: Loaded) -> tuple[int, list[Piece], list[Piece]] | None:
     """If the runs' shapes agree only once their pieces are laid end to end: the dim, and the pieces in their places."""
     shapes = {piece.shape for piece in baseline.pieces + target.pieces}

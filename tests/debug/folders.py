@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from sharded.cli import main
-from sharded.debug import reading
+from sharded.debug import dump, reading
 from sharded.debug.closeness import Tolerance
 from sharded.debug.pieces import Whole
 
@@ -83,9 +83,20 @@ def report(*arguments):
     return status, parsed["first_divergence"], {tensor["name"]: tensor for tensor in parsed["tensors"]}
 
 
+def pairs(runs, **tensors):
+    for name, pair in tensors.items():
+        for folder, tensor in zip(runs, pair, strict=True):
+            if tensor is not None:
+                dump(folder, name, tensor)
+
+
+def statuses(*arguments):
+    return {name: tensor["status"] for name, tensor in report(*arguments)[2].items()}
+
+
 def assembled(folder):
-    dump = reading.Dump(Path(folder))
-    wholes = {key.name: Whole(reading.load(files).pieces, Tolerance(0, 0)) for key, files in dump.tensors(dump).items()}
+    run = reading.Dump(Path(folder))
+    wholes = {key.name: Whole(reading.load(files).pieces, Tolerance(0, 0)) for key, files in run.tensors(run).items()}
     assert not any(whole.conflict for whole in wholes.values())
     return {name: whole.value for name, whole in wholes.items()}
 

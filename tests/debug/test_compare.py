@@ -8,23 +8,7 @@ import torch
 
 from sharded.cli import main
 from sharded.debug import dump, files
-from tests.debug.folders import LAYOUTS, compare, cut, info_of, report, save, values
-
-
-@pytest.fixture
-def runs(tmp_path):
-    return tmp_path / "baseline", tmp_path / "target"
-
-
-def pairs(runs, **tensors):
-    for name, pair in tensors.items():
-        for folder, tensor in zip(runs, pair, strict=True):
-            if tensor is not None:
-                dump(folder, name, tensor)
-
-
-def statuses(*arguments):
-    return {name: tensor["status"] for name, tensor in report(*arguments)[2].items()}
+from tests.debug.folders import LAYOUTS, compare, cut, info_of, pairs, report, save, statuses, values
 
 
 @pytest.mark.parametrize("text, shape, cuts, sizes", LAYOUTS, ids=[layout[0] for layout in LAYOUTS])
