@@ -8,10 +8,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from sharded.debug import losses
+
 # Wider than for one op, since rounding adds up over a model's layers.
 _RTOL_BY_EPS = {2.0**-52: 1e-10, 2.0**-23: 1e-4, 2.0**-10: 1e-2, 2.0**-7: 5e-2}
 _MASKED = -9000  # attention masks are -10000 or less
-_TAIL = 256  # in real models, the largest rounding error is up to about 110 times the median one
+_TAIL = 256  # in real models, the largest rounding error is up to about 200 times the typical one
 _CHUNK = 1 << 18
 
 
@@ -67,12 +69,9 @@ def _typical_magnitude(flat: Tensor) -> float:
     return statistics.median_low(medians) if medians else 0.0
 
 
-def _noise_ceiling(expected: Tensor, found: Tensor, magnitude: float, rtol: float) -> float:
-    """The relative error that the worst element may have.
-
-    Rounding has long tails, so this exceeds `rtol` where the errors are within `rtol` in root mean square.
-    """
-    medians = []
+def _typical_noise(expected: Tensor, found: Tensor, magnitude: float, rtol: float) -> float:
+    """The typical relative error, or 0 if the errors are too large for rounding in root mean square."""
+    typicals = []
     norm = 0.0
     count = 0
     for start, chunk in _chunks(expected):
@@ -80,12 +79,11 @@ def _noise_ceiling(expected: Tensor, found: Tensor, magnitude: float, rtol: floa
         errors = _errors(chunk, found[start : start + _CHUNK])
         ratios = (errors / (magnitude + values.abs()))[_is_ordinary(values) | (errors > 0)]
         if len(ratios):
-            medians.append(ratios.median().item())
+            # The median is too low where most elements round alike, as after a GELU. The mean must leave faults out.
+            typicals.append(max(ratios.median().item(), ratios.where(ratios <= rtol, 0).mean().item()))
             norm = math.hypot(norm, ratios.norm().item())
             count += len(ratios)
-    if count and norm <= rtol * math.sqrt(count):
-        return max(rtol, _TAIL * statistics.median_low(medians))
-    return rtol
+    return statistics.median_low(typicals) if count and norm <= rtol * math.sqrt(count) else 0.0
 
 
 def _errors(expected: Tensor, found: Tensor) -> Tensor:
@@ -111,14 +109,36 @@ def difference(expected: Tensor, found: Tensor, tolerance: Tolerance) -> Differe
     atol = dtype_rtol * magnitude if tolerance.atol is None else tolerance.atol
     result = _measure(expected, found, shape, rtol, atol)
     if result.count and dtype_rtol and tolerance == Tolerance():
-        ceiling = _noise_ceiling(expected, found, magnitude, dtype_rtol)
-        if ceiling > dtype_rtol:
-            return _measure(expected, found, shape, ceiling, ceiling * magnitude)
+        # Rounding has long tails, so single elements get more room. That can exceed their values, so look for losses.
+        noise = _typical_noise(expected, found, magnitude, dtype_rtol)
+        if (ceiling := _TAIL * noise) > dtype_rtol:
+            atol = ceiling * magnitude
+            states = _states(expected, found, noise * magnitude, atol)
+            is_lost = losses.find(states.view(shape), expected.view(shape))
+            return _measure(expected, found, shape, ceiling, atol, is_lost.reshape(-1))
     return result
 
 
-def _measure(expected: Tensor, found: Tensor, shape: tuple[int, ...], rtol: float, atol: float) -> Difference:
-    """Compares two flattened tensors, which had `shape`."""
+def _states(expected: Tensor, found: Tensor, typical_error: float, largest_error: float) -> Tensor:
+    """`losses.states` of two flattened tensors."""
+    states = []
+    for start, chunk in _chunks(expected):
+        values = found[start : start + _CHUNK]
+        errors = _errors(chunk, values)
+        states.append(losses.states(errors, _widened(chunk).abs(), _widened(values) == 0, typical_error, largest_error))
+    return torch.cat(states)
+
+
+def lost_box(expected: Tensor, found: Tensor, index: tuple[int, ...]) -> losses.Box | None:
+    """The box round `index` in which most elements are off by over half their value, if there is one."""
+    states = _states(expected.detach().reshape(-1), found.detach().reshape(-1), 0, 0)
+    return losses.box_around(states.view(expected.shape), index)
+
+
+def _measure(
+    expected: Tensor, found: Tensor, shape: tuple[int, ...], rtol: float, atol: float, is_lost: Tensor | None = None
+) -> Difference:
+    """Compares two flattened tensors, which had `shape`. The elements marked in `is_lost` fail in any case."""
     count = 0
     worst = None
     worst_error = 0.0  # among the elements that fail
@@ -129,6 +149,8 @@ def _measure(expected: Tensor, found: Tensor, shape: tuple[int, ...], rtol: floa
         errors = _errors(chunk, found[start : start + _CHUNK])
         magnitudes = _widened(chunk).abs().nan_to_num(nan=0, posinf=0)
         passes = (errors <= atol + rtol * magnitudes) & errors.isfinite()
+        if is_lost is not None:
+            passes &= ~is_lost[start : start + _CHUNK]
         failing = errors.masked_fill(passes, 0)
         count += int(failing.count_nonzero())
         if failing.max() > worst_error:

@@ -11,8 +11,9 @@ from typing import NamedTuple
 import torch
 
 from sharded.debug import checksums, reading, unplaced
-from sharded.debug.closeness import Tolerance, difference
+from sharded.debug.closeness import Tolerance, difference, lost_box
 from sharded.debug.files import DumpFile
+from sharded.debug.losses import Box
 from sharded.debug.pieces import Conflict, Index, Piece, Whole, ranks_text
 from sharded.debug.reading import Dump, Key, Loaded
 from sharded.debug.unshard import MissingRank
@@ -42,6 +43,7 @@ class Verdict:
     tolerance: Tolerance | None = None
     failing: int = 0
     worst: Element | None = None
+    lost: Box | None = None  # the token, feature or head round the worst element, if it is lost as a whole
     weights: dict[str, list[int]] = field(default_factory=dict)  # the module's that differ, and on which ranks
     stage: int = 0  # of the baseline's pipeline
 
@@ -243,6 +245,7 @@ def _compare_values(verdict: Verdict, baseline: Whole, target: Whole, tolerance:
     if index is not None:
         verdict.status = "differs"
         verdict.worst = _element(index, baseline, target, verdict.tolerance)
+        verdict.lost = lost_box(expected, found, index)
 
 
 def _element(index: Index, baseline: Whole, target: Whole, tolerance: Tolerance) -> Element:
@@ -258,8 +261,8 @@ def _element(index: Index, baseline: Whole, target: Whole, tolerance: Tolerance)
     errors = {rank: difference(expected, value, tolerance) for rank, value in held.items()}
     furthest = max(errors, key=lambda rank: errors[rank].absolute)
     wrong = sorted(rank for rank in errors if errors[rank].count)
-    if not wrong:  # the replicas conflict, though each is close enough to the baseline
-        wrong = [furthest]
+    if not wrong:  # the replicas conflict, or the element fails only as a part of a lost token, feature or head
+        wrong = sorted(rank for rank in errors if errors[rank].absolute == errors[furthest].absolute)
     return Element(index, expected.item(), held[furthest].item(), wrong, is_sum=False)
 
 

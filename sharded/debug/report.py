@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from sharded.debug.comparison import Comparison, Element, Verdict, number_text
+from sharded.debug.losses import box_text
 from sharded.debug.pieces import ranks_text
 
 JSON_VERSION = 1
@@ -54,9 +55,12 @@ def _headline(comparison: Comparison) -> Iterator[str]:
     if first.failing and first.tolerance is not None and first.shape is not None:
         rtol, atol = first.tolerance
         size = math.prod(first.shape)
-        yield f"  {first.failing:,} of {size:,} elements exceed rtol={rtol:.3g}, atol={atol:.3g}"
+        verb = "are lost or exceed" if first.lost else "exceed"
+        yield f"  {first.failing:,} of {size:,} elements {verb} rtol={rtol:.3g}, atol={atol:.3g}"
     for name, ranks in first.weights.items():
         yield f"  its {name} differs from the baseline's on {ranks_text(ranks)}"
+    if first.lost and first.shape is not None:
+        yield f"  lost: {box_text(first.lost, first.shape)}, where most elements are off by over half their value"
     for note in first.notes:
         yield f"  {note}"
 
@@ -124,6 +128,7 @@ def _entry(verdict: Verdict) -> dict[str, Any]:
         "atol": _json_number(atol),
         "failing_elements": verdict.failing,
         "worst": None if verdict.worst is None else _element_entry(verdict.worst),
+        "lost": None if verdict.lost is None else [[span.start, span.stop] for span in verdict.lost],
         "differing_weights": verdict.weights,
     }
 

@@ -1,0 +1,89 @@
+"""Tells a lost token, feature or head from rounding, which can be as large in single elements but is scattered."""
+
+import torch
+from torch import Tensor
+
+Box = tuple[slice, ...]
+
+# What became of an element. The sign is its vote on whether the part that holds it is lost.
+_KEPT, _UNCLEAR, _WRONG, _ZEROED, _SURELY_LOST = -1, 0, 1, 2, 3
+# The least errors that count, in typical ones. `python -m tests.debug.real_models` tries them on real models.
+_LEAST_WRONG, _LEAST_ZEROED = 32, 16
+_RUN = 16  # neighbours, which is fewer than a head has features
+_FEWEST = 4  # elements that make a pattern
+_SAMPLE = 32  # elements that tell rows apart
+
+
+def states(errors: Tensor, magnitudes: Tensor, is_zero: Tensor, typical_error: float, largest_error: float) -> Tensor:
+    """Sorts elements by their errors, their expected magnitudes, and whether they have become zero."""
+    result = torch.full_like(errors, _UNCLEAR, dtype=torch.int8)
+    result.masked_fill_(errors < magnitudes / 2, _KEPT)
+    result.masked_fill_(errors > (magnitudes / 2).clamp(min=_LEAST_WRONG * typical_error), _WRONG)
+    result.masked_fill_(is_zero & (errors > _LEAST_ZEROED * typical_error), _ZEROED)
+    return result.masked_fill_(is_zero & (errors > largest_error), _SURELY_LOST)
+
+
+def find(states: Tensor, expected: Tensor) -> Tensor:
+    """Marks the lost elements. A row along the last dim counts as a token, and a column as a feature."""
+    table = states.reshape(-1, states.shape[-1] if states.ndim else 1)
+    is_lost = (table == _SURELY_LOST) | _along_rows(table)
+    rows = _distinct_rows(expected.reshape(table.shape))
+    is_lost[rows] |= _along_rows(table[rows].T).T
+    return is_lost.reshape(states.shape)
+
+
+def _distinct_rows(table: Tensor) -> Tensor:
+    """Where each row first occurs, by a sample of it. Beams and padding repeat a row, and so its rounding errors."""
+    sample = table[:, :: max(1, table.shape[1] // _SAMPLE)]
+    sample = (sample.real if sample.is_complex() else sample).double().cpu()
+    keys, rows = (sample * torch.arange(1, sample.shape[1] + 1, device="cpu").sqrt()).sum(1).sort(stable=True)
+    return torch.cat([rows[:1], rows[1:][keys.diff() != 0]]).sort().values
+
+
+def _along_rows(table: Tensor) -> Tensor:
+    """Marks the rows that are mostly wrong, and the runs within a row of which half have become zero."""
+    is_lost = (table.sign().sum(1, keepdim=True) >= 2 * _FEWEST) & (table >= _WRONG)
+    is_zeroed = table >= _ZEROED
+    length = min(table.shape[1], _RUN)
+    starts = table.shape[1] - length + 1
+    counts = torch.zeros_like(table[:, :starts])
+    for offset in range(length):
+        counts += is_zeroed[:, offset : offset + starts]
+    is_run = counts >= max(_FEWEST, length // 2)
+    for offset in range(length):
+        is_lost[:, offset : offset + starts] |= is_run & is_zeroed[:, offset : offset + starts]
+    return is_lost
+
+
+def box_around(states: Tensor, index: tuple[int, ...]) -> Box | None:
+    """Grows a box from `index` for as long as that raises its sum of votes. Returns None if it stays tiny."""
+    votes = states.sign()
+    box = tuple(slice(at, at + 1) for at in index)
+    score = int(votes[index])
+    while candidates := [_best_along(votes, box, dim, at) for dim, at in enumerate(index)]:
+        best_score, best_box = max(candidates, key=lambda candidate: candidate[0])
+        if best_score <= score:
+            break
+        score, box = best_score, best_box
+    return box if score >= _FEWEST else None
+
+
+def _best_along(votes: Tensor, box: Box, dim: int, at: int) -> tuple[int, Box]:
+    """The highest sum of votes that `box` can have with another span of `dim` that holds `at`, and that box."""
+    slabs = votes[(*box[:dim], slice(None), *box[dim + 1 :])].movedim(dim, 0)
+    sums = slabs.reshape(len(slabs), -1).sum(1)
+    # Of equal sums, argmax takes the first. That is the longest span here, so a token's zeros count as part of it.
+    start = int(sums[: at + 1].flip(0).cumsum(0).flip(0).argmax())
+    stop = len(sums) - int(sums[at:].cumsum(0).flip(0).argmax())
+    return int(sums[start:stop].sum()), (*box[:dim], slice(start, stop), *box[dim + 1 :])
+
+
+def box_text(box: Box, shape: tuple[int, ...]) -> str:
+    """As an index is written in Python, such as "[0, :, 64:128]"."""
+    words = []
+    for span, size in zip(box, shape, strict=True):
+        if span.stop - span.start == 1:
+            words.append(str(span.start))
+        else:
+            words.append(":" if span.stop - span.start == size else f"{span.start}:{span.stop}")
+    return f"[{', '.join(words)}]"
