@@ -1,6 +1,7 @@
 """Shows how a tensor would move between two layouts on a mesh."""
 
 import argparse
+import math
 import re
 import reprlib
 
@@ -8,11 +9,12 @@ import torch
 
 from sharded.cli.generate import DTYPES
 from sharded.layout import Layout
-from sharded.layout.planner import MAX_WORK
+from sharded.layout.planner import MAX_MOVES, MAX_WORK
 from sharded.specs.mesh import MAX_AXES, Mesh
 from sharded.specs.mesh_spec import MeshShardingSpec
-from sharded.tensor.plans import MAX_DIMS, MAX_ELEMENTS, MAX_RANKS, plan_reshard
+from sharded.tensor.plans import MAX_DIMS, MAX_ELEMENTS, find_plan
 
+MAX_RANKS = 2**18  # planning takes time and memory in proportion to them
 MAX_DRAWN = 8  # rows and columns of ranks
 
 
@@ -62,8 +64,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dtype", type=_dtype, default=torch.float32, help="from which bytes are counted (float32)")
     parser.epilog = (
         f"Limits: {MAX_RANKS:,} ranks on {MAX_AXES} axes, and 2**63 - 1 elements in {MAX_DIMS} dims. A plan with "
-        f"single-axis steps, axes of unequal cost or a pending sum needs a search, whose moves times the ranks may be "
-        f"{MAX_WORK:,}: enough for 2 axes with 16,384 ranks, 3 with 1,024, or 4 with 32, on a tensor of 4 dims. "
+        f"single-axis steps, axes of unequal cost or a pending sum needs a search, which may price {MAX_MOVES:,} moves, "
+        f"and {MAX_WORK:,} moves times ranks. On a tensor of 3 dims, that is enough for 2 axes with 131,072 ranks, "
+        "3 with 8,192, or 4 with 1,024. "
         "Exits with 2 for input that is unusable or exceeds a limit."
     )
 
@@ -99,10 +102,12 @@ def _drawing(layout: Layout) -> str:
 
 
 def run(args: argparse.Namespace) -> int:
+    if math.prod(args.mesh) > MAX_RANKS:
+        raise ValueError(f"the mesh is too large to plan for: the limit is {MAX_RANKS:,} ranks")
     mesh = Mesh(args.mesh)
     source = MeshShardingSpec(mesh, args.source, pending=args.pending)
     target = MeshShardingSpec(mesh, args.target)
-    plan = plan_reshard(
+    plan = find_plan(
         args.shape,
         source,
         target,
@@ -110,6 +115,7 @@ def run(args: argparse.Namespace) -> int:
         latency=args.latency,
         bandwidth=args.bandwidth,
         dtype=args.dtype,
+        is_limited=True,
     )
     print(plan)
     for when, layout in ("Before", plan._source), ("After", plan._target):

@@ -15,9 +15,10 @@ from sharded.layout.moves import Costs, Move, direct_move, seconds, single_axis_
 LATENCY, BANDWIDTH = 5e-6, 1e10
 # The search takes time quadratic in this. Two axes on a tensor of up to 6 dims have fewer layouts.
 _MAX_STOPS = 64
-# A search's work is the number of moves that it prices, times the ranks. A limited search runs to its end if that can
-# take at most MAX_WORK. A larger one is tried for TRIAL_WORK, as its target may be near.
-MAX_WORK, TRIAL_WORK = 30_000_000, 1_000_000
+# A search's work is the number of moves that it prices, times the ranks. A limited search runs to its end if that is
+# sure to stay within both limits. A larger one gets a short trial, as its target may be near.
+MAX_MOVES, MAX_WORK = 120_000, 150_000_000
+_TRIAL_WORK = 500_000
 _OVERHEAD = 200  # of pricing a move, in ranks
 
 
@@ -63,16 +64,17 @@ def _most_moves(source: Layout, stop_count: int) -> float:
     for splitting in range(axes + 1):
         orders = math.prod(range(dims, dims + splitting))  # each axis goes on some dim, anywhere among those before
         layouts += math.comb(axes, splitting) * orders * 2 ** min(len(source.pending), axes - splitting)
-    work_per_move = source.grid.size + _OVERHEAD
     moves = layouts * (axes * dims + min(stop_count, layouts))
-    return math.inf if moves * work_per_move <= MAX_WORK else TRIAL_WORK // work_per_move
+    if moves <= MAX_MOVES and moves * source.grid.size <= MAX_WORK:
+        return math.inf
+    return _TRIAL_WORK // (source.grid.size + _OVERHEAD)
 
 
 def _too_large(source: Layout) -> ValueError:
     return ValueError(
         f"the search for a plan is too large: with {len(source.shape)} dims, and {source.grid.size:,} ranks on "
-        f"{len(source.grid.shape)} axes, its moves times the ranks could pass the limit of {MAX_WORK:,}; "
-        "use fewer of those, or a direct plan with the default costs and no pending sum"
+        f"{len(source.grid.shape)} axes, it could pass the limit of {MAX_MOVES:,} moves, or {MAX_WORK:,} moves "
+        "times ranks; use fewer of those, or sharded.plan_reshard, which has no such limit"
     )
 
 

@@ -25,8 +25,7 @@ from sharded.tensor.state import finish_add, form_of, local_of
 
 PerAxis = float | Sequence[float] | Mapping[Any, float] | None
 
-# Planning takes time and memory in proportion to the ranks. The other two limits are torch's own.
-MAX_RANKS, MAX_DIMS, MAX_ELEMENTS = 2**18, 64, 2**63 - 1
+MAX_DIMS, MAX_ELEMENTS = 64, 2**63 - 1  # more than torch's ops can take
 _LONGEST_TIME = 1e100  # of a latency or of moving a byte, so that no cost overflows
 
 
@@ -133,7 +132,7 @@ def plan_reshard(
         `execute(tensor)`. Printing it shows each step with its price.
 
     Raises:
-        ValueError: The mesh has over 262,144 ranks, no tensor can have the shape, or the search is too large.
+        ValueError: The shape doesn't fit the specs, or is too large for a tensor.
 
     Example:
         >>> mesh = sharded.Mesh((2, 4))
@@ -142,6 +141,20 @@ def plan_reshard(
         >>> plan.steps, plan.received
         ((all_gather on axis 1 -> [S0, R],), 24)
     """
+    return find_plan(shape, source, target, direct, latency, bandwidth, dtype, is_limited=False)
+
+
+def find_plan(
+    shape: Sequence[int],
+    source: ShardingSpec,
+    target: ShardingSpec,
+    direct: bool,
+    latency: PerAxis,
+    bandwidth: PerAxis,
+    dtype: torch.dtype,
+    is_limited: bool,
+) -> ReshardPlan:
+    """As `plan_reshard`. With `is_limited`, a search that could take too long raises ValueError."""
     mesh = _mesh_of(source, target)
     start, end = _layout(source, shape, mesh), _layout(target, shape, mesh)
     if not isinstance(dtype, torch.dtype):
@@ -154,12 +167,12 @@ def plan_reshard(
         raise ValueError(f"latency must be at most {_LONGEST_TIME:g}")
     alike = direct and not start.pending and all(len(set(each)) == 1 for each in costs)
     as_reshard = alike or (direct and latency is None and bandwidth is None)
-    return _plan(start, end, costs, as_reshard, bool(direct), dtype.itemsize)
+    return _plan(start, end, costs, as_reshard, bool(direct), dtype.itemsize, is_limited)
 
 
 @lru_cache(maxsize=256)
-def _plan(source: Layout, target: Layout, costs: Costs, as_reshard: bool, direct: bool, itemsize: int) -> ReshardPlan:
-    moves = find_moves(source, target, None if as_reshard else costs, direct, is_limited=True)
+def _plan(source: Layout, target: Layout, costs: Costs, as_reshard: bool, direct: bool, itemsize: int, is_limited: bool) -> ReshardPlan:
+    moves = find_moves(source, target, None if as_reshard else costs, direct, is_limited)
     return ReshardPlan(tuple(map(ReshardStep, moves)), source, target, costs, itemsize)
 
 
@@ -202,8 +215,6 @@ def _layout(spec: ShardingSpec, shape: Sequence[int], mesh: Mesh) -> Layout:
         raise ValueError(f"the shape has {len(shape):,} dims, but the limit is {MAX_DIMS}")
     if math.prod(filter(None, shape)) > MAX_ELEMENTS:
         raise ValueError("the shape is too large: the limit is 2**63 - 1 elements")
-    if mesh._grid.size > MAX_RANKS:
-        raise ValueError(f"the mesh is too large to plan for: the limit is {MAX_RANKS:,} ranks")
     if isinstance(spec, MeshShardingSpec):
         layout = layout_of(spec, shape)
     else:
