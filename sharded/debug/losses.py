@@ -5,8 +5,9 @@ from torch import Tensor
 
 Box = tuple[slice, ...]
 
-# What became of an element. The sign is its vote on whether the part that holds it is lost.
-_KEPT, _UNCLEAR, _WRONG, _ZEROED, _SURELY_LOST = -1, 0, 1, 2, 3
+# What became of an element. The sign is its vote on whether the part that holds it is lost, and the size is its
+# weight in a run: rounding seldom gives exactly zero.
+_KEPT, _UNCLEAR, _WRONG, _ZEROED, _SURELY_LOST = -1, 0, 2, 3, 4
 # The least errors that count, in typical ones. `python -m tests.debug.real_models` tries them on real models.
 _LEAST_WRONG, _LEAST_ZEROED = 32, 16
 _RUN = 16  # neighbours, which is fewer than a head has features
@@ -41,18 +42,18 @@ def _distinct_rows(table: Tensor) -> Tensor:
 
 
 def _along_rows(table: Tensor) -> Tensor:
-    """Marks the rows that are mostly wrong, and the runs within a row of which half have become zero."""
-    is_lost = (table.sign().sum(1, keepdim=True) >= 2 * _FEWEST) & (table >= _WRONG)
-    is_zeroed = table >= _ZEROED
+    """Marks the rows that are mostly wrong, and the runs that are half zeroed or three quarters wrong."""
+    weights = table.clamp(_UNCLEAR, _ZEROED)
     length = min(table.shape[1], _RUN)
     starts = table.shape[1] - length + 1
     counts = torch.zeros_like(table[:, :starts])
     for offset in range(length):
-        counts += is_zeroed[:, offset : offset + starts]
-    is_run = counts >= max(_FEWEST, length // 2)
+        counts += weights[:, offset : offset + starts]
+    is_run = counts >= _ZEROED * max(_FEWEST, length // 2)
+    is_lost = (table.sign().sum(1, keepdim=True) >= _RUN // 2).repeat(1, table.shape[1])
     for offset in range(length):
-        is_lost[:, offset : offset + starts] |= is_run & is_zeroed[:, offset : offset + starts]
-    return is_lost
+        is_lost[:, offset : offset + starts] |= is_run
+    return is_lost & (table >= _WRONG)
 
 
 def box_around(states: Tensor, index: tuple[int, ...]) -> Box | None:
