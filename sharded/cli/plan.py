@@ -64,9 +64,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dtype", type=_dtype, default=torch.float32, help="from which bytes are counted (float32)")
     parser.epilog = (
         f"Limits: {MAX_RANKS:,} ranks on {MAX_AXES} axes, and 2**63 - 1 elements in {MAX_DIMS} dims. A plan with "
-        f"single-axis steps, axes of unequal cost or a pending sum needs a search, which may price {MAX_MOVES:,} moves, "
-        f"and {MAX_WORK:,} moves times ranks. On a tensor of 3 dims, that is enough for 2 axes with 131,072 ranks, "
-        "3 with 8,192, or 4 with 1,024. "
+        "single-axis steps, axes of unequal cost or a pending sum needs a search, which may price "
+        f"{MAX_MOVES:,} moves, and {MAX_WORK:,} moves times ranks. On a tensor of 3 dims, that is enough for "
+        "2 axes with 131,072 ranks, 3 with 8,192, or 4 with 1,024. "
         "Exits with 2 for input that is unusable or exceeds a limit."
     )
 

@@ -171,7 +171,9 @@ def find_plan(
 
 
 @lru_cache(maxsize=256)
-def _plan(source: Layout, target: Layout, costs: Costs, as_reshard: bool, direct: bool, itemsize: int, is_limited: bool) -> ReshardPlan:
+def _plan(
+    source: Layout, target: Layout, costs: Costs, as_reshard: bool, direct: bool, itemsize: int, is_limited: bool
+) -> ReshardPlan:
     moves = find_moves(source, target, None if as_reshard else costs, direct, is_limited)
     return ReshardPlan(tuple(map(ReshardStep, moves)), source, target, costs, itemsize)
 

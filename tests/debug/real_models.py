@@ -108,4 +108,6 @@ if __name__ == "__main__":
         tensors = list(pairs(baseline, target))
         alarms, outcomes = measure(tensors)
         print(f"{name}, {dtype}, {ranks} ranks: {len(alarms)} false alarms in {len(tensors)} tensors")
-        print("  " + ", ".join(f"{kind} {what}: {count}" for (kind, what), count in sorted(outcomes.items())), flush=True)
+        print(
+            "  " + ", ".join(f"{kind} {what}: {count}" for (kind, what), count in sorted(outcomes.items())), flush=True
+        )

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from sharded.cli import main
-from sharded.debug import dump, files
+from sharded.debug import files
 from tests.debug.folders import LAYOUTS, compare, cut, info_of, pairs, report, save, statuses, values
 
 
