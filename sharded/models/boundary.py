@@ -15,6 +15,7 @@ from sharded.models.entry import guard_entry
 from sharded.models.files.saving import save_from_first_rank
 from sharded.models.randomness import DrawsInStep, may_draw
 from sharded.models.trust import is_transformers_model
+from sharded.models.weight_changes import guard_weights
 from sharded.nn.weights import group_of_model
 from sharded.tensor.sharded_tensor import ShardedTensor
 
@@ -40,6 +41,7 @@ def make_inputs_plain(module: nn.Module) -> None:
 
 def close_one(model: Any, group: Group) -> None:
     make_outputs_plain(model)
+    guard_weights(model, group)
     if is_transformers_model(model) and may_draw(model):
         vars(model)["forward"] = DrawsInStep(model, group)
     if group.size > 1 and group_of_model(model):

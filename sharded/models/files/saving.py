@@ -18,11 +18,13 @@ from torch import Tensor, nn
 
 from sharded import compat
 from sharded.comm import Group
-from sharded.models.files.lazy import Box, box_shape, lazy, lazy_view
+from sharded.models.files.fetching import Fetch, run_on_first_rank
+from sharded.models.files.lazy import lazy, lazy_view
 from sharded.models.files.seams import import_transformers, intercepted, lazy_mode
 from sharded.models.files.staging import staged
 from sharded.models.files.weight_files import write_file
 from sharded.models.trust import is_transformers_model
+from sharded.nn.load_notes import compare_loads
 from sharded.nn.weights import digest_of_tensors
 from sharded.tensor.sharded_tensor import ShardedTensor
 from sharded.tensor.state import local_of
@@ -31,6 +33,7 @@ _REFUSED = {
     "distributed_checkpoint": "use torch.distributed.checkpoint",
     "path_initial_model_for_weight_conversion": "save the adapter as it is, and convert it on a plain model",
 }
+_OP = "save_pretrained"
 _is_writing = ContextVar("is_writing", default=False)
 
 
@@ -50,32 +53,21 @@ def save_from_first_rank(group: Group, model: nn.Module, save: Callable[..., Any
             raise ValueError(f"{empty[0]} is on the meta device, so it has no values to save")
         return [each for _, each in split], {"state dict": digest_of_tensors(split)}
 
-    def fetch(index: int, box: Box) -> Any:
-        out = torch.empty(box_shape(box), dtype=split[index].dtype, device="cpu")
-        group.all_gather_json([index, [[span.start, span.stop] for span in box]])
-        return split[index][box].gather(dst=0, out=out)
-
-    def serve() -> None:
-        while request := group.all_gather_json(None)[0]:
-            index, spans = request
-            split[index][tuple(slice(*span) for span in spans)].gather(dst=0)
-
-    def write() -> None:
-        try:
-            with lazy_mode(), torch.no_grad():
-                stand_ins = {_identity(t): lazy(t.shape, t.dtype, partial(fetch, i)) for i, t in enumerate(split)}
-                if given := kwargs.get("state_dict"):
-                    kwargs["state_dict"] = _lazy_state(given, stand_ins)
-                with _writing(model, stand_ins):
-                    _save_staged(model, save, args, kwargs)
-        finally:
-            group.all_gather_json(None)
-
-    split = group.run_and_agree("save_pretrained", check)
+    compare_loads(model)
+    split = group.run_and_agree(_OP, check)
     # The rank that the caller takes for the main one need not be this group's first.
-    if any(group.all_gather_json(bool(kwargs.get("is_main_process", True)))) and "is_main_process" in kwargs:
+    if any(group.all_gather_json(bool(kwargs.get("is_main_process", True)), _OP)) and "is_main_process" in kwargs:
         kwargs["is_main_process"] = True
-    return group.run_on_all("save_pretrained", write if group.rank == 0 else serve)
+
+    def write(fetch: Fetch) -> None:
+        with lazy_mode(), torch.no_grad():
+            stand_ins = {_identity(t): lazy(t.shape, t.dtype, partial(fetch, i)) for i, t in enumerate(split)}
+            if given := kwargs.get("state_dict"):
+                kwargs["state_dict"] = _lazy_state(given, stand_ins)
+            with _writing(model, stand_ins):
+                _save_staged(model, save, args, kwargs)
+
+    return run_on_first_rank(group, _OP, split, write)
 
 
 def _by_name(save: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
