@@ -14,6 +14,7 @@ from sharded.debug import losses
 _RTOL_BY_EPS = {2.0**-52: 1e-10, 2.0**-23: 1e-4, 2.0**-10: 1e-2, 2.0**-7: 5e-2}
 _MASKED = -9000  # attention masks are -10000 or less
 _TAIL = 256  # in real models, the largest rounding error is up to about 200 times the typical one
+_OUTLIER = 4  # the most that an error counts in a tensor's noise, in tolerances, as one token can be very noisy
 _CHUNK = 1 << 18
 
 
@@ -78,6 +79,7 @@ def _typical_noise(expected: Tensor, found: Tensor, magnitude: float, rtol: floa
         values = _widened(chunk)
         errors = _errors(chunk, found[start : start + _CHUNK])
         ratios = (errors / (magnitude + values.abs()))[_is_ordinary(values) | (errors > 0)]
+        ratios = ratios.clamp(max=_OUTLIER * rtol)
         if len(ratios):
             # The median is too low where most elements round alike, as after a GELU. The mean must leave faults out.
             typicals.append(max(ratios.median().item(), ratios.where(ratios <= rtol, 0).mean().item()))
@@ -108,15 +110,31 @@ def difference(expected: Tensor, found: Tensor, tolerance: Tolerance) -> Differe
     rtol = dtype_rtol if tolerance.rtol is None else tolerance.rtol
     atol = dtype_rtol * magnitude if tolerance.atol is None else tolerance.atol
     result = _measure(expected, found, shape, rtol, atol)
-    if result.count and dtype_rtol and tolerance == Tolerance():
-        # Rounding has long tails, so single elements get more room. That can exceed their values, so look for losses.
-        noise = _typical_noise(expected, found, magnitude, dtype_rtol)
-        if (ceiling := _TAIL * noise) > dtype_rtol:
-            atol = ceiling * magnitude
-            states = _states(expected, found, noise * magnitude, atol)
-            is_lost = losses.find(states.view(shape), expected.view(shape))
-            return _measure(expected, found, shape, ceiling, atol, is_lost.reshape(-1))
-    return result
+    if not (result.count and dtype_rtol and tolerance == Tolerance()):
+        return result
+
+    # Rounding has long tails, so single elements get more room. That can exceed their values, so look for losses.
+    tables = [flat.view(-1, shape[-1] if shape else 1) for flat in (expected, found)]
+    rows = _distinct_rows(*tables)
+    noise = _typical_noise(tables[0][rows].flatten(), tables[1][rows].flatten(), magnitude, dtype_rtol)
+    ceiling = _TAIL * noise
+    if ceiling <= dtype_rtol:
+        return result
+    states = _states(expected, found, noise * magnitude, ceiling * magnitude)
+    is_lost = losses.find(states.view(tables[0].shape), rows)
+    return _measure(expected, found, shape, ceiling, ceiling * magnitude, is_lost.flatten())
+
+
+def _distinct_rows(expected: Tensor, found: Tensor) -> Tensor:
+    """Where each pair of rows first occurs. Beams and padding repeat a token, and so its rounding errors."""
+    step = max(1, _CHUNK // expected.shape[1])
+    hashes = []
+    for pair in zip(expected.split(step), found.split(step), strict=True):
+        raw = torch.cat([rows.clone(memory_format=torch.contiguous_format).view(torch.uint8) for rows in pair], 1)
+        weights = torch.randint(2**31, raw.shape[1:], generator=torch.Generator("cpu").manual_seed(0), device="cpu")
+        hashes.append((raw.cpu() * weights).sum(1))
+    keys, order = torch.cat(hashes).sort(stable=True)
+    return torch.cat([order[:1], order[1:][keys.diff() != 0]]).sort().values
 
 
 def _states(expected: Tensor, found: Tensor, typical_error: float, largest_error: float) -> Tensor:

@@ -12,7 +12,6 @@ _KEPT, _UNCLEAR, _WRONG, _ZEROED, _SURELY_LOST = -1, 0, 2, 3, 4
 _LEAST_WRONG, _LEAST_ZEROED = 32, 16
 _RUN = 16  # neighbours, which is fewer than a head has features
 _FEWEST = 4  # elements that make a pattern
-_SAMPLE = 32  # elements that tell rows apart
 
 
 def states(errors: Tensor, magnitudes: Tensor, is_zero: Tensor, typical_error: float, largest_error: float) -> Tensor:
@@ -24,21 +23,11 @@ def states(errors: Tensor, magnitudes: Tensor, is_zero: Tensor, typical_error: f
     return result.masked_fill_(is_zero & (errors > largest_error), _SURELY_LOST)
 
 
-def find(states: Tensor, expected: Tensor) -> Tensor:
-    """Marks the lost elements. A row along the last dim counts as a token, and a column as a feature."""
-    table = states.reshape(-1, states.shape[-1] if states.ndim else 1)
+def find(table: Tensor, rows: Tensor) -> Tensor:
+    """Marks the lost elements in a table of states, by token and feature. Only the given rows count in a column."""
     is_lost = (table == _SURELY_LOST) | _along_rows(table)
-    rows = _distinct_rows(expected.reshape(table.shape))
     is_lost[rows] |= _along_rows(table[rows].T).T
-    return is_lost.reshape(states.shape)
-
-
-def _distinct_rows(table: Tensor) -> Tensor:
-    """Where each row first occurs, by a sample of it. Beams and padding repeat a row, and so its rounding errors."""
-    sample = table[:, :: max(1, table.shape[1] // _SAMPLE)]
-    sample = (sample.real if sample.is_complex() else sample).double().cpu()
-    keys, rows = (sample * torch.arange(1, sample.shape[1] + 1, device="cpu").sqrt()).sum(1).sort(stable=True)
-    return torch.cat([rows[:1], rows[1:][keys.diff() != 0]]).sort().values
+    return is_lost
 
 
 def _along_rows(table: Tensor) -> Tensor:

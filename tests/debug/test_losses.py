@@ -72,6 +72,15 @@ def test_a_row_that_repeats_counts_once(runs):
     assert statuses(*runs) == {"x": "match"}
 
 
+def test_one_noisy_token_passes_however_often_it_repeats_but_many_do_not(runs):
+    """A token that is padding attends to nothing, which makes it far noisier than the others."""
+    expected, found = noisy_pair(32, 512)
+    very_noisy = expected + 12 * (found - expected)
+    padding = [torch.cat([first[:1].repeat(32, 1), rest[1:]]) for first, rest in ((expected,) * 2, (very_noisy, found))]
+    pairs(runs, padding=padding, beam=(expected.repeat(2, 1), torch.cat([found, very_noisy])))
+    assert statuses(*runs) == {"padding": "match", "beam": "differs"}
+
+
 def test_noise_passes_where_most_elements_round_alike(runs):
     expected, found = noisy_pair(64, 256)
     found[:48] = expected[:48]
