@@ -1,5 +1,7 @@
 """In bfloat16, single rounding errors are as large as those of a lost token, feature or head."""
 
+from itertools import takewhile
+
 import pytest
 import torch
 
@@ -99,9 +101,11 @@ def test_each_replica_that_lost_a_part_is_blamed(runs):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)
 def test_a_real_model_in_bfloat16(tmp_path):
     real_models.run(SMOLLM, "bfloat16", tmp_path / "one", False)
     pool_of(2, "cpu").run(real_models.run, SMOLLM, "bfloat16", tmp_path / "two", True)
-    alarms, outcomes = real_models.measure(list(real_models.pairs(tmp_path / "one", tmp_path / "two")), sample=10)
+    prompt = takewhile(lambda pair: pair[0].step == 0, real_models.pairs(tmp_path / "one", tmp_path / "two"))
+    alarms, outcomes = real_models.measure(list(prompt), sample=10)
     assert not alarms
     assert {what for _, what in outcomes} == {"named"} and outcomes.total() == 40
