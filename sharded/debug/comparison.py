@@ -1,17 +1,20 @@
 """Compares two dumps tensor by tensor, and keeps only the verdicts."""
 
+import math
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-from sharded.debug import checksums, reading
-from sharded.debug.closeness import Tolerance, difference
+from sharded.debug import checksums, reading, unplaced
+from sharded.debug.closeness import Tolerance, difference, lost_box
 from sharded.debug.files import DumpFile
-from sharded.debug.pieces import Conflict, Index, Whole
+from sharded.debug.losses import Box
+from sharded.debug.pieces import Conflict, Index, Piece, Whole, ranks_text
 from sharded.debug.reading import Dump, Key, Loaded
 from sharded.debug.unshard import MissingRank
 
@@ -40,6 +43,7 @@ class Verdict:
     tolerance: Tolerance | None = None
     failing: int = 0
     worst: Element | None = None
+    lost: Box | None = None  # the token, feature or head round the worst element, if it is lost as a whole
     weights: dict[str, list[int]] = field(default_factory=dict)  # the module's that differ, and on which ranks
     stage: int = 0  # of the baseline's pipeline
 
@@ -133,40 +137,86 @@ def _judge(
     `weights` remembers which weights differ for each module, as only its first output has their checksums.
     """
     verdict = Verdict(key)
-    sides: list[tuple[Loaded, Whole | None]] = []
+    sides = []
     for run, files in ("baseline", expected), ("target", found):
-        try:
+        with _noting_failure(verdict, f"{run}: "):
             if not files:
                 raise MissingRank("there is no such tensor")
-            loaded = reading.load(files)
+            sides.append(reading.load(files))
             if run == "baseline":
-                verdict.stage = loaded.stage
-            whole = Whole(loaded.pieces, tolerance) if loaded.pieces else None
-            sides.append((loaded, whole))
-        except (ValueError, RuntimeError, TypeError) as error:  # torch raises the last two for exotic dtypes
-            missing = isinstance(error, MissingRank) and verdict.status != "unusable"
-            verdict.status = "missing" if missing else "unusable"
-            verdict.notes.append(f"{run}: {error}")
+                verdict.stage = sides[0].stage
     if len(sides) < 2:
         return verdict
-    baseline_loaded, baseline = sides[0]
-    target_loaded, target = sides[1]
-    if baseline is None or target is None:
-        verdict.status = "skipped" if baseline is None and target is None else "unusable"
-        for files, whole in (expected, baseline), (found, target):
-            if files and whole is None:
+    baseline, target = sides
+    if not (baseline.pieces and target.pieces):
+        verdict.status = "unusable" if baseline.pieces or target.pieces else "skipped"
+        for files, loaded in (expected, baseline), (found, target):
+            if files and not loaded.pieces:
                 verdict.notes.append(f"{files[0].path} holds no tensor")
         return verdict
-    try:
-        if target_loaded.checksums:
-            weights[target_loaded.module] = checksums.differing(baseline_loaded.checksums, target_loaded.checksums)
-        _compare_values(verdict, baseline, target, tolerance)
-    except (ValueError, RuntimeError) as error:
-        verdict.status = "unusable"
-        verdict.notes.append(str(error))
+    with _noting_failure(verdict):
+        if target.checksums:
+            weights[target.module] = checksums.differing(baseline.checksums, target.checksums)
+        if unplaced.are_split_alike(baseline, target):
+            verdict = _judge_each_rank(verdict, baseline, target, tolerance)
+        elif baseline.is_placed and target.is_placed:
+            _judge_whole(verdict, baseline.pieces, target.pieces, tolerance)
+        else:
+            verdict = _judge_unplaced(verdict, baseline, target, tolerance)
     if verdict.status == "differs":
-        verdict.weights = weights.get(target_loaded.module, {})
+        verdict.weights = weights.get(target.module, {})
     return verdict
+
+
+@contextmanager
+def _noting_failure(verdict: Verdict, prefix: str = "") -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, RuntimeError, TypeError) as error:  # torch raises the last two for exotic dtypes
+        is_missing = isinstance(error, MissingRank) and verdict.status != "unusable"
+        verdict.status = "missing" if is_missing else "unusable"
+        verdict.notes.append(f"{prefix}{error}")
+
+
+def _judge_whole(verdict: Verdict, baseline: list[Piece], target: list[Piece], tolerance: Tolerance) -> None:
+    wholes = []
+    for run, pieces in ("baseline", baseline), ("target", target):
+        with _noting_failure(verdict, f"{run}: "):
+            wholes.append(Whole(pieces, tolerance))
+    if len(wholes) == 2:
+        _compare_values(verdict, wholes[0], wholes[1], tolerance)
+
+
+def _judge_each_rank(blank: Verdict, baseline: Loaded, target: Loaded, tolerance: Tolerance) -> Verdict:
+    """The verdict on the rank that is furthest from the same rank of the baseline."""
+    verdicts = {}
+    for expected, found in unplaced.pairs_by_rank(baseline, target):
+        verdicts[found.rank] = replace(blank, notes=[])
+        _judge_whole(verdicts[found.rank], [expected], [found], tolerance)
+    failing = {rank: verdict for rank, verdict in verdicts.items() if verdict.status != "match"}
+    worst = max((failing or verdicts).values(), key=lambda each: math.inf if each.absolute is None else each.absolute)
+    worst.notes.append("compared rank by rank" + (f"; it fails on {ranks_text(failing)}" if failing else ""))
+    return worst
+
+
+def _judge_unplaced(blank: Verdict, baseline: Loaded, target: Loaded, tolerance: Tolerance) -> Verdict:
+    """For runs that are split differently, if one has no dims. Its pieces may be shards, replicas or terms of a sum."""
+    verdict = replace(blank, notes=[])
+    if joined := unplaced.end_to_end(baseline, target):
+        dim, baseline_pieces, target_pieces = joined
+        _judge_whole(verdict, baseline_pieces, target_pieces, tolerance)
+        verdict.notes.append(f"without dims, the ranks' pieces are joined along dim {dim}")
+        if verdict.status == "differs":
+            verdict.status = "unusable"
+            verdict.notes.append("that differs, but so would the right output of a fused layer")
+        return verdict
+    _judge_whole(verdict, baseline.pieces, target.pieces, tolerance)
+    if verdict.status == "match" or not any(len(run.pieces) > 1 and not run.is_placed for run in (baseline, target)):
+        return verdict
+    verdict.notes.append("without dims, the ranks count as replicas")
+    as_sum = replace(blank, notes=["without dims, the ranks' pieces are added up"])
+    _judge_whole(as_sum, unplaced.as_terms(baseline), unplaced.as_terms(target), tolerance)
+    return as_sum if as_sum.status == "match" else verdict
 
 
 def _compare_values(verdict: Verdict, baseline: Whole, target: Whole, tolerance: Tolerance) -> None:
@@ -195,6 +245,7 @@ def _compare_values(verdict: Verdict, baseline: Whole, target: Whole, tolerance:
     if index is not None:
         verdict.status = "differs"
         verdict.worst = _element(index, baseline, target, verdict.tolerance)
+        verdict.lost = lost_box(expected, found, index)
 
 
 def _element(index: Index, baseline: Whole, target: Whole, tolerance: Tolerance) -> Element:
@@ -210,8 +261,8 @@ def _element(index: Index, baseline: Whole, target: Whole, tolerance: Tolerance)
     errors = {rank: difference(expected, value, tolerance) for rank, value in held.items()}
     furthest = max(errors, key=lambda rank: errors[rank].absolute)
     wrong = sorted(rank for rank in errors if errors[rank].count)
-    if not wrong:  # the replicas conflict, though each is close enough to the baseline
-        wrong = [furthest]
+    if not wrong:  # the replicas conflict, or the element fails only as a part of a lost token, feature or head
+        wrong = sorted(rank for rank in errors if errors[rank].absolute == errors[furthest].absolute)
     return Element(index, expected.item(), held[furthest].item(), wrong, is_sum=False)
 
 
