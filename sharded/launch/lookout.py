@@ -156,10 +156,13 @@ def _list_waiters(rank: int) -> list[_Waiter]:
     own_group = waits.group_in_use(call)
     waits_for_thread = own_group is None and _module(call).startswith(("threading.", "sharded."))
     in_background = set() if waits_for_thread else {waits.group_in_use(top) for top in others} - {own_group}
+    # An asynchronous collective over Gloo holds nobody up until its `wait`, which is native and has no frame.
+    may_be_blocked = waits_for_thread or "wait" in call.f_code.co_names
     return [
         _Waiter(rank, wait, wait.group_name == own_group)
         for wait in waits.current()
         if wait.group_name not in in_background
+        and (wait.kind != "gloo" or wait.group_name == own_group or may_be_blocked)
     ]
 
 

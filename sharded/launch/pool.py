@@ -195,6 +195,7 @@ class Pool:
                     with self._closing_if_interrupted():
                         stream.close()
                     self._finish(call, is_cancelled)
+            self._check_open()  # or a stream that another thread's `close` has cut short would look complete
 
     def _hand_over(self, item: Any) -> Iterator[Any]:
         self._unread_since = time.monotonic()

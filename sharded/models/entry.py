@@ -44,6 +44,8 @@ class InputCheck:
         self._group, self._op = group, type(model).__name__
         parameters = inspect.signature(type(model).forward).parameters.values()
         self._names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD][1:]
+        if not self._names and hasattr(model, "main_input_name"):  # a wrapper, such as PEFT's, takes `*args`
+            self._names = [str(model.main_input_name)]
         # In transformers, flags such as `output_hidden_states` decide which collectives run, and a float is never a
         # rank's own shard.
         self._is_transformers = is_trusted(type(model))

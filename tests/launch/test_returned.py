@@ -267,3 +267,22 @@ def test_a_collective_that_has_failed_is_no_wait(look_often):
         pool.run(give_up_on_rank_1)
         pool.run(on_rank_0, time.sleep, SLOW)
         assert pool.run(dist.get_rank) == [0, 1]
+
+
+def start_a_sum(rank):
+    if dist.get_rank() == rank:
+        kept["sum"] = torch.ones(1)
+        kept["work"] = dist.all_reduce(kept["sum"], async_op=True)
+        time.sleep(SLOW)
+
+
+def finish_the_sum():
+    kept["work"].wait()
+    return kept["sum"].item()
+
+
+def test_an_asynchronous_collective_may_be_joined_in_a_later_call(look_often):
+    with forked_pool(2) as pool:
+        pool.run(start_a_sum, 0)
+        pool.run(start_a_sum, 1)
+        assert pool.run(finish_the_sum) == [2, 2]
