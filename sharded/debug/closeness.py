@@ -14,7 +14,6 @@ from sharded.debug import losses
 _RTOL_BY_EPS = {2.0**-52: 1e-10, 2.0**-23: 1e-4, 2.0**-10: 1e-2, 2.0**-7: 5e-2}
 _MASKED = -9000  # attention masks are -10000 or less
 _TAIL = 256  # in real models, the largest rounding error is up to about 200 times the typical one
-_OUTLIER = 4  # the most that an error counts in a tensor's noise, in tolerances, as one token can be very noisy
 _CHUNK = 1 << 18
 
 
@@ -79,7 +78,6 @@ def _typical_noise(expected: Tensor, found: Tensor, magnitude: float, rtol: floa
         values = _widened(chunk)
         errors = _errors(chunk, found[start : start + _CHUNK])
         ratios = (errors / (magnitude + values.abs()))[_is_ordinary(values) | (errors > 0)]
-        ratios = ratios.clamp(max=_OUTLIER * rtol)
         if len(ratios):
             # The median is too low where most elements round alike, as after a GELU. The mean must leave faults out.
             typicals.append(max(ratios.median().item(), ratios.where(ratios <= rtol, 0).mean().item()))
@@ -148,7 +146,7 @@ def _states(expected: Tensor, found: Tensor, typical_error: float, largest_error
 
 
 def lost_box(expected: Tensor, found: Tensor, index: tuple[int, ...]) -> losses.Box | None:
-    """The box round `index` in which most elements are off by over half their value, if there is one."""
+    """The box round `index` in which most elements are off by over a third of their value, if there is one."""
     states = _states(expected.detach().reshape(-1), found.detach().reshape(-1), 0, 0)
     return losses.box_around(states.view(expected.shape), index)
 

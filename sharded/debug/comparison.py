@@ -46,6 +46,7 @@ class Verdict:
     lost: Box | None = None  # the token, feature or head round the worst element, if it is lost as a whole
     weights: dict[str, list[int]] = field(default_factory=dict)  # the module's that differ, and on which ranks
     stage: int = 0  # of the baseline's pipeline
+    matches_as_sum: bool = False  # which nothing in the dump has said that it is
 
     @property
     def label(self) -> str:
@@ -214,7 +215,7 @@ def _judge_unplaced(blank: Verdict, baseline: Loaded, target: Loaded, tolerance:
     if verdict.status == "match" or not any(len(run.pieces) > 1 and not run.is_placed for run in (baseline, target)):
         return verdict
     verdict.notes.append("without dims, the ranks count as replicas")
-    as_sum = replace(blank, notes=["without dims, the ranks' pieces are added up"])
+    as_sum = replace(blank, notes=["without dims, the ranks' pieces are added up"], matches_as_sum=True)
     _judge_whole(as_sum, unplaced.as_terms(baseline), unplaced.as_terms(target), tolerance)
     return as_sum if as_sum.status == "match" else verdict
 

@@ -10,6 +10,7 @@ Box = tuple[slice, ...]
 _KEPT, _UNCLEAR, _WRONG, _ZEROED, _SURELY_LOST = -1, 0, 2, 3, 4
 # The least errors that count, in typical ones. `python -m tests.debug.real_models` tries them on real models.
 _LEAST_WRONG, _LEAST_ZEROED = 32, 16
+_SHARE = 1 / 3  # of its value, by which a wrong element is off; a mean in place of a sum of 2 makes a half
 _RUN = 16  # neighbours, which is fewer than a head has features
 _FEWEST = 4  # elements that make a pattern
 
@@ -17,8 +18,8 @@ _FEWEST = 4  # elements that make a pattern
 def states(errors: Tensor, magnitudes: Tensor, is_zero: Tensor, typical_error: float, largest_error: float) -> Tensor:
     """Sorts elements by their errors, their expected magnitudes, and whether they have become zero."""
     result = torch.full_like(errors, _UNCLEAR, dtype=torch.int8)
-    result.masked_fill_(errors < magnitudes / 2, _KEPT)
-    result.masked_fill_(errors > (magnitudes / 2).clamp(min=_LEAST_WRONG * typical_error), _WRONG)
+    result.masked_fill_(errors < _SHARE * magnitudes, _KEPT)
+    result.masked_fill_(errors > (_SHARE * magnitudes).clamp(min=_LEAST_WRONG * typical_error), _WRONG)
     result.masked_fill_(is_zero & (errors > _LEAST_ZEROED * typical_error), _ZEROED)
     return result.masked_fill_(is_zero & (errors > largest_error), _SURELY_LOST)
 

@@ -43,6 +43,8 @@ def _headline(comparison: Comparison) -> Iterator[str]:
         count = _counts(comparison)["match"]
         noun = "tensor" if count == 1 else "tensors"
         yield f"No divergence in {count} {noun}."
+        if sums := sum(verdict.matches_as_sum for verdict in comparison.verdicts):
+            yield f"  But {sums} of them matched only with the ranks' pieces added up, as before an all-reduce."
         return
     lead = "First divergence" if first.status == "differs" else f"First {first.status} tensor"
     yield f"{lead}: {first.label}, at step {first.key.step}"
@@ -60,7 +62,7 @@ def _headline(comparison: Comparison) -> Iterator[str]:
     for name, ranks in first.weights.items():
         yield f"  its {name} differs from the baseline's on {ranks_text(ranks)}"
     if first.lost and first.shape is not None:
-        yield f"  lost: {box_text(first.lost, first.shape)}, where most elements are off by over half their value"
+        yield f"  lost: {box_text(first.lost, first.shape)}, where most elements are off by over a third"
     for note in first.notes:
         yield f"  {note}"
 

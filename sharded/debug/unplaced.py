@@ -28,8 +28,11 @@ def pairs_by_rank(baseline: Loaded, target: Loaded) -> list[tuple[Piece, Piece]]
 
 
 def as_terms(run: Loaded) -> list[Piece]:
-    """The pieces as the terms of a sum, unless the run has dims or its ranks hold the same values."""
-    if run.is_placed or all(piece.value.equal(run.pieces[0].value) for piece in run.pieces):
+    """The pieces as the terms of a sum, unless the run has dims or they look like replicas, whole or lost."""
+    values = [piece.value for piece in run.pieces]
+    if run.is_placed or any(not value.is_floating_point() or value.itemsize == 1 for value in values):
+        return run.pieces
+    if all(value.equal(values[0]) for value in values) or not all(value.any() for value in values):
         return run.pieces
     return [piece._replace(term=term, terms=len(run.pieces)) for term, piece in enumerate(run.pieces)]
 

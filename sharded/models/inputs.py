@@ -13,7 +13,7 @@ from sharded import compat
 from sharded.comm import Group, group_of, tracing
 from sharded.errors import DifferentInputs
 from sharded.kernels.native import as_bytes
-from sharded.tensor.agreement import checksum
+from sharded.tensor.agreement import checksum, is_dense
 from sharded.tensor.sharded_tensor import plain
 
 Inputs = dict[str, Any]  # tensors and numbers, by the name that the user would write
@@ -61,7 +61,7 @@ def _cache_length(name: str, cache: Any) -> Iterator[tuple[str, Any]]:
 def check_inputs(group: Group, op: str, inputs: Inputs) -> None:
     """Never waits for a GPU: values that lie on one are compared there, by an assertion."""
     if torch.compiler.is_compiling():
-        tensors = {name: each.detach() for name, each in inputs.items() if _is_dense(each)}
+        tensors = {name: each.detach() for name, each in inputs.items() if is_dense(each)}
         torch.ops.sharded.check_inputs(list(tensors.values()), "\n".join(tensors), op, group.name)
     else:
         _check(group, op, inputs, group.connection.c10d.has_host)
@@ -98,7 +98,7 @@ def _check(group: Group, op: str, inputs: Inputs, uses_host: bool) -> None:
         check_inputs_on_host(group, op, inputs)
         return
     on_gpu = {
-        name: each for name, each in inputs.items() if _is_dense(each) and c10d.names.get(each.device.type) == "nccl"
+        name: each for name, each in inputs.items() if is_dense(each) and c10d.names.get(each.device.type) == "nccl"
     }
     descriptions = {
         name: _describe(each, name not in on_gpu and _counts_by_value(name, each)) for name, each in inputs.items()
@@ -111,14 +111,8 @@ def _check(group: Group, op: str, inputs: Inputs, uses_host: bool) -> None:
         _compare_on_device(group, op, values, descriptions, device)
 
 
-def _is_dense(value: Any) -> bool:
-    if not isinstance(value, Tensor) or hasattr(value, "__tensor_flatten__"):
-        return False
-    return value.layout == torch.strided and not value.is_nested and not value.is_quantized
-
-
 def _has_values(value: Any) -> bool:
-    return _is_dense(value) and not compat.is_fake(value) and not compat.is_functorch_wrapped(value)
+    return is_dense(value) and not compat.is_fake(value) and not compat.is_functorch_wrapped(value)
 
 
 def _counts_by_value(name: str, value: Any) -> bool:

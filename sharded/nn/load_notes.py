@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from sharded.comm import Group
 from sharded.kernels.native import as_bytes
 from sharded.nn.weights import group_of_model
-from sharded.tensor.agreement import checksum
+from sharded.tensor.agreement import checksum, is_dense
 from sharded.tensor.sharded_tensor import plain
 
 _NOTES, _CHECKED_AT = "_load_notes", "_loads_checked_at"
@@ -21,7 +21,7 @@ _latest_note = object()  # saves a model from searching its modules at each call
 
 
 def note(module: nn.Module, name: str, value: str = "") -> None:
-    """Every rank must come to note the same. Any note also has the ranks compare the tensors that they hold whole."""
+    """Every rank must come to note the same. Any note also has the ranks compare their whole parameters."""
     global _latest_note
     vars(module).setdefault(_NOTES, {})[name] = value
     _latest_note = object()
@@ -31,16 +31,11 @@ def forget(module: nn.Module, name: str) -> None:
     vars(module).get(_NOTES, {}).pop(name, None)
 
 
-def is_plain(value: Any) -> bool:
-    """Whether it is a tensor with memory of its own, unlike a split or a quantised one."""
-    return isinstance(value, Tensor) and not hasattr(value, "__tensor_flatten__")
-
-
 def fingerprint(tensor: Tensor) -> str:
     """Of every element. It hashes short sums in place of the bytes, so that little has to leave a GPU."""
     if tensor.is_meta:
         return f"{tensor.dtype} on meta"
-    data = as_bytes(plain(tensor).detach().to_dense())
+    data = as_bytes(plain(tensor).detach())
     if data.storage_offset() % 4:
         data = data.clone()
     end = len(data) - len(data) % (4 * _WORDS)
@@ -56,7 +51,7 @@ def compare_loads(model: nn.Module, *_: Any) -> None:
     noted = {name: vars(module)[_NOTES] for name, module in model.named_modules() if vars(module).get(_NOTES)}
     if noted and (group := group_of_model(model)):
         loaded = {f"{owner}.{name}".lstrip("."): each for owner in noted for name, each in noted[owner].items()}
-        loaded |= {name: fingerprint(each) for name, each in model.state_dict().items() if is_plain(each)}
+        loaded |= {name: fingerprint(each) for name, each in model.named_parameters() if is_dense(each)}
         _assert_equal(group, loaded)
         for notes in noted.values():
             notes.clear()

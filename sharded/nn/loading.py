@@ -8,9 +8,10 @@ from torch import Tensor, nn
 from sharded import compat
 from sharded.nn import load_notes
 from sharded.nn.int8 import Int8Weight
+from sharded.tensor.agreement import is_dense
 from sharded.tensor.form import Form, contiguous_form
 from sharded.tensor.sharded_tensor import ShardedTensor, local_as, wrap
-from sharded.tensor.state import form_of, share_memory
+from sharded.tensor.state import form_of
 
 
 def watch(module: nn.Module, name: str, tensor: Tensor | None) -> None:
@@ -30,12 +31,13 @@ def keep_split(
         new, split = state.get(prefix + name), old.qdata if isinstance(old, Int8Weight) else old
         if not (isinstance(split, ShardedTensor) and isinstance(new, Tensor) and new.shape == old.shape):
             continue  # torch reports what is missing or doesn't fit
-        if isinstance(new, ShardedTensor) and not share_memory(new, split):
+        if isinstance(new, ShardedTensor):
             load_notes.forget(module, name)
-        elif load_notes.is_plain(new):
-            values = load_notes.fingerprint(new)
+        elif is_dense(new):
+            assigns = metadata.get("assign_to_params_buffers")
+            values = load_notes.fingerprint(new if assigns else new.to(old.dtype))
             load_notes.note(module, name, values)
-            if metadata.get("assign_to_params_buffers"):
+            if assigns:
                 state[prefix + name] = _successor(old, new, form_of(split), missing, values)
 
 

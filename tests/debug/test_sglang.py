@@ -76,5 +76,11 @@ def test_without_dims_runs_of_two_sizes_are_joined_or_added_up(runs, size):
             save_ranks(runs[1], name + suffix, damaged(pieces(4), rank))
     save_ranks(runs[0], "shares", [WHOLE] * size)
     save_ranks(runs[1], "shares", [WHOLE / 4] * 4)  # equal values are replicas, even if their sum would fit
+    for name, pieces in ("zeroed", [WHOLE, *[0 * WHOLE] * 3]), ("integers", [each.long() for each in terms(4)]):
+        save_ranks(runs[0], name, [sum(pieces)] * size)
+        save_ranks(runs[1], name, pieces)
     faults = {"shards damaged": "unusable", "terms damaged": "differs", "replicas damaged": "differs"}
-    assert statuses(*runs) == dict.fromkeys(kinds, "match") | faults | {"shares": "differs"}
+    assert statuses(*runs) == dict.fromkeys(kinds, "match") | faults | dict.fromkeys(
+        ["shares", "zeroed", "integers"], "differs"
+    )
+    assert "1 of them matched only with the ranks' pieces added up" in compare(*runs, "--filter", "terms$")[1]

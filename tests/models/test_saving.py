@@ -5,6 +5,7 @@ import itertools
 import shutil
 import threading
 import time
+import warnings
 from datetime import timedelta
 from pathlib import Path
 from unittest import mock
@@ -337,3 +338,22 @@ def test_an_adapter_is_saved_as_bin_over_an_older_one(tmp_path):
     (tmp_path / "README.md").write_text("---\nlicense: mit\n---\nMy notes")
     peft.get_peft_model(tiny(), peft.LoraConfig()).save_pretrained(tmp_path)
     pool_of(3).run(save_an_adapter_as_bin, tmp_path)
+
+
+def save_with_a_state_dict_that_the_writer_lacks(folder):
+    model = parallelize(tiny())
+    for options in [
+        {"state_dict": {}},
+        {"state_dict": tiny().state_dict() if rank() else None, "is_main_process": rank() == 1},
+    ]:
+        with pytest.raises(ValueError, match="rank 0 writes the files, but its state_dict is"):
+            model.save_pretrained(folder, **options)
+    with warnings.catch_warnings(record=True) as caught:
+        model.save_pretrained(folder)
+    return [str(each.message) for each in caught]
+
+
+def test_a_state_dict_that_the_writer_lacks_is_refused_and_an_older_adapter_is_named(tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    warned, _ = pool_of(2).run(save_with_a_state_dict_that_the_writer_lacks, tmp_path)
+    assert any("holds an older adapter" in each for each in warned) and (tmp_path / "adapter_config.json").exists()

@@ -209,6 +209,27 @@ def test_ranks_that_load_different_state_dicts(assign):
     assert_same_model(model, reference)
 
 
+@on_ranks(2)
+def test_what_may_differ_between_ranks_that_load():
+    model, reference = parallelize(tiny()), tiny()
+    model.register_buffer("requests", torch.tensor(rank()))
+    model.register_buffer("sparse", torch.sparse_coo_tensor([[0], [0]], [1.0], (10**7, 10**7), check_invariants=True))
+    state = {name: each.double() if rank() else each for name, each in reference.state_dict().items()}
+    model.load_state_dict(state, strict=False)
+    torch.testing.assert_close(logits(model), logits(reference), **CLOSE)
+
+
+@on_ranks(2)
+def test_a_load_in_place_mends_different_loads():
+    model, reference = parallelize(tiny()), tiny()
+    model.load_state_dict({name: each + rank() for name, each in reference.state_dict().items()})
+    state = model.state_dict()
+    for name, each in reference.state_dict().items():  # as `dcp.load` does
+        state[name].copy_(each)
+    model.load_state_dict(state)
+    assert_same_model(model, reference)
+
+
 @on_ranks(3)
 def test_loading_waits_for_no_other_rank():
     model, reference = parallelize(tiny()), tiny()

@@ -4,6 +4,7 @@ import inspect
 import math
 import os
 import shutil
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
@@ -55,9 +56,7 @@ def save_from_first_rank(group: Group, model: nn.Module, save: Callable[..., Any
 
     compare_loads(model)
     split = group.run_and_agree(_OP, check)
-    # The rank that the caller takes for the main one need not be this group's first.
-    if any(group.all_gather_json(bool(kwargs.get("is_main_process", True)), _OP)) and "is_main_process" in kwargs:
-        kwargs["is_main_process"] = True
+    _let_first_rank_be_main(group, kwargs)
 
     def write(fetch: Fetch) -> None:
         with lazy_mode(), torch.no_grad():
@@ -68,6 +67,21 @@ def save_from_first_rank(group: Group, model: nn.Module, save: Callable[..., Any
                 _save_staged(model, save, args, kwargs)
 
     return run_on_first_rank(group, _OP, split, write)
+
+
+def _let_first_rank_be_main(group: Group, kwargs: dict[str, Any]) -> None:
+    """The rank that the caller takes for the main one need not be the one that writes."""
+    state = kwargs.get("state_dict")
+    own = [bool(kwargs.get("is_main_process", True)), None if state is None else len(state)]
+    reports = group.all_gather_json(own, _OP)
+    main_sizes, writers_size = [size for is_main, size in reports if is_main], reports[0][1]
+    if main_sizes and (writers_size == 0 or (writers_size is None and any(main_sizes))):
+        raise ValueError(
+            f"save_pretrained: rank {group.global_ranks[0]} writes the files, but its state_dict is "
+            f"{'empty' if writers_size == 0 else 'missing'}; give it that rank, or pass none to save the model's own"
+        )
+    if main_sizes and "is_main_process" in kwargs:
+        kwargs["is_main_process"] = True
 
 
 def _by_name(save: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
@@ -93,6 +107,8 @@ def _save_staged(model: nn.Module, save: Callable[..., Any], args: tuple, kwargs
             kwargs = {"repo_id": folder.name} | kwargs
         result = save(str(stage), *args[1:], **kwargs) if args else save(**kwargs | {"save_directory": str(stage)})
         written = os.listdir(stage)
+    if "config.json" in written and "adapter_config.json" in set(os.listdir(folder)) - set(written):
+        warnings.warn(f"{folder} also holds an older adapter, which loading will apply to this model", stacklevel=1)
     if upload.called:
         (_, repo_id, _), options = upload.call_args
         never_modified = {name: math.inf for name in os.listdir(folder) if name not in written}
