@@ -51,11 +51,11 @@ def test_a_zeroed_part_is_found_and_named(runs, text):
 def test_a_part_with_other_values_is_found(runs, text):
     shape, part = PARTS[text]
     expected, found = noisy_pair(*shape)
-    for name, values in ("doubled", found * 2), ("misplaced", found.roll((1, 64), (0, 1))):
+    for name, values in ("doubled", found * 2), ("halved", found / 2), ("misplaced", found.roll((1, 64), (0, 1))):
         damaged = found.clone()
         damaged[part] = values[part]
         pairs(runs, **{name: (expected, damaged)})
-    assert statuses(*runs) == {"doubled": "differs", "misplaced": "differs"}
+    assert statuses(*runs) == dict.fromkeys(["doubled", "halved", "misplaced"], "differs")
 
 
 def test_a_huge_element_may_not_become_zero(runs):
