@@ -53,6 +53,7 @@ def test_every_file_of_ops_is_imported():
     assert sorted(ops.__all__) == sorted(path.stem for path in (PACKAGE / "ops").glob("[!_]*.py"))
 
 
+@pytest.mark.slow
 def test_an_op_cannot_be_registered_twice():
     before = registry.HANDLERS[torch.add]
     with pytest.raises(ValueError, match="registered twice"):

@@ -1,5 +1,6 @@
 import itertools
 
+import pytest
 import torch
 
 from sharded.comm import group_of
@@ -101,6 +102,7 @@ def test_uneven_exchanges_and_broadcasts_stream():
     assert group.all_gather_json("x" * 200 * rank()) == ["x" * 200 * peer for peer in peers]
 
 
+@pytest.mark.slow
 @on_ranks(4)
 def test_many_steps_stay_in_order():
     group = group_of(None)

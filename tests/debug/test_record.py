@@ -44,6 +44,7 @@ def test_families_record_clean_and_run_unchanged():
             assert (status, first) == (0, None) and len(tensors) > 25, name
 
 
+@pytest.mark.slow
 @on_ranks(3)
 def test_a_damaged_shard_of_any_layer_is_traced_to_its_rank():
     layers = nn.Embedding(9, 6), nn.Linear(6, 7), nn.ReLU(), nn.Linear(7, 6), nn.LayerNorm(6)

@@ -89,6 +89,7 @@ def test_a_model_stays_loaded_between_cells(cell):
     cell("activation = torch.tanh\nx.mul_(2)\ncheck()")  # edits reach the ranks
 
 
+@pytest.mark.slow
 def test_a_generator_that_was_typed_in_streams(cell):
     cell("""
         stride = 2

@@ -101,6 +101,7 @@ def test_experts_with_a_forward_of_their_own_stay_whole():
     assert_matches(model(ids).logits, reference(ids).logits, **CLOSE)
 
 
+@pytest.mark.slow
 @on_ranks(3, kind=["mixtral", "deepseek_v3", "gpt_oss", "qwen3_moe"])
 def test_no_rank_holds_over_40_percent_of_a_large_model(kind):
     with torch.device("meta"):

@@ -39,6 +39,7 @@ def test_converting_and_copying_a_parallel_model():
             model(ids, labels=ids).loss.backward()
 
 
+@pytest.mark.slow
 @on_ranks(4)
 def test_each_subgroup_runs_its_own_batch():
     group = [dist.new_group(ranks) for ranks in ([0, 2], [1, 3])][rank() % 2]

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from sharded import compat
-from sharded.comm import Group
+from sharded.comm import Group, tracing
 
 _CHOICES = {torch.argmax, Tensor.argmax, torch.multinomial, Tensor.multinomial}
 _DRAWS = {torch.rand_like}  # by which assisted sampling accepts a draft, before it chooses
@@ -29,7 +29,8 @@ class _SharesNextChoice(TorchFunctionMode):
         if self._has_chosen or (func not in _CHOICES and func not in _DRAWS):
             return result
         self._has_chosen = func in _CHOICES
-        return self._group.broadcast(result, 0, "choosing a token")
+        with tracing.paused():
+            return self._group.broadcast(result, 0, "choosing a token")
 
 
 _mode: ContextVar[_SharesNextChoice | None] = ContextVar("mode", default=None)

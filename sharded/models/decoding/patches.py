@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sharded.comm import tracing
 from sharded.models.adapters.patching import around
 from sharded.models.decoding.choices import share_next_choice, stop_sharing_choices
 from sharded.models.decoding.joint import current, generate_jointly, generation_of
@@ -77,7 +78,8 @@ def _vote(is_done: Tensor) -> Tensor:
     if not (generation := current.get()):
         return is_done
     own = torch.ones_like(is_done, dtype=torch.bool) if generation.streamer_error else is_done.bool()
-    return generation.group.stack(own, "deciding to stop").any(0)
+    with tracing.paused():
+        return generation.group.stack(own, "deciding to stop").any(0)
 
 
 class _Unchanged:
