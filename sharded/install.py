@@ -1,16 +1,18 @@
 """The one place where higher layers add to lower ones: above all, the members of ShardedTensor."""
 
+import pkgutil
 from typing import Any
 
 from torch.nn.modules import module
 
-from sharded import checkpoint, compat, ops
+from sharded import checkpoint, compat, ops, tensor
 from sharded.dispatch import registry
 from sharded.models import families
 from sharded.models.adapters import patching, peft_patches, quantizing
 from sharded.models.decoding.batches import patch_batching
 from sharded.models.decoding.patches import patch_generation
 from sharded.nn import layers, loading
+from sharded.nn.int8 import Int8Weight
 from sharded.tensor.sharded_tensor import ShardedTensor
 
 _TABLES: list[dict[str, Any]] = [
@@ -20,6 +22,17 @@ _TABLES: list[dict[str, Any]] = [
     {"__copy__": ops.pickling.shallow_copy},
     checkpoint.METHODS,  # what torch.distributed.checkpoint calls
 ]
+
+
+# Their code works on real tensors and real ranks, so a graph breaks where it is called.
+_NOT_TRACED = ("checkpoint", "comm", "debug", "dispatch", "kernels", "launch", "ops", "specs")
+
+
+def _guide_dynamo(_: Any) -> None:
+    tensor_modules = [f"tensor.{each.name}" for each in pkgutil.iter_modules(tensor.__path__) if each.name != "traced"]
+    compat.hide_from_dynamo(
+        [ShardedTensor, Int8Weight], [f"sharded.{each}" for each in (*_NOT_TRACED, *tensor_modules)]
+    )
 
 
 def install() -> None:
@@ -34,6 +47,7 @@ def install() -> None:
     patching.when_imported("transformers.generation.utils", patch_generation)
     patching.when_imported("transformers.generation.continuous_batching.continuous_api", patch_batching)
     patching.when_imported("torchao.quantization.quant_api", quantizing.patch_torchao)
+    patching.when_imported("torch._dynamo", _guide_dynamo)
     ShardedTensor.__torch_function__ = classmethod(registry.torch_function)  # type: ignore[assignment, method-assign]
     for table in _TABLES:
         for name, member in table.items():

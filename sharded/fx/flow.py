@@ -69,7 +69,7 @@ def _read_from_last_writers(graph: Graph) -> None:
             last_writer_of[creator] = node
 
 
-def _is_idle_dropout(node: Node) -> bool:
+def is_idle_dropout(node: Node) -> bool:
     if kind_of(node) != "dropout":
         return False
     return argument(node, 2, "train", "training", default=True) is False or argument(node, 1, "p") == 0
@@ -120,7 +120,7 @@ class Flow:
         kind = kind_of(node)
         if self.is_marker(node) and node.all_input_nodes:
             source = node.all_input_nodes[0]
-        elif kind in ("wait", "clone", "view", "to") or _is_idle_dropout(node):
+        elif kind in ("wait", "clone", "view", "to") or is_idle_dropout(node):
             source = first(node)
         elif kind == "copy":
             source = second(node)
@@ -159,9 +159,7 @@ class Flow:
         """Whether it only checks metadata, or makes something that nothing needs."""
         if kind_of(node) == "_assert_tensor_metadata":
             return True
-        is_harmless = (
-            kind_of(node) in _HARMLESS or self.is_marker(node) or is_size_query(node) or _is_idle_dropout(node)
-        )
+        is_harmless = kind_of(node) in _HARMLESS or self.is_marker(node) or is_size_query(node) or is_idle_dropout(node)
         return is_harmless and not self.aliases.writes_visibly(node) and all(map(self.is_idle, node.users))
 
     def readers(self, node: Node) -> list[Node]:

@@ -85,8 +85,9 @@ def _symbolic_input_sizes(graph: Graph) -> dict[str, tuple[Node, int]]:
 
 
 class Matcher:
-    def __init__(self, flow: Flow, min_tokens: int | None) -> None:
+    def __init__(self, flow: Flow, min_tokens: int | None, only: Any = None) -> None:
         self.flow = flow
+        self._only = only  # the one op whose all-reduces may be rewritten, if not all may
         self.min_tokens = min_tokens
         self.reasons: dict[Node, str] = {}  # why each all-reduce that a norm reads was declined
         self._input_sizes = _symbolic_input_sizes(flow.graph)
@@ -151,6 +152,8 @@ class Matcher:
     def _why_unfit(self, all_reduce: Node) -> str | None:
         reduction = reduction_of(all_reduce)
         name = group_name(all_reduce)
+        if self._only not in (None, all_reduce.target):
+            return "it is not a parallel layer's"
         if str(reduction).lower() != "sum":
             return f"its reduction is {reduction}, not a sum"
         if not isinstance(name, str):

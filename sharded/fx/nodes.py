@@ -23,6 +23,7 @@ _SYNONYMS = {
     "_c10d_functional::all_reduce": "all_reduce",
     "_c10d_functional::wait_tensor": "wait",
     "sharded::all_reduce": "all_reduce",
+    "sharded::_layer_sum": "all_reduce",
     "prims::convert_element_type": "to",
     **dict.fromkeys(["_to_copy", "type", "type_as", "float", "double", "half", "bfloat16"], "to"),
     **dict.fromkeys(["contiguous", "detach", "alias", "sharded::_restride"], "clone"),

@@ -1,42 +1,31 @@
 """`torch.ops.sharded`: collectives and norms that a graph can hold. Names that start with `_` are the pass's own.
 
 Results are contiguous, and never alias an input. They have their input's dtype, under autocast too.
-`torch.library.custom_op` would import Dynamo, and costs more a call.
+The pass's own ops take `min_tokens`. With fewer tokens than that, each rank's part of a tensor is all of it.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from sharded import compat
 from sharded.comm import group_of
 from sharded.comm.sequence import sequence_norm, token_layout
 from sharded.comm.settings import CHECKING
 from sharded.comm.transports.slots import resized
 from sharded.errors import ShapeError
+from sharded.fx.library import define, group_named, process_group
 from sharded.kernels.norm import Norm, add_norm
 from sharded.layout import Layout, Span, chunk_sizes
 from sharded.layout.grid import Grid
 from sharded.ops.norm import validated_norm
 from sharded.tensor.agreement import assert_replicated
-from sharded.tensor.autograd import refuse_backward
-
-_library = torch.library.Library("sharded", "DEF")
 
 
-def process_group(name: str) -> dist.ProcessGroup:
-    try:
-        return compat.resolve_process_group(name)
-    except RuntimeError:
-        raise ValueError(f"this rank is in no process group named {name!r}: pass a group's `group_name`") from None
-
-
-def piece_shape(shape: Sequence[Any], dim: int, group_name: str) -> list[Any]:
+def piece_shape(shape: Sequence[Any], dim: int, group_name: str, min_tokens: int = 0) -> list[Any]:
     """This rank's part of `shape`, as `chunk_sizes` cuts it. Symbolic sizes stay symbolic."""
     group = process_group(group_name)
     length = shape[dim]
@@ -47,6 +36,9 @@ def piece_shape(shape: Sequence[Any], dim: int, group_name: str) -> list[Any]:
     else:
         remaining = length - group.rank() * full_chunk
         piece[dim] = torch.sym_max(0, torch.sym_min(full_chunk, remaining))
+    if min_tokens:  # arithmetic and no branch, so that one graph serves every length
+        is_split = torch.sym_min(1, length // min_tokens)
+        piece[dim] = is_split * piece[dim] + (1 - is_split) * length
     return piece
 
 
@@ -59,42 +51,6 @@ def _checked_dim(x: Tensor, dim: int) -> int:
     if not -x.ndim <= dim < x.ndim:
         raise IndexError(f"dim {dim} is out of range for a tensor of {x.ndim} dims")
     return dim % x.ndim
-
-
-def _register(name: str, signature: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    """Adds an op. `real` computes it, and `fake` gives tracers the shapes of its results."""
-    _library.define(name + signature, tags=[torch.Tag.pt2_compliant_tag])
-    _library.impl(name, real, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"sharded::{name}", fake, lib=_library)
-    return getattr(torch.ops.sharded, name).default
-
-
-# Compilers trace the backward pass ahead of time, so the refusal is an op, which raises only when it is run.
-_no_gradient = _register(
-    "_no_gradient",
-    "(Tensor gradient, SymInt[] shape, str op) -> Tensor",
-    lambda gradient, shape, op: refuse_backward(op),
-    lambda gradient, shape, op: gradient.new_empty(shape),
-)
-
-
-def _define(name: str, signature: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    """Adds an op whose backward pass raises, with the docstring of `real`."""
-
-    def note_shapes(ctx: Any, inputs: tuple, output: Any) -> None:
-        ctx.shapes = [each.shape if isinstance(each, Tensor) else None for each in inputs]
-
-    def backward(ctx: Any, gradient: Tensor, *others: Tensor) -> tuple:
-        gradients = []
-        for shape, is_needed in zip(ctx.shapes, ctx.needs_input_grad, strict=True):
-            gradients.append(_no_gradient(gradient, shape, name.lstrip("_")) if is_needed else None)
-        return tuple(gradients)
-
-    op = _register(name, signature, real, fake)
-    torch.library.register_autograd(op, backward, setup_context=note_shapes, lib=_library)
-    op.__doc__ = real.__doc__
-    op.overloadpacket.__doc__ = real.__doc__  # which is `torch.ops.sharded.<name>`
-    return op
 
 
 def _all_reduce(x: Tensor, group_name: str) -> Tensor:
@@ -112,7 +68,7 @@ def _all_reduce(x: Tensor, group_name: str) -> Tensor:
         >>> torch.ops.sharded.all_reduce(x, dist.group.WORLD.group_name).tolist()
         [3.0, 30.0]
     """
-    total = group_of(process_group(group_name)).reduce(x, "all_reduce")
+    total = group_named(group_name).reduce(x, "all_reduce")
     return total.detach()  # autograd would forbid writes to it, if it is a view of a buffer
 
 
@@ -133,14 +89,20 @@ def _reduce_scatter(x: Tensor, dim: int, group_name: str) -> Tensor:
         >>> chunk.tolist() == ([2.0, 4.0] if dist.get_rank() == 0 else [6.0])
         True
     """
-    group = group_of(process_group(group_name))
+    group = group_named(group_name)
     dim = _checked_dim(x, dim)
     return group.reduce(x, "reduce_scatter", dim, _spans(x.shape[dim], group.size)).detach()
 
 
-def _gather_tokens(x: Tensor, dim: int, size: int, group_name: str) -> Tensor:
+def _scatter_tokens(x: Tensor, dim: int, group_name: str, min_tokens: int) -> Tensor:
+    return _all_reduce(x, group_name) if x.shape[dim] < min_tokens else _reduce_scatter(x, dim, group_name)
+
+
+def _gather_tokens(x: Tensor, dim: int, size: int, group_name: str, min_tokens: int = 0) -> Tensor:
     """As `all_gather`, for shapes that are known to fit, so that the ranks need not compare them."""
-    group = group_of(process_group(group_name))
+    if size < min_tokens:
+        return x.clone(memory_format=torch.contiguous_format)
+    group = group_named(group_name)
     return group.all_gather(x, dim, _spans(size, group.size), "all_gather").detach()
 
 
@@ -163,7 +125,7 @@ def _all_gather(x: Tensor, dim: int, size: int, group_name: str) -> Tensor:
         >>> torch.ops.sharded.all_gather(chunk, 0, 3, dist.group.WORLD.group_name).tolist()
         [1, 2, 3]
     """
-    group = group_of(process_group(group_name))
+    group = group_named(group_name)
 
     def check() -> tuple[int, dict[str, Any]]:  # a wrong `size` may show on one rank alone
         index = _checked_dim(x, dim)
@@ -178,19 +140,23 @@ def _all_gather(x: Tensor, dim: int, size: int, group_name: str) -> Tensor:
     return _gather_tokens(x, agreed_dim, size, group_name)
 
 
-def _fake_gather(x: Tensor, dim: int, size: int, group_name: str) -> Tensor:
+def _fake_gather(x: Tensor, dim: int, size: int, group_name: str, min_tokens: int = 0) -> Tensor:
     return x.new_empty(resized(x.shape, _checked_dim(x, dim), size))
 
 
-def _slice_tokens(x: Tensor, dim: int, size: int, group_name: str) -> Tensor:
+def _slice_tokens(x: Tensor, dim: int, size: int, group_name: str, min_tokens: int = 0) -> Tensor:
     """Copies this rank's tokens out of a residual that every rank holds whole."""
     if x.shape[dim] != size:
         raise ShapeError(f"the residual has {x.shape[dim]} tokens and the sum {size}, but they were traced as equal")
     group = process_group(group_name)
     if CHECKING:
         assert_replicated(group_of(group), "add", [("the residual", x)])
-    start, stop = _spans(size, group.size())[group.rank()]
+    start, stop = (0, size) if size < min_tokens else _spans(size, group.size())[group.rank()]
     return x.narrow(dim, start, stop - start).clone(memory_format=torch.contiguous_format)
+
+
+def _fake_slice(x: Tensor, dim: int, size: int, group_name: str, min_tokens: int = 0) -> Tensor:
+    return x.new_empty(piece_shape(resized(x.shape, dim, size), dim, group_name, min_tokens))
 
 
 def _empty_in_order(x: Tensor, order: list[int]) -> Tensor:
@@ -278,10 +244,10 @@ def _fake_add_rms_norm2(x: Tensor, residual: Tensor | None, weight: Tensor | Non
 
 
 @lru_cache(maxsize=1024)
-def _layouts(grid: Grid, shape: Sequence[int], dims: int) -> tuple[Layout, Layout]:
+def _layouts(grid: Grid, shape: Sequence[int], dims: int, min_tokens: int) -> tuple[Layout, Layout]:
     """The layout of a pending sum, and that of its tokens once they are scattered."""
     pending = Layout(grid, shape, pending=(0,))
-    return pending, token_layout(pending, dims, min_tokens=0)
+    return pending, token_layout(pending, dims, min_tokens)
 
 
 def _reduce_scatter_norm(
@@ -294,10 +260,11 @@ def _reduce_scatter_norm(
     dims: int,
     gather: bool,
     group_name: str,
+    min_tokens: int,
 ) -> tuple[Tensor, Tensor]:
     """Runs reduce-scatter, add, norm and perhaps all-gather. Returns the norm, and this rank's tokens of the sum."""
-    group = group_of(process_group(group_name))
-    source, rows = _layouts(group.grid, x.shape, dims)
+    group = group_named(group_name)
+    source, rows = _layouts(group.grid, x.shape, dims, min_tokens)
     if residual is not None and (residual.shape != rows.local_shape(group.rank) or residual.dtype is not x.dtype):
         raise ShapeError(f"the residual no longer fits the sum of {list(x.shape)} in {x.dtype}: trace the model again")
     norm = validated_norm(x, centered, x.shape[-dims:], weight, bias, eps)._replace(dtype=None)
@@ -309,56 +276,61 @@ def _reduce_scatter_norm(
 
 
 def _fake_reduce_scatter_norm(x: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
-    dims, gather, group_name = others[-3:]
+    dims, gather, group_name, min_tokens = others[-4:]
     token_dim = min(1, x.ndim - dims - 1)
-    piece = piece_shape(x.shape, token_dim, group_name)
+    piece = piece_shape(x.shape, token_dim, group_name, min_tokens)
     return x.new_empty(x.shape if gather else piece), x.new_empty(piece)
 
 
-_PIECES = "(Tensor x, int dim, SymInt size, str group_name) -> Tensor"
+_PIECES = "(Tensor x, int dim, SymInt size, str group_name, int min_tokens=0) -> Tensor"
 _ADD_NORM = "(Tensor x, Tensor residual, Tensor? weight, float? eps)"
 
-all_reduce = _define(
+all_reduce = define(
     "all_reduce", "(Tensor x, str group_name) -> Tensor", _all_reduce, lambda x, group_name: x.new_empty(x.shape)
 )
-reduce_scatter = _define(
+reduce_scatter = define(
     "reduce_scatter",
     "(Tensor x, int dim, str group_name) -> Tensor",
     _reduce_scatter,
     lambda x, dim, group_name: x.new_empty(piece_shape(x.shape, _checked_dim(x, dim), group_name)),
 )
-all_gather = _define("all_gather", _PIECES, _all_gather, _fake_gather)
-rms_norm = _define(
+all_gather = define(
+    "all_gather", "(Tensor x, int dim, SymInt size, str group_name) -> Tensor", _all_gather, _fake_gather
+)
+rms_norm = define(
     "rms_norm",
     "(Tensor x, Tensor? weight, float? eps) -> Tensor",
     _rms_norm,
     lambda x, weight, eps: _fake_add_rms_norm2(x, None, weight, eps)[0],
 )
-add_rms_norm = _define(
+add_rms_norm = define(
     "add_rms_norm",
     f"{_ADD_NORM} -> Tensor",
     _add_rms_norm,
     lambda *args: _fake_add_rms_norm2(*args)[0],
 )
-add_rms_norm2 = _define("add_rms_norm2", f"{_ADD_NORM} -> (Tensor, Tensor)", _add_rms_norm2, _fake_add_rms_norm2)
+add_rms_norm2 = define("add_rms_norm2", f"{_ADD_NORM} -> (Tensor, Tensor)", _add_rms_norm2, _fake_add_rms_norm2)
 
-slice_tokens = _define(
-    "_slice_tokens",
-    _PIECES,
-    _slice_tokens,
-    lambda x, dim, size, group_name: x.new_empty(piece_shape(resized(x.shape, dim, size), dim, group_name)),
+slice_tokens = define("_slice_tokens", _PIECES, _slice_tokens, _fake_slice)
+gather_tokens = define("_gather_tokens", _PIECES, _gather_tokens, _fake_gather, keeps_order=True)
+scatter_tokens = define(
+    "_scatter_tokens",
+    "(Tensor x, int dim, str group_name, int min_tokens) -> Tensor",
+    _scatter_tokens,
+    lambda x, *others: x.new_empty(piece_shape(x.shape, *others)),
+    keeps_order=True,
 )
-gather_tokens = _define("_gather_tokens", _PIECES, _gather_tokens, _fake_gather)
-restride = _define(
+restride = define(
     "_restride",
     "(Tensor x, int[] order) -> Tensor",
     lambda x, order: _empty_in_order(x, order).copy_(x),
     _empty_in_order,
 )
-reduce_scatter_norm = _define(
+reduce_scatter_norm = define(
     "_reduce_scatter_norm",
     "(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, float? eps, bool centered, int dims, bool gather, "
-    "str group_name) -> (Tensor, Tensor)",
+    "str group_name, int min_tokens) -> (Tensor, Tensor)",
     _reduce_scatter_norm,
     _fake_reduce_scatter_norm,
+    keeps_order=True,
 )

@@ -87,9 +87,9 @@ class _Rewriter:
             raise TypeError(f"apply takes a torch.fx.Graph, such as `module.graph`, not {type(graph).__name__}")
         return self._rewrite(graph, {})
 
-    def _rewrite(self, graph: Graph, fates: dict[Node, Candidate]) -> int:
+    def _rewrite(self, graph: Graph, fates: dict[Node, Candidate], only: Any = None) -> int:
         """As `apply`, and notes in `fates` each all-reduce that it rewrites."""
-        matcher = Matcher(Flow(graph, self.transparent_ops), self.min_tokens)
+        matcher = Matcher(Flow(graph, self.transparent_ops), self.min_tokens, only)
         count = 0
         for norm in _norms(matcher.flow):
             match = matcher.match(norm)
@@ -253,6 +253,12 @@ class SequenceParallelPass:
             if kind_of(node) == "all_reduce":
                 fates[node] = Candidate(node.name, "declined", matcher.reasons.get(node, NO_NORM))
         return [fates[node] for node in sorted(fates)]
+
+
+def rewrite_only(graph: Graph, all_reduce: Any) -> None:
+    """Rewrites the norms after one kind of all-reduce, whatever their numbers of tokens."""
+    for rewriter in Pattern1Rewriter, Pattern3Rewriter:
+        rewriter(min_tokens=0)._rewrite(graph, {}, all_reduce)
 
 
 def backend(module: GraphModule, example_inputs: Sequence[Any], options: dict[str, Any] | None = None) -> Callable:

@@ -13,7 +13,7 @@ from torch.fx import Node, map_arg
 
 from sharded.fx import ops
 from sharded.fx.flow import Flow
-from sharded.fx.fusion import MARK, REPLACES_TORCHS
+from sharded.fx.fusion import MARK, MOVES_TOKENS, REPLACES_TORCHS
 from sharded.fx.matching import Match, Matcher, Term
 from sharded.fx.nodes import argument, first, group_name, is_size_query, kind_of, recorded, results, tensor_of
 from sharded.fx.sizes import memory_order, same_shape, same_size, without_guards
@@ -26,6 +26,7 @@ def _emit(before: Node, op: Any, *args: Any, value: Any, **kwargs: Any) -> Node:
     with before.graph.inserting_before(before):
         node = before.graph.call_function(op, args, kwargs)
     node.meta["val"] = value
+    node.meta[MOVES_TOKENS] = op in (ops.reduce_scatter, ops.slice_tokens, ops.all_gather)
     return node
 
 

@@ -27,6 +27,15 @@ def same_shape(a: Sequence[Any], b: Sequence[Any]) -> bool:
     return len(a) == len(b) and all(map(same_size, a, b))
 
 
+def is_known_below(size: Any, bound: int) -> bool:
+    """Whether `size < bound` for every input. Dynamo can trace it."""
+    if not torch.compiler.is_compiling():
+        return size < bound
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(size < bound)
+
+
 def without_guards(*sizes: Any) -> AbstractContextManager:
     """A context in which computing with these sizes adds no guard."""
     for size in sizes:

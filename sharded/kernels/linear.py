@@ -1,5 +1,7 @@
 """A linear layer on a few tokens, as in decoding, where the time goes into reading the weight."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -20,6 +22,29 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if not (fits and native.accepts(x, weight, bias) and weight.is_contiguous()) or torch.is_autocast_enabled("cpu"):
         return F.linear(x, weight, bias)
     return _run_kernel(x, weight.data_ptr(), out_features, bias)
+
+
+def linear_of_all(x: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
+    """The products with several weights, side by side. It is one product if they lie end to end in one buffer."""
+    if (weight := _as_one(weights)) is not None:
+        return linear(x, weight, bias)
+    biases = [None] * len(weights) if bias is None else bias.split([len(each) for each in weights])
+    return torch.cat([linear(x, *pair) for pair in zip(weights, biases, strict=True)], -1)
+
+
+def _as_one(weights: Sequence[Tensor]) -> Tensor | None:
+    first = weights[0]
+    if len(weights) == 1:
+        return first
+    end, rows, dtype, columns = first.data_ptr(), 0, first.dtype, first.shape[1]
+    for weight in weights:
+        shape = weight.shape
+        if weight.data_ptr() != end or weight.dtype is not dtype or shape[1] != columns or not weight.is_contiguous():
+            return None
+        end += weight.nbytes
+        rows += shape[0]
+    storage = first.untyped_storage()  # separate buffers may happen to be neighbours
+    return first.as_strided((rows, columns), (columns, 1)) if end <= storage.data_ptr() + storage.nbytes() else None
 
 
 def scaled_linear(x: Tensor, values: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:

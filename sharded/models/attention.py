@@ -5,24 +5,29 @@ from __future__ import annotations
 import copy
 import sys
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from sharded import compat
 from sharded.comm import Group
+from sharded.fx.sizes import is_known_below
 from sharded.layout import Split
 from sharded.models import families
 from sharded.models.heads import Heads
+from sharded.nn import traced
 from sharded.nn.splits import joined_from, own_part
 from sharded.tensor.autograd import forward_only
+from sharded.tensor.sharded_tensor import ShardedTensor
 
 _UNEVEN_GROUPS = "sharded_uneven_groups"
 
 
 class OwnHeads:
-    """A context in which the module's attributes say that it has only one rank's heads."""
+    """Runs code while the module's attributes say that it has only one rank's heads."""
 
     def __init__(self, module: nn.Module, heads: Heads, width: int, rank: int) -> None:
         self._module = module
@@ -47,18 +52,18 @@ class OwnHeads:
     def own_alibi(self, alibi: Tensor) -> Tensor:
         return alibi.unflatten(0, (-1, self._count))[:, self._queries].flatten(0, 1)
 
-    def __enter__(self) -> None:
-        state = vars(self._module)
-        self._original = {name: state[name] for name in self._attributes}
-        state.update(self._attributes)
-        for name in self._per_head:
-            state[name] = compat.parameter_table(self._module)[name][self._queries]
-
-    def __exit__(self, *error: Any) -> None:
-        state = vars(self._module)
-        state.update(self._original)
-        for name in self._per_head:
-            del state[name]
+    def run(self, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+        state, parameters = self._module.__dict__, compat.parameter_table(self._module)
+        settings = {name: state[name] for name in self._attributes}
+        per_head = {name: parameters[name] for name in self._per_head}
+        try:
+            state.update(self._attributes)
+            for name, whole in per_head.items():
+                parameters[name] = whole[self._queries]
+            return forward(*args, **kwargs)
+        finally:
+            state.update(settings)
+            parameters.update(per_head)
 
 
 def cache_of_own_heads(argument: Any, group: Group, heads: Split) -> Any:
@@ -73,14 +78,26 @@ def cache_of_own_heads(argument: Any, group: Group, heads: Split) -> Any:
         return both
 
     def update(keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
-        cached = argument.update(_own_heads(keys, group, heads), _own_heads(values, group, heads), *args, **kwargs)
+        cached = argument.update(own_heads(keys, group, heads), own_heads(values, group, heads), *args, **kwargs)
         return cached if heads.length == 1 else tuple(all_heads(each, group, heads) for each in cached)
 
     return Overridden(argument, update=update)
 
 
-@forward_only
 def all_heads(local: Tensor, group: Group, heads: Split) -> Tensor:
+    if is_compiling():
+        return traced.joined(local, 1, heads, group, "attention")
+    return _all_heads(local, group, heads)
+
+
+def own_heads(tensor: Tensor, group: Group, heads: Split) -> Tensor:
+    if is_compiling() and not isinstance(tensor, ShardedTensor):
+        return traced.own_part(tensor, 1, heads, group)
+    return _own_heads(tensor, group, heads)
+
+
+@forward_only
+def _all_heads(local: Tensor, group: Group, heads: Split) -> Tensor:
     return joined_from(group, local.detach(), 1, heads, "attention")
 
 
@@ -117,24 +134,35 @@ class _UnevenGroups:
         before = self._group - counts[0]
         padded = [min(max(slot - before, 0), last) for slot in range(self._group * len(counts))]
         self._unpadded = before, last + 1
-        self._indices = [torch.tensor(each, device="cpu") for each in (keys_by_query, padded)]
+        self._keys_by_query, self._padded = _Heads(keys_by_query), _Heads(padded)
 
     def attend(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> tuple:
-        if self._indices[0].device != query.device:
-            self._indices = [each.to(query.device) for each in self._indices]
-        keys_by_query, padded = self._indices
         state = vars(module)
         state["config"] = config = state["config"].original
         source = sys.modules[type(module).__module__]
         kernel = source.ALL_ATTENTION_FUNCTIONS.get(config._attn_implementation, source.eager_attention_forward)
         # Copying the keys is cheap beside the attention of a prompt, but not beside that of a few new tokens.
-        if query.shape[2] >= 16:
+        if not is_known_below(query.shape[2], 16):
             state["num_key_value_groups"] = 1
-            key, value = key.index_select(1, keys_by_query), value.index_select(1, keys_by_query)
+            key, value = self._keys_by_query.of(key), self._keys_by_query.of(value)
             return kernel(module, query, key, value, *args, **kwargs)
         state["num_key_value_groups"] = self._group
-        output, weights = kernel(module, query.index_select(1, padded), key, value, *args, **kwargs)
+        output, weights = kernel(module, self._padded.of(query), key, value, *args, **kwargs)
         return output.narrow(2, *self._unpadded), None if weights is None else weights.narrow(1, *self._unpadded)
+
+
+class _Heads:
+    """Picks heads by their numbers."""
+
+    def __init__(self, numbers: list[int]) -> None:
+        self._numbers, self._index = numbers, torch.tensor(numbers, device="cpu")
+
+    def of(self, tensor: Tensor) -> Tensor:
+        if is_compiling():  # a CUDA graph can't copy the index from the host
+            return torch.stack([tensor[:, number] for number in self._numbers], 1)
+        if self._index.device != tensor.device:
+            self._index = self._index.to(tensor.device)
+        return tensor.index_select(1, self._index)
 
 
 def _attend_unevenly(module: Any, *args: Any, **kwargs: Any) -> tuple:

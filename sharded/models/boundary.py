@@ -16,6 +16,7 @@ from sharded.models.files.saving import save_from_first_rank
 from sharded.models.randomness import DrawsInStep, may_draw
 from sharded.models.trust import is_transformers_model
 from sharded.models.weight_changes import guard_weights
+from sharded.nn.traced import Traceable
 from sharded.nn.weights import group_of_model
 from sharded.tensor.sharded_tensor import ShardedTensor
 
@@ -25,6 +26,10 @@ def close(model: nn.Module, group: Group) -> None:
     for module in model.modules():
         if module is model or module is getattr(model, "base_model", None) or is_transformers_model(module):
             close_one(module, group)
+        if is_transformers_model(module):
+            for layer in module.modules():
+                if isinstance(layer, Traceable):
+                    layer._is_traced = True
 
 
 def make_outputs_plain(module: nn.Module) -> None:
@@ -51,8 +56,8 @@ def close_one(model: Any, group: Group) -> None:
         if callable(method := getattr(model, name, None)) and not isinstance(method, nn.Module):
             vars(model)[name] = update_wrapper(partial(wrapper, group, model, method), method, updated=())
     if getattr(model, "generation_config", None) is not None:
-        # Transformers would size a static cache for all heads, and on a GPU compile the steps that use one.
-        vars(model).update(_get_static_cache_init_shape=_decline, _valid_auto_compile_criteria=_decline)
+        # Transformers would size a static cache for all heads.
+        vars(model).update(_get_static_cache_init_shape=_decline)
 
 
 def _decline(*args: Any, **kwargs: Any) -> None:

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from sharded import compat
 from sharded.comm import Group
@@ -21,8 +22,9 @@ from sharded.errors import FallbackWarning
 from sharded.layout import Span, Split
 from sharded.layout.spans import end_to_end
 from sharded.models.heads import shares
-from sharded.models.routing import ranks_round_alike
+from sharded.models.routing import first_ranks_routing, may_round_differently, ranks_round_alike
 from sharded.models.trust import is_trusted, runs_trusted_code
+from sharded.nn import traced
 from sharded.nn.blocks import forward_of
 from sharded.nn.splits import own_part
 from sharded.ops.pointwise import PLAIN_FACTORS_ARE_FINITE
@@ -30,6 +32,7 @@ from sharded.tensor.agreement import checks_agreement
 from sharded.tensor.autograd import forward_only
 from sharded.tensor.form import pending_form
 from sharded.tensor.sharded_tensor import ShardedTensor, wrap
+from sharded.tensor.state import form_of
 
 _METHODS = ("forward", "_apply_gate", "_apply_post_expert_norm")
 _INDICES = re.compile(r"index|indices|idx|ids|selected")
@@ -89,7 +92,8 @@ class OwnExperts:
 
     def __init__(self, module: Any, splits: dict[str, Split], group: Group) -> None:
         self._module, self._group, self._splits = module, group, list(splits.values())
-        self._signature = inspect.signature(module.forward)
+        self._names = list(inspect.signature(module.forward).parameters)
+        self._layouts = [form_of(module.get_parameter(name)).layout for name in splits]
         self._first, stop = dealt(module, group)[group.rank]
         self._count = stop - self._first
         # Parametrizing a weight changes its module's class, so the classes are noted now.
@@ -99,14 +103,23 @@ class OwnExperts:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         if kwargs:
-            args = self._signature.bind(*args, **kwargs).args
+            args = (*args, *(kwargs[name] for name in self._names[len(args) :]))
         tokens, indices, weights = (each.full_tensor() if type(each) is ShardedTensor else each for each in args)
         if indices.shape != weights.shape:
             raise ValueError(f"experts: the indices are {list(indices.shape)}, but the weights {list(weights.shape)}")
         # Routers add noise in training, and other rounding could break a near tie the other way.
-        if self._module.training or not self._ranks_round_alike:
-            indices, weights = (self._group.broadcast(each.detach(), 0, "experts") for each in (indices, weights))
+        if self._module.training or may_round_differently(tokens, self._ranks_round_alike):
+            indices, weights = (first_ranks_routing(each, self._group) for each in (indices, weights))
         parameters = [getattr(self._module.get_submodule(owner), name) for owner, name in self._stacked]
+        if not is_compiling():
+            return self._run(tokens, indices, weights, parameters)
+        own = [traced.buffer_of(*pair) for pair in zip(parameters, self._layouts, strict=True)]
+        if any(each is None for each in own) or not self._is_private():
+            return compat.eagerly(self._run, tokens, indices, weights, parameters)
+        partial = self.partial_sum(tokens, indices, weights, own)
+        return traced.summed(traced.depending_on(partial, parameters), self._group)
+
+    def _run(self, tokens: Tensor, indices: Tensor, weights: Tensor, parameters: list[Tensor]) -> Tensor:
         if self._is_private():
             return _experts(tokens, indices, weights, parameters, self)
         message = "the experts have a hook or code of your own, so every rank gathers and runs them all"
@@ -114,6 +127,7 @@ class OwnExperts:
         whole = [each.full_tensor() if type(each) is ShardedTensor else each for each in parameters]
         return self._holding(whole).forward(tokens, indices, weights)
 
+    @compat.constant_in_graphs
     def _is_private(self) -> bool:
         """Whether no user's code would see this rank's rows, or its renumbered experts."""
         module = self._module
@@ -127,25 +141,26 @@ class OwnExperts:
         inner = [module.get_submodule(name) for name in self._classes if name]
         return all(runs_trusted_code(each) and not compat.has_forward_hooks(each) for each in inner)
 
-    def partial_sum(self, tokens: Tensor, indices: Tensor, weights: Tensor, parameters: list[Tensor]) -> Tensor:
-        """What this rank's experts add to `tokens`, which is [tokens, features]."""
-        own = [
-            own_part(self._group, each, 0, split, "experts")
-            for each, split in zip(parameters, self._splits, strict=True)
-        ]
+    def partial_sum(self, tokens: Tensor, indices: Tensor, weights: Tensor, own: list[Tensor]) -> Tensor:
+        """What this rank's experts, whose weights are `own`, add to `tokens`."""
+        rows = [each.flatten(0, -2) for each in (tokens, indices, weights)]
+        return self._sum_for_rows(rows[0], rows[1], rows[2], own).to(tokens.dtype).reshape(tokens.shape)
+
+    def _sum_for_rows(self, tokens: Tensor, indices: Tensor, weights: Tensor, own: list[Tensor]) -> Tensor:
         if not self._count:
             return torch.zeros_like(tokens)
         module = self._holding(own, num_experts=self._count, _is_expert_parallel=True)
+        forward = self._classes[""].forward
         indices = indices - self._first
         is_foreign = (indices < 0) | (indices >= self._count)
         if self._skips_foreign_experts():
-            return module.forward(
-                tokens, indices.masked_fill(is_foreign, self._count), weights.masked_fill(is_foreign, 0)
+            return forward(
+                module, tokens, indices.masked_fill(is_foreign, self._count), weights.masked_fill(is_foreign, 0)
             )
         rows, slots = torch.where(~is_foreign)
         if not len(rows):
             return torch.zeros_like(tokens)
-        results = module.forward(tokens[rows], indices[rows, slots, None], weights[rows, slots, None])
+        results = forward(module, tokens[rows], indices[rows, slots, None], weights[rows, slots, None])
         return torch.zeros_like(tokens).index_add_(0, rows, results.reshape(len(rows), -1).to(tokens.dtype))
 
     def _skips_foreign_experts(self) -> bool:
@@ -184,6 +199,8 @@ class GatesSharedExpert:
         self._forward = forward_of(module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling():  # the graph shows where the gate comes from
+            return self._forward(*args, **kwargs)
         token = PLAIN_FACTORS_ARE_FINITE.set(True)
         try:
             return self._forward(*args, **kwargs)
@@ -194,6 +211,7 @@ class GatesSharedExpert:
 @checks_agreement("experts")
 @forward_only
 def _experts(tokens: Tensor, indices: Tensor, weights: Tensor, parameters: list[Tensor], own: OwnExperts) -> Tensor:
-    flat = [each.flatten(0, -2) for each in (tokens, indices, weights)]
-    partial = own.partial_sum(flat[0], flat[1], flat[2], parameters).to(tokens.dtype).reshape(tokens.shape)
+    pairs = zip(parameters, own._splits, strict=True)
+    shards = [own_part(own._group, each, 0, split, "experts") for each, split in pairs]
+    partial = own.partial_sum(tokens, indices, weights, shards)
     return wrap(partial.contiguous(), pending_form(own._group, partial.shape))

@@ -13,8 +13,9 @@ from sharded import compat
 from sharded.comm import Group, group_of, tracing
 from sharded.errors import DifferentInputs
 from sharded.kernels.native import as_bytes
-from sharded.tensor.agreement import checksum, is_dense
+from sharded.tensor.agreement import checksum
 from sharded.tensor.sharded_tensor import plain
+from sharded.tensor.traced import is_dense
 
 Inputs = dict[str, Any]  # tensors and numbers, by the name that the user would write
 

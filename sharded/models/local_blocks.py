@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
 from functools import lru_cache, partial
 from itertools import chain
 from typing import Any, NamedTuple
@@ -22,6 +21,7 @@ from sharded.models.planning.trial import Shown
 from sharded.models.trust import Helpers, is_trusted
 from sharded.nn.blocks import Block, forward_of
 from sharded.nn.layers import ParallelLayer
+from sharded.nn.siblings import Siblings
 from sharded.tensor.sharded_tensor import ShardedTensor
 
 
@@ -48,8 +48,18 @@ def localize(model: nn.Module, blocks: list[LocalBlock], group: Group) -> None:
         vars(module)["forward"] = call.block = Block(module, is_trusted)
         for name in (*local.shown.way.columns, local.pairing.row):
             vars(model.get_submodule(name))["_block"] = call.block
+        if local.shown.siblings:
+            call.block.siblings = Siblings([module.get_submodule(name) for name in local.shown.siblings])
         if heads := local.shown.way.heads:
             call.block.head_sizes |= dict.fromkeys(owner.children(), local.shown.way.row.length // heads.count)
+
+
+def pack_siblings(model: nn.Module) -> None:
+    """For a model whose weights have just been made."""
+    for module in model.modules():
+        block = vars(module).get("forward")
+        if isinstance(block, Block) and block.siblings:
+            block.siblings.pack()
 
 
 class _AsInTrial:
@@ -64,7 +74,7 @@ class _AsInTrial:
         self._forward, self._group = forward_of(module), group
         self._names = list(inspect.signature(module.forward).parameters)
         self._shown, self._needs_plain_inputs = local.shown, not local.holds_blocks
-        self._own_heads: Any = nullcontext()
+        self._own_heads: Any = None
         self._cached_heads = None
         self._attention: Any = owner if local.shown.way.heads else None
         self._helpers = helpers
@@ -83,8 +93,9 @@ class _AsInTrial:
             args, kwargs = tuple(map(_plain, args)), {key: _plain(arg) for key, arg in kwargs.items()}
         if (name := self._shown.alibi) and kwargs.get(name) is not None:
             kwargs[name] = self._own_heads.own_alibi(kwargs[name])
-        with self._own_heads:
-            output = self._forward(*args, **kwargs)
+        if self._own_heads is None:
+            return self._forward(*args, **kwargs)
+        output = self._own_heads.run(self._forward, args, kwargs)
         return self._with_all_heads(output, self._shown.outputs_by_head)
 
     def run_inner_attention(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -105,7 +116,7 @@ class _AsInTrial:
         return output
 
     def _is_as_in_trial(self, args: tuple, kwargs: dict[str, Any]) -> bool:
-        if not self._helpers.are_unchanged() or (self._attention is not None and not self._attends_privately()):
+        if not self._has_known_code():
             return False
         tried, untried = self._shown.tried, self._shown.untried
         for name, value in chain(zip(self._names, args, strict=False), kwargs.items()):
@@ -121,6 +132,12 @@ class _AsInTrial:
                     return False
             elif name in families.CACHE_ARGUMENTS and self._cached_heads and _is_users_cache(value):
                 return False
+        return True
+
+    @compat.constant_in_graphs
+    def _has_known_code(self) -> bool:
+        if not self._helpers.are_unchanged() or (self._attention is not None and not self._attends_privately()):
+            return False
         tables = self._whole_parameters
         return not (tables and any(ShardedTensor in map(type, table.values()) for table in tables))
 
@@ -143,7 +160,12 @@ def _is_users_cache(argument: Any) -> bool:
         getattr(cache, "layer_class_to_replicate", None),
         *map(type, getattr(cache, "layers", ())),
     }
-    return any(_is_users_function(kind.update) for kind in kinds if hasattr(kind, "update"))
+    return any(map(_has_users_update, kinds))
+
+
+@compat.constant_in_graphs
+def _has_users_update(kind: Any) -> bool:
+    return hasattr(kind, "update") and _is_users_function(kind.update)
 
 
 @lru_cache(maxsize=64)

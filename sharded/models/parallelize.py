@@ -11,7 +11,7 @@ from sharded.models import boundary
 from sharded.models.adapters.wrappers import keeps_adapters
 from sharded.models.describe import WHY_WHOLE
 from sharded.models.experts import OwnExperts
-from sharded.models.local_blocks import localize
+from sharded.models.local_blocks import localize, pack_siblings
 from sharded.models.planning.inference import Plan, infer_plan, sharded_ways
 from sharded.models.planning.plans import users_plan
 from sharded.models.planning.structure import join
@@ -60,6 +60,7 @@ def parallelize(
     found = group.run_and_agree("parallelize", check)
     _apply(model, found.styles, weights)
     localize(model, found.local_blocks, group)
+    pack_siblings(model)
     for name, reason in found.why_whole.items():
         module = model.get_submodule(name)
         if any(each.ndim > 1 and not isinstance(each, ShardedTensor) for each in module.parameters(recurse=False)):

@@ -1,21 +1,31 @@
 """Lets ranks draw the same random numbers for a while, whatever their seeds are."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from sharded.comm import Group
 from sharded.errors import ShardingError
 from sharded.models import families
 from sharded.models.trust import names_in_code
+from sharded.nn import traced
 from sharded.nn.blocks import forward_of
 
 _is_in_step = ContextVar("is_in_step", default=False)
+_RANDOM = {
+    getattr(owner, name): name
+    for owner in (torch, torch.Tensor, nn.functional)
+    for name in dir(owner)
+    if families.RANDOM_OPS.fullmatch(name)
+}
+_DRAWS = {func for func, name in _RANDOM.items() if not name.endswith("_")}
+_DRAWS_IN_PLACE = _RANDOM.keys() - _DRAWS
 
 
 @contextmanager
@@ -56,6 +66,9 @@ class DrawsInStep:
         self._has_drawn = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            with _FirstRanksDraws(self._group):
+                return self._forward(*args, **kwargs)
         if _is_in_step.get() or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
             return self._forward(*args, **kwargs)
         if not self._has_drawn:
@@ -77,6 +90,22 @@ class DrawsInStep:
                 _set_state(generator, state)
         with first_ranks_random_numbers(self._group, self._model):
             return self._forward(*args, **kwargs)
+
+
+class _FirstRanksDraws(TorchFunctionMode):
+    """A graph can't compare the ranks' generators, so it broadcasts what rank 0 draws."""
+
+    def __init__(self, group: Group) -> None:
+        super().__init__()
+        self._group = group
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func in _DRAWS:
+            return traced.first_ranks(result, self._group, "drawing random numbers")
+        if func in _DRAWS_IN_PLACE:
+            return result.copy_(traced.first_ranks(result, self._group, "drawing random numbers"))
+        return result
 
 
 def _gpu_of(model: nn.Module) -> torch.device | None:

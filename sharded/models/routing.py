@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from sharded.comm import Group
 from sharded.kernels import native
+from sharded.nn import traced
 
 
 def ranks_round_alike(module: nn.Module, group: Group) -> bool:
@@ -24,15 +25,31 @@ def _arithmetic(module: nn.Module) -> list[Any]:
     return [torch.__version__, gpu, *cpu, native.cpu is not None]
 
 
+def may_round_differently(like: Tensor, ranks_round_alike: bool) -> bool:
+    """On a GPU, each rank's compiler picks its kernels by timing them."""
+    return not ranks_round_alike or (like.is_cuda and torch.compiler.is_compiling())
+
+
+def first_ranks_routing(tensor: Tensor, group: Group) -> Tensor:
+    if torch.compiler.is_compiling():
+        return traced.first_ranks(tensor.detach(), group, "experts")
+    return group.broadcast(tensor.detach(), 0, "experts")
+
+
 def follow_first_rank(router: nn.Module, group: Group) -> None:
     """For a router whose experts aren't called with their routing, and so can't take rank 0's themselves."""
-    if not ranks_round_alike(router, group):
-        router.register_forward_hook(partial(_first_ranks_result, group))
+    router.register_forward_hook(partial(_after_router, group, ranks_round_alike(router, group)))
 
 
-def _first_ranks_result(group: Group, router: nn.Module, args: Any, result: Any) -> Any:
+def _after_router(group: Group, round_alike: bool, router: nn.Module, args: Any, result: Any) -> Any:
+    if may_round_differently(next(router.parameters()), round_alike):
+        return _first_ranks_result(group, result)
+    return result
+
+
+def _first_ranks_result(group: Group, result: Any) -> Any:
     if isinstance(result, tuple):
-        return tuple(_first_ranks_result(group, router, args, each) for each in result)
+        return tuple(_first_ranks_result(group, each) for each in result)
     if type(result) is Tensor:
-        return group.broadcast(result.detach(), 0, "experts")
+        return first_ranks_routing(result, group)
     return group.all_gather_json(result)[0] if isinstance(result, list) else result  # each expert's count of tokens

@@ -21,6 +21,7 @@ from sharded.nn.layers import (
 )
 from sharded.nn.norms import LayerNorm, RMSNorm
 from sharded.nn.splits import even_split
+from sharded.nn.traced_weights import ReadsSplitWeights
 from sharded.nn.weights import Weights, assign
 
 Cut = tuple[int, Split]  # a dim of a parameter, and how it is split
@@ -97,6 +98,7 @@ class OwnHead(Style):
 
     def apply(self, module: Any, weights: Weights) -> nn.Module:
         boundary.make_outputs_plain(module)
+        vars(module)["forward"] = ReadsSplitWeights(module)
         return super().apply(module, weights)
 
 
@@ -120,6 +122,10 @@ class OwnVocab(Style):
 
     def cuts(self, module: Any, group: Group) -> dict[str, Cut]:
         return {"weight": (0, even_split(group, module.weight.shape[0]))}
+
+    def apply(self, module: Any, weights: Weights) -> nn.Module:
+        vars(module)["forward"] = ReadsSplitWeights(module)
+        return super().apply(module, weights)
 
 
 @dataclass(frozen=True)
@@ -172,7 +178,9 @@ class Experts(Style):
         super().apply(module, weights)
         if experts.is_routed(module):
             vars(module)["forward"] = experts.OwnExperts(module, splits, weights.group)
-        elif experts.split_dim(module) == 1:
+            return module
+        vars(module)["forward"] = ReadsSplitWeights(module)
+        if experts.split_dim(module) == 1:
             boundary.make_outputs_plain(module)
         return module
 

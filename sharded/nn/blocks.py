@@ -24,6 +24,7 @@ class BlockLayer(nn.Module):
     """A column or row layer, at which a block's local tensors start or end."""
 
     _block: Block | None = None
+    _sibling_index: int | None = None  # its place among the block's siblings
     in_features: int
     out_features: int
 
@@ -40,6 +41,7 @@ class Block:
     """Stands in for a module's `forward`. `is_trusted` says which hooks may see local tensors."""
 
     local = False  # true only during a call, so a layer that is called by itself gives a ShardedTensor
+    siblings: Any = None
     in_wrapper = False  # the call is local, but a wrapper around one of the layers is running
 
     def __init__(self, module: nn.Module, is_trusted: Callable[[Any], bool]) -> None:
@@ -62,8 +64,15 @@ class Block:
             return self._forward(*args, **kwargs)
         finally:
             self.local = False
+            if self.siblings is not None:
+                self.siblings.forget()
             for edge in edges:
                 edge.step_back()
+
+    @property
+    def shares_products(self) -> bool:
+        """A wrapper may give its layer another input, or not call it at all."""
+        return self.local and not self._edges
 
     def __getstate__(self) -> tuple[dict[str, Any], list[BlockLayer]]:
         return vars(self), [each for each in self._modules if isinstance(each, BlockLayer) and each._block is self]
@@ -80,6 +89,7 @@ class Block:
             (type(each), type(each).forward, each.__dict__.get("forward")) for each in inner
         ]
 
+    @compat.constant_in_graphs
     def _is_private(self) -> bool:
         """Whether its modules and their code are as they were, wrappers aside, and only trusted hooks look on."""
         if self._children != self._last_children:

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, TypeVar
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 from torch.distributed import ProcessGroup
 
 from sharded import compat
@@ -16,6 +17,7 @@ from sharded.comm import Group
 from sharded.errors import ShapeError
 from sharded.kernels.linear import linear
 from sharded.layout import Layout, Split
+from sharded.nn import traced
 from sharded.nn.blocks import Block, BlockLayer
 from sharded.nn.int8 import Int8Shard, Int8Weight, int8_linear
 from sharded.nn.kinship import sibling_of
@@ -31,7 +33,7 @@ from sharded.tensor.state import form_of, local_of
 Layer = TypeVar("Layer", bound="ParallelLayer")
 
 
-class ParallelLayer(nn.Module):
+class ParallelLayer(traced.Traceable):
     """Has the `state_dict` keys of the module that it was made from."""
 
     _replaces: ClassVar[type[nn.Module]]
@@ -138,6 +140,17 @@ class ParallelLinear(ParallelLayer, BlockLayer, metaclass=ABCMeta):
             return True
         return isinstance(module, nn.Linear) and computes_linear(module)
 
+    def _traced_operands(self, input: Tensor) -> tuple[Tensor, Any, Any] | None:
+        """The input, and this rank's weight and bias. None means that the graph must break here."""
+        parameters, share = compat.weight_and_bias(self), self._share
+        if not self._may_trace(input):
+            return None
+        weight = traced.buffer_of(parameters[0], share.weight)
+        bias = None if parameters[1] is None else traced.buffer_of(parameters[1], share.bias)
+        if weight is None or (bias is None and parameters[1] is not None):
+            return None
+        return traced.depending_on(input, parameters), weight, bias
+
     def extra_repr(self) -> str:
         """The text between the brackets when the layer is printed.
 
@@ -170,10 +183,30 @@ class ColumnParallelLinear(ParallelLinear, nn.Linear):
             >>> layer(torch.ones(5, 4)).local_tensor().shape
             torch.Size([5, 3])
         """
-        return _column_linear(input, *compat.weight_and_bias(self), self._share, self._block)
+        block, index = self._block, self._sibling_index
+        may_share = index is not None and block is not None and block.shares_products and type(input) is Tensor
+        if may_share and (result := block.siblings.result(index, input)) is not None:
+            return result
+        if is_compiling():
+            return self._traced_forward(input)
+        return _column_linear(input, *compat.weight_and_bias(self), self._share, block)
+
+    def _traced_forward(self, input: Tensor) -> Tensor:
+        share, block = self._share, self._block
+        if not (operands := self._traced_operands(input)):
+            return compat.eagerly(_column_linear, input, *compat.weight_and_bias(self), share, block)
+        input, weight, bias = operands
+        share.check(input, weight)
+        out = traced.linear(input, [weight.T if share.transposed else weight], bias)
+        return out if block is not None and block.local else _traced_features(out, share)
 
     def _call_wrapper(self, wrapper: nn.Module, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        return _own_features(wrapper(input, *args, **kwargs), self._share)
+        share, result = self._share, wrapper(input, *args, **kwargs)
+        if not isinstance(result, Tensor) or result.shape[-1:] != (share.features.length,):
+            raise ShapeError(f"a wrapper around a column layer must give a tensor with {self.out_features} features")
+        if is_compiling() and self._may_trace(result):
+            return traced.own_part(result, -1, share.features, share.group)
+        return _own_features(result, share)
 
 
 class RowParallelLinear(ParallelLinear, nn.Linear):
@@ -199,10 +232,29 @@ class RowParallelLinear(ParallelLinear, nn.Linear):
             ShardedTensor([5, 6] with a pending sum, torch.float32, cpu)
         """
         local = self._block is not None and self._block.local
+        if is_compiling():
+            return self._traced_forward(input, local)
         return _row_linear(input, *compat.weight_and_bias(self), self._share, local)
 
+    def _traced_forward(self, input: Tensor, local: bool) -> Tensor:
+        share, group = self._share, self._share.group
+        if not (operands := self._traced_operands(input)):
+            return compat.eagerly(_row_linear, input, *compat.weight_and_bias(self), share, local)
+        input, weight, bias = operands
+        if not local:
+            share.check(input, weight)
+            input = traced.own_part(input, -1, share.features, group)
+        elif not weight.numel():
+            input = input[..., :0]
+        partial = traced.linear(input, [weight.T if share.transposed else weight], bias if group.rank == 0 else None)
+        return traced.summed(partial, group)
+
     def _call_wrapper(self, wrapper: nn.Module, input: Tensor, *args: Any, **kwargs: Any) -> Any:
-        return wrapper(_all_features(input, self._share) if type(input) is Tensor else input, *args, **kwargs)
+        if is_compiling() and self._may_trace(input):
+            input = _traced_features(input, self._share)
+        elif type(input) is Tensor:
+            input = _all_features(input, self._share)
+        return wrapper(input, *args, **kwargs)
 
 
 @dataclass(frozen=True)
@@ -277,10 +329,15 @@ def _all_features(local: Tensor, share: _Share) -> Tensor:
     return wrap(local.detach().contiguous(), contiguous_form(group, layout))
 
 
+def _traced_features(local: Tensor, share: _Share) -> Tensor:
+    """As `_all_features`, but whole."""
+    if not share.features.sizes[share.group.rank]:
+        local = local[..., :0]
+    return traced.joined(local, local.ndim - 1, share.features, share.group, "full_tensor")
+
+
 @forward_only
 def _own_features(tensor: Tensor, share: _Share) -> Tensor:
-    if not isinstance(tensor, Tensor) or tensor.shape[-1:] != (share.features.length,):
-        raise ShapeError(f"a wrapper around a column layer must give a tensor with {share.features.length} features")
     return own_part(share.group, tensor, tensor.ndim - 1, share.features, "linear").detach().contiguous()
 
 
@@ -325,6 +382,8 @@ class VocabParallelEmbedding(ParallelLayer, nn.Embedding):
             >>> layer(torch.tensor([1, 7, 9]))
             ShardedTensor([3, 4] with a pending sum, torch.float32, cpu)
         """
+        if is_compiling() and self._may_trace(input) and isinstance(self.weight, ShardedTensor):
+            return traced.embedding(input, self.weight)
         return F.embedding(input.full_tensor() if isinstance(input, ShardedTensor) else input, self.weight)
 
     def extra_repr(self) -> str:

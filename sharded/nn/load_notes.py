@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from sharded.comm import Group
 from sharded.kernels.native import as_bytes
 from sharded.nn.weights import group_of_model
-from sharded.tensor.agreement import checksum, is_dense
+from sharded.tensor.agreement import checksum
 from sharded.tensor.sharded_tensor import plain
+from sharded.tensor.traced import is_dense
 
 _NOTES, _CHECKED_AT = "_load_notes", "_loads_checked_at"
 _WORDS = 127  # odd, so that flipping every sign changes a sum of that many words

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from sharded import compat
 from sharded.nn import load_notes
 from sharded.nn.int8 import Int8Weight
-from sharded.tensor.agreement import is_dense
 from sharded.tensor.form import Form, contiguous_form
 from sharded.tensor.sharded_tensor import ShardedTensor, local_as, wrap
 from sharded.tensor.state import form_of
+from sharded.tensor.traced import is_dense
 
 
 def watch(module: nn.Module, name: str, tensor: Tensor | None) -> None:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from sharded import compat
+from sharded.fx import ops
 from sharded.kernels import autocast
 from sharded.nn.layers import ParallelLayer, check_float
 from sharded.nn.weights import Weights
@@ -20,6 +23,7 @@ from sharded.tensor.autograd import forward_only
 class _ParallelNorm(ParallelLayer):
     _centered: ClassVar[bool]
     _formula: ClassVar[str]
+    _weight_offset: Any = 0.0
     _original: _Original | None = None  # for a model's own class; layers in old pickles lack the attribute
 
     def __init__(self, module: Any, weights: Weights, gather: bool = True) -> None:
@@ -45,6 +49,33 @@ class _ParallelNorm(ParallelLayer):
         super().__setattr__(name, value)
         if name == "variance_epsilon":  # transformers' name for it
             self.eps = value
+
+    def _traced_forward(self, input: Tensor, eager: Callable[..., Tensor], *parameters: Any) -> Tensor:
+        if not self._may_trace(input, *parameters):
+            return compat.eagerly(eager, input, *parameters, self)
+        weight, bias = (*parameters, None)[:2]
+        dtypes = [None if each is None else each.dtype for each in (input, weight, bias)]
+        dtype = input.dtype
+        if torch.is_autocast_enabled(input.device.type) or any(each not in (None, dtype) for each in dtypes):
+            dtype = self._result_dtype(input.device, *dtypes)
+            input = input.to(torch.promote_types(input.dtype, dtype))
+        if self._centered:
+            weight, bias = (None if each is None else each.to(input.dtype) for each in (weight, bias))
+            return F.layer_norm(input, self.normalized_shape, weight, bias, self.eps).to(dtype)
+        if self._weight_offset:
+            weight = weight.to(torch.promote_types(input.dtype, torch.float32)) + self._weight_offset
+        if weight is not None and weight.dtype is not input.dtype:  # which torch's op doesn't take
+            return ops.rms_norm(input, weight, self.eps).to(dtype)
+        return F.rms_norm(input, self.normalized_shape, weight, self.eps).to(dtype)
+
+    @compat.constant_in_graphs
+    def _result_dtype(self, device: torch.device, *dtypes: torch.dtype | None) -> torch.dtype:
+        """Of an eager call whose input, weight and bias have these dtypes."""
+        shape = self.normalized_shape
+        x, weight, bias = (each and torch.ones(shape, dtype=each, device=device) for each in dtypes)
+        if self._original is not None:
+            return self._original.result_dtype(x, weight, bias, shape)
+        return validated_norm(x, self._centered, shape, weight, bias, self.eps).dtype or x.dtype
 
     def extra_repr(self) -> str:
         """The text between the brackets when the layer is printed.
@@ -105,6 +136,8 @@ class LayerNorm(_ParallelNorm):
             >>> norm(sharded.ShardedTensor.from_partial(torch.tensor([[-1.0, 1.0]]))).tolist()
             [[-1.0, 1.0]]
         """
+        if is_compiling():
+            return self._traced_forward(input, _layer_norm, *compat.weight_and_bias(self))
         return _layer_norm(input, *compat.weight_and_bias(self), self)
 
 
@@ -137,6 +170,8 @@ class RMSNorm(_ParallelNorm):
             >>> norm(sharded.ShardedTensor.from_partial(torch.tensor([[-1.0, 1.0]]))).tolist()
             [[-1.0, 1.0]]
         """
+        if is_compiling():
+            return self._traced_forward(input, _rms_norm, compat.weight_and_bias(self)[0])
         return _rms_norm(input, compat.weight_and_bias(self)[0], self)
 
 

@@ -17,7 +17,7 @@ from sharded.ops.index import INDEX_DTYPES, as_summable, in_range
 SIGNATURE = OpSignature({"input": "...", "weight": "vocabulary width"}, ["... width"], summed="vocabulary")
 
 
-def _look_up(ids: Tensor, rows: Tensor, held: Span, vocabulary: int) -> Tensor:
+def look_up(ids: Tensor, rows: Tensor, held: Span, vocabulary: int) -> Tensor:
     in_range(ids, vocabulary, "embedding")
     start, stop = held
     if rows.numel() == 0:
@@ -47,7 +47,7 @@ def embedding(
 
     def local(solution: Solution) -> Callable[..., Tensor]:
         held = solution.inputs["weight"].box(call.group.rank)[0]
-        return lambda input, weight, *_, **__: _look_up(input, weight, held, vocabulary)
+        return lambda input, weight, *_, **__: look_up(input, weight, held, vocabulary)
 
     return by_signature(call, SIGNATURE, local, rehearse=False, may_fail=ids_are_split and input.device.type == "cpu")
 

@@ -32,13 +32,6 @@ _OVERWRITE = {"copy_", "__setitem__"}
 _in_an_op = ContextVar("in_an_op", default=False)
 
 
-def is_dense(value: Any) -> bool:
-    """Whether it is a tensor whose memory holds its elements, unlike a split, sparse or quantised one."""
-    if not isinstance(value, Tensor) or hasattr(value, "__tensor_flatten__"):
-        return False
-    return value.layout == torch.strided and not value.is_nested and not value.is_quantized
-
-
 def checksum(tensor: Tensor) -> str:
     data = as_bytes(plain(tensor).detach().cpu())
     return hashlib.sha256((ctypes.c_char * data.nbytes).from_address(data.data_ptr())).hexdigest()[:16]

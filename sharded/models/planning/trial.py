@@ -10,7 +10,6 @@ import copy
 import inspect
 import math
 from collections.abc import Iterator
-from contextlib import nullcontext
 from functools import cached_property
 from itertools import product
 from typing import Any, NamedTuple
@@ -39,9 +38,11 @@ class Shown(NamedTuple):
     alibi: str | None  # the argument that has ALiBi's biases, if the block takes them
     cached_heads: str | None  # "queries" or "keys", if the cache holds such heads
     outputs_by_head: frozenset[int]  # the positions of results, such as attention weights, that have heads in dim 1
+    siblings: tuple[str, ...]  # the column layers that may share one product, by their names in the block
 
 
 @autocast.blind
+@torch.inference_mode(False)
 @torch.no_grad()
 def first_that_passes(block: nn.Module, pairing: Pairing, holds_blocks: bool) -> Shown | None:
     """A block that holds other blocks lets ShardedTensors in, so they must not meet its local features."""
@@ -72,6 +73,8 @@ class _Seen(NamedTuple):
     place: str  # "row", "layer", "cache" or "output"
     tensor: Tensor
     position: int = 0  # among the outputs
+    layer: str = ""  # that got it
+    identity: tuple[int, int] = (0, 0)  # the same if two layers got one tensor, with no write in between
 
 
 class _Trial:
@@ -124,7 +127,22 @@ class _Trial:
         outputs = [each for run in references.values() for each in run if each.place == "output"]
         by_head = frozenset(each.position for each in outputs if _heads_in(each, way.heads))
         alibi = self._alibi if any(setting.alibi_sequences for setting in references) else None
-        return Shown(way, self._tried, self.untried, alibi, next(iter(_cached_heads(way, references)), None), by_head)
+        cached = next(iter(_cached_heads(way, references)), None)
+        return Shown(way, self._tried, self.untried, alibi, cached, by_head, self._siblings(way, references))
+
+    def _siblings(self, way: Way, references: dict[_Setting, list[_Seen]]) -> tuple[str, ...]:
+        """The column layers that are each called once on the first one's input, and whose results may be views."""
+        found = set()
+        for setting, whole in references.items():
+            expected = [each._replace(tensor=self._own_part(each, way, 0)) for each in whole]
+            seen = self._run(setting, way, gives_views=True)
+            calls = [each for each in seen if each.layer in way.columns]
+            calls = calls[: len(calls) // len(_STEPS)]
+            names = tuple(each.layer for each in calls if each.identity == calls[0].identity)
+            found.add(names if _same(seen, expected) and len({each.layer for each in calls}) == len(calls) else ())
+        names = tuple(_relative(name, self._pairing.block) for name in found.pop())
+        are_plain = all(isinstance(self._block.get_submodule(name), nn.Linear) for name in names)
+        return names if are_plain and len(names) > 1 and not found else ()
 
     def _own_part(self, seen: _Seen, way: Way, rank: int) -> Tensor:
         if seen.place == "row" and way.heads:
@@ -134,10 +152,18 @@ class _Trial:
         heads = _heads_in(seen, way.heads)
         return _part(seen.tensor, 1, [getattr(way.heads, heads)[rank]]) if heads else seen.tensor
 
-    def _run(self, setting: _Setting, way: Way | None = None, rank: int = 0, poisoned: bool = False) -> list[_Seen]:
+    def _run(
+        self,
+        setting: _Setting,
+        way: Way | None = None,
+        rank: int = 0,
+        poisoned: bool = False,
+        gives_views: bool = False,
+    ) -> list[_Seen]:
         """Runs the block whole, or as one rank would. It has seen nothing if the code raised.
 
-        In a poisoned run, all that doesn't come from a column layer is NaN.
+        In a poisoned run, all that doesn't come from a column layer is NaN. With `gives_views`, the results of column
+        layers are parts of wider tensors.
         """
         seen: list[_Seen] = []
         cache = _Cache(seen, getattr(self._block, "config", None))
@@ -146,6 +172,7 @@ class _Trial:
             for stub in (each for each in block.modules() if isinstance(each, _Stub)):
                 stub.seen, stub.is_row = seen, stub.name == self._pairing.row
                 stub.spans = list(way.columns[stub.name].held[rank]) if way and stub.name in way.columns else None
+                stub.gives_views = gives_views
                 stub.poisoned = poisoned and stub.spans is None
             owner = block.get_submodule(self._owner)
             own_heads = OwnHeads(owner, way.heads, self._row_inputs, rank) if way and way.heads else None
@@ -155,8 +182,7 @@ class _Trial:
                 if self._heads and self._alibi and setting.alibi_sequences:
                     alibi = self.values("alibi", setting.alibi_sequences * self._heads.count, 1, past + tokens)
                     arguments[self._alibi] = own_heads.own_alibi(alibi) if own_heads else alibi
-                with own_heads or nullcontext():
-                    output = block.forward(**arguments)
+                output = own_heads.run(block.forward, (), arguments) if own_heads else block.forward(**arguments)
                 for position, item in enumerate(output if isinstance(output, tuple) else [output]):
                     seen += _outputs(item, position, cache)
         except Exception:  # the model's code may raise anything for inputs that it doesn't expect
@@ -230,20 +256,27 @@ class _Stub(nn.Module):
     spans: list[Span] | None  # the features that it gives, if not all
     is_row: bool
     poisoned: bool
+    gives_views: bool
 
     def __init__(self, layer: Any, name: str, trial: _Trial) -> None:
         super().__init__()
         self.name, self._trial = name, trial
+        self._inputs: list[Tensor] = []  # kept, so that their ids are not reused
         self.in_features, self.out_features = features_of(layer)
         self.weight = torch.empty(layer.weight.shape, dtype=torch.float32, device="meta")
         self.bias = None if layer.bias is None else self.weight.new_empty(self.out_features)
 
     def forward(self, input: Tensor) -> Tensor:
-        self.seen.append(_Seen("row" if self.is_row else "layer", input.clone()))
+        self._inputs.append(input)
+        identity = id(input), compat.version(input)
+        self.seen.append(_Seen("row" if self.is_row else "layer", input.clone(), layer=self.name, identity=identity))
         output = self._trial.values(f"{self.name} {len(self.seen)}", *input.shape[:-1], self.out_features)
         if self.poisoned:
             return output * math.nan
-        return output if self.spans is None else _part(output, -1, self.spans).contiguous()
+        if self.spans is None:
+            return output
+        output = _part(output, -1, self.spans).contiguous()
+        return torch.cat([output, output], -1).chunk(2, -1)[1] if self.gives_views else output
 
 
 class _Cache:

@@ -1,0 +1,80 @@
+"""The ops that parallel layers become in a graph. Their operands are plain tensors, and their weights a rank's own."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+from torch import Tensor
+
+from sharded.comm.reshard import reshard
+from sharded.comm.transports.slots import resized
+from sharded.fx.library import define, group_named
+from sharded.kernels.linear import linear_of_all, scaled_linear
+from sharded.layout import Layout, Span, Split
+from sharded.layout.grid import Grid
+from sharded.ops.embedding import look_up as look_up_own_rows
+
+
+def _fake_linear(x: Tensor, weights: list[Tensor], *others: object) -> Tensor:
+    return x.new_empty(*x.shape[:-1], sum(each.shape[0] for each in weights))
+
+
+def flat_spans(split: Split) -> list[int]:
+    """A split as an op's argument: a rank, a start and a stop for each span."""
+    return [number for rank, spans in enumerate(split.held) for span in spans for number in (rank, *span)]
+
+
+@lru_cache(maxsize=1024)
+def _layout(grid: Grid, ranks: int, shape: Sequence[int], dim: int, spans: tuple[int, ...]) -> Layout:
+    held: list[list[Span]] = [[] for _ in range(ranks)]
+    for rank, start, stop in zip(spans[::3], spans[1::3], spans[2::3], strict=True):
+        held[rank].append((start, stop))
+    length = max(spans[2::3])
+    return Layout(grid, resized(shape, dim, length)).with_split(dim, Split.from_segments((0,), held, length))
+
+
+def _join(local: Tensor, dim: int, spans: list[int], op: str, group_name: str) -> Tensor:
+    """The whole tensor, from each rank's spans of `dim`."""
+    group = group_named(group_name)
+    layout = _layout(group.grid, group.size, local.shape, dim, tuple(spans))
+    return reshard(group, local, layout, layout.whole(), op, copy=True).detach()
+
+
+linear = define(
+    "_linear",
+    "(Tensor x, Tensor[] weights, Tensor? bias) -> Tensor",
+    lambda x, weights, bias: linear_of_all(x, weights, bias).contiguous(),
+    _fake_linear,
+)
+int8_linear = define(
+    "_int8_linear",
+    "(Tensor x, Tensor values, Tensor scale, Tensor? bias) -> Tensor",
+    lambda *operands: scaled_linear(*operands).contiguous(),
+    lambda x, values, *others: _fake_linear(x, [values]),
+)
+look_up = define(
+    "_look_up",
+    "(Tensor ids, Tensor rows, int start, int vocabulary) -> Tensor",
+    lambda ids, rows, start, vocabulary: look_up_own_rows(ids, rows, (start, start + len(rows)), vocabulary),
+    lambda ids, rows, start, vocabulary: rows.new_empty(*ids.shape, rows.shape[1]),
+)
+layer_sum = define(
+    "_layer_sum",
+    "(Tensor x, str group_name) -> Tensor",
+    lambda x, group_name: group_named(group_name).reduce(x, "all_reduce").detach(),
+    lambda x, group_name: x.new_empty(x.shape),
+    keeps_order=True,
+)
+join = define(
+    "_join",
+    "(Tensor local, int dim, int[] spans, str op, str group_name) -> Tensor",
+    _join,
+    lambda local, dim, spans, *others: local.new_empty(resized(local.shape, dim, max(spans[2::3]))),
+    keeps_order=True,
+)
+first_ranks = define(
+    "_first_ranks",
+    "(Tensor x, str op, str group_name) -> Tensor",
+    lambda x, op, group_name: group_named(group_name).broadcast(x.contiguous(), 0, op).detach(),
+    lambda x, op, group_name: x.new_empty(x.shape),
+    keeps_order=True,
+)

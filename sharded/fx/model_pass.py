@@ -1,0 +1,73 @@
+"""Gives the graph of a parallel model the collectives of eager mode, whichever back end then compiles it.
+
+A traced layer reduces its sum at once. This does what pending sums and the deferred add do in eager mode: it puts each
+reduction off while it can, and then fuses it with the norm that follows.
+"""
+
+import math
+
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Node
+
+from sharded import compat
+from sharded.comm.sequence import MIN_TOKENS
+from sharded.fx.flow import is_idle_dropout
+from sharded.fx.fusion import fused
+from sharded.fx.layer_ops import join, layer_sum
+from sharded.fx.library import WITHOUT_AUTOGRAD
+from sharded.fx.nodes import first, group_name, is_size_query, kind_of, name_of, recorded, second, tensor_of
+from sharded.fx.passes import rewrite_only
+from sharded.fx.sizes import same_shape
+
+
+def fuse_model(module: GraphModule) -> None:
+    for node in module.graph.find_nodes(op="call_function", target=join):
+        if not node.users:  # such as attention weights that nobody asked for
+            module.graph.erase_node(node)
+    _put_off_sums(module.graph)
+    rewrite_only(module.graph, layer_sum)
+    graph = fused(module.graph, MIN_TOKENS)
+    values = compat.tree_leaves([recorded(node) for node in graph.nodes if node.op != "placeholder"])
+    if not any(isinstance(each, Tensor) and each.requires_grad for each in values):
+        for node in graph.nodes:
+            node.target = WITHOUT_AUTOGRAD.get(node.target, node.target)
+    module.graph = graph
+
+
+def _put_off_sums(graph: Graph) -> None:
+    """Moves each sum past the linear ops that alone read it, so that two sums which are added become one."""
+    for node in graph.nodes:
+        if node.op == "output" or not (sums := _sums_through(node)):
+            continue
+        with graph.inserting_after(node):
+            later = graph.call_function(layer_sum, (node, group_name(sums[0])))
+        later.meta = dict(node.meta)
+        node.replace_all_uses_with(later, lambda user: user is not later)  # noqa: B023
+        for earlier in sums:
+            earlier.replace_all_uses_with(first(earlier))
+            graph.erase_node(earlier)
+
+
+def _sums_through(node: Node) -> list[Node]:
+    """The sums among a node's operands, if it may as well run on their terms."""
+    sums = [each for each in node.all_input_nodes if each.target is layer_sum]
+    result = tensor_of(node)
+    if not sums or result is None or name_of(node).endswith("_") or node.kwargs:
+        return []
+    for each in sums:
+        is_read_elsewhere = any(user is not node and not is_size_query(user) for user in each.users)
+        if is_read_elsewhere or tensor_of(each).dtype is not result.dtype:
+            return []
+    kind = kind_of(node)
+    if kind == "view" or is_idle_dropout(node):
+        return sums if sums == [first(node)] else []
+    if not all(same_shape(tensor_of(each).shape, result.shape) for each in sums):
+        return []
+    if kind == "add" and len(sums) == 2 and group_name(sums[0]) == group_name(sums[1]):
+        return sums
+    if kind == "mul" and len(sums) == 1:
+        factor = second(node) if first(node) is sums[0] else first(node)
+        # An infinite factor would turn terms of opposite signs into NaN.
+        is_finite = kind_of(factor) == "sigmoid" or (isinstance(factor, int | float) and math.isfinite(factor))
+        return sums if is_finite else []
+    return []

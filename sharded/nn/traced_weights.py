@@ -1,0 +1,81 @@
+"""Lets a compiler trace a module whose own code reads its split weights, such as an embedding that scales its rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from sharded import compat
+from sharded.nn import traced
+from sharded.nn.blocks import forward_of
+from sharded.tensor.sharded_tensor import ShardedTensor
+from sharded.tensor.traced import shard_and_form
+
+
+class ReadsSplitWeights:
+    """Stands in for the module's `forward`."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module, self._forward = module, forward_of(module)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            return self._forward(*args, **kwargs)
+        tables = [(each, compat.parameter_table(each)) for each in self._module.modules()]
+        split = [(table, name, each) for _, table in tables for name, each in table.items() if _is_split(each)]
+        try:
+            for table, name, weight in split:
+                table[name] = _Weight(weight)
+            return self._forward(*args, **kwargs)
+        finally:
+            for table, name, weight in split:
+                table[name] = weight
+
+
+def _is_split(parameter: Any) -> bool:
+    return isinstance(parameter, ShardedTensor)
+
+
+class _Weight:
+    """A look-up and a product use this rank's part. Any other use gets the whole weight."""
+
+    def __init__(self, weight: ShardedTensor) -> None:
+        local, form = shard_and_form(weight)
+        self.tensor, self.dtype, self.device, self.shape = weight, local.dtype, local.device, form.layout.shape
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(traced.whole(self.tensor), name)
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return traced.whole(self.tensor)[index]
+
+    @classmethod
+    def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if len(args) > 1 and isinstance(args[0], Tensor) and isinstance(args[1], _Weight):
+            input, weight, *others = args
+            if func is F.embedding and kwargs.get("max_norm", others[1] if len(others) > 1 else None) is None:
+                return traced.embedding(input, weight.tensor)
+            if func in (F.linear, torch.bmm) and shard_and_form(weight.tensor)[1].layout.split_dims == (0,):
+                return _product(func, input, weight.tensor, *others, **kwargs)
+        return func(*map(_whole, args), **{name: _whole(each) for name, each in kwargs.items()})
+
+
+def _product(func: Callable[..., Any], input: Tensor, weight: ShardedTensor, bias: Any = None) -> Tensor:
+    local, form = shard_and_form(weight)
+    split: Any = form.layout.splits[0]
+    input = traced.depending_on(input, [weight])
+    if func is torch.bmm:
+        return traced.joined(
+            torch.bmm(traced.own_part(input, 0, split, form.group), local), 0, split, form.group, "bmm"
+        )
+    product = traced.joined(traced.linear(input, [local], None), input.ndim - 1, split, form.group, "full_tensor")
+    return product if bias is None else product + _whole(bias).to(product.dtype)
+
+
+def _whole(value: Any) -> Any:
+    return traced.whole(value.tensor) if isinstance(value, _Weight) else value

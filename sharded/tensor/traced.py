@@ -1,0 +1,20 @@
+"""What traced code may ask of a tensor. Dynamo is kept out of the rest of this layer."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sharded.tensor.form import Form
+
+
+def is_dense(value: Any) -> bool:
+    """Whether it is a tensor whose memory holds its elements, unlike a split, sparse or quantised one."""
+    if not isinstance(value, Tensor) or hasattr(value, "__tensor_flatten__"):
+        return False
+    return value.layout == torch.strided and not value.is_nested and not value.is_quantized
+
+
+def shard_and_form(tensor: Any) -> tuple[Tensor, Form]:
+    """For a weight, which never has a deferred add."""
+    return tensor._local, tensor._form
