@@ -31,6 +31,8 @@ all_gather_single: Callable[..., Any] = getattr(dist, "all_gather_single", None)
 
 # The module and the function through which `get_model_state_dict` gathers. It has no hook for other tensor types.
 STATE_DICT_GATHERER = "torch.distributed.checkpoint.state_dict", "_gather_state_dict"
+# The module and the function through which every export passes.
+EXPORTER = "torch.export._trace", "_export"
 
 
 def cpu_timeout_seconds(process_group: dist.ProcessGroup) -> float:

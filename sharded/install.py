@@ -12,6 +12,7 @@ from sharded.models.adapters import patching, peft_patches, quantizing
 from sharded.models.decoding.batches import patch_batching
 from sharded.models.decoding.patches import patch_generation
 from sharded.nn import layers, loading
+from sharded.nn.exporting import export_with_own_shards
 from sharded.nn.int8 import Int8Weight
 from sharded.tensor.sharded_tensor import ShardedTensor
 
@@ -47,6 +48,8 @@ def install() -> None:
     patching.when_imported("transformers.generation.utils", patch_generation)
     patching.when_imported("transformers.generation.continuous_batching.continuous_api", patch_batching)
     patching.when_imported("torchao.quantization.quant_api", quantizing.patch_torchao)
+    tracer, exporter = compat.EXPORTER
+    patching.when_imported(tracer, lambda found: patching.around(found, exporter, export_with_own_shards))
     patching.when_imported("torch._dynamo", _guide_dynamo)
     ShardedTensor.__torch_function__ = classmethod(registry.torch_function)  # type: ignore[assignment, method-assign]
     for table in _TABLES:

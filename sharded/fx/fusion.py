@@ -17,7 +17,7 @@ from sharded.fx.nodes import first, group_name, kind_of, results, second, tensor
 from sharded.fx.norms import NormNodes, whole_norm
 
 MARK = "sequence_parallel"  # in the `meta` of the norms and gathers that the pass made, whose shapes are known to fit
-MOVES_TOKENS = "moves_tokens"  # in the `meta` of the scatters, slices and gathers that the pass made
+MOVES_TOKENS = "moves_tokens"  # in the `meta` of the collectives and slices that the pass made
 REPLACES_TORCHS = "replaces_torchs"  # in the `meta` of such a norm: whether torch's own op stood there
 
 
@@ -79,7 +79,7 @@ def _replace_nodes(old_nodes: list[Node], new: Node) -> None:
         old.replace_all_uses_with(new)
 
 
-def _fuse(node: Node, norm: NormNodes, aliases: Aliases, min_tokens: int) -> Node | None:
+def _fuse(node: Node, norm: NormNodes, aliases: Aliases) -> Node | None:
     """Replaces a norm and its neighbours with one call, if they fit. Returns the new node that has the normed rows."""
     operands = _operands(norm)
     if operands is None:
@@ -107,8 +107,9 @@ def _fuse(node: Node, norm: NormNodes, aliases: Aliases, min_tokens: int) -> Nod
     with graph.inserting_before(node):
         parameters = norm.weight, norm.bias, norm.eps, norm.centered, norm.dims
         call = graph.call_function(
-            ops.reduce_scatter_norm, (first(scatter), residual, *parameters, gather, group_name(scatter), min_tokens)
+            ops.reduce_scatter_norm, (first(scatter), residual, *parameters, gather, group_name(scatter))
         )
+        call.meta[MOVES_TOKENS] = True
         new_output = graph.call_function(operator.getitem, (call, 0))
         new_total = graph.call_function(operator.getitem, (call, 1))
     _replace_nodes(outputs, new_output)
@@ -118,11 +119,8 @@ def _fuse(node: Node, norm: NormNodes, aliases: Aliases, min_tokens: int) -> Nod
     return new_output
 
 
-def fused(graph: Graph, min_tokens: int = 0) -> Graph:
-    """A copy of a rewritten graph, with each norm that the pass made fused with its neighbours where possible.
-
-    With `min_tokens`, the copy decides at each call whether there are enough tokens to split them.
-    """
+def fused(graph: Graph) -> Graph:
+    """A copy of a rewritten graph, with each norm that the pass made fused with its neighbours where possible."""
     copy = Graph()
     copy.output(copy.graph_copy(graph, {}))
     copy.set_codegen(compat.graph_codegen(graph))
@@ -138,7 +136,7 @@ def fused(graph: Graph, min_tokens: int = 0) -> Graph:
             continue
         is_ours = kind_of(node).startswith("sharded::")
         replaces_torchs = node.meta.get(REPLACES_TORCHS, False)
-        if result := _fuse(node, norm, aliases, min_tokens):
+        if result := _fuse(node, norm, aliases):
             _settle_dtype(result, norm, is_ours=True, replaces_torchs=replaces_torchs)
         else:
             for result in _normed_results(node, norm):
@@ -146,9 +144,6 @@ def fused(graph: Graph, min_tokens: int = 0) -> Graph:
     for node in list(copy.nodes):
         if kind_of(node) == "sym_size" and not node.users:
             copy.erase_node(node)
-        elif min_tokens and node.meta.get(MOVES_TOKENS):
-            node.target = ops.scatter_tokens if node.target is ops.reduce_scatter else node.target
-            node.args = (*node.args, min_tokens)
     return copy
 
 

@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
 from sharded import compat
-from sharded.comm.sequence import MIN_TOKENS
 from sharded.fx.flow import is_idle_dropout
-from sharded.fx.fusion import fused
+from sharded.fx.fusion import MOVES_TOKENS, fused
 from sharded.fx.layer_ops import join, layer_sum
 from sharded.fx.library import WITHOUT_AUTOGRAD
 from sharded.fx.nodes import first, group_name, is_size_query, kind_of, name_of, recorded, second, tensor_of
+from sharded.fx.padded_ops import PADDED
 from sharded.fx.passes import rewrite_only
 from sharded.fx.sizes import same_shape
 
@@ -26,7 +26,10 @@ def fuse_model(module: GraphModule) -> None:
             module.graph.erase_node(node)
     _put_off_sums(module.graph)
     rewrite_only(module.graph, layer_sum)
-    graph = fused(module.graph, MIN_TOKENS)
+    graph = fused(module.graph)
+    for node in graph.nodes:
+        if node.meta.get(MOVES_TOKENS):
+            node.target = PADDED[node.target]
     values = compat.tree_leaves([recorded(node) for node in graph.nodes if node.op != "placeholder"])
     if not any(isinstance(each, Tensor) and each.requires_grad for each in values):
         for node in graph.nodes:

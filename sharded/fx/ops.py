@@ -1,7 +1,6 @@
 """`torch.ops.sharded`: collectives and norms that a graph can hold. Names that start with `_` are the pass's own.
 
 Results are contiguous, and never alias an input. They have their input's dtype, under autocast too.
-The pass's own ops take `min_tokens`. With fewer tokens than that, each rank's part of a tensor is all of it.
 """
 
 from collections.abc import Sequence
@@ -25,7 +24,7 @@ from sharded.ops.norm import validated_norm
 from sharded.tensor.agreement import assert_replicated
 
 
-def piece_shape(shape: Sequence[Any], dim: int, group_name: str, min_tokens: int = 0) -> list[Any]:
+def piece_shape(shape: Sequence[Any], dim: int, group_name: str) -> list[Any]:
     """This rank's part of `shape`, as `chunk_sizes` cuts it. Symbolic sizes stay symbolic."""
     group = process_group(group_name)
     length = shape[dim]
@@ -36,9 +35,6 @@ def piece_shape(shape: Sequence[Any], dim: int, group_name: str, min_tokens: int
     else:
         remaining = length - group.rank() * full_chunk
         piece[dim] = torch.sym_max(0, torch.sym_min(full_chunk, remaining))
-    if min_tokens:  # arithmetic and no branch, so that one graph serves every length
-        is_split = torch.sym_min(1, length // min_tokens)
-        piece[dim] = is_split * piece[dim] + (1 - is_split) * length
     return piece
 
 
@@ -94,14 +90,8 @@ def _reduce_scatter(x: Tensor, dim: int, group_name: str) -> Tensor:
     return group.reduce(x, "reduce_scatter", dim, _spans(x.shape[dim], group.size)).detach()
 
 
-def _scatter_tokens(x: Tensor, dim: int, group_name: str, min_tokens: int) -> Tensor:
-    return _all_reduce(x, group_name) if x.shape[dim] < min_tokens else _reduce_scatter(x, dim, group_name)
-
-
-def _gather_tokens(x: Tensor, dim: int, size: int, group_name: str, min_tokens: int = 0) -> Tensor:
+def _gather_tokens(x: Tensor, dim: int, size: int, group_name: str) -> Tensor:
     """As `all_gather`, for shapes that are known to fit, so that the ranks need not compare them."""
-    if size < min_tokens:
-        return x.clone(memory_format=torch.contiguous_format)
     group = group_named(group_name)
     return group.all_gather(x, dim, _spans(size, group.size), "all_gather").detach()
 
@@ -140,23 +130,19 @@ def _all_gather(x: Tensor, dim: int, size: int, group_name: str) -> Tensor:
     return _gather_tokens(x, agreed_dim, size, group_name)
 
 
-def _fake_gather(x: Tensor, dim: int, size: int, group_name: str, min_tokens: int = 0) -> Tensor:
+def _fake_gather(x: Tensor, dim: int, size: int, group_name: str) -> Tensor:
     return x.new_empty(resized(x.shape, _checked_dim(x, dim), size))
 
 
-def _slice_tokens(x: Tensor, dim: int, size: int, group_name: str, min_tokens: int = 0) -> Tensor:
+def _slice_tokens(x: Tensor, dim: int, size: int, group_name: str) -> Tensor:
     """Copies this rank's tokens out of a residual that every rank holds whole."""
     if x.shape[dim] != size:
         raise ShapeError(f"the residual has {x.shape[dim]} tokens and the sum {size}, but they were traced as equal")
     group = process_group(group_name)
     if CHECKING:
         assert_replicated(group_of(group), "add", [("the residual", x)])
-    start, stop = (0, size) if size < min_tokens else _spans(size, group.size())[group.rank()]
+    start, stop = _spans(size, group.size())[group.rank()]
     return x.narrow(dim, start, stop - start).clone(memory_format=torch.contiguous_format)
-
-
-def _fake_slice(x: Tensor, dim: int, size: int, group_name: str, min_tokens: int = 0) -> Tensor:
-    return x.new_empty(piece_shape(resized(x.shape, dim, size), dim, group_name, min_tokens))
 
 
 def _empty_in_order(x: Tensor, order: list[int]) -> Tensor:
@@ -250,7 +236,7 @@ def _layouts(grid: Grid, shape: Sequence[int], dims: int, min_tokens: int) -> tu
     return pending, token_layout(pending, dims, min_tokens)
 
 
-def _reduce_scatter_norm(
+def sum_and_norm(
     x: Tensor,
     residual: Tensor | None,
     weight: Tensor | None,
@@ -260,7 +246,7 @@ def _reduce_scatter_norm(
     dims: int,
     gather: bool,
     group_name: str,
-    min_tokens: int,
+    min_tokens: int = 0,
 ) -> tuple[Tensor, Tensor]:
     """Runs reduce-scatter, add, norm and perhaps all-gather. Returns the norm, and this rank's tokens of the sum."""
     group = group_named(group_name)
@@ -275,14 +261,22 @@ def _reduce_scatter_norm(
     return normed.detach(), total.detach()
 
 
+def token_dim(x: Tensor, normalized_dims: int) -> int:
+    return min(1, x.ndim - normalized_dims - 1)
+
+
 def _fake_reduce_scatter_norm(x: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
-    dims, gather, group_name, min_tokens = others[-4:]
-    token_dim = min(1, x.ndim - dims - 1)
-    piece = piece_shape(x.shape, token_dim, group_name, min_tokens)
+    dims, gather, group_name = others[-3:]
+    piece = piece_shape(x.shape, token_dim(x, dims), group_name)
     return x.new_empty(x.shape if gather else piece), x.new_empty(piece)
 
 
-_PIECES = "(Tensor x, int dim, SymInt size, str group_name, int min_tokens=0) -> Tensor"
+PIECES = "(Tensor x, int dim, SymInt size, str group_name) -> Tensor"
+SCATTER = "(Tensor x, int dim, str group_name) -> Tensor"
+SUM_AND_NORM = (
+    "(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, float? eps, bool centered, int dims, bool gather, "
+    "str group_name) -> (Tensor, Tensor)"
+)
 _ADD_NORM = "(Tensor x, Tensor residual, Tensor? weight, float? eps)"
 
 all_reduce = define(
@@ -290,13 +284,11 @@ all_reduce = define(
 )
 reduce_scatter = define(
     "reduce_scatter",
-    "(Tensor x, int dim, str group_name) -> Tensor",
+    SCATTER,
     _reduce_scatter,
     lambda x, dim, group_name: x.new_empty(piece_shape(x.shape, _checked_dim(x, dim), group_name)),
 )
-all_gather = define(
-    "all_gather", "(Tensor x, int dim, SymInt size, str group_name) -> Tensor", _all_gather, _fake_gather
-)
+all_gather = define("all_gather", PIECES, _all_gather, _fake_gather)
 rms_norm = define(
     "rms_norm",
     "(Tensor x, Tensor? weight, float? eps) -> Tensor",
@@ -311,15 +303,13 @@ add_rms_norm = define(
 )
 add_rms_norm2 = define("add_rms_norm2", f"{_ADD_NORM} -> (Tensor, Tensor)", _add_rms_norm2, _fake_add_rms_norm2)
 
-slice_tokens = define("_slice_tokens", _PIECES, _slice_tokens, _fake_slice)
-gather_tokens = define("_gather_tokens", _PIECES, _gather_tokens, _fake_gather, keeps_order=True)
-scatter_tokens = define(
-    "_scatter_tokens",
-    "(Tensor x, int dim, str group_name, int min_tokens) -> Tensor",
-    _scatter_tokens,
-    lambda x, *others: x.new_empty(piece_shape(x.shape, *others)),
-    keeps_order=True,
+slice_tokens = define(
+    "_slice_tokens",
+    PIECES,
+    _slice_tokens,
+    lambda x, dim, size, group_name: x.new_empty(piece_shape(resized(x.shape, dim, size), dim, group_name)),
 )
+gather_tokens = define("_gather_tokens", PIECES, _gather_tokens, _fake_gather)
 restride = define(
     "_restride",
     "(Tensor x, int[] order) -> Tensor",
@@ -328,9 +318,7 @@ restride = define(
 )
 reduce_scatter_norm = define(
     "_reduce_scatter_norm",
-    "(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, float? eps, bool centered, int dims, bool gather, "
-    "str group_name, int min_tokens) -> (Tensor, Tensor)",
-    _reduce_scatter_norm,
+    SUM_AND_NORM,
+    sum_and_norm,
     _fake_reduce_scatter_norm,
-    keeps_order=True,
 )

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
+from types import CodeType
 from typing import Any
 
 import torch
@@ -64,6 +65,11 @@ class DrawsInStep:
         self._model, self._group, self._forward = model, group, forward_of(model)
         self.__signature__ = inspect.signature(model.forward)  # transformers reads it
         self._has_drawn = False
+
+    @property
+    def __code__(self) -> CodeType:
+        """`torch.export` reads it."""
+        return type(self._model).forward.__code__
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():

@@ -21,12 +21,18 @@ class ReadsSplitWeights:
 
     def __init__(self, module: nn.Module) -> None:
         self._module, self._forward = module, forward_of(module)
+        self._places = [name.rpartition(".")[::2] for name, _ in module.named_parameters()]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
             return self._forward(*args, **kwargs)
-        tables = [(each, compat.parameter_table(each)) for each in self._module.modules()]
-        split = [(table, name, each) for _, table in tables for name, each in table.items() if _is_split(each)]
+        split = []
+        for owner, name in self._places:
+            module = self._module.get_submodule(owner)
+            parameters = compat.parameter_table(module)
+            table = parameters if name in parameters else module.__dict__  # where an export has moved it
+            if isinstance(table.get(name), ShardedTensor):
+                split.append((table, name, table[name]))
         try:
             for table, name, weight in split:
                 table[name] = _Weight(weight)
@@ -34,10 +40,6 @@ class ReadsSplitWeights:
         finally:
             for table, name, weight in split:
                 table[name] = weight
-
-
-def _is_split(parameter: Any) -> bool:
-    return isinstance(parameter, ShardedTensor)
 
 
 class _Weight:
