@@ -254,6 +254,11 @@ def hide_from_dynamo(tensor_types: Collection[type], modules: Collection[str]) -
     VariableBuilder.mark_static_input = mark_unless_hidden  # type: ignore[method-assign, assignment]
 
 
+def prefer_dynamic(tensor: torch.Tensor, dim: int) -> None:
+    """Unlike `mark_dynamic`, it is no error if the code turns out to need one size."""
+    torch._dynamo.maybe_mark_dynamic(tensor, dim)
+
+
 def before_backend(rewrite: Callable[[torch.fx.GraphModule], None]) -> None:
     """Has the graph that Dynamo is tracing rewritten, once, before any back end gets it."""
     from torch._dynamo.symbolic_convert import InstructionTranslator

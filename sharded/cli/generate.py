@@ -45,6 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--prompt", default="Explain in two sentences why the sky is blue.", help="sent as a chat message, if possible")
     add("--max-new-tokens", type=_count, default=64, help="the longest reply (%(default)s)")
     add("--dtype", type=str.lower, choices=DTYPES, default="float32", help="of the weights (%(default)s)")
+    add("--compile", action="store_true", help="compile the decode step first; on a CPU that needs a C++ compiler")
     add("--check", action="store_true", help="compare with one process, and exit with 1 if the text differs")
     parser.epilog = (
         f"Limits: {MAX_RANKS} ranks (any number under torchrun), and {MAX_NEW_TOKENS:,} new tokens. The prompt must be "
@@ -88,8 +89,10 @@ def _sizes_text(sizes: list[int]) -> str:
 def _generate(args: argparse.Namespace) -> int:
     """Runs on every rank, and returns the exit status."""
     group = group_of(None)
-    generation = Generation(args.model, args.prompt, DTYPES[args.dtype], args.max_new_tokens)
+    generation = Generation(args.model, args.prompt, DTYPES[args.dtype], args.max_new_tokens, args.compile)
     weight_bytes = group.all_gather_json(sum(_local_bytes(parameter) for parameter in generation.model.parameters()))
+    if args.compile:
+        _compile(generation, reports=group.rank == 0)
     start = time.perf_counter()
     with trace() as collectives:
         tokens = generation.stream_reply()
@@ -113,6 +116,15 @@ def _generate(args: argparse.Namespace) -> int:
     if not args.check:
         return 0
     return _report_check(tokens, generation.reference_reply(tokens.device), DTYPES[args.dtype])
+
+
+def _compile(generation: Generation, reports: bool) -> None:
+    if reports:
+        print("compiling the decode step, which may take minutes the first time", file=sys.stderr, flush=True)
+    start = time.perf_counter()
+    generation.compile()
+    if reports:
+        print(f"compiled in {time.perf_counter() - start:.0f} s", file=sys.stderr, flush=True)
 
 
 def _report_check(tokens: torch.Tensor, expected: torch.Tensor, dtype: str) -> int:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from sharded import compat
 from sharded.comm import Group
+from sharded.models.decoding.compiling import compiled_for_any_length
 from sharded.models.decoding.joint import generate_jointly
 from sharded.models.entry import guard_entry
 from sharded.models.files.saving import save_from_first_rank
@@ -58,6 +59,8 @@ def close_one(model: Any, group: Group) -> None:
     if getattr(model, "generation_config", None) is not None:
         # Transformers would size a static cache for all heads.
         vars(model).update(_get_static_cache_init_shape=_decline)
+    if hasattr(model, "get_compiled_call"):
+        vars(model)["get_compiled_call"] = partial(compiled_for_any_length, model.get_compiled_call)
 
 
 def _decline(*args: Any, **kwargs: Any) -> None:

@@ -64,7 +64,7 @@ def _context_length(config: Any) -> int:
 class Generation:
     """A prompt, and a model that is split over the default group to answer it. Every rank must make one."""
 
-    def __init__(self, name: str, prompt: str, dtype: str, max_new_tokens: int) -> None:
+    def __init__(self, name: str, prompt: str, dtype: str, max_new_tokens: int, compiles: bool = False) -> None:
         self._name = name
         self._dtype = dtype
         transformers = _quiet_transformers()
@@ -77,25 +77,41 @@ class Generation:
         if missing := sorted(info["missing_keys"]):  # transformers has made them up
             others = f" and {len(missing) - 1} more" if missing[1:] else ""
             raise ValueError(f"{name} lacks the weight {missing[0]}{others}")
+        self._options = compiled_decoding() if compiles else {}
         self._streamer = None
         if group.rank == 0:
             self._streamer = transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
 
+    def compile(self) -> None:
+        """Runs one decode step, with a cache as long as the reply's."""
+
+        def has_two_tokens(ids: Tensor, scores: Any, **options: Any) -> Tensor:
+            return ids.new_full([len(ids)], ids.shape[1] >= self.prompt_length + 2, dtype=torch.bool)
+
+        self._greedy_reply(self.model, stopping_criteria=[has_two_tokens], **self._options)
+
     def stream_reply(self) -> Tensor:
         """Returns the tokens of the reply. Rank 0 prints their text as they come."""
-        return self._greedy_reply(self.model, self._streamer)
+        return self._greedy_reply(self.model, streamer=self._streamer, **self._options)
 
     def reference_reply(self, device: torch.device) -> Tensor:
         """Loads the whole model on this rank alone, and returns the tokens of its reply."""
         model = import_transformers().AutoModelForCausalLM.from_pretrained(self._name, dtype=self._dtype)
-        return self._greedy_reply(model.to(device), streamer=None)
+        return self._greedy_reply(model.to(device))
 
-    def _greedy_reply(self, model: Any, streamer: Any) -> Tensor:
+    def _greedy_reply(self, model: Any, **options: Any) -> Tensor:
         with torch.inference_mode():
             ids = model.generate(
-                **self._inputs, max_new_tokens=self._max_new_tokens, do_sample=False, num_beams=1, streamer=streamer
+                **self._inputs, max_new_tokens=self._max_new_tokens, do_sample=False, num_beams=1, **options
             )
         return ids[0, self.prompt_length :]
+
+
+def compiled_decoding(**settings: Any) -> dict[str, Any]:
+    """The options with which `generate` compiles its decode step on any device. `settings` are `torch.compile`'s."""
+    config = import_transformers().CompileConfig(**settings)
+    config._compile_all_devices = True  # without it, transformers compiles only for GPUs
+    return {"cache_implementation": "static", "compile_config": config}
 
 
 def _quiet_transformers() -> Any:
