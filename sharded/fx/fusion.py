@@ -105,7 +105,7 @@ def _fuse(node: Node, norm: NormNodes, aliases: Aliases) -> Node | None:
     outputs = users if gather else normed
     graph = node.graph
     with graph.inserting_before(node):
-        parameters = norm.weight, norm.bias, norm.eps, norm.centered, norm.dims
+        parameters = norm.weight, norm.bias, norm.eps, norm.weight_offset, norm.centered, norm.dims
         call = graph.call_function(
             ops.reduce_scatter_norm, (first(scatter), residual, *parameters, gather, group_name(scatter))
         )

@@ -28,6 +28,7 @@ class NormNodes:
     eps: Any
     weight: Node | None = None
     bias: Node | None = None
+    weight_offset: float = 0.0  # is added to the weight
     dtype: torch.dtype | None = None  # of its input, parameters and result, if it was spelled out
     inner: list[Node] = field(default_factory=list)  # the other nodes that spell it out
 
@@ -50,6 +51,9 @@ def whole_norm(node: Node) -> NormNodes | None:
         eps = argument(node, weight_position + 1, "eps")
         dims = 1 if weight is None else getattr(tensor_of(weight), "ndim", 0)
         return NormNodes(first(node), node, node, centered=False, dims=dims, eps=eps, weight=weight)
+    if kind == "sharded::_offset_rms_norm":
+        weight, eps, offset = argument(node, 1), argument(node, 2), argument(node, 3)
+        return NormNodes(first(node), node, node, False, tensor_of(weight).ndim, eps, weight, weight_offset=offset)
     if kind not in ("rms_norm", "layer_norm"):
         return None
     shape = _value_of(argument(node, 1, "normalized_shape"))

@@ -175,6 +175,11 @@ def _rms_norm(x: Tensor, weight: Tensor | None, eps: float | None) -> Tensor:
     return _add_rms_norm2(x, None, weight, eps)[0]
 
 
+def _offset_rms_norm(x: Tensor, weight: Tensor, eps: float | None, offset: float) -> Tensor:
+    """As `rms_norm`, with `weight + offset` as the scale."""
+    return add_norm(x, None, _checked_rms_norm(x, weight, eps)._replace(weight_offset=offset))[0].contiguous()
+
+
 def _add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor | None, eps: float | None) -> Tensor:
     """Adds two plain tensors, and computes RMSNorm over the last dims of their sum. It doesn't communicate.
 
@@ -242,6 +247,7 @@ def sum_and_norm(
     weight: Tensor | None,
     bias: Tensor | None,
     eps: float | None,
+    weight_offset: float,
     centered: bool,
     dims: int,
     gather: bool,
@@ -253,7 +259,9 @@ def sum_and_norm(
     source, rows = _layouts(group.grid, x.shape, dims, min_tokens)
     if residual is not None and (residual.shape != rows.local_shape(group.rank) or residual.dtype is not x.dtype):
         raise ShapeError(f"the residual no longer fits the sum of {list(x.shape)} in {x.dtype}: trace the model again")
-    norm = validated_norm(x, centered, x.shape[-dims:], weight, bias, eps)._replace(dtype=None)
+    norm = validated_norm(x, centered, x.shape[-dims:], weight, bias, eps)._replace(
+        dtype=None, weight_offset=weight_offset
+    )
     op = "layer_norm" if centered else "rms_norm"
     if CHECKING:
         assert_replicated(group, op, [("the weight", weight), ("the bias", bias)])
@@ -274,8 +282,8 @@ def _fake_reduce_scatter_norm(x: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
 PIECES = "(Tensor x, int dim, SymInt size, str group_name) -> Tensor"
 SCATTER = "(Tensor x, int dim, str group_name) -> Tensor"
 SUM_AND_NORM = (
-    "(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, float? eps, bool centered, int dims, bool gather, "
-    "str group_name) -> (Tensor, Tensor)"
+    "(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, float? eps, float weight_offset, bool centered, "
+    "int dims, bool gather, str group_name) -> (Tensor, Tensor)"
 )
 _ADD_NORM = "(Tensor x, Tensor residual, Tensor? weight, float? eps)"
 
@@ -303,6 +311,12 @@ add_rms_norm = define(
 )
 add_rms_norm2 = define("add_rms_norm2", f"{_ADD_NORM} -> (Tensor, Tensor)", _add_rms_norm2, _fake_add_rms_norm2)
 
+offset_rms_norm = define(
+    "_offset_rms_norm",
+    "(Tensor x, Tensor weight, float? eps, float offset) -> Tensor",
+    _offset_rms_norm,
+    lambda x, *others: x.new_empty(x.shape),
+)
 slice_tokens = define(
     "_slice_tokens",
     PIECES,

@@ -192,14 +192,17 @@ class Rewrite:
         arguments: tuple
         if norm.centered:
             op = aten.layer_norm.default
-            arguments = self._normalized_shape(local), weight, bias
+            arguments = self._normalized_shape(local), weight, bias, norm.eps
+        elif norm.weight_offset:
+            op = ops.offset_rms_norm
+            arguments = weight, norm.eps, norm.weight_offset
         elif weight is None and norm.dims != 1:  # without a weight, our op covers only the last dim
             op = aten.rms_norm.default
-            arguments = self._normalized_shape(local), weight
+            arguments = self._normalized_shape(local), weight, norm.eps
         else:
             op = ops.rms_norm
-            arguments = (weight,)
-        normed = _emit(norm.last, op, local, *arguments, norm.eps, value=_like(local))
+            arguments = weight, norm.eps
+        normed = _emit(norm.last, op, local, *arguments, value=_like(local))
         normed.meta[MARK] = True
         normed.meta[REPLACES_TORCHS] = kind_of(norm.last) in ("layer_norm", "rms_norm")
         return normed

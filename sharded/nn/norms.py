@@ -63,7 +63,7 @@ class _ParallelNorm(ParallelLayer):
             weight, bias = (None if each is None else each.to(input.dtype) for each in (weight, bias))
             return F.layer_norm(input, self.normalized_shape, weight, bias, self.eps).to(dtype)
         if self._weight_offset:
-            weight = weight.to(torch.promote_types(input.dtype, torch.float32)) + self._weight_offset
+            return ops.offset_rms_norm(input, weight, self.eps, self._weight_offset).to(dtype)
         if weight is not None and weight.dtype is not input.dtype:  # which torch's op doesn't take
             return ops.rms_norm(input, weight, self.eps).to(dtype)
         return F.rms_norm(input, self.normalized_shape, weight, self.eps).to(dtype)

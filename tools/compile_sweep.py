@@ -1,0 +1,93 @@
+"""Compiles each transformers model type, tiny and split over ranks, as one graph, and compares it with eager mode.
+
+Usage: python -m tools.compile_sweep [TYPE ...] [--kind KIND] [--ranks N] [--backend NAME]
+It exits with 1 if a type gives a wrong answer, or fails to compile although the plain model does.
+"""
+
+import argparse
+import copy
+import sys
+import warnings
+from collections import Counter
+from datetime import timedelta
+from typing import Any
+
+import torch
+import transformers
+
+import sharded
+from tools.model_runs import LONG, SHORT
+from tools.tiny_models import KINDS, example_inputs, tiny_model, types_of
+
+SAME, OTHER_COLLECTIVES, NOT_PLAIN_EITHER = "passes", "passes with other collectives", "the plain model fails too"
+FAILS, WRONG = "FAILS", "WRONG"
+
+
+@torch.no_grad()
+def try_type(model_type: str, kind: str, backend: str) -> tuple[str, str]:
+    """Runs on every rank. Returns a verdict and its reason."""
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity_error()
+    try:
+        plain = tiny_model(model_type, KINDS[kind][0])
+        batches = [example_inputs(plain, length) for length in (SHORT, LONG)]
+        expected = [plain(**each).logits for each in batches]
+    except Exception as error:
+        return NOT_PLAIN_EITHER, _reason(error)
+    model = sharded.parallelize(copy.deepcopy(plain))
+    try:
+        found, collectives = _run(_compiled(model, backend), batches)
+    except Exception as error:
+        try:
+            _run(_compiled(plain, backend), batches)
+        except Exception:
+            return NOT_PLAIN_EITHER, _reason(error)
+        return FAILS, _reason(error)
+    if not all(torch.allclose(*pair, rtol=1e-3, atol=1e-3) for pair in zip(found, expected, strict=True)):
+        return WRONG, ""
+    eager = _run(model, batches)[1]
+    return (SAME, "") if collectives == eager else (OTHER_COLLECTIVES, f"{collectives}, and eagerly {eager}")
+
+
+def _compiled(model: Any, backend: str) -> Any:
+    torch.compiler.reset()
+    return torch.compile(model, fullgraph=True, backend=backend)
+
+
+def _run(model: Any, batches: list[dict]) -> tuple[list[torch.Tensor], dict[str, int]]:
+    with sharded.trace() as traced:
+        logits = [model(**each).logits for each in batches]
+    return logits, dict(Counter(event.kind for event in traced.events))
+
+
+def _reason(error: Exception) -> str:
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    places = [index for index, line in enumerate(lines) if line.startswith("File ")]
+    return f"{type(error).__name__}: " + " ".join(lines[:2] + (lines[places[-1] :][:2] if places else []))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("types", nargs="*")
+    parser.add_argument("--kind", choices=list(KINDS), default="causal")
+    parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--backend", default="eager", help="of torch.compile (%(default)s, which is quick)")
+    args = parser.parse_args()
+    verdicts: Counter[str] = Counter()
+    remaining = args.types or list(types_of(args.kind))
+    while remaining:
+        try:
+            with sharded.Pool(args.ranks, device="cpu", timeout=timedelta(seconds=120)) as pool:
+                while remaining:
+                    verdict, reason = pool.run(try_type, remaining[0], args.kind, args.backend)[0]
+                    verdicts[verdict] += 1
+                    print(f"{remaining.pop(0)}: {verdict} {reason}", flush=True)
+        except Exception as error:  # which has spoilt the pool
+            verdicts[FAILS] += 1
+            print(f"{remaining.pop(0)}: {FAILS} {_reason(error)}", flush=True)
+    print(dict(verdicts))
+    return int(verdicts[FAILS] + verdicts[WRONG] > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
