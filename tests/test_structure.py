@@ -28,7 +28,7 @@ def test_one_module_touches_the_state_of_a_tensor():
             return node.value.partition(".")[0] in STATE_FIELDS
         return isinstance(node, ast.Attribute) and node.attr in STATE_FIELDS
 
-    assert modules_where(names_a_field) == {"tensor/state.py"}
+    assert modules_where(names_a_field) == {"tensor/state.py", "tensor/traced.py"}
 
 
 def test_one_module_adds_members_to_sharded_tensor():

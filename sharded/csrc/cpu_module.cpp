@@ -1,4 +1,5 @@
-// The Python binding. It takes addresses and trusts them: the Python side checks dtypes, sizes and strides.
+// The Python binding. A function that takes tensors checks them. One that takes addresses trusts them: the Python
+// side checks dtypes, sizes and strides.
 #include <Python.h>
 
 #include <cstring>
@@ -7,13 +8,14 @@
 #include "arguments.h"
 #include "collectives.h"
 #include "pages.h"
+#include "tensors.h"
 
 namespace sharded {
 namespace {
 
-const RowKernels* kernels = nullptr;
+using namespace python;
 
-struct PythonError {};
+const RowKernels* kernels = nullptr;
 
 // Releases the GIL for as long as it lives, except to call `on_wait`.
 class Unlocked : public Watchdog {
@@ -121,15 +123,40 @@ PyObject* py_reduce(PyObject*, PyObject* args) {
   Intent intent{};
   Partition parts;
   char *whole, *piece;
-  int dtype, gather = 0;
-  FusedNorm fused{};
-  if (!PyArg_ParseTuple(args, "OO&O&iO&O&|O&O&O&pi", &endpoint, to_intent, &intent, to_partition, &parts, &dtype, to_address,
-                        &whole, to_address, &piece, to_norm, &fused.norm, to_address, &fused.residual, to_address, &fused.out,
-                        &gather, &fused.threads)) return nullptr;
-  fused.gather = gather;
+  int dtype;
+  if (!PyArg_ParseTuple(args, "OO&O&iO&O&", &endpoint, to_intent, &intent, to_partition, &parts, &dtype, to_address, &whole,
+                        to_address, &piece)) return nullptr;
   return run_collective(endpoint, intent, [&](Channel& channel) {
-    reduce(channel, parts, *kernels, DType(dtype), whole, piece, fused.norm.hidden ? &fused : nullptr);
+    reduce(channel, parts, *kernels, DType(dtype), whole, piece, nullptr);
   });
+}
+
+// Takes tensors. Returns False, before any step, unless all are dense and fit the partition, whose items are rows.
+PyObject* py_reduce_norm(PyObject*, PyObject* args) try {
+  PyObject *endpoint, *partial, *residual, *weight, *bias, *total, *normed;
+  Intent intent{};
+  Partition parts;
+  FusedNorm fused{};
+  int centered, gather;
+  if (!PyArg_ParseTuple(args, "OO&O&OOOOOOpdfpi", &endpoint, to_intent, &intent, to_partition, &parts, &partial, &residual,
+                        &weight, &bias, &total, &normed, &centered, &fused.norm.eps, &fused.norm.weight_offset, &gather,
+                        &fused.threads)) return nullptr;
+  const auto x = dense(partial);
+  if (!x || x->dtype == kInt8 || total == Py_None || normed == Py_None) Py_RETURN_FALSE;
+  const int64_t hidden = parts.item_bytes / element_bytes(x->dtype);
+  const Span mine = parts.spans.empty() ? Span{0, parts.length} : parts.spans[PyLong_AsLong(PyTuple_GetItem(endpoint, 1))];
+  const int64_t whole_count = parts.outer * parts.length * hidden, own_count = parts.outer * (mine.stop - mine.start) * hidden;
+  const auto residuals = address_of(residual, x->dtype, own_count), totals = address_of(total, x->dtype, own_count);
+  const auto weights = address_of(weight, x->dtype, hidden), biases = address_of(bias, x->dtype, hidden);
+  const auto out = address_of(normed, x->dtype, gather ? whole_count : own_count);
+  if (x->count != whole_count || !hidden || !residuals || !totals || !weights || !biases || !out) Py_RETURN_FALSE;
+  fused.norm.centered = centered, fused.norm.hidden = hidden, fused.norm.weight = *weights, fused.norm.bias = *biases;
+  fused.residual = *residuals, fused.out = *out, fused.gather = gather;
+  return run_collective(endpoint, intent, [&](Channel& channel) {
+    reduce(channel, parts, *kernels, x->dtype, x->data, *totals, &fused);
+  });
+} catch (const PythonError&) {
+  return nullptr;
 }
 
 PyObject* py_add_norm(PyObject*, PyObject* args) {
@@ -152,19 +179,49 @@ PyObject* py_add_norm(PyObject*, PyObject* args) {
   Py_RETURN_NONE;
 }
 
-PyObject* py_linear(PyObject*, PyObject* args) {
-  Linear op;
-  int dtype, threads;
-  long long tokens, in_features, out_features;
-  if (!PyArg_ParseTuple(args, "iLLLO&O&O&O&i|O&", &dtype, &tokens, &in_features, &out_features, to_address, &op.x, to_address,
-                        &op.weight, to_address, &op.bias, to_address, &op.out, &threads, to_address,
-                        &op.scale)) return nullptr;
-  op.tokens = tokens, op.in_features = in_features, op.out_features = out_features;
-  {
-    Unlocked unlocked;
-    for_each_row(op.stream_length(), kStreams * in_features, threads, [&](int64_t first) { kernels->linear(DType(dtype), op, first); });
+// Returns None for operands that the kernel doesn't take. With a scale, there is one weight, and it is int8.
+PyObject* py_linear(PyObject*, PyObject* args) try {
+  PyObject *input, *weights, *bias, *scale;
+  int max_tokens, threads;
+  if (!PyArg_ParseTuple(args, "OO!OOii", &input, &PyTuple_Type, &weights, &bias, &scale, &max_tokens, &threads)) return nullptr;
+  const auto x = dense(input);
+  if (!x || x->dtype == kInt8 || !x->ndim || !x->count) Py_RETURN_NONE;
+  const int64_t in_features = x->shape[x->ndim - 1], tokens = x->count / in_features, item_bytes = element_bytes(x->dtype);
+  if (tokens > max_tokens) Py_RETURN_NONE;
+
+  std::vector<Linear> products;
+  int64_t out_features = 0;
+  for (Py_ssize_t index = 0; index < PyTuple_Size(weights); ++index) {
+    const auto weight = dense(PyTuple_GetItem(weights, index));
+    if (!weight || weight->dtype != (scale == Py_None ? x->dtype : kInt8)) Py_RETURN_NONE;
+    if (weight->ndim != 2 || weight->shape[1] != in_features) Py_RETURN_NONE;
+    const int64_t rows = weight->shape[0];
+    out_features += rows;
+    if (index && weight->data == products.back().weight + products.back().out_features * in_features * item_bytes) {
+      products.back().out_features += rows;  // it follows the last one in memory
+    } else {
+      products.push_back({tokens, in_features, rows, x->data, weight->data});
+    }
   }
-  Py_RETURN_NONE;
+  const auto biases = address_of(bias, x->dtype, out_features), scales = address_of(scale, kFloat32, out_features);
+  if (!biases || !scales || (scale != Py_None && PyTuple_Size(weights) != 1)) Py_RETURN_NONE;
+  Ref result = call(torch.new_empty, input, shape_with_last(*x, out_features));
+  const auto out = address_of(result, x->dtype, tokens * out_features);
+  if (!out) Py_RETURN_NONE;
+
+  Unlocked unlocked;
+  int64_t done = 0;
+  for (Linear& op : products) {
+    op.bias = *biases ? *biases + done * item_bytes : nullptr;
+    op.out = *out + done * item_bytes, op.out_stride = out_features, op.scale = *scales;
+    for_each_row(op.stream_length(), kStreams * in_features, threads, [&](int64_t first) { kernels->linear(x->dtype, op, first); });
+    done += op.out_features;
+  }
+  return result.release();
+} catch (const PythonError&) {
+  return nullptr;
+} catch (const std::bad_alloc&) {
+  return PyErr_NoMemory();
 }
 
 PyObject* py_instruction_set(PyObject*, PyObject*) { return PyUnicode_FromString(kernels->name); }
@@ -176,10 +233,12 @@ PyObject* py_use_portable(PyObject*, PyObject* portable) {
 
 PyMethodDef methods[] = {
     {"add_norm", py_add_norm, METH_VARARGS, "add_norm(dtype, norm, rows, x, residual, total, out, threads)"},
-    {"linear", py_linear, METH_VARARGS, "linear(dtype, tokens, in_features, out_features, x, weight, bias, out, threads[, scale])"},
+    {"linear", py_linear, METH_VARARGS, "linear(x, weights, bias, scale, max_tokens, threads)"},
     {"all_gather", py_all_gather, METH_VARARGS, "all_gather(endpoint, intent, partition, piece, whole)"},
     {"all_to_all", py_all_to_all, METH_VARARGS, "all_to_all(endpoint, intent, outgoing, incoming, longest)"},
-    {"reduce", py_reduce, METH_VARARGS, "reduce(endpoint, intent, partition, dtype, whole, piece[, norm, residual, out, gather, threads])"},
+    {"reduce", py_reduce, METH_VARARGS, "reduce(endpoint, intent, partition, dtype, whole, piece)"},
+    {"reduce_norm", py_reduce_norm, METH_VARARGS,
+     "reduce_norm(endpoint, intent, partition, partial, residual, weight, bias, total, normed, centered, eps, weight_offset, gather, threads)"},
     {"instruction_set", py_instruction_set, METH_NOARGS, "The name of the kernels in use."},
     {"use_portable", py_use_portable, METH_O, "Lets tests run the portable kernels on any processor."},
     {nullptr, nullptr, 0, nullptr},
@@ -198,6 +257,11 @@ constexpr bool kThreaded = false;
 
 PyMODINIT_FUNC PyInit__cpu() {
   using namespace sharded;
+  try {
+    python::learn_torch();
+  } catch (const python::PythonError&) {
+    return nullptr;
+  }
   kernels = avx2_kernels() ? avx2_kernels() : portable_kernels();
   PyObject* module = PyModule_Create(&definition);
   if (!module || PyModule_AddIntConstant(module, "BOX_BYTES", kBoxBytes) ||

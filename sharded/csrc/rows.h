@@ -6,8 +6,8 @@
 
 namespace sharded {
 
-// The numbering is shared with kernels/native.py. Only sums take the last two.
-enum DType : int { kFloat32, kBFloat16, kFloat16, kFloat64, kInt64 };
+// The numbering is shared with kernels/native.py. Only sums take kFloat64 and kInt64, and only weights are kInt8.
+enum DType : int { kFloat32, kBFloat16, kFloat16, kFloat64, kInt64, kInt8 };
 
 constexpr int64_t element_bytes(DType dtype) { return dtype == kFloat32 ? 4 : dtype <= kFloat16 ? 2 : 8; }
 
@@ -26,6 +26,7 @@ struct Linear {
   int64_t tokens, in_features, out_features;
   const char *x, *weight, *bias;  // bias may be null
   char* out;
+  int64_t out_stride;  // in elements, from one token's results to the next one's
   const char* scale = nullptr;  // if given, the weight is int8, and this has an fp32 factor for each of its rows
 
   int64_t stream_length() const { return (out_features + kStreams - 1) / kStreams; }

@@ -114,6 +114,7 @@ void sum(DType dtype, const char* const* sources, int ranks, int64_t offset, int
     case kFloat16: return sum_in_fp32<Float16>(sources, ranks, offset, elements, out);
     case kFloat64: return sum_wide<double>(sources, ranks, offset, elements, out);
     case kInt64: return sum_wide<uint64_t>(sources, ranks, offset, elements, out);  // unsigned, so overflow wraps
+    case kInt8: return;
   }
 }
 
@@ -138,7 +139,7 @@ void linear_rows(const Linear& op, int64_t first) {
       Lanes out = {{sums[stream].sum()}, {}};
       if (op.scale) out = out * load<Float32>(op.scale, features[stream], 1);
       if (op.bias) out = out + load<T>(op.bias, features[stream], 1);
-      store<T>(op.out, token * op.out_features + features[stream], 1, out);
+      store<T>(op.out, token * op.out_stride + features[stream], 1, out);
     }
   }
 }

@@ -42,13 +42,13 @@ def _join(local: Tensor, dim: int, spans: list[int], op: str, group_name: str) -
 linear = define(
     "_linear",
     "(Tensor x, Tensor[] weights, Tensor? bias) -> Tensor",
-    lambda x, weights, bias: linear_of_all(x, weights, bias).contiguous(),
+    linear_of_all,
     _fake_linear,
 )
 int8_linear = define(
     "_int8_linear",
     "(Tensor x, Tensor values, Tensor scale, Tensor? bias) -> Tensor",
-    lambda *operands: scaled_linear(*operands).contiguous(),
+    scaled_linear,
     lambda x, values, *others: _fake_linear(x, [values]),
 )
 look_up = define(

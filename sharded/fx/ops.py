@@ -269,13 +269,13 @@ def sum_and_norm(
     return normed.detach(), total.detach()
 
 
-def token_dim(x: Tensor, normalized_dims: int) -> int:
-    return min(1, x.ndim - normalized_dims - 1)
+def token_dim(ndim: int, normalized_dims: int) -> int:
+    return min(1, ndim - normalized_dims - 1)
 
 
 def _fake_reduce_scatter_norm(x: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
     dims, gather, group_name = others[-3:]
-    piece = piece_shape(x.shape, token_dim(x, dims), group_name)
+    piece = piece_shape(x.shape, token_dim(x.ndim, dims), group_name)
     return x.new_empty(x.shape if gather else piece), x.new_empty(piece)
 
 

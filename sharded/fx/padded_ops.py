@@ -12,8 +12,10 @@ from typing import Any
 from torch import Tensor
 
 from sharded.comm.sequence import MIN_TOKENS
+from sharded.comm.settings import CHECKING
 from sharded.fx import ops
 from sharded.fx.library import define, group_named
+from sharded.kernels.norm import Norm
 
 
 def _padded(rows: Tensor, shape: Sequence[int]) -> Tensor:
@@ -46,12 +48,19 @@ def _gather(x: Tensor, dim: int, size: int, group_name: str) -> Tensor:
 
 
 def _sum_and_norm(x: Tensor, residual: Tensor | None, *others: Any) -> tuple[Tensor, Tensor]:
-    dims, gather, group_name = others[-3:]
-    dim = ops.token_dim(x, dims)
-    if x.shape[dim] < MIN_TOKENS:
+    weight, bias, eps, weight_offset, centered, dims, gather, group_name = others
+    shape = x.shape
+    dim = ops.token_dim(len(shape), dims)
+    if shape[dim] >= MIN_TOKENS:
+        normed, total = ops.sum_and_norm(x, None if residual is None else _unpadded(residual, dim, group_name), *others)
+        return normed if gather else _padded(normed, shape), _padded(total, shape)
+    if CHECKING or eps is None:
         return ops.sum_and_norm(x, residual, *others, min_tokens=MIN_TOKENS)
-    normed, total = ops.sum_and_norm(x, None if residual is None else _unpadded(residual, dim, group_name), *others)
-    return normed if gather else _padded(normed, x.shape), _padded(total, x.shape)
+    # Tracing has validated the norm.
+    norm = Norm(centered, shape[-dims:], weight, bias, eps, weight_offset)
+    return group_named(group_name).reduce_add_norm(
+        x, 0, (), residual, norm, False, "layer_norm" if centered else "rms_norm"
+    )
 
 
 def _like(x: Tensor, *others: Any) -> Tensor:

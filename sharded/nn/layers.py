@@ -316,7 +316,7 @@ def _row_linear(input: Tensor, weight: Tensor, bias: Tensor | None, share: _Shar
         input = input[..., :0]
     multiply: Any = int8_linear if type(weight) is Int8Shard else linear
     partial = multiply(input, weight.T if share.transposed else weight, bias if group.rank == 0 else None)
-    return wrap(partial.contiguous(), pending_form(group, partial.shape))
+    return wrap(partial, pending_form(group, partial.shape))
 
 
 @forward_only

@@ -10,7 +10,7 @@ from transformers.models.gemma2.modeling_gemma2 import Gemma2RMSNorm
 
 from sharded import add_layer_norm, add_rms_norm
 from sharded.kernels import native, reference
-from sharded.kernels.linear import linear, scaled_linear
+from sharded.kernels.linear import linear, linear_of_all, scaled_linear
 from sharded.kernels.norm import Norm, add_norm
 from tests.gpu.checks import unfit_buffers
 
@@ -104,6 +104,31 @@ def test_linear_on_a_few_tokens(dtype):
             torch.testing.assert_close(linear(x, weight, bias), (expected + bias).to(dtype))
     with pytest.raises(RuntimeError):
         linear(x[..., 1:], weight, bias)
+
+
+@pytest.mark.parametrize("tokens", [1, 3, 9])
+def test_several_weights_in_one_buffer_or_apart(tokens):
+    x, weight, bias = torch.randn(tokens, 7), torch.randn(11, 7), torch.randn(11)
+    packed = weight.split([5, 0, 6])
+    for weights in packed, [each.clone() for each in packed], [packed[0], packed[2].T.contiguous().T]:
+        torch.testing.assert_close(linear_of_all(x, weights, bias), F.linear(x, weight, bias))
+    torch.testing.assert_close(linear_of_all(x, packed[::-1], None), F.linear(x, torch.cat(packed[::-1])))
+
+
+def test_the_linear_kernel_declines_what_it_would_misread():
+    x, weight, bias = torch.randn(2, 4), torch.randn(4, 4), torch.randn(4)
+    for operands in [
+        (torch._neg_view(x), weight, bias),
+        (x, torch._neg_view(weight), bias),
+        (x, weight.T, bias),
+        (x, weight, bias[:1]),
+        (x, weight, bias[:1].expand(4)),
+        (x, weight.to_sparse(), None),
+    ]:
+        torch.testing.assert_close(linear(*operands), F.linear(*operands))
+    torch.testing.assert_close(torch.vmap(lambda row: linear(row, weight, bias))(x), F.linear(x, weight, bias))
+    with pytest.raises(RuntimeError):
+        linear(x, weight.bfloat16(), None)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -72,7 +72,8 @@ class SharedMemoryTransport(Transport):
     def leave(self) -> None:
         self.shared_file.detach()
 
-    def _run(self, collective: Callable[..., Any], intent: Intent, *args: Any) -> None:
+    def _run(self, collective: Callable[..., Any], intent: Intent, *args: Any) -> bool:
+        """False means that the collective has declined its operands, and has not begun."""
         try:
             disagreement = collective(self._endpoint, intent.header, *args)
         except BaseException:
@@ -81,6 +82,7 @@ class SharedMemoryTransport(Transport):
         if disagreement:
             peer, theirs = disagreement
             raise Disagreement.between(self.global_ranks[self.rank], intent.text, self.global_ranks[peer], theirs)
+        return disagreement is None
 
     def _piece_address(self, intent: TensorIntent, piece: Tensor) -> int:
         """Of this rank's part of the intent's tensor."""
@@ -142,23 +144,12 @@ class SharedMemoryTransport(Transport):
     def reduce_add_norm(
         self, intent: TensorIntent, partial: Tensor, residual: Tensor | None, norm: Norm, gather: bool
     ) -> tuple[Tensor, Tensor]:
-        partial = dense(partial)
-        if residual is not None:
-            residual = dense(residual)
-        total = partial.new_empty(intent.piece_shapes[self.rank]) if intent.spans else torch.empty_like(partial)
-        normed = torch.empty_like(partial if gather else total)
-        arguments, _alive = norm.for_native()
-        self._run(
-            native.cpu.reduce,
-            intent,
-            intent.partition,
-            intent.dtype_code,
-            partial.data_ptr(),
-            self._piece_address(intent, total),
-            arguments,
-            0 if residual is None else self._piece_address(intent, residual),
-            _whole_address(intent, normed) if gather else self._piece_address(intent, normed),
-            gather,
-            torch.get_num_threads(),
-        )
+        total = partial.new_empty(intent.piece_shapes[self.rank] if intent.spans else intent.shape)
+        normed = partial.new_empty(intent.shape) if gather else torch.empty_like(total)
+        operands = partial, residual, norm.weight, norm.bias
+        others = total, normed, norm.centered, norm.eps, norm.weight_offset, gather, torch.get_num_threads()
+        if not self._run(native.cpu.reduce_norm, intent, intent.partition, *operands, *others):
+            copies = [None if each is None else dense(each) for each in operands]
+            if not self._run(native.cpu.reduce_norm, intent, intent.partition, *copies, *others):
+                raise RuntimeError(f"{intent.text}: a kernel needs plain tensors of these sizes and of one dtype")
         return normed, total

@@ -1,0 +1,279 @@
+"""`torch.compile` and `torch.export` of parallel models give eager mode's results, with its collectives."""
+
+import copy
+import io
+from collections import Counter
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from torch import nn
+from torch._inductor.utils import run_and_get_code
+
+import sharded
+from sharded.comm import graphs, group_of
+from sharded.models.generation import compiled_decoding
+from tests.models.models import CLOSE, FAMILIES, NINE_HEADS, padded_batch, tiny, twins, with_twin
+from tests.oracle import rank, refused, world
+from tests.ranks import GLOO, PURE_TORCH, on_cpus, on_gpus, on_ranks
+
+
+class Recorder:
+    """A back end that keeps the graphs which it gets, and runs them as they are."""
+
+    def __init__(self):
+        torch.compiler.reset()
+        self.graphs = []
+
+    def __call__(self, graph, inputs, **options):
+        self.graphs.append(graph)
+        return graph
+
+    def ops(self):
+        names = (str(node.target) for graph in self.graphs for node in graph.graph.nodes)
+        return Counter(name.split(".")[1].removesuffix("_no_grad") for name in names if name.startswith("sharded."))
+
+
+def logits_and_collectives(model, batch):
+    with sharded.trace() as traced:
+        logits = model(**batch).logits
+    return logits, [(event.kind, event.bytes) for event in traced.events]
+
+
+@torch.no_grad()
+def assert_one_graph_as_eager(model, reference):
+    """Tokens are split from 16 on, and on 3 ranks 16 leave the last one short."""
+    backend = Recorder()
+    compiled = torch.compile(model, fullgraph=True, backend=backend)
+    for tokens in 7, 16, 5, 33:
+        batch = padded_batch(2, tokens)
+        for each in batch.values():
+            torch._dynamo.maybe_mark_dynamic(each, 1)
+        logits, collectives = logits_and_collectives(compiled, batch)
+        torch.testing.assert_close(logits, reference(**batch).logits, **CLOSE)
+        assert collectives == logits_and_collectives(model, batch)[1]
+    assert len(backend.graphs) == 1
+    return backend.ops()
+
+
+def one_layer(family="llama", **options):
+    return with_twin(tiny(family, num_hidden_layers=1, **options))
+
+
+@on_ranks(1, 3, PURE_TORCH)
+def test_one_graph_serves_all_lengths_and_each_norm_is_one_step():
+    ops = assert_one_graph_as_eager(*with_twin(tiny(attention_bias=True, tie_word_embeddings=True, **NINE_HEADS)))
+    assert ops["_linear"] == 2 * 4 + 1  # Q, K and V are one product, and so are gate and up
+    if world() > 1:
+        assert (ops["_sum_and_norm"], ops["_layer_sum"], ops["_padded_scatter"]) == (5, 0, 0)
+
+
+@pytest.mark.slow
+@on_ranks(2, family=["llama, 9 heads", "gemma2", "gpt2", "qwen2_moe", "gpt_neox"])
+def test_other_families(family):
+    assert_one_graph_as_eager(*with_twin(FAMILIES[family]()) if family in FAMILIES else twins(family))
+
+
+@pytest.mark.slow
+@on_ranks(4)
+def test_ranks_without_heads_or_features():
+    assert_one_graph_as_eager(*one_layer(num_attention_heads=2, num_key_value_heads=1, intermediate_size=3))
+
+
+@on_ranks(3)
+def test_generate_compiles_one_static_step_for_prompts_of_any_length():
+    (model, reference), backend = one_layer(**NINE_HEADS), Recorder()
+    options = {"max_new_tokens": 4, "do_sample": False}
+    compiling = compiled_decoding(backend=backend, mode=None, fullgraph=True)
+    model.generate(**padded_batch(2, 7), **options, **compiling, disable_compile=True)
+    assert not backend.graphs
+    for tokens in 7, 5, 40:
+        batch = padded_batch(2, tokens)
+        assert torch.equal(model.generate(**batch, **options, **compiling), reference.generate(**batch, **options))
+    (step,) = backend.graphs
+
+    # What a CUDA graph needs: weights and caches stay where they are, and nothing is read from or sent by the host.
+    tensors = [node for node in step.graph.find_nodes(op="placeholder") if "tensor_dict" in node.meta]
+    moving = [node.name for node in tensors if "_dynamo_static_input_type" not in node.meta["tensor_dict"]]
+    assert len(tensors) > 12 and all(name.endswith(("_ids_", "_mask_", "_position_")) for name in moving), moving
+    targets = {getattr(node.target, "__name__", node.target) for node in step.graph.nodes}
+    assert targets.isdisjoint({"item", "tolist", "nonzero", "cpu", "tensor", "as_tensor"})
+    assert not step.graph.find_nodes(op="get_attr")
+
+
+@pytest.mark.slow
+@on_cpus(2)
+def test_inductor_keeps_the_fused_steps_and_their_order():
+    torch.compiler.reset()
+    model, reference = one_layer(**NINE_HEADS)
+    batch, options = padded_batch(2, 7), {"max_new_tokens": 4, "do_sample": False}
+    tokens, (code,) = run_and_get_code(model.generate, **batch, **options, **compiled_decoding(fullgraph=True))
+    assert torch.equal(tokens, reference.generate(**batch, **options))
+    assert code.count("= torch.ops.sharded._sum_and_norm") == 3 and "sharded.check_inputs" in code
+
+
+@on_gpus(1, 2)
+def test_a_cuda_graph_replays_the_decode_step():
+    torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
+    model, reference = with_twin(tiny(**NINE_HEADS))
+    options = {"max_new_tokens": 8, "do_sample": False}
+    for tokens in 7, 19:
+        batch = padded_batch(2, tokens)
+        found = model.generate(**batch, **options, cache_implementation="static")
+        assert torch.equal(found, reference.generate(**batch, **options))
+    counters = torch._dynamo.utils.counters
+    assert counters["stats"]["unique_graphs"] == 1 and not counters["inductor"]["cudagraph_skips"]
+
+
+@on_cpus(2)
+def test_graphs_are_released_before_their_group():
+    process_group, order = dist.new_group(), []
+    with (
+        mock.patch.object(group_of(process_group).connection.c10d, "has_nccl", True),
+        mock.patch.object(dist.ProcessGroup, "shutdown", dist.ProcessGroup.shutdown),
+        mock.patch.object(graphs, "_shut_down", lambda group: order.append("group")),
+        mock.patch.object(torch.compiler, "reset", lambda: order.append("graphs")),
+    ):
+        graphs.note_compiled(process_group.group_name)
+        dist.destroy_process_group(process_group)
+    assert order == ["graphs", "group"]
+
+
+@pytest.mark.slow
+@on_ranks(3, strict=[False, True])
+def test_export_with_a_dynamic_length(strict):
+    model, reference = one_layer("gemma2", attention="eager", **NINE_HEADS)
+    names, tokens = [name for name, _ in model.named_parameters()], {1: torch.export.Dim("tokens", min=2, max=60)}
+    shapes = {"input_ids": tokens, "attention_mask": tokens, "use_cache": None}
+    inputs = padded_batch(2, 7) | {"use_cache": False}
+    program = torch.export.export(model, (), inputs, dynamic_shapes=shapes, strict=strict)
+    assert [name for name, _ in model.named_parameters()] == names
+    torch.export.save(program, file := io.BytesIO())
+    for module in program.module(), torch.export.load(file).module():
+        for length in 5, 19:
+            batch = padded_batch(2, length)
+            torch.testing.assert_close(module(**batch, use_cache=False).logits, reference(**batch).logits, **CLOSE)
+
+
+@on_cpus(2)
+def test_export_refuses_ops_on_sharded_tensors():
+    layer = nn.Linear(4, 6)
+    sharded.shard_parameter(layer, "weight", sharded.ChunkShardingSpec(0, [0, 1]))
+    with refused(sharded.ShardingError, "can't be exported"):
+        torch.export.export(nn.Sequential(layer, nn.Softmax(-1)), (torch.ones(3, 4),))
+
+
+def add_lora(model):
+    peft = pytest.importorskip("peft")
+    torch.manual_seed(1)
+    config = peft.LoraConfig(target_modules=["q_proj", "o_proj", "down_proj"], init_lora_weights=False)
+    return peft.get_peft_model(model, config).eval()
+
+
+def quantize(model):
+    quantization = pytest.importorskip("torchao.quantization")
+    quantization.quantize_(model, quantization.Int8WeightOnlyConfig())
+    return model
+
+
+def mix_heads(model):
+    model.model.layers[0].self_attn.q_proj.register_forward_hook(lambda layer, args, out: out - out.mean(-1, True))
+    return model
+
+
+def break_graph(model):
+    for module in model.model.layers[0].mlp.act_fn, model.model.layers[0].self_attn:
+        module.register_forward_hook(lambda *args: torch._dynamo.graph_break())
+    return model
+
+
+CHANGES = {each.__name__: each for each in (add_lora, quantize, mix_heads, break_graph)}
+
+
+@pytest.mark.slow
+@on_cpus(2, change=list(CHANGES))
+@torch.no_grad()
+def test_a_model_that_was_changed_after_the_split(change):
+    model, reference = map(CHANGES[change], one_layer(**NINE_HEADS))
+    compiled, batch = torch.compile(model, fullgraph=change != "break_graph", backend=Recorder()), padded_batch(2, 19)
+    torch.testing.assert_close(compiled(**batch).logits, reference(**batch).logits, **CLOSE)
+
+
+@pytest.mark.slow
+@on_cpus(2)
+@torch.no_grad()
+def test_a_graph_follows_its_weights_and_checks_its_inputs():
+    model, reference = one_layer(intermediate_size=36)
+    compiled, batch = torch.compile(model, backend=Recorder()), padded_batch(2, 7)
+    compiled(**batch)
+    with refused(sharded.ShardingError, "input_ids differs between ranks"):
+        compiled(**batch | {"input_ids": batch["input_ids"] - rank()})
+    for each in model, reference:
+        each.model.layers[0].mlp.up_proj.weight.mul_(2)
+    torch.testing.assert_close(compiled(**batch).logits, reference(**batch).logits, **CLOSE)
+    # The shards keep their shapes, so only a guard on the layout can notice.
+    model.model.layers[0].mlp.up_proj.weight.reshard(sharded.ChunkShardingSpec(0, [1, 0]))
+    torch.testing.assert_close(compiled(**batch).logits, reference(**batch).logits, **CLOSE)
+
+
+@pytest.mark.slow
+@on_cpus(2)
+def test_a_backward_pass_raises_even_if_only_split_weights_need_gradients():
+    torch.compiler.reset()
+    model, reference = one_layer()
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_("k_proj" in name)
+    batch, scale = padded_batch(2, 7), torch.ones((), requires_grad=True)
+    logits = torch.compile(model, fullgraph=True, backend="aot_eager")(**batch).logits
+    torch.testing.assert_close(logits, reference(**batch).logits, **CLOSE)
+    with refused(sharded.ShardingError, "gradients are not offered"):
+        (logits * scale).sum().backward()
+
+
+@pytest.mark.slow
+@on_cpus(2)
+@torch.no_grad()
+def test_ranks_with_other_seeds_draw_as_rank_0():
+    sizes = {"hidden_size": 12, "intermediate_size": 10, "num_attention_heads": 2, "num_hidden_layers": 1}
+    config = transformers.ViTMAEConfig(image_size=8, patch_size=2, **sizes)
+    (model, reference), image = with_twin(transformers.ViTMAEModel(config).eval()), torch.randn(1, 3, 8, 8)
+    compiled = torch.compile(model, fullgraph=True, backend=Recorder())
+    torch.manual_seed(rank())
+    found = compiled(image).last_hidden_state
+    torch.manual_seed(0)
+    torch.testing.assert_close(found, reference(image).last_hidden_state, **CLOSE)
+
+
+@on_ranks(3, GLOO)
+def test_a_users_plan_and_functions_of_sharded_tensors_run_with_graph_breaks():
+    reference = nn.Sequential(nn.Embedding(11, 4), nn.LayerNorm(4), nn.Linear(4, 16), nn.GELU(), nn.Linear(16, 4))
+    model = sharded.parallelize(copy.deepcopy(reference), {"0": "vocab", "1": "norm", "2": "column", "4": "row"})
+    ids = torch.randint(11, (2, 20))
+    torch.testing.assert_close(torch.compile(model, backend=Recorder())(ids), reference(ids))
+
+    def function(x, plain):
+        y = (plain.sin() + x * 2).softmax(0)
+        y[1] = torch.mul(x, plain).sum() / x.shape[0]
+        return nn.functional.layer_norm(y @ plain.T, [5])
+
+    whole, plain = torch.randn(2, 5, 6)
+    x = sharded.shard_tensor(whole, sharded.ChunkShardingSpec(0, range(world())))
+    found = torch.compile(function, backend=Recorder())(x, plain)
+    torch.testing.assert_close(found.full_tensor(), function(whole, plain))
+
+
+@on_ranks(3)
+@torch.no_grad()
+def test_siblings_share_one_product_eagerly_too():
+    model, reference = one_layer(attention_bias=True)
+    with mock.patch.object(nn.functional, "linear", wraps=nn.functional.linear) as linear:
+        logits = model(**(batch := padded_batch(2, 7))).logits
+    assert linear.call_count == 4 + 1
+    torch.testing.assert_close(logits, reference(**batch).logits, **CLOSE)
+    for each in model, reference:  # which gives each weight a buffer of its own
+        each.double().float()
+    for batch in padded_batch(2, 7), padded_batch(1, 3):
+        torch.testing.assert_close(model(**batch).logits, reference(**batch).logits, **CLOSE)
