@@ -1,16 +1,14 @@
-"""Every private torch name and version difference that the package relies on."""
+"""Every private torch name and version difference that the package relies on, but for those of Dynamo."""
 
 import json
 from collections.abc import Callable, Collection
 from types import FrameType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch._higher_order_ops import effects
 from torch.utils import _pytree
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 make_wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
 forbid_data_ptr: Callable[[torch.Tensor], None] = torch._C._set_throw_on_mutable_data_ptr
@@ -223,49 +221,6 @@ def op_packet(op: Any) -> Any:
 def keep_in_graphs(overload: Any) -> None:
     """A compiler may then neither drop its calls nor change their order."""
     effects._register_effectful_op(overload, effects._EffectType.ORDERED)
-
-
-def constant_in_graphs(function: Function) -> Function:
-    """Dynamo calls it once while it traces, and keeps the result. Torch's own decorator would import Dynamo."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
-
-
-@torch._disable_dynamo
-def eagerly(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """A call that breaks the graph, and inside which nothing is compiled."""
-    return function(*args, **kwargs)
-
-
-def hide_from_dynamo(tensor_types: Collection[type], modules: Collection[str]) -> None:
-    """Dynamo then takes these tensors for ordinary objects, and breaks the graph to call into these modules."""
-    from torch._dynamo import config, trace_rules
-    from torch._dynamo.variables.builder import VariableBuilder
-
-    config.nontraceable_tensor_subclasses.update(tensor_types)
-    for module in modules:
-        trace_rules.add(module)
-    mark_static = VariableBuilder.mark_static_input
-
-    def mark_unless_hidden(builder: Any, value: torch.Tensor, guard: bool) -> None:
-        if type(value) not in tensor_types:  # for a tied parameter, Dynamo would look for a node that it doesn't have
-            mark_static(builder, value, guard)
-
-    VariableBuilder.mark_static_input = mark_unless_hidden  # type: ignore[method-assign, assignment]
-
-
-def prefer_dynamic(tensor: torch.Tensor, dim: int) -> None:
-    """Unlike `mark_dynamic`, it is no error if the code turns out to need one size."""
-    torch._dynamo.maybe_mark_dynamic(tensor, dim)
-
-
-def before_backend(rewrite: Callable[[torch.fx.GraphModule], None]) -> None:
-    """Has the graph that Dynamo is tracing rewritten, once, before any back end gets it."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    output = InstructionTranslator.current_tx().output
-    if rewrite not in output.register_finalizer_fns:
-        output.add_graph_finalizer(rewrite)
 
 
 def is_fake(tensor: torch.Tensor) -> bool:

@@ -1,11 +1,12 @@
 """The one place where higher layers add to lower ones: above all, the members of ShardedTensor."""
 
-import pkgutil
+import re
+import sys
 from typing import Any
 
 from torch.nn.modules import module
 
-from sharded import checkpoint, compat, ops, tensor
+from sharded import checkpoint, compat, dynamo, ops
 from sharded.dispatch import registry
 from sharded.models import families
 from sharded.models.adapters import patching, peft_patches, quantizing
@@ -26,14 +27,16 @@ _TABLES: list[dict[str, Any]] = [
 
 
 # Their code works on real tensors and real ranks, so a graph breaks where it is called.
-_NOT_TRACED = ("checkpoint", "comm", "debug", "dispatch", "kernels", "launch", "ops", "specs")
+_NOT_TRACED = re.compile(
+    r"sharded\.(checkpoint|comm|debug|dispatch|kernels|launch|ops|specs|tensor(?!\.traced)|nn\.(loading|weights)"
+    r"|models\.(decoding\.joint|describe|files|parallelize|planning))\b"
+)
 
 
 def _guide_dynamo(_: Any) -> None:
-    tensor_modules = [f"tensor.{each.name}" for each in pkgutil.iter_modules(tensor.__path__) if each.name != "traced"]
-    compat.hide_from_dynamo(
-        [ShardedTensor, Int8Weight], [f"sharded.{each}" for each in (*_NOT_TRACED, *tensor_modules)]
-    )
+    dynamo.hide_tensors([ShardedTensor, Int8Weight])
+    for name in list(filter(_NOT_TRACED.match, sys.modules)):
+        dynamo.hide_module(name)
 
 
 def install() -> None:

@@ -74,7 +74,7 @@ def main() -> int:
     parser.add_argument("--backend", default="eager", help="of torch.compile (%(default)s, which is quick)")
     args = parser.parse_args()
     verdicts: Counter[str] = Counter()
-    remaining = args.types or list(types_of(args.kind))
+    remaining = args.types or types_of(KINDS[args.kind][0])
     while remaining:
         try:
             with sharded.Pool(args.ranks, device="cpu", timeout=timedelta(seconds=120)) as pool:

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from sharded import compat
+from sharded import compat, dynamo
 from sharded.comm import Group
 from sharded.errors import FallbackWarning
 from sharded.layout import Span, Split
@@ -115,7 +115,7 @@ class OwnExperts:
             return self._run(tokens, indices, weights, parameters)
         own = [traced.buffer_of(*pair) for pair in zip(parameters, self._layouts, strict=True)]
         if any(each is None for each in own) or not self._is_private():
-            return compat.eagerly(self._run, tokens, indices, weights, parameters)
+            return dynamo.eagerly(self._run, tokens, indices, weights, parameters)
         partial = self.partial_sum(tokens, indices, weights, own)
         return traced.summed(traced.depending_on(partial, parameters), self._group)
 
@@ -127,7 +127,7 @@ class OwnExperts:
         whole = [each.full_tensor() if type(each) is ShardedTensor else each for each in parameters]
         return self._holding(whole).forward(tokens, indices, weights)
 
-    @compat.constant_in_graphs
+    @dynamo.constant_in_graphs
     def _is_private(self) -> bool:
         """Whether no user's code would see this rank's rows, or its renumbered experts."""
         module = self._module

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from sharded import compat
+from sharded import compat, dynamo
 from sharded.comm import Group
 from sharded.models import families
 from sharded.models.attention import OwnHeads, all_heads, cache_of_own_heads
@@ -134,7 +134,7 @@ class _AsInTrial:
                 return False
         return True
 
-    @compat.constant_in_graphs
+    @dynamo.constant_in_graphs
     def _has_known_code(self) -> bool:
         if not self._helpers.are_unchanged() or (self._attention is not None and not self._attends_privately()):
             return False
@@ -163,7 +163,7 @@ def _is_users_cache(argument: Any) -> bool:
     return any(map(_has_users_update, kinds))
 
 
-@compat.constant_in_graphs
+@dynamo.constant_in_graphs
 def _has_users_update(kind: Any) -> bool:
     return hasattr(kind, "update") and _is_users_function(kind.update)
 

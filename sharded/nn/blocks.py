@@ -15,7 +15,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from sharded import compat
+from sharded import compat, dynamo
 
 _GLOBAL_HOOKS = compat.global_forward_hook_tables()
 
@@ -89,7 +89,7 @@ class Block:
             (type(each), type(each).forward, each.__dict__.get("forward")) for each in inner
         ]
 
-    @compat.constant_in_graphs
+    @dynamo.constant_in_graphs
     def _is_private(self) -> bool:
         """Whether its modules and their code are as they were, wrappers aside, and only trusted hooks look on."""
         if self._children != self._last_children:

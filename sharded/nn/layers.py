@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.distributed import ProcessGroup
 
-from sharded import compat
+from sharded import compat, dynamo
 from sharded.comm import Group
 from sharded.errors import ShapeError
 from sharded.kernels.linear import linear
@@ -194,7 +194,7 @@ class ColumnParallelLinear(ParallelLinear, nn.Linear):
     def _traced_forward(self, input: Tensor) -> Tensor:
         share, block = self._share, self._block
         if not (operands := self._traced_operands(input)):
-            return compat.eagerly(_column_linear, input, *compat.weight_and_bias(self), share, block)
+            return dynamo.eagerly(_column_linear, input, *compat.weight_and_bias(self), share, block)
         input, weight, bias = operands
         share.check(input, weight)
         out = traced.linear(input, [weight.T if share.transposed else weight], bias)
@@ -239,7 +239,7 @@ class RowParallelLinear(ParallelLinear, nn.Linear):
     def _traced_forward(self, input: Tensor, local: bool) -> Tensor:
         share, group = self._share, self._share.group
         if not (operands := self._traced_operands(input)):
-            return compat.eagerly(_row_linear, input, *compat.weight_and_bias(self), share, local)
+            return dynamo.eagerly(_row_linear, input, *compat.weight_and_bias(self), share, local)
         input, weight, bias = operands
         if not local:
             share.check(input, weight)

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from sharded import compat
+from sharded import compat, dynamo
 from sharded.fx import ops
 from sharded.kernels import autocast
 from sharded.nn.layers import ParallelLayer, check_float
@@ -52,7 +52,7 @@ class _ParallelNorm(ParallelLayer):
 
     def _traced_forward(self, input: Tensor, eager: Callable[..., Tensor], *parameters: Any) -> Tensor:
         if not self._may_trace(input, *parameters):
-            return compat.eagerly(eager, input, *parameters, self)
+            return dynamo.eagerly(eager, input, *parameters, self)
         weight, bias = (*parameters, None)[:2]
         dtypes = [None if each is None else each.dtype for each in (input, weight, bias)]
         dtype = input.dtype
@@ -68,7 +68,7 @@ class _ParallelNorm(ParallelLayer):
             return ops.rms_norm(input, weight, self.eps).to(dtype)
         return F.rms_norm(input, self.normalized_shape, weight, self.eps).to(dtype)
 
-    @compat.constant_in_graphs
+    @dynamo.constant_in_graphs
     def _result_dtype(self, device: torch.device, *dtypes: torch.dtype | None) -> torch.dtype:
         """Of an eager call whose input, weight and bias have these dtypes."""
         shape = self.normalized_shape

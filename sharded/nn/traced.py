@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from sharded import compat
+from sharded import compat, dynamo
 from sharded.comm import Group
 from sharded.comm.graphs import note_compiled
 from sharded.fx import layer_ops
@@ -37,10 +37,10 @@ class Traceable(nn.Module):
         return is_wanted and not any(isinstance(each, ShardedTensor) for each in tensors)
 
 
-@compat.constant_in_graphs
+@dynamo.constant_in_graphs
 def _prepare_graph(group_name: str) -> bool:
     note_compiled(group_name)
-    compat.before_backend(fuse_model)
+    dynamo.before_backend(fuse_model)
     return True
 
 
@@ -114,6 +114,6 @@ def embedding(ids: Tensor, weight: Any) -> Tensor:
 def whole(weight: Any) -> Tensor:
     local, form = shard_and_form(weight)
     if len(form.layout.split_dims) != 1 or form.group.grid != form.layout.grid:
-        return compat.eagerly(weight.full_tensor)
+        return dynamo.eagerly(weight.full_tensor)
     (dim,) = form.layout.split_dims
     return joined(depending_on(local, [weight]), dim, form.layout.splits[dim], form.group, "full_tensor")

@@ -31,6 +31,9 @@ class Recorder:
         self.graphs.append(graph)
         return graph
 
+    def __deepcopy__(self, memo):
+        return self  # transformers copies its settings
+
     def ops(self):
         names = (str(node.target) for graph in self.graphs for node in graph.graph.nodes)
         return Counter(name.split(".")[1].removesuffix("_no_grad") for name in names if name.startswith("sharded."))
@@ -209,7 +212,7 @@ def test_a_graph_follows_its_weights_and_checks_its_inputs():
     model, reference = one_layer(intermediate_size=36)
     compiled, batch = torch.compile(model, backend=Recorder()), padded_batch(2, 7)
     compiled(**batch)
-    with refused(sharded.ShardingError, "input_ids differs between ranks"):
+    with refused(ValueError, "input_ids differs between ranks"):
         compiled(**batch | {"input_ids": batch["input_ids"] - rank()})
     for each in model, reference:
         each.model.layers[0].mlp.up_proj.weight.mul_(2)

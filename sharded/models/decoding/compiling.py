@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sharded import compat
+from sharded import compat, dynamo
 from sharded.models import families
 
 _LENGTHS = r".*\.max_cache_len$,.*\.cumulative_length_int$"
@@ -37,9 +37,9 @@ def _mark_lengths(inputs: dict[str, Any]) -> None:
         if "mask" in name:
             for mask in compat.tree_leaves(value):
                 if isinstance(mask, Tensor) and mask.ndim > 1:
-                    compat.prefer_dynamic(mask, mask.ndim - 1)
+                    dynamo.prefer_dynamic(mask, mask.ndim - 1)
         elif name in families.CACHE_ARGUMENTS:
             for layer in getattr(getattr(value, "self_attention_cache", value), "layers", ()):
                 for states in getattr(layer, "keys", None), getattr(layer, "values", None):
                     if isinstance(states, Tensor) and states.ndim == 4:
-                        compat.prefer_dynamic(states, 2)
+                        dynamo.prefer_dynamic(states, 2)
