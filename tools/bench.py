@@ -7,6 +7,7 @@ import argparse
 import os
 import platform
 import sys
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -29,7 +30,8 @@ ON_RANKS = {
     "graph": planning.graph_pass,
     "in-step": models.staying_in_step,
 }
-PARTS = [*ON_RANKS, "model", "growth", "planner"]
+WITH_POOL = {"model": models.language_model, "compiled": models.compiled_model, "experts": models.model_with_experts}
+PARTS = [*ON_RANKS, *WITH_POOL, "growth", "planner"]
 TRANSPORTS = {"auto": "default transport", "torch": "SHARDED_TRANSPORT=torch"}
 
 
@@ -40,7 +42,7 @@ def without_autograd(part: Callable[[int], Any], rounds: int) -> Any:
 
 def duration(*seconds: float) -> list[str]:
     """In the unit that suits the first."""
-    scale, unit = (1e6, "us") if seconds[0] < 1e-3 else (1e3, "ms")
+    scale, unit = (1e6, "us") if seconds[0] < 1e-3 else (1e3, "ms") if seconds[0] < 10 else (1, "s")
     return [*(f"{float(f'{each * scale:.3g}'):g}" for each in seconds), unit]
 
 
@@ -49,9 +51,12 @@ def report(rows: list[Row]) -> list[Row]:
         cells, ratios = [], row.ratios()
         for name, samples in row.samples.items():
             median, low, high, unit = duration(row.median(name), min(samples), max(samples))
-            cells.append(
-                f"{name} {median} {unit} ({low} to {high})" + (f" {ratios[name]:.2f}x" if name in ratios else "")
-            )
+            cell = f"{name} {median} {unit} ({low} to {high})"
+            if name == models.READING:
+                cell += f": ours takes {1 / ratios[name]:.2f} times that"
+            elif name in ratios:
+                cell += f" {ratios[name]:.2f}x"
+            cells.append(cell)
         print(f"{row.work:50}" + "".join(f"{cell:42}  " for cell in cells).rstrip(), flush=True)
     return rows
 
@@ -68,6 +73,8 @@ def main() -> None:
         f"of {args.rounds} rounds; a ratio is the peer's time over ours."
     )
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler that measures memory would log each start
+    cache = tempfile.TemporaryDirectory()  # so that compile times are those of a first run
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache.name
     results: dict[str, list[Row]] = {}
     points: dict[str, list[growth.Point]] = {}
     for transport in args.transport:
@@ -79,8 +86,9 @@ def main() -> None:
             for name, part in ON_RANKS.items():
                 if name in args.only:
                     rows += report(pool.run(without_autograd, part, args.rounds)[0])
-            if "model" in args.only:
-                rows += report(models.language_model(pool, args.rounds))
+            for name, race in WITH_POOL.items():
+                if name in args.only and (name != "compiled" or transport == args.transport[0]):
+                    rows += report(race(pool, args.rounds))
             if "growth" in args.only and not points:
                 points = pool.run(without_autograd, growth.growth, min(args.rounds, 5))[0]
     for work, series in points.items():

@@ -27,10 +27,20 @@ from sharded.layout import Span
 
 _SIGNAL_PERIOD = timedelta(milliseconds=100)
 _UNUSED_TAG = 0x5AADED
+# Gloo's all-reduce takes several rounds. Up to this size, it is quicker to send each rank all terms in one.
+_ONE_ROUND_BYTES = 128 * 1024
 
 
 def _widened(tensor: Tensor) -> torch.dtype:
     return torch.promote_types(tensor.dtype, torch.float32) if tensor.is_floating_point() else tensor.dtype
+
+
+def _sum_in_order(terms: Sequence[Tensor], like: Tensor) -> Tensor:
+    """It has the same bits on every rank, and is rounded once."""
+    total = terms[0].to(_widened(like), memory_format=torch.contiguous_format, copy=True)
+    for term in terms[1:]:
+        total += term
+    return total.to(like.device, like.dtype)
 
 
 def _wait_interruptibly(work: Any) -> None:
@@ -133,6 +143,11 @@ class C10dTransport(Transport):
             process_group.abort()
 
     def all_reduce(self, intent: Intent, tensor: Tensor) -> Tensor:
+        if 0 < tensor.nbytes * self.size <= _ONE_ROUND_BYTES and self.name(tensor.device) == "gloo":
+            terms = torch.stack([tensor.to(self.wire(tensor.device))] * self.size)
+            received = torch.empty_like(terms)
+            self._run(dist.all_to_all_single, as_bytes(received), as_bytes(terms))
+            return _sum_in_order(received.unbind(), tensor)
         total = tensor.to(self.wire(tensor.device), _widened(tensor), copy=True)
         self._run(dist.all_reduce, total)
         return total.to(tensor.device, tensor.dtype)
@@ -147,11 +162,7 @@ class C10dTransport(Transport):
         outgoing = [None if rank == self.rank else piece for rank, piece in enumerate(pieces)]
         incoming = [None if rank == self.rank else mine.shape for rank in range(self.size)]
         received = self.all_to_all(intent, outgoing, incoming, tensor)
-        first, *rest = (mine if piece is None else piece for piece in received)
-        total = first.to(_widened(tensor), memory_format=torch.contiguous_format, copy=True)
-        for piece in rest:
-            total += piece
-        return total.to(tensor.dtype)
+        return _sum_in_order([mine if piece is None else piece for piece in received], tensor)
 
     def _reduce_scatter_slots(self, tensor: Tensor, dim: int, spans: Sequence[Span]) -> Tensor:
         slots = Slots.cut_from(tensor, dim, spans)
