@@ -23,8 +23,17 @@ EXTENSIONS = {
         sources=sorted(glob("sharded/csrc/*.cpp")),
         depends=sorted(glob("sharded/csrc/*.h")),
         define_macros=[LIMITED_API],
-        # Without contraction, the AVX2 and portable kernels give the same bits.
-        extra_compile_args=["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fvisibility=hidden", "-Wno-psabi"],
+        # Without contraction, the AVX2 and portable kernels give the same bits. Dispatch makes many calls into Python,
+        # which are quicker without the PLT.
+        extra_compile_args=[
+            "-std=c++17",
+            "-O3",
+            "-g0",
+            "-fno-plt",
+            "-ffp-contract=off",
+            "-fvisibility=hidden",
+            "-Wno-psabi",
+        ],
         py_limited_api=True,
     ),
     "cuda": Extension(

@@ -7,6 +7,7 @@
 
 #include "arguments.h"
 #include "collectives.h"
+#include "dispatch.h"
 #include "pages.h"
 #include "tensors.h"
 
@@ -264,7 +265,7 @@ PyMODINIT_FUNC PyInit__cpu() {
   }
   kernels = avx2_kernels() ? avx2_kernels() : portable_kernels();
   PyObject* module = PyModule_Create(&definition);
-  if (!module || PyModule_AddIntConstant(module, "BOX_BYTES", kBoxBytes) ||
+  if (!module || add_dispatch(module) || PyModule_AddIntConstant(module, "BOX_BYTES", kBoxBytes) ||
       PyModule_AddIntConstant(module, "RANK_BYTES", kRankBytes) || PyModule_AddIntConstant(module, "THREADED", kThreaded)) {
     Py_XDECREF(module);
     return nullptr;

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor, get_default_dtype, is_grad_enabled
 
 from sharded.compat import any_requires_grad, is_autocast_on
+from sharded.dispatch import fast_path
 from sharded.dispatch.call import Call, Entry, Step, apply_source, flatten, is_operator_variant, op_name
 from sharded.dispatch.fallback import run_gathered, run_joined
 from sharded.dispatch.out_argument import run_with_out
 from sharded.dispatch.steps import by_signature
-from sharded.errors import NoRule
+from sharded.errors import NoRule, ShardingError
 from sharded.kernels import autocast
 from sharded.layout.signatures import OpSignature
 from sharded.tensor.autograd import guarded, needs_guard
@@ -20,28 +21,51 @@ from sharded.tensor.sharded_tensor import ShardedTensor
 from sharded.tensor.state import AliasState, before_write, contents_of, finish_add, has_segments
 
 MAX_CACHED_STEPS = 4096
-step_cache: dict[tuple, Step] = {}
+step_cache = fast_path.StepCache()
+find_step = step_cache.get
+fast_path.configure(step_cache)
+# Marks the key of a call that writes. Native code never adds it, so it can't run such a step without `before_write`.
+WRITES = object()
 
 
-def _key(value: Any) -> Any:
-    """All that a rule may know about an argument that is not a ShardedTensor."""
+def _key(value: Any) -> tuple:
+    """All that a rule may know about an argument that is not a ShardedTensor.
+
+    A call's key has these end to end, since one flat tuple is quicker to make and to hash than nested ones.
+    """
     kind = type(value)  # part of the key, because 1 == 1.0 == True
-    if kind is int or kind is float:
+    if kind is int or kind is float or value is None:
         return kind, value
     if isinstance(value, Tensor):
+        device = value.is_cpu or value.device
         if value.layout is not torch.strided or value.is_nested:
-            return kind, None, value.dtype, value.device
-        return kind, (value.shape, value.stride()), value.dtype, value.device
-    if isinstance(value, tuple | list):
-        # A tensor in a list of sizes counts by its value. A list can't be hashed, so the step is then not kept.
-        return kind, *([] if isinstance(item, Tensor) else _key(item) for item in value)
+            return kind, None, None, value.dtype, device
+        return kind, value.shape, value.stride(), value.dtype, device
     if kind is slice:
-        return kind, _key((value.start, value.stop, value.step))
-    return kind, value
+        value = value.start, value.stop, value.step
+    elif not isinstance(value, tuple | list):
+        return kind, value
+    parts = [kind, len(value)]
+    for item in value:
+        # A tensor in a list of sizes counts by its value. A list can't be hashed, so the step is then not kept.
+        parts += [[]] if isinstance(item, Tensor) else _key(item)
+    return tuple(parts)
 
 
-def cached_entry(name: str, func: Any, source: Any, *, first_operand_only: bool, lists: bool, segments: bool) -> Entry:
-    """What runs in place of torch's `func`, given its rule. The options are those of `registry.rule`."""
+def cached_entry(
+    name: str,
+    func: Any,
+    source: Any,
+    *,
+    first_operand_only: bool = False,
+    lists: bool = False,
+    segments: bool = False,
+    handler: Entry | None = None,
+) -> Entry:
+    """What runs in place of torch's `func`, given its rule. The options are those of `registry.rule`.
+
+    A `handler` gets the calls that can have no step, and those with a deferred add, which it finds unfinished.
+    """
     op = op_name(name)
     always_writes = is_operator_variant(name, "i") or (name.endswith("_") and not name.endswith("__"))
     declared = inspect.signature(source).parameters.values()
@@ -56,8 +80,13 @@ def cached_entry(name: str, func: Any, source: Any, *, first_operand_only: bool,
             return by_signature(call, made) if isinstance(made, OpSignature) else made
         except NoRule:
             return None
+        except ShardingError:
+            if handler is None:
+                raise
+            return None  # the handler may take operands that no rule can, such as those of several groups
 
-    # Every op passes through here, so it is one function that makes as few calls as it can.
+    # Without the extension every op passes through here, so it is one function that makes as few calls as it can.
+    # csrc/dispatch.cpp builds the same key.
     def entry(*args: Any, **kwargs: Any) -> Any:
         values: Any = args
         writes, target = always_writes, None
@@ -72,6 +101,7 @@ def cached_entry(name: str, func: Any, source: Any, *, first_operand_only: bool,
             parts += [len(value) for value in values if type(value) in (list, tuple)]
             values = flatten(values)
         if writes:
+            parts.append(WRITES)
             target = args[0] if args else kwargs.get("input")
         if is_grad_enabled() and (AliasState.any_history or any_requires_grad(*values)):
             inputs = args[:1] if first_operand_only and args else values
@@ -85,21 +115,25 @@ def cached_entry(name: str, func: Any, source: Any, *, first_operand_only: bool,
             if kind is ShardedTensor:
                 local, form, residual = contents_of(value)
                 if residual is not None:
+                    if handler:
+                        return handler(*args, **kwargs)
                     finish_add(value, op)
                     local, form, _ = contents_of(value)
                 parts += form, local.dtype, local.is_cpu or local.device  # asking for the device is slow
-            elif kind is int or kind is float:
+            elif kind is int or kind is float or value is None:
                 parts += kind, value
             else:
-                parts.append(_key(value))
+                parts += _key(value)
         key: tuple | None = tuple(parts)
         try:
-            step = step_cache.get(key)  # type: ignore[arg-type]
+            step = find_step(key)  # type: ignore[arg-type]
         except TypeError:  # an argument that can't be hashed
             step = key = None
 
         if step is None:
             step = make_step(args, kwargs, writes)
+            if step is None and handler:
+                return handler(*args, **kwargs)
             if step is None and any(map(has_segments, values)):
                 return run_joined(op, entry, args, kwargs)
             if step is None:
@@ -111,4 +145,4 @@ def cached_entry(name: str, func: Any, source: Any, *, first_operand_only: bool,
         return step(values)
 
     entry.__name__ = name
-    return entry
+    return entry if always_writes or lists else fast_path.with_fast_path(entry)

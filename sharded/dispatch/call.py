@@ -129,7 +129,7 @@ class Call:
         lists: bool,
     ) -> None:
         self.op, self.func, self.writes = op, func, writes
-        self.positional, self._keywords = len(args), tuple(kwargs)
+        self.positional, self.keywords = len(args), tuple(kwargs)
         names = list(parameters[: len(args)])
         given = (*args, *kwargs.values())
         if len(given) > len(names):
@@ -142,7 +142,7 @@ class Call:
             self._lengths = [len(value) if holds_tensors(value) else None for value in given]
             self.names = _spread_names(names, self._lengths)
             values = flatten(given)
-        self.is_flat = not (kwargs or any(self._lengths))  # then `values` are just the positional arguments
+        self.has_lists = any(self._lengths)
         forms = [form_of(value) for value in values if type(value) is ShardedTensor]
         groups = {form.group for form in forms}
         if len(groups) > 1:
@@ -184,9 +184,9 @@ class Call:
 
     def bind(self, func: Callable[..., Any]) -> Step:
         """`func`, taking its arguments in one list as steps do."""
-        if self.is_flat:
+        if not (self.keywords or self.has_lists):
             return lambda values: func(*values)
-        positional, keywords, lengths = self.positional, self._keywords, self._lengths
+        positional, keywords, lengths = self.positional, self.keywords, self._lengths
 
         def run(values: Sequence[Any]) -> Any:
             if any(lengths):

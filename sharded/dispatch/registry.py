@@ -4,7 +4,7 @@ An op is registered by name, in one of three ways:
 
 - A *rule* sees descriptions of the operands, and makes a step that is cached for each kind of call.
 - A *composite* is written in terms of other ops.
-- A *handler* sees the tensors, and does everything itself.
+- A *handler* sees the tensors, and does everything itself. It may have a rule as a shortcut for its simplest calls.
 
 The docstring of each says what the op communicates. An op that is not registered runs by gathering.
 """
@@ -19,8 +19,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sharded.dispatch.cache import cached_entry
-from sharded.dispatch.call import Entry, apply_source, is_operator_variant, op_name
+from sharded.dispatch.call import Entry, Step, apply_source, is_operator_variant, op_name
 from sharded.dispatch.fallback import run_gathered
+from sharded.dispatch.fast_path import apply
 from sharded.dispatch.out_argument import run_with_out
 from sharded.errors import NoRule
 from sharded.tensor.agreement import checks_agreement
@@ -47,8 +48,7 @@ _NAMED_ONLY = {"linalg": torch.linalg, "fft": torch.fft, "init": torch.nn.init}
 
 def torch_function(cls: type, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
     """ShardedTensor's `__torch_function__`."""
-    entry = HANDLERS.get(func) or _gathering_entry(func)
-    return entry(*args, **kwargs) if kwargs else entry(*args)
+    return apply(HANDLERS.get(func) or _gathering_entry(func), args, kwargs)
 
 
 def _gathering_entry(func: Any) -> Entry:
@@ -91,9 +91,16 @@ def _registrar(names: str, make_entry: Callable[[str, Any, Any], Entry]) -> Call
     return register
 
 
-def handler(names: str) -> Callable[[Function], Function]:
-    """Registers a function that runs in place of the named ops. It sees to autograd and to segments itself."""
-    return _registrar(names, lambda name, func, source: source)
+def handler(names: str, *, shortcut: Callable[..., Step] | None = None) -> Callable[[Function], Function]:
+    """Registers a function that runs in place of the named ops. It sees to autograd and to segments itself.
+
+    A `shortcut` is a rule that makes steps for the calls that need less. For the others, its step is the handler.
+    """
+
+    def make_entry(name: str, func: Any, source: Any) -> Entry:
+        return cached_entry(name, func, shortcut, segments=True, handler=source) if shortcut else source
+
+    return _registrar(names, make_entry)
 
 
 def composite(names: str, *, repeatable: bool = True) -> Callable[[Function], Function]:
@@ -138,4 +145,4 @@ def internal(
     name: str, func: Callable[..., Any], *, lists: bool = False, segments: bool = False
 ) -> Callable[[Callable[..., Any]], Entry]:
     """Makes a rule for `func` that composites can call, without exposing it to torch."""
-    return partial(cached_entry, name, func, first_operand_only=False, lists=lists, segments=segments)
+    return partial(cached_entry, name, func, lists=lists, segments=segments)

@@ -11,12 +11,13 @@ from sharded import compat
 from sharded.comm import Group
 from sharded.comm.reshard import reshard
 from sharded.dispatch.call import Call, Operand, Step
+from sharded.dispatch.local_step import local_step
 from sharded.errors import NoRule
 from sharded.kernels import autocast
 from sharded.layout import Layout
 from sharded.layout.signatures import OpSignature, Solution, solve
 from sharded.tensor.form import Form, contiguous_form, dense_strides, dim_order
-from sharded.tensor.sharded_tensor import ShardedTensor, local_as, wrap, wrap_result
+from sharded.tensor.sharded_tensor import ShardedTensor, local_as, wrap_result
 from sharded.tensor.state import is_shared, local_of, share_memory
 
 # Given the solution, makes what runs on the shards in place of torch's op. It takes that op's arguments.
@@ -95,7 +96,7 @@ def by_signature(
     elementwise = list(signature.outputs) == ["..."]
     idle = rehearse and not (local or elementwise) and all(0 in form.layout.local_shape(rank) for form in forms)
     special = idle or may_fail or signature.mutates or isinstance(result, tuple) or solution.summed_axes
-    if not special and (step := _local_step(call, solution, func, forms[0])):
+    if not special and (step := _step_without_moves(call, solution, func, forms[0])):
         return step
     to_shards, run = localize(call, signature, solution), call.bind(func)
     if idle:
@@ -116,26 +117,14 @@ def by_signature(
     return lambda values: wrap_result(form.arrange(run(to_shards(values))), form)
 
 
-def _local_step(call: Call, solution: Solution, func: Callable[..., Tensor], form: Form) -> Step | None:
-    """The commonest step, with no detours: nothing moves, and there is one contiguous, sharded result."""
-    if not (call.is_flat and form.is_contiguous) or form.layout.is_whole:
+def _step_without_moves(call: Call, solution: Solution, func: Callable[..., Tensor], form: Form) -> Step | None:
+    """None unless nothing moves, and there is one contiguous, sharded result."""
+    if call.has_lists or not form.is_contiguous or form.layout.is_whole:
         return None
-    slots = []
     for name, operand in call.operands.items():
         if solution.inputs.get(name, operand.layout) is not operand.layout or operand.subclassed:
             return None
-        if operand.sharded:
-            slots.append(call.slot(name))
-
-    def step(values: Sequence[Any]) -> Tensor:
-        shards = [*values]
-        for slot in slots:
-            shards[slot] = local_of(shards[slot])
-        return wrap(func(*shards).contiguous(), form)
-
-    if slots == [0, 1] and len(call.values) == 2:
-        return lambda values: wrap(func(local_of(values[0]), local_of(values[1])).contiguous(), form)
-    return step
+    return local_step(call, form, func)
 
 
 def _form_like(group: Group, layout: Layout, example: Tensor | None) -> Form:

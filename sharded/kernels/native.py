@@ -2,6 +2,7 @@
 
 import importlib
 import os
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -66,6 +67,29 @@ def checked_address(buffer: torch.Tensor, count: int, dtype: torch.dtype, device
         found = f"{buffer.dtype} {list(buffer.shape)} with strides {list(buffer.stride())} on {buffer.device}"
         raise RuntimeError(f"a kernel needs {count} contiguous elements of {dtype} on {device}, but got {found}")
     return buffer.data_ptr()
+
+
+def prepared_norm(centered: bool, hidden: int, eps: float, dtype: torch.dtype) -> Callable[..., torch.Tensor]:
+    """The CPU's norm kernel as `run(x, weight, bias)`, for a caller that has checked shapes, dtypes and devices."""
+    code, add_norm, empty_like, thread_count = DTYPE_CODES[dtype], cpu.add_norm, torch.empty_like, torch.get_num_threads
+
+    def run(x: torch.Tensor, weight: torch.Tensor | None = None, bias: torch.Tensor | None = None) -> torch.Tensor:
+        # As `dense` and `address`, whose calls would cost as much as a small norm. These dtypes have no conjugates.
+        x = (x.resolve_neg() if x.is_neg() else x).contiguous()
+        weight_address = bias_address = 0
+        if weight is not None:
+            weight = (weight.resolve_neg() if weight.is_neg() else weight).contiguous()
+            weight_address = weight.data_ptr()
+        if bias is not None:
+            bias = (bias.resolve_neg() if bias.is_neg() else bias).contiguous()
+            bias_address = bias.data_ptr()
+        out, count = empty_like(x), x.numel()
+        norm = centered, hidden, eps, weight_address, bias_address, 0.0
+        target = checked_address(out, count, dtype, CPU)
+        add_norm(code, norm, count // hidden, x.data_ptr(), 0, 0, target, thread_count())
+        return out
+
+    return run
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:

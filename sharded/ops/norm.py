@@ -11,9 +11,11 @@ from torch import Tensor
 from sharded import compat
 from sharded.comm import Group, subgroup_of
 from sharded.comm.sequence import MIN_TOKENS, rows_layout, sequence_norm
+from sharded.dispatch.call import Call, Operand, Step
+from sharded.dispatch.local_step import direct_step, local_step
 from sharded.dispatch.registry import handler
 from sharded.errors import ShapeError
-from sharded.kernels import autocast
+from sharded.kernels import autocast, native
 from sharded.kernels.norm import Norm, add_norm, apply_statistics, row_statistics, statistics_dtype
 from sharded.kernels.reference import torchs_norm
 from sharded.layout import Layout
@@ -29,7 +31,63 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter, type(None))
 _USUAL_DTYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 
 
-@handler("layer_norm")
+def _layer_norm_step(
+    call: Call,
+    input: Any,
+    normalized_shape: Any,
+    weight: Any = None,
+    bias: Any = None,
+    eps: Any = 1e-5,
+    cudnn_enable: Any = True,
+) -> Step:
+    return _local_norm(call, True, normalized_shape, weight, bias, eps) or call.bind(layer_norm)
+
+
+def _rms_norm_step(call: Call, input: Any, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Step:
+    return _local_norm(call, False, normalized_shape, weight, None, eps) or call.bind(rms_norm)
+
+
+def _local_norm(call: Call, centered: bool, shape: Any, weight: Any, bias: Any, eps: Any) -> Step | None:
+    """The step for a valid call in which this rank holds whole rows, and nothing has to be moved or cast."""
+    x = call.operands.get("input")
+    if x is None or not x.sharded or x.dtype not in _USUAL_DTYPES or compat.is_autocast_on():
+        return None
+    if not (isinstance(shape, tuple | list) and shape and all(type(size) is int for size in shape)):
+        return None
+    shape = tuple(shape)
+    has_own_rows = not (x.layout.pending or x.layout.is_whole) and _keeps_rows_whole(x.layout, len(shape))
+    if x.shape[-len(shape) :] != shape or not has_own_rows:
+        return None
+    parameters = {name: each for name, each in (("weight", weight), ("bias", bias)) if each is not None}
+    for each in parameters.values():
+        is_plain = isinstance(each, Operand) and not (each.sharded or each.subclassed)
+        if not is_plain or (each.shape, each.dtype, each.device) != (shape, x.dtype, x.device):
+            return None
+    if eps is None and not centered:
+        eps = _default_eps(x.dtype)
+    if type(eps) not in (int, float):
+        return None
+    return _norm_step(call, x, Norm(centered, shape, None, None, float(eps)), list(parameters))
+
+
+def _norm_step(call: Call, x: Operand, norm: Norm, parameters: list[str]) -> Step:
+    """It runs the kernel that `add_norm` would choose."""
+    form, slots = Form(call.group, x.layout), [call.slot(name) for name in ("input", *parameters)]
+    if norm.is_native(x.miniature(), None):
+        kernel = native.prepared_norm(norm.centered, math.prod(norm.shape), norm.eps, x.dtype)
+    elif x.device.type == "cuda":
+
+        def kernel(local: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
+            return add_norm(local, None, Norm(norm.centered, norm.shape, weight, bias, norm.eps))[0]
+
+    else:
+        return local_step(call, form, call.func)
+    if parameters == ["bias"]:
+        return direct_step(slots, form, lambda local, bias: kernel(local, None, bias))
+    return direct_step(slots, form, kernel)
+
+
+@handler("layer_norm", shortcut=_layer_norm_step)
 @forward_only
 def layer_norm(
     input: Tensor,
@@ -43,7 +101,7 @@ def layer_norm(
     return normalize("layer_norm", input, validated_norm(input, True, normalized_shape, weight, bias, eps))
 
 
-@handler("rms_norm")
+@handler("rms_norm", shortcut=_rms_norm_step)
 @forward_only
 def rms_norm(
     input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from sharded.comm import Group
 from sharded.dispatch.call import Call, Operand, Step, wrap_dim
+from sharded.dispatch.local_step import direct_step, recipe_of
 from sharded.dispatch.registry import rule
 from sharded.dispatch.steps import by_signature
 from sharded.kernels.norm import statistics_dtype
@@ -33,14 +34,17 @@ def _across_ranks(group: Group, x: Tensor, dim: int, log: bool, op: str) -> Tens
 
 
 @rule("softmax log_softmax")
-def softmax(
-    call: Call, input: Operand, dim: Any = None, dtype: torch.dtype | None = None, **options: Any
-) -> OpSignature | Step:
+def softmax(call: Call, input: Operand, dim: Any = None, dtype: torch.dtype | None = None, **options: Any) -> Step:
     """Over the split dim, two numbers travel for each row. Other dims need no communication."""
-    dim = wrap_dim(dim, input.ndim)
+    dim, log = wrap_dim(dim, input.ndim), call.op == "log_softmax"
     if dim not in input.layout.split_dims:
-        return SIGNATURE
-    log, group = call.op == "log_softmax", call.across(input.layout, dim).group
+        step = by_signature(call, SIGNATURE)
+        if recipe := recipe_of(step):  # `F.softmax` ends in the method, so the shard skips torch's Python wrapper
+            return direct_step(
+                [call.slot("input")], recipe.form, Tensor.log_softmax if log else Tensor.softmax, dim, dtype
+            )
+        return step
+    group = call.across(input.layout, dim).group
 
     def local(input: Tensor, *_: Any, **__: Any) -> Tensor:
         return _across_ranks(group, input.to(dtype or input.dtype), dim, log, call.op)

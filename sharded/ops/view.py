@@ -9,6 +9,7 @@ from torch import Tensor
 
 from sharded import compat
 from sharded.dispatch.call import Call, Operand, Step
+from sharded.dispatch.local_step import view_step
 from sharded.dispatch.registry import composite, internal, rule
 from sharded.errors import NoRule, ShapeError
 from sharded.layout import Layout
@@ -63,10 +64,8 @@ def reshape(call: Call, input: Operand, *args: Any, **kwargs: Any) -> Step:
     needs_placeholder = math.prod(local_shape) != math.prod(source.local_shape(call.group.rank))
     sizes: Any = local_shape or [()]  # torch reads separate arguments faster than a tuple
 
-    def view(values: Sequence[Any]) -> Tensor:
-        base = values[slot]
-        local = placeholder(base, local_shape) if needs_placeholder else local_of(base).view(*sizes)
-        return view_of(base, local, form)
+    def view_of_nothing(values: Sequence[Any]) -> Tensor:
+        return view_of(values[slot], placeholder(values[slot], local_shape), form)
 
     def copy(values: Sequence[Any]) -> ShardedTensor:
         return wrap(form.arrange(moved_local(values[slot], source, op, copy=True).view(local_shape)), form)
@@ -76,7 +75,9 @@ def reshape(call: Call, input: Operand, *args: Any, **kwargs: Any) -> Step:
 
     if not compat.is_alias(result, arguments["input"]):
         return copy
-    return view if source is input.layout or is_local(input.layout, source) else snapshot
+    if source is not input.layout and not is_local(input.layout, source):
+        return snapshot
+    return view_of_nothing if needs_placeholder else view_step(slot, form, Tensor.view, *sizes)
 
 
 @rule("transpose swapaxes swapdims t permute movedim moveaxis", segments=True)
@@ -91,10 +92,9 @@ def permute(call: Call, input: Operand, *args: Any, **kwargs: Any) -> Step:
     form = Form(call.group, layout, tuple(input.strides[dim] for dim in order))
     moved = [dim for dim, old in enumerate(order) if dim != old]
     if len(moved) == 2:  # which is quicker than `permute`
-        first, second = moved
-        return lambda values: view_of(values[slot], local_of(values[slot]).transpose(first, second), form)
+        return view_step(slot, form, Tensor.transpose, *moved)
     dims: Any = order or [()]
-    return lambda values: view_of(values[slot], local_of(values[slot]).permute(*dims), form)
+    return view_step(slot, form, Tensor.permute, *dims)
 
 
 def _reverse_dims(tensor: Tensor) -> Tensor:

@@ -80,6 +80,16 @@ class StatefulTensor(Tensor):
         return restore_deferred_add(new_tensor(cls, inner["_local"], form), residual)
 
 
+# For native dispatch, which finds these in a tensor's `__dict__`, and has twins of `new_tensor` and `view_of`.
+FIELD_NAMES = {
+    "local_field": "_local",
+    "form_field": "_form",
+    "residual_field": "_residual",
+    "aliases_field": "_aliases",
+    "has_base_field": "_has_base",
+}
+
+
 def new_tensor(kind: type[T], local: Tensor, form: Form) -> T:
     tensor = make_wrapper(kind, form.shape, None, None, None, local.dtype, strided, local.device)
     forbid_data_ptr(tensor)  # it has no data of its own, and DLPack would hand out a null pointer

@@ -1,6 +1,7 @@
 """Single ops beside DTensor's, and the local norm kernel beside torch.compile. These run on every rank."""
 
 import itertools
+import math
 import statistics
 from collections.abc import Callable
 from functools import cache, partial
@@ -13,7 +14,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, init_device_mesh
 
 import sharded
-from tools.benchmarks.timing import OURS, RANKS, Contenders, Row, check, device, take_turns, turn
+from tools.benchmarks.timing import OURS, RANKS, Contenders, Row, check, device, now, take_turns, turn
 
 HIDDEN, EPS = 4096, 1e-5
 TINY_OPS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
@@ -21,10 +22,9 @@ TINY_OPS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "torch.mul": lambda a, weight: torch.mul(a, a),
     "view": lambda a, weight: a.view(-1, 64),
     "transpose": lambda a, weight: a.transpose(1, 2),
-    "softmax": lambda a, weight: a.softmax(-1),
-    "layer_norm": lambda a, weight: F.layer_norm(a, (8,), weight, weight),
-    "rms_norm": lambda a, weight: F.rms_norm(a, (8,), weight),
-    "bmm": lambda a, weight: torch.bmm(a, a),
+    "F.softmax": lambda a, weight: F.softmax(a, dim=-1),
+    "F.layer_norm": lambda a, weight: F.layer_norm(a, (8,), weight, weight),
+    "torch.bmm": lambda a, weight: torch.bmm(a, a),
 }
 
 
@@ -46,17 +46,36 @@ def theirs(tensor: Tensor, dim: int | None = None) -> Tensor:
     return distribute_tensor(tensor, device_mesh(), [Replicate() if dim is None else Shard(dim)], src_data_rank=None)
 
 
+def _quickest_bursts(contenders: Contenders, bursts: int = 12, calls: int = 128) -> dict[str, float]:
+    """Seconds a call in each contender's quickest burst, averaged over the ranks.
+
+    An overhead is a small difference of two times, which one interruption would swamp. So the contenders alternate in
+    bursts of about a millisecond, and each is judged by the burst that was disturbed least.
+    """
+    quickest = [math.inf] * len(contenders)
+    dist.barrier()
+    for _ in range(bursts):
+        for index, contender in enumerate(contenders.values()):
+            start = now()
+            for _ in range(calls):
+                contender()
+            quickest[index] = min(quickest[index], (now() - start) / calls)
+    total = torch.tensor(quickest, dtype=torch.float64, device=device())
+    dist.all_reduce(total)
+    return dict(zip(contenders, (total / RANKS).tolist(), strict=True))
+
+
 def dispatch(rounds: int) -> list[Row]:
-    """The time above that of the plain op on a shard, which is the median in the same run."""
+    """The time above that of the plain op on a shard, in the same round."""
     a, weight, rows = draw(4, 8, 8), draw(8), []
     for name, op in TINY_OPS.items():
         contenders = {OURS: partial(op, ours(a, 0), weight), "DTensor": partial(op, theirs(a, 0), theirs(weight))}
         check(contenders, op(a, weight))
-        samples = take_turns(contenders | {"plain": partial(op, a.chunk(RANKS)[0].clone(), weight)}, rounds, 0.03)
-        plain = statistics.median(samples.pop("plain"))
-        # A fused kernel may beat the plain op. The floor keeps the mean finite, and counts against us.
-        above = {who: [max(each - plain, 1e-6) for each in times] for who, times in samples.items()}
-        rows.append(Row(f"overhead of {name}", above))
+        plain = partial(op, a.chunk(RANKS)[0].clone(), weight)
+        times = [_quickest_bursts(contenders | {"plain": plain}) for _ in range(rounds)]
+        rows.append(
+            Row(f"overhead of {name}", {who: [each[who] - each["plain"] for each in times] for who in contenders})
+        )
     by_round = {who: zip(*(row.samples[who] for row in rows), strict=True) for who in rows[0].samples}
     means = {who: [statistics.geometric_mean(times) for times in each] for who, each in by_round.items()}
     return [*rows, Row("overhead, geometric mean", means)]

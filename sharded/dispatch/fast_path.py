@@ -1,0 +1,72 @@
+"""Puts the native code of csrc/dispatch.cpp in front of an entry. It serves the calls whose step is in the cache."""
+
+import copy
+import inspect
+from types import MethodType
+from typing import Any
+
+import torch
+
+from sharded import compat
+from sharded.dispatch.call import Entry, Step
+from sharded.dispatch.local_step import recipe_of
+from sharded.kernels import autocast, native
+from sharded.tensor.sharded_tensor import ShardedTensor
+from sharded.tensor.state import FIELD_NAMES, AliasState
+
+_ANY_ARGUMENTS = inspect.signature(lambda *args, **kwargs: None)
+
+
+class StepCache(dict[tuple, Step]):
+    """Steps by their keys. Native code keeps those that it has used, so steps may leave only through `clear`."""
+
+    def clear(self) -> None:
+        super().clear()
+        if native.cpu is not None:
+            native.cpu.forget_steps()
+
+
+def configure(step_cache: StepCache) -> None:
+    """The extension includes no torch header, so it is handed all that it uses."""
+    if native.cpu is None:
+        return
+    objects: dict[str, Any] = {
+        "step_cache": step_cache,
+        "recipe_of": recipe_of,
+        "ShardedTensor": ShardedTensor,
+        "AliasState": AliasState,
+        "Tensor": torch.Tensor,
+        "Parameter": torch.nn.Parameter,
+        "cpu": native.CPU,
+        "MethodType": MethodType,
+        "strided": torch.strided,
+        "copy": copy.copy,
+        "is_grad_enabled": torch.is_grad_enabled,
+        "any_requires_grad": compat.any_requires_grad,
+        "is_autocast_on": compat.is_autocast_on,
+        "autocast_state": autocast.state,
+        "get_default_dtype": torch.get_default_dtype,
+        "is_inference_mode_enabled": torch.is_inference_mode_enabled,
+        "make_wrapper": compat.make_wrapper,
+        "forbid_data_ptr": compat.forbid_data_ptr,
+    }
+    native.cpu.configure_dispatch(objects | FIELD_NAMES)
+
+
+def _apply(entry: Entry, args: tuple, kwargs: dict[str, Any] | None) -> Any:
+    return entry(*args, **kwargs) if kwargs else entry(*args)
+
+
+# The native one saves Python's copy of `kwargs`.
+apply = _apply if native.cpu is None else native.cpu.apply
+
+
+def with_fast_path(entry: Entry) -> Entry:
+    """Does what `entry` does, under its names. Without the extension it is `entry` itself."""
+    if native.cpu is None:
+        return entry
+    fast = native.cpu.FastEntry(entry)
+    for name in "__module__", "__name__", "__qualname__", "__doc__":
+        setattr(fast, name, getattr(entry, name))
+    fast.__signature__ = _ANY_ARGUMENTS
+    return fast
