@@ -184,9 +184,10 @@ class ColumnParallelLinear(ParallelLinear, nn.Linear):
             torch.Size([5, 3])
         """
         block, index = self._block, self._sibling_index
-        may_share = index is not None and block is not None and block.shares_products and type(input) is Tensor
-        if may_share and (result := block.siblings.result(index, input)) is not None:
-            return result
+        if index is not None and block is not None and block.shares_products and type(input) is Tensor:
+            result = block.siblings.result(index, input)
+            if result is not None:
+                return result
         if is_compiling():
             return self._traced_forward(input)
         return _column_linear(input, *compat.weight_and_bias(self), self._share, block)

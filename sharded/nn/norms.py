@@ -61,7 +61,7 @@ class _ParallelNorm(ParallelLayer):
             input = input.to(torch.promote_types(input.dtype, dtype))
         if self._centered:
             weight, bias = (None if each is None else each.to(input.dtype) for each in (weight, bias))
-            return F.layer_norm(input, self.normalized_shape, weight, bias, self.eps).to(dtype)
+            return F.layer_norm(input, self.normalized_shape, weight, bias, self.eps).to(dtype)  # type: ignore[arg-type]
         if self._weight_offset:
             return ops.offset_rms_norm(input, weight, self.eps, self._weight_offset).to(dtype)
         if weight is not None and weight.dtype is not input.dtype:  # which torch's op doesn't take
@@ -69,7 +69,7 @@ class _ParallelNorm(ParallelLayer):
         return F.rms_norm(input, self.normalized_shape, weight, self.eps).to(dtype)
 
     @dynamo.constant_in_graphs
-    def _result_dtype(self, device: torch.device, *dtypes: torch.dtype | None) -> torch.dtype:
+    def _result_dtype(self, device: torch.device, *dtypes: Any) -> torch.dtype:
         """Of an eager call whose input, weight and bias have these dtypes."""
         shape = self.normalized_shape
         x, weight, bias = (each and torch.ones(shape, dtype=each, device=device) for each in dtypes)

@@ -47,7 +47,8 @@ class Siblings:
         self._input, self._results = None, ()
 
     def _compute(self, input: Tensor) -> Sequence[Tensor]:
-        parameters, weights, biases = [], [], []
+        parameters: list[Any] = []
+        weights, biases = [], []
         for layer in self._layers:
             weight, bias = compat.weight_and_bias(layer)
             parameters += weight, bias
@@ -65,7 +66,8 @@ class Siblings:
         return linear_of_all(input, weights, bias).split_with_sizes(self._sizes, -1)
 
 
-def _shard(parameter: Any, layout: Any) -> Tensor | None:
+def _shard(parameter: Any, layout: Any) -> Any:
+    """None unless the parameter lies as `layout` says."""
     if type(parameter) is not ShardedTensor:
         return None
     local, form = shard_and_form(parameter)

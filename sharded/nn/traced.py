@@ -107,7 +107,8 @@ def embedding(ids: Tensor, weight: Any) -> Tensor:
     layout = form.layout
     if layout.split_dims != (0,) or layout.segmented_dim is not None or form.group.grid != layout.grid:
         return F.embedding(ids, whole(weight))
-    partial = layer_ops.look_up(ids, rows, layout.splits[0].spans[form.group.rank][0], layout.shape[0])
+    vocabulary: Any = layout.splits[0]
+    partial = layer_ops.look_up(ids, rows, vocabulary.spans[form.group.rank][0], layout.shape[0])
     return summed(depending_on(partial, [weight]), form.group)
 
 
@@ -116,4 +117,5 @@ def whole(weight: Any) -> Tensor:
     if len(form.layout.split_dims) != 1 or form.group.grid != form.layout.grid:
         return dynamo.eagerly(weight.full_tensor)
     (dim,) = form.layout.split_dims
-    return joined(depending_on(local, [weight]), dim, form.layout.splits[dim], form.group, "full_tensor")
+    split: Any = form.layout.splits[dim]
+    return joined(depending_on(local, [weight]), dim, split, form.group, "full_tensor")
