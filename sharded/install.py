@@ -28,7 +28,7 @@ _TABLES: list[dict[str, Any]] = [
 
 # Their code works on real tensors and real ranks, so a graph breaks where it is called.
 _NOT_TRACED = re.compile(
-    r"sharded\.(checkpoint|comm|debug|dispatch|kernels|launch|ops|specs|tensor(?!\.traced)|nn\.(loading|weights)"
+    r"sharded\.(checkpoint|comm|debug|dispatch|kernels|launch|ops|specs|tensor(?!\.traced)|nn\.weights"
     r"|models\.(decoding\.joint|describe|files|parallelize|planning))\b"
 )
 

@@ -44,7 +44,7 @@ def test_names_and_signatures_are_pinned():
 
 def test_commands_keep_their_flags(capsys):
     flags = {
-        "generate": "--model --ranks --device --prompt --max-new-tokens --dtype --check",
+        "generate": "--model --ranks --device --prompt --max-new-tokens --dtype --check --compile",
         "plan": "--shape --mesh --from --to --pending --no-direct --latency --bandwidth --dtype",
         "compare": "--rtol --atol --filter --json --plot",
         "info": "",
