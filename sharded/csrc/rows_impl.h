@@ -121,6 +121,7 @@ void sum(DType dtype, const char* const* sources, int ranks, int64_t offset, int
 // Reading rows that lie far apart keeps several streams from memory in flight: nearly twice as fast as one.
 template <class T, class Weight>
 void linear_rows(const Linear& op, int64_t first) {
+  constexpr int64_t kPrefetchBytes = 2048;
   const int64_t row_bytes = op.in_features * T::kBytes;
   int64_t features[kStreams];
   const char* rows[kStreams];
@@ -133,7 +134,11 @@ void linear_rows(const Linear& op, int64_t first) {
     Lanes sums[kStreams] = {};
     sweep(op.in_features, SHARDED_VISITOR({
       const Lanes x = load<T>(op.x + token * row_bytes, at, count);
-      for (int stream = 0; stream < kStreams; ++stream) sums[stream] = sums[stream] + x * load<Weight>(rows[stream], at, count);
+      for (int stream = 0; stream < kStreams; ++stream) {
+        // The processor's own prefetcher stops at the end of each page.
+        __builtin_prefetch(rows[stream] + at * Weight::kBytes + kPrefetchBytes);
+        sums[stream] = sums[stream] + x * load<Weight>(rows[stream], at, count);
+      }
     }));
     for (int stream = 0; stream < kStreams; ++stream) {
       Lanes out = {{sums[stream].sum()}, {}};
