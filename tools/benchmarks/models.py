@@ -18,7 +18,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT_TOKENS, NEW_TOKENS, PREFILL_TOKENS = 7, 24, 512
 # Its stock plan fails on this model's 9 heads. This is the best that works, and it replicates attention.
 HUGGING_FACE, ONE_PROCESS = "HF TP", "one process"
-READING = "reading the weights"
+READING, WHOLE_STEP = "reading the weights", "the whole step"  # yardsticks, and not peers
 _HF_PLAN = {f"model.layers.*.self_attn.{name}_proj": "unit_colwise" for name in "qkv"}
 _HF_PLAN["model.layers.*.self_attn.o_proj"] = "unit_rowwise"
 
@@ -89,7 +89,7 @@ def staying_in_step(rounds: int) -> list[Row]:
 
     parts = {"the check of its inputs": lambda: check(split, (), inputs), "the meeting at its end": meet}
     return [
-        Row(f"SmolLM2-135M decode, {name}", take_turns({OURS: part, "the whole step": step}, rounds))
+        Row(f"SmolLM2-135M decode, {name}", take_turns({OURS: part, WHOLE_STEP: step}, rounds))
         for name, part in parts.items()
     ]
 
