@@ -55,7 +55,8 @@ def _sum_and_norm(x: Tensor, residual: Tensor | None, *others: Any) -> tuple[Ten
         normed, total = ops.sum_and_norm(x, None if residual is None else _unpadded(residual, dim, group_name), *others)
         return normed if gather else _padded(normed, shape), _padded(total, shape)
     if CHECKING or eps is None:
-        return ops.sum_and_norm(x, residual, *(*others, MIN_TOKENS))
+        arguments: list[Any] = [*others, MIN_TOKENS]
+        return ops.sum_and_norm(x, residual, *arguments)
     # Tracing has validated the norm.
     norm = Norm(centered, shape[-dims:], weight, bias, eps, weight_offset)
     return group_named(group_name).reduce_add_norm(

@@ -1,21 +1,29 @@
 """Makes a call of a parallel model a joint one: the ranks start with the same inputs, and all return or all raise."""
 
 import inspect
+import itertools
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from sharded import compat
-from sharded.comm import Group, joint_call
+from sharded.comm import Group, group_of, joint_call
 from sharded.models import families
 from sharded.models.decoding.choices import stop_sharing_choices
-from sharded.models.inputs import check_floats, check_inputs, named_inputs
+from sharded.models.inputs import Inputs, check_floats, check_inputs, named_inputs
 from sharded.models.trust import is_trusted
+from sharded.nn.load_notes import compare_loads
+from sharded.tensor.traced import is_dense
 
 _callers: ContextVar[tuple[tuple[nn.Module, Group], ...]] = ContextVar("callers", default=())
+
+# A graph can't hold an object, so it names its model by a key.
+_checks: "WeakValueDictionary[int, InputCheck]" = WeakValueDictionary()
+_keys, _NO_MODEL = itertools.count(), -1
 
 
 def guard_entry(model: nn.Module, group: Group) -> None:
@@ -49,6 +57,16 @@ class InputCheck:
         # In transformers, flags such as `output_hidden_states` decide which collectives run, and a float is never a
         # rank's own shard.
         self._is_transformers = is_trusted(type(model))
+        self.model = model
+        self._take_key()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._take_key()
+
+    def _take_key(self) -> None:
+        self._key = next(_keys)
+        _checks[self._key] = self
 
     def __call__(self, model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
         if not torch.compiler.is_compiling() and self._is_checked_by_caller():
@@ -57,10 +75,15 @@ class InputCheck:
         given = dict(zip(names, args, strict=False)) | kwargs
         in_order = [name for name in names if name in given] + sorted(name for name in given if name not in names)
         inputs = named_inputs([(name, given[name]) for name in in_order], self._is_transformers)
-        check_inputs(self._group, self._op, inputs)
-        if self._is_transformers and not torch.compiler.is_compiling():
-            prompts = {name: each for name, each in inputs.items() if name.startswith(families.FLOAT_PROMPTS)}
-            check_floats(self._group, self._op, prompts, may_wait=False)
+        if not torch.compiler.is_compiling():
+            _check(self._group, self._op, inputs, self._is_transformers, in_graph=False)
+            return
+        tensors = {name: each.detach() for name, each in inputs.items() if is_dense(each)}
+        # An exported program has its own weights, and may run in another process.
+        model_key = _NO_MODEL if compat.is_exporting() else self._key
+        torch.ops.sharded.check_inputs(
+            list(tensors.values()), "\n".join(tensors), self._op, self._group.name, self._is_transformers, model_key
+        )
 
     def _is_checked_by_caller(self) -> bool:
         """Transformers' code passes equal inputs on to the base model. A user's code might sample in between."""
@@ -69,3 +92,24 @@ class InputCheck:
             return False
         caller, group = callers[-2]
         return group is self._group and is_trusted(inspect.unwrap(type(caller).forward))
+
+
+def _check(group: Group, op: str, inputs: Inputs, with_floats: bool, in_graph: bool) -> None:
+    check_inputs(group, op, inputs, in_graph)
+    if with_floats:
+        prompts = {name: each for name, each in inputs.items() if name.startswith(families.FLOAT_PROMPTS)}
+        check_floats(group, op, prompts, may_wait=False)
+
+
+def _check_in_graph(tensors: list[Tensor], names: str, op: str, group_name: str, with_floats: bool, key: int) -> None:
+    if key != _NO_MODEL:
+        compare_loads(_checks[key].model)  # its own hook leaves nothing in a graph
+    inputs = dict(zip(names.split("\n"), tensors, strict=False))
+    _check(group_of(compat.resolve_process_group(group_name)), op, inputs, with_floats, in_graph=True)
+
+
+_library = torch.library.Library("sharded", "FRAGMENT")
+_library.define("check_inputs(Tensor[] tensors, str names, str op, str group_name, bool with_floats, SymInt key) -> ()")
+_library.impl("check_inputs", _check_in_graph, "CompositeExplicitAutograd")
+torch.library.register_fake("sharded::check_inputs", lambda *args: None, lib=_library)
+compat.keep_in_graphs(torch.ops.sharded.check_inputs.default)

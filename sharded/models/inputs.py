@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from sharded import compat
-from sharded.comm import Group, group_of, tracing
+from sharded.comm import Group, tracing
 from sharded.errors import DifferentInputs
 from sharded.kernels.native import as_bytes
 from sharded.tensor.agreement import checksum
@@ -59,15 +59,6 @@ def _cache_length(name: str, cache: Any) -> Iterator[tuple[str, Any]]:
             yield f"the length of {name}", length
 
 
-def check_inputs(group: Group, op: str, inputs: Inputs) -> None:
-    """Never waits for a GPU: values that lie on one are compared there, by an assertion."""
-    if torch.compiler.is_compiling():
-        tensors = {name: each.detach() for name, each in inputs.items() if is_dense(each)}
-        torch.ops.sharded.check_inputs(list(tensors.values()), "\n".join(tensors), op, group.name)
-    else:
-        _check(group, op, inputs, group.connection.c10d.has_host)
-
-
 def check_inputs_on_host(group: Group, op: str, inputs: Inputs) -> None:
     """It waits for the GPU, and so it can raise an error from which a program can recover."""
     _compare(group, op, {name: _describe(each, _counts_by_value(name, each)) for name, each in inputs.items()})
@@ -93,8 +84,11 @@ def check_floats(group: Group, op: str, inputs: Inputs, may_wait: bool) -> None:
             )
 
 
-def _check(group: Group, op: str, inputs: Inputs, uses_host: bool) -> None:
+def check_inputs(group: Group, op: str, inputs: Inputs, in_graph: bool = False) -> None:
+    """Never waits for a GPU: values that lie on one are compared there, by an assertion."""
     c10d = group.connection.c10d
+    # A CUDA graph replays only the GPU's work, so a rank that replays one would miss a message between hosts.
+    uses_host = c10d.has_host and not in_graph
     if not c10d.has_nccl:
         check_inputs_on_host(group, op, inputs)
         return
@@ -181,16 +175,3 @@ def _weights(device: torch.device) -> Tensor:
         weights = weights * _ODD_MULTIPLIER
         weights = weights ^ (weights >> 29)
     return weights | 1
-
-
-def _check_in_graph(tensors: list[Tensor], names: str, op: str, group_name: str) -> None:
-    group = group_of(compat.resolve_process_group(group_name))
-    # A CUDA graph replays only the GPU's work, so a rank that replays one would miss a message between hosts.
-    _check(group, op, dict(zip(names.split("\n"), tensors, strict=False)), uses_host=False)
-
-
-_library = torch.library.Library("sharded", "FRAGMENT")
-_library.define("check_inputs(Tensor[] tensors, str names, str op, str group_name) -> ()")
-_library.impl("check_inputs", _check_in_graph, "CompositeExplicitAutograd")
-torch.library.register_fake("sharded::check_inputs", lambda *args: None, lib=_library)
-compat.keep_in_graphs(torch.ops.sharded.check_inputs.default)

@@ -7,13 +7,16 @@ from torch import nn
 
 from sharded import compat
 from sharded.nn.int8 import Int8Weight
+from sharded.nn.load_notes import compare_loads
 from sharded.tensor.sharded_tensor import ShardedTensor
 
 
 def export_with_own_shards(export: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Export makes a fake twin of every parameter, so for its length the split ones are ordinary attributes."""
-    modules = model.modules() if isinstance(model, nn.Module) else ()
-    tables = {each: dict(compat.parameter_table(each)) for each in modules}
+    if not isinstance(model, nn.Module):
+        return export(model, *args, **kwargs)
+    compare_loads(model)
+    tables = {each: dict(compat.parameter_table(each)) for each in model.modules()}
     split = [
         (module, name)
         for module, table in tables.items()

@@ -224,6 +224,26 @@ def test_a_graph_follows_its_weights_and_checks_its_inputs():
 
 @pytest.mark.slow
 @on_cpus(2)
+@torch.no_grad()
+def test_a_graph_checks_float_inputs_and_loads():
+    original, reference = one_layer()
+    model, backend, embeddings = copy.deepcopy(original), Recorder(), torch.randn(1, 3, reference.config.hidden_size)
+    compiled = torch.compile(model, fullgraph=True, backend=backend)
+    with refused(ValueError, "inputs_embeds differs between ranks"):
+        compiled(inputs_embeds=embeddings + rank())
+    model.load_state_dict({name: each + rank() for name, each in reference.state_dict().items()})
+    with refused(ValueError, "have loaded different values"):
+        compiled(inputs_embeds=embeddings)
+    with refused(ValueError, "have loaded different values"):
+        torch.export.export(model, (), {"inputs_embeds": embeddings, "use_cache": False})
+    model.load_state_dict(reference.state_dict())
+    found, expected = (each(inputs_embeds=embeddings).logits for each in (compiled, reference))
+    torch.testing.assert_close(found, expected, **CLOSE)
+    assert len(backend.graphs) == 1
+
+
+@pytest.mark.slow
+@on_cpus(2)
 def test_a_backward_pass_raises_even_if_only_split_weights_need_gradients():
     torch.compiler.reset()
     model, reference = one_layer()
