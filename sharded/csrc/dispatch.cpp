@@ -304,8 +304,7 @@ PyType_Slot entry_slots[] = {
     {},
 };
 
-// As a method descriptor, it is called with `self` in front, and no bound method is made for the call.
-constexpr unsigned kFlags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_IMMUTABLETYPE | Py_TPFLAGS_METHOD_DESCRIPTOR;
+constexpr unsigned kFlags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_IMMUTABLETYPE;
 PyType_Spec entry_spec = {"sharded.kernels._cpu.FastEntry", sizeof(FastEntry), 0, kFlags, entry_slots};
 
 PyObject* configure_dispatch(PyObject*, PyObject* objects) try {

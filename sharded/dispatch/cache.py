@@ -44,10 +44,12 @@ def _key(value: Any) -> tuple:
     if kind is slice:
         value = value.start, value.stop, value.step
     elif not isinstance(value, tuple | list):
-        return kind, value
+        # A number that is hashed by its address may change. A list can't be hashed, so the step is then not kept.
+        may_change = kind.__hash__ is object.__hash__ and (hasattr(kind, "__index__") or hasattr(kind, "__float__"))
+        return kind, [] if may_change else value
     parts = [kind, len(value)]
     for item in value:
-        # A tensor in a list of sizes counts by its value. A list can't be hashed, so the step is then not kept.
+        # A tensor in a list of sizes counts by its value, which may change too.
         parts += [[]] if isinstance(item, Tensor) else _key(item)
     return tuple(parts)
 

@@ -1,6 +1,7 @@
 """Puts the native code of csrc/dispatch.cpp in front of an entry. It serves the calls whose step is in the cache."""
 
 import copy
+import ctypes
 import inspect
 from types import MethodType
 from typing import Any
@@ -15,6 +16,7 @@ from sharded.tensor.sharded_tensor import ShardedTensor
 from sharded.tensor.state import FIELD_NAMES, AliasState
 
 _ANY_ARGUMENTS = inspect.signature(lambda *args, **kwargs: None)
+_instance_method = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)(("PyInstanceMethod_New", ctypes.pythonapi))
 
 
 class StepCache(dict[tuple, Step]):
@@ -70,3 +72,8 @@ def with_fast_path(entry: Entry) -> Entry:
         setattr(fast, name, getattr(entry, name))
     fast.__signature__ = _ANY_ARGUMENTS
     return fast
+
+
+def as_method(entry: Entry) -> Any:
+    """For a class's dict. Dynamo binds only the kinds of method that it knows, and would call ours without `self`."""
+    return entry if inspect.isfunction(entry) else _instance_method(entry)

@@ -21,7 +21,7 @@ from torch import Tensor
 from sharded.dispatch.cache import cached_entry
 from sharded.dispatch.call import Entry, Step, apply_source, is_operator_variant, op_name
 from sharded.dispatch.fallback import run_gathered
-from sharded.dispatch.fast_path import apply
+from sharded.dispatch.fast_path import apply, as_method
 from sharded.dispatch.out_argument import run_with_out
 from sharded.errors import NoRule
 from sharded.tensor.agreement import checks_agreement
@@ -85,7 +85,7 @@ def _registrar(names: str, make_entry: Callable[[str, Any, Any], Entry]) -> Call
             # Python would prefer our reflected operator to the forward one of a plain left operand.
             # And ShardedTensor has a `gather` of its own, which passes torch's arguments on.
             if is_method and not is_operator_variant(name, "r") and name != "gather":
-                METHODS[name] = entry
+                METHODS[name] = as_method(entry)
         return source
 
     return register

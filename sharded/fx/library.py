@@ -82,6 +82,11 @@ def define(
     return op
 
 
+def define_check(name: str, parameters: str, real: Callable[..., None]) -> Any:
+    """Adds an op that has no result, and that compilers keep because it may raise."""
+    return _register(name, f"({parameters}) -> ()", real, lambda *args: None, keeps_order=True)
+
+
 class _Shape:
     """Stands for an input in the backward pass, which must not keep the input itself alive."""
 

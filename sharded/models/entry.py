@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from sharded import compat
-from sharded.comm import Group, group_of, joint_call
+from sharded.comm import Group, joint_call
+from sharded.fx.library import define_check, group_named
 from sharded.models import families
 from sharded.models.decoding.choices import stop_sharing_choices
 from sharded.models.inputs import Inputs, check_floats, check_inputs, named_inputs
@@ -81,7 +82,7 @@ class InputCheck:
         tensors = {name: each.detach() for name, each in inputs.items() if is_dense(each)}
         # An exported program has its own weights, and may run in another process.
         model_key = _NO_MODEL if compat.is_exporting() else self._key
-        torch.ops.sharded.check_inputs(
+        _check_op(
             list(tensors.values()), "\n".join(tensors), self._op, self._group.name, self._is_transformers, model_key
         )
 
@@ -105,11 +106,11 @@ def _check_in_graph(tensors: list[Tensor], names: str, op: str, group_name: str,
     if key != _NO_MODEL:
         compare_loads(_checks[key].model)  # its own hook leaves nothing in a graph
     inputs = dict(zip(names.split("\n"), tensors, strict=False))
-    _check(group_of(compat.resolve_process_group(group_name)), op, inputs, with_floats, in_graph=True)
+    _check(group_named(group_name), op, inputs, with_floats, in_graph=True)
 
 
-_library = torch.library.Library("sharded", "FRAGMENT")
-_library.define("check_inputs(Tensor[] tensors, str names, str op, str group_name, bool with_floats, SymInt key) -> ()")
-_library.impl("check_inputs", _check_in_graph, "CompositeExplicitAutograd")
-torch.library.register_fake("sharded::check_inputs", lambda *args: None, lib=_library)
-compat.keep_in_graphs(torch.ops.sharded.check_inputs.default)
+_check_op = define_check(
+    "_check_inputs",
+    "Tensor[] tensors, str names, str op, str group_name, bool with_floats, SymInt key",
+    _check_in_graph,
+)

@@ -1,21 +1,37 @@
 """Lets `torch.export` take a parallel model. Each rank's program holds that rank's shards, as plain constants."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
 
 from sharded import compat
+from sharded.errors import ShardingError
+from sharded.fx.library import define_check, group_named
 from sharded.nn.int8 import Int8Weight
 from sharded.nn.load_notes import compare_loads
+from sharded.nn.weights import group_of_model
 from sharded.tensor.sharded_tensor import ShardedTensor
 
 
 def export_with_own_shards(export: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Export makes a fake twin of every parameter, so for its length the split ones are ordinary attributes."""
-    if not isinstance(model, nn.Module):
+    if any(isinstance(each, ShardedTensor) for each in compat.tree_leaves([args, kwargs])):
+        raise ShardingError("a ShardedTensor input can't be exported: torch.export takes only plain inputs")
+    if not isinstance(model, nn.Module) or not (group := group_of_model(model)):
         return export(model, *args, **kwargs)
     compare_loads(model)
+    rank, size, name = group.rank, group.size, group.name
+    with (
+        model.register_forward_pre_hook(lambda *_: _check_exporter(rank, size, name), prepend=True),
+        _split_parameters_as_attributes(model),
+    ):
+        return export(model, *args, **kwargs)
+
+
+@contextmanager
+def _split_parameters_as_attributes(model: nn.Module) -> Iterator[None]:
+    """Export makes a fake twin of every parameter, but takes an ordinary attribute as it is."""
     tables = {each: dict(compat.parameter_table(each)) for each in model.modules()}
     split = [
         (module, name)
@@ -26,9 +42,22 @@ def export_with_own_shards(export: Callable[..., Any], model: Any, /, *args: Any
     try:
         for module, name in split:
             vars(module)[name] = compat.parameter_table(module).pop(name)
-        return export(model, *args, **kwargs)
+        yield
     finally:
         for module, name in split:
             vars(module).pop(name, None)
             compat.parameter_table(module).clear()  # so that the order is as before
             compat.parameter_table(module).update(tables[module])
+
+
+def _refuse_other_ranks_programs(rank: int, size: int, group_name: str) -> None:
+    group = group_named(group_name)
+    for runner, (exporter, ranks) in enumerate(group.all_gather_json([rank, size], "the start of an exported program")):
+        if (exporter, ranks) != (runner, group.size):
+            raise ShardingError(
+                f"rank {runner} of {group.size} runs a program that rank {exporter} of {ranks} exported; "
+                "a program holds one rank's shards, so save each rank's to a file of its own, and load it on that rank"
+            )
+
+
+_check_exporter = define_check("_check_exporter", "int rank, int size, str group_name", _refuse_other_ranks_programs)

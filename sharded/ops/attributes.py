@@ -12,7 +12,8 @@ from sharded.dispatch.registry import composite, handler, route
 from sharded.errors import ShardingError
 from sharded.tensor.autograd import refuse_backward
 from sharded.tensor.sharded_tensor import ShardedTensor
-from sharded.tensor.state import finish_add, form_of, is_view, local_of, property_of_form, property_of_local, view_of
+from sharded.tensor.state import finish_add, form_of, is_view, local_of, view_of
+from sharded.tensor.traced import property_of_local, whole_shape
 
 
 def _on_wrapper(func: Callable[..., Any]) -> Callable[..., Any]:
@@ -111,7 +112,7 @@ def _no_array_interface(tensor: ShardedTensor) -> NoReturn:
 
 
 PROPERTIES = {
-    "shape": property_of_form("shape"),
+    "shape": property(whole_shape),
     **{name: property_of_local(name) for name in ("dtype", "device", "ndim", "layout", "itemsize")},
     **{name: property_of_local(name) for name in ("is_cpu", "is_cuda", "is_meta")},
     "data": property(detach, _set_data),

@@ -106,14 +106,6 @@ deferred_residual_of: Callable[[Any], DeferredResidual | None] = attrgetter("_re
 contents_of: Callable[[Any], tuple[Tensor, Form, DeferredResidual | None]] = attrgetter("_local", "_form", "_residual")
 
 
-def property_of_local(name: str) -> property:
-    return property(attrgetter(f"_local.{name}"))
-
-
-def property_of_form(name: str) -> property:
-    return property(attrgetter(f"_form.{name}"))
-
-
 def has_segments(value: Any) -> bool:
     return isinstance(value, StatefulTensor) and value._form.layout.segmented_dim is not None
 

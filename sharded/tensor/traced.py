@@ -18,3 +18,11 @@ def is_dense(value: Any) -> bool:
 def shard_and_form(tensor: Any) -> tuple[Tensor, Form]:
     """For a weight, which never has a deferred add."""
     return tensor._local, tensor._form
+
+
+def property_of_local(name: str) -> property:
+    return property(lambda tensor: getattr(tensor._local, name))
+
+
+def whole_shape(tensor: Any) -> torch.Size:
+    return tensor._form.shape

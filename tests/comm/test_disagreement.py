@@ -110,7 +110,12 @@ def check_plain_operands():
             ("kron", lambda: torch.kron(x, own)),  # it has no rule
             # What the graph pass makes of a residual, and of a norm.
             ("add", lambda: torch.ops.sharded._slice_tokens(own, 0, 4, name)),
-            ("rms_norm", lambda: torch.ops.sharded._reduce_scatter_norm(values, None, own, None, 1e-5, 0, 1, 1, name)),
+            (
+                "rms_norm",
+                lambda: torch.ops.sharded._reduce_scatter_norm(
+                    values, None, own, None, 1e-5, 0.0, False, 1, True, name
+                ),
+            ),
         ]:
             with pytest.raises(
                 CollectiveError, match=f"^{op}: plain operands must be equal .* rank 0 has .* rank 1 has"

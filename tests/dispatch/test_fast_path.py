@@ -283,3 +283,18 @@ def test_methods_behave_as_functions_do():
     for _ in REPEATS:  # a key that is too long for native code
         assert x.view(*[1] * 50, 6).shape == (*[1] * 50, 6)
     assert_exact(ShardedTensor.__torch_function__(torch.neg, (), [x]), -torch.ones(6))
+
+
+class Position:
+    value = 0
+
+    def __index__(self):
+        return self.value
+
+
+@on_cpus(3, PURE_TORCH)
+def test_an_argument_whose_value_changes_is_read_again():
+    whole, position = torch.randn(5, 4), Position()
+    x = shard(whole, 0)
+    for position.value in 0, 0, 0, 1:
+        assert_exact(x.select(1, position), whole.select(1, position))

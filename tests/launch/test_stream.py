@@ -1,5 +1,6 @@
 """`Pool.stream`."""
 
+import gc
 import itertools
 import os
 import signal
@@ -122,6 +123,7 @@ def threads_and_files():
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_200_cancelled_requests_in_a_row(pool):
     pool.run(sum_ones, None)
+    gc.collect()  # earlier tests' garbage may hold files
     before = [threads_and_files(), *pool.run(threads_and_files)]
     lengths = [request % 5 for request in range(200)]
     for length in lengths:

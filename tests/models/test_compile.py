@@ -107,6 +107,17 @@ def test_generate_compiles_one_static_step_for_prompts_of_any_length():
 
 
 @pytest.mark.slow
+@on_ranks(2)
+def test_an_encoder_decoder_that_reads_a_weights_dtype_compiles_one_step():
+    (model, reference), backend = twins("t5", transformers.AutoModelForSeq2SeqLM), Recorder()
+    options, compiling = {"max_new_tokens": 4}, compiled_decoding(backend=backend, mode=None, fullgraph=True)
+    for tokens in 7, 20:
+        ids = torch.randint(3, 20, (2, tokens))
+        assert torch.equal(model.generate(ids, **options, **compiling), reference.generate(ids, **options))
+    assert len(backend.graphs) == 1
+
+
+@pytest.mark.slow
 @on_cpus(2)
 def test_inductor_keeps_the_fused_steps_and_their_order():
     torch.compiler.reset()
@@ -114,7 +125,7 @@ def test_inductor_keeps_the_fused_steps_and_their_order():
     batch, options = padded_batch(2, 7), {"max_new_tokens": 4, "do_sample": False}
     tokens, (code,) = run_and_get_code(model.generate, **batch, **options, **compiled_decoding(fullgraph=True))
     assert torch.equal(tokens, reference.generate(**batch, **options))
-    assert code.count("= torch.ops.sharded._sum_and_norm") == 3 and "sharded.check_inputs" in code
+    assert code.count("= torch.ops.sharded._sum_and_norm") == 3 and "sharded._check_inputs" in code
 
 
 @on_gpus(1, 2)
@@ -161,12 +172,26 @@ def test_export_with_a_dynamic_length(strict):
             torch.testing.assert_close(module(**batch, use_cache=False).logits, reference(**batch).logits, **CLOSE)
 
 
+@pytest.mark.slow
+@on_cpus(2, strict=[False, True])
+def test_an_exported_program_runs_only_on_its_own_rank(strict):
+    reference, x = nn.Sequential(nn.Linear(4, 6), nn.GELU(), nn.Linear(6, 4)), torch.randn(3, 4)
+    model = sharded.parallelize(copy.deepcopy(reference), {"0": "column", "2": "row"})
+    torch.export.save(torch.export.export(model, (x,), strict=strict), file := io.BytesIO())
+    dist.all_gather_object(files := [None, None], file)
+    with refused(sharded.ShardingError, "rank 1 of 2 runs a program that rank 0 of 2 exported"):
+        torch.export.load(files[0]).module()(x)
+    torch.testing.assert_close(torch.export.load(file).module()(x), reference(x))
+
+
 @on_cpus(2)
 def test_export_refuses_ops_on_sharded_tensors():
     layer = nn.Linear(4, 6)
     sharded.shard_parameter(layer, "weight", sharded.ChunkShardingSpec(0, [0, 1]))
     with refused(sharded.ShardingError, "can't be exported"):
         torch.export.export(nn.Sequential(layer, nn.Softmax(-1)), (torch.ones(3, 4),))
+    with refused(sharded.ShardingError, "input can't be exported"):
+        torch.export.export(nn.ReLU(), (layer.weight.detach(),))
 
 
 def add_lora(model):
@@ -286,6 +311,23 @@ def test_a_users_plan_and_functions_of_sharded_tensors_run_with_graph_breaks():
     x = sharded.shard_tensor(whole, sharded.ChunkShardingSpec(0, range(world())))
     found = torch.compile(function, backend=Recorder())(x, plain)
     torch.testing.assert_close(found.full_tensor(), function(whole, plain))
+
+
+@on_ranks(3, PURE_TORCH)
+def test_a_compiled_function_calls_the_methods_of_its_arguments():
+    def bound(x, y):
+        return x.max(y)
+
+    def through_the_class(x, y):
+        return type(x).max(x, y)
+
+    def with_attributes(x, y):
+        return x.view(x.shape[0], x.ndim, -1).to(y.dtype).flatten(1).clamp(y, x.max())
+
+    wholes, spec = torch.randn(2, 5, 6), sharded.ChunkShardingSpec(0, range(world()))
+    for function in bound, through_the_class, with_attributes:
+        found = torch.compile(function, backend=Recorder())(*(sharded.shard_tensor(each, spec) for each in wholes))
+        torch.testing.assert_close(found.full_tensor(), function(*wholes))
 
 
 @on_ranks(3)

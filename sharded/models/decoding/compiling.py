@@ -39,7 +39,14 @@ def _mark_lengths(inputs: dict[str, Any]) -> None:
                 if isinstance(mask, Tensor) and mask.ndim > 1:
                     dynamo.prefer_dynamic(mask, mask.ndim - 1)
         elif name in families.CACHE_ARGUMENTS:
-            for layer in getattr(getattr(value, "self_attention_cache", value), "layers", ()):
-                for states in getattr(layer, "keys", None), getattr(layer, "values", None):
-                    if isinstance(states, Tensor) and states.ndim == 4:
-                        dynamo.prefer_dynamic(states, 2)
+            _mark_cache(getattr(value, "self_attention_cache", value))
+            _mark_cache(getattr(value, "cross_attention_cache", None))
+        elif name == "encoder_outputs" and value:
+            dynamo.prefer_dynamic(value[0], 1)
+
+
+def _mark_cache(cache: Any) -> None:
+    for layer in getattr(cache, "layers", ()):
+        for states in getattr(layer, "keys", None), getattr(layer, "values", None):
+            if isinstance(states, Tensor) and states.ndim == 4:
+                dynamo.prefer_dynamic(states, 2)
