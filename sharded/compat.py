@@ -245,7 +245,7 @@ def op_schema(overload: Any) -> torch.FunctionSchema:
 
 def storage_id(tensor: torch.Tensor) -> int:
     """Equal for views of one tensor, even a fake one."""
-    return tensor.untyped_storage()._cdata
+    return torch.func.debug_unwrap(tensor).untyped_storage()._cdata  # vmap's wrappers have no storage
 
 
 def graph_codegen(graph: torch.fx.Graph) -> Any:

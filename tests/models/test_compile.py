@@ -212,13 +212,18 @@ def mix_heads(model):
     return model
 
 
+def vmap_in_hook(model):
+    model.model.norm.register_forward_hook(lambda norm, args, out: torch.vmap(torch.sin)(out))
+    return model
+
+
 def break_graph(model):
     for module in model.model.layers[0].mlp.act_fn, model.model.layers[0].self_attn:
         module.register_forward_hook(lambda *args: torch._dynamo.graph_break())
     return model
 
 
-CHANGES = {each.__name__: each for each in (add_lora, quantize, mix_heads, break_graph)}
+CHANGES = {each.__name__: each for each in (add_lora, quantize, mix_heads, vmap_in_hook, break_graph)}
 
 
 @pytest.mark.slow
