@@ -24,13 +24,14 @@ def test_generate_streams_one_process_text_once(capfd):
 
 
 @pytest.mark.slow
-def test_generate_compiles_once_under_torchrun(tmp_path):
-    tiny(vocab_size=49152, num_hidden_layers=1).save_pretrained(tmp_path)
+@pytest.mark.parametrize("compiles", [False, True])
+def test_generate_under_torchrun(tmp_path, compiles):
+    tiny(vocab_size=49152, num_hidden_layers=1 if compiles else 2).save_pretrained(tmp_path)
     transformers.AutoTokenizer.from_pretrained(SMOLLM).save_pretrained(tmp_path)
-    flags = "--model", tmp_path, "--max-new-tokens", 4, "--check", "--compile"
+    flags = "--model", tmp_path, "--max-new-tokens", 4, "--check", *(["--compile"] if compiles else [])
     result = python(*TORCHRUN, "-m", "sharded", "generate", *flags, TORCH_LOGS="recompiles")
     assert result.returncode == 0 and result.stderr.count("check passed") == 1 and result.stdout.strip(), result.stderr
-    assert result.stderr.count("compiled in") == 1 and "Recompiling" not in result.stderr
+    assert result.stderr.count("compiled in") == int(compiles) and "Recompiling" not in result.stderr
 
 
 @pytest.mark.slow
