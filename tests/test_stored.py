@@ -12,9 +12,9 @@ import sharded
 from sharded.tensor.state import form_of
 from tests.commands import FIXTURES, python
 from tests.debug.folders import assembled
-from tests.fixtures import write_release
+from tests.fixtures import write_programs, write_release
 from tests.oracle import assert_exact, assert_matches, rank
-from tests.ranks import on_ranks, pool_of
+from tests.ranks import on_cpus, on_ranks, pool_of
 
 RELEASES = ["08f3221"]
 
@@ -66,6 +66,28 @@ def test_specs_meshes_and_metadata(release):
     assert stored == today
     assert [str(each) for each in stored.values()] == [str(each) for each in today.values()]
     assert torch.load(FIXTURES / release / "spec.pt", weights_only=True) == today["chunk spec"]
+
+
+@pytest.mark.parametrize("folder", [*RELEASES, "programs-v1"])
+def test_the_ops_of_stored_graphs(folder):
+    """An op may only gain arguments at the end, with defaults."""
+    today = {each.name: each for each in write_programs.schemas()}
+    for line in (FIXTURES / folder / "op-schemas.txt").read_text().splitlines():
+        stored = torch._C.parse_schema(line)
+        assert today[stored.name].is_backward_compatible_with(stored), line
+
+
+@pytest.mark.slow
+@on_cpus(2)
+@torch.no_grad()
+def test_exported_programs():
+    reference = write_release.plain_model()  # which imports the class of the program's result
+    program = torch.export.load(FIXTURES / "programs-v1" / f"rank{rank()}.pt2").module()
+    for tokens in 3, 19:
+        inputs = {"input_ids": torch.randint(7, (1, tokens)), "use_cache": False}
+        assert_matches(program(**inputs).logits, reference(**inputs).logits)
+    with pytest.raises(sharded.ShardingError, match="rank 1 runs a program of format version 2; upgrade"):
+        torch.ops.sharded._check_exporter(1 + rank(), rank(), 2, torch.distributed.group.WORLD.group_name)
 
 
 def test_a_pickle_loads_before_the_package_is_imported():

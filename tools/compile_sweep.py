@@ -6,6 +6,7 @@ It exits with 1 if a type gives a wrong answer, or fails to compile although the
 
 import argparse
 import copy
+import inspect
 import sys
 import warnings
 from collections import Counter
@@ -19,8 +20,9 @@ import sharded
 from tools.model_runs import LONG, SHORT
 from tools.tiny_models import KINDS, example_inputs, tiny_model, types_of
 
-SAME, OTHER_COLLECTIVES, NOT_PLAIN_EITHER = "passes", "passes with other collectives", "the plain model fails too"
-FAILS, WRONG = "FAILS", "WRONG"
+SAME, SAME_WITHOUT_CACHE = "passes", "passes, and gathers its cache"
+NO_MORE, MORE = "passes with other collectives", "passes with more collectives"
+NOT_PLAIN_EITHER, FAILS, WRONG = "the plain model fails too", "FAILS", "WRONG"
 
 
 @torch.no_grad()
@@ -45,8 +47,15 @@ def try_type(model_type: str, kind: str, backend: str) -> tuple[str, str]:
         return FAILS, _reason(error)
     if not all(torch.allclose(*pair, rtol=1e-3, atol=1e-3) for pair in zip(found, expected, strict=True)):
         return WRONG, ""
+    if collectives == _run(model, batches)[1]:
+        return SAME, ""
+    if "use_cache" in inspect.signature(plain.forward).parameters:
+        batches = [each | {"use_cache": False} for each in batches]
+        collectives = _run(_compiled(model, backend), batches)[1]
     eager = _run(model, batches)[1]
-    return (SAME, "") if collectives == eager else (OTHER_COLLECTIVES, f"{collectives}, and eagerly {eager}")
+    if collectives == eager:
+        return SAME_WITHOUT_CACHE, ""
+    return MORE if collectives.total() > eager.total() else NO_MORE, f"{dict(collectives)}, and eagerly {dict(eager)}"
 
 
 def _compiled(model: Any, backend: str) -> Any:
@@ -54,10 +63,10 @@ def _compiled(model: Any, backend: str) -> Any:
     return torch.compile(model, fullgraph=True, backend=backend)
 
 
-def _run(model: Any, batches: list[dict]) -> tuple[list[torch.Tensor], dict[str, int]]:
+def _run(model: Any, batches: list[dict]) -> tuple[list[torch.Tensor], Counter[str]]:
     with sharded.trace() as traced:
         logits = [model(**each).logits for each in batches]
-    return logits, dict(Counter(event.kind for event in traced.events))
+    return logits, Counter(event.kind for event in traced.events)
 
 
 def _reason(error: Exception) -> str:

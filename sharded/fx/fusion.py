@@ -105,10 +105,8 @@ def _fuse(node: Node, norm: NormNodes, aliases: Aliases) -> Node | None:
     outputs = users if gather else normed
     graph = node.graph
     with graph.inserting_before(node):
-        parameters = norm.weight, norm.bias, norm.eps, norm.weight_offset, norm.centered, norm.dims
-        call = graph.call_function(
-            ops.reduce_scatter_norm, (first(scatter), residual, *parameters, gather, group_name(scatter))
-        )
+        parameters = norm.weight, norm.bias, norm.eps, norm.centered, norm.dims, gather, group_name(scatter)
+        call = graph.call_function(ops.reduce_scatter_norm, (first(scatter), residual, *parameters, norm.weight_offset))
         call.meta[MOVES_TOKENS] = True
         new_output = graph.call_function(operator.getitem, (call, 0))
         new_total = graph.call_function(operator.getitem, (call, 1))

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import lru_cache
 
+import torch
 from torch import Tensor
 
 from sharded.comm.reshard import reshard
@@ -12,6 +13,9 @@ from sharded.kernels.linear import linear_of_all, scaled_linear
 from sharded.layout import Layout, Span, Split
 from sharded.layout.grid import Grid
 from sharded.ops.embedding import look_up as look_up_own_rows
+from sharded.ops.norm import normalize, validated_norm
+from sharded.tensor.form import contiguous_form
+from sharded.tensor.sharded_tensor import local_as, wrap
 
 
 def _fake_linear(x: Tensor, weights: list[Tensor], *others: object) -> Tensor:
@@ -19,16 +23,19 @@ def _fake_linear(x: Tensor, weights: list[Tensor], *others: object) -> Tensor:
 
 
 def flat_spans(split: Split) -> list[int]:
-    """A split as an op's argument: a rank, a start and a stop for each span."""
-    return [number for rank, spans in enumerate(split.held) for span in spans for number in (rank, *span)]
+    """A split as an op's argument: a rank, a start and a stop for each span. A rank without any gets an empty one."""
+    held = [spans or [(split.length, split.length)] for spans in split.held]
+    return [number for rank, spans in enumerate(held) for span in spans for number in (rank, *span)]
+
+
+def spans_of_rank(spans: Sequence[int], rank: int) -> list[Span]:
+    triples = zip(spans[::3], spans[1::3], spans[2::3], strict=True)
+    return [(start, stop) for holder, start, stop in triples if holder == rank]
 
 
 @lru_cache(maxsize=1024)
 def _layout(grid: Grid, ranks: int, shape: Sequence[int], dim: int, spans: tuple[int, ...]) -> Layout:
-    held: list[list[Span]] = [[] for _ in range(ranks)]
-    for rank, start, stop in zip(spans[::3], spans[1::3], spans[2::3], strict=True):
-        held[rank].append((start, stop))
-    length = max(spans[2::3])
+    held, length = [spans_of_rank(spans, rank) for rank in range(ranks)], max(spans[2::3])
     return Layout(grid, resized(shape, dim, length)).with_split(dim, Split.from_segments((0,), held, length))
 
 
@@ -39,6 +46,42 @@ def _join(local: Tensor, dim: int, spans: list[int], op: str, group_name: str) -
     return reshard(group, local, layout, layout.whole(), op, copy=True).detach()
 
 
+def _own_part(whole: Tensor, dim: int, spans: list[int], rank: int) -> Tensor:
+    """A copy of one rank's spans of `dim`. The other ranks' spans are there for `fx/parts.py`."""
+    parts = [whole.narrow(dim, start, stop - start) for start, stop in spans_of_rank(spans, rank)]
+    return torch.cat(parts, dim).contiguous()
+
+
+def _norm_of_part(
+    local: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float | None,
+    centered: bool,
+    weight_offset: float,
+    spans: list[int],
+    group_name: str,
+) -> Tensor:
+    """This rank's spans of a norm over the last dim. Only statistics travel."""
+    group = group_named(group_name)
+    layout = _layout(group.grid, group.size, local.shape, local.ndim - 1, tuple(spans))
+    x = wrap(local.detach().contiguous(), contiguous_form(group, layout))
+    norm = validated_norm(x, centered, x.shape[-1:], weight, bias, eps)._replace(
+        dtype=None, weight_offset=weight_offset
+    )
+    op = "layer_norm" if centered else "rms_norm"
+    return local_as(normalize(op, x, norm), layout, group, op).detach()
+
+
+norm_of_part = define(
+    "_norm_of_part",
+    "(Tensor local, Tensor? weight, Tensor? bias, float? eps, bool centered, float weight_offset, int[] spans, "
+    "str group_name) -> Tensor",
+    _norm_of_part,
+    lambda local, *others: local.new_empty(local.shape),
+    keeps_order=True,
+)
+own_part = define("_own_part", "(Tensor whole, int dim, int[] spans, int rank) -> Tensor", _own_part, _own_part)
 linear = define(
     "_linear",
     "(Tensor x, Tensor[] weights, Tensor? bias) -> Tensor",

@@ -1,4 +1,8 @@
-"""Defines the ops of `torch.ops.sharded`. `torch.library.custom_op` would import Dynamo, and costs more a call."""
+"""Defines the ops of `torch.ops.sharded`. `torch.library.custom_op` would import Dynamo, and costs more a call.
+
+Users store graphs that hold these ops, the private ones too. So an op keeps its name and its meaning, and may only gain
+arguments at the end, with defaults.
+"""
 
 from collections.abc import Callable
 from typing import Any

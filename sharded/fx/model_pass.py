@@ -12,18 +12,17 @@ from torch.fx import Graph, GraphModule, Node
 from sharded import compat
 from sharded.fx.flow import is_idle_dropout
 from sharded.fx.fusion import MOVES_TOKENS, fused
-from sharded.fx.layer_ops import join, layer_sum
+from sharded.fx.layer_ops import layer_sum
 from sharded.fx.library import WITHOUT_AUTOGRAD
 from sharded.fx.nodes import first, group_name, is_size_query, kind_of, name_of, recorded, second, tensor_of
 from sharded.fx.padded_ops import PADDED
+from sharded.fx.parts import keep_parts_split
 from sharded.fx.passes import rewrite_only
 from sharded.fx.sizes import same_shape
 
 
 def fuse_model(module: GraphModule) -> None:
-    for node in module.graph.find_nodes(op="call_function", target=join):
-        if not node.users:  # such as attention weights that nobody asked for
-            module.graph.erase_node(node)
+    keep_parts_split(module.graph)
     _put_off_sums(module.graph)
     rewrite_only(module.graph, layer_sum)
     graph = fused(module.graph)

@@ -247,11 +247,12 @@ def sum_and_norm(
     weight: Tensor | None,
     bias: Tensor | None,
     eps: float | None,
-    weight_offset: float,
     centered: bool,
     dims: int,
     gather: bool,
     group_name: str,
+    weight_offset: float = 0.0,
+    *,
     min_tokens: int = 0,
 ) -> tuple[Tensor, Tensor]:
     """Runs reduce-scatter, add, norm and perhaps all-gather. Returns the norm, and this rank's tokens of the sum."""
@@ -274,7 +275,7 @@ def token_dim(ndim: int, normalized_dims: int) -> int:
 
 
 def _fake_reduce_scatter_norm(x: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
-    dims, gather, group_name = others[-3:]
+    dims, gather, group_name = others[5:8]
     piece = piece_shape(x.shape, token_dim(x.ndim, dims), group_name)
     return x.new_empty(x.shape if gather else piece), x.new_empty(piece)
 
@@ -282,8 +283,8 @@ def _fake_reduce_scatter_norm(x: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
 PIECES = "(Tensor x, int dim, SymInt size, str group_name) -> Tensor"
 SCATTER = "(Tensor x, int dim, str group_name) -> Tensor"
 SUM_AND_NORM = (
-    "(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, float? eps, float weight_offset, bool centered, "
-    "int dims, bool gather, str group_name) -> (Tensor, Tensor)"
+    "(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, float? eps, bool centered, int dims, bool gather, "
+    "str group_name, float weight_offset=0.) -> (Tensor, Tensor)"
 )
 _ADD_NORM = "(Tensor x, Tensor residual, Tensor? weight, float? eps)"
 

@@ -48,17 +48,16 @@ def _gather(x: Tensor, dim: int, size: int, group_name: str) -> Tensor:
 
 
 def _sum_and_norm(x: Tensor, residual: Tensor | None, *others: Any) -> tuple[Tensor, Tensor]:
-    weight, bias, eps, weight_offset, centered, dims, gather, group_name = others
+    weight, bias, eps, centered, dims, gather, group_name, *offset = others  # torch leaves a default value out
     shape = x.shape
     dim = ops.token_dim(len(shape), dims)
     if shape[dim] >= MIN_TOKENS:
         normed, total = ops.sum_and_norm(x, None if residual is None else _unpadded(residual, dim, group_name), *others)
         return normed if gather else _padded(normed, shape), _padded(total, shape)
     if CHECKING or eps is None:
-        arguments: list[Any] = [*others, MIN_TOKENS]
-        return ops.sum_and_norm(x, residual, *arguments)
+        return ops.sum_and_norm(x, residual, *others, min_tokens=MIN_TOKENS)
     # Tracing has validated the norm.
-    norm = Norm(centered, shape[-dims:], weight, bias, eps, weight_offset)
+    norm = Norm(centered, shape[-dims:], weight, bias, eps, *offset)
     return group_named(group_name).reduce_add_norm(
         x, 0, (), residual, norm, False, "layer_norm" if centered else "rms_norm"
     )

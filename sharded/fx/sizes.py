@@ -23,6 +23,11 @@ def same_size(a: Any, b: Any) -> bool:
     return _symbolic_shapes().statically_known_true(a == b)
 
 
+def fixed_size(size: Any) -> int | None:
+    """Its value, if that is the same for every input."""
+    return size if isinstance(size, int) else size.node.maybe_as_int()
+
+
 def same_shape(a: Sequence[Any], b: Sequence[Any]) -> bool:
     return len(a) == len(b) and all(map(same_size, a, b))
 

@@ -14,6 +14,9 @@ from sharded.nn.load_notes import compare_loads
 from sharded.nn.weights import group_of_model
 from sharded.tensor.sharded_tensor import ShardedTensor
 
+# Of stored programs. It rises when they may hold an op that older releases lack.
+FORMAT_VERSION = 1
+
 
 def export_with_own_shards(export: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
     if any(isinstance(each, ShardedTensor) for each in compat.tree_leaves([args, kwargs])):
@@ -23,7 +26,7 @@ def export_with_own_shards(export: Callable[..., Any], model: Any, /, *args: Any
     compare_loads(model)
     rank, size, name = group.rank, group.size, group.name
     with (
-        model.register_forward_pre_hook(lambda *_: _check_exporter(rank, size, name), prepend=True),
+        model.register_forward_pre_hook(lambda *_: _check_exporter(FORMAT_VERSION, rank, size, name), prepend=True),
         _split_parameters_as_attributes(model),
     ):
         return export(model, *args, **kwargs)
@@ -50,9 +53,12 @@ def _split_parameters_as_attributes(model: nn.Module) -> Iterator[None]:
             compat.parameter_table(module).update(tables[module])
 
 
-def _refuse_other_ranks_programs(rank: int, size: int, group_name: str) -> None:
+def _refuse_foreign_programs(version: int, rank: int, size: int, group_name: str) -> None:
     group = group_named(group_name)
-    for runner, (exporter, ranks) in enumerate(group.all_gather_json([rank, size], "the start of an exported program")):
+    programs = group.all_gather_json([version, rank, size], "the start of an exported program")
+    for runner, (its_version, exporter, ranks) in enumerate(programs):
+        if its_version > FORMAT_VERSION:
+            raise ShardingError(f"rank {runner} runs a program of format version {its_version}; upgrade sharded")
         if (exporter, ranks) != (runner, group.size):
             raise ShardingError(
                 f"rank {runner} of {group.size} runs a program that rank {exporter} of {ranks} exported; "
@@ -60,4 +66,6 @@ def _refuse_other_ranks_programs(rank: int, size: int, group_name: str) -> None:
             )
 
 
-_check_exporter = define_check("_check_exporter", "int rank, int size, str group_name", _refuse_other_ranks_programs)
+_check_exporter = define_check(
+    "_check_exporter", "int version, int rank, int size, str group_name", _refuse_foreign_programs
+)

@@ -18,7 +18,7 @@ from sharded.comm import Group
 from sharded.comm.graphs import note_compiled
 from sharded.fx import layer_ops
 from sharded.fx.model_pass import fuse_model
-from sharded.layout import Layout, Span, Split
+from sharded.layout import Layout, Split
 from sharded.nn.int8 import Int8Shard, Int8Weight
 from sharded.tensor.sharded_tensor import ShardedTensor
 from sharded.tensor.traced import shard_and_form
@@ -63,9 +63,7 @@ def first_ranks(tensor: Tensor, group: Group, op: str) -> Tensor:
 
 
 def own_part(whole: Tensor, dim: int, split: Split, group: Group) -> Tensor:
-    spans: Sequence[Span] = split.held[group.rank] or [(0, 0)]
-    parts = [whole.narrow(dim, start, stop - start) for start, stop in spans]
-    return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
+    return layer_ops.own_part(whole, dim % whole.ndim, layer_ops.flat_spans(split), group.rank)
 
 
 def buffer_of(parameter: Any, layout: Layout) -> Any:

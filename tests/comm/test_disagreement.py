@@ -112,9 +112,7 @@ def check_plain_operands():
             ("add", lambda: torch.ops.sharded._slice_tokens(own, 0, 4, name)),
             (
                 "rms_norm",
-                lambda: torch.ops.sharded._reduce_scatter_norm(
-                    values, None, own, None, 1e-5, 0.0, False, 1, True, name
-                ),
+                lambda: torch.ops.sharded._reduce_scatter_norm(values, None, own, None, 1e-5, False, 1, True, name),
             ),
         ]:
             with pytest.raises(

@@ -41,7 +41,7 @@ def test_the_fused_step():
         rows = ops._slice_tokens(residual, 1, tokens, name)
         with communicates("reduce_scatter", "all_gather"):
             found = ops._reduce_scatter_norm(
-                terms[rank()], rows, weight.requires_grad_(), None, 0.1, 0.0, True, 1, True, name
+                terms[rank()], rows, weight.requires_grad_(), None, 0.1, True, 1, True, name
             )
         torch.testing.assert_close(found, (F.layer_norm(total, (8,), weight, None, 0.1), mine(total, 1)))
         found[0].add_(1)  # autograd allows this only if it is no view
@@ -71,7 +71,7 @@ def samples():
         (ops.add_rms_norm2, x, residual, weight, 0.1),
         (ops._slice_tokens, x, 1, 4, name),
         (ops._restride, x, [1, 0, 2]),
-        (ops._reduce_scatter_norm, x, mine(residual, 1).clone(), weight, None, 0.1, 0.0, False, 1, True, name),
+        (ops._reduce_scatter_norm, x, mine(residual, 1).clone(), weight, None, 0.1, False, 1, True, name),
     ]
 
 

@@ -79,6 +79,39 @@ def test_other_families(family):
     assert_one_graph_as_eager(*with_twin(FAMILIES[family]()) if family in FAMILIES else twins(family))
 
 
+def with_lora():
+    return [add_lora(each, ["q_proj", "v_proj", "up_proj"]) for each in one_layer()]
+
+
+def with_hooks():
+    models = one_layer()
+    for layer in (each.model.layers[0] for each in models):
+        for module in layer.self_attn.q_proj, layer.mlp.act_fn:
+            module.register_forward_hook(lambda module, args, output: output * 2)
+    return models
+
+
+NOT_LOCAL = {
+    "cross-attention": lambda: twins("bart", transformers.AutoModelForSeq2SeqLM),
+    "a norm across heads": lambda: twins("bitnet"),
+    "LoRA": with_lora,
+    "hooks": with_hooks,
+}
+
+
+@pytest.mark.slow
+@on_cpus(2, block=list(NOT_LOCAL))
+@torch.no_grad()
+def test_blocks_that_pass_sharded_tensors_stay_split(block):
+    model, reference = NOT_LOCAL[block]()
+    compiled = torch.compile(model, fullgraph=True, backend=Recorder())
+    for tokens in 7, 19:
+        batch = {"input_ids": torch.randint(3, 20, (2, tokens)), "use_cache": False}
+        logits, collectives = logits_and_collectives(compiled, batch)
+        torch.testing.assert_close(logits, reference(**batch).logits, **CLOSE)
+        assert Counter(collectives) == Counter(logits_and_collectives(model, batch)[1])
+
+
 @pytest.mark.slow
 @on_ranks(4)
 def test_ranks_without_heads_or_features():
@@ -184,6 +217,16 @@ def test_an_exported_program_runs_only_on_its_own_rank(strict):
     torch.testing.assert_close(torch.export.load(file).module()(x), reference(x))
 
 
+@pytest.mark.slow
+@on_cpus(2, change=["add_lora", "quantize", "mix_heads"], strict=[False, True])
+def test_export_of_a_model_that_was_changed_after_the_split(change, strict):
+    model, reference = map(CHANGES[change], one_layer())
+    batch = padded_batch(2, 19) | {"use_cache": False}
+    program = torch.export.export(model, (), batch, strict=strict)
+    for each in program.module(), model:
+        torch.testing.assert_close(each(**batch).logits, reference(**batch).logits, **CLOSE)
+
+
 @on_cpus(2)
 def test_export_refuses_ops_on_sharded_tensors():
     layer = nn.Linear(4, 6)
@@ -194,10 +237,10 @@ def test_export_refuses_ops_on_sharded_tensors():
         torch.export.export(nn.ReLU(), (layer.weight.detach(),))
 
 
-def add_lora(model):
+def add_lora(model, targets=("q_proj", "o_proj", "down_proj")):
     peft = pytest.importorskip("peft")
     torch.manual_seed(1)
-    config = peft.LoraConfig(target_modules=["q_proj", "o_proj", "down_proj"], init_lora_weights=False)
+    config = peft.LoraConfig(target_modules=list(targets), init_lora_weights=False)
     return peft.get_peft_model(model, config).eval()
 
 
