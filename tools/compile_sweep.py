@@ -55,7 +55,13 @@ def try_type(model_type: str, kind: str, backend: str) -> tuple[str, str]:
     eager = _run(model, batches)[1]
     if collectives == eager:
         return SAME_WITHOUT_CACHE, ""
-    return MORE if collectives.total() > eager.total() else NO_MORE, f"{dict(collectives)}, and eagerly {dict(eager)}"
+    verdict = MORE if _cost(collectives) > _cost(eager) else NO_MORE
+    return verdict, f"{dict(collectives)}, and eagerly {dict(eager)}"
+
+
+def _cost(collectives: Counter[str]) -> int:
+    """An all-reduce does the work of a reduce-scatter and an all-gather."""
+    return collectives.total() + collectives["all_reduce"]
 
 
 def _compiled(model: Any, backend: str) -> Any:

@@ -124,8 +124,9 @@ def _wraps(module: nn.Module | None, layer: nn.Module | None) -> bool:
 
 def _wraps_whole_layer(module: nn.Module | None, layer: nn.Module | None) -> bool:
     """A linear layer that is not split gets whole tensors even in a local call, so its wrapper needs no edge."""
-    is_whole = isinstance(layer, nn.Linear) and not isinstance(layer, BlockLayer)  # an export hides split parameters
-    if module is None or not is_whole or layer not in module.modules():
+    if isinstance(layer, BlockLayer):  # whose split parameters an export hides
+        return False
+    if module is None or not isinstance(layer, nn.Linear) or layer not in module.modules():
         return False
     return all(type(each) is nn.Parameter for each in module.parameters())
 
