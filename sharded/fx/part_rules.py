@@ -55,8 +55,8 @@ def resize(node: Node, dim: int, size: int) -> None:
         sizes = list(_listed(node))
         sizes[dim] = size
         node.args = first(node), sizes
-        if node.target == "view":  # a part may have other strides than the whole
-            node.target = "reshape"
+    if node.op == "call_method":  # a part may have other strides than the whole
+        node.target = {"view": "reshape", "view_as": "reshape_as"}.get(name_of(node), node.target)
 
 
 def _listed(node: Node) -> Sequence[Any]:
@@ -135,9 +135,9 @@ def _permute(node: Node, part: Part) -> Parts:
 def _view(node: Node, part: Part) -> Parts:
     """The part follows the input's dim that has as many elements in front of it."""
     name, result, input = name_of(node), tensor_of(node), tensor_of(first(node))
-    sized_like = {second(node): part} if name == "reshape_as" else {}
-    is_known = name in ("flatten", "unsqueeze", "reshape_as") or (name in ("view", "reshape") and _lists_each_dim(node))
-    if not is_known or input is None:
+    sized_like = {second(node): part} if name in ("view_as", "reshape_as") else {}
+    has_sizes = name in ("view", "reshape") and _lists_each_dim(node)
+    if input is None or not (sized_like or has_sizes or name in ("flatten", "unsqueeze")):
         return None
     in_front = math.prod(result.shape[: part.dim])
     for dim, size in enumerate(input.shape):

@@ -42,7 +42,7 @@ def grouped_attention(x, y, plain):
 def rotated(x, y, plain):
     x = heads_of(x)
     halves, pairs = torch.cat([-x[..., 2:], x[..., :2]], -1), torch.stack([x[..., 1::2], x[..., ::2]], -1)
-    return features_of(F.rms_norm(halves + pairs.reshape_as(x), [WIDTH]))
+    return features_of(F.rms_norm(halves.view_as(x) + pairs.reshape_as(x), [WIDTH]))
 
 
 def in_place(x, y, plain):
