@@ -1,7 +1,8 @@
 """Every private torch name and version difference that the package relies on, but for those of Dynamo."""
 
 import json
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -18,7 +19,6 @@ is_alias: Callable[[torch.Tensor, torch.Tensor], bool] = torch._C._is_alias_of  
 any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad
 is_autocast_on: Callable[[], bool] = torch._C._is_any_autocast_enabled
 without_autocast: Callable[[], Any] = torch._C._DisableAutocast
-is_exporting: Callable[[], bool] = torch.compiler.is_exporting
 assert_on_device = torch._assert_async
 tree_leaves = _pytree.tree_leaves
 tree_map_only = _pytree.tree_map_only
@@ -31,6 +31,11 @@ all_gather_single: Callable[..., Any] = getattr(dist, "all_gather_single", None)
 STATE_DICT_GATHERER = "torch.distributed.checkpoint.state_dict", "_gather_state_dict"
 # The module and the function through which every export passes.
 EXPORTER = "torch.export._trace", "_export"
+
+
+def is_exporting() -> bool:
+    """In torch 2.11, the public function is true under any `torch.compile`."""
+    return torch.compiler._is_exporting_flag
 
 
 def cpu_timeout_seconds(process_group: dist.ProcessGroup) -> float:
@@ -102,6 +107,17 @@ def call_with_hooks(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> An
 def set_call_with_hooks(module: torch.nn.Module, call: Callable[..., Any]) -> None:
     """Calls of this one module then go to `call`."""
     vars(module)["_call_impl"] = call
+
+
+@contextmanager
+def stock_calls(model: torch.nn.Module) -> Iterator[None]:
+    """Undoes `set_call_with_hooks` for a while. A strict export in torch 2.11 can't name what lies behind one."""
+    calls = {each: vars(each).pop("_call_impl") for each in model.modules() if "_call_impl" in vars(each)}
+    try:
+        yield
+    finally:
+        for module, call in calls.items():
+            set_call_with_hooks(module, call)
 
 
 def child_table(module: torch.nn.Module) -> dict:

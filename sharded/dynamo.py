@@ -51,6 +51,13 @@ def hide_tensors(kinds: Collection[type]) -> None:
     VariableBuilder.mark_static_input = mark_unless_hidden  # type: ignore[method-assign, assignment]
 
 
+def show_to_modes(functions: Collection[Callable[..., Any]]) -> None:
+    """A torch function mode sees these in eager code, but Dynamo passes it only those on a list of its own."""
+    from torch._dynamo.variables.torch import get_overridable_functions
+
+    get_overridable_functions().update(functions)
+
+
 def hide_module(name: str) -> None:
     """A call into it breaks the graph, and then runs as `eagerly` would. Eager calls pay nothing for that."""
     from torch._C._dynamo.eval_frame import set_code_exec_strategy

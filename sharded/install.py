@@ -8,7 +8,7 @@ from torch.nn.modules import module
 
 from sharded import checkpoint, compat, dynamo, ops
 from sharded.dispatch import registry
-from sharded.models import families
+from sharded.models import families, randomness
 from sharded.models.adapters import patching, peft_patches, quantizing
 from sharded.models.decoding.batches import patch_batching
 from sharded.models.decoding.patches import patch_generation
@@ -35,6 +35,7 @@ _NOT_TRACED = re.compile(
 
 def _guide_dynamo(_: Any) -> None:
     dynamo.hide_tensors([ShardedTensor, Int8Weight])
+    dynamo.show_to_modes(randomness.RANDOM)
     for name in list(filter(_NOT_TRACED.match, sys.modules)):
         dynamo.hide_module(name)
 

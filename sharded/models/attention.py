@@ -57,18 +57,20 @@ class OwnHeads:
         settings = {name: state[name] for name in self._attributes}
         per_head = {name: parameters[name] for name in self._per_head}
         try:
-            state.update(self._attributes)
+            for name, own in self._attributes.items():  # torch 2.11 can't trace `update` on a module's dict
+                state[name] = own
             for name, whole in per_head.items():
                 parameters[name] = whole[self._queries]
             return forward(*args, **kwargs)
         finally:
-            state.update(settings)
+            for name, setting in settings.items():
+                state[name] = setting
             parameters.update(per_head)
 
 
 def cache_of_own_heads(argument: Any, group: Group, heads: Split) -> Any:
     """Lets code that works on all heads use a cache that holds this rank's. Other arguments pass unchanged."""
-    from transformers import Cache
+    from transformers.cache_utils import Cache
 
     if not isinstance(argument, Cache):
         return argument

@@ -47,7 +47,7 @@ def named_inputs(arguments: Iterable[tuple[str, Any]], with_numbers: bool = Fals
             found |= named_inputs([(f"{name}[{key!r}]", each) for key, each in value.items()])
         elif isinstance(value, tuple | list):
             found |= named_inputs([(f"{name}[{index}]", each) for index, each in enumerate(value)])
-        elif hasattr(type(value), "get_seq_length") and not torch.compiler.is_compiling():
+        elif not torch.compiler.is_compiling() and hasattr(type(value), "get_seq_length"):
             found |= _cache_length(name, value)
     return found
 

@@ -19,14 +19,14 @@ from sharded.nn import traced
 from sharded.nn.blocks import forward_of
 
 _is_in_step = ContextVar("is_in_step", default=False)
-_RANDOM = {
+RANDOM = {
     getattr(owner, name): name
     for owner in (torch, torch.Tensor, nn.functional)
     for name in dir(owner)
     if families.RANDOM_OPS.fullmatch(name)
 }
-_DRAWS = {func for func, name in _RANDOM.items() if not name.endswith("_")}
-_DRAWS_IN_PLACE = _RANDOM.keys() - _DRAWS
+_DRAWS = {func for func, name in RANDOM.items() if not name.endswith("_")}
+_DRAWS_IN_PLACE = RANDOM.keys() - _DRAWS
 
 
 @contextmanager

@@ -26,8 +26,9 @@ def export_with_own_shards(export: Callable[..., Any], model: Any, /, *args: Any
     compare_loads(model)
     rank, size, name = group.rank, group.size, group.name
     with (
-        model.register_forward_pre_hook(lambda *_: _check_exporter(FORMAT_VERSION, rank, size, name), prepend=True),
+        model.register_forward_pre_hook(lambda *_: _check_exporter(FORMAT_VERSION, rank, size, name)),
         _split_parameters_as_attributes(model),
+        compat.stock_calls(model),
     ):
         return export(model, *args, **kwargs)
 

@@ -336,6 +336,8 @@ def test_ranks_with_other_seeds_draw_as_rank_0():
     sizes = {"hidden_size": 12, "intermediate_size": 10, "num_attention_heads": 2, "num_hidden_layers": 1}
     config = transformers.ViTMAEConfig(image_size=8, patch_size=2, **sizes)
     (model, reference), image = with_twin(transformers.ViTMAEModel(config).eval()), torch.randn(1, 3, 8, 8)
+    for each in model, reference:
+        each.embeddings.register_forward_pre_hook(lambda module, args: (args[0] + torch.randn_like(args[0]), *args[1:]))
     compiled = torch.compile(model, fullgraph=True, backend=Recorder())
     torch.manual_seed(rank())
     found = compiled(image).last_hidden_state
