@@ -13,7 +13,7 @@ from sharded.errors import ShardingError
 from sharded.tensor.autograd import refuse_backward
 from sharded.tensor.sharded_tensor import ShardedTensor
 from sharded.tensor.state import finish_add, form_of, is_view, local_of, view_of
-from sharded.tensor.traced import property_of_local, whole_shape
+from sharded.tensor.traced import is_floating_point, property_of_local, whole_shape
 
 
 def _on_wrapper(func: Callable[..., Any]) -> Callable[..., Any]:
@@ -32,6 +32,7 @@ def _answered_by_the_wrapper() -> Iterator[Callable[..., Any]]:
     for name in "requires_grad_", "__dir__", "numel", "nelement", "dim", "ndimension", "element_size", "__len__":
         yield getattr(Tensor, name)
     yield from (Tensor.requires_grad.__set__, Tensor.grad.__set__, torch.numel)  # type: ignore[attr-defined, union-attr]
+    yield Tensor.is_floating_point
 
 
 for _func in _answered_by_the_wrapper():
@@ -39,8 +40,8 @@ for _func in _answered_by_the_wrapper():
 
 
 @composite(
-    "is_conj is_neg is_inference is_pinned is_shared is_floating_point is_complex is_signed get_device result_type "
-    "_has_compatible_shallow_copy_type"
+    "is_conj is_neg is_inference is_pinned is_shared torch.is_floating_point is_complex is_signed get_device "
+    "result_type _has_compatible_shallow_copy_type"
 )
 def as_for_the_shard(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """These need no communication, since every rank's shard gives the same answer."""
@@ -115,6 +116,7 @@ PROPERTIES = {
     "shape": property(whole_shape),
     **{name: property_of_local(name) for name in ("dtype", "device", "ndim", "layout", "itemsize")},
     **{name: property_of_local(name) for name in ("is_cpu", "is_cuda", "is_meta")},
+    "is_floating_point": is_floating_point,
     "data": property(detach, _set_data),
     "__cuda_array_interface__": property(_no_array_interface),
 }

@@ -26,3 +26,8 @@ def property_of_local(name: str) -> property:
 
 def whole_shape(tensor: Any) -> torch.Size:
     return tensor._form.shape
+
+
+def is_floating_point(tensor: Any) -> bool:
+    """A transformers model asks its parameters this to find its `dtype`."""
+    return tensor._local.dtype.is_floating_point

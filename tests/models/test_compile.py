@@ -150,6 +150,13 @@ def test_an_encoder_decoder_that_reads_a_weights_dtype_compiles_one_step():
     assert len(backend.graphs) == 1
 
 
+@on_cpus(2)
+def test_a_graph_may_ask_for_the_models_dtype():
+    model, _ = one_layer()
+    compiled = torch.compile(lambda x: x.to(model.dtype), fullgraph=True, backend=Recorder())
+    assert compiled(torch.ones(2, dtype=torch.int64)).dtype is torch.float32
+
+
 @pytest.mark.slow
 @on_cpus(2)
 def test_inductor_keeps_the_fused_steps_and_their_order():
