@@ -94,10 +94,11 @@ def load_hooks(module: torch.nn.Module) -> list[Any]:
     return [getattr(each, "hook", each) for each in module._load_state_dict_pre_hooks.values()]
 
 
-def run_pre_hook_last(module: torch.nn.Module, hook_id: int) -> None:
-    hooks: Any = module._forward_pre_hooks
-    if hook_id in hooks:
-        hooks.move_to_end(hook_id)
+def order_pre_hooks(module: torch.nn.Module) -> None:
+    """Moves those that say `runs_last` to the end. Dynamo in torch 2.11 would not see the effect of `move_to_end`."""
+    hooks = module._forward_pre_hooks
+    for key in [key for key, hook in list(hooks.items())[:-1] if hasattr(hook, "runs_last")]:
+        hooks[key] = hooks.pop(key)
 
 
 def call_with_hooks(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:

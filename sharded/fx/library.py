@@ -19,6 +19,7 @@ _library = torch.library.Library("sharded", "DEF")
 
 # Autograd's wrapper costs more than many of the ops. So a private op has a twin without it, for graphs that need none.
 WITHOUT_AUTOGRAD: dict[Any, Any] = {}
+COLLECTIVES: set[Any] = set()  # of models, whose order compilers must keep
 
 
 def process_group(name: str) -> dist.ProcessGroup:
@@ -78,6 +79,8 @@ def define(
 
     op = _register(name, signature, real, fake, keeps_order)
     torch.library.register_autograd(op, backward, setup_context=note_shapes, lib=_library)
+    if keeps_order:
+        COLLECTIVES.add(op)
     op.__doc__ = real.__doc__
     op.overloadpacket.__doc__ = real.__doc__  # which is `torch.ops.sharded.<name>`
     if name.startswith("_"):

@@ -5,6 +5,7 @@ reduction off while it can, and then fuses it with the norm that follows.
 """
 
 import math
+import zlib
 
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
@@ -12,16 +13,20 @@ from torch.fx import Graph, GraphModule, Node
 from sharded import compat
 from sharded.fx.flow import is_idle_dropout
 from sharded.fx.fusion import MOVES_TOKENS, fused
-from sharded.fx.layer_ops import layer_sum
-from sharded.fx.library import WITHOUT_AUTOGRAD
+from sharded.fx.layer_ops import join, layer_sum
+from sharded.fx.library import COLLECTIVES, WITHOUT_AUTOGRAD
 from sharded.fx.nodes import first, group_name, is_size_query, kind_of, name_of, recorded, second, tensor_of
 from sharded.fx.padded_ops import PADDED
 from sharded.fx.parts import keep_parts_split
 from sharded.fx.passes import rewrite_only
 from sharded.fx.sizes import same_shape
 
+_NUMBER = "sharded_join_number"  # which tells joins of one shape apart
+
 
 def fuse_model(module: GraphModule) -> None:
+    for number, node in enumerate(module.graph.find_nodes(op="call_function", target=join)):
+        node.meta[_NUMBER] = number
     keep_parts_split(module.graph)
     _put_off_sums(module.graph)
     rewrite_only(module.graph, layer_sum)
@@ -29,11 +34,23 @@ def fuse_model(module: GraphModule) -> None:
     for node in graph.nodes:
         if node.meta.get(MOVES_TOKENS):
             node.target = PADDED[node.target]
+    _let_ranks_compare(graph)
     values = compat.tree_leaves([recorded(node) for node in graph.nodes if node.op != "placeholder"])
     if not any(isinstance(each, Tensor) and each.requires_grad for each in values):
         for node in graph.nodes:
             node.target = WITHOUT_AUTOGRAD.get(node.target, node.target)
     module.graph = graph
+
+
+def _let_ranks_compare(graph: Graph) -> None:
+    """Code that acts on one rank alone, such as a hook that keeps a tensor, may leave that rank other collectives.
+
+    One rank may compile again by itself, so they are compared at each call, along with the model's inputs.
+    """
+    collectives = [(name_of(node), node.meta.get(_NUMBER)) for node in graph.nodes if node.target in COLLECTIVES]
+    check = next((node for node in graph.nodes if name_of(node) == "sharded::_check_inputs"), None)
+    if check is not None:
+        check.args = *check.args, f"{len(collectives)} with checksum {zlib.crc32(repr(collectives).encode()):08x}"
 
 
 def _put_off_sums(graph: Graph) -> None:

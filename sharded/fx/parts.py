@@ -2,7 +2,7 @@
 
 A traced layer joins its result, and the next one takes its own part again. This moves each `own_part` back through the
 ops before it, so that they compute only that part, until it meets the `join` and both go. Each choice depends on all
-ranks' spans and on whole shapes, so all ranks are left with the same collectives.
+ranks' spans and on whole shapes, so ranks that trace the same code keep the same joins.
 """
 
 import operator

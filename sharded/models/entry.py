@@ -10,12 +10,12 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor, nn
 
-from sharded import compat
+from sharded import compat, dynamo
 from sharded.comm import Group, joint_call
 from sharded.fx.library import define_check, group_named
 from sharded.models import families
 from sharded.models.decoding.choices import stop_sharing_choices
-from sharded.models.inputs import Inputs, check_floats, check_inputs, named_inputs
+from sharded.models.inputs import COLLECTIVES, Inputs, check_floats, check_inputs, named_inputs
 from sharded.models.trust import is_trusted
 from sharded.nn.load_notes import compare_loads
 from sharded.tensor.traced import is_dense
@@ -28,16 +28,22 @@ _keys, _NO_MODEL = itertools.count(), -1
 
 
 def guard_entry(model: nn.Module, group: Group) -> None:
-    hook = model.register_forward_pre_hook(InputCheck(model, group), with_kwargs=True)
-    compat.set_call_with_hooks(model, partial(_call_jointly, model, group, hook.id))
+    model.register_forward_pre_hook(InputCheck(model, group), with_kwargs=True)
+    compat.set_call_with_hooks(model, partial(_call_jointly, model, group))
 
 
-def _call_jointly(model: nn.Module, group: Group, check_id: int, /, *args: Any, **kwargs: Any) -> Any:
+@dynamo.constant_in_graphs
+def _order_hooks(model: nn.Module) -> bool:
+    compat.order_pre_hooks(model)
+    return True
+
+
+def _call_jointly(model: nn.Module, group: Group, /, *args: Any, **kwargs: Any) -> Any:
     """It encloses the model's hooks too, since a user's hook may raise on one rank."""
+    _order_hooks(model)
     if torch.compiler.is_compiling():
         return compat.call_with_hooks(model, *args, **kwargs)
     stop_sharing_choices()
-    compat.run_pre_hook_last(model, check_id)  # a user's hook may change the inputs
     token = _callers.set((*_callers.get(), (model, group)))
     try:
         with joint_call(group, type(model).__name__):
@@ -48,6 +54,8 @@ def _call_jointly(model: nn.Module, group: Group, check_id: int, /, *args: Any, 
 
 class InputCheck:
     """A pre-hook, so that it becomes part of a compiled graph."""
+
+    runs_last = True  # a user's hook may change the inputs
 
     def __init__(self, model: nn.Module, group: Group) -> None:
         self._group, self._op = group, type(model).__name__
@@ -102,15 +110,19 @@ def _check(group: Group, op: str, inputs: Inputs, with_floats: bool, in_graph: b
         check_floats(group, op, prompts, may_wait=False)
 
 
-def _check_in_graph(tensors: list[Tensor], names: str, op: str, group_name: str, with_floats: bool, key: int) -> None:
+def _check_in_graph(
+    tensors: list[Tensor], names: str, op: str, group_name: str, with_floats: bool, key: int, collectives: str = ""
+) -> None:
     if key != _NO_MODEL:
         compare_loads(_checks[key].model)  # its own hook leaves nothing in a graph
-    inputs = dict(zip(names.split("\n"), tensors, strict=False))
+    inputs: Inputs = dict(zip(names.split("\n"), tensors, strict=False))
+    if collectives:
+        inputs[COLLECTIVES] = collectives
     _check(group_named(group_name), op, inputs, with_floats, in_graph=True)
 
 
 _check_op = define_check(
     "_check_inputs",
-    "Tensor[] tensors, str names, str op, str group_name, bool with_floats, SymInt key",
+    'Tensor[] tensors, str names, str op, str group_name, bool with_floats, SymInt key, str collectives=""',
     _check_in_graph,
 )

@@ -24,6 +24,8 @@ _CURES = (
     "loop of your own, call torch.manual_seed with one seed on all ranks, or better, broadcast each token from "
     "rank 0, as generate does. To run different batches, give each its own process_group."
 )
+COLLECTIVES = "the list of collectives"  # of a graph, which is compared as if it were an input
+_GRAPH_CURES = "Compile on all ranks, and let hooks and other code do the same on each, even where they only print."
 # The message of an assertion on a GPU may have 254 characters.
 _SHORT_CURES = "Give all ranks the same batch; when sampling, use one seed (torch.manual_seed) or broadcast each token."
 _LONGEST_NAME = 80
@@ -137,9 +139,10 @@ def _compare(group: Group, op: str, descriptions: dict[str, str]) -> None:
     reports = group.all_gather_json(descriptions, f"the start of {op}")
     first, other = reports[0], reports[rank]
     name = next(name for name in first | other if first.get(name) != other.get(name))
+    cures = _GRAPH_CURES if name == COLLECTIVES else _CURES
     raise DifferentInputs(
         f"{op}: {name} differs between ranks: rank {group.global_ranks[0]} has {first.get(name, 'none')}, "
-        f"and rank {group.global_ranks[rank]} has {other.get(name, 'none')}. {_CURES}"
+        f"and rank {group.global_ranks[rank]} has {other.get(name, 'none')}. {cures}"
     )
 
 

@@ -26,7 +26,6 @@ RANDOM = {
     if families.RANDOM_OPS.fullmatch(name)
 }
 _DRAWS = {func for func, name in RANDOM.items() if not name.endswith("_")}
-_DRAWS_IN_PLACE = RANDOM.keys() - _DRAWS
 
 
 @contextmanager
@@ -107,9 +106,9 @@ class _FirstRanksDraws(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func in _DRAWS:
+        if func in _DRAWS and (kwargs or {}).get("out") is None:
             return traced.first_ranks(result, self._group, "drawing random numbers")
-        if func in _DRAWS_IN_PLACE:
+        if func in RANDOM:  # in place
             return result.copy_(traced.first_ranks(result, self._group, "drawing random numbers"))
         return result
 

@@ -14,7 +14,7 @@ from sharded.nn.load_notes import compare_loads
 from sharded.nn.weights import group_of_model
 from sharded.tensor.sharded_tensor import ShardedTensor
 
-# Of stored programs. It rises when they may hold an op that older releases lack.
+# Of stored programs. It rises when an older release could load one, but would run it wrongly.
 FORMAT_VERSION = 1
 
 
@@ -24,6 +24,8 @@ def export_with_own_shards(export: Callable[..., Any], model: Any, /, *args: Any
     if not isinstance(model, nn.Module) or not (group := group_of_model(model)):
         return export(model, *args, **kwargs)
     compare_loads(model)
+    for module in model.modules():
+        compat.order_pre_hooks(module)
     rank, size, name = group.rank, group.size, group.name
     with (
         model.register_forward_pre_hook(lambda *_: _check_exporter(FORMAT_VERSION, rank, size, name)),

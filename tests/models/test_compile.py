@@ -3,6 +3,7 @@
 import copy
 import io
 from collections import Counter
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -323,6 +324,41 @@ def test_a_graph_checks_float_inputs_and_loads():
 
 
 @pytest.mark.slow
+@on_cpus(2, act=["keeps", "breaks the graph"])
+@torch.no_grad()
+def test_a_hook_that_leaves_ranks_different_graphs_raises_on_all(act):
+    (model, _), kept, own_rank = one_layer(), [], rank()
+
+    def hook(acting_rank, module, args, output):
+        if own_rank == acting_rank:
+            kept.append(output) if act == "keeps" else torch._dynamo.graph_break()
+
+    for acting_rank, name in enumerate(["gate_proj", "up_proj"] if act == "keeps" else [""]):
+        layer = model.model.layers[0]
+        (layer.mlp.get_submodule(name) if name else layer).register_forward_hook(partial(hook, acting_rank))
+    with refused(ValueError, "the list of collectives differs between ranks"):
+        torch.compile(model, backend=Recorder())(**padded_batch(2, 19), use_cache=False)
+
+
+@pytest.mark.slow
+@on_cpus(2, how=["compile", "export"])
+@torch.no_grad()
+def test_a_graph_checks_the_inputs_that_a_pre_hook_gives(how):
+    model, inputs = (
+        with_twin(tiny(auto_class=transformers.AutoModel, num_hidden_layers=1))[0],
+        (torch.ones(1, 3).long(),),
+    )
+    own_rank = rank()
+    model.register_forward_pre_hook(lambda model, args: args[0] + own_rank)
+    if how == "compile":
+        run = torch.compile(model, fullgraph=True, backend=Recorder())
+    else:
+        run = torch.export.export(model, inputs, {"use_cache": False}).module()
+    with refused(ValueError, "input_ids differs between ranks"):
+        run(*inputs, use_cache=False)
+
+
+@pytest.mark.slow
 @on_cpus(2)
 def test_a_backward_pass_raises_even_if_only_split_weights_need_gradients():
     torch.compiler.reset()
@@ -343,8 +379,13 @@ def test_ranks_with_other_seeds_draw_as_rank_0():
     sizes = {"hidden_size": 12, "intermediate_size": 10, "num_attention_heads": 2, "num_hidden_layers": 1}
     config = transformers.ViTMAEConfig(image_size=8, patch_size=2, **sizes)
     (model, reference), image = with_twin(transformers.ViTMAEModel(config).eval()), torch.randn(1, 3, 8, 8)
+
+    def noise(like):
+        torch.rand(like.shape, out=(buffer := torch.empty_like(like)))
+        return torch.randn_like(like) + torch.empty_like(like).exponential_() + buffer
+
     for each in model, reference:
-        each.embeddings.register_forward_pre_hook(lambda module, args: (args[0] + torch.randn_like(args[0]), *args[1:]))
+        each.embeddings.register_forward_pre_hook(lambda module, args: (args[0] + noise(args[0]), *args[1:]))
     compiled = torch.compile(model, fullgraph=True, backend=Recorder())
     torch.manual_seed(rank())
     found = compiled(image).last_hidden_state
