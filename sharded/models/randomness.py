@@ -105,6 +105,8 @@ class _FirstRanksDraws(TorchFunctionMode):
         self._group = group
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if args and type(args[0]).__module__ == "numpy":  # Dynamo sends numpy's operators here as Tensor's methods
+            args = (torch.as_tensor(args[0]), *args[1:])
         result = func(*args, **(kwargs or {}))
         if func in _DRAWS and (kwargs or {}).get("out") is None:
             return traced.first_ranks(result, self._group, "drawing random numbers")

@@ -151,6 +151,16 @@ def test_an_encoder_decoder_that_reads_a_weights_dtype_compiles_one_step():
     assert len(backend.graphs) == 1
 
 
+@pytest.mark.slow
+@on_cpus(2)
+@torch.no_grad()
+def test_a_model_that_may_draw_can_compute_with_numpy():
+    (model, reference), ids = twins("pegasus_x", transformers.AutoModelForSeq2SeqLM), torch.randint(3, 20, (2, 7))
+    compiled = torch.compile(model, fullgraph=True, backend=Recorder())
+    found, expected = (each(ids, decoder_input_ids=ids).logits for each in (compiled, reference))
+    torch.testing.assert_close(found, expected, **CLOSE)
+
+
 @on_cpus(2)
 def test_a_graph_may_ask_for_the_models_dtype():
     model, _ = one_layer()
