@@ -1,6 +1,7 @@
 """Every private torch name and version difference that the package relies on, but for those of Dynamo."""
 
 import json
+import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from types import FrameType
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch._higher_order_ops import effects
-from torch.utils import _pytree
+from torch.utils import _foreach_utils, _pytree
 
 make_wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
 forbid_data_ptr: Callable[[torch.Tensor], None] = torch._C._set_throw_on_mutable_data_ptr
@@ -19,6 +20,12 @@ is_alias: Callable[[torch.Tensor, torch.Tensor], bool] = torch._C._is_alias_of  
 any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad
 is_autocast_on: Callable[[], bool] = torch._C._is_any_autocast_enabled
 without_autocast: Callable[[], Any] = torch._C._DisableAutocast
+# True in `backward()`, and false where only some gradients are asked for, as in `torch.autograd.grad`.
+is_whole_backward_pass: Callable[[], bool] = torch.autograd._is_checkpoint_valid
+backward_pass_id: Callable[[], int] = torch._C._current_graph_task_id
+swap_identities: Callable[[Any, Any], None] = torch._C._swap_tensor_impl  # what autograd knows of each; not attributes
+note_writes: Callable[[Any], None] = torch._C._increment_version
+without_torch_functions: Callable[[], Any] = torch._C.DisableTorchFunction
 assert_on_device = torch._assert_async
 tree_leaves = _pytree.tree_leaves
 tree_map_only = _pytree.tree_map_only
@@ -75,6 +82,45 @@ def version(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
+def allow_in_foreach_ops(kind: Any) -> None:
+    """Torch's optimizers and `clip_grad_norm_` use those ops only for the types on two lists."""
+    _foreach_utils._foreach_supported_types.append(kind)
+    sys.modules["torch.optim.optimizer"]._foreach_supported_types.append(kind)
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def tensor_hooks(tensor: torch.Tensor) -> dict:
+    return tensor._backward_hooks or {}
+
+
+def reattach_hooks(tensor: Any) -> None:
+    """`Module.to` swaps what autograd knows of a parameter, and so leaves the parameter a dict that nothing reads."""
+    if tensor.is_leaf and tensor._backward_hooks is not None:
+        tensor._backward_hooks = tensor._backward_hooks
+
+
+def built_in_functions(name: str) -> list[Any]:
+    """The function and the method that torch generates from an aten op's schemas, and which take its arguments."""
+    return [
+        getattr(owner, name) for owner in (torch._C._VariableFunctions, torch._C.TensorBase) if hasattr(owner, name)
+    ]
+
+
+_Key = torch._C.DispatchKey
+_BELOW_AUTOGRAD = torch._C.DispatchKeySet(_Key.ADInplaceOrView).add(_Key.Conjugate).add(_Key.Negative)
+
+
+@contextmanager
+def as_in_eager_code() -> Iterator[None]:
+    """Inside `__torch_dispatch__`, turns torch functions, version counters and lazy conjugates on again."""
+    included, excluded = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+    with torch._C._ForceDispatchKeyGuard(included, excluded - _BELOW_AUTOGRAD), torch._C._EnableTorchFunction():
+        yield
+
+
 def live_process_groups() -> Collection[dist.ProcessGroup]:
     """A view, which follows groups as they are made and destroyed."""
     return dist.distributed_c10d._world.pg_map.keys()
@@ -88,6 +134,10 @@ def store_of(process_group: dist.ProcessGroup) -> dist.Store:
 def forward_hook_tables(module: torch.nn.Module) -> list[dict]:
     """The module's own dicts, which follow later changes."""
     return [module._forward_pre_hooks, module._forward_hooks]
+
+
+def hook_tables(module: torch.nn.Module) -> list[dict]:
+    return [*forward_hook_tables(module), module._backward_pre_hooks, module._backward_hooks]
 
 
 def load_hooks(module: torch.nn.Module) -> list[Any]:
@@ -133,8 +183,9 @@ def buffer_table(module: torch.nn.Module) -> dict:
     return module._buffers
 
 
-def global_forward_hook_tables() -> list[dict]:
-    return [torch.nn.modules.module._global_forward_pre_hooks, torch.nn.modules.module._global_forward_hooks]
+def global_hook_tables() -> list[dict]:
+    kinds = "forward_pre", "forward", "backward_pre", "backward"
+    return [getattr(torch.nn.modules.module, f"_global_{kind}_hooks") for kind in kinds]
 
 
 def weight_and_bias(module: Any) -> tuple[Any, Any]:

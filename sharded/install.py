@@ -7,7 +7,7 @@ from typing import Any
 from torch.nn.modules import module
 
 from sharded import checkpoint, compat, dynamo, ops
-from sharded.dispatch import registry
+from sharded.dispatch import aten, registry
 from sharded.models import families, randomness
 from sharded.models.adapters import patching, peft_patches, quantizing
 from sharded.models.decoding.batches import patch_batching
@@ -56,6 +56,8 @@ def install() -> None:
     patching.when_imported(tracer, lambda found: patching.around(found, exporter, export_with_own_shards))
     patching.when_imported("torch._dynamo", _guide_dynamo)
     ShardedTensor.__torch_function__ = classmethod(registry.torch_function)  # type: ignore[assignment, method-assign]
+    ShardedTensor.__torch_dispatch__ = classmethod(aten.torch_dispatch)  # type: ignore[assignment, method-assign]
+    compat.allow_in_foreach_ops(ShardedTensor)
     for table in _TABLES:
         for name, member in table.items():
             if vars(ShardedTensor).get(name, member) is not member:

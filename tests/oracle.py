@@ -124,3 +124,29 @@ def receives_at_most(size):
     with trace() as traced, without_fallback():
         yield
     assert sum(event.bytes for event in traced.events) <= size, str(traced)
+
+
+def leaf(tensor):
+    return tensor.detach().clone().requires_grad_()
+
+
+def assert_gradient_matches(found, expected, **tolerances):
+    """For two leaves. The first one's gradient must also lie as it does."""
+    assert (found.grad is None) == (expected.grad is None)
+    if found.grad is not None:
+        assert_matches(found.grad, expected.grad, **tolerances)
+        if isinstance(found, ShardedTensor) and form_of(found).layout.split_dims:
+            assert form_of(found.grad).layout is form_of(found).layout.summed()
+        else:
+            assert type(found.grad) is torch.Tensor
+
+
+def assert_gradients_as_in_torch(function, inputs, **tolerances):
+    ours, theirs = [leaf(each) for each in inputs], [leaf(whole(each)) for each in inputs]
+    found, expected = function(*ours), function(*theirs)
+    weights = torch.randn_like(expected)
+    for result in found, expected:
+        (result * weights).sum().backward()
+    assert_matches(found, expected, **tolerances)
+    for pair in zip(ours, theirs, strict=True):
+        assert_gradient_matches(*pair, **tolerances)

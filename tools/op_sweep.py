@@ -1,6 +1,7 @@
 """Runs PyTorch's own OpInfo samples with each tensor operand split in turn, and compares with one process.
 
 Usage: python tools/op_sweep.py [--library NAME] [--ranks 3] [--samples N] [--dtype D] [--only PATTERN]
+With --gradients, it compares the gradients of all float operands too.
 With "pending", operands are also pending sums.
 With "segments", operands lie as fused weights and as weights with repeated heads do.
 With "mesh", the ranks form a mesh of 2 x n, and operands have two splits, replicas or a pending sum.
@@ -27,6 +28,7 @@ from sharded.layout.spans import end_to_end
 from sharded.nn.splits import layout_along, own_part, split_of_parts
 from sharded.tensor.form import Form
 from sharded.tensor.sharded_tensor import wrap
+from sharded.tensor.state import form_of
 
 # From best to worst. An op gets the verdict of its worst call.
 VERDICTS = ("not run", "same error", "rule", "fallback", "matches in fp64", "other error", "raises", "differs")
@@ -47,6 +49,7 @@ class Library(NamedTuple):
     device: str
     ways: Callable[[torch.Tensor], Sequence[Any]] = lambda t: [0, -1][: t.ndim]  # the second argument of `split`
     autocast: torch.dtype | None = None
+    gradients: bool = False
 
 
 def _on_mesh(mesh: sharded.Mesh, tensor: torch.Tensor, way: str) -> torch.Tensor:
@@ -147,6 +150,31 @@ def _call(library: Library, func: Callable[..., Any], leaves: list[Any], structu
         return tree_map(_plain, func(*args, **kwargs))
 
 
+def _is_differentiable(value: Any) -> bool:
+    return is_dense(value) and (value.is_floating_point() or value.is_complex())
+
+
+def _call_with_gradients(library: Library, func: Callable[..., Any], leaves: list[Any], structure: Any) -> Any:
+    """The results, and the gradients of a random weighting of them. The op gets copies, which it may write."""
+    sources = [leaf.detach().requires_grad_() for leaf in leaves if _is_differentiable(leaf)]
+    copies = (source.clone() for source in sources)
+    args, kwargs = tree_unflatten([next(copies) if _is_differentiable(leaf) else leaf for leaf in leaves], structure)
+    torch.manual_seed(0)
+    with torch.autocast(library.device, library.autocast, enabled=library.autocast is not None):
+        results = [each for each in tree_flatten(func(*args, **kwargs))[0] if is_dense(each)]
+    outputs = [each for each in results if each.requires_grad]
+    weights = [torch.randn(each.shape, dtype=each.dtype, device=each.device) for each in outputs]
+    if outputs:
+        torch.autograd.backward(outputs, weights)
+    for source in sources:
+        if isinstance(source.grad, sharded.ShardedTensor):
+            assert form_of(source.grad).layout is form_of(source).layout.summed(), (
+                f"{source} has the gradient {source.grad}"
+            )
+    gradients = [torch.zeros_like(each) if each.grad is None else each.grad for each in sources]
+    return [_plain(each.detach()) for each in results + gradients]
+
+
 def _copies(leaves: list[Any]) -> list[Any]:
     return [leaf.clone(memory_format=torch.contiguous_format) if is_dense(leaf) else leaf for leaf in leaves]
 
@@ -195,10 +223,12 @@ def _calls(
 def _outcomes(
     library: Library, name: str, func: Callable[..., Any], leaves: list[Any], structure: Any, refusals_only: bool
 ) -> Iterator[Outcome]:
-    after, refusal = _copies(leaves), None
+    after, refusal, call = _copies(leaves), None, _call_with_gradients if library.gradients else _call
     try:
-        expected = _call(library, func, after, structure)
+        expected = call(library, func, after, structure)
     except Exception as error:
+        if library.gradients:  # torch has none for this op, or for one of its operands
+            return
         refusal = type(error)
     if refusals_only and not refusal:
         return  # it was refused for how its operands lie in memory, which copying has changed
@@ -206,7 +236,7 @@ def _outcomes(
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             try:
-                found = _call(library, func, inputs, structure)
+                found = call(library, func, inputs, structure)
                 written = [_plain(each) for each in inputs if is_dense(each)]
             except Exception as error:
                 verdict = "raises"
@@ -240,6 +270,8 @@ def sweep_errors(name: str, library: Library) -> Outcome:
 def sweep_op(name: str, dtype: torch.dtype, samples: int | None, library: Library, every_form: bool = False) -> Outcome:
     """This rank's worst outcome, on all of an op's samples or a seeded choice of them."""
     op = op_infos(dtype, library.device)[name]
+    if library.gradients and not op.supports_autograd:
+        return worst([])
     torch.manual_seed(0)
     random.seed(0)
     with warnings.catch_warnings():
@@ -262,7 +294,7 @@ def worst(outcomes: list[Outcome]) -> Outcome:
 
 def _sweep_on_rank(name: str, args: argparse.Namespace) -> Outcome:
     signal.alarm(args.timeout)
-    library = load_library(args.library, args.device)._replace(autocast=args.autocast)
+    library = load_library(args.library, args.device)._replace(autocast=args.autocast, gradients=args.gradients)
     if args.errors:
         return sweep_errors(name, library)
     return sweep_op(name, args.dtype, args.samples, library, args.every_form)
@@ -284,6 +316,7 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="ranks that share a GPU use Gloo")
     parser.add_argument("--only", default="", help="a regular expression for the ops' names")
     parser.add_argument("--every-form", action="store_true", help="also methods, operators, in-place forms and aliases")
+    parser.add_argument("--gradients", action="store_true", help="compare the operands' gradients too")
     parser.add_argument("--errors", action="store_true", help="run the samples that torch refuses instead")
     parser.add_argument("--timeout", type=int, default=120, help="seconds for an op; a hang counts as raising")
     parser.add_argument("--verbose", action="store_true", help="also list the ops that fall back")

@@ -152,7 +152,7 @@ class Step {
     shape_ = get(form_, names.shape);
     constants_ = items_of(get(recipe, names.constants));
     keywords_ = items_of(get(recipe, names.keywords));
-    is_view_ = get(recipe, names.is_view) == Py_True;
+    remake_ = get(recipe, names.remake);
     bool fits = true;
     for (const Ref& slot : items_of(get(recipe, names.slots))) {
       slots_.push_back(PyLong_AsSize_t(slot));
@@ -173,19 +173,18 @@ class Step {
       if (PyDict_SetItem(kwargs, keywords_[index], call.shard(slots_[positional + index]))) throw PythonError{};
     }
     const Ref local(PyObject_Call(func_, args, kwargs));
-    if (!is_view_) return new_tensor(call_method(local, members.contiguous), form_, shape_);
+    if (remake_ == Py_None) return new_tensor(call_method(local, members.contiguous), form_, shape_);
     Ref view = new_tensor(local, form_, shape_);
-    mark_as_view(view, PyTuple_GetItem(call.values, slots_[0]));
+    mark_as_view(view, PyTuple_GetItem(call.values, slots_[0]), remake_);
     return view;
   }
 
   const std::vector<Ref> key;
 
  private:
-  Ref func_, form_, shape_;
+  Ref func_, form_, shape_, remake_;
   std::vector<size_t> slots_;
   std::vector<Ref> constants_, keywords_;
-  bool is_view_ = false;
 };
 
 // By the hash of their keys. It is emptied with the step cache, but never freed, since Python may have ended by then.
@@ -208,10 +207,9 @@ std::shared_ptr<const Step> find_step(const Call& call) {
   return step;
 }
 
-// `needs_guard` in tensor/autograd.py.
+// `is_recording` in tensor/autograd.py.
 bool needs_autograd(PyObject* values) {
   if (call(given.is_grad_enabled) == Py_False) return false;
-  if (get(given.AliasState, names.any_history) != Py_False) return true;
   return Ref(PyObject_Call(given.any_requires_grad, values, nullptr)) != Py_False;
 }
 

@@ -10,11 +10,11 @@ namespace sharded::python {
   X(step_cache) X(recipe_of) X(ShardedTensor) X(AliasState) X(Tensor) X(Parameter) X(MethodType) X(strided) X(cpu)  \
   X(copy) X(is_grad_enabled) X(any_requires_grad) X(is_autocast_on) X(autocast_state) X(get_default_dtype)          \
   X(is_inference_mode_enabled) X(make_wrapper) X(forbid_data_ptr) X(local_field) X(form_field) X(residual_field)    \
-  X(aliases_field) X(has_base_field)
+  X(aliases_field) X(has_base_field) X(origin_field)
 // Attributes of our own objects and of slices, as interned strings.
 #define NAMES(X)                                                                                                    \
-  X(any_history) X(viewed) X(shape) X(func) X(form) X(slots) X(constants) X(keywords) X(is_view) X(start) X(stop)   \
-  X(step)
+  X(views) X(viewed) X(shape) X(wrapper_strides) X(func) X(form) X(slots) X(constants) X(keywords) X(remake)        \
+  X(start) X(stop) X(step)
 #define TENSOR_PROPERTIES(X) X(device) X(dtype) X(is_cpu) X(is_nested) X(layout) X(shape)
 #define TENSOR_METHODS(X) X(contiguous) X(stride)
 

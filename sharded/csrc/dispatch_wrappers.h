@@ -13,7 +13,8 @@ namespace sharded::python {
 // that then stays in the processor's cache. Each is handed out once, and none refers to a group or to any data.
 class Stock {
  public:
-  static Ref take(PyObject* shape, PyObject* dtype, PyObject* device) {
+  // Each form has a `shape` object of its own, which so stands for the strides too.
+  static Ref take(PyObject* form, PyObject* shape, PyObject* dtype, PyObject* device) {
     static Stock* const stocks = new Stock[kStocks];  // never freed, since Python may have ended by then
     const Ref inference = call(given.is_inference_mode_enabled);  // which decides what kind of tensor torch makes
     Stock& stock = stocks[mixed(mixed(0, uintptr_t(shape)), uintptr_t(dtype)) % kStocks];
@@ -22,7 +23,7 @@ class Stock {
     if (fits && stock.left_) return stock.pop();
     // Batches grow with use, so a shape that is seen once wastes nothing. Other threads may run while one is made or
     // freed, so `stock` changes only in the swap.
-    Stock fresh(shape, dtype, device, inference, fits ? std::min(2 * stock.made_, kLargestBatch) : 1);
+    Stock fresh(form, shape, dtype, device, inference, fits ? std::min(2 * stock.made_, kLargestBatch) : 1);
     Ref wrapper = fresh.pop();
     std::swap(stock, fresh);
     return wrapper;
@@ -32,9 +33,10 @@ class Stock {
   static constexpr int kStocks = 256, kLargestBatch = 16;
 
   Stock() = default;
-  Stock(PyObject* shape, PyObject* dtype, PyObject* device, PyObject* inference, int count)
+  Stock(PyObject* form, PyObject* shape, PyObject* dtype, PyObject* device, PyObject* inference, int count)
       : shape_(share(shape)), dtype_(share(dtype)), device_(share(device)), inference_(share(inference)), made_(count) {
-    const Ref arguments = tuple_of(given.ShardedTensor, shape, Py_None, Py_None, Py_None, dtype, given.strided, device);
+    const Ref strides = get(form, names.wrapper_strides);
+    const Ref arguments = tuple_of(given.ShardedTensor, shape, strides, Py_None, Py_None, dtype, given.strided, device);
     for (; left_ < count; ++left_) {
       wrappers_[left_] = Ref(PyObject_Call(given.make_wrapper, arguments, nullptr));
       PyObject_GC_UnTrack(wrappers_[left_]);  // or `gc.get_objects` would list tensors that have no fields
@@ -53,15 +55,31 @@ class Stock {
 
 // `new_tensor` in tensor/state.py. `shape` is the form's.
 inline Ref new_tensor(PyObject* local, PyObject* form, PyObject* shape) {
-  Ref tensor = Stock::take(shape, read(local, members.dtype), device_of(local));
+  Ref tensor = Stock::take(form, shape, read(local, members.dtype), device_of(local));
   const Attributes fields(tensor);
   fields.set(given.local_field, local);
   fields.set(given.form_field, form);
   return tensor;
 }
 
+// `_list_view` in tensor/state.py.
+inline void list_view(PyObject* aliases, PyObject* view) {
+  Ref views = get(aliases, names.views);
+  const Py_ssize_t count = views == Py_None ? 0 : PyList_Size(views);
+  if (count == 0 || (count >= 8 && !(count & (count - 1)))) {
+    Ref alive(PyList_New(0));
+    for (Py_ssize_t index = 0; index < count; ++index) {
+      const Ref reference(PySequence_GetItem(views, index));
+      if (call(reference) != Py_None && PyList_Append(alive, reference)) throw PythonError{};
+    }
+    set(aliases, names.views, alive);
+    views = std::move(alive);
+  }
+  if (PyList_Append(views, Ref(PyWeakref_NewRef(view, nullptr)))) throw PythonError{};
+}
+
 // What `view_of` in tensor/state.py does to a new tensor, where no sum is pending.
-inline void mark_as_view(PyObject* view, PyObject* base) {
+inline void mark_as_view(PyObject* view, PyObject* base, PyObject* remake) {
   Ref aliases = Attributes(base).find(given.aliases_field);
   if (aliases == Py_None) {
     aliases = call(given.AliasState);
@@ -71,6 +89,8 @@ inline void mark_as_view(PyObject* view, PyObject* base) {
   const Attributes fields(view);
   fields.set(given.aliases_field, aliases);
   fields.set(given.has_base_field, Py_True);
+  fields.set(given.origin_field, tuple_of(base, remake, call(given.is_grad_enabled)));
+  if (call(given.is_inference_mode_enabled) == Py_False) list_view(aliases, view);
 }
 
 }  // namespace sharded::python

@@ -12,13 +12,13 @@ from sharded.dispatch import fast_path
 from sharded.dispatch.call import Call, Entry, Step, apply_source, flatten, is_operator_variant, op_name
 from sharded.dispatch.fallback import run_gathered, run_joined
 from sharded.dispatch.out_argument import run_with_out
+from sharded.dispatch.recording import through_torch
 from sharded.dispatch.steps import by_signature
 from sharded.errors import NoRule, ShardingError
 from sharded.kernels import autocast
 from sharded.layout.signatures import OpSignature
-from sharded.tensor.autograd import guarded, needs_guard
 from sharded.tensor.sharded_tensor import ShardedTensor
-from sharded.tensor.state import AliasState, before_write, contents_of, finish_add, has_segments
+from sharded.tensor.state import before_write, contents_of, finish_add, has_segments
 
 MAX_CACHED_STEPS = 4096
 step_cache = fast_path.StepCache()
@@ -105,11 +105,10 @@ def cached_entry(
         if writes:
             parts.append(WRITES)
             target = args[0] if args else kwargs.get("input")
-        if is_grad_enabled() and (AliasState.any_history or any_requires_grad(*values)):
-            inputs = args[:1] if first_operand_only and args else values
-            if needs_guard(inputs):
-                return guarded(op, inputs, partial(entry, *args, **kwargs), target)
-        if writes and type(target) is ShardedTensor:
+        records = is_grad_enabled() and any_requires_grad(*(args[:1] if first_operand_only and args else values))
+        if records and handler:
+            return handler(*args, **kwargs)
+        if writes and type(target) is ShardedTensor and not records:
             before_write(target, op)
 
         for value in values:
@@ -144,7 +143,11 @@ def cached_entry(
                 step_cache.clear()  # making steps again costs little, and tracking recency would slow every hit
             if key is not None:
                 step_cache[key] = step
-        return step(values)
+        if not records:
+            return step(values)
+        if recorded := getattr(step, "recorded", None):
+            return recorded(values)
+        return through_torch(func, args, kwargs, values, target)
 
     entry.__name__ = name
     return entry if always_writes or lists else fast_path.with_fast_path(entry)

@@ -14,14 +14,16 @@ from torch import Tensor
 from sharded import compat
 from sharded.comm import Group
 from sharded.dispatch.custom_signatures import Parameters, check_signature, for_solver, parameters_of
+from sharded.dispatch.recording import needs_of
 from sharded.dispatch.registry import HANDLERS
 from sharded.errors import ShardingError
 from sharded.layout import Layout
 from sharded.layout.grid import finest
 from sharded.layout.signatures import Signature, Solution, solve
 from sharded.tensor.agreement import checks_agreement
-from sharded.tensor.autograd import guarded, needs_guard
+from sharded.tensor.autograd import converted, is_recording, refuse_backward
 from sharded.tensor.form import contiguous_form
+from sharded.tensor.regions import Results, enter_with, leave
 from sharded.tensor.sharded_tensor import ShardedTensor, local_as, plain, wrap, wrap_result
 from sharded.tensor.state import (
     as_snapshot,
@@ -73,13 +75,7 @@ def register_sharding(op: Callable[..., Any], rule: Signature | Callable[..., Si
             return op(*args, **kwargs)
         bound = parameters.signature.bind(*args, **kwargs)
         signature = rule if isinstance(rule, Signature) else _ask(rule, parameters, args, kwargs)
-        call = _CustomCall(op, parameters, signature, bound)
-        if not needs_guard(leaves):
-            return call.run()
-        result = guarded(parameters.op, leaves, call.run)
-        for name in call.written:
-            guarded(parameters.op, leaves, lambda: None, call.tensors[name])
-        return result
+        return _CustomCall(op, parameters, signature, bound).run()
 
     names = compat.schemas(op)
     HANDLERS.update(dict.fromkeys(names or [op], entry))
@@ -171,6 +167,10 @@ class _CustomCall:
         moved |= {name for name, tensor in self.tensors.items() if has_segments(tensor)}
         self._refuse_overlaps(moved)
         shards = {name: self._shard(tensor, solution.inputs[name]) for name, tensor in self.tensors.items()}
+        token = None
+        if is_recording(self.tensors.values()):
+            token, parts = enter_with(self.group, needs_of(self.tensors, solution, self.group.rank), [*shards.values()])
+            shards = dict(zip(shards, parts, strict=True))
         versions = {name: compat.version(shard) for name, shard in shards.items()}
         attempt = partial(self._attempt, solution, shards)
         # On a GPU, telling the others of an error would stall the stream, so a torch.library op goes without.
@@ -196,11 +196,41 @@ class _CustomCall:
         self._refuse_overlaps(moved)
         for name in self.written:
             self._write_back(name, shards[name], solution)
-        wrapped = (
-            self._wrapped(local, layout, [name for at, name in views if at == index], shards)
-            for index, (local, layout) in enumerate(outputs)
-        )
+            if token is not None:
+                self._refuse_gradients_of(self.tensors[name], token)
+        viewed = [[name for at, name in views if at == index] for index in range(len(outputs))]
+        wrapped = iter(self._results(outputs, viewed, shards, token))
         return compat.tree_map_only(Tensor, lambda _: next(wrapped), result)
+
+    def _results(
+        self,
+        outputs: list[tuple[Tensor, Layout]],
+        viewed: list[list[str]],
+        shards: dict[str, Tensor],
+        token: Tensor | None,
+    ) -> list[Tensor]:
+        """`viewed` has an entry for each operand that a result is a view of: its name, if it is that very tensor."""
+        written = [next((self.tensors[name] for name in self.written if name in each), None) for each in viewed]
+        new = [at for at, each in enumerate(written) if each is None]
+        parts, layouts = [outputs[at][0] for at in new], [outputs[at][1] for at in new]
+
+        def build(*parts: Tensor) -> list[Tensor]:
+            return [
+                self._wrapped(part, layout, bool(viewed[at]), shards)
+                for at, part, layout in zip(new, parts, layouts, strict=True)
+            ]
+
+        if token is None or not new:
+            built = iter(build(*parts))
+        else:  # nothing says what the op's backward reads
+            built = iter(
+                leave(self.group, self.name, token, Results(parts, layouts, build, [*self.tensors.values()], True))
+            )
+        return [next(built) if each is None else each for each in written]
+
+    def _refuse_gradients_of(self, written: Tensor, token: Tensor) -> None:
+        what = f"{self.name}, since it writes an operand"
+        written.copy_(converted(token, written.detach().clone, lambda _: refuse_backward(what)))
 
     def _refuse_overlaps(self, moved: set[str]) -> None:
         for name, other in product(self.written, self.tensors):
@@ -246,6 +276,7 @@ class _CustomCall:
             )
         return layout
 
+    @torch.no_grad()
     def _shard(self, tensor: Tensor, layout: Layout) -> Tensor:
         """It has a version counter of its own, even in inference mode, which shows whether the op wrote to it."""
         local = local_as(tensor, layout, self.group, self.name)
@@ -253,11 +284,12 @@ class _CustomCall:
             recall_loans(tensor)  # the op may write without saying so
             if is_snapshot(tensor) or has_segments(tensor):
                 local = local.clone()
-        local = local.resolve_conj().resolve_neg()
+        local = local.detach().resolve_conj().resolve_neg()
         with torch.inference_mode(False):
             alias = torch.empty(0, dtype=local.dtype, device=local.device)
             return alias.set_(local.untyped_storage(), local.storage_offset(), local.shape, local.stride())
 
+    @torch.no_grad()
     def _write_back(self, name: str, shard: Tensor, solution: Solution) -> None:
         tensor, used = self.tensors[name], solution.inputs[name]
         in_use = {axis for layout in solution.inputs.values() for axis in layout.axes_of(layout.split_dims)}
@@ -275,15 +307,11 @@ class _CustomCall:
         elif not (used.is_whole and compat.is_alias(shard, tensor)):
             plain(tensor).copy_(wrap(shard.contiguous(), contiguous_form(self.group, used)).full_tensor())
 
-    def _wrapped(self, local: Tensor, layout: Layout, viewed: list[str], shards: dict[str, Tensor]) -> Tensor:
-        """`viewed` has an entry if the result is a view of an operand: its name, if it is that very tensor."""
-        for name in self.written:
-            if name in viewed:
-                return self.tensors[name]
+    def _wrapped(self, local: Tensor, layout: Layout, is_view: bool, shards: dict[str, Tensor]) -> Tensor:
         form, local = contiguous_form(self.group, layout), local.detach()
         if any(compat.is_alias(local, shard) for shard in shards.values()):
             local = local.clone(memory_format=torch.contiguous_format)
-        if not viewed:
+        if not is_view:
             return wrap_result(local.contiguous(), form)
         return as_snapshot(wrap(local.contiguous(), form), f"it is a view that {self.name} returned")
 

@@ -12,7 +12,7 @@ from sharded import compat
 from sharded.errors import FallbackWarning, ShardingError
 from sharded.kernels.native import as_bytes
 from sharded.layout import Layout
-from sharded.tensor.autograd import forward_only
+from sharded.tensor.autograd import keeps_value
 from sharded.tensor.form import Form
 from sharded.tensor.sharded_tensor import ShardedTensor, joined_copy, wrap
 from sharded.tensor.state import (
@@ -32,7 +32,7 @@ from sharded.tensor.state import (
 # These reach for a tensor's memory or identity, and a gathered copy has neither.
 _REFUSED = {
     *("data_ptr", "const_data_ptr", "untyped_storage", "storage", "_typed_storage", "is_set_to", "share_memory_"),
-    *("dlpack", "dlpack_device", "record_stream", "register_hook", "register_post_accumulate_grad_hook", "retain_grad"),
+    *("dlpack", "dlpack_device", "record_stream"),
 }
 # These address the buffer behind a view, which gathering leaves behind.
 _NEED_THE_BASE = {"as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter"}
@@ -60,6 +60,8 @@ def run_joined(op: str, entry: Callable[..., Any], args: tuple, kwargs: dict[str
 def _may_lose_segments(tensor: ShardedTensor, copy: ShardedTensor) -> bool:
     """A result such as `weight * 2` may become its joined copy, so that a view of that copy is a true view of it."""
     if isinstance(tensor, torch.nn.Parameter) or is_view(tensor) or tensor.is_inference() != copy.is_inference():
+        return False
+    if copy.requires_grad:  # autograd knows the views as those of the copy
         return False
     return not any(form_of(tensor).group.all_gather_json(is_shared(tensor)))  # one rank alone may have handed it out
 
@@ -107,7 +109,7 @@ def _write_back(op: str, written: list["_Copy"]) -> None:
         copy.original.copy_(whole)
 
 
-@forward_only
+@keeps_value
 def _first_ranks_values(whole: Tensor, form: Form, op: str) -> Tensor:
     return form.group.broadcast(whole, 0, op)
 
@@ -116,7 +118,7 @@ def _same_bits(a: Tensor, b: Tensor) -> bool:
     return torch.equal(as_bytes(a.detach()), as_bytes(b.detach()))
 
 
-@forward_only
+@keeps_value
 def _gathered(tensor: ShardedTensor, op: str) -> Tensor:
     return form_of(tensor).arrange(moved_local(tensor, form_of(tensor).layout.whole(), op, copy=True))
 
@@ -145,7 +147,7 @@ class _Copy:
         return True
 
 
-@forward_only
+@keeps_value
 def _snapshot(view: Tensor, base: Form, op: str) -> ShardedTensor:
     layout = Layout(base.layout.grid, view.shape)
     snapshot = wrap(view.detach(), Form(base.group, layout, view.stride()))

@@ -8,7 +8,7 @@ from torch import Tensor
 from sharded.dispatch.call import Call, Step
 from sharded.tensor.form import Form
 from sharded.tensor.sharded_tensor import wrap
-from sharded.tensor.state import local_of, view_of
+from sharded.tensor.state import Remake, local_of, view_of
 
 
 class Recipe(NamedTuple):
@@ -19,7 +19,7 @@ class Recipe(NamedTuple):
     slots: Sequence[int]  # the values of the call that `func` gets
     constants: tuple = ()  # further positional arguments
     keywords: Sequence[str] = ()  # the last slots are passed under these names
-    is_view: bool = False  # of the first slot's tensor
+    remake: Remake | None = None  # if the result is a view of the first slot's tensor
 
 
 def recipe_of(step: Step) -> Recipe | None:
@@ -62,12 +62,12 @@ def direct_step(slots: Sequence[int], form: Form, func: Callable[..., Tensor], *
     return _with_recipe(step, Recipe(func, form, slots, constants))
 
 
-def view_step(slot: int, form: Form, func: Callable[..., Tensor], *constants: Any) -> Step:
+def view_step(slot: int, form: Form, remake: Remake, func: Callable[..., Tensor], *constants: Any) -> Step:
     """The step that views the tensor in `slot`, as `func(its shard, *constants)`."""
 
     def step(values: Sequence[Any]) -> Tensor:
-        return view_of(values[slot], func(local_of(values[slot]), *constants), form)
+        return view_of(values[slot], func(local_of(values[slot]), *constants), form, remake)
 
     if form.layout.pending:  # its base must keep track of it, which native code doesn't do
         return step
-    return _with_recipe(step, Recipe(func, form, [slot], constants, is_view=True))
+    return _with_recipe(step, Recipe(func, form, [slot], constants, remake=remake))

@@ -12,6 +12,7 @@ from sharded.comm import Group
 from sharded.comm.reshard import reshard
 from sharded.dispatch.call import Call, Operand, Step
 from sharded.dispatch.local_step import local_step
+from sharded.dispatch.recording import region_step
 from sharded.errors import NoRule
 from sharded.kernels import autocast
 from sharded.layout import Layout
@@ -96,9 +97,7 @@ def by_signature(
     elementwise = list(signature.outputs) == ["..."]
     idle = rehearse and not (local or elementwise) and all(0 in form.layout.local_shape(rank) for form in forms)
     special = idle or may_fail or signature.mutates or isinstance(result, tuple) or solution.summed_axes
-    if not special and (step := _step_without_moves(call, solution, func, forms[0])):
-        return step
-    to_shards, run = localize(call, signature, solution), call.bind(func)
+    run = call.bind(func)
     if idle:
         run = _nothing_to_do(
             [(form.layout.local_shape(rank), each.new_empty(0)) for form, each in zip(forms, examples, strict=True)],
@@ -106,6 +105,17 @@ def by_signature(
         )
     if may_fail and not all(target.is_whole for target in solution.inputs.values()):
         run = _failing_on_all_ranks(call, run)
+    step: Any = None if special else _step_without_moves(call, solution, func, forms[0])
+    step = step or _step_with_moves(call, signature, solution, run, forms, result)
+    if (signature.factors or signature.saved) and not signature.mutates:
+        step.recorded = region_step(call, signature, solution, run, forms[0])
+    return step
+
+
+def _step_with_moves(
+    call: Call, signature: OpSignature, solution: Solution, run: Step, forms: list[Form], result: Any
+) -> Step:
+    to_shards = localize(call, signature, solution)
     if signature.mutates:
         return _writing_step(call, signature.mutates, solution, to_shards, run)
     if isinstance(result, tuple):

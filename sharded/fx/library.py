@@ -49,7 +49,7 @@ def _register(
 _no_gradient = _register(
     "_no_gradient",
     "(Tensor gradient, SymInt[] shape, str op) -> Tensor",
-    lambda gradient, shape, op: refuse_backward(op),
+    lambda gradient, shape, op: refuse_backward(f"{op}, or any other op of a compiled or rewritten graph"),
     lambda gradient, shape, op: gradient.new_empty(shape),
 )
 

@@ -46,7 +46,8 @@ def _as_one(weights: Sequence[Tensor]) -> Tensor | None:
 
 def scaled_linear(x: Tensor, values: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
     """`F.linear` for the weight `values * scale`, with int8 values and a float32 scale for each row, as in torchao."""
-    if (out := _run_kernel(x, (values,), bias, scale, _MAX_INT8_TOKENS)) is not None:
+    needs_gradient = torch.is_grad_enabled() and compat.any_requires_grad(x, bias)
+    if not needs_gradient and (out := _run_kernel(x, (values,), bias, scale, _MAX_INT8_TOKENS)) is not None:
         return out
     out = F.linear(x, values.to(x.dtype))
     out *= scale.flatten().to(out.dtype)

@@ -13,7 +13,7 @@ from sharded.kernels import cuda, cuda_check, native, reference
 from sharded.kernels.native import address, checked_address, dense
 from sharded.kernels.reference import Norm, statistics_dtype
 
-__all__ = ["Norm", "add_norm", "apply_statistics", "row_statistics", "statistics_dtype"]
+__all__ = ["Norm", "add_norm", "apply_statistics", "norm_gradients", "row_statistics", "statistics_dtype"]
 
 
 def _runs_on_cuda(x: Tensor, residual: Tensor | None, norm: Norm) -> bool:
@@ -57,6 +57,16 @@ def _add_norm_on_cpu(x: Tensor, residual: Tensor | None, norm: Norm, out: Tensor
         torch.get_num_threads(),
     )
     return out, total
+
+
+def norm_gradients(
+    gradient: Tensor, of_total: Tensor | None, total: Tensor, norm: Norm, wanted: Sequence[bool]
+) -> tuple:
+    """The gradients of the sum, the weight and the bias, from those of the normed rows and of the sum itself.
+
+    `wanted` says which of the last two to compute. They are in fp32 or wider.
+    """
+    return reference.norm_gradients(gradient, of_total, total, norm, wanted)
 
 
 def row_statistics(x: Tensor, norm: Norm) -> Tensor:

@@ -109,3 +109,28 @@ def apply_statistics(x: Tensor, statistics: Tensor, counts: Sequence[int], norm:
     if norm.bias is not None:
         out.add_(norm.bias)
     return out.to(norm.dtype or x.dtype)
+
+
+@autocast.blind
+def norm_gradients(
+    gradient: Tensor, of_total: Tensor | None, total: Tensor, norm: Norm, wanted: Sequence[bool]
+) -> tuple:
+    """It takes ShardedTensors too."""
+    wide, dims = statistics_dtype(torch.promote_types(total.dtype, gradient.dtype)), tuple(range(-len(norm.shape), 0))
+    x, gradient, weight = total.to(wide), gradient.to(wide), norm.wide_weight(wide)
+    if norm.centered:
+        x = x - x.mean(dims, keepdim=True)
+    scale = torch.rsqrt(x.square().mean(dims, keepdim=True) + norm.eps)
+    x = x * scale
+    weighted = gradient if weight is None else gradient * weight
+    of_input = weighted - x * (x * weighted).mean(dims, keepdim=True)
+    if norm.centered:
+        of_input = of_input - weighted.mean(dims, keepdim=True)
+    of_input = of_input * scale if of_total is None else of_input * scale + of_total
+    of_weight = _sum_of_rows(x * gradient, norm) if wanted[0] else None
+    return of_input.to(total.dtype), of_weight, _sum_of_rows(gradient, norm) if wanted[1] else None
+
+
+def _sum_of_rows(tensor: Tensor, norm: Norm) -> Tensor:
+    dims = tuple(range(tensor.ndim - len(norm.shape)))
+    return tensor.sum(dims) if dims else tensor.clone()

@@ -47,6 +47,9 @@ class OpSignature(Signature):
     added: str = ""  # inputs that are added after that sum, and so must count once
     linear: str = ""  # inputs in which the op is jointly linear: if all are pending, the outputs stay pending
     mutates: str = ""  # the input that is written, which keeps its layout
+    # Either of these lets autograd work on the shards. They name what its backward reads, which must not be written.
+    factors: str = ""  # inputs that are multiplied, so that each one's gradient reads the others
+    saved: str = ""  # inputs that it always reads, and "result" if it reads that
 
 
 def pattern(ndim: int, replaced: Mapping[int, str] | None = None) -> str:

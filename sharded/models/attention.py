@@ -19,8 +19,8 @@ from sharded.layout import Split
 from sharded.models import families
 from sharded.models.heads import Heads
 from sharded.nn import traced
-from sharded.nn.splits import joined_from, own_part
-from sharded.tensor.autograd import forward_only
+from sharded.nn.local_gradients import for_own_use
+from sharded.nn.splits import joined_from, own_buffer
 from sharded.tensor.sharded_tensor import ShardedTensor
 
 _UNEVEN_GROUPS = "sharded_uneven_groups"
@@ -52,7 +52,8 @@ class OwnHeads:
     def own_alibi(self, alibi: Tensor) -> Tensor:
         return alibi.unflatten(0, (-1, self._count))[:, self._queries].flatten(0, 1)
 
-    def run(self, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+    def run(self, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any], group: Group | None = None) -> Any:
+        """A trial has no `group`."""
         state, parameters = self._module.__dict__, compat.parameter_table(self._module)
         settings = {name: state[name] for name in self._attributes}
         per_head = {name: parameters[name] for name in self._per_head}
@@ -60,7 +61,7 @@ class OwnHeads:
             for name, own in self._attributes.items():  # torch 2.11 can't trace `update` on a module's dict
                 state[name] = own
             for name, whole in per_head.items():
-                parameters[name] = whole[self._queries]
+                parameters[name] = (for_own_use(whole, group) if group else whole)[self._queries]
             return forward(*args, **kwargs)
         finally:
             for name, setting in settings.items():
@@ -89,23 +90,13 @@ def cache_of_own_heads(argument: Any, group: Group, heads: Split) -> Any:
 def all_heads(local: Tensor, group: Group, heads: Split) -> Tensor:
     if is_compiling():
         return traced.joined(local, 1, heads, group, "attention")
-    return _all_heads(local, group, heads)
+    return joined_from(group, local, 1, heads, "attention")
 
 
 def own_heads(tensor: Tensor, group: Group, heads: Split) -> Tensor:
     if is_compiling() and not isinstance(tensor, ShardedTensor):
         return traced.own_part(tensor, 1, heads, group)
-    return _own_heads(tensor, group, heads)
-
-
-@forward_only
-def _all_heads(local: Tensor, group: Group, heads: Split) -> Tensor:
-    return joined_from(group, local.detach(), 1, heads, "attention")
-
-
-@forward_only
-def _own_heads(tensor: Tensor, group: Group, heads: Split) -> Tensor:
-    return own_part(group, tensor, 1, heads, "attention").detach()
+    return own_buffer(group, tensor, 1, heads, "attention")
 
 
 class Overridden:

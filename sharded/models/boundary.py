@@ -15,6 +15,7 @@ from sharded.models.decoding.joint import generate_jointly
 from sharded.models.entry import guard_entry
 from sharded.models.files.saving import save_from_first_rank
 from sharded.models.randomness import DrawsInStep, may_draw
+from sharded.models.training import split_logits
 from sharded.models.trust import is_transformers_model
 from sharded.models.weight_changes import guard_weights
 from sharded.nn.traced import Traceable
@@ -72,23 +73,23 @@ def _plain_inputs(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tup
 
 
 def _plain_outputs(module: nn.Module, args: Any, output: Any) -> Any:
-    return _plain(output)
+    return _plain(output, split_logits(module, output))
 
 
-def _plain(value: Any) -> Any:
-    """`value` itself, if it holds no ShardedTensor."""
+def _plain(value: Any, spared: Tensor | None = None) -> Any:
+    """`value` itself, if it holds no ShardedTensor but the `spared` one."""
     if isinstance(value, Tensor):
-        return value.full_tensor() if isinstance(value, ShardedTensor) else value
+        return value.full_tensor() if isinstance(value, ShardedTensor) and value is not spared else value
     leaves = compat.tree_leaves(value)
     if len(leaves) != 1 or leaves[0] is not value:
-        plain = [_plain(leaf) for leaf in leaves]
+        plain = [_plain(leaf, spared) for leaf in leaves]
         if all(new is old for new, old in zip(plain, leaves, strict=True)):
             return value
         return compat.tree_map_only(object, lambda _: plain.pop(0), value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         original = value
         for field in dataclasses.fields(value):
-            if (new := _plain(old := getattr(value, field.name, None))) is not old:
+            if (new := _plain(old := getattr(value, field.name, None), spared)) is not old:
                 value = copy.copy(value) if value is original else value
                 object.__setattr__(value, field.name, new)
     return value

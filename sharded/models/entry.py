@@ -16,6 +16,7 @@ from sharded.fx.library import define_check, group_named
 from sharded.models import families
 from sharded.models.decoding.choices import stop_sharing_choices
 from sharded.models.inputs import COLLECTIVES, Inputs, check_floats, check_inputs, named_inputs
+from sharded.models.training import as_in_training
 from sharded.models.trust import is_trusted
 from sharded.nn.load_notes import compare_loads
 from sharded.tensor.traced import is_dense
@@ -47,6 +48,9 @@ def _call_jointly(model: nn.Module, group: Group, /, *args: Any, **kwargs: Any) 
     token = _callers.set((*_callers.get(), (model, group)))
     try:
         with joint_call(group, type(model).__name__):
+            if torch.is_grad_enabled() or model.training:
+                with as_in_training(model, group, kwargs):
+                    return compat.call_with_hooks(model, *args, **kwargs)
             return compat.call_with_hooks(model, *args, **kwargs)
     finally:
         _callers.reset(token)

@@ -19,19 +19,19 @@ from torch.compiler import is_compiling
 from sharded import compat, dynamo
 from sharded.comm import Group
 from sharded.errors import FallbackWarning
-from sharded.layout import Span, Split
+from sharded.layout import Layout, Span, Split
 from sharded.layout.spans import end_to_end
 from sharded.models.heads import shares
 from sharded.models.routing import first_ranks_routing, may_round_differently, ranks_round_alike
 from sharded.models.trust import is_trusted, runs_trusted_code
 from sharded.nn import traced
 from sharded.nn.blocks import forward_of
-from sharded.nn.splits import own_part
 from sharded.ops.pointwise import PLAIN_FACTORS_ARE_FINITE
 from sharded.tensor.agreement import checks_agreement
-from sharded.tensor.autograd import forward_only
+from sharded.tensor.autograd import is_recording
 from sharded.tensor.form import pending_form
-from sharded.tensor.sharded_tensor import ShardedTensor, wrap
+from sharded.tensor.regions import Need, Results, enter, leave
+from sharded.tensor.sharded_tensor import ShardedTensor, local_as, wrap
 from sharded.tensor.state import form_of
 
 _METHODS = ("forward", "_apply_gate", "_apply_post_expert_norm")
@@ -91,7 +91,7 @@ class OwnExperts:
     """Stands in for the module's `forward`."""
 
     def __init__(self, module: Any, splits: dict[str, Split], group: Group) -> None:
-        self._module, self._group, self._splits = module, group, list(splits.values())
+        self._module, self._group = module, group
         self._names = list(inspect.signature(module.forward).parameters)
         self._layouts = [form_of(module.get_parameter(name)).layout for name in splits]
         self._first, stop = dealt(module, group)[group.rank]
@@ -209,9 +209,19 @@ class GatesSharedExpert:
 
 
 @checks_agreement("experts")
-@forward_only
 def _experts(tokens: Tensor, indices: Tensor, weights: Tensor, parameters: list[Tensor], own: OwnExperts) -> Tensor:
-    pairs = zip(parameters, own._splits, strict=True)
-    shards = [own_part(own._group, each, 0, split, "experts") for each, split in pairs]
-    partial = own.partial_sum(tokens, indices, weights, shards)
-    return wrap(partial.contiguous(), pending_form(own._group, partial.shape))
+    group, form = own._group, pending_form(own._group, tokens.shape)
+    if not is_recording((tokens, weights, parameters)):
+        shards = [
+            local_as(each, layout, group, "experts") for each, layout in zip(parameters, own._layouts, strict=True)
+        ]
+        return wrap(own.partial_sum(tokens, indices, weights, shards).contiguous(), form)
+    needs = [Need(each, Layout(group.grid, each.shape), group.grid.axes) for each in (tokens, weights)]
+    token, (own_tokens, own_weights, *shards) = enter(group, "experts", [*needs, *map(Need, parameters, own._layouts)])
+    partial = own.partial_sum(own_tokens, indices, own_weights, shards)
+    return leave(
+        group,
+        "experts",
+        token,
+        Results([partial], [form.layout], lambda part: [wrap(part.contiguous(), form)], parameters),
+    )[0]

@@ -9,6 +9,7 @@ from functools import lru_cache, partial
 from itertools import chain
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from sharded import compat, dynamo
@@ -21,7 +22,9 @@ from sharded.models.planning.trial import Shown
 from sharded.models.trust import Helpers, is_trusted
 from sharded.nn.blocks import Block, forward_of
 from sharded.nn.layers import ParallelLayer
+from sharded.nn.local_gradients import FollowsLocalTensors, for_own_use
 from sharded.nn.siblings import Siblings
+from sharded.tensor.autograd import is_recording
 from sharded.tensor.sharded_tensor import ShardedTensor
 
 
@@ -71,7 +74,7 @@ class _AsInTrial:
     block: Block
 
     def __init__(self, module: nn.Module, owner: nn.Module, local: LocalBlock, group: Group, helpers: Helpers) -> None:
-        self._forward, self._group = forward_of(module), group
+        self._module, self._forward, self._group = module, forward_of(module), group
         self._names = list(inspect.signature(module.forward).parameters)
         self._shown, self._needs_plain_inputs = local.shown, not local.holds_blocks
         self._own_heads: Any = None
@@ -91,11 +94,24 @@ class _AsInTrial:
             return self._forward(*map(self._adapted, args), **{key: self._adapted(arg) for key, arg in kwargs.items()})
         if self._needs_plain_inputs and ShardedTensor in map(type, chain(args, kwargs.values())):
             args, kwargs = tuple(map(_plain, args)), {key: _plain(arg) for key, arg in kwargs.items()}
+        if not torch.is_grad_enabled() or torch.compiler.is_compiling() or not self._needs_gradients(args, kwargs):
+            return self._run_locally(args, kwargs)
+        try:
+            self.block.records = True
+            with FollowsLocalTensors(self._group):
+                return self._run_locally(args, kwargs)
+        finally:
+            self.block.records = False
+
+    def _needs_gradients(self, args: tuple, kwargs: dict[str, Any]) -> bool:
+        return is_recording([*args, *kwargs.values(), *self._module.parameters()])
+
+    def _run_locally(self, args: tuple, kwargs: dict[str, Any]) -> Any:
         if (name := self._shown.alibi) and kwargs.get(name) is not None:
-            kwargs[name] = self._own_heads.own_alibi(kwargs[name])
+            kwargs[name] = self._own_heads.own_alibi(for_own_use(kwargs[name], self._group))
         if self._own_heads is None:
             return self._forward(*args, **kwargs)
-        output = self._own_heads.run(self._forward, args, kwargs)
+        output = self._own_heads.run(self._forward, args, kwargs, self._group)
         return self._with_all_heads(output, self._shown.outputs_by_head)
 
     def run_inner_attention(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -116,7 +132,7 @@ class _AsInTrial:
         return output
 
     def _is_as_in_trial(self, args: tuple, kwargs: dict[str, Any]) -> bool:
-        if not self._has_known_code():
+        if not self._has_known_code() or (self._module.training and _drops_out(self._module)):
             return False
         tried, untried = self._shown.tried, self._shown.untried
         for name, value in chain(zip(self._names, args, strict=False), kwargs.items()):
@@ -150,6 +166,13 @@ class _AsInTrial:
         if not self._cached_heads or _is_users_cache(argument):
             return argument
         return cache_of_own_heads(argument, self._group, self._cached_heads)
+
+
+@dynamo.constant_in_graphs
+def _drops_out(block: nn.Module) -> bool:
+    """Dropout on local tensors would give each rank's heads the same mask. An adapter's own gets no local tensor."""
+    settings = (item for name, each in block.named_modules() if "lora" not in name for item in vars(each).items())
+    return any(type(value) is float and value > 0 for name, value in settings if name == "p" or "drop" in name)
 
 
 def _is_users_cache(argument: Any) -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from sharded.comm import Group
 from sharded.kernels import native
 from sharded.nn import traced
+from sharded.tensor.autograd import converted
 
 
 def ranks_round_alike(module: nn.Module, group: Group) -> bool:
@@ -32,8 +33,13 @@ def may_round_differently(like: Tensor, ranks_round_alike: bool) -> bool:
 
 def first_ranks_routing(tensor: Tensor, group: Group) -> Tensor:
     if torch.compiler.is_compiling():
-        return traced.first_ranks(tensor.detach(), group, "experts")
-    return group.broadcast(tensor.detach(), 0, "experts")
+        return traced.first_ranks(tensor, group, "experts")
+    return converted(
+        tensor,
+        lambda: group.broadcast(tensor.detach(), 0, "experts"),
+        lambda gradient: gradient,
+        takes_any_gradient=False,
+    )
 
 
 def follow_first_rank(router: nn.Module, group: Group) -> None:

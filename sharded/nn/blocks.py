@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from sharded import compat, dynamo
 
-_GLOBAL_HOOKS = compat.global_forward_hook_tables()
+_GLOBAL_HOOKS = compat.global_hook_tables()
 
 
 class BlockLayer(nn.Module):
@@ -41,6 +41,7 @@ class Block:
     """Stands in for a module's `forward`. `is_trusted` says which hooks may see local tensors."""
 
     local = False  # true only during a call, so a layer that is called by itself gives a ShardedTensor
+    records = False  # the call is local, and autograd sees it
     siblings: Any = None
     in_wrapper = False  # the call is local, but a wrapper around one of the layers is running
 
@@ -50,7 +51,7 @@ class Block:
         self._forward = forward_of(module)
         self._modules = list(module.modules())
         self._children = [compat.child_table(each) for each in self._modules]
-        self._hooks = [table for each in self._modules[1:] for table in compat.forward_hook_tables(each)]
+        self._hooks = [table for each in self._modules[1:] for table in compat.hook_tables(each)]
         self._known_code = self._code()
         self._known_children = self._last_children = [dict(table) for table in self._children]
         self._edges: list[_Edge] | None = []  # None if there is a foreign module that is no wrapper
@@ -72,7 +73,7 @@ class Block:
     @property
     def shares_products(self) -> bool:
         """A wrapper may give its layer another input, or not call it at all."""
-        return self.local and not self._edges
+        return self.local and not (self._edges or self.records)
 
     def __getstate__(self) -> tuple[dict[str, Any], list[BlockLayer]]:
         return vars(self), [each for each in self._modules if isinstance(each, BlockLayer) and each._block is self]

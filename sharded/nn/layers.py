@@ -3,32 +3,25 @@
 from __future__ import annotations
 
 from abc import ABCMeta
-from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.distributed import ProcessGroup
 
 from sharded import compat, dynamo
-from sharded.comm import Group
 from sharded.errors import ShapeError
-from sharded.kernels.linear import linear
 from sharded.layout import Layout, Split
 from sharded.nn import traced
-from sharded.nn.blocks import Block, BlockLayer
-from sharded.nn.int8 import Int8Shard, Int8Weight, int8_linear
+from sharded.nn.blocks import BlockLayer
 from sharded.nn.kinship import sibling_of
-from sharded.nn.splits import even_split, joined_from, layout_along, own_part
+from sharded.nn.share import Share, column_linear, row_linear
+from sharded.nn.splits import even_split, layout_along, own_buffer
 from sharded.nn.trials import computes_linear
 from sharded.nn.weights import Weights, device_facts
-from sharded.tensor.agreement import checks_agreement
-from sharded.tensor.autograd import forward_only
-from sharded.tensor.form import contiguous_form, pending_form
-from sharded.tensor.sharded_tensor import ShardedTensor, local_as, wrap
-from sharded.tensor.state import form_of, local_of
+from sharded.tensor.sharded_tensor import ShardedTensor
+from sharded.tensor.state import form_of
 
 Layer = TypeVar("Layer", bound="ParallelLayer")
 
@@ -123,7 +116,8 @@ class ParallelLinear(ParallelLayer, BlockLayer, metaclass=ABCMeta):
         else:
             self.register_parameter("bias", weights.split(module.bias, 0, features))
             bias_layout = layout_along(group, (self.out_features,), 0, features)
-        self._share = _Share(group, features, form_of(self.weight).layout, bias_layout, self.in_features, transposed)
+        layouts, has_features = (form_of(self.weight).layout, bias_layout), features.sizes[group.rank] > 0
+        self._share = Share(group, features, *layouts, self.in_features, transposed, has_features)
         if transposed:
             classes: Any = type(self), type(module)
             self.__class__ = sibling_of(*classes)
@@ -190,12 +184,12 @@ class ColumnParallelLinear(ParallelLinear, nn.Linear):
                 return result
         if is_compiling():
             return self._traced_forward(input)
-        return _column_linear(input, *compat.weight_and_bias(self), self._share, block)
+        return column_linear(input, *compat.weight_and_bias(self), self._share, block)
 
     def _traced_forward(self, input: Tensor) -> Tensor:
         share, block = self._share, self._block
         if not (operands := self._traced_operands(input)):
-            return dynamo.eagerly(_column_linear, input, *compat.weight_and_bias(self), share, block)
+            return dynamo.eagerly(column_linear, input, *compat.weight_and_bias(self), share, block)
         input, weight, bias = operands
         share.check(input, weight)
         out = traced.linear(input, [weight.T if share.transposed else weight], bias)
@@ -207,7 +201,7 @@ class ColumnParallelLinear(ParallelLinear, nn.Linear):
             raise ShapeError(f"a wrapper around a column layer must give a tensor with {self.out_features} features")
         if is_compiling() and self._may_trace(result):
             return traced.own_part(result, -1, share.features, share.group)
-        return _own_features(result, share)
+        return own_buffer(share.group, result, result.ndim - 1, share.features, "linear").contiguous()
 
 
 class RowParallelLinear(ParallelLinear, nn.Linear):
@@ -235,18 +229,18 @@ class RowParallelLinear(ParallelLinear, nn.Linear):
         local = self._block is not None and self._block.local
         if is_compiling():
             return self._traced_forward(input, local)
-        return _row_linear(input, *compat.weight_and_bias(self), self._share, local)
+        return row_linear(input, *compat.weight_and_bias(self), self._share, local)
 
     def _traced_forward(self, input: Tensor, local: bool) -> Tensor:
         share, group = self._share, self._share.group
         if not (operands := self._traced_operands(input)):
-            return dynamo.eagerly(_row_linear, input, *compat.weight_and_bias(self), share, local)
+            return dynamo.eagerly(row_linear, input, *compat.weight_and_bias(self), share, local)
         input, weight, bias = operands
         if not local:
             share.check(input, weight)
             input = traced.own_part(input, -1, share.features, group)
-        elif not weight.numel():
-            input = input[..., :0]
+        else:
+            input = share.owned(input)
         partial = traced.linear(input, [weight.T if share.transposed else weight], bias if group.rank == 0 else None)
         return traced.summed(partial, group)
 
@@ -254,92 +248,13 @@ class RowParallelLinear(ParallelLinear, nn.Linear):
         if is_compiling() and self._may_trace(input):
             input = _traced_features(input, self._share)
         elif type(input) is Tensor:
-            input = _all_features(input, self._share)
+            input = self._share.all_features(input)
         return wrapper(input, *args, **kwargs)
 
 
-@dataclass(frozen=True)
-class _Share:
-    """What this rank computes of a linear layer, and how it needs the parameters to lie for that."""
-
-    group: Group
-    features: Split
-    weight: Layout
-    bias: Layout
-    in_features: int
-    transposed: bool
-
-    def buffer_of(self, parameter: Any, layout: Layout) -> Any:
-        """The parameter may have been resharded or replaced since the layer was made."""
-        if parameter is None:
-            return None
-        if type(parameter) is ShardedTensor and form_of(parameter).layout is layout:
-            return local_of(parameter)
-        if parameter.shape != layout.shape:
-            raise ShapeError(f"linear: a parameter of shape {list(layout.shape)} has become {list(parameter.shape)}")
-        if type(parameter) is Int8Weight:
-            return parameter.shard(layout)
-        return local_as(parameter, layout, self.group, "linear")
-
-    def check(self, input: Tensor, weight: Tensor) -> None:
-        if input.shape[-1:] != (self.in_features,):
-            shapes = f"input is {list(input.shape)}, weight is {list(self.weight.shape)}"
-            raise ShapeError(f"linear: in_features sizes differ: {shapes}")
-        if input.dtype != weight.dtype and not torch.is_autocast_enabled(input.device.type):
-            raise RuntimeError(f"linear: input is {input.dtype}, but weight is {weight.dtype}")
-
-
-@checks_agreement("linear")
-@forward_only
-def _column_linear(input: Tensor, weight: Tensor, bias: Tensor | None, share: _Share, block: Block | None) -> Tensor:
-    weight, group = share.buffer_of(weight, share.weight), share.group
-    local = block is not None and block.local
-    if not local or type(input) is not Tensor:
-        share.check(input, weight)
-        input = local_as(input, Layout(group.grid, input.shape), group, "linear")
-    multiply: Any = int8_linear if type(weight) is Int8Shard else linear
-    out = multiply(input, weight.T if share.transposed else weight, share.buffer_of(bias, share.bias))
-    if local:
-        return out
-    if block is not None and block.in_wrapper:  # the block will want these very features back, so none may travel
-        return _all_features(out, share)
-    return joined_from(group, out, out.ndim - 1, share.features, "linear")
-
-
-@forward_only
-def _row_linear(input: Tensor, weight: Tensor, bias: Tensor | None, share: _Share, local: bool) -> Tensor:
-    weight, bias = share.buffer_of(weight, share.weight), share.buffer_of(bias, share.bias)
-    group = share.group
-    if not local or type(input) is not Tensor:
-        share.check(input, weight)
-        input = own_part(group, input, input.ndim - 1, share.features, "linear")
-    elif not weight.numel():  # this rank owns no head, and has computed a repeated one
-        input = input[..., :0]
-    multiply: Any = int8_linear if type(weight) is Int8Shard else linear
-    partial = multiply(input, weight.T if share.transposed else weight, bias if group.rank == 0 else None)
-    return wrap(partial, pending_form(group, partial.shape))
-
-
-@forward_only
-def _all_features(local: Tensor, share: _Share) -> Tensor:
-    """The tensor of which `local` is this rank's features. It keeps any segments."""
-    group = share.group
-    if not share.features.sizes[group.rank]:  # this rank owns no head, and has computed a repeated one
-        local = local[..., :0]
-    layout = layout_along(group, local.shape, local.ndim - 1, share.features)
-    return wrap(local.detach().contiguous(), contiguous_form(group, layout))
-
-
-def _traced_features(local: Tensor, share: _Share) -> Tensor:
-    """As `_all_features`, but whole."""
-    if not share.features.sizes[share.group.rank]:
-        local = local[..., :0]
-    return traced.joined(local, local.ndim - 1, share.features, share.group, "full_tensor")
-
-
-@forward_only
-def _own_features(tensor: Tensor, share: _Share) -> Tensor:
-    return own_part(share.group, tensor, tensor.ndim - 1, share.features, "linear").detach().contiguous()
+def _traced_features(local: Tensor, share: Share) -> Tensor:
+    """As `Share.all_features`, but whole."""
+    return traced.joined(share.owned(local), local.ndim - 1, share.features, share.group, "full_tensor")
 
 
 _EMBEDDING_OPTIONS = {"max_norm": None, "norm_type": 2.0, "scale_grad_by_freq": False, "sparse": False}

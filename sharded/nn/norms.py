@@ -17,7 +17,6 @@ from sharded.kernels import autocast
 from sharded.nn.layers import ParallelLayer, check_float
 from sharded.nn.weights import Weights
 from sharded.ops.norm import normalize, validated_norm
-from sharded.tensor.autograd import forward_only
 
 
 class _ParallelNorm(ParallelLayer):
@@ -93,7 +92,6 @@ def _shape_and_eps(module: Any) -> tuple[tuple[int, ...], float | None]:
     return tuple(shape), eps
 
 
-@forward_only
 def _rms_norm(input: Tensor, weight: Any, layer: RMSNorm) -> Tensor:
     norm = validated_norm(input, False, layer.normalized_shape, weight, None, layer.eps)
     if layer._weight_offset:
@@ -103,7 +101,6 @@ def _rms_norm(input: Tensor, weight: Any, layer: RMSNorm) -> Tensor:
     return normalize("rms_norm", input, norm, layer._gather)
 
 
-@forward_only
 def _layer_norm(input: Tensor, weight: Any, bias: Any, layer: LayerNorm) -> Tensor:
     norm = validated_norm(input, True, layer.normalized_shape, weight, bias, layer.eps)
     if norm.dtype is not None and layer._original is not None:

@@ -12,7 +12,7 @@ from sharded import compat
 from sharded.comm.settings import CHECKING
 from sharded.kernels.linear import linear_of_all
 from sharded.nn import traced
-from sharded.tensor.autograd import needs_guard
+from sharded.tensor.autograd import is_recording
 from sharded.tensor.sharded_tensor import ShardedTensor
 from sharded.tensor.state import local_of
 from sharded.tensor.traced import shard_and_form
@@ -61,7 +61,7 @@ class Siblings:
         if torch.compiler.is_compiling():
             product = traced.linear(traced.depending_on(input, parameters), weights, bias)
             return [product.narrow(-1, sum(self._sizes[:at]), size) for at, size in enumerate(self._sizes)]
-        if CHECKING or needs_guard([input, *parameters]):
+        if CHECKING or is_recording([input, *parameters]):
             return ()
         return linear_of_all(input, weights, bias).split_with_sizes(self._sizes, -1)
 

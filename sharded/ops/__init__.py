@@ -2,13 +2,16 @@
 
 from sharded.ops import (
     along,
+    aten,
     attention,
     attributes,
+    backward,
     casts,
     comparison,
     creation,
     embedding,
     embedding_bag,
+    foreach,
     index,
     join,
     loss,
@@ -27,13 +30,16 @@ from sharded.ops import (
 
 __all__ = [
     "along",
+    "aten",
     "attention",
     "attributes",
+    "backward",
     "casts",
     "comparison",
     "creation",
     "embedding",
     "embedding_bag",
+    "foreach",
     "index",
     "join",
     "loss",

@@ -10,7 +10,7 @@ from torch import Tensor
 from sharded import compat
 from sharded.dispatch.registry import composite, handler, route
 from sharded.errors import ShardingError
-from sharded.tensor.autograd import refuse_backward
+from sharded.tensor.linking import link
 from sharded.tensor.sharded_tensor import ShardedTensor
 from sharded.tensor.state import finish_add, form_of, is_view, local_of, view_of
 from sharded.tensor.traced import is_floating_point, property_of_local, whole_shape
@@ -29,9 +29,9 @@ def _answered_by_the_wrapper() -> Iterator[Callable[..., Any]]:
     for name, descriptor in inspect.getmembers(Tensor, inspect.isgetsetdescriptor):
         if name not in ("data", "T", "mT", "H", "mH", "real", "imag"):  # these give tensors
             yield descriptor.__get__
-    for name in "requires_grad_", "__dir__", "numel", "nelement", "dim", "ndimension", "element_size", "__len__":
+    for name in "__dir__", "numel", "nelement", "dim", "ndimension", "element_size", "__len__":
         yield getattr(Tensor, name)
-    yield from (Tensor.requires_grad.__set__, Tensor.grad.__set__, torch.numel)  # type: ignore[attr-defined, union-attr]
+    yield from (Tensor.grad.__set__, torch.numel)  # type: ignore[union-attr]
     yield Tensor.is_floating_point
 
 
@@ -89,11 +89,19 @@ def is_contiguous(tensor: ShardedTensor, memory_format: torch.memory_format = to
     return _on_meta(tensor).is_contiguous(memory_format=memory_format)
 
 
-@handler("detach")
-def detach(input: ShardedTensor) -> ShardedTensor:
-    """Detaching needs no communication, but it finishes a deferred add."""
+def data(input: ShardedTensor) -> ShardedTensor:
     finish_add(input, "detach")
-    return view_of(input, local_of(input), form_of(input))
+    return view_of(input, local_of(input), form_of(input), None)
+
+
+@handler("detach")
+def detach(input: ShardedTensor) -> Tensor:
+    """Detaching needs no communication, but it finishes a deferred add."""
+    if torch.is_inference_mode_enabled():
+        return data(input)
+    link(input)
+    with compat.without_subclasses():
+        return Tensor.detach(input)  # so that the two share a version counter
 
 
 @handler("Tensor.module_load")
@@ -117,14 +125,6 @@ PROPERTIES = {
     **{name: property_of_local(name) for name in ("dtype", "device", "ndim", "layout", "itemsize")},
     **{name: property_of_local(name) for name in ("is_cpu", "is_cuda", "is_meta")},
     "is_floating_point": is_floating_point,
-    "data": property(detach, _set_data),
+    "data": property(data, _set_data),
     "__cuda_array_interface__": property(_no_array_interface),
 }
-
-
-def _backward(*args: Any, **kwargs: Any) -> NoReturn:
-    refuse_backward("backward")
-
-
-for _func in (Tensor.backward, torch.autograd.backward, torch.autograd.grad):
-    route(_func, _backward, _backward)

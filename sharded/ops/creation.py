@@ -26,7 +26,9 @@ def like(func: Callable[..., Tensor], input: Tensor, *args: Any, requires_grad: 
     """These need no communication. The result is split as the input is."""
     if not isinstance(input, ShardedTensor) or options.get("layout", torch.strided) is not torch.strided:
         raise NoRule
-    return _like(input.detach(), func, *args, **options).requires_grad_(requires_grad)
+    with torch.no_grad():
+        result = _like(input, func, *args, **options)
+    return result.requires_grad_() if requires_grad else result
 
 
 @internal("like", lambda input, func, *args, **options: func(input, *args, **options), segments=True)

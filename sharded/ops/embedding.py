@@ -1,31 +1,36 @@
 """This op looks rows up in a table. A split vocabulary leaves a pending sum, to which each rank adds its rows."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from sharded.dispatch.call import Call, Operand, Step
-from sharded.dispatch.registry import handler, rule
+from sharded.dispatch.registry import composite, rule
 from sharded.dispatch.steps import by_signature, solve_call
 from sharded.errors import NoRule
 from sharded.layout import Span
 from sharded.layout.signatures import OpSignature, Solution
 from sharded.ops.index import INDEX_DTYPES, as_summable, in_range
 
-SIGNATURE = OpSignature({"input": "...", "weight": "vocabulary width"}, ["... width"], summed="vocabulary")
+SIGNATURE = OpSignature(
+    {"input": "...", "weight": "vocabulary width"}, ["... width"], summed="vocabulary", saved="input"
+)
 
 
-def look_up(ids: Tensor, rows: Tensor, held: Span, vocabulary: int) -> Tensor:
+def look_up(ids: Tensor, rows: Tensor, held: Span, vocabulary: int, padding_idx: int | None = None) -> Tensor:
     in_range(ids, vocabulary, "embedding")
     start, stop = held
     if rows.numel() == 0:
         return rows.new_zeros((*ids.shape, rows.shape[1]))
+    padding = -1 if padding_idx is None else padding_idx % vocabulary - start  # that row gets no gradient
+    padding = padding if 0 <= padding < stop - start else -1
     if stop - start == vocabulary:
-        return torch.embedding(rows, ids)
+        return torch.embedding(rows, ids, padding)
     nearest = ids.clamp(start, stop - 1)
-    found = torch.embedding(rows, nearest - start)
+    found = torch.embedding(rows, nearest - start, padding)
     as_summable(found).masked_fill_((nearest != ids).unsqueeze(-1), 0)
     return found
 
@@ -47,12 +52,22 @@ def embedding(
 
     def local(solution: Solution) -> Callable[..., Tensor]:
         held = solution.inputs["weight"].box(call.group.rank)[0]
-        return lambda input, weight, *_, **__: look_up(input, weight, held, vocabulary)
+        return lambda input, weight, *_, **__: look_up(input, weight, held, vocabulary, padding_idx)
 
-    return by_signature(call, SIGNATURE, local, rehearse=False, may_fail=ids_are_split and input.device.type == "cpu")
+    # Counting each id takes all rows, and torch's own op then gathers them.
+    signature = replace(SIGNATURE, saved="") if options.get("scale_grad_by_freq") else SIGNATURE
+    return by_signature(call, signature, local, rehearse=False, may_fail=ids_are_split and input.device.type == "cpu")
 
 
-@handler("torch.embedding")
-def weight_first_embedding(weight: Tensor, indices: Tensor, *for_gradients: Any, **options: Any) -> Tensor:
+@composite("torch.embedding")
+def weight_first_embedding(
+    func: Any,
+    weight: Tensor,
+    indices: Tensor,
+    padding_idx: int = -1,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Tensor:
     """No tensor data travels. If the ids are split, CPU ranks tell each other of one that is out of range."""
-    return torch.nn.functional.embedding(indices, weight)
+    padding = padding_idx if 0 <= padding_idx < len(weight) else None
+    return torch.nn.functional.embedding(indices, weight, padding, scale_grad_by_freq=scale_grad_by_freq)

@@ -5,6 +5,7 @@ are summed. To write, it sends the positions that it doesn't hold to a spare slo
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import reduce
 from typing import Any
 
@@ -20,6 +21,7 @@ from sharded.layout import Span
 from sharded.layout.signatures import OpSignature, pattern
 from sharded.layout.spans import offset_in
 from sharded.ops.pointwise import with_in_place
+from sharded.tensor.regions import total_of
 
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 INDEX_DTYPES = (torch.int32, torch.int64)
@@ -75,6 +77,8 @@ def _indexing(
         raise NoRule
     if call.writes and any(stride == 0 and size > 1 for size, stride in zip(input.shape, input.strides, strict=True)):
         raise ShardingError(f"{op}: the target is an expanded view, whose elements share memory; .clone() it")
+    if as_in_result:  # torch's backward would scatter into a whole tensor
+        signature = replace(signature, saved=" ".join(indexed))
     solution = solve_call(call, signature)
     run, first = call.bind(call.func), call.slot("input")
     layout = solution.inputs["input"]
@@ -107,7 +111,8 @@ def _indexing(
         result = run(shards)
         if as_in_result:  # -0.0, because adding it changes nothing, not even a zero's sign
             terms = as_summable(result).masked_fill_(as_in_result(reduce(torch.logical_or, foreign)), -0.0)
-            return call.across(layout, *split.values()).group.reduce(terms, op).view(result.dtype)
+            total = total_of(terms, call.across(layout, *split.values()).group, op)
+            return total if total.dtype is result.dtype else total.view(result.dtype)
         for dim in split.values():
             result = result.narrow(dim, 0, shard.shape[dim])
         return shard.copy_(result) if call.writes else result

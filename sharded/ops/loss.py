@@ -1,6 +1,7 @@
 """Each element's loss is computed on its own rank, and the losses are then reduced."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -27,7 +28,7 @@ def _reduced(losses: Tensor, reduction: str) -> Tensor:
 @internal("loss", lambda func, *args, **options: func(*args, reduction="none", **options))
 def _each_element(call: Call, func: Any, *operands: Operand, **options: Any) -> Step:
     checks_values = func is torch.nn.functional.binary_cross_entropy and operands[0].device.type == "cpu"
-    return by_signature(call, elementwise(call), may_fail=checks_values)
+    return by_signature(call, replace(elementwise(call), saved=" ".join(call.operands)), may_fail=checks_values)
 
 
 @composite(

@@ -35,7 +35,8 @@ def _product(call: Call, term: str = "") -> OpSignature:
         raise NoRule
     summed = "inner batch" if op == "addbmm" else "inner"
     inputs = dict(zip(names, patterns, strict=True))
-    return OpSignature(inputs, [result], summed=summed, added=term, broadcast=term, mutates=call.mutates)
+    options = {"added": term, "broadcast": term, "factors": " ".join(names[-2:])}
+    return OpSignature(inputs, [result], summed=summed, mutates=call.mutates, **options)
 
 
 @rule("bmm mm mv dot vdot outer ger")
@@ -72,7 +73,7 @@ def matmul(call: Call, input: Operand, other: Any) -> OpSignature | Step:
     first, second = ("other", "input") if call.op == "rmatmul" else ("input", "other")
     left, row = ("inner", "") if call.operands[first].ndim == 1 else ("... row inner", "row")
     right, column = ("inner", "") if call.operands[second].ndim == 1 else ("... inner column", "column")
-    return OpSignature({first: left, second: right}, [f"... {row} {column}"], summed="inner")
+    return OpSignature({first: left, second: right}, [f"... {row} {column}"], summed="inner", factors="input other")
 
 
 @rule("F.linear")
@@ -80,7 +81,9 @@ def linear(call: Call, input: Operand, weight: Operand, bias: Operand | None = N
     """These need no communication. If the dim that is summed over is split, the result is a pending sum."""
     features = "out_features" if weight.ndim != 1 else ""
     inputs = {"input": "... in_features", "weight": f"{features} in_features", "bias": f"... {features}"}
-    return OpSignature(inputs, [f"... {features}"], summed="in_features", added="bias", broadcast="bias")
+    return OpSignature(
+        inputs, [f"... {features}"], summed="in_features", added="bias", broadcast="bias", factors="input weight"
+    )
 
 
 @rule("einsum", lists=True)
@@ -105,7 +108,8 @@ def einsum(call: Call, equation: str, *operands: Any) -> OpSignature:
     # An operand without the letter would multiply each rank's term, and infinity times an empty term's 0 is NaN.
     in_all = set.intersection(*(set(each.split()) for each in patterns.values()))
     summed = " ".join(letter for letter in sorted(in_all) if letter.isalpha() and letter not in right)
-    return OpSignature(patterns, [" ".join(re.findall(r"\.\.\.|\w", right))], whole=" ".join(diagonals), summed=summed)
+    result = " ".join(re.findall(r"\.\.\.|\w", right))
+    return OpSignature(patterns, [result], whole=" ".join(diagonals), summed=summed, factors=" ".join(patterns))
 
 
 def _letter_sizes(words: list[str], shape: tuple[int, ...]) -> dict[str, int]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import torch
@@ -15,12 +15,13 @@ from sharded.dispatch.call import Call, Operand, Step
 from sharded.dispatch.local_step import direct_step, local_step
 from sharded.dispatch.registry import handler
 from sharded.errors import ShapeError
-from sharded.kernels import autocast, native
+from sharded.kernels import autocast, native, reference
 from sharded.kernels.norm import Norm, add_norm, apply_statistics, row_statistics, statistics_dtype
 from sharded.kernels.reference import torchs_norm
 from sharded.layout import Layout
+from sharded.ops.norm_backward import keeps_rows_whole, recorded_norm
 from sharded.tensor.agreement import checks_agreement
-from sharded.tensor.autograd import forward_only
+from sharded.tensor.autograd import is_recording
 from sharded.tensor.form import Form, contiguous_form
 from sharded.tensor.sharded_tensor import ShardedTensor, joined_copy, local_as, plain, wrap, wrap_result
 from sharded.tensor.state import contents_of, finish_add, form_of, has_segments, keep_sum, local_of, moved_local
@@ -55,7 +56,7 @@ def _local_norm(call: Call, centered: bool, shape: Any, weight: Any, bias: Any, 
     if not (isinstance(shape, tuple | list) and shape and all(type(size) is int for size in shape)):
         return None
     shape = tuple(shape)
-    has_own_rows = not (x.layout.pending or x.layout.is_whole) and _keeps_rows_whole(x.layout, len(shape))
+    has_own_rows = not (x.layout.pending or x.layout.is_whole) and keeps_rows_whole(x.layout, len(shape))
     if x.shape[-len(shape) :] != shape or not has_own_rows:
         return None
     parameters = {name: each for name, each in (("weight", weight), ("bias", bias)) if each is not None}
@@ -88,7 +89,6 @@ def _norm_step(call: Call, x: Operand, norm: Norm, parameters: list[str]) -> Ste
 
 
 @handler("layer_norm", shortcut=_layer_norm_step)
-@forward_only
 def layer_norm(
     input: Tensor,
     normalized_shape: Sequence[int],
@@ -102,7 +102,6 @@ def layer_norm(
 
 
 @handler("rms_norm", shortcut=_rms_norm_step)
-@forward_only
 def rms_norm(
     input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:
@@ -111,7 +110,6 @@ def rms_norm(
 
 
 @checks_agreement("add_rms_norm")
-@forward_only
 def add_rms_norm(
     x: Tensor, residual: Tensor | None, weight: Tensor | None, eps: float | None, *, gather: bool = False
 ) -> tuple[Tensor, Tensor]:
@@ -137,7 +135,6 @@ def add_rms_norm(
 
 
 @checks_agreement("add_layer_norm")
-@forward_only
 def add_layer_norm(
     x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, eps: float, *, gather: bool = False
 ) -> tuple[Tensor, Tensor]:
@@ -214,23 +211,19 @@ def _result_dtype(centered: bool, autocast_state: tuple, *kinds: Kind) -> torch.
     return torchs_norm(x, Norm(centered, (1,), weight, bias, 1.0)).dtype  # type: ignore[arg-type]
 
 
-def _keeps_rows_whole(layout: Layout, normalized_dims: int) -> bool:
-    if layout.segmented_dim is not None:
-        return False
-    return all(dim < len(layout.shape) - normalized_dims for dim in layout.split_dims)
-
-
 @lru_cache(maxsize=1024)
 def _rows_form(group: Group, x: Layout, residual: Layout | None, normalized_dims: int, min_tokens: int) -> Form | None:
     """Where the rows are normalised, or None if an operand cuts through them or has segments."""
-    if not all(_keeps_rows_whole(each, normalized_dims) for each in (x, residual) if each):
+    if not all(keeps_rows_whole(each, normalized_dims) for each in (x, residual) if each):
         return None
     return Form(group, rows_layout(x, residual, normalized_dims, min_tokens))
 
 
 def _whole(tensor: Any, op: str) -> Any:
     if isinstance(tensor, ShardedTensor):
-        return moved_local(tensor, form_of(tensor).layout.whole(), op)
+        return (
+            tensor.full_tensor() if is_recording([tensor]) else moved_local(tensor, form_of(tensor).layout.whole(), op)
+        )
     return None if tensor is None else plain(tensor)
 
 
@@ -240,10 +233,17 @@ def _with_whole_parameters(norm: Norm, op: str) -> Norm:
     return norm._replace(weight=_whole(norm.weight, op), bias=_whole(norm.bias, op))
 
 
+def _plain_norm(op: str, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+    run = reference.add_norm if is_recording((x, residual, norm.weight, norm.bias)) else add_norm
+    return run(plain(x), _whole(residual, op), _with_whole_parameters(norm, op))
+
+
 def normalize(op: str, x: Tensor, norm: Norm, gather: bool = False) -> Tensor:
     """The norm of any tensor. A pending sum is reduced, and a deferred add is finished, in the same step."""
     if type(x) is not ShardedTensor:
-        return add_norm(plain(x), None, _with_whole_parameters(norm, op))[0]
+        return _plain_norm(op, x, None, norm)[0]
+    if is_recording((x, norm.weight, norm.bias)):
+        return recorded_norm(op, form_of(x).group, lambda: (normalize(op, x, norm, gather),), x, None, norm)[0]
     local, form, deferred = contents_of(x)
     group, source = form.group, form.layout
     # A deferred add has chosen its layout already.
@@ -297,7 +297,22 @@ def _add_and_normalize(
     if residual is not None and not _are_alike(x, residual):
         x, residual = x + residual, None  # torch's broadcasting and promotion, unfused
     norm = validated_norm(x, centered, x.shape[-1:] if weight is None else weight.shape, weight, bias, eps)
-    group = source = other = None
+    sharded = [each for each in (x, residual) if type(each) is ShardedTensor]
+    if not sharded:
+        return _plain_norm(op, x, residual, norm)
+    if not is_recording((x, residual, weight, bias)):
+        return _sum_and_normalize(op, x, residual, norm, gather)
+    if residual is None:
+        return normalize(op, x, norm, gather), x
+    return recorded_norm(
+        op, form_of(sharded[0]).group, partial(_sum_and_normalize, op, x, residual, norm, gather), x, residual, norm
+    )
+
+
+def _sum_and_normalize(op: str, x: Tensor, residual: Tensor | None, norm: Norm, gather: bool) -> tuple[Tensor, Tensor]:
+    """One of the two is a ShardedTensor, and they are alike in shape, dtype and device."""
+    group: Any = None
+    source = other = None
     if type(residual) is ShardedTensor:
         finish_add(residual, op)
         group, other = form_of(residual).group, form_of(residual).layout
@@ -307,8 +322,6 @@ def _add_and_normalize(
         group, source = form.group, form.layout
     else:
         local = plain(x)
-    if group is None:
-        return add_norm(local, _whole(residual, op), _with_whole_parameters(norm, op))
     source = source or Layout(other.grid, x.shape)  # type: ignore[union-attr]
     # Without the gather there is one collective either way, and the reduce-scatter is the cheaper.
     rows = _rows_form(group, source, other, len(norm.shape), MIN_TOKENS if gather else 0)

@@ -15,7 +15,7 @@ from sharded.comm import subgroup_of
 from sharded.dispatch.registry import composite
 from sharded.errors import NoRule
 from sharded.layout import Layout
-from sharded.tensor.autograd import forward_only
+from sharded.tensor.autograd import is_recording, keeps_value
 from sharded.tensor.form import Form, dense_strides, dim_order
 from sharded.tensor.sharded_tensor import ShardedTensor, local_as, wrap_result
 from sharded.tensor.state import finish_add, form_of, has_segments, local_of, moved_local
@@ -28,7 +28,7 @@ def _blank(tensor: Any) -> Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
 
 
-@forward_only
+@keeps_value
 def _keep_my_part(whole: Tensor, like: Form) -> Tensor:
     layout = Layout(like.layout.grid, like.shape, like.layout.splits)
     form = Form(like.group, layout, dense_strides(like.shape, dim_order(whole.stride())))
@@ -63,7 +63,6 @@ def like(
     return _keep_my_part(func(_blank(input), *args, **options), form_of(input)).requires_grad_(requires_grad)
 
 
-@forward_only
 def _draw_on_values(
     func: Callable[..., Tensor], input: ShardedTensor, may_fail: bool, options: dict[str, Any]
 ) -> Tensor:
@@ -90,11 +89,19 @@ def dropout(func: Callable[..., Tensor], input: ShardedTensor, p: float, trainin
     if not (training and p):
         return input
     # On a GPU, torch draws other numbers in place than out of place.
-    dropped = _draw_on_values(func, input, False, {"p": p, "training": True, "inplace": inplace})
+    options = {"p": p, "training": True, "inplace": inplace}
+    if not is_recording([input]):
+        dropped = _draw_on_values(func, input, False, options)
+    elif "alpha" in func.__name__:  # which shifts too
+        raise NoRule
+    else:
+        dropped = input * func(torch.ones_like(input), **options)
     return input.copy_(dropped) if inplace else dropped
 
 
 @composite("bernoulli", repeatable=False)
 def bernoulli(func: Callable[..., Tensor], input: ShardedTensor, *, generator: torch.Generator | None = None) -> Tensor:
     """This communicates as `uniform_` does, and CPU ranks tell each other of a probability that is out of range."""
+    if is_recording([input]):
+        raise NoRule
     return _draw_on_values(func, input, input.is_cpu, {"generator": generator})

@@ -12,6 +12,7 @@ from sharded.dispatch.registry import composite
 from sharded.errors import NoRule, ShapeError
 from sharded.ops.index import INDEX_DTYPES, take
 from sharded.ops.view import sliced
+from sharded.tensor.autograd import converted
 from sharded.tensor.sharded_tensor import ShardedTensor
 from sharded.tensor.state import form_of, has_segments, local_of
 
@@ -140,6 +141,7 @@ def _write_through_whole(input: Tensor, subscript: Any, value: Any) -> None:
     dim, whole = form.layout.segmented_dim, local_of(input).new_empty(input.shape)
     assert dim is not None
     fill_spans(whole, dim, form.layout.held(form.group.rank, dim), local_of(input))
+    whole = converted(input, whole.detach, lambda gradient: gradient)
     whole[subscript] = value
     input.copy_(whole)
 

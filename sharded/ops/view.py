@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from sharded.layout.spans import offset_in
 from sharded.layout.views import Walk, keeps_segments, permuted, reshaped, strided
 from sharded.tensor.form import Form, dense_strides
 from sharded.tensor.sharded_tensor import ShardedTensor, wrap
-from sharded.tensor.state import as_snapshot, form_of, local_of, moved_local, placeholder, view_of
+from sharded.tensor.state import Remake, as_snapshot, form_of, local_of, moved_local, placeholder, view_of
 
 
 def _on_meta(call: Call, input: Tensor | None = None) -> tuple[Any, dict[str, Any]]:
@@ -54,8 +55,8 @@ def reshape(call: Call, input: Operand, *args: Any, **kwargs: Any) -> Step:
     if result.dtype != input.dtype:
         if result.itemsize != input.dtype.itemsize or input.layout.pending:
             raise NoRule
-        dtype = result.dtype
-        return lambda values: view_of(values[slot], local_of(values[slot]).view(dtype), form_of(values[slot]))
+        cast = partial(Tensor.view, dtype=result.dtype)
+        return lambda values: view_of(values[slot], cast(local_of(values[slot])), form_of(values[slot]), cast)
     if not keeps_segments(input.layout, result.shape):
         raise NoRule
     source, target = reshaped(input.layout, result.shape)
@@ -63,9 +64,10 @@ def reshape(call: Call, input: Operand, *args: Any, **kwargs: Any) -> Step:
     # Ranks that don't own a scalar hold a placeholder, which has an element that an empty shard has not.
     needs_placeholder = math.prod(local_shape) != math.prod(source.local_shape(call.group.rank))
     sizes: Any = local_shape or [()]  # torch reads separate arguments faster than a tuple
+    remake = partial(Tensor.view, size=form.shape)
 
     def view_of_nothing(values: Sequence[Any]) -> Tensor:
-        return view_of(values[slot], placeholder(values[slot], local_shape), form)
+        return view_of(values[slot], placeholder(values[slot], local_shape), form, remake)
 
     def copy(values: Sequence[Any]) -> ShardedTensor:
         return wrap(form.arrange(moved_local(values[slot], source, op, copy=True).view(local_shape)), form)
@@ -77,7 +79,7 @@ def reshape(call: Call, input: Operand, *args: Any, **kwargs: Any) -> Step:
         return copy
     if source is not input.layout and not is_local(input.layout, source):
         return snapshot
-    return view_of_nothing if needs_placeholder else view_step(slot, form, Tensor.view, *sizes)
+    return view_of_nothing if needs_placeholder else view_step(slot, form, remake, Tensor.view, *sizes)
 
 
 @rule("transpose swapaxes swapdims t permute movedim moveaxis", segments=True)
@@ -91,10 +93,11 @@ def permute(call: Call, input: Operand, *args: Any, **kwargs: Any) -> Step:
     layout = permuted(input.layout, order) if order else input.layout
     form = Form(call.group, layout, tuple(input.strides[dim] for dim in order))
     moved = [dim for dim, old in enumerate(order) if dim != old]
+    remake = partial(Tensor.permute, dims=order)
     if len(moved) == 2:  # which is quicker than `permute`
-        return view_step(slot, form, Tensor.transpose, *moved)
+        return view_step(slot, form, remake, Tensor.transpose, *moved)
     dims: Any = order or [()]
-    return view_step(slot, form, Tensor.permute, *dims)
+    return view_step(slot, form, remake, Tensor.permute, *dims)
 
 
 def _reverse_dims(tensor: Tensor) -> Tensor:
@@ -126,13 +129,32 @@ def parts(call: Call, input: Operand, *args: Any, **kwargs: Any) -> Step:
     tags = dense_strides([2 * size + 1 for size in input.shape])
     tagged, _ = _on_meta(call, torch.empty_strided(input.shape, tags, device="meta"))
     if isinstance(results, Tensor):
-        make = _part(call, input, tags, tagged, results.stride())
+        make = _part(call, input, tags, tagged, results.stride(), _remake(call))
         return lambda values: make(values[slot])
-    makers = [_part(call, input, tags, part, result.stride()) for part, result in zip(tagged, results, strict=True)]
+    makers = [
+        _part(call, input, tags, part, result.stride(), _remake(call, index))
+        for index, (part, result) in enumerate(zip(tagged, results, strict=True))
+    ]
     return lambda values: tuple(make(values[slot]) for make in makers)
 
 
-sliced = internal("getitem", lambda input, subscript: input[subscript], segments=True)(parts)
+sliced = internal("getitem", Tensor.__getitem__, segments=True)(parts)
+
+
+def _remake(call: Call, index: int | None = None) -> Remake:
+    """Makes the same call on another base, and takes one of its results."""
+    run, slot = call.bind(call.func), call.slot("input")
+    # A list of sizes may be changed later, and any other tensor only lends its shape.
+    values = [
+        each.meta() if isinstance(each, Operand) else tuple(each) if type(each) is list else each
+        for each in call.values
+    ]
+
+    def remake(base: Tensor) -> Tensor:
+        result = run([*values[:slot], base, *values[slot + 1 :]])
+        return result if index is None else result[index]
+
+    return remake
 
 
 def _path_in_base(input: Operand, tags: Sequence[int], part: Tensor) -> tuple[list[int], list[Walk]]:
@@ -153,7 +175,7 @@ def _path_in_base(input: Operand, tags: Sequence[int], part: Tensor) -> tuple[li
 
 
 def _part(
-    call: Call, input: Operand, tags: Sequence[int], part: Tensor, strides: tuple[int, ...]
+    call: Call, input: Operand, tags: Sequence[int], part: Tensor, strides: tuple[int, ...], remake: Remake
 ) -> Callable[[Any], Tensor]:
     """Makes the function that takes this view of a base."""
     layout, rank = input.layout, call.group.rank
@@ -168,7 +190,7 @@ def _part(
         result = strided(layout, starts, walks)
     form, shape = Form(call.group, result, strides), result.local_shape(rank)
     if not result.holds_elements(rank):
-        return lambda base: view_of(base, placeholder(base, shape), form)
+        return lambda base: view_of(base, placeholder(base, shape), form, remake)
 
     # This rank's first element of the view: by its index in the whole base, and then in this rank's buffer.
     for new_dim, walk in enumerate(walks):
@@ -181,7 +203,7 @@ def _part(
         steps = local.stride()
         offset = local.storage_offset() + sum(index * step for index, step in zip(first, steps, strict=True))
         local_strides = [0 if dim is None else steps[dim] * step for _, dim, step in walks]
-        return view_of(base, local.as_strided(shape, local_strides, offset), form)
+        return view_of(base, local.as_strided(shape, local_strides, offset), form, remake)
 
     return make
 

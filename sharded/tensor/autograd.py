@@ -1,90 +1,161 @@
-"""Keeps results in the autograd graph, behind a node whose backward raises.
+"""Where gradients lie, and the nodes that link a conversion's result to its input.
 
-Autograd on local shards would give replicated operands a wrong gradient, and a result that left the graph would
-give them none. Either is silent. So ops run without autograd, and this node links their results to their inputs.
+Autograd sees ShardedTensors as whole tensors, so all ranks build the same graph. On its way back a gradient may be
+plain, split in any way or a pending sum, as any operand may. It is put where its tensor lies only where that shows: at
+leaves, at plain tensors, and before a user's hook.
 """
 
+from __future__ import annotations
+
+import weakref
 from collections.abc import Callable, Iterable
 from functools import partial, wraps
-from typing import Any, NoReturn, TypeVar, cast
+from typing import Any, NamedTuple, NoReturn, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from sharded import compat
+from sharded.comm import Group
+from sharded.comm.reshard import reshard
 from sharded.errors import ShardingError
-from sharded.tensor.state import AliasState, history_of, record_history
+from sharded.layout import Layout
+from sharded.tensor.form import Form, dense_strides, dim_order
+from sharded.tensor.state import StatefulTensor, following_form, form_of, is_shared, moved_local, new_tensor, value_form
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-
-def refuse_backward(op: str) -> NoReturn:
-    raise ShardingError(f"{op}: gradients are not offered yet, so a backward pass can't go through a sharded op")
+BACKWARD = "backward"  # the op that traces and errors name, where a gradient travels to its tensor
 
 
-class NoBackward(torch.autograd.Function):
+def is_recording(values: Iterable[Any]) -> bool:
+    """Whether autograd must see an op on these tensors, or lists of tensors."""
+    return torch.is_grad_enabled() and compat.any_requires_grad(*values)
+
+
+def refuse_backward(what: str) -> NoReturn:
+    raise ShardingError(f"gradients are not offered through {what}")
+
+
+def refuse_higher_derivatives() -> None:
+    """For each backward of ours, since none is differentiable."""
+    if torch.is_grad_enabled():
+        raise ShardingError("create_graph=True is not offered for a backward pass through ShardedTensors")
+
+
+def local_gradient(gradient: Tensor, layout: Layout, group: Group, op: str, *, copy: bool = False) -> Tensor:
+    """This rank's part of a gradient of any kind, for a tensor that lies as `layout` says."""
+    layout = layout.summed()  # each term of a sum has the sum's gradient
+    if isinstance(gradient, StatefulTensor):
+        return moved_local(gradient, layout, op, copy=copy)
+    return reshard(group, gradient.to_dense(), layout.whole(), layout, op, copy=copy)
+
+
+class Home(NamedTuple):
+    """Where a tensor's gradient is to lie."""
+
+    kind: Any
+    form: Form | None  # None for a plain tensor
+
     @staticmethod
-    def forward(ctx: Any, op: str, result: Callable[[], Tensor], *sources: Tensor) -> Tensor:
-        ctx.op = op
-        if result() is sources[0]:
-            ctx.mark_dirty(sources[0])
-        return result()
+    def of(tensor: Tensor) -> Home:
+        return Home(type(tensor), value_form(tensor) if isinstance(tensor, StatefulTensor) else None)
 
+    def receive(self, gradient: Tensor, op: str, *, copy: bool = False) -> Tensor:
+        form = self.form
+        if form is None or not form.layout.split_dims:
+            if not isinstance(gradient, StatefulTensor):
+                return gradient
+            refuse_higher_derivatives()
+            return moved_local(gradient, form_of(gradient).layout.whole(), op, copy=is_shared(gradient))
+        refuse_higher_derivatives()
+        dense = Form(form.group, form.layout.summed(), dense_strides(form.shape, dim_order(form.strides)))
+        if isinstance(gradient, StatefulTensor) and form_of(gradient) is dense and not copy:
+            return gradient
+        local = local_gradient(gradient, dense.layout, form.group, op, copy=True)
+        return new_tensor(self.kind, dense.arrange(local), dense)
+
+
+class _Receiver:
+    """A tensor's first hook. It runs once autograd has added up all that the tensor gets, so a sum is reduced once."""
+
+    __torch_unserializable__ = True  # or pickling the tensor would warn
+    whole_pass: int | None = None  # the id of the last backward pass that is known to return no gradient to its caller
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._home, self.hooks = Home.of(tensor), cast(dict, {})
+        is_sharded_leaf = isinstance(tensor, StatefulTensor) and tensor.is_leaf
+        self._current_form = following_form(tensor) if is_sharded_leaf else None  # which `reshard` may change
+        self._tensor = weakref.ref(tensor) if getattr(tensor.grad_fn, "takes_any_gradient", False) else None
+
+    def __call__(self, gradient: Tensor | None) -> Tensor | None:
+        if gradient is None or self._is_unseen():
+            return None
+        if self._current_form is None:
+            return self._home.receive(gradient, BACKWARD)
+        # Autograd can't see that two gradients share a buffer, and it adds to a leaf's in place.
+        return self._home._replace(form=self._current_form()).receive(gradient, BACKWARD, copy=True)
+
+    def _is_unseen(self) -> bool:
+        """Whether only a node of ours gets the gradient. That may need just a part of a sum, which costs less."""
+        if self._tensor is None or len(self.hooks) > 1 or compat.backward_pass_id() != _Receiver.whole_pass:
+            return False
+        tensor = self._tensor()
+        return tensor is None or not tensor.retains_grad
+
+
+def note_backward_pass() -> None:
+    """For a node that passes on a pending sum. Torch tells only nodes, and not hooks, what kind of pass is running."""
+    if compat.is_whole_backward_pass():
+        _Receiver.whole_pass = compat.backward_pass_id()
+
+
+def expect_gradient(tensor: Tensor) -> None:
+    """Sees to it that the tensor's gradient, if it needs one, lies as the tensor does."""
+    with compat.without_subclasses():
+        if not tensor.requires_grad:
+            return
+        _ = tensor.grad_fn  # a view drops its hooks here, if its base has been written
+        if any(type(hook) is _Receiver for hook in compat.tensor_hooks(tensor).values()):
+            return
+        Tensor.register_hook(tensor, receiver := _Receiver(tensor))
+        hooks = receiver.hooks = compat.tensor_hooks(tensor)
+        for earlier in list(hooks)[:-1]:
+            hooks[earlier] = hooks.pop(earlier)
+
+
+class _Conversion(torch.autograd.Function):
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> NoReturn:
-        refuse_backward(ctx.op)
-
-
-def _link(op: str, result: Tensor, sources: list[Tensor]) -> Tensor:
-    with compat.without_subclasses():  # autograd is to see the wrappers themselves
-        return NoBackward.apply(op, lambda: result, *sources)
-
-
-def _grad_sources(values: Iterable[Any]) -> list[Tensor]:
-    tensors = [leaf for leaf in compat.tree_leaves(list(values)) if isinstance(leaf, Tensor)]
-    histories = [history for history in map(history_of, tensors) if history is not None]
-    return [tensor for tensor in tensors if compat.any_requires_grad(tensor)] + histories
-
-
-def _attach(op: str, result: Any, inputs: Iterable[Any], sources: list[Tensor]) -> Any:
-    if isinstance(result, tuple | list):
-        return type(result)([_attach(op, each, inputs, sources) for each in result])
-    if not isinstance(result, Tensor) or any(result is value for value in inputs):
-        return result
-    if type(result) is Tensor:
-        result = result.detach()  # it may be a shard itself, or a view of a buffer of ours
-    return _link(op, result, sources)
-
-
-def needs_guard(inputs: Iterable[Any]) -> bool:
-    return torch.is_grad_enabled() and (AliasState.any_history or compat.any_requires_grad(*inputs))
-
-
-def guarded(op: str, inputs: Iterable[Any], compute: Callable[[], Any], written: Tensor | None = None) -> Any:
-    """Runs `compute` without autograd, and links its results, or the tensor that it writes, to `inputs`."""
-    sources = _grad_sources(inputs)
-    if written is not None and written.requires_grad and written.is_leaf:
-        raise RuntimeError("a leaf Variable that requires grad is being used in an in-place operation.")
-    with torch.no_grad():
+    def forward(ctx: Any, compute: Callable[[], Tensor], backward: Any, takes_any: bool, source: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.convert, ctx.takes_any_gradient, ctx.device = backward, takes_any, source.device
         result = compute()
-    if not sources:
-        return result
-    if written is None:
-        return _attach(op, result, inputs, sources)
-    if result is not NotImplemented:
-        _link(op, written, [written, *sources])
-        record_history(written, lambda: _attach(op, torch.empty(0), (), sources))
-    return result
+        return result.detach() if type(result) is Tensor else result  # it may be a shard, or a view of one
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple:
+        refuse_higher_derivatives()
+        return None, None, None, None if gradient is None else ctx.convert(gradient).to(ctx.device)
 
 
-def forward_only(function: Function) -> Function:
-    """Guards a function that writes none of its arguments."""
+def converted(
+    source: Tensor, compute: Callable[[], Any], backward: Callable[[Any], Tensor], *, takes_any_gradient: bool = True
+) -> Any:
+    """The result of `compute`, which runs without autograd. `backward` turns its gradient into that of `source`."""
+    if not is_recording([source]):
+        return compute()
+    return _Conversion.apply(compute, backward, takes_any_gradient, source)
+
+
+def keeps_value(function: Function) -> Function:
+    """For a function whose result has the value of its first tensor argument, however each of the two lies."""
     op = function.__name__.lstrip("_")
 
     @wraps(function)
     def run(*args: Any, **kwargs: Any) -> Any:
-        if torch.is_grad_enabled() and needs_guard(inputs := (*args, *kwargs.values())):
-            return guarded(op, inputs, partial(function, *args, **kwargs))
-        return function(*args, **kwargs)
+        if not is_recording(values := (*args, *kwargs.values())):
+            return function(*args, **kwargs)
+        source = next(each for each in values if isinstance(each, Tensor))
+        return converted(source, partial(function, *args, **kwargs), partial(Home.of(source).receive, op=op))
 
     return cast(Function, run)

@@ -39,7 +39,7 @@ class Form:
     ranks: an empty shard is always contiguous. Shards keep their dims in the same order in memory.
     """
 
-    __slots__ = ("__weakref__", "group", "is_contiguous", "layout", "shape", "strides")
+    __slots__ = ("__weakref__", "group", "is_contiguous", "layout", "shape", "strides", "wrapper_strides")
     _interned: ClassVar[WeakValueDictionary[tuple, Form]] = WeakValueDictionary()
 
     group: Group
@@ -47,6 +47,7 @@ class Form:
     strides: tuple[int, ...]
     shape: torch.Size
     is_contiguous: bool
+    wrapper_strides: tuple[int, ...] | None  # torch makes a wrapper more quickly without any
 
     def __new__(cls, group: Group, layout: Layout, strides: tuple[int, ...] | None = None) -> Form:
         key = (group, layout, strides or dense_strides(layout.shape))
@@ -56,6 +57,7 @@ class Form:
             self.group, self.layout, self.strides = key
             self.shape = torch.Size(layout.shape)
             self.is_contiguous = not strides or is_contiguous(layout.shape, strides)
+            self.wrapper_strides = None if self.strides == dense_strides(layout.shape) else self.strides
             self = cls._interned.setdefault(key, self)
         return self
 

@@ -18,7 +18,7 @@ from sharded.specs.mesh import Mesh
 from sharded.specs.mesh_spec import MeshShardingSpec, layout_of, mesh_spec_of
 from sharded.specs.metadata import Placement
 from sharded.specs.spec import ChunkShardingSpec, ShardingSpec, as_integer, as_list, resolve
-from sharded.tensor.autograd import forward_only
+from sharded.tensor.autograd import keeps_value
 from sharded.tensor.form import Form
 from sharded.tensor.sharded_tensor import ShardedTensor, wrap
 from sharded.tensor.state import finish_add, form_of, local_of
@@ -77,7 +77,7 @@ class ReshardPlan:
         """Modelled seconds."""
         return sum((seconds(step._move, self._costs) for step in self.steps), 0.0)
 
-    @forward_only
+    @keeps_value
     def execute(self, tensor: ShardedTensor) -> ShardedTensor:
         """As `tensor.redistribute(target)`, by these steps. The tensor must lie as the plan's source says."""
         if not isinstance(tensor, ShardedTensor):

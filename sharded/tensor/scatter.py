@@ -1,5 +1,6 @@
 """Turns a whole tensor into a ShardedTensor."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from sharded.comm.reshard import reshard, scatter_from
 from sharded.layout import Layout
 from sharded.specs.placing import check_plain, check_rank, group_for, place
 from sharded.specs.spec import ShardingSpec
-from sharded.tensor.autograd import forward_only
+from sharded.tensor.autograd import is_recording, keeps_value
 from sharded.tensor.form import Form
 from sharded.tensor.sharded_tensor import ShardedTensor, plain, wrap
 
@@ -38,7 +39,6 @@ def shard_tensor(
     return scatter(tensor, sharding_spec, src_rank, process_group)  # which rejects it on every rank
 
 
-@forward_only
 def scatter(
     tensor: Tensor, spec: ShardingSpec, src_rank: int | None, process_group: ProcessGroup | None
 ) -> ShardedTensor:
@@ -61,17 +61,27 @@ def scatter(
 
     if src_rank is None:
         (layout, device), _ = check_arguments()
-        local = reshard(group, plain(tensor).detach(), layout.whole(), layout, op, copy=True).to(device)
-    else:
-        layout, device = group.run_and_agree(op, check_arguments)
-        device = _on_one_kind_of_device(group, device, src_rank, op)
-        local = scatter_from(group, plain(tensor).detach(), src_rank, layout, device, op)
-    return wrap(local, Form(group, layout))
+        return _shard(tensor, Form(group, layout), None, device)
+    layout, device = group.run_and_agree(op, check_arguments)
+    kinds, recording = zip(*group.all_gather_json([device.type, is_recording([tensor])]), strict=True)
+    device = _on_one_kind_of_device(group, device, kinds, src_rank, op)
+    if any(recording) and not is_recording([tensor]):  # every rank takes part in the backward pass
+        tensor = tensor.detach().requires_grad_()
+    return _shard(tensor, Form(group, layout), src_rank, device)
 
 
-def _on_one_kind_of_device(group: Group, device: torch.device, source: int, op: str) -> torch.device:
+@keeps_value
+def _shard(tensor: Tensor, form: Form, src_rank: int | None, device: torch.device) -> ShardedTensor:
+    group, layout, whole, op = form.group, form.layout, plain(tensor).detach(), "shard_tensor"
+    if src_rank is None:
+        return wrap(reshard(group, whole, layout.whole(), layout, op, copy=True).to(device), form)
+    return wrap(scatter_from(group, whole, src_rank, layout, device, op), form)
+
+
+def _on_one_kind_of_device(
+    group: Group, device: torch.device, kinds: Sequence[str], source: int, op: str
+) -> torch.device:
     """A rank that gave a meta tensor follows the source."""
-    kinds = group.all_gather_json(device.type)
     for rank, kind in enumerate(kinds):
         if kind not in ("meta", kinds[source]):
             sides = f"{kinds[source]} on rank {source}, {kind} on rank {rank}"

@@ -20,7 +20,7 @@ from sharded.specs.metadata import Shard, ShardedTensorMetadata, TensorPropertie
 from sharded.specs.placing import check_plain, check_rank, group_for, place, place_shards, placements_of, spec_for
 from sharded.specs.spec import ShardingSpec, shards_of
 from sharded.tensor import dtensors, state
-from sharded.tensor.autograd import forward_only, guarded, needs_guard
+from sharded.tensor.autograd import Home, converted, is_recording, keeps_value, local_gradient, refuse_backward
 from sharded.tensor.form import Form, pending_form
 from sharded.tensor.state import StatefulTensor, finish_add, form_of, has_segments, local_of, moved_local
 
@@ -51,12 +51,9 @@ class ShardedTensor(StatefulTensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if func is torch.ops.aten._local_scalar_dense.default or func is torch.ops.aten.item.default:
-            return args[0].full_tensor().item()  # torch is reading an argument as a number
-        raise ShardingError(f"{func} was called in a way that bypasses __torch_function__; pass it .full_tensor()")
+        raise NotImplementedError  # `sharded.install` replaces it
 
     @staticmethod
-    @forward_only
     def from_local(local: Tensor, spec: ShardingSpec, process_group: ProcessGroup | None = None) -> ShardedTensor:
         """Makes one tensor of the shards that the ranks already hold. They may have any lengths.
 
@@ -72,10 +69,9 @@ class ShardedTensor(StatefulTensor):
         """
         group = group_for(spec, process_group)
         layout, device = place_shards(group, local, spec)
-        return _wrap_exposed(plain(local).to(device), Form(group, layout))
+        return _from_shard(plain(local).to(device), Form(group, layout), "from_local")
 
     @staticmethod
-    @forward_only
     def from_partial(local: Tensor, process_group: ProcessGroup | None = None) -> ShardedTensor:
         """Makes a pending sum: the sum of every rank's `local`, which is reduced only when an op needs it.
 
@@ -91,7 +87,7 @@ class ShardedTensor(StatefulTensor):
         check_plain(local, "local")
         if local.dtype is torch.bool:
             raise ValueError("from_partial: bool tensors have no sum of their own dtype; cast to an integer dtype")
-        return _wrap_exposed(plain(local), pending_form(group_of(process_group), local.shape))
+        return _from_shard(plain(local), pending_form(group_of(process_group), local.shape), "from_partial")
 
     @staticmethod
     def from_dtensor(tensor: DTensor) -> ShardedTensor:
@@ -106,7 +102,7 @@ class ShardedTensor(StatefulTensor):
             >>> sharded.ShardedTensor.from_dtensor(theirs).tolist()
             [0, 1, 2, 3]
         """
-        return _from_foreign(*dtensors.unpack(tensor))
+        return _from_shard(*dtensors.unpack(tensor), "from_dtensor")
 
     def to_dtensor(self) -> DTensor:
         """Converts to a DTensor. It shares the shards if they lie as DTensor would cut them, and else gets a copy.
@@ -119,16 +115,23 @@ class ShardedTensor(StatefulTensor):
         finish_add(self, "to_dtensor")
         form = form_of(self)
         layout = dtensors.nearest_layout(form.layout)
-        return dtensors.pack(self._to_foreign(layout), Form(form.group, layout, form.strides))
+        return dtensors.pack(
+            self._shard(partial(self._to_foreign, layout), layout), Form(form.group, layout, form.strides)
+        )
 
-    @forward_only
+    def _shard(self, compute: Callable[[], Tensor], layout: Layout) -> Tensor:
+        """Ranks that hold the same elements must give them the same gradient, since the loss counts once."""
+        form = Form(form_of(self).group, layout.summed())
+        return converted(
+            self, compute, lambda each: wrap_result(each.to_dense().contiguous(), form), takes_any_gradient=False
+        )
+
     def _to_foreign(self, layout: Layout) -> Tensor:
         if state.can_expose(self) and same_shards(form_of(self).layout, layout):
             state.expose(self)
             return local_of(self).detach()
         return form_of(self).arrange(moved_local(self, layout, "to_dtensor", copy=True))
 
-    @forward_only
     def local_tensor(self) -> Tensor:
         """This rank's shard as a plain tensor. It is not a copy, so a write to it changes this tensor.
 
@@ -139,9 +142,9 @@ class ShardedTensor(StatefulTensor):
             >>> x.local_tensor().tolist() == [[0, 1], [2, 3]][dist.get_rank()]
             True
         """
-        self._reduced_layout("local_tensor")
+        layout = self._reduced_layout("local_tensor")
         state.expose(self)
-        return local_of(self).detach()
+        return self._shard(local_of(self).detach, layout) if is_recording([self]) else local_of(self).detach()
 
     def local_shards(self) -> list[Shard]:
         """This rank's shard together with its place in the whole tensor.
@@ -194,7 +197,7 @@ class ShardedTensor(StatefulTensor):
             self.__dict__["_kept_metadata"] = current, kept
         return kept
 
-    @forward_only
+    @keeps_value
     def full_tensor(self) -> Tensor:
         """The whole tensor on every rank, as a plain tensor in new memory.
 
@@ -246,14 +249,13 @@ class ShardedTensor(StatefulTensor):
 
         target = group.run_and_agree("gather", check_arguments)
         finish_add(self, "gather")
-        fill = partial(gather_to, group, local_of(self), form_of(self).layout, dst, target, "gather")
-        if needs_guard((self, target)):
-            guarded("gather", (self, target), fill, written=target)
-        else:
-            fill()
+        whole = target if target is None or not is_recording([self, target]) else torch.empty_like(target)
+        gather_to(group, local_of(self), form_of(self).layout, dst, whole, "gather")
+        if target is not None and whole is not target:
+            target.copy_(converted(self, lambda: whole, lambda _: refuse_backward("gather; use .full_tensor()")))
         return target
 
-    @forward_only
+    @keeps_value
     def redistribute(self, spec: ShardingSpec) -> ShardedTensor:
         """A new tensor with these values, split in another way. This one stays as it is.
 
@@ -285,6 +287,9 @@ class ShardedTensor(StatefulTensor):
         layout, device = self._destination(spec, "reshard")
         if layout is not form_of(self).layout or device != self.device:
             state.move_in_place(self, layout, device, "reshard")
+            if self.is_leaf and self.grad is not None:
+                with torch.no_grad():
+                    self.grad = Home.of(self).receive(self.grad, "reshard").to(device)
         return self
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -334,15 +339,15 @@ def wrap_result(local: Tensor, form: Form) -> Tensor:
     return local if form.layout.is_whole else wrap(local, form)
 
 
-def _wrap_exposed(local: Tensor, form: Form) -> ShardedTensor:
-    tensor = wrap(form.arrange(local.detach()), form)
-    state.expose(tensor)
-    return tensor
+def _from_shard(local: Tensor, form: Form, op: str) -> ShardedTensor:
+    """The user keeps `local`, which gets this rank's part of the gradient."""
 
+    def compute() -> ShardedTensor:
+        tensor = wrap(form.arrange(local.detach()), form)
+        state.expose(tensor)
+        return tensor
 
-@forward_only
-def _from_foreign(local: Tensor, form: Form) -> ShardedTensor:
-    return _wrap_exposed(local, form)
+    return converted(local, compute, lambda gradient: local_gradient(gradient, form.layout, form.group, op, copy=True))
 
 
 def plain(tensor: Tensor) -> Tensor:
@@ -363,6 +368,7 @@ def local_as(tensor: Tensor, layout: Layout, group: Group, op: str) -> Tensor:
     return moved_local(tensor, layout, op)
 
 
+@keeps_value
 def joined_copy(tensor: ShardedTensor, op: str) -> ShardedTensor:
     """A copy of a tensor that has segments, in the nearest layout that has none."""
     form = form_of(tensor)

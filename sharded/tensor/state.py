@@ -7,7 +7,7 @@ This is the only module that touches those fields. The rest of the package reads
     deferred_residual_of(tensor)   what is still to be added to its pending sum, or None
     contents_of(tensor)            those three at once
     is_view(tensor), has_views(tensor), is_snapshot(tensor), is_shared(tensor), share_memory(a, b)
-    has_segments(value), history_of(tensor), AliasState.any_history
+    has_segments(value), value_form(tensor), following_form(tensor), origin_of(tensor), loose_views(tensor)
 
 Two duties go with that. The buffer and the form are the tensor's whole value only once `finish_add` has run, which
 `local_as` and the dispatcher see to. And whoever writes the buffer calls `before_write` first.
@@ -17,20 +17,24 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
+from functools import partial
 from operator import attrgetter
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, strided
 
 from sharded.comm import subgroup_of
 from sharded.comm.reshard import reshard
-from sharded.compat import forbid_data_ptr, make_wrapper
+from sharded.compat import forbid_data_ptr, make_wrapper, note_writes
 from sharded.errors import ShardingError
 from sharded.layout import Layout
 from sharded.tensor.form import Form, contiguous_form
 
 T = TypeVar("T", bound="StatefulTensor")
+
+Remake = Callable[[Any], Tensor]  # takes a view of its argument with torch's own op
+Origin = tuple[Any, Remake, bool]  # of a loose view: its base, how to make it again, and whether grad mode was on
 
 
 class DeferredResidual:
@@ -53,9 +57,7 @@ class AliasState:
     partial: Tensor
     members: tuple[weakref.ref, ...] = ()
 
-    # A write that needs gradients reaches all views, though torch's graph only knows the tensor that it named.
-    history: Tensor | None = None
-    any_history: ClassVar[bool] = False
+    views: list[weakref.ref] | None = None  # those that were made without autograd, outside inference mode
 
 
 class StatefulTensor(Tensor):
@@ -66,6 +68,7 @@ class StatefulTensor(Tensor):
     _aliases: AliasState | None = None
     _residual: DeferredResidual | None = None
     _has_base = False
+    _origin: Origin | None = None
 
     # These two make `Module.to` replace a parameter whole, where it would otherwise leave a stale dtype.
 
@@ -87,11 +90,12 @@ FIELD_NAMES = {
     "residual_field": "_residual",
     "aliases_field": "_aliases",
     "has_base_field": "_has_base",
+    "origin_field": "_origin",
 }
 
 
 def new_tensor(kind: type[T], local: Tensor, form: Form) -> T:
-    tensor = make_wrapper(kind, form.shape, None, None, None, local.dtype, strided, local.device)
+    tensor = make_wrapper(kind, form.shape, form.wrapper_strides, None, None, local.dtype, strided, local.device)
     forbid_data_ptr(tensor)  # it has no data of its own, and DLPack would hand out a null pointer
     tensor._local = local
     tensor._form = form
@@ -103,6 +107,7 @@ def new_tensor(kind: type[T], local: Tensor, form: Form) -> T:
 local_of: Callable[[Any], Tensor] = attrgetter("_local")
 form_of: Callable[[Any], Form] = attrgetter("_form")
 deferred_residual_of: Callable[[Any], DeferredResidual | None] = attrgetter("_residual")
+origin_of: Callable[[Any], Origin | None] = attrgetter("_origin")
 contents_of: Callable[[Any], tuple[Tensor, Form, DeferredResidual | None]] = attrgetter("_local", "_form", "_residual")
 
 
@@ -132,11 +137,25 @@ def share_memory(a: StatefulTensor, b: StatefulTensor) -> bool:
     return a is b or (a._aliases is not None and a._aliases is b._aliases)
 
 
-def history_of(tensor: Tensor) -> Tensor | None:
-    """What links a tensor to a write that needs gradients, and that was made through another view of it."""
-    if isinstance(tensor, StatefulTensor) and tensor._aliases:
-        return tensor._aliases.history
-    return None
+def value_form(tensor: StatefulTensor) -> Form:
+    """The form that it has once any deferred add is finished."""
+    form = tensor._form
+    return contiguous_form(form.group, tensor._residual.layout) if tensor._residual else form
+
+
+def following_form(tensor: Any) -> Callable[[], Form]:
+    """Gives the tensor's form at any later time. `Module.to` refuses a parameter with a weak reference to it."""
+    return partial(vars(tensor).__getitem__, "_form")
+
+
+def loose_views(tensor: StatefulTensor) -> list[Any]:
+    """The views of this tensor's buffer that autograd doesn't know as such."""
+    views = (reference() for reference in (tensor._aliases and tensor._aliases.views) or ())
+    return [view for view in views if view is not None and view._origin is not None]
+
+
+def forget_origin(view: StatefulTensor) -> None:
+    view._origin = None
 
 
 def moved_local(tensor: StatefulTensor, layout: Layout, op: str, *, copy: bool = False) -> Tensor:
@@ -149,8 +168,8 @@ def moved_local(tensor: StatefulTensor, layout: Layout, op: str, *, copy: bool =
 # Views and writes.
 
 
-def view_of(base: T, local: Tensor, form: Form) -> T:
-    """A view of `base`, given the view of its buffer."""
+def view_of(base: T, local: Tensor, form: Form, remake: Remake | None) -> T:
+    """A view of `base`, given the view of its buffer. Without `remake` it is like `.data`, which autograd ignores."""
     view = new_tensor(type(base), local, form)
     aliases = base._aliases or _aliases_of(base)
     if form.layout.pending:
@@ -160,7 +179,19 @@ def view_of(base: T, local: Tensor, form: Form) -> T:
     aliases.viewed = True
     view._aliases = aliases
     view._has_base = True
+    if remake:
+        view._origin = base, remake, torch.is_grad_enabled()
+        if not torch.is_inference_mode_enabled():
+            _list_view(aliases, view)
     return view
+
+
+def _list_view(aliases: AliasState, view: StatefulTensor) -> None:
+    views = aliases.views or []
+    if len(views) >= 8 and len(views).bit_count() == 1:  # so that dropping the dead ones costs little for each
+        views = [each for each in views if each() is not None]
+    views.append(weakref.ref(view))
+    aliases.views = views
 
 
 def placeholder(base: StatefulTensor, shape: tuple[int, ...]) -> Tensor:
@@ -189,6 +220,10 @@ def before_write(tensor: StatefulTensor, op: str) -> None:
     if tensor._aliases:
         tensor._aliases.written = True
         recall_loans(tensor)
+    root = tensor
+    while root._origin:
+        root = root._origin[0]
+    note_writes([root, *loose_views(tensor)] if tensor._aliases else [root])  # for tensors that autograd has saved
 
 
 def watch_for_writes(tensor: StatefulTensor) -> Callable[[], bool]:
@@ -221,13 +256,6 @@ def can_expose(tensor: StatefulTensor) -> bool:
     return not aliases.read_only and (aliases.exposed or not tensor._form.layout.pending)
 
 
-def record_history(written: Tensor, make_history: Callable[[], Tensor]) -> None:
-    """Notes, for the other views of `written`, that a write which needs gradients has reached them."""
-    if isinstance(written, StatefulTensor) and written._aliases and written._aliases.viewed:
-        written._aliases.history = make_history()
-        AliasState.any_history = True
-
-
 def move_in_place(tensor: StatefulTensor, layout: Layout, device: torch.device, op: str) -> None:
     """Gives the tensor a new buffer. It no longer shares that with its base or its views, so writes there raise."""
     old = tensor._aliases
@@ -238,14 +266,15 @@ def move_in_place(tensor: StatefulTensor, layout: Layout, device: torch.device, 
         _aliases_of(tensor).read_only = old.read_only or "it is a view that was resharded"
     elif old and old.viewed:
         old.read_only = "it is a view of a tensor that has since been resharded"
-    if old and old.history is not None:
-        _aliases_of(tensor).history = old.history
-    tensor._has_base = False
+    tensor._has_base, tensor._origin = False, None
 
 
 def take_over(tensor: StatefulTensor, copy: StatefulTensor) -> None:
     """Gives a tensor that shares its buffer with nothing the buffer, the layout and the views of a copy of it."""
     tensor._local, tensor._form, tensor._aliases = copy._local, copy._form, copy._aliases
+    for view in loose_views(copy):
+        if view._origin[0] is copy:
+            view._origin = tensor, *view._origin[1:]
 
 
 # Pending sums and the deferred add.

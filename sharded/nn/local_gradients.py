@@ -1,0 +1,50 @@
+"""Keeps gradients right inside a local block, where plain tensors are of two kinds.
+
+Those that come from a column layer are this rank's own. The others, such as a norm's weight or a mask, are the same on
+all ranks. Where one of those meets a local tensor, this rank computes only a term of its gradient.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from sharded import compat
+from sharded.comm import Group
+from sharded.dispatch.call import flatten
+from sharded.layout import Layout
+from sharded.tensor.regions import Need, enter, is_local, mark_local
+
+# These take only a shape, a dtype or a device from their other operands.
+_READ_THE_FIRST = {Tensor.to, Tensor.type_as, Tensor.view_as, Tensor.reshape_as, Tensor.expand_as}
+
+
+def for_own_use(tensor: Tensor, group: Group) -> Tensor:
+    """A tensor that all ranks hold, for work that differs between them."""
+    if is_local(tensor) or not (tensor.requires_grad and torch.is_grad_enabled()) or torch.compiler.is_compiling():
+        return tensor
+    return enter(group, "block", [Need(tensor, Layout(group.grid, tensor.shape), group.grid.axes)])[1][0]
+
+
+class FollowsLocalTensors(TorchFunctionMode):
+    """Marks all that is computed from a local tensor as local too."""
+
+    def __init__(self, group: Group) -> None:
+        super().__init__()
+        self._for_own_use = partial(for_own_use, group=group)
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        operands = args[:1] if func in _READ_THE_FIRST else flatten((*args, *kwargs.values()))
+        if not any(map(is_local, operands)):
+            return func(*args, **kwargs)
+        if any(isinstance(each, Tensor) and each.requires_grad and not is_local(each) for each in operands):
+            args, kwargs = compat.tree_map_only(Tensor, self._for_own_use, (args, kwargs))
+        result = func(*args, **kwargs)
+        for each in flatten([args[0] if func is Tensor.__setitem__ else result]):
+            if isinstance(each, Tensor):
+                mark_local(each)
+        return result

@@ -1,0 +1,175 @@
+"""Lets torch's own autograd differentiate work on shards. Such work lies in a *region*, between `enter` and `leave`.
+
+Inside, each rank builds a graph of its own, so no gradient may travel there. How a tensor lies fixes its gradient:
+
+    at     the tensor                         its gradient
+    enter  is split                           is split alike
+           is whole where the work is split   is a pending sum
+           has repeated heads                 is summed over the ranks that hold each
+    leave  is split                           is split alike
+           is a pending sum                   is whole
+           has repeated heads                 goes to the first rank that holds each
+
+A token leads from `enter` to `leave`, so that both nodes run even on a rank whose result is empty.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from sharded import compat
+from sharded.comm import Group
+from sharded.layout import Layout
+from sharded.layout.grid import Axes
+from sharded.layout.split import without_repeats
+from sharded.tensor.autograd import Home, expect_gradient, local_gradient, note_backward_pass, refuse_higher_derivatives
+from sharded.tensor.form import contiguous_form
+from sharded.tensor.sharded_tensor import local_as, wrap_result
+from sharded.tensor.terms import common_parts, pooled_slot, slot_for
+
+_IS_LOCAL = "_sharded_is_local"
+
+
+def is_local(value: Any) -> bool:
+    """Whether it is a plain tensor inside a region, whose gradient is this rank's own."""
+    return isinstance(value, Tensor) and _IS_LOCAL in vars(value)
+
+
+def mark_local(tensor: Tensor) -> Tensor:
+    vars(tensor)[_IS_LOCAL] = True
+    return tensor
+
+
+class Need(NamedTuple):
+    """An operand of a region."""
+
+    tensor: Any  # or None
+    layout: Layout  # how the work needs it
+    summed_over: Axes = ()  # along these, ranks hold the same elements but do different work with them
+    is_zero: bool = False  # another rank adds it to a pending sum
+
+
+def enter(group: Group, op: str, needs: Sequence[Need]) -> tuple[Tensor | None, list[Any]]:
+    """The token, and this rank's part of each operand."""
+    with torch.no_grad():
+        parts = [
+            None if need.tensor is None else local_as(need.tensor, need.layout, group, op).detach() for need in needs
+        ]
+        parts = [
+            torch.zeros_like(part) if need.is_zero and part is not None else part
+            for part, need in zip(parts, needs, strict=True)
+        ]
+    return enter_with(group, needs, parts)
+
+
+def enter_with(group: Group, needs: Sequence[Need], parts: list[Any]) -> tuple[Tensor | None, list[Any]]:
+    """As `enter`, given the parts as new tensors that autograd doesn't know."""
+    wanted = [at for at, need in enumerate(needs) if need.tensor is not None and need.tensor.requires_grad]
+    token = None
+    if wanted and torch.is_grad_enabled():
+        sources, layouts = zip(*(_source_of(needs[at], group) for at in wanted), strict=True)
+        token, *linked = _Enter.apply(group, layouts, [parts[at] for at in wanted], *sources)
+        for at, part in zip(wanted, linked, strict=True):
+            parts[at] = part
+    return token, [mark_local(part) if part is not None and torch.is_grad_enabled() else part for part in parts]
+
+
+def _source_of(need: Need, group: Group) -> tuple[Tensor, Layout | None]:
+    """What gets the operand's gradient, and how that lies. A slot takes it as it is."""
+    tensor, layout = need.tensor, need.layout
+    if layout.has_repeats:
+        return slot_for(tensor, layout, group), None
+    if layout.is_whole and need.summed_over and (slot := pooled_slot(tensor, layout, group)) is not None:
+        return slot, None
+    layout = Layout(layout.grid, layout.shape, layout.splits, need.summed_over)
+    home = Home.of(tensor).form
+    if not (layout.is_whole if home is None else home.layout is layout):
+        expect_gradient(tensor)
+    return tensor, layout
+
+
+class _Enter(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, group: Group, layouts: Sequence[Layout | None], parts: list[Tensor], *sources: Tensor
+    ) -> tuple:
+        ctx.group, ctx.layouts = group, layouts
+        return parts[0].new_empty(0), *parts
+
+    @staticmethod
+    def backward(ctx: Any, token: Tensor, *parts: Tensor) -> tuple:
+        refuse_higher_derivatives()
+        note_backward_pass()
+        gradients = (
+            part if layout is None else wrap_result(part.to_dense().contiguous(), contiguous_form(ctx.group, layout))
+            for part, layout in zip(parts, ctx.layouts, strict=True)
+        )
+        return None, None, None, *gradients
+
+
+class Results(NamedTuple):
+    """What a region has computed."""
+
+    parts: Sequence[Tensor]  # this rank's
+    layouts: Sequence[Layout]  # how those lie
+    build: Callable[..., Sequence[Tensor]]  # makes the results from the parts
+    saved: Sequence[Any] = ()  # operands that the backward pass reads, so that all ranks notice a write to one
+    are_saved: bool = False  # it reads the results too
+
+
+def leave(group: Group, op: str, token: Tensor | None, results: Results) -> tuple[Any, ...]:
+    return _Leave.apply(group, op, results, token, *results.parts)
+
+
+class _Leave(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, group: Group, op: str, results: Results, token: Tensor | None, *parts: Tensor) -> tuple:
+        ctx.set_materialize_grads(False)
+        ctx.group, ctx.op, ctx.layouts, ctx.takes_any_gradient = group, op, results.layouts, True
+        with compat.without_torch_functions():  # or a block would mark these as local too
+            detached = [part.detach() for part in parts]
+        built = [each.detach() if type(each) is Tensor else each for each in results.build(*detached)]
+        # Activation checkpointing runs the forward pass again up to the last saved tensor, so every rank saves one.
+        ctx.save_for_backward(parts[0].new_empty(0), *results.saved, *built * results.are_saved)
+        return tuple(built)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple:
+        refuse_higher_derivatives()
+        empty, *_ = ctx.saved_tensors  # which raises if one has been written or freed
+        parts = [
+            None if gradient is None else _own_gradient(gradient, layout, ctx.group, ctx.op)
+            for gradient, layout in zip(gradients, ctx.layouts, strict=True)
+        ]
+        return None, None, None, empty if ctx.needs_input_grad[3] else None, *parts
+
+
+def _own_gradient(gradient: Tensor, layout: Layout, group: Group, op: str) -> Tensor:
+    dim = layout.segmented_dim
+    if dim is None or not layout.has_repeats:
+        return local_gradient(gradient, layout, group, op)
+    first = layout.with_split(dim, without_repeats(layout.splits[dim]))
+    counted = local_gradient(gradient, first, group, op)
+    part = counted.new_zeros(layout.local_shape(group.rank))
+    for target, source in common_parts(
+        dim, (part, layout.held(group.rank, dim)), (counted, first.held(group.rank, dim))
+    ):
+        target.copy_(source)
+    return part
+
+
+class _Total(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, term: Tensor, group: Group, op: str) -> Tensor:
+        return group.reduce(term, op).detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple:
+        return gradient, None, None
+
+
+def total_of(term: Tensor, group: Group, op: str) -> Tensor:
+    """The sum over ranks, as the last step of a region. All ranks then get one gradient, which is also each term's."""
+    return _Total.apply(term, group, op) if term.requires_grad else group.reduce(term, op)

@@ -1,0 +1,133 @@
+"""Adds up gradients of which each rank has computed only a term, such as that of a norm's weight.
+
+A *slot* stands for a tensor in the graph, and takes this rank's term as a plain tensor in fp32 or wider. Slots that
+were made together are summed in one collective. Their tensors then get complete gradients, so hooks see nothing else.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache, lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sharded.comm import Group
+from sharded.kernels.norm import statistics_dtype
+from sharded.layout import Layout, Span
+from sharded.layout.spans import merged, offset_in, total_length, without
+from sharded.layout.split import without_repeats
+from sharded.tensor.autograd import BACKWARD, expect_gradient, refuse_higher_derivatives
+from sharded.tensor.form import contiguous_form
+from sharded.tensor.sharded_tensor import ShardedTensor, wrap_result
+from sharded.tensor.state import form_of
+
+_LARGEST_POOLED = 1 << 16  # elements of a plain parameter
+
+Slots = dict[tuple[int, Layout, Group], Tensor]  # by the tensor's id, and by how its terms lie
+_pool: ContextVar[Callable[[], Slots] | None] = ContextVar("pool", default=None)
+
+
+@contextmanager
+def pooling(parameters: Callable[[], Iterable[Tensor]], group: Group) -> Iterator[None]:
+    """The small ones among these parameters, and those with repeated heads, get their gradients together."""
+
+    @cache
+    def slots() -> Slots:
+        layouts = [(each, _layout_of_terms(each, group)) for each in parameters() if each.requires_grad]
+        pooled = [(each, layout) for each, layout in layouts if layout]
+        return {
+            (id(each), layout, group): slot for (each, layout), slot in zip(pooled, _slots(pooled, group), strict=True)
+        }
+
+    token = _pool.set(_pool.get() or slots)
+    try:
+        yield
+    finally:
+        _pool.reset(token)
+
+
+def _layout_of_terms(parameter: Tensor, group: Group) -> Layout | None:
+    if isinstance(parameter, ShardedTensor):
+        form = form_of(parameter)
+        return form.layout if form.layout.has_repeats and form.group is group else None
+    is_small = parameter.numel() <= _LARGEST_POOLED and type(parameter) is torch.nn.Parameter
+    return Layout(group.grid, parameter.shape) if is_small else None
+
+
+def pooled_slot(tensor: Tensor, layout: Layout, group: Group) -> Tensor | None:
+    pool = _pool.get()
+    return pool().get((id(tensor), layout, group)) if pool else None
+
+
+def slot_for(tensor: Tensor, layout: Layout, group: Group) -> Tensor:
+    """For terms that lie as `layout` says. Each element is summed over the ranks that hold it."""
+    pooled = pooled_slot(tensor, layout, group)
+    return _slots([(tensor, layout)], group)[0] if pooled is None else pooled
+
+
+def _slots(wanted: Sequence[tuple[Tensor, Layout]], group: Group) -> tuple[Tensor, ...]:
+    if not wanted:
+        return ()
+    tensors, layouts = zip(*wanted, strict=True)
+    for tensor, layout in wanted:
+        if not layout.is_whole:
+            expect_gradient(tensor)
+    return _Sum.apply(group, layouts, *tensors)
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, group: Group, layouts: Sequence[Layout], *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.group, ctx.layouts = group, layouts
+        zeros = [torch.zeros((), dtype=statistics_dtype(each.dtype), device=each.device) for each in tensors]
+        return tuple(zero.expand(layout.local_shape(group.rank)) for zero, layout in zip(zeros, layouts, strict=True))
+
+    @staticmethod
+    def backward(ctx: Any, *terms: Tensor | None) -> tuple:
+        refuse_higher_derivatives()
+        group, gradients = ctx.group, [None] * len(terms)
+        given = {at: term for at, term in enumerate(terms) if term is not None}
+        for kind in dict.fromkeys((term.dtype, term.device) for term in given.values()):
+            alike = {at: term for at, term in given.items() if (term.dtype, term.device) == kind}
+            shared = [_shared_part(term, ctx.layouts[at], group.rank) for at, term in alike.items()]
+            totals = group.reduce(torch.cat([each.flatten() for each in shared]), BACKWARD)
+            for at, part, total in zip(alike, shared, totals.split([each.numel() for each in shared]), strict=True):
+                gradients[at] = _completed(alike[at], total.view(part.shape), ctx.layouts[at], group)
+        return None, None, *gradients
+
+
+@lru_cache(maxsize=256)
+def _repeated_spans(layout: Layout) -> tuple[Span, ...]:
+    split: Any = layout.splits[layout.split_dims[0]]
+    pairs = zip(split.held, without_repeats(split).held, strict=True)
+    return merged(span for held, first in pairs for span in without(held, first))
+
+
+def common_parts(dim: int, *buffers: tuple[Tensor, Sequence[Span]]) -> Iterator[list[Tensor]]:
+    """Views of the same indices in two buffers, each of which holds its own spans of `dim` end to end."""
+    (_, first), (_, second) = buffers
+    for start, stop in without(merged(first), without(first, second)):
+        yield [buffer.narrow(dim, offset_in(spans, start), stop - start) for buffer, spans in buffers]
+
+
+def _shared_part(term: Tensor, layout: Layout, rank: int) -> Tensor:
+    """What several ranks hold, with zeros where this rank is none of them."""
+    if (dim := layout.segmented_dim) is None:
+        return term
+    spans = _repeated_spans(layout)
+    shared = term.new_zeros((*term.shape[:dim], total_length(spans), *term.shape[dim + 1 :]))
+    for target, source in common_parts(dim, (shared, spans), (term, layout.held(rank, dim))):
+        target.copy_(source)
+    return shared
+
+
+def _completed(term: Tensor, total: Tensor, layout: Layout, group: Group) -> Any:
+    if (dim := layout.segmented_dim) is None:
+        return total.clone()  # so that no two gradients share a buffer
+    local = term.clone(memory_format=torch.contiguous_format)
+    for target, source in common_parts(dim, (local, layout.held(group.rank, dim)), (total, _repeated_spans(layout))):
+        target.copy_(source)
+    return wrap_result(local, contiguous_form(group, layout))
