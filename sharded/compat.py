@@ -20,11 +20,9 @@ is_alias: Callable[[torch.Tensor, torch.Tensor], bool] = torch._C._is_alias_of  
 any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad
 is_autocast_on: Callable[[], bool] = torch._C._is_any_autocast_enabled
 without_autocast: Callable[[], Any] = torch._C._DisableAutocast
-# True in `backward()`, and false where only some gradients are asked for, as in `torch.autograd.grad`.
-is_whole_backward_pass: Callable[[], bool] = torch.autograd._is_checkpoint_valid
-backward_pass_id: Callable[[], int] = torch._C._current_graph_task_id
 swap_identities: Callable[[Any, Any], None] = torch._C._swap_tensor_impl  # what autograd knows of each; not attributes
 note_writes: Callable[[Any], None] = torch._C._increment_version
+with_torch_functions: Callable[[], Any] = torch._C._EnableTorchFunction
 without_torch_functions: Callable[[], Any] = torch._C.DisableTorchFunction
 assert_on_device = torch._assert_async
 tree_leaves = _pytree.tree_leaves
@@ -36,6 +34,8 @@ all_gather_single: Callable[..., Any] = getattr(dist, "all_gather_single", None)
 
 # The module and the function through which `get_model_state_dict` gathers. It has no hook for other tensor types.
 STATE_DICT_GATHERER = "torch.distributed.checkpoint.state_dict", "_gather_state_dict"
+# The function of `torch.autograd` through which every backward pass starts.
+ENGINE = "_engine_run_backward"
 # The module and the function through which every export passes.
 EXPORTER = "torch.export._trace", "_export"
 
@@ -117,7 +117,7 @@ _BELOW_AUTOGRAD = torch._C.DispatchKeySet(_Key.ADInplaceOrView).add(_Key.Conjuga
 def as_in_eager_code() -> Iterator[None]:
     """Inside `__torch_dispatch__`, turns torch functions, version counters and lazy conjugates on again."""
     included, excluded = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
-    with torch._C._ForceDispatchKeyGuard(included, excluded - _BELOW_AUTOGRAD), torch._C._EnableTorchFunction():
+    with torch._C._ForceDispatchKeyGuard(included, excluded - _BELOW_AUTOGRAD), with_torch_functions():
         yield
 
 

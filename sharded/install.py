@@ -4,6 +4,7 @@ import re
 import sys
 from typing import Any
 
+import torch
 from torch.nn.modules import module
 
 from sharded import checkpoint, compat, dynamo, ops
@@ -57,6 +58,7 @@ def install() -> None:
     patching.when_imported("torch._dynamo", _guide_dynamo)
     ShardedTensor.__torch_function__ = classmethod(registry.torch_function)  # type: ignore[assignment, method-assign]
     ShardedTensor.__torch_dispatch__ = classmethod(aten.torch_dispatch)  # type: ignore[assignment, method-assign]
+    patching.around(torch.autograd, compat.ENGINE, ops.backward.run_engine)
     compat.allow_in_foreach_ops(ShardedTensor)
     for table in _TABLES:
         for name, member in table.items():

@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
+import torch
+
 
 @dataclass(frozen=True)
 class Event:
@@ -64,6 +66,7 @@ def trace() -> Iterator[Trace]:
     new = Trace()
     token = active.set((*active.get(), new))
     try:
-        yield new
+        with torch.autograd.set_multithreading_enabled(False):  # on a GPU, a backward pass would run in another thread
+            yield new
     finally:
         active.reset(token)

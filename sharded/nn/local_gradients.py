@@ -16,10 +16,14 @@ from sharded import compat
 from sharded.comm import Group
 from sharded.dispatch.call import flatten
 from sharded.layout import Layout
-from sharded.tensor.regions import Need, enter, is_local, mark_local
+from sharded.tensor.autograd import is_local, mark_local
+from sharded.tensor.regions import Need, enter
 
 # These take only a shape, a dtype or a device from their other operands.
 _READ_THE_FIRST = {Tensor.to, Tensor.type_as, Tensor.view_as, Tensor.reshape_as, Tensor.expand_as}
+# These may make a copy for each of this rank's heads, so that the result's shape differs between ranks.
+_REPEAT = {Tensor.expand, Tensor.expand_as, Tensor.broadcast_to, Tensor.repeat, Tensor.repeat_interleave, Tensor.tile}
+_REPEAT |= {torch.broadcast_to, torch.repeat_interleave, torch.tile}
 
 
 def for_own_use(tensor: Tensor, group: Group) -> Tensor:
@@ -39,12 +43,13 @@ class FollowsLocalTensors(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         operands = args[:1] if func in _READ_THE_FIRST else flatten((*args, *kwargs.values()))
-        if not any(map(is_local, operands)):
+        if not (any(map(is_local, operands)) or (func in _REPEAT and compat.any_requires_grad(*operands))):
             return func(*args, **kwargs)
         if any(isinstance(each, Tensor) and each.requires_grad and not is_local(each) for each in operands):
             args, kwargs = compat.tree_map_only(Tensor, self._for_own_use, (args, kwargs))
         result = func(*args, **kwargs)
-        for each in flatten([args[0] if func is Tensor.__setitem__ else result]):
+        changed = args[0] if func is Tensor.__setitem__ else result
+        for each in changed if isinstance(changed, tuple | list) else [changed]:
             if isinstance(each, Tensor):
                 mark_local(each)
         return result

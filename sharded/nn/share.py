@@ -17,9 +17,9 @@ from sharded.nn.blocks import Block
 from sharded.nn.int8 import Int8Shard, Int8Weight, int8_linear
 from sharded.nn.splits import joined_from, layout_along, own_part, with_segments
 from sharded.tensor.agreement import checks_agreement
-from sharded.tensor.autograd import is_recording
+from sharded.tensor.autograd import is_local, is_recording, mark_local
 from sharded.tensor.form import pending_form
-from sharded.tensor.regions import Need, Results, enter, is_local, leave, mark_local
+from sharded.tensor.regions import Need, Results, enter, leave
 from sharded.tensor.sharded_tensor import ShardedTensor, local_as, wrap
 from sharded.tensor.state import form_of, local_of
 

@@ -11,8 +11,9 @@ from sharded.comm import Group
 from sharded.comm.reshard import reshard
 from sharded.layout import Layout, Span, Split, chunk_sizes
 from sharded.layout.spans import end_to_end
+from sharded.tensor.autograd import is_local
 from sharded.tensor.form import contiguous_form
-from sharded.tensor.regions import Need, Results, enter, is_local, leave
+from sharded.tensor.regions import Need, Results, enter, leave
 from sharded.tensor.sharded_tensor import local_as, wrap
 
 

@@ -7,16 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sharded.comm.reshard import select
 from sharded.dispatch.call import holds_tensors
 from sharded.dispatch.registry import composite
 from sharded.errors import NoRule
-from sharded.layout.split import without_repeats
-from sharded.ops.reduction import widened
+from sharded.ops.reduction import whole_norms, widened
 from sharded.tensor.autograd import is_recording
 from sharded.tensor.form import Form
 from sharded.tensor.sharded_tensor import ShardedTensor, wrap
-from sharded.tensor.state import before_write, form_of, local_of, moved_local, value_form
+from sharded.tensor.state import before_write, form_of, local_of
 
 _ELEMENTWISE = """
     abs acos add addcdiv addcmul asin atan ceil clamp_max clamp_min copy cos cosh div erf erfc exp expm1 floor frac lerp
@@ -107,25 +105,11 @@ def norms(
     is_usual = ord > 0 and all(each.is_floating_point() and each.numel() and each.ndim for each in sharded.values())
     if len(kinds) != 1 or not is_usual or is_recording(tensors):
         return tuple(torch.linalg.vector_norm(each, ord, dtype=dtype) for each in tensors)
-    group, device, wide = kinds.pop()
-    parts = [_counted_part(each) for each in sharded.values()]
-    zero = torch.zeros((), dtype=wide, device=device)
-    own = torch.stack([torch.linalg.vector_norm(each, ord, dtype=wide) if each.numel() else zero for each in parts])
-    merged = dict(zip(sharded, torch.linalg.vector_norm(group.stack(own, "norm"), ord, 0), strict=True))
+    merged = dict(zip(sharded, whole_norms(list(sharded.values()), ord, kinds.pop()[2]), strict=True))
     return tuple(
         merged[at].to(dtype or each.dtype) if at in merged else torch.linalg.vector_norm(each, ord, dtype=dtype)
         for at, each in enumerate(tensors)
     )
-
-
-def _counted_part(tensor: ShardedTensor) -> Tensor:
-    """This rank's elements, without those that an earlier rank holds too."""
-    layout, rank = value_form(tensor).layout.summed(), form_of(tensor).group.rank
-    local = moved_local(tensor, layout, "norm")
-    if (dim := layout.segmented_dim) is not None:
-        first = layout.with_split(dim, without_repeats(layout.splits[dim]))
-        return select(local, dim, layout.held(rank, dim), first.held(rank, dim))
-    return local if layout.grid.position(rank, layout.replica_axes) == 0 else local.new_empty(0)
 
 
 @composite("torch._amp_foreach_non_finite_check_and_unscale_")

@@ -1,7 +1,7 @@
 """These ops reduce dims. Over the split dim, ranks exchange statistics or candidates, in fp32 or wider."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any
 
@@ -9,12 +9,16 @@ import torch
 from torch import Tensor
 
 from sharded.comm import subgroup_of
+from sharded.comm.reshard import select
 from sharded.dispatch.call import Call, Operand, Step
 from sharded.dispatch.registry import rule
 from sharded.dispatch.steps import by_signature, solve_call
 from sharded.errors import NoRule
 from sharded.layout.signatures import OpSignature, pattern
+from sharded.layout.split import without_repeats
 from sharded.ops.pointwise import elementwise
+from sharded.tensor.sharded_tensor import ShardedTensor
+from sharded.tensor.state import form_of, moved_local, value_form
 
 _MAX_DIMS = 8
 
@@ -185,7 +189,7 @@ def spread(
     return reduction.step(merge)
 
 
-@rule("norm linalg.vector_norm linalg.norm")
+@rule("norm linalg.vector_norm linalg.norm", segments=True)
 def norm(
     call: Call, input: Operand, p: Any = None, *args: Any, ord: Any = None, dtype: Any = None, **options: Any
 ) -> Step:
@@ -198,6 +202,11 @@ def norm(
         call.func is torch.linalg.norm and len(reduction.dims) == 2 and isinstance(order, Real)
     )
     order = 2 if order in (None, "fro") else order
+    if call.has_segments:  # such as a fused weight's gradient, which is about to be clipped
+        if of_matrices or order <= 0 or len(reduction.dims) < input.ndim or reduction.keepdim:
+            raise NoRule
+        slot, result = call.slot("input"), reduction.dtypes[0]
+        return lambda values: whole_norms([values[slot]], order, widened(dtype or input.dtype))[0].to(result)
 
     def merge(x: Tensor) -> Tensor:
         if order == 0:
@@ -207,6 +216,23 @@ def norm(
         )
 
     return reduction.step(None if of_matrices else merge)
+
+
+def whole_norms(tensors: Sequence[ShardedTensor], order: float, dtype: torch.dtype) -> Tensor:
+    """The norm of each, for an order above 0. One message carries the norms of all of a rank's shards."""
+    parts = map(_counted_part, tensors)
+    own = [torch.linalg.vector_norm(each if each.numel() else each.new_zeros(1), order, dtype=dtype) for each in parts]
+    return torch.linalg.vector_norm(form_of(tensors[0]).group.stack(torch.stack(own), "norm"), order, 0)
+
+
+def _counted_part(tensor: ShardedTensor) -> Tensor:
+    """This rank's elements, without those that an earlier rank holds too."""
+    layout, rank = value_form(tensor).layout.summed(), form_of(tensor).group.rank
+    local = moved_local(tensor, layout, "norm")
+    if (dim := layout.segmented_dim) is not None:
+        first = layout.with_split(dim, without_repeats(layout.splits[dim]))
+        return select(local, dim, layout.held(rank, dim), first.held(rank, dim))
+    return local if layout.grid.position(rank, layout.replica_axes) == 0 else local.new_empty(0)
 
 
 @rule("median nanmedian mode")

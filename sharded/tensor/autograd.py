@@ -25,12 +25,23 @@ from sharded.tensor.state import StatefulTensor, following_form, form_of, is_sha
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+_IS_LOCAL = "_sharded_is_local"
 BACKWARD = "backward"  # the op that traces and errors name, where a gradient travels to its tensor
 
 
 def is_recording(values: Iterable[Any]) -> bool:
     """Whether autograd must see an op on these tensors, or lists of tensors."""
     return torch.is_grad_enabled() and compat.any_requires_grad(*values)
+
+
+def is_local(value: Any) -> bool:
+    """Whether it is a plain tensor inside a region, whose gradient is this rank's own."""
+    return isinstance(value, Tensor) and _IS_LOCAL in vars(value)
+
+
+def mark_local(tensor: Tensor) -> Tensor:
+    vars(tensor)[_IS_LOCAL] = True
+    return tensor
 
 
 def refuse_backward(what: str) -> NoReturn:
@@ -80,7 +91,6 @@ class _Receiver:
     """A tensor's first hook. It runs once autograd has added up all that the tensor gets, so a sum is reduced once."""
 
     __torch_unserializable__ = True  # or pickling the tensor would warn
-    whole_pass: int | None = None  # the id of the last backward pass that is known to return no gradient to its caller
 
     def __init__(self, tensor: Tensor) -> None:
         self._home, self.hooks = Home.of(tensor), cast(dict, {})
@@ -98,16 +108,10 @@ class _Receiver:
 
     def _is_unseen(self) -> bool:
         """Whether only a node of ours gets the gradient. That may need just a part of a sum, which costs less."""
-        if self._tensor is None or len(self.hooks) > 1 or compat.backward_pass_id() != _Receiver.whole_pass:
+        if self._tensor is None or len(self.hooks) > 1:
             return False
         tensor = self._tensor()
         return tensor is None or not tensor.retains_grad
-
-
-def note_backward_pass() -> None:
-    """For a node that passes on a pending sum. Torch tells only nodes, and not hooks, what kind of pass is running."""
-    if compat.is_whole_backward_pass():
-        _Receiver.whole_pass = compat.backward_pass_id()
 
 
 def expect_gradient(tensor: Tensor) -> None:
@@ -115,6 +119,8 @@ def expect_gradient(tensor: Tensor) -> None:
     with compat.without_subclasses():
         if not tensor.requires_grad:
             return
+        if is_local(tensor):
+            refuse_backward("a tensor that a block has computed for this rank's heads, and then uses for all ranks")
         _ = tensor.grad_fn  # a view drops its hooks here, if its base has been written
         if any(type(hook) is _Receiver for hook in compat.tensor_hooks(tensor).values()):
             return

@@ -24,22 +24,16 @@ from sharded.comm import Group
 from sharded.layout import Layout
 from sharded.layout.grid import Axes
 from sharded.layout.split import without_repeats
-from sharded.tensor.autograd import Home, expect_gradient, local_gradient, note_backward_pass, refuse_higher_derivatives
+from sharded.tensor.autograd import (
+    Home,
+    expect_gradient,
+    local_gradient,
+    mark_local,
+    refuse_higher_derivatives,
+)
 from sharded.tensor.form import contiguous_form
 from sharded.tensor.sharded_tensor import local_as, wrap_result
 from sharded.tensor.terms import common_parts, pooled_slot, slot_for
-
-_IS_LOCAL = "_sharded_is_local"
-
-
-def is_local(value: Any) -> bool:
-    """Whether it is a plain tensor inside a region, whose gradient is this rank's own."""
-    return isinstance(value, Tensor) and _IS_LOCAL in vars(value)
-
-
-def mark_local(tensor: Tensor) -> Tensor:
-    vars(tensor)[_IS_LOCAL] = True
-    return tensor
 
 
 class Need(NamedTuple):
@@ -101,7 +95,6 @@ class _Enter(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, token: Tensor, *parts: Tensor) -> tuple:
         refuse_higher_derivatives()
-        note_backward_pass()
         gradients = (
             part if layout is None else wrap_result(part.to_dense().contiguous(), contiguous_form(ctx.group, layout))
             for part, layout in zip(parts, ctx.layouts, strict=True)
