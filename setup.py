@@ -38,7 +38,7 @@ EXTENSIONS = {
     ),
     "cuda": Extension(
         "sharded.kernels._cuda",
-        sources=["sharded/csrc/cuda/module.cpp", "sharded/csrc/cuda/norm.cu"],
+        sources=["sharded/csrc/cuda/module.cpp", *sorted(glob("sharded/csrc/cuda/*.cu"))],
         depends=[*glob("sharded/csrc/*.h"), *glob("sharded/csrc/cuda/*"), "setup.py"],
         py_limited_api=True,
     ),

@@ -23,4 +23,15 @@ inline int to_norm(PyObject* object, void* out) {
   return 1;
 }
 
+// (norm, rows, rows_in_run, total, of_normed, of_total, of_input, of_weight, of_bias)
+inline int to_norm_backward(PyObject* object, void* out) {
+  NormBackward& job = *static_cast<NormBackward*>(out);
+  long long rows, rows_in_run;
+  if (!PyArg_ParseTuple(object, "O&LLO&O&O&O&O&O&", to_norm, &job.norm, &rows, &rows_in_run, to_address, &job.total, to_address,
+                        &job.of_normed, to_address, &job.of_total, to_address, &job.of_input, to_address, &job.of_weight,
+                        to_address, &job.of_bias)) return 0;
+  job.rows = rows, job.rows_in_run = rows_in_run;
+  return 1;
+}
+
 }  // namespace sharded

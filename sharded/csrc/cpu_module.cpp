@@ -180,6 +180,19 @@ PyObject* py_add_norm(PyObject*, PyObject* args) {
   Py_RETURN_NONE;
 }
 
+PyObject* py_norm_backward(PyObject*, PyObject* args) {
+  NormBackward job;
+  int dtype, threads;
+  if (!PyArg_ParseTuple(args, "iO&i", &dtype, to_norm_backward, &job, &threads)) return nullptr;
+  {
+    Unlocked unlocked;
+    prefer_huge_pages(job.of_input, job.rows * job.norm.hidden * element_bytes(DType(dtype)));
+    for_each_row(job.runs(), job.rows_in_run * job.norm.hidden, threads,
+                 [&](int64_t run) { kernels->norm_backward(DType(dtype), job, run); });
+  }
+  Py_RETURN_NONE;
+}
+
 // Returns None for operands that the kernel doesn't take. With a scale, there is one weight, and it is int8.
 PyObject* py_linear(PyObject*, PyObject* args) try {
   PyObject *input, *weights, *bias, *scale;
@@ -234,6 +247,7 @@ PyObject* py_use_portable(PyObject*, PyObject* portable) {
 
 PyMethodDef methods[] = {
     {"add_norm", py_add_norm, METH_VARARGS, "add_norm(dtype, norm, rows, x, residual, total, out, threads)"},
+    {"norm_backward", py_norm_backward, METH_VARARGS, "norm_backward(dtype, job, threads)"},
     {"linear", py_linear, METH_VARARGS, "linear(x, weights, bias, scale, max_tokens, threads)"},
     {"all_gather", py_all_gather, METH_VARARGS, "all_gather(endpoint, intent, partition, piece, whole)"},
     {"all_to_all", py_all_to_all, METH_VARARGS, "all_to_all(endpoint, intent, outgoing, incoming, longest)"},

@@ -20,6 +20,17 @@ struct Norm {
   float weight_offset;  // added to the weight, in fp32
 };
 
+// Its buffers are contiguous, and each `of_` is a gradient. The parameters' get one row of terms for each run of rows.
+struct NormBackward {
+  Norm norm;
+  int64_t rows, rows_in_run;
+  const char *total, *of_normed, *of_total;  // the last may be null
+  char* of_input;
+  float *of_weight, *of_bias;  // either may be null
+
+  int64_t runs() const { return (rows + rows_in_run - 1) / rows_in_run; }
+};
+
 constexpr int64_t kStreams = 4;
 
 struct Linear {
@@ -38,6 +49,7 @@ struct RowKernels {
   void (*sum)(DType, const char* const* sources, int count, int64_t offset_bytes, int64_t elements, char* out);
   // With a residual, total = x + residual and out = norm(total); total may be x. Without, out = norm(x).
   void (*norm)(DType, const Norm&, const char* x, const char* residual, char* total, char* out);
+  void (*norm_backward)(DType, const NormBackward&, int64_t run);
   // out[token][feature] = x[token] · weight[feature] + bias[feature], for the feature `first` of each stream.
   void (*linear)(DType, const Linear&, int64_t first);
 };

@@ -22,7 +22,7 @@ namespace {
 }  // namespace
 
 const RowKernels* avx2_kernels() {
-  static const RowKernels kernels{"avx2", sum, norm, linear};
+  static const RowKernels kernels{"avx2", sum, norm, norm_backward, linear};
   return __builtin_cpu_supports("avx2") ? &kernels : nullptr;  // every AVX2 processor has F16C
 }
 

@@ -35,6 +35,24 @@ SHARDED_INLINE Moments moments(int64_t elements, const Visit& visit) {
   return {sum / elements, squares / elements};
 }
 
+// A row is normalised as (value - estimate - correction) * scale. For RMSNorm the first two are 0.
+struct Scaling {
+  float estimate, correction, scale;
+};
+
+// `m` has the row's moments about zero.
+template <class T, bool kCentered>
+SHARDED_INLINE Scaling scaling(const Norm& norm, const char* row, Moments m) {
+  // Where the mean is large beside the spread, squares about zero would cancel, so they are taken again about it.
+  float estimate = 0;
+  if (kCentered && !(m.mean * m.mean < m.mean_square / 2 && m.mean_square < __builtin_inf())) {
+    estimate = m.mean;
+    m = moments<true>(norm.hidden, SHARDED_VISITOR({ return first_elements<T>(load<T>(row, at, count) - estimate, count); }));
+  }
+  const double variance = m.mean_square - m.mean * m.mean;
+  return {estimate, float(m.mean), float(1 / __builtin_sqrt((variance < 0 ? 0 : variance) + norm.eps))};
+}
+
 template <class T, bool kCentered, bool kWeight, bool kBias>
 void norm_row(const Norm& norm, const char* x, const char* residual, char* total, char* out) {
   const int64_t hidden = norm.hidden, row_bytes = hidden * T::kBytes;
@@ -45,17 +63,10 @@ void norm_row(const Norm& norm, const char* x, const char* residual, char* total
     return store<T>(total, at, count, load<T>(x, at, count) + load<T>(residual, at, count));
   });
   auto alone = SHARDED_VISITOR({ return load<T>(x, at, count); });
-  Moments m = residual ? moments<kCentered>(hidden, add) : moments<kCentered>(hidden, alone);
+  const Moments m = residual ? moments<kCentered>(hidden, add) : moments<kCentered>(hidden, alone);
 
-  // Where the mean is large beside the spread, squares about zero would cancel, so they are taken again about it.
-  float estimate = 0;
-  if (kCentered && !(m.mean * m.mean < m.mean_square / 2 && m.mean_square < __builtin_inf())) {
-    estimate = m.mean;
-    m = moments<true>(hidden, SHARDED_VISITOR({ return first_elements<T>(load<T>(row, at, count) - estimate, count); }));
-  }
-  const double variance = m.mean_square - m.mean * m.mean;
-  const float weight_offset = norm.weight_offset;
-  const float correction = m.mean, scale = 1 / __builtin_sqrt((variance < 0 ? 0 : variance) + norm.eps);
+  const Scaling s = scaling<T, kCentered>(norm, row, m);
+  const float estimate = s.estimate, correction = s.correction, scale = s.scale, weight_offset = norm.weight_offset;
 
   // Each pass fetches what the next will need, so that memory is never idle. Past the last row that is harmless.
   const char* next_x = x + row_bytes;
@@ -86,6 +97,59 @@ void norm(DType dtype, const Norm& norm, const char* x, const char* residual, ch
   if (dtype == kFloat32) return norm_row_with<Float32>(norm, x, residual, total, out);
   if (dtype == kBFloat16) return norm_row_with<BFloat16>(norm, x, residual, total, out);
   norm_row_with<Float16>(norm, x, residual, total, out);
+}
+
+// Adds lanes to a row of fp32 sums, which has its elements in their own order whatever order T has them in.
+template <class T>
+SHARDED_INLINE void accumulate(float* sums, int64_t at, int count, Lanes v) {
+  if constexpr (T::kStep == 2) {
+    v = {Floats{v.a[0], v.b[0], v.a[1], v.b[1], v.a[2], v.b[2], v.a[3], v.b[3]},
+         Floats{v.a[4], v.b[4], v.a[5], v.b[5], v.a[6], v.b[6], v.a[7], v.b[7]}};
+  }
+  char* row = reinterpret_cast<char*>(sums);
+  store<Float32>(row, at, count, load<Float32>(row, at, count) + v);
+}
+
+template <class T, bool kCentered>
+void norm_backward_row(const NormBackward& job, int64_t row, float* of_weight, float* of_bias) {
+  const Norm& norm = job.norm;
+  const int64_t hidden = norm.hidden, offset = row * hidden * T::kBytes;
+  const char *x = job.total + offset, *gradient = job.of_normed + offset;
+  const Scaling s = scaling<T, kCentered>(norm, x, moments<kCentered>(hidden, SHARDED_VISITOR({ return load<T>(x, at, count); })));
+  const auto normed = SHARDED_VISITOR({ return (load<T>(x, at, count) - s.estimate - s.correction) * s.scale; });
+  const auto weighted = SHARDED_VISITOR({
+    const Lanes v = load<T>(gradient, at, count);
+    return norm.weight ? v * (load<T>(norm.weight, at, count) + norm.weight_offset) : v;
+  });
+  const float mean = kCentered ? moments<true>(hidden, weighted).mean : 0;
+  const float along_row = moments<true>(hidden, SHARDED_VISITOR({
+    return first_elements<T>(weighted(at, count) * normed(at, count), count);
+  })).mean;
+  sweep(hidden, SHARDED_VISITOR({
+    const Lanes value = normed(at, count), own = load<T>(gradient, at, count);
+    Lanes v = (weighted(at, count) - mean + value * -along_row) * s.scale;
+    if (job.of_total) v = v + load<T>(job.of_total + offset, at, count);
+    store<T>(job.of_input + offset, at, count, v);
+    if (of_weight) accumulate<T>(of_weight, at, count, own * value);
+    if (of_bias) accumulate<T>(of_bias, at, count, own);
+  }));
+}
+
+template <class T>
+void norm_backward_run(const NormBackward& job, int64_t run) {
+  const auto zeroed = [&](float* terms) {
+    return terms ? static_cast<float*>(std::memset(terms + run * job.norm.hidden, 0, job.norm.hidden * sizeof(float))) : nullptr;
+  };
+  float *of_weight = zeroed(job.of_weight), *of_bias = zeroed(job.of_bias);
+  for (int64_t row = run * job.rows_in_run; row < (run + 1) * job.rows_in_run && row < job.rows; ++row) {
+    (job.norm.centered ? norm_backward_row<T, true> : norm_backward_row<T, false>)(job, row, of_weight, of_bias);
+  }
+}
+
+void norm_backward(DType dtype, const NormBackward& job, int64_t run) {
+  if (dtype == kFloat32) return norm_backward_run<Float32>(job, run);
+  if (dtype == kBFloat16) return norm_backward_run<BFloat16>(job, run);
+  norm_backward_run<Float16>(job, run);
 }
 
 template <class T>

@@ -5,6 +5,7 @@ Their meaning is that of their namesakes in `norm`.
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from torch import Tensor
 from sharded import compat
 from sharded.kernels import native
 from sharded.kernels.native import address, checked_address, dense
+from sharded.kernels.norm_backward import run_kernel
 from sharded.kernels.reference import Norm
 
 # The numbering of Stage in csrc/cuda/norm.h.
@@ -96,3 +98,10 @@ def apply_statistics(x: Tensor, statistics: Tensor, counts: Sequence[int], norm:
     # The shares travel as kernel arguments, since a tensor of them would be a copy from the host.
     _launch(_APPLY, x, norm, out=out, statistics=dense(statistics), shares=tuple(count / hidden for count in counts))
     return out
+
+
+def norm_gradients(gradient: Tensor, of_total: Tensor | None, total: Tensor, norm: Norm, wanted: Sequence[bool]) -> tuple:
+    index = total.get_device()
+    with torch.cuda.device(index):
+        kernel = partial(native.cuda.norm_backward, compat.current_cuda_stream(index))
+        return run_kernel(kernel, 1024, gradient, of_total, total, norm, wanted)  # a block for each run

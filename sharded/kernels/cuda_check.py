@@ -66,3 +66,5 @@ def _results(
     parts, counts = torch.stack([reference.row_statistics(each, norm) for each in (x, residual)]), [hidden, 7]
     yield cuda.row_statistics(x, norm), parts[0]
     yield cuda.apply_statistics(x, parts, counts, norm), reference.apply_statistics(x, parts, counts, norm)
+    operands = residual, x, x, norm, (True, True)
+    yield from zip(cuda.norm_gradients(*operands), reference.norm_gradients(*operands), strict=True)

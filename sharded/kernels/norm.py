@@ -11,6 +11,7 @@ from torch import Tensor
 
 from sharded.kernels import cuda, cuda_check, native, reference
 from sharded.kernels.native import address, checked_address, dense
+from sharded.kernels.norm_backward import run_kernel
 from sharded.kernels.reference import Norm, statistics_dtype
 
 __all__ = ["Norm", "add_norm", "apply_statistics", "norm_gradients", "row_statistics", "statistics_dtype"]
@@ -66,7 +67,13 @@ def norm_gradients(
 
     `wanted` says which of the last two to compute. They are in fp32 or wider.
     """
-    return reference.norm_gradients(gradient, of_total, total, norm, wanted)
+    operands = gradient, of_total, total, norm, wanted
+    if of_total is None or of_total.dtype is total.dtype:
+        if norm.is_native(total, gradient):
+            return run_kernel(lambda *job: native.cpu.norm_backward(*job, torch.get_num_threads()), 64, *operands)
+        if _runs_on_cuda(total, gradient, norm):
+            return cuda.norm_gradients(*operands)
+    return reference.norm_gradients(*operands)
 
 
 def row_statistics(x: Tensor, norm: Norm) -> Tensor:

@@ -51,7 +51,7 @@ def _start(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 def run_engine(
     engine: Callable[..., Any], outputs: Sequence[Any], gradients: Sequence[Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    """Wraps torch's entry to every backward pass, since one that names only plain tensors may still meet sharded ones."""
+    """Wraps torch's entry to every backward pass, since one that names only plain tensors may meet sharded ones too."""
     for output, gradient in zip(outputs, gradients, strict=False):
         if isinstance(gradient, ShardedTensor) and isinstance(output, Tensor):
             expect_gradient(output)
@@ -62,13 +62,12 @@ def run_engine(
     # Hooks, and the forward pass that checkpointing repeats, need torch functions as any other code does.
     with compat.with_torch_functions() if _is_starting.get() else nullcontext():
         found = engine(outputs, gradients, *args, **kwargs)
-        if not found:
-            return found
-        # Torch may take the gradient of an intermediate result before that tensor's hooks have run.
+    if not found:
+        return found
+    # Torch may take the gradient of an intermediate result before that tensor's hooks have run.
+    with torch.set_grad_enabled(kwargs.get("create_graph", len(args) > 1 and args[1])):
         return tuple(
-            Home.of(input).receive(gradient, BACKWARD)
-            if gradient is not None and isinstance(input, Tensor)
-            else gradient
+            Home.of(input).receive(gradient, BACKWARD) if gradient is not None and isinstance(input, Tensor) else gradient
             for input, gradient in zip(inputs, found, strict=True)
         )
 

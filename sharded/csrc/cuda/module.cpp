@@ -15,6 +15,15 @@ int to_shares(PyObject* shares, void* out) {
   return !PyErr_Occurred();
 }
 
+template <class AnyJob>
+PyObject* launched(int dtype, const AnyJob& job, void* stream) {
+  PyThreadState* state = PyEval_SaveThread();  // a launch blocks while the stream's queue is full
+  const cudaError_t error = launch(DType(dtype), job, static_cast<cudaStream_t>(stream));
+  PyEval_RestoreThread(state);
+  if (error) return PyErr_Format(PyExc_RuntimeError, "the norm kernel did not launch: %s", cudaGetErrorString(error));
+  Py_RETURN_NONE;
+}
+
 PyObject* py_launch(PyObject*, PyObject* args) {
   Job job{};
   int stage, dtype;
@@ -26,17 +35,21 @@ PyObject* py_launch(PyObject*, PyObject* args) {
   job.stage = Stage(stage), job.rows = rows, job.x_stride = x_stride, job.residual_stride = residual_stride;
   job.x = static_cast<char*>(x), job.residual = static_cast<char*>(residual);
   job.total = static_cast<char*>(total), job.out = static_cast<char*>(out), job.statistics = static_cast<float*>(statistics);
+  return launched(dtype, job, stream);
+}
 
-  PyThreadState* state = PyEval_SaveThread();  // a launch blocks while the stream's queue is full
-  const cudaError_t error = launch(DType(dtype), job, static_cast<cudaStream_t>(stream));
-  PyEval_RestoreThread(state);
-  if (error) return PyErr_Format(PyExc_RuntimeError, "the norm kernel did not launch: %s", cudaGetErrorString(error));
-  Py_RETURN_NONE;
+PyObject* py_norm_backward(PyObject*, PyObject* args) {
+  NormBackward job;
+  int dtype;
+  void* stream;
+  if (!PyArg_ParseTuple(args, "O&iO&", to_address, &stream, &dtype, to_norm_backward, &job)) return nullptr;
+  return launched(dtype, job, stream);
 }
 
 PyMethodDef methods[] = {
     {"launch", py_launch, METH_VARARGS,
      "launch(stream, stage, dtype, norm, rows, x, x_stride, residual, residual_stride, total, out, statistics, shares)"},
+    {"norm_backward", py_norm_backward, METH_VARARGS, "norm_backward(stream, dtype, job)"},
     {nullptr, nullptr, 0, nullptr},
 };
 

@@ -36,7 +36,8 @@ struct Job {
   unsigned zero;  // see `Pack::widen_again`
 };
 
-// Enqueues one kernel on the current device. It neither allocates nor waits.
+// Each enqueues one kernel on the current device. It neither allocates nor waits.
 cudaError_t launch(DType dtype, const Job& job, cudaStream_t stream);
+cudaError_t launch(DType dtype, const NormBackward& job, cudaStream_t stream);
 
 }  // namespace sharded::cuda

@@ -37,6 +37,7 @@ def build(folder, flags=("-O1",), edit=None):
     compiler += [*include_flags(), "-I", source, "-I", sysconfig.get_path("include"), "-c"]
     units = {
         folder / "norm.o": [*flags, "-include", HERE / "device.h", "-x", "c++", source / "norm.cu"],
+        folder / "backward.o": [*flags, "-include", HERE / "device.h", "-x", "c++", source / "norm_backward.cu"],
         folder / "module.o": [source / "module.cpp"],
         folder / "runtime.o": ["-O1", "-fcf-protection=none", HERE / "runtime.cpp"],
     }
