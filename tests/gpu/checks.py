@@ -7,8 +7,8 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 
-from sharded.kernels import native
-from sharded.kernels.norm import Norm, add_norm, apply_statistics, row_statistics
+from sharded.kernels import native, reference
+from sharded.kernels.norm import Norm, add_norm, apply_statistics, norm_gradients, row_statistics
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 # Five kinds, with two access widths and short or long rows; and three kinds for few rows.
@@ -61,14 +61,33 @@ def check_halves(x, norm, counts):
     torch.testing.assert_close(found, in_fp64(x, norm), equal_nan=True)
 
 
+def check_backward(gradient, of_total, total, norm, wanted=(True, True)):
+    """Against autograd. It serves the CPU kernel too."""
+    with mock.patch.object(reference, "norm_gradients", side_effect=AssertionError("no kernel was used")):
+        found = norm_gradients(gradient, of_total, total, norm, wanted)
+    weight = torch.ones(norm.shape) if norm.weight is None else norm.weight.double() + norm.weight_offset
+    x, weight, bias = (each.double().cpu().requires_grad_() for each in (total, weight, torch.zeros(norm.shape)))
+    out = (F.layer_norm if norm.centered else F.rms_norm)(x, norm.shape, eps=norm.eps) * weight + bias
+    out.backward(gradient.double().cpu())
+    of_input = x.grad if of_total is None else x.grad + of_total.cpu()
+    torch.testing.assert_close(found[0].cpu(), of_input.to(total.dtype), equal_nan=True)
+    rows = total.numel() // weight.numel()
+    for sums, parameter, is_wanted in zip(found[1:], (weight, bias), wanted, strict=True):
+        assert (sums is not None) == is_wanted
+        if is_wanted:  # each term has fp32's tolerance, whatever the dtype is
+            torch.testing.assert_close(sums.cpu(), parameter.grad.float(), rtol=1.3e-6, atol=1e-5 * rows**0.5, equal_nan=True)
+    return found
+
+
 def check_size(rows, hidden, dtype):
-    """Every stage of both norms. Each tensor is an allocation of its own, so that a sanitizer sees its ends."""
+    """Both norms, with their backward. Each tensor is an allocation of its own, so that a sanitizer sees its ends."""
     x, residual, weight, bias = (torch.randn(shape).to(dtype) for shape in [(rows, hidden)] * 2 + [hidden] * 2)
     for centered in False, True:
         norm = Norm(centered, (hidden,), weight, bias if centered else None, 1e-5)
         check_whole(x, None, norm)
         check_whole(x, residual, norm)
         check_halves(x, norm, [hidden, 0])
+        check_backward(residual, x if centered else None, x, norm, (True, centered))
 
 
 def check_misaligned(rows, hidden, dtype):

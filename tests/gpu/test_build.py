@@ -50,9 +50,12 @@ def test_it_holds_code_for_each_architecture_and_ptx_for_later_ones(extension):
 def test_accesses_are_128_bits_and_nothing_spills(extension, architecture):
     listing = run(tool("cuobjdump"), "--dump-sass", "--gpu-architecture", architecture, extension)
     kernels = dict(kernel.split("\n", 1) for kernel in listing.split("Function : ")[1:])
-    assert len(kernels) == len(DTYPES) * KERNELS_A_DTYPE
+    assert len(kernels) == len(DTYPES) * (KERNELS_A_DTYPE + 1)
     for name, code in kernels.items():
         assert not re.search(r"\b(LDL|STL)\b", code), f"{name} uses local memory"
+        if "norm_backward" in name:
+            assert not re.search(r"\b(ATOM|RED)G?\b", code), f"{name} sums in no fixed order"
+            continue
         if architecture != "sm_80":  # these kernels start early, and must wait for the one before them
             assert code.index("ACQBULK") < re.search(r"\b(LDG|STG)", code).start(), name
             assert not re.search(r"\bLDG\S*CONSTANT", code), name

@@ -10,6 +10,7 @@ from sharded.kernels import native, reference
 from sharded.kernels.norm import Norm, add_norm, apply_statistics, row_statistics
 from tests.gpu.checks import (
     DTYPES,
+    check_backward,
     check_halves,
     check_misaligned,
     check_size,
@@ -69,6 +70,7 @@ def test_every_combination_of_options(dtype, hidden):
         check_whole(x, None, norm)
         check_whole(x, residual, norm)
         check_halves(x, norm, [16, 0, 1, hidden - 17])
+        check_backward(residual, None if shift is None else x, x, norm, (scale is not None, shift is not None))
 
 
 @pytest.mark.parametrize("rows", [0, 1, 127, 129, 70001])
@@ -105,6 +107,7 @@ def test_views(dtype):
     check_whole(buffer.view(4, 8, 32)[:, :3, 8:24], buffer.view(4, 8, 32)[:, 5:, ::2], norm)
     check_whole(buffer.view(32, 32)[:, 16:], torch._neg_view(buffer.view(32, 32)[:, :16]), norm)
     check_whole(buffer[:16], buffer[16:32], norm)
+    check_backward(buffer[:1].expand(5, 16), torch._neg_view(buffer[:80].view(5, 16)), buffer[1:81].view(16, 5).t(), norm)
     check_whole(buffer.view(4, 16, 16).mT, None, Norm(False, (16, 16), buffer[:256].view(16, 16).t(), None, 1e-5))
 
 
@@ -132,6 +135,7 @@ def test_offsets_constants_and_non_finite_rows_stay_in_their_row(hidden):
     x[1], x[2, 7], x[4, -1] = 3.3, torch.nan, torch.inf
     for centered in False, True:
         check_whole(x, None, Norm(centered, (hidden,), None, None, 1e-5))
+        check_backward(torch.randn(2, hidden), None, x[[0, 2]], Norm(centered, (hidden,), None, None, 1e-5))
     check_whole(torch.full((2, hidden), 30000.0).half(), None, Norm(False, (hidden,), None, None, 1e-5))
 
 

@@ -1,6 +1,7 @@
 """The native CPU kernels, against torch in fp64."""
 
 import itertools
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -12,7 +13,7 @@ from sharded import add_layer_norm, add_rms_norm
 from sharded.kernels import native, reference
 from sharded.kernels.linear import linear, linear_of_all, scaled_linear
 from sharded.kernels.norm import Norm, add_norm
-from tests.gpu.checks import unfit_buffers
+from tests.gpu.checks import check_backward, unfit_buffers
 
 pytestmark = pytest.mark.skipif(native.cpu is None, reason=native.why_missing)
 
@@ -44,6 +45,24 @@ def test_any_hidden_size(dtype, hidden):
         [False, True], [None, residual], [None, weight], [None, bias]
     ):
         check(x, added, Norm(centered, (hidden,), scale, shift if centered else None, 1e-5))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(("rows", "hidden"), [(0, 8), (3, 1), (5, 7), (300, 17), (9, 111), (2, 4097), (1, 131072)])
+def test_the_backward_of_any_size(dtype, rows, hidden):
+    torch.manual_seed(hidden)
+    (x, gradient, of_total), weight = torch.randn(3, rows, hidden).to(dtype), torch.randn(hidden).to(dtype)
+    for centered, added, scale, offset in itertools.product([False, True], [None, of_total], [None, weight], [0.0, 1.0]):
+        norm = Norm(centered, (hidden,), scale, None, 1e-2, offset)
+        check_backward(gradient, added, x, norm, (scale is not None, centered))
+
+
+def test_the_backward_of_views_offsets_and_non_finite_rows():
+    x = torch.randn(300, 3).t()
+    x[0] += 1e4
+    x[2, 7] = torch.nan
+    for centered in False, True:
+        check_backward(torch.randn(300).expand(3, 300), x.sin(), x, Norm(centered, (300,), x[1], None, 1e-5))
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -86,9 +105,12 @@ def test_a_weight_offset_computes_gemmas_norm(dtype):
 def test_threads_and_instruction_sets_give_the_same_bits():
     x, residual = torch.randn(2, 257, 1001)
     found = add_layer_norm(x, residual, x[0], x[1], 1e-5)[0]
+    backward = partial(check_backward, residual, None, x, Norm(True, (1001,), x[0], None, 1e-5))
+    gradients = backward()
     native.cpu.use_portable(False)
     for threads in 1, 3:
         with mock.patch("torch.get_num_threads", return_value=threads):
+            assert all(map(torch.equal, backward(), gradients))
             assert torch.equal(add_layer_norm(x, residual, x[0], x[1], 1e-5)[0], found)
 
 

@@ -35,9 +35,10 @@ def build(folder, flags=("-O1",), edit=None):
         (source / "norm.cu").write_text(text.replace(*edit))
     compiler = [tool("g++"), "-std=c++17", "-fPIC", "-fno-strict-aliasing", "-Wall", "-Werror", "-Wno-unknown-pragmas"]
     compiler += [*include_flags(), "-I", source, "-I", sysconfig.get_path("include"), "-c"]
+    as_cpp = [*flags, "-include", HERE / "device.h", "-x", "c++"]
     units = {
-        folder / "norm.o": [*flags, "-include", HERE / "device.h", "-x", "c++", source / "norm.cu"],
-        folder / "backward.o": [*flags, "-include", HERE / "device.h", "-x", "c++", source / "norm_backward.cu"],
+        folder / "norm.o": [*as_cpp, source / "norm.cu"],
+        folder / "backward.o": [*as_cpp, "-DcudaLaunchKernelExC=launch_backward", source / "norm_backward.cu"],
         folder / "module.o": [source / "module.cpp"],
         folder / "runtime.o": ["-O1", "-fcf-protection=none", HERE / "runtime.cpp"],
     }

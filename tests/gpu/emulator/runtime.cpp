@@ -66,8 +66,7 @@ Fiber scheduler, fibers[kMaxThreads];
 Fiber* running = &scheduler;
 dim3 block;
 uint3 block_at;
-void (*kernel)(Job);
-const Job* job;
+void (*run_kernel)();
 char block_start, block_end, barrier[2];  // addresses for ThreadSanitizer to synchronise on
 const void* opted_in_kernel;
 int opted_in_bytes;
@@ -113,7 +112,7 @@ void serve_blocks() {
   after_switch(nullptr);
   while (true) {
     acquire(&block_start);
-    kernel(*job);
+    run_kernel();
     release(&block_end);
     wait_as(kDone);
   }
@@ -187,7 +186,8 @@ float __shfl_xor_sync(unsigned mask, float value, int lane_mask) {
   return fibers[(running - fibers) ^ lane_mask].offered[turn];
 }
 
-cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* function, void** arguments) {
+template <class AnyJob>
+static cudaError_t launch(const cudaLaunchConfig_t* config, const void* function, void** arguments) {
   const dim3 grid = config->gridDim, block_size = config->blockDim;
   const size_t shared_bytes = config->dynamicSmemBytes;
   State& state = emulator_state;
@@ -198,7 +198,10 @@ cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* fu
   ++state.launches, state.stream = reinterpret_cast<int64_t>(config->stream), state.kernel = reinterpret_cast<int64_t>(function);
   state.blocks = grid.x, state.block_rows = block_size.y, state.loaded_bytes = state.widest_load = 0;
 
-  kernel = reinterpret_cast<void (*)(Job)>(function), job = static_cast<Job*>(arguments[0]), block = block_size;
+  static void (*kernel)(AnyJob);
+  static const AnyJob* job;
+  kernel = reinterpret_cast<void (*)(AnyJob)>(function), job = static_cast<AnyJob*>(arguments[0]), block = block_size;
+  run_kernel = [] { kernel(*job); };
   if (__tsan_get_current_fiber) scheduler.in_tsan = __tsan_get_current_fiber();
   if (__asan_poison_memory_region) {
     __asan_poison_memory_region(shared_memory, sizeof(shared_memory));
@@ -207,6 +210,15 @@ cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* fu
   for (unsigned i = 0; i < threads; ++i) fibers[i].index = {i % block.x, i / block.x % block.y, i / block.x / block.y};
   for (block_at = {}; block_at.x < grid.x; ++block_at.x) run_block(threads, shared_bytes);
   return cudaSuccess;
+}
+
+cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* function, void** arguments) {
+  return launch<Job>(config, function, arguments);
+}
+
+// A launch doesn't say what its kernel takes, so the build gives the backward's launches this name.
+extern "C" cudaError_t launch_backward(const cudaLaunchConfig_t* config, const void* function, void** arguments) {
+  return launch<sharded::NormBackward>(config, function, arguments);
 }
 
 cudaError_t cudaGetDevice(int* device) { return *device = 0, cudaSuccess; }
