@@ -18,7 +18,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import sharded
 from sharded.launch import available_cores
-from tools.benchmarks import growth, models, ops, planning, plot
+from tools.benchmarks import growth, models, ops, planning, plot, training
 from tools.benchmarks.timing import RANKS, Row, device
 
 ON_RANKS = {
@@ -31,6 +31,7 @@ ON_RANKS = {
     "in-step": models.staying_in_step,
 }
 WITH_POOL = {"model": models.language_model, "compiled": models.compiled_model, "experts": models.model_with_experts}
+WITH_POOL["training"] = training.training
 PARTS = [*ON_RANKS, *WITH_POOL, "growth", "planner"]
 TRANSPORTS = {"auto": "default transport", "torch": "SHARDED_TRANSPORT=torch"}
 

@@ -4,13 +4,12 @@ Usage: python -m tools.compile_sweep [TYPE ...] [--kind KIND] [--ranks N] [--bac
 It exits with 1 if a type gives a wrong answer, or fails to compile although the plain model does.
 """
 
-import argparse
 import copy
 import inspect
 import sys
 import warnings
 from collections import Counter
-from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,11 +17,11 @@ import transformers
 
 import sharded
 from tools.model_runs import LONG, SHORT
-from tools.tiny_models import KINDS, example_inputs, tiny_model, types_of
+from tools.tiny_models import KINDS, example_inputs, tiny_model
+from tools.type_sweep import FAILS, NOT_PLAIN_EITHER, WRONG, parser_for, reason_of, sweep
 
 SAME, SAME_WITHOUT_CACHE = "passes", "passes, and gathers its cache"
 NO_MORE, MORE = "passes with other collectives", "passes with more collectives"
-NOT_PLAIN_EITHER, FAILS, WRONG = "the plain model fails too", "FAILS", "WRONG"
 
 
 @torch.no_grad()
@@ -35,7 +34,7 @@ def try_type(model_type: str, kind: str, backend: str) -> tuple[str, str]:
         batches = [example_inputs(plain, length) for length in (SHORT, LONG)]
         expected = [plain(**each).logits for each in batches]
     except Exception as error:
-        return NOT_PLAIN_EITHER, _reason(error)
+        return NOT_PLAIN_EITHER, reason_of(error)
     model = sharded.parallelize(copy.deepcopy(plain))
     try:
         found, collectives = _run(_compiled(model, backend), batches)
@@ -43,8 +42,8 @@ def try_type(model_type: str, kind: str, backend: str) -> tuple[str, str]:
         try:
             _run(_compiled(plain, backend), batches)
         except Exception:
-            return NOT_PLAIN_EITHER, _reason(error)
-        return FAILS, _reason(error)
+            return NOT_PLAIN_EITHER, reason_of(error)
+        return FAILS, reason_of(error)
     if not all(torch.allclose(*pair, rtol=1e-3, atol=1e-3) for pair in zip(found, expected, strict=True)):
         return WRONG, ""
     if collectives == _run(model, batches)[1]:
@@ -75,34 +74,8 @@ def _run(model: Any, batches: list[dict]) -> tuple[list[torch.Tensor], Counter[s
     return logits, Counter(event.kind for event in traced.events)
 
 
-def _reason(error: Exception) -> str:
-    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-    places = [index for index, line in enumerate(lines) if line.startswith("File ")]
-    return f"{type(error).__name__}: " + " ".join(lines[:2] + (lines[places[-1] :][:2] if places else []))
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("types", nargs="*")
-    parser.add_argument("--kind", choices=list(KINDS), default="causal")
-    parser.add_argument("--ranks", type=int, default=2)
+if __name__ == "__main__":
+    parser = parser_for(__doc__)
     parser.add_argument("--backend", default="eager", help="of torch.compile (%(default)s, which is quick)")
     args = parser.parse_args()
-    verdicts: Counter[str] = Counter()
-    remaining = args.types or types_of(KINDS[args.kind][0])
-    while remaining:
-        try:
-            with sharded.Pool(args.ranks, device="cpu", timeout=timedelta(seconds=120)) as pool:
-                while remaining:
-                    verdict, reason = pool.run(try_type, remaining[0], args.kind, args.backend)[0]
-                    verdicts[verdict] += 1
-                    print(f"{remaining.pop(0)}: {verdict} {reason}", flush=True)
-        except Exception as error:  # which has spoilt the pool
-            verdicts[FAILS] += 1
-            print(f"{remaining.pop(0)}: {FAILS} {_reason(error)}", flush=True)
-    print(dict(verdicts))
-    return int(verdicts[FAILS] + verdicts[WRONG] > 0)
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(sweep(partial(try_type, backend=args.backend), args))

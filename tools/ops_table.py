@@ -40,7 +40,7 @@ A few things can't be done with a gathered copy, and raise `ShardingError`:
 - reaching for its memory, as `data_ptr`, `storage` and DLPack do;
 - `as_strided` on a view;
 - writing to two operands that overlap;
-- gradient hooks.
+- a collective of `torch.distributed` with `async_op=True`.
 """
 
 

@@ -70,7 +70,8 @@ def run_gathered(op: str, func: Callable[..., Any], args: tuple, kwargs: dict[st
     """Runs torch's own `func` on whole copies of the sharded operands, and warns that it did."""
     operands = {id(leaf): leaf for leaf in compat.tree_leaves((args, kwargs)) if isinstance(leaf, ShardedTensor)}
     needs_base = op in _NEED_THE_BASE and any(is_view(tensor) for tensor in operands.values())
-    if not operands or op in _REFUSED or needs_base:
+    writes_later = op == "irecv" or kwargs.get("async_op")  # into a copy that nothing reads any more
+    if not operands or op in _REFUSED or needs_base or writes_later:
         raise ShardingError(f"{op} can't run on a ShardedTensor; call it on .full_tensor() or .local_tensor()")
     if len({form_of(tensor).group for tensor in operands.values()}) > 1:
         raise ShardingError(f"{op}: the operands belong to different process groups")

@@ -100,7 +100,9 @@ def apply_statistics(x: Tensor, statistics: Tensor, counts: Sequence[int], norm:
     return out
 
 
-def norm_gradients(gradient: Tensor, of_total: Tensor | None, total: Tensor, norm: Norm, wanted: Sequence[bool]) -> tuple:
+def norm_gradients(
+    gradient: Tensor, of_total: Tensor | None, total: Tensor, norm: Norm, wanted: Sequence[bool]
+) -> tuple:
     index = total.get_device()
     with torch.cuda.device(index):
         kernel = partial(native.cuda.norm_backward, compat.current_cuda_stream(index))

@@ -18,7 +18,7 @@ def run_kernel(
     norm: Norm,
     wanted: Sequence[bool],
 ) -> tuple:
-    """The kernel adds up each run of rows by itself. Only the number of rows decides the runs, and so the sums' order."""
+    """The kernel adds up each run of rows by itself. Only the number of rows decides the order of the sums."""
     arguments, _alive = norm.for_native()
     count, device = total.numel(), total.device
     rows = count // arguments[1]

@@ -67,7 +67,9 @@ def run_engine(
     # Torch may take the gradient of an intermediate result before that tensor's hooks have run.
     with torch.set_grad_enabled(kwargs.get("create_graph", len(args) > 1 and args[1])):
         return tuple(
-            Home.of(input).receive(gradient, BACKWARD) if gradient is not None and isinstance(input, Tensor) else gradient
+            Home.of(input).receive(gradient, BACKWARD)
+            if gradient is not None and isinstance(input, Tensor)
+            else gradient
             for input, gradient in zip(inputs, found, strict=True)
         )
 

@@ -4,13 +4,37 @@ from torch import Tensor
 
 from sharded import ShardedTensor, ShardingError, Signature, register_sharding
 from tests.layout.layouts import every_tensor
-from tests.oracle import assert_matches, communicates, layouts, pending, refused, shard, without_fallback, world
+from tests.oracle import (
+    assert_gradients_as_in_torch,
+    assert_matches,
+    communicates,
+    layouts,
+    leaf,
+    pending,
+    refused,
+    shard,
+    without_fallback,
+    world,
+)
 from tests.ranks import on_ranks
 
 
 @torch.library.custom_op("sharded_tests::project", mutates_args=())
 def project(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, scale: float = 1.0) -> Tensor:
     return scale * x @ weight.T + (0 if bias is None else bias)
+
+
+def save_operands(ctx, inputs, keyword_only_inputs, output):
+    ctx.save_for_backward(*inputs[:2])
+
+
+def project_backward(ctx, gradient):
+    """For a call with no bias and no scale."""
+    x, weight = ctx.saved_tensors
+    return gradient @ weight, gradient.T @ x, None
+
+
+project.register_autograd(project_backward, setup_context=save_operands)
 
 
 @torch.library.custom_op("sharded_tests::summarize", mutates_args=())
@@ -157,8 +181,25 @@ def test_python_functions():
     assert nothing is None and found.sharding_spec().dim == 0
     assert_matches(found, pad(x, total, x, width=3)[0])
     assert_matches(padded(x)[0], pad(x)[0])
-    with pytest.raises(ShardingError, match="gradients"):
-        project(shard(x, 0), torch.randn(3, 2, requires_grad=True)).full_tensor().sum().backward()
+    assert_gradients_as_in_torch(lambda *parts: padded(*parts, width=3)[0], [shard(x, 0), owed, x])
+
+
+@on_ranks(1, 3, 4)
+def test_an_ops_own_backward_runs_on_the_shards():
+    x, weight = torch.randn(2, 5, 3, dtype=torch.float64)
+    with without_fallback():
+        for a in forms(x):
+            for b in weight, shard(weight, 0), shard(weight, 1):
+                assert_gradients_as_in_torch(project, [a, b])
+
+
+@on_ranks(3)
+def test_an_op_that_writes_or_has_no_backward_raises_in_the_backward_pass():
+    x = leaf(shard(torch.randn(2, 3), 0))
+    with pytest.raises(RuntimeError, match="no autograd formula was registered"):
+        running(x).sum().backward()
+    with refused(ShardingError, "since it writes an operand"):
+        sharded_accumulate_(x, x * 1).sum().backward()
 
 
 @on_ranks(3)

@@ -5,7 +5,17 @@ import torch
 import torch.nn.functional as F
 
 from sharded import FallbackWarning, ShardedTensor, ShardingError
-from tests.oracle import assert_exact, assert_matches, communicates, layouts, pending, refused, shard, without_fallback
+from tests.oracle import (
+    assert_exact,
+    assert_gradients_as_in_torch,
+    assert_matches,
+    communicates,
+    layouts,
+    pending,
+    refused,
+    shard,
+    without_fallback,
+)
 from tests.ranks import on_ranks
 
 
@@ -57,12 +67,17 @@ def test_a_write_that_cant_be_carried_back_raises():
 
 
 @on_ranks(2)
-def test_gradients_never_pass_unnoticed():
-    weight = torch.randn(4, 4, requires_grad=True)
+def test_gradients_pass_through_a_gathered_op():
+    inputs = [shard(torch.randn(4, 4), 0), torch.randn(4, 4)]
     with pytest.warns(FallbackWarning):
         for op in torch.trace, torch.diagonal, lambda x: torch.ones(16).put_(torch.arange(16), x):
-            with pytest.raises(ShardingError, match="gradients"):
-                (op(shard(torch.ones(4, 4), 0) * weight).sum() + weight.sum()).backward()
+            assert_gradients_as_in_torch(lambda x, weight, op=op: op(x * weight), inputs)
+
+
+@on_ranks(2)
+def test_a_collective_that_would_write_later_is_refused():
+    with refused(ShardingError, r"call it on .* \.local_tensor"):
+        torch.distributed.all_reduce(shard(torch.ones(4), 0), async_op=True)
 
 
 @on_ranks()

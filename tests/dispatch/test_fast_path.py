@@ -10,7 +10,6 @@ import pickle
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
 import pytest
 import torch
@@ -20,7 +19,7 @@ from torch.utils.dlpack import to_dlpack
 from sharded import ReplicatedTensor, ShardedTensor
 from sharded.dispatch.cache import step_cache
 from sharded.kernels import native
-from sharded.tensor.state import AliasState, deferred_residual_of, form_of, has_views, is_view, local_of, share_memory
+from sharded.tensor.state import deferred_residual_of, form_of, has_views, is_view, local_of, share_memory
 from tests.oracle import assert_exact, assert_matches, communicates, pending, shard
 from tests.ranks import PURE_TORCH, on_cpus
 
@@ -46,9 +45,7 @@ LOCAL_OPS = [
 ]
 
 
-def on_both_paths(body):
-    # Once a write has needed gradients, no call with autograd on takes the fast path, and the ranks outlive a test.
-    return on_cpus(3, PURE_TORCH)(mock.patch.object(AliasState, "any_history", False)(body))
+on_both_paths = on_cpus(3, PURE_TORCH)
 
 
 def functions_run(op, *args):

@@ -75,7 +75,9 @@ def check_backward(gradient, of_total, total, norm, wanted=(True, True)):
     for sums, parameter, is_wanted in zip(found[1:], (weight, bias), wanted, strict=True):
         assert (sums is not None) == is_wanted
         if is_wanted:  # each term has fp32's tolerance, whatever the dtype is
-            torch.testing.assert_close(sums.cpu(), parameter.grad.float(), rtol=1.3e-6, atol=1e-5 * rows**0.5, equal_nan=True)
+            torch.testing.assert_close(
+                sums.cpu(), parameter.grad.float(), rtol=1.3e-6, atol=1e-5 * rows**0.5, equal_nan=True
+            )
     return found
 
 

@@ -107,7 +107,9 @@ def test_views(dtype):
     check_whole(buffer.view(4, 8, 32)[:, :3, 8:24], buffer.view(4, 8, 32)[:, 5:, ::2], norm)
     check_whole(buffer.view(32, 32)[:, 16:], torch._neg_view(buffer.view(32, 32)[:, :16]), norm)
     check_whole(buffer[:16], buffer[16:32], norm)
-    check_backward(buffer[:1].expand(5, 16), torch._neg_view(buffer[:80].view(5, 16)), buffer[1:81].view(16, 5).t(), norm)
+    check_backward(
+        buffer[:1].expand(5, 16), torch._neg_view(buffer[:80].view(5, 16)), buffer[1:81].view(16, 5).t(), norm
+    )
     check_whole(buffer.view(4, 16, 16).mT, None, Norm(False, (16, 16), buffer[:256].view(16, 16).t(), None, 1e-5))
 
 

@@ -52,7 +52,9 @@ def test_any_hidden_size(dtype, hidden):
 def test_the_backward_of_any_size(dtype, rows, hidden):
     torch.manual_seed(hidden)
     (x, gradient, of_total), weight = torch.randn(3, rows, hidden).to(dtype), torch.randn(hidden).to(dtype)
-    for centered, added, scale, offset in itertools.product([False, True], [None, of_total], [None, weight], [0.0, 1.0]):
+    for centered, added, scale, offset in itertools.product(
+        [False, True], [None, of_total], [None, weight], [0.0, 1.0]
+    ):
         norm = Norm(centered, (hidden,), scale, None, 1e-2, offset)
         check_backward(gradient, added, x, norm, (scale is not None, centered))
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from sharded import ChunkShardingSpec, ShardedTensor, ShardingError, describe, parallelize, shard_parameter
 from tests.models.models import CLOSE, FAMILIES, tiny, with_twin
-from tests.oracle import assert_matches, communicates, even, rank, refused, specs, world
+from tests.oracle import assert_gradient_matches, assert_matches, communicates, even, rank, refused, specs, world
 from tests.ranks import on_ranks
 
 
@@ -35,8 +35,10 @@ def test_converting_and_copying_a_parallel_model():
             parameter.data.zero_()
         assert (model.lm_head.weight is model.model.embed_tokens.weight) == (family == "llama")
         assert_matches(model(ids).logits, reference.double()(ids).logits, **CLOSE)
-        with pytest.raises(ShardingError, match="gradients"):
-            model(ids, labels=ids).loss.backward()
+        for each in model, reference:
+            each(ids, labels=ids).loss.backward()
+        for pair in zip(model.parameters(), reference.parameters(), strict=True):
+            assert_gradient_matches(*pair, **CLOSE)
 
 
 @pytest.mark.slow

@@ -110,6 +110,15 @@ def test_other_dtypes_own_plans_and_adapters():
 
 
 @on_ranks(3)
+def test_an_adapter_on_int8_weights_gets_its_gradients():
+    models = [adapted(each, lora()) for each in quantized(*with_twin(tiny()))]
+    for each in models:
+        each(input_ids=token_ids(), labels=token_ids()).loss.backward()
+    found, expected = ([each.grad for each in model.parameters() if each.requires_grad] for model in models)
+    torch.testing.assert_close(found, expected, **CLOSE)
+
+
+@on_ranks(3)
 def test_what_int8_rules_out_is_refused():
     (model, plain), weights = quantized(*with_twin(tiny())), tiny().state_dict()
     with shared_folder() as folder:

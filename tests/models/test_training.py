@@ -194,7 +194,8 @@ def test_training_resumes_on_another_number_of_ranks(tmp_path):
 
 @on_cpus(2, 3, targets=["all-linear", "q_proj"])
 def test_lora(targets):
-    peft = pytest.importorskip("peft")
+    import peft
+
     models = []
     for each in with_twin(tiny(**NINE_HEADS)):
         torch.manual_seed(1)
@@ -207,18 +208,24 @@ def test_lora(targets):
     assert_same_gradients(*models, labelled(2, 19))
 
 
-@on_cpus(4)
-def test_data_and_tensor_parallelism_together():
+@on_cpus(4, joined_by=["all_reduce", "DistributedDataParallel"])
+def test_data_and_tensor_parallelism_together(joined_by):
     mesh = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
     model, reference = with_twin(tiny(**NINE_HEADS), process_group=mesh.get_group("tensor"))
     ids = torch.randint(2, 101, (4, 19))
     own = ids.chunk(2)[mesh.get_local_rank("data")]
-    model(own, labels=own).loss.backward()
+    if joined_by == "all_reduce":
+        model(own, labels=own).loss.backward()
+        for each in model.parameters():
+            local = each.grad.local_tensor() if isinstance(each, sharded.ShardedTensor) else each.grad
+            dist.all_reduce(local.div_(2), group=mesh.get_group("data"))
+    else:
+        wrapped = nn.parallel.DistributedDataParallel(model, process_group=mesh.get_group("data"))
+        with pytest.warns(sharded.FallbackWarning):  # its buckets are whole
+            wrapped(own, labels=own).loss.backward()
     reference(ids, labels=ids).loss.backward()
-    for found, expected in zip(model.parameters(), reference.parameters(), strict=True):
-        local = found.grad.local_tensor() if isinstance(found, sharded.ShardedTensor) else found.grad
-        dist.all_reduce(local.div_(2), group=mesh.get_group("data"))
-        assert_gradient_matches(found, expected, **CLOSE)
+    for pair in zip(model.parameters(), reference.parameters(), strict=True):
+        assert_gradient_matches(*pair, **CLOSE)
 
 
 def adamw_losses(is_split):

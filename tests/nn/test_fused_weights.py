@@ -18,6 +18,7 @@ from tests.commands import FIXTURES
 from tests.models.models import CLOSE, FAMILIES, with_twin
 from tests.oracle import (
     assert_exact,
+    assert_gradients_as_in_torch,
     assert_matches,
     communicates,
     even,
@@ -67,8 +68,7 @@ def test_reading_gives_the_original():
         for call in weight.sharding_spec, lambda w=weight: w.reshard(even(0)):
             with refused(ShardingError, "no spec describes it"):
                 call()
-        with pytest.raises(ShardingError, match="gradients"):
-            weight.full_tensor().sum().backward()
+        assert_gradients_as_in_torch(lambda w: whole(w) * w.t().sum(0, keepdim=True).t(), [weight])
 
 
 ROWS = [4, 1]

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from sharded import Mesh, MeshShardingSpec, ShardedTensor, ShardingError
 from sharded.tensor import state
-from tests.oracle import assert_matches, rank, shard, specs, world
+from tests.oracle import assert_gradient_matches, assert_matches, leaf, rank, shard, specs, world
 from tests.ranks import EVERY_WORLD, device, one_is_quick, pool_of
 from tools.op_sweep import in_segments
 
@@ -112,11 +112,34 @@ def is_snapshot(tensor):
     return isinstance(tensor, ShardedTensor) and state.is_snapshot(tensor)
 
 
-def run_chain(shape, inputs, steps):
+def snapshot_of(tensor):
+    return tensor.clone() if tensor.requires_grad else copy.deepcopy(tensor)
+
+
+def compare_gradients(leaves, pairs):
+    """Of a loss that has a share of the last tensors and of the first. Both raise if a saved one has been written."""
+    counted = [pair for pair in (*pairs[-3:], pairs[0]) if pair[1].requires_grad]
+    weights = [torch.randn(expected.shape, dtype=expected.dtype) for _, expected in counted]
+    found, expected = (sum((pair[at] * w).sum() for pair, w in zip(counted, weights, strict=True)) for at in (0, 1))
+    try:
+        expected.backward()
+    except RuntimeError:
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            found.backward()
+        return
+    found.backward()
+    for pair in leaves:
+        assert_gradient_matches(*pair)
+
+
+def run_chain(shape, inputs, steps, gradients=False):
     torch.manual_seed(0)
     with warnings.catch_warnings(), device():
         warnings.simplefilter("ignore")
         pairs = [make_input(shape, *each) for each in inputs]
+        leaves = [tuple(map(leaf, pair)) for pair in pairs[::2] if gradients]
+        for at, pair in enumerate(leaves):  # the second input needs no gradient, unless one is written into it
+            pairs[2 * at] = tuple(each.clone() for each in pair)
         for name, first, second, n in steps:
             (x, plain_x), (y, plain_y) = pairs[-1 - first % len(pairs)], pairs[-1 - second % len(pairs)]
             if name in WRITES and is_snapshot(x):
@@ -133,9 +156,11 @@ def run_chain(shape, inputs, steps):
                 continue
             found = OPS[name](x, y, n)
             # The documented difference: later writes to its base don't reach a snapshot.
-            pairs.append((found, copy.deepcopy(expected) if is_snapshot(found) else expected))
+            pairs.append((found, snapshot_of(expected) if is_snapshot(found) else expected))
         for found, expected in pairs:
             assert_matches(found, expected)
+        if gradients:
+            compare_gradients(leaves, pairs)
 
 
 NUMBER = st.integers(0, 11)
@@ -166,3 +191,11 @@ def test_chains(world, shape, inputs, steps):
 @chains_of("fused", "repeated", "split", "owned")
 def test_chains_with_segments(world, shape, inputs, steps):
     pool_of(world).run(run_chain, shape, inputs, steps)
+
+
+@pytest.mark.timeout(400)
+@pytest.mark.parametrize("world", one_is_quick(2, 3, 4))
+@settings(max_examples=150, derandomize=True, deadline=None, database=None)
+@chains_of("split", "pending", "owned", "plain", "fused", "repeated")
+def test_gradients_of_chains(world, shape, inputs, steps):
+    pool_of(world).run(run_chain, shape, inputs, steps, True)

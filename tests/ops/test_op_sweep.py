@@ -46,6 +46,11 @@ def sweep(kind, samples):
     return outcomes
 
 
+def sweep_gradients():
+    with_gradients, names = library("pending")._replace(gradients=True), op_sweep.op_names(torch.float32, "cpu")
+    return {name: op_sweep.sweep_op(name, torch.float32, 1, with_gradients) for name in names}
+
+
 def sweep_errors():
     return {name: op_sweep.sweep_errors(name, library()) for name in op_sweep.op_names(torch.float32, "cpu")}
 
@@ -64,6 +69,15 @@ def test_opinfo_samples_give_torchs_answer(kind, samples):
         assert verdict not in ("differs", "other error") and (verdict != "raises" or name in RESHAPE_IN_PLACE), detail
     counts = Counter(outcome.verdict for outcome in outcomes.values())
     assert counts["rule"] >= 300 and counts["raises"] <= 0.02 * len(outcomes), counts
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_opinfo_samples_give_torchs_gradients():
+    outcomes = [each for each in worst_of_ranks(sweep_gradients).values() if each.verdict != "not run"]
+    assert [each for each in outcomes if each.verdict == "differs"] == []
+    raising = [each for each in outcomes if each.verdict == "raises"]
+    assert len(outcomes) > 480 and len(raising) <= 0.02 * len(outcomes), raising
 
 
 @pytest.mark.slow

@@ -1,8 +1,7 @@
-import pytest
 import torch
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from sharded import ShardedTensor, ShardingError
+from sharded import ShardedTensor
 from sharded.tensor.state import local_of
 from tests.layout.layouts import every_tensor, on_square
 from tests.oracle import assert_exact, assert_matches, communicates, layouts, pending, rank, refused, shard, world
@@ -59,7 +58,7 @@ def test_two_axes():
 
 @on_ranks(4)
 def test_refusals():
-    from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+    from torch.distributed.tensor import DTensor, Shard
 
     values, line = torch.randn(4, 4), init_device_mesh(device().type, (4,))
     with refused(ValueError, "needs a DTensor"):
@@ -69,7 +68,18 @@ def test_refusals():
     with refused(ValueError, "ascend"):
         transposed = DeviceMesh(device().type, [[0, 2], [1, 3]])
         ShardedTensor.from_dtensor(DTensor.from_local(values, transposed, [Shard(0), Shard(1)]))
-    learned = distribute_tensor(values.clone().requires_grad_(), line, [Shard(0)])
-    for result in ShardedTensor.from_dtensor(learned).sum(), shard(values, 0).requires_grad_().to_dtensor().sum():
-        with pytest.raises(ShardingError, match="gradients"):
-            result.backward()
+
+
+@on_ranks(4)
+def test_gradients_reach_a_leaf_of_either_kind():
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+    values, line = torch.randn(5, 4), init_device_mesh(device().type, (4,))
+    for placement in Shard(0), Replicate():
+        theirs = distribute_tensor(values, line, [placement]).requires_grad_()
+        ShardedTensor.from_dtensor(theirs).square().sum().backward()
+        assert theirs.grad.placements == theirs.placements
+        torch.testing.assert_close(theirs.grad.full_tensor(), 2 * values)
+    ours = shard(values, 0).requires_grad_()
+    ours.to_dtensor().square().sum().full_tensor().backward()
+    assert_matches(ours.grad, 2 * values)

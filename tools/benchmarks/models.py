@@ -115,7 +115,7 @@ def _run(pool: sharded.Pool, work: Work, contender: str) -> tuple[torch.Tensor, 
     return max(results, key=lambda result: result[1])
 
 
-def _race(pool: sharded.Pool, work: Work, contenders: list[str], rounds: int, reads: str | None = None) -> Samples:
+def race(pool: sharded.Pool, work: Work, contenders: list[str], rounds: int, reads: str | None = None) -> Samples:
     """With `reads`, reading that model's weights takes turns too."""
     *others, expected = (_run(pool, work, contender)[0] for contender in contenders)
     for result in others:
@@ -132,8 +132,8 @@ def _race(pool: sharded.Pool, work: Work, contenders: list[str], rounds: int, re
 def language_model(pool: sharded.Pool, rounds: int) -> list[Row]:
     contenders = [OURS, HUGGING_FACE, ONE_PROCESS]
     return [
-        Row("SmolLM2-135M decode, a token", _race(pool, decode, contenders, rounds, MODEL)),
-        Row(f"SmolLM2-135M prefill of {PREFILL_TOKENS} tokens", _race(pool, prefill, contenders, rounds)),
+        Row("SmolLM2-135M decode, a token", race(pool, decode, contenders, rounds, MODEL)),
+        Row(f"SmolLM2-135M prefill of {PREFILL_TOKENS} tokens", race(pool, prefill, contenders, rounds)),
     ]
 
 
@@ -146,7 +146,7 @@ def compiled_model(pool: sharded.Pool, rounds: int) -> list[Row]:
         compile_times[contender] = [now() - start]
     return [
         Row("SmolLM2-135M compiling the decode step", compile_times),
-        Row("SmolLM2-135M compiled decode, a token", _race(pool, work, contenders, rounds, MODEL)),
+        Row("SmolLM2-135M compiled decode, a token", race(pool, work, contenders, rounds, MODEL)),
     ]
 
 
@@ -159,5 +159,5 @@ def model_with_experts(pool: sharded.Pool, rounds: int) -> list[Row]:
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as folder:
         transformers.MixtralForCausalLM(config).save_pretrained(folder)
-        samples = _race(pool, partial(decode, name=folder), [OURS, HUGGING_FACE, ONE_PROCESS], rounds, folder)
+        samples = race(pool, partial(decode, name=folder), [OURS, HUGGING_FACE, ONE_PROCESS], rounds, folder)
     return [Row("a small Mixtral's decode, a token", samples)]

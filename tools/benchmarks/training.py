@@ -1,0 +1,97 @@
+"""A training step of a small Llama, beside DTensor's tensor and sequence parallelism, and beside one process."""
+
+import tempfile
+from contextlib import nullcontext
+from functools import cache, partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.distributed.tensor import Replicate, Shard, init_device_mesh, parallel
+
+import sharded
+from sharded.cli.generate import peak_rss
+from tools.benchmarks.models import ONE_PROCESS, race
+from tools.benchmarks.timing import OURS, RANKS, Row, device, now, whole
+
+DTENSOR = "DTensor"
+BATCH, TOKENS = 4, 128
+SIZES = {"hidden_size": 512, "intermediate_size": 1408, "num_hidden_layers": 6, "vocab_size": 8192}
+SIZES |= {"num_attention_heads": 8, "num_key_value_heads": 4}
+
+
+def _with_dtensor(model: Any) -> Any:
+    """The plan of torch's own tutorial. The residual stays a DTensor, so that the model sees its whole length."""
+    by_token = {"output_layouts": Shard(1), "use_local_output": False}
+    plan = {
+        "model.embed_tokens": parallel.RowwiseParallel(input_layouts=Replicate(), **by_token),
+        "model.layers.*.*_layernorm": parallel.SequenceParallel(),
+        "model.layers.*.self_attn": parallel.PrepareModuleInput(
+            input_kwarg_layouts={"hidden_states": Shard(1)}, desired_input_kwarg_layouts={"hidden_states": Replicate()}
+        ),
+        "model.layers.*.self_attn.[qkv]_proj": parallel.ColwiseParallel(),
+        "model.layers.*.self_attn.o_proj": parallel.RowwiseParallel(**by_token),
+        "model.layers.*.mlp": parallel.PrepareModuleInput(input_layouts=Shard(1), desired_input_layouts=Replicate()),
+        "model.layers.*.mlp.[gu]*_proj": parallel.ColwiseParallel(),
+        "model.layers.*.mlp.down_proj": parallel.RowwiseParallel(**by_token),
+        "model.norm": parallel.SequenceParallel(),
+        "lm_head": parallel.ColwiseParallel(input_layouts=Shard(1), use_local_output=False),
+    }
+    return parallel.parallelize_module(model, init_device_mesh(device().type, (RANKS,)), plan)
+
+
+@cache
+def _trainee(folder: str, contender: str) -> tuple[Any, torch.optim.Optimizer]:
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    load = sharded.from_pretrained if contender == OURS else transformers.LlamaForCausalLM.from_pretrained
+    model = load(folder).to(device()).train()
+    model = _with_dtensor(model) if contender == DTENSOR else model
+    return model, torch.optim.AdamW(model.parameters(), 1e-4)
+
+
+def step(folder: str, contender: str) -> tuple[torch.Tensor, float]:
+    """The loss after a first step, which shows that step's gradients too, and the seconds for a step."""
+    model, optimizer = _trainee(folder, contender)
+    ids = torch.randint(SIZES["vocab_size"], (BATCH, TOKENS), generator=torch.Generator().manual_seed(0)).to(device())
+    for _ in range(1 if optimizer.state else 2):
+        start = now()
+        with parallel.loss_parallel() if contender == DTENSOR else nullcontext():
+            if contender == DTENSOR:
+                labels = F.pad(ids[:, 1:], (0, 1), value=-100)
+                loss = F.cross_entropy(model(ids, use_cache=False).logits.flatten(0, 1), labels.flatten())
+            else:
+                loss = model(ids, labels=ids, use_cache=False).loss
+            loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return whole(loss.detach()).cpu(), now() - start
+
+
+def _peak_bytes(folder: str, contender: str) -> int:
+    """Of loading and three steps in a new process, beyond the imports."""
+    import transformers.models.llama.modeling_llama  # noqa: F401
+
+    if device().type == "cuda":
+        step(folder, contender)
+        return torch.cuda.max_memory_allocated()
+    before = peak_rss()
+    for _ in range(2):
+        step(folder, contender)
+    return peak_rss() - before
+
+
+def training(pool: sharded.Pool, rounds: int) -> list[Row]:
+    import transformers
+
+    torch.manual_seed(0)
+    with tempfile.TemporaryDirectory() as folder:
+        transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES)).save_pretrained(folder)
+        samples = race(pool, partial(step, folder), [OURS, DTENSOR, ONE_PROCESS], rounds)
+        ours, plain = (
+            max(sharded.spawn(_peak_bytes, ranks, folder, contender, device=device().type)) / 2**20
+            for contender, ranks in ((OURS, RANKS), (ONE_PROCESS, 1))
+        )
+    print(f"peak memory in training: {ours:.0f} MiB a rank, {ours / plain:.0%} of one process's {plain:.0f} MiB")
+    return [Row("a small Llama's training step", samples)]
