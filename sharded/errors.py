@@ -54,3 +54,7 @@ class NoRule(Exception):
 
 class ShapeError(ValueError, RuntimeError):
     """Shapes don't fit. Torch raises RuntimeError here and its old ShardedTensor ValueError, so this is both."""
+
+
+def not_exportable(op: str) -> ShardingError:
+    return ShardingError(f"{op} can't be exported: torch.export takes parallel layers, but no op on a ShardedTensor")

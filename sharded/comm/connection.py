@@ -12,7 +12,7 @@ from sharded.comm.transports import shared_file
 from sharded.comm.transports.c10d import C10dTransport
 from sharded.comm.transports.protocol import Transport
 from sharded.comm.transports.shm import SharedMemoryTransport
-from sharded.errors import CollectiveError, ShardingError
+from sharded.errors import CollectiveError, not_exportable
 
 T = TypeVar("T")
 
@@ -54,9 +54,7 @@ class Connection:
     def run(self, collective: Callable[..., T], intent: Intent, *args: Any) -> T:
         """Names the op in any failure, and refuses all collectives after one that left the ranks out of step."""
         if compat.is_exporting():
-            raise ShardingError(
-                f"{intent.text} can't be exported: torch.export takes parallel layers, but no op on a ShardedTensor"
-            )
+            raise not_exportable(intent.text)
         if not self._lock.acquire(False):
             # Taking turns is no cure: ranks could pair one thread's call with another's, and silently mix their data.
             raise self._fail(intent, "two threads used one process group at once; give each its own")

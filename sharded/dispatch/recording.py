@@ -12,6 +12,7 @@ from torch import Tensor
 
 from sharded import compat
 from sharded.dispatch.call import Call, Step
+from sharded.errors import not_exportable
 from sharded.layout.signatures import OpSignature, Solution
 from sharded.tensor.autograd import expect_gradient
 from sharded.tensor.form import Form
@@ -24,6 +25,8 @@ def through_torch(
     func: Callable[..., Any], args: tuple, kwargs: dict[str, Any], values: Sequence[Any], target: Any
 ) -> Any:
     """`values` are all arguments, with lists spread out. `target` is the one that is written, if any."""
+    if compat.is_exporting():
+        raise not_exportable(func.__name__)
     if isinstance(target, Tensor) and not isinstance(target, ShardedTensor):
         args, kwargs = compat.tree_map_only(ShardedTensor, ShardedTensor.full_tensor, (args, kwargs))
         return func(*args, **kwargs)

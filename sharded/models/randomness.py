@@ -1,9 +1,11 @@
 """Lets ranks draw the same random numbers for a while, whatever their seeds are."""
 
 import inspect
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
+from functools import lru_cache
 from types import CodeType
 from typing import Any
 
@@ -54,6 +56,23 @@ def may_draw(model: nn.Module) -> bool:
     return any(families.RANDOM_OPS.fullmatch(name) for kind in kinds for name in names_in_code(kind))
 
 
+def draws_in_train_mode(model: nn.Module) -> bool:
+    """A model that was merely never put in eval mode pays for no message in inference, unless its code has dropout."""
+    return not _is_capturing() and (torch.is_grad_enabled() or any(map(_has_dropout, set(map(type, model.modules())))))
+
+
+@lru_cache(maxsize=1024)
+def _has_dropout(kind: type) -> bool:
+    """Torch's own modules name it, or RReLU, in their class's name or their constructor."""
+    names = {kind.__name__, *names_in_code(kind), *inspect.signature(kind.__init__).parameters}  # type: ignore[misc]
+    is_random = any(re.search("drop|rrelu", name.lower()) or families.RANDOM_OPS.fullmatch(name) for name in names)
+    return is_random or issubclass(kind, nn.RNNBase)
+
+
+def _is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 class DrawsInStep:
     """Stands in for the `forward` of a model that may draw random numbers. Ranks that drew their own would mix them.
 
@@ -74,7 +93,7 @@ class DrawsInStep:
         if torch.compiler.is_compiling():
             with _FirstRanksDraws(self._group):
                 return self._forward(*args, **kwargs)
-        if _is_in_step.get() or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+        if _is_in_step.get() or _is_capturing():
             return self._forward(*args, **kwargs)
         if not self._has_drawn:
             generators = _generators(_gpu_of(self._model))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from sharded.comm import Group
-from sharded.models.randomness import first_ranks_random_numbers
+from sharded.models.randomness import draws_in_train_mode, first_ranks_random_numbers
 from sharded.tensor.terms import pooling
 
 _is_inside = ContextVar("is_inside", default=False)
@@ -22,7 +22,7 @@ def as_in_training(model: nn.Module, group: Group, kwargs: dict[str, Any]) -> It
         if not _is_inside.get():  # the call of a model that holds this one has seen to these
             stack.callback(_is_inside.reset, _is_inside.set(True))
             stack.enter_context(pooling(model.parameters, group))
-            if model.training:
+            if model.training and draws_in_train_mode(model):
                 stack.enter_context(first_ranks_random_numbers(group, model))
         if kwargs.get("labels") is not None and (head := _head_of(model)) is not None:
             stack.callback(_head_before_loss.reset, _head_before_loss.set(head))

@@ -31,8 +31,10 @@ def _answered_by_the_wrapper() -> Iterator[Callable[..., Any]]:
             yield descriptor.__get__
     for name in "__dir__", "numel", "nelement", "dim", "ndimension", "element_size", "__len__":
         yield getattr(Tensor, name)
-    yield from (Tensor.grad.__set__, torch.numel)  # type: ignore[union-attr]
-    yield Tensor.is_floating_point
+    # Autograd clears a view's hooks while it holds the view's lock, so gathering there would never end.
+    for name in "grad", "_grad", "grad_dtype", "_backward_hooks", "_post_accumulate_grad_hooks":
+        yield from (getattr(Tensor, name).__set__, getattr(Tensor, name).__delete__)
+    yield from (Tensor.is_floating_point, torch.numel)
 
 
 for _func in _answered_by_the_wrapper():

@@ -198,8 +198,9 @@ def test_an_op_that_writes_or_has_no_backward_raises_in_the_backward_pass():
     x = leaf(shard(torch.randn(2, 3), 0))
     with pytest.raises(RuntimeError, match="no autograd formula was registered"):
         running(x).sum().backward()
-    with refused(ShardingError, "since it writes an operand"):
-        sharded_accumulate_(x, x * 1).sum().backward()
+    loss = sharded_accumulate_(x, x * 1).sum()
+    with pytest.raises(ShardingError, match="since it writes an operand"):
+        loss.backward()
 
 
 @on_ranks(3)

@@ -55,7 +55,12 @@ def test_a_write_that_cant_be_carried_back_raises():
             (lambda: diagonal.zero_(), "read-only"),
             (lambda: diagonal[1:].zero_(), "read-only"),
             (lambda: diagonal.put_(torch.tensor([0]), torch.ones(1)), "read-only"),
-            (lambda: torch._foreach_add_([tensor, tensor[0]], 1), "overlap"),
+            (
+                lambda: torch._foreach_addcmul_(
+                    [tensor, tensor[0]], *[[values, values[0]]] * 2, torch.ones(2, device="cpu")
+                ),
+                "overlap",
+            ),
             (lambda: tensor.t_(), "shape or memory"),
             (lambda: tensor.resize_(2), "shape or memory"),
             (lambda: torch.add(values, 1, out=tensor[:2]), "shape or memory"),

@@ -108,4 +108,5 @@ def test_a_models_layers_never_wait_for_the_device(tokens):
         )
     with strict_nccl.on_meta(), OneDevice():
         assert_alike(model(ids, attention_mask=mask).logits, meta(1, tokens, 101, dtype=torch.float32))
-        assert_alike(block(meta(tokens, 4).float()), meta(tokens, 4).float())
+        with torch.no_grad():  # it is in train mode, where a call that records gradients shares rank 0's seed
+            assert_alike(block(meta(tokens, 4).float()), meta(tokens, 4).float())

@@ -11,7 +11,7 @@ from torch import nn
 from transformers.models.llama import modeling_llama
 
 from sharded import ShardedTensor, describe, parallelize, shard_parameter
-from sharded.nn import LayerNorm, RMSNorm, layers
+from sharded.nn import LayerNorm, RMSNorm, share
 from tests.models.models import CLOSE, FAMILIES, padded_batch, tiny, twins, with_twin
 from tests.oracle import assert_matches, communicates, even, rank, without_fallback, world
 from tests.ranks import on_ranks
@@ -30,7 +30,7 @@ def assert_same_text(model, reference, **options):
 @on_ranks(2, 3, 4, kind=["gpt_neox", "falcon", "gpt_oss", "deepseek_v3", "glm4", "opt", "bloom", "mpt"])
 def test_other_decoders_pass_plain_local_tensors(kind):
     model, reference = twins(kind)
-    with mock.patch.object(layers, "own_part", side_effect=AssertionError(f"{kind} left the fast path")):
+    with mock.patch.object(share, "own_part", side_effect=AssertionError(f"{kind} left the fast path")):
         assert_same_text(model, reference)
 
 

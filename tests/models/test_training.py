@@ -107,6 +107,8 @@ def test_logits_with_labels_can_be_read():
 OPTIMIZERS = {
     "sgd": partial(torch.optim.SGD, lr=0.05, momentum=0.9, weight_decay=0.1, nesterov=True),
     "adamw": partial(torch.optim.AdamW, lr=0.01, eps=1e-3),
+    "adam": partial(torch.optim.Adam, lr=0.01, eps=1e-3, amsgrad=True),
+    "adagrad": partial(torch.optim.Adagrad, lr=0.01, eps=1e-3),
 }
 
 

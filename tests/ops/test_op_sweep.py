@@ -111,6 +111,15 @@ def as_tensor(op):
     return lambda x: torch.tensor(op(x))
 
 
+def on_lists(op, x):
+    """With as many lists as the op needs."""
+    name = op.__name__.removeprefix("_foreach_").rstrip("_")
+    binary = name in ("add", "clamp_max", "clamp_min", "copy", "div", "maximum", "minimum", "mul", "pow", "sub")
+    lists = [[x * share, x[1] * share] for share in (0.9, 0.7, 0.2)]
+    results = op(*lists[: 3 if name in ("addcdiv", "addcmul", "lerp") else 2 if binary else 1])
+    return *lists[0], *(() if op.__name__.endswith("_") else results)
+
+
 QUESTIONS = [
     *("size", "stride", "dim_order", "is_contiguous", "get_device", "is_complex", "is_floating_point", "is_signed"),
     *("is_conj", "is_neg", "is_inference", "is_pinned", "is_shared"),
@@ -152,9 +161,16 @@ SAMPLES = {
     "storage_offset": as_tensor(lambda x: x.storage_offset()),
     "result_type": as_tensor(lambda x: [torch.result_type(x, other).itemsize for other in (1, 1j, x.double())]),
     "_has_compatible_shallow_copy_type": as_tensor(lambda x: torch._has_compatible_shallow_copy_type(x, x)),
+    **{each.name: partial(on_lists, each.func) for each in REGISTRY if each.name.startswith("_foreach_")},
     "type": lambda x: x.type(torch.float64),
     "type_as": lambda x: x.type_as(x.long()),
 }
+
+
+# These show only in a backward pass or an optimizer's step, where test_autograd.py and test_training.py cover them.
+OF_TRAINING = {"requires_grad_", "retain_grad", "register_hook", "register_post_accumulate_grad_hook"}
+OF_TRAINING |= {"_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_"}
+OF_TRAINING |= {"_amp_foreach_non_finite_check_and_unscale_"}
 
 
 @on_ranks(3)
@@ -175,6 +191,7 @@ def names_in_opinfo():
 
 def test_every_registered_op_has_a_sample():
     registered = {each.name for each in REGISTRY}
+    registered -= OF_TRAINING
     assert sorted(registered - pool_of(3).run(names_in_opinfo)[0] - SAMPLES.keys()) == []
 
 
