@@ -48,14 +48,16 @@ def in_terms_of_other_ops(step: Any) -> Step:
     return step
 
 
-def needs_of(operands: dict[str, Tensor], solution: Solution, rank: int, added: Sequence[str] = ()) -> list[Need]:
+def needs_of(
+    operands: dict[str, Tensor], solution: Solution, rank: int, added: Sequence[str] = (), factors: Sequence[str] = ()
+) -> list[Need]:
     """Work is split along each axis that splits an operand. The `added` ones are added to a pending sum once."""
     used = {axis for layout in solution.inputs.values() for axis in layout.axes_of(layout.split_dims)}
     needs = []
     for name, tensor in operands.items():
         layout, once = solution.inputs[name], solution.summed_axes if name in added else ()
         summed_over = tuple(axis for axis in layout.replica_axes if axis in used and axis not in once)
-        needs.append(Need(tensor, layout, summed_over, layout.grid.position(rank, once) > 0))
+        needs.append(Need(tensor, layout, summed_over, layout.grid.position(rank, once) > 0, name in factors))
     return needs
 
 
@@ -70,7 +72,8 @@ def region_step(call: Call, signature: OpSignature, solution: Solution, run: Ste
 
     def step(values: Sequence[Any]) -> Tensor:
         operands, shards = {name: values[slot] for name, slot in slots.items()}, list(values)
-        token, parts = enter(group, op, needs_of(operands, solution, group.rank, added))
+        needs = needs_of(operands, solution, group.rank, added, factors if len(factors) > 1 else ())
+        token, parts = enter(group, op, needs)
         for slot, part in zip(slots.values(), parts, strict=True):
             shards[slot] = part
         read = [name for name in factors if any(operands[other].requires_grad for other in factors if other != name)]

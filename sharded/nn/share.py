@@ -121,7 +121,7 @@ def _recorded_product(input: Tensor, need: Need | None, weight: Any, bias: Need,
     _check_shape(weight, share.weight)
     _check_shape(bias.tensor, share.bias)
     is_int8 = type(weight) is Int8Weight
-    needs = [need or Need(None, share.weight), Need(None if is_int8 else weight, share.weight), bias]
+    needs = [need or Need(None, share.weight), Need(None if is_int8 else weight, share.weight, is_factor=True), bias]
     token, (own_input, own_weight, own_bias) = enter(share.group, "linear", needs)
     own_input = input if need is None else own_input
     if is_int8:

@@ -47,8 +47,11 @@ for _func in _answered_by_the_wrapper():
 )
 def as_for_the_shard(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """These need no communication, since every rank's shard gives the same answer."""
-    args, kwargs = compat.tree_map_only(ShardedTensor, local_of, (args, kwargs))
-    return func(*args, **kwargs)
+    return func(*map(_shard_of, args), **{name: _shard_of(value) for name, value in kwargs.items()})
+
+
+def _shard_of(value: Any) -> Any:
+    return local_of(value) if isinstance(value, ShardedTensor) else value
 
 
 def _on_meta(tensor: ShardedTensor) -> Tensor:

@@ -15,8 +15,9 @@ from sharded.layout import Span
 from sharded.layout.signatures import OpSignature, Solution
 from sharded.ops.index import INDEX_DTYPES, as_summable, in_range
 
+# A look-up is a product with one-hot rows.
 SIGNATURE = OpSignature(
-    {"input": "...", "weight": "vocabulary width"}, ["... width"], summed="vocabulary", saved="input"
+    {"input": "...", "weight": "vocabulary width"}, ["... width"], summed="vocabulary", factors="input weight"
 )
 
 
@@ -55,7 +56,7 @@ def embedding(
         return lambda input, weight, *_, **__: look_up(input, weight, held, vocabulary, padding_idx)
 
     # Counting each id takes all rows, and torch's own op then gathers them.
-    signature = replace(SIGNATURE, saved="") if options.get("scale_grad_by_freq") else SIGNATURE
+    signature = replace(SIGNATURE, factors="") if options.get("scale_grad_by_freq") else SIGNATURE
     return by_signature(call, signature, local, rehearse=False, may_fail=ids_are_split and input.device.type == "cpu")
 
 

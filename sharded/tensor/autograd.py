@@ -26,6 +26,7 @@ from sharded.tensor.state import StatefulTensor, following_form, form_of, is_sha
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _IS_LOCAL = "_sharded_is_local"
+_IS_SOLE_OWNER = "_sharded_is_sole_owner"
 BACKWARD = "backward"  # the op that traces and errors name, where a gradient travels to its tensor
 
 
@@ -42,6 +43,12 @@ def is_local(value: Any) -> bool:
 def mark_local(tensor: Tensor) -> Tensor:
     vars(tensor)[_IS_LOCAL] = True
     return tensor
+
+
+def mark_as_sole_owner(gradient: Tensor) -> None:
+    """No other tensor has this gradient's buffer, so a leaf may take it without a copy."""
+    if isinstance(gradient, StatefulTensor):
+        vars(gradient)[_IS_SOLE_OWNER] = True
 
 
 def refuse_backward(what: str) -> NoReturn:
@@ -104,7 +111,8 @@ class _Receiver:
         if self._current_form is None:
             return self._home.receive(gradient, BACKWARD)
         # Autograd can't see that two gradients share a buffer, and it adds to a leaf's in place.
-        return self._home._replace(form=self._current_form()).receive(gradient, BACKWARD, copy=True)
+        may_take = vars(gradient).pop(_IS_SOLE_OWNER, False) and not is_shared(cast(StatefulTensor, gradient))
+        return self._home._replace(form=self._current_form()).receive(gradient, BACKWARD, copy=not may_take)
 
     def _is_unseen(self) -> bool:
         """Whether only a node of ours gets the gradient. That may need just a part of a sum, which costs less."""

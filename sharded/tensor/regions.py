@@ -14,6 +14,7 @@ A token leads from `enter` to `leave`, so that both nodes run even on a rank who
 """
 
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -28,6 +29,7 @@ from sharded.tensor.autograd import (
     Home,
     expect_gradient,
     local_gradient,
+    mark_as_sole_owner,
     mark_local,
     refuse_higher_derivatives,
 )
@@ -43,6 +45,7 @@ class Need(NamedTuple):
     layout: Layout  # how the work needs it
     summed_over: Axes = ()  # along these, ranks hold the same elements but do different work with them
     is_zero: bool = False  # another rank adds it to a pending sum
+    is_factor: bool = False  # of a product, so its gradient lies in new memory
 
 
 def enter(group: Group, op: str, needs: Sequence[Need]) -> tuple[Tensor | None, list[Any]]:
@@ -64,7 +67,8 @@ def enter_with(group: Group, needs: Sequence[Need], parts: list[Any]) -> tuple[T
     token = None
     if wanted and torch.is_grad_enabled():
         sources, layouts = zip(*(_source_of(needs[at], group) for at in wanted), strict=True)
-        token, *linked = _Enter.apply(group, layouts, [parts[at] for at in wanted], *sources)
+        are_factors = [needs[at].is_factor for at in wanted]
+        token, *linked = _Enter.apply(group, layouts, are_factors, [parts[at] for at in wanted], *sources)
         for at, part in zip(wanted, linked, strict=True):
             parts[at] = part
     return token, [mark_local(part) if part is not None and torch.is_grad_enabled() else part for part in parts]
@@ -86,20 +90,20 @@ def _source_of(need: Need, group: Group) -> tuple[Tensor, Layout | None]:
 
 class _Enter(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, group: Group, layouts: Sequence[Layout | None], parts: list[Tensor], *sources: Tensor
-    ) -> tuple:
-        ctx.group, ctx.layouts = group, layouts
+    def forward(ctx: Any, group: Group, layouts: Any, are_factors: Any, parts: list[Tensor], *sources: Tensor) -> tuple:
+        ctx.group, ctx.layouts, ctx.are_factors = group, layouts, are_factors
         return parts[0].new_empty(0), *parts
 
     @staticmethod
     def backward(ctx: Any, token: Tensor, *parts: Tensor) -> tuple:
         refuse_higher_derivatives()
-        gradients = (
+        gradients = [
             part if layout is None else wrap_result(part.to_dense().contiguous(), contiguous_form(ctx.group, layout))
             for part, layout in zip(parts, ctx.layouts, strict=True)
-        )
-        return None, None, None, *gradients
+        ]
+        for gradient in compress(gradients, ctx.are_factors):
+            mark_as_sole_owner(gradient)
+        return None, None, None, None, *gradients
 
 
 class Results(NamedTuple):

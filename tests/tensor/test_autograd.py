@@ -272,3 +272,15 @@ def test_reading_under_inference_mode_leaves_a_tensor_writable():
         with torch.inference_mode():
             read(total)
         assert_matches(total.add_(1), 2 * value + 1)
+
+
+@on_ranks(2)
+def test_leaves_that_get_one_products_gradient_do_not_share_it():
+    values, x = torch.randn(3, 4, 6), torch.randn(5, 6)
+    leaves = [[leaf(shard(each, 0)) for each in values], [leaf(each.clone()) for each in values]]
+    for a, b, c in leaves:
+        for _ in range(2):
+            F.linear(x, a + b + c.view(4, 6)).square().sum().backward()
+            a.grad.mul_(3)
+    for pair in zip(*leaves, strict=True):
+        assert_gradient_matches(*pair)
