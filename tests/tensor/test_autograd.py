@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import sharded
 from sharded import Mesh, MeshShardingSpec, ShardedTensor, ShardingError, _shard_tensor, add_layer_norm, add_rms_norm
 from tests.oracle import (
+    assert_gradient_matches,
     assert_gradients_as_in_torch,
     assert_matches,
     assert_same_layout,
