@@ -275,7 +275,7 @@ class VocabParallelEmbedding(ParallelLayer, nn.Embedding):
         super().__init__(module, weights)
         self.num_embeddings, self.embedding_dim = module.num_embeddings, module.embedding_dim
         self.padding_idx = module.padding_idx
-        vars(self).update(_EMBEDDING_OPTIONS)
+        vars(self).update(_EMBEDDING_OPTIONS, scale_grad_by_freq=module.scale_grad_by_freq)
         self.weight = weights.split(module.weight, 0)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -300,7 +300,8 @@ class VocabParallelEmbedding(ParallelLayer, nn.Embedding):
         """
         if is_compiling() and self._may_trace(input) and isinstance(self.weight, ShardedTensor):
             return traced.embedding(input, self.weight)
-        return F.embedding(input.full_tensor() if isinstance(input, ShardedTensor) else input, self.weight)
+        ids = input.full_tensor() if isinstance(input, ShardedTensor) else input
+        return F.embedding(ids, self.weight, self.padding_idx, scale_grad_by_freq=self.scale_grad_by_freq)
 
     def extra_repr(self) -> str:
         """The text between the brackets when the layer is printed.

@@ -1,5 +1,6 @@
 """A parallel model's gradients and training steps are those of the plain model."""
 
+import warnings
 from collections import Counter
 from functools import partial
 
@@ -110,6 +111,17 @@ OPTIMIZERS = {
     "adam": partial(torch.optim.Adam, lr=0.01, eps=1e-3, amsgrad=True),
     "adagrad": partial(torch.optim.Adagrad, lr=0.01, eps=1e-3),
 }
+
+
+@on_ranks(3, by_frequency=[False, True])
+def test_an_embeddings_options_shape_its_gradient(by_frequency):
+    table = nn.Sequential(nn.Embedding(7, 2, padding_idx=3, scale_grad_by_freq=by_frequency))
+    models = with_twin(table, plan={"0": "vocab"})
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore" if by_frequency else "error", sharded.FallbackWarning)
+        for each in models:
+            each(torch.tensor([3, 3, 6, 6, 0, 4])).square().sum().backward()
+    assert_gradient_matches(*(each[0].weight for each in models))
 
 
 @on_ranks(2, 3, name=list(OPTIMIZERS), how=["for-loop", "foreach", "fused"])
