@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch._higher_order_ops import effects
+from torch.autograd import forward_ad
 from torch.utils import _foreach_utils, _pytree
 
 make_wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
@@ -43,6 +44,10 @@ EXPORTER = "torch.export._trace", "_export"
 def is_exporting() -> bool:
     """In torch 2.11, the public function is true under any `torch.compile`."""
     return torch.compiler._is_exporting_flag
+
+
+def is_in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
 
 
 def cpu_timeout_seconds(process_group: dist.ProcessGroup) -> float:

@@ -12,7 +12,7 @@ from sharded.comm.transports import shared_file
 from sharded.comm.transports.c10d import C10dTransport
 from sharded.comm.transports.protocol import Transport
 from sharded.comm.transports.shm import SharedMemoryTransport
-from sharded.errors import CollectiveError, not_exportable
+from sharded.errors import CollectiveError, ShardingError, not_exportable
 
 T = TypeVar("T")
 
@@ -55,6 +55,8 @@ class Connection:
         """Names the op in any failure, and refuses all collectives after one that left the ranks out of step."""
         if compat.is_exporting():
             raise not_exportable(intent.text)
+        if compat.is_in_forward_mode():
+            raise ShardingError(f"{intent.text} would drop its tangent: forward-mode derivatives are not offered")
         if not self._lock.acquire(False):
             # Taking turns is no cure: ranks could pair one thread's call with another's, and silently mix their data.
             raise self._fail(intent, "two threads used one process group at once; give each its own")

@@ -6,6 +6,7 @@ import copy
 import sys
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from sharded.models.heads import Heads
 from sharded.nn import traced
 from sharded.nn.local_gradients import for_own_use
 from sharded.nn.splits import joined_from, own_buffer
+from sharded.tensor.autograd import is_recording, mark_local
 from sharded.tensor.sharded_tensor import ShardedTensor
 
 _UNEVEN_GROUPS = "sharded_uneven_groups"
@@ -71,20 +73,36 @@ class OwnHeads:
 
 def cache_of_own_heads(argument: Any, group: Group, heads: Split) -> Any:
     """Lets code that works on all heads use a cache that holds this rank's. Other arguments pass unchanged."""
+
+    def update(cache: Any, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+        cached = cache.update(own_heads(keys, group, heads), own_heads(values, group, heads), *args, **kwargs)
+        if heads.length == 1 and (is_compiling() or not is_recording(cached)):  # every rank holds the one head
+            return cached
+        return tuple(all_heads(each, group, heads) for each in cached)
+
+    return _with_update(argument, update)
+
+
+def cache_of_local_tensors(argument: Any) -> Any:
+    """For a local block under autograd. What a cache holds is local, even if the user has cropped or reordered it."""
+
+    def update(cache: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+        with compat.without_torch_functions():
+            return tuple(map(mark_local, cache.update(*args, **kwargs)))
+
+    return _with_update(argument, update)
+
+
+def _with_update(argument: Any, update: Callable[..., Any]) -> Any:
     from transformers.cache_utils import Cache
 
     if not isinstance(argument, Cache):
         return argument
     if hasattr(argument, "self_attention_cache"):  # cross-attention never runs on local heads
         both = copy.copy(argument)
-        both.self_attention_cache = cache_of_own_heads(argument.self_attention_cache, group, heads)
+        both.self_attention_cache = _with_update(argument.self_attention_cache, update)
         return both
-
-    def update(keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
-        cached = argument.update(own_heads(keys, group, heads), own_heads(values, group, heads), *args, **kwargs)
-        return cached if heads.length == 1 else tuple(all_heads(each, group, heads) for each in cached)
-
-    return Overridden(argument, update=update)
+    return Overridden(argument, update=partial(update, argument))
 
 
 def all_heads(local: Tensor, group: Group, heads: Split) -> Tensor:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from sharded import compat, dynamo
 from sharded.comm import Group
 from sharded.models import families
-from sharded.models.attention import OwnHeads, all_heads, cache_of_own_heads
+from sharded.models.attention import OwnHeads, all_heads, cache_of_local_tensors, cache_of_own_heads
 from sharded.models.heads import by_head
 from sharded.models.planning.structure import Pairing
 from sharded.models.planning.trial import Shown
@@ -96,6 +96,11 @@ class _AsInTrial:
             args, kwargs = tuple(map(_plain, args)), {key: _plain(arg) for key, arg in kwargs.items()}
         if not torch.is_grad_enabled() or torch.compiler.is_compiling() or not self._needs_gradients(args, kwargs):
             return self._run_locally(args, kwargs)
+        if self._cached_heads:
+            args, kwargs = (
+                tuple(map(cache_of_local_tensors, args)),
+                {key: cache_of_local_tensors(arg) for key, arg in kwargs.items()},
+            )
         try:
             self.block.records = True
             with FollowsLocalTensors(self._group):
@@ -104,7 +109,7 @@ class _AsInTrial:
             self.block.records = False
 
     def _needs_gradients(self, args: tuple, kwargs: dict[str, Any]) -> bool:
-        return is_recording([*args, *kwargs.values(), *self._module.parameters()])
+        return is_recording([*compat.tree_leaves((args, kwargs)), *self._module.parameters()])
 
     def _run_locally(self, args: tuple, kwargs: dict[str, Any]) -> Any:
         if (name := self._shown.alibi) and kwargs.get(name) is not None:

@@ -58,7 +58,9 @@ def may_draw(model: nn.Module) -> bool:
 
 def draws_in_train_mode(model: nn.Module) -> bool:
     """A model that was merely never put in eval mode pays for no message in inference, unless its code has dropout."""
-    return not _is_capturing() and (torch.is_grad_enabled() or any(map(_has_dropout, set(map(type, model.modules())))))
+    if _is_capturing() or not any(each.training for each in model.modules()):
+        return False
+    return torch.is_grad_enabled() or any(map(_has_dropout, set(map(type, model.modules()))))
 
 
 @lru_cache(maxsize=1024)

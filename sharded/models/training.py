@@ -22,7 +22,7 @@ def as_in_training(model: nn.Module, group: Group, kwargs: dict[str, Any]) -> It
         if not _is_inside.get():  # the call of a model that holds this one has seen to these
             stack.callback(_is_inside.reset, _is_inside.set(True))
             stack.enter_context(pooling(model.parameters, group))
-            if model.training and draws_in_train_mode(model):
+            if draws_in_train_mode(model):
                 stack.enter_context(first_ranks_random_numbers(group, model))
         if kwargs.get("labels") is not None and (head := _head_of(model)) is not None:
             stack.callback(_head_before_loss.reset, _head_before_loss.set(head))

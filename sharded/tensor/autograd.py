@@ -31,8 +31,8 @@ BACKWARD = "backward"  # the op that traces and errors name, where a gradient tr
 
 
 def is_recording(values: Iterable[Any]) -> bool:
-    """Whether autograd must see an op on these tensors, or lists of tensors."""
-    return torch.is_grad_enabled() and compat.any_requires_grad(*values)
+    """Whether autograd must see an op on these tensors, or lists or tuples of tensors."""
+    return torch.is_grad_enabled() and compat.any_requires_grad(*(list(v) if type(v) is tuple else v for v in values))
 
 
 def is_local(value: Any) -> bool:

@@ -113,6 +113,49 @@ OPTIMIZERS = {
 }
 
 
+def assert_trains_alike(models, get_loss):
+    for each, seed in zip(models, (rank(), 0), strict=True):
+        torch.manual_seed(seed)
+        get_loss(each).backward()
+    for pair in zip(*(each.parameters() for each in models), strict=True):
+        assert_gradient_matches(*pair, **CLOSE)
+
+
+@on_ranks(2)
+def test_one_kv_head_with_dropout():
+    assert_same_gradients(*with_twin(tiny(num_key_value_heads=1, attention_dropout=0.2)), labelled(2, 19))
+
+
+@on_ranks(2, 3)
+def test_a_cache_that_is_changed_between_two_calls():
+    ids = torch.randint(2, 101, (2, 9))
+
+    def get_loss(model):
+        cache = model(ids[:, :6]).past_key_values
+        cache.crop(-1)
+        cache.reorder_cache(torch.tensor([1, 0]))
+        return model(ids[:, 5:], past_key_values=cache, labels=ids[:, 5:]).loss
+
+    assert_trains_alike(with_twin(tiny(**NINE_HEADS)), get_loss)
+
+
+@on_ranks(2)
+def test_only_the_last_layer_is_in_train_mode():
+    models, batch = with_twin(tiny(attention_dropout=0.3)), labelled(2, 19)
+    for each in models:
+        each.model.layers[-1].train()
+    assert_trains_alike(models, lambda model: model(**batch).loss)
+
+
+@on_ranks(2)
+def test_a_frozen_model_with_learned_positions():
+    batch, scales = labelled(2, 19), [torch.ones((), requires_grad=True) for _ in range(2)]
+    for model, scale in zip(with_twin(tiny()), scales, strict=True):
+        model.model.rotary_emb.register_forward_hook(lambda *seen, scale=scale: tuple(each * scale for each in seen[2]))
+        model.requires_grad_(False)(**batch).loss.backward()
+    assert_gradient_matches(*scales, **CLOSE)
+
+
 @on_ranks(3, by_frequency=[False, True])
 def test_an_embeddings_options_shape_its_gradient(by_frequency):
     table = nn.Sequential(nn.Embedding(7, 2, padding_idx=3, scale_grad_by_freq=by_frequency))

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import sharded
@@ -281,7 +282,23 @@ def test_leaves_that_get_one_products_gradient_do_not_share_it():
     leaves = [[leaf(shard(each, 0)) for each in values], [leaf(each.clone()) for each in values]]
     for a, b, c in leaves:
         for _ in range(2):
-            F.linear(x, a + b + c.view(4, 6)).square().sum().backward()
+            # In plain torch, a view's leaf would share its gradient with another leaf.
+            F.linear(x, a + b + (c.view(4, 6) if isinstance(c, ShardedTensor) else c)).square().sum().backward()
             a.grad.mul_(3)
     for pair in zip(*leaves, strict=True):
         assert_gradient_matches(*pair)
+
+
+@on_ranks(2)
+def test_forward_mode_raises():
+    x = shard(torch.randn(4), 0)
+    with forward_ad.dual_level(), pytest.raises(ShardingError, match="forward-mode"):
+        (x * forward_ad.make_dual(torch.ones(4), torch.ones(4))).sum().item()
+
+
+@on_ranks(2)
+def test_foreach_ops_on_tuples():
+    def twice(*tensors):
+        return sum(torch._foreach_mul(torch._foreach_exp(tensors), 2))
+
+    assert_gradients_as_in_torch(twice, [shard(each, 0) for each in torch.randn(2, 4)])
