@@ -15,12 +15,13 @@ import torch.nn.functional as F
 import transformers
 
 import sharded
+from sharded.nn.weights import group_of_model
 from tools.benchmarks.timing import whole
 from tools.model_runs import LONG, SHORT
 from tools.tiny_models import KINDS, example_inputs, tiny_model
 from tools.type_sweep import FAILS, NOT_PLAIN_EITHER, WRONG, parser_for, reason_of, sweep
 
-PASSES, FALLS_BACK = "passes", "passes with a fallback"
+PASSES, FALLS_BACK, NOT_SPLIT = "passes", "passes with a fallback", "has nothing to split"
 TOLERANCE = 1e-3  # as a share of a gradient's largest element
 
 
@@ -35,9 +36,12 @@ def try_type(model_type: str, kind: str) -> tuple[str, str]:
     except Exception as error:
         return NOT_PLAIN_EITHER, reason_of(error)
     try:
+        model = sharded.parallelize(untouched)
+        if not group_of_model(model):
+            return NOT_SPLIT, ""
         with warnings.catch_warnings(record=True) as fallbacks:
             warnings.simplefilter("always", sharded.FallbackWarning)
-            found = _gradients(sharded.parallelize(untouched), batches, seed=dist.get_rank())
+            found = _gradients(model, batches, seed=dist.get_rank())
     except Exception as error:
         return FAILS, reason_of(error)
     # A gradient that is 0 in theory, such as that of a key's bias, is all rounding error.
