@@ -94,6 +94,14 @@ class Operand(NamedTuple):
         return torch.ones(extent, dtype=self.dtype, device=self.device).as_strided(shape, strides)
 
 
+# Makes the tensor that an op is rehearsed on, given an operand's name and its description.
+StandIn = Callable[[str, Operand], Tensor]
+
+
+def miniature_of(name: str, operand: Operand) -> Tensor:
+    return operand.miniature()
+
+
 def holds_tensors(value: Any) -> bool:
     return type(value) in (list, tuple) and any(isinstance(item, Tensor) for item in value)
 
@@ -200,14 +208,14 @@ class Call:
         """The inverse of `bind`."""
         return lambda *args, **kwargs: step(flatten((*args, *kwargs.values())))
 
-    def rehearse(self, stand_in: Callable[[str, Operand], Tensor] | None = None) -> tuple[Any, dict[str, Any]]:
+    def rehearse(self, stand_in: StandIn = miniature_of) -> tuple[Any, dict[str, Any]]:
         """Runs torch's own op on stand-ins, miniatures by default. Returns its result and the arguments by name.
 
         All ranks see the same stand-ins, so a bad argument raises on all of them before any communication.
         """
         arguments = dict(zip(self.names, self.values, strict=True))
         for name, operand in self.operands.items():
-            arguments[name] = stand_in(name, operand) if stand_in else operand.miniature()
+            arguments[name] = stand_in(name, operand)
         return self.bind(self.func)(list(arguments.values())), arguments
 
 

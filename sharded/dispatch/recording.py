@@ -5,13 +5,15 @@ Views, writes and saved tensors are then torch's own. But torch would flatten th
 data, and some backward ops have no rule. So a signature can ask for a region instead.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Container, Sequence
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
 from sharded import compat
-from sharded.dispatch.call import Call, Step
+from sharded.dispatch.call import Call, StandIn, Step
 from sharded.errors import not_exportable
 from sharded.layout.signatures import OpSignature, Solution
 from sharded.tensor.autograd import expect_gradient
@@ -61,23 +63,53 @@ def needs_of(
     return needs
 
 
-def region_step(call: Call, signature: OpSignature, solution: Solution, run: Step, form: Form) -> Step:
-    """For an op with one result, which `run` computes from the shards."""
-    group, op, added = call.group, call.op, signature.added.split()
-    slots = {name: call.slot(name) for name in call.operands}
-    factors, saved = signature.factors.split(), signature.saved.split()
+class _Record(NamedTuple):
+    """What the backward pass of an op needs, given which operands need gradients."""
 
-    def build(part: Tensor) -> list[Tensor]:
-        return [wrap_result(form.arrange(part), form)]
+    saved: Sequence[str]  # the operands that it reads, and "result" if it reads one
+    constant: Container[int] = ()  # the results that have no gradient
 
-    def step(values: Sequence[Any]) -> Tensor:
+
+def _declared_record(signature: OpSignature, wanted: Sequence[str]) -> _Record:
+    factors = signature.factors.split()
+    read = [name for name in factors if any(other in wanted for other in factors if other != name)]
+    return _Record(read + signature.saved.split())
+
+
+def _rehearsed_record(call: Call, stand_in: StandIn, wanted: Sequence[str]) -> _Record:
+    kept: list[Tensor] = []
+    with saved_tensors_hooks(lambda tensor: kept.append(tensor.detach()), lambda _: kept[0]):
+        result, arguments = call.rehearse(lambda name, each: stand_in(name, each).requires_grad_(name in wanted))
+    results = result if isinstance(result, tuple) else [result]
+    named = [*((name, arguments[name]) for name in call.operands), *(("result", each) for each in results)]
+    saved = [name for name, tensor in named if any(compat.is_alias(tensor, each) for each in kept)]
+    return _Record(saved, [at for at, each in enumerate(results) if not each.requires_grad])
+
+
+def region_step(
+    call: Call, signature: OpSignature, solution: Solution, run: Step, forms: list[Form], stand_in: StandIn, kind: Any
+) -> Step:
+    """`run` computes the results from the shards. `kind` is the type of their tuple, or None if there is only one."""
+    group, op, added, factors = call.group, call.op, signature.added.split(), signature.factors.split()
+    slots, layouts = {name: call.slot(name) for name in call.operands}, [form.layout for form in forms]
+    record_for = cache(
+        partial(_rehearsed_record, call, stand_in) if signature.saved == "?" else partial(_declared_record, signature)
+    )
+
+    def build(*parts: Tensor) -> list[Tensor]:
+        return [wrap_result(form.arrange(part), form) for part, form in zip(parts, forms, strict=True)]
+
+    def step(values: Sequence[Any]) -> Any:
         operands, shards = {name: values[slot] for name, slot in slots.items()}, list(values)
+        record = record_for(tuple(name for name, each in operands.items() if each.requires_grad))
         needs = needs_of(operands, solution, group.rank, added, factors if len(factors) > 1 else ())
         token, parts = enter(group, op, needs)
         for slot, part in zip(slots.values(), parts, strict=True):
             shards[slot] = part
-        read = [name for name in factors if any(operands[other].requires_grad for other in factors if other != name)]
-        kept = [tensor for name, tensor in operands.items() if name in read or name in saved]
-        return leave(group, op, token, Results([run(shards)], [form.layout], build, kept, "result" in saved))[0]
+        kept = [tensor for name, tensor in operands.items() if name in record.saved]
+        computed = run(shards) if kind else [run(shards)]
+        linked = leave(group, op, token, Results(computed, layouts, build, kept, "result" in record.saved))
+        results = [each.detach() if at in record.constant else each for at, each in enumerate(linked)]
+        return kind(results) if kind else results[0]
 
     return step

@@ -10,7 +10,7 @@ from torch import Tensor
 from sharded import compat
 from sharded.comm import Group
 from sharded.comm.reshard import reshard
-from sharded.dispatch.call import Call, Operand, Step
+from sharded.dispatch.call import Call, StandIn, Step, miniature_of
 from sharded.dispatch.local_step import local_step
 from sharded.dispatch.recording import region_step
 from sharded.errors import NoRule
@@ -63,7 +63,7 @@ def by_signature(
     local: LocalOp | None = None,
     *,
     solution: Solution | None = None,
-    rehearse: Callable[[str, Operand], Tensor] | bool = True,
+    rehearse: StandIn | bool = True,
     may_fail: bool = False,
 ) -> Step:
     """The step for a call that `signature` describes. A single output pattern serves all of an op's results.
@@ -75,7 +75,7 @@ def by_signature(
         may_fail: The op raises on bad values, which only some ranks may hold. All ranks are then told.
     """
     solution = solution or solve_call(call, signature)
-    stand_in = rehearse if callable(rehearse) else None
+    stand_in = rehearse if callable(rehearse) else miniature_of
     result, arguments = call.rehearse(stand_in) if rehearse else (None, {})
     if result is NotImplemented:
         return lambda values: NotImplemented
@@ -89,13 +89,15 @@ def by_signature(
                     raise NoRule  # a view, such as the real part of a complex tensor
 
     layouts = solution.outputs * len(examples) if len(solution.outputs) == 1 else solution.outputs
+    if signature.open_ended:
+        layouts = [_extended(*pair) for pair in zip(layouts, examples, strict=True)]
     forms = [_form_like(call.group, *pair) for pair in zip(layouts, examples, strict=True)]
     func = local(solution) if local else call.func
     rank = call.group.rank
     if local and compat.is_autocast_on():
         func = autocast.in_place_of(lambda: call.rehearse(stand_in)[0], func) if rehearse else autocast.blind(func)
-    elementwise = list(signature.outputs) == ["..."]
-    idle = rehearse and not (local or elementwise) and all(0 in form.layout.local_shape(rank) for form in forms)
+    takes_empty_shards = (local or list(signature.outputs) == ["..."]) and not signature.open_ended
+    idle = rehearse and not takes_empty_shards and all(0 in form.layout.local_shape(rank) for form in forms)
     special = idle or may_fail or signature.mutates or isinstance(result, tuple) or solution.summed_axes
     run = call.bind(func)
     if idle:
@@ -108,7 +110,8 @@ def by_signature(
     step: Any = None if special else _step_without_moves(call, solution, func, forms[0])
     step = step or _step_with_moves(call, signature, solution, run, forms, result)
     if (signature.factors or signature.saved) and not signature.mutates:
-        step.recorded = region_step(call, signature, solution, run, forms[0])
+        kind = type(result) if isinstance(result, tuple) else None
+        step.recorded = region_step(call, signature, solution, run, forms, stand_in, kind)
     return step
 
 
@@ -135,6 +138,13 @@ def _step_without_moves(call: Call, solution: Solution, func: Callable[..., Tens
         if solution.inputs.get(name, operand.layout) is not operand.layout or operand.subclassed:
             return None
     return local_step(call, form, func)
+
+
+def _extended(layout: Layout, example: Tensor) -> Layout:
+    more = example.shape[len(layout.shape) :]
+    if example.ndim < len(layout.shape) or (0 in example.shape[: len(layout.shape)]) != (0 in layout.shape):
+        raise NoRule  # a result that was not asked for, and has none of the leading dims
+    return Layout(layout.grid, (*layout.shape, *more), (*layout.splits, *[None] * len(more)), layout.pending)
 
 
 def _form_like(group: Group, layout: Layout, example: Tensor | None) -> Form:

@@ -49,7 +49,8 @@ class OpSignature(Signature):
     mutates: str = ""  # the input that is written, which keeps its layout
     # Either of these lets autograd work on the shards. They name what its backward reads, which must not be written.
     factors: str = ""  # inputs that are multiplied, so that each one's gradient reads the others
-    saved: str = ""  # inputs that it always reads, and "result" if it reads that
+    saved: str = ""  # inputs that it always reads, and "result" if it reads that; or "?" to let the rehearsal show
+    open_ended: bool = False  # after its pattern, each result has as many whole dims as the rehearsal shows
 
 
 def pattern(ndim: int, replaced: Mapping[int, str] | None = None) -> str:

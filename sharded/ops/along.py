@@ -29,7 +29,7 @@ def along(call: Call, dims: Iterable[int], *, keepdim: bool = True, local: Calla
         return operand.miniature(full_size=dims)
 
     if local is None:
-        signature = OpSignature({"input": labels}, [output], whole=needed, mutates=call.mutates)
+        signature = OpSignature({"input": labels}, [output], whole=needed, mutates=call.mutates, saved="?")
         return by_signature(call, signature, rehearse=stand_in)
     signature = OpSignature({"input": labels}, [output], merged=needed, mutates=call.mutates)
     return by_signature(call, signature, lambda solution: local, rehearse=stand_in)
@@ -53,6 +53,22 @@ def kthvalue(call: Call, input: Operand, k: int, dim: int = -1, keepdim: bool = 
 def dim_after_a_count(call: Call, input: Operand, n: Any = None, dim: int = -1, *args: Any, **options: Any) -> Step:
     """Along the split dim, these gather the whole tensor. Other dims need no communication."""
     return along(call, [wrap_dim(dim, input.ndim)])
+
+
+@rule(" ".join(f"fft.{kind}fft2 fft.{kind}fftn" for kind in ("", "i", "r", "ir", "h", "ih")))
+def fft_of_several_dims(call: Call, input: Operand, s: Any = None, dim: Any = None, norm: Any = None) -> Step:
+    """Along the split dim, these gather the whole tensor. Other dims need no communication."""
+    if dim is None and call.op.endswith("2") and "dim" not in call.names:
+        dim = -2, -1
+    if dim is None:
+        return along(call, range(0 if s is None else max(input.ndim - len(s), 0), input.ndim))
+    return along(call, wrap_dims(dim, input.ndim))
+
+
+@rule("fft.fftshift fft.ifftshift")
+def fft_shift(call: Call, input: Operand, dim: Any = None) -> Step:
+    """Along the split dim, these gather the whole tensor. Other dims need no communication."""
+    return along(call, range(input.ndim) if dim is None else wrap_dims(dim, input.ndim) or range(input.ndim))
 
 
 @rule("flip")
@@ -150,9 +166,3 @@ def topk(call: Call, input: Operand, k: int, dim: int = -1, largest: bool = True
 def softmin(func: Any, input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: Any = None) -> Tensor:
     """This communicates as `softmax` does."""
     return torch.nn.functional.softmax(-input, dim, dtype=dtype)
-
-
-@composite("F.normalize")
-def normalize(func: Any, input: Tensor, p: float = 2.0, dim: Any = 1, eps: float = 1e-12) -> Tensor:
-    """This communicates as `norm` does."""
-    return input / input.norm(p, dim, keepdim=True).clamp_min(eps)

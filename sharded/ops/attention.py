@@ -1,6 +1,7 @@
 """This is scaled dot-product attention, with grouped queries and masks."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -9,11 +10,15 @@ from torch import Tensor
 from sharded.dispatch.call import Call, Operand, Step
 from sharded.dispatch.recording import in_terms_of_other_ops
 from sharded.dispatch.registry import rule
-from sharded.dispatch.steps import by_signature, solve_call
+from sharded.dispatch.steps import LocalOp, by_signature
 from sharded.errors import NoRule
-from sharded.layout import Split
+from sharded.kernels.attention import causal_from, finish, merge, partial_attention
+from sharded.layout import Layout
+from sharded.layout.attention import HEAD, TOKEN, Attention, Way
 from sharded.layout.signatures import OpSignature, Solution
 from sharded.ops.reduction import widened
+from sharded.tensor.form import Form, dense_strides, dim_order
+from sharded.tensor.sharded_tensor import moved_copy
 
 
 @rule("F.scaled_dot_product_attention")
@@ -29,9 +34,8 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Step:
-    """A split by batch, or by head in whole KV groups, needs no communication. Otherwise the keys and values are
-    gathered. With `is_causal`, queries that are split by token are gathered too. With dropout, it communicates as its
-    products and its softmax do.
+    """A split by batch, or by head in whole KV groups, needs no communication. A split by token takes the
+    [cheapest of three ways](long-sequences.md). With dropout, it communicates as its products and its softmax do.
     """
     if len(call.operands) != 3 + (attn_mask is not None):
         raise NoRule
@@ -48,26 +52,97 @@ def attention(
         "value": f"{kv_heads} key_token value_width",
         "attn_mask": f"{heads} query_token key_token",
     }
-    whole = "value_width query_token" if is_causal else "value_width"
+    has_two_masks = is_causal and attn_mask is not None  # which only some of torch's kernels take
     signature = OpSignature(
         inputs,
         [f"{heads} query_token value_width"],
-        whole=whole,
+        whole="value_width query_token" if has_two_masks else "value_width",
         broadcast="attn_mask",
         saved=f"{' '.join(inputs)} result",
     )
-    solution = solve_call(call, signature)
-    split = solution.outputs[0].splits[-3] if grouped else None
-    if split is None:
-        return by_signature(call, signature, solution=solution)
+    layouts = {name: operand.layout for name, operand in call.operands.items()}
+    group_size = query.shape[HEAD] // key.shape[HEAD] if grouped else 1
+    problem = Attention(call.op, signature, layouts, is_causal, group_size)
+    solution = problem.solved(layouts)
+    result = solution.outputs[0]  # whichever way is taken, so that the result's type never depends on that
+    way = (not has_two_masks and problem.cheapest_way(result)) or Way(solution)
+    if way.spare_heads:
+        return in_terms_of_other_ops(_in_two_calls(call, query.shape[HEAD], way.spare_heads, result))
+    local = _local_op(call, problem, way.solution, {"scale": scale, "enable_gqa": enable_gqa})
+    step = by_signature(call, signature, local, solution=way.solution)
+    return step if way.solution.outputs[0] is result else _moving_its_result(call, step, result)
 
-    size = query.shape[-3] // key.shape[-3]
-    if all(edge % size == 0 for span in split.spans for edge in span):
-        groups = Split(split.axes, tuple((start // size, stop // size) for start, stop in split.spans))
-        for name in "key", "value":
-            solution.inputs[name] = solution.inputs[name].with_split(call.operands[name].ndim - 3, groups)
-        return by_signature(call, signature, solution=solution)
-    return by_signature(call, signature, lambda solution: _with_own_kv_heads(call, solution, size), solution=solution)
+
+def _moving_its_result(call: Call, step: Any, layout: Layout) -> Step:
+    def run(attend: Step, values: Sequence[Any]) -> Tensor:
+        result = attend(values)
+        return moved_copy(result, Form(call.group, layout, result.stride()), call.op)
+
+    moving: Any = partial(run, step)
+    moving.recorded = partial(run, step.recorded)
+    return moving
+
+
+def _in_two_calls(call: Call, heads: int, spare: int, layout: Layout) -> Step:
+    """The first call's heads divide among the ranks. The second has fewer than there are ranks, and splits queries."""
+    attend = call.bind(call.func)
+    with_heads = [call.slot(name) for name, each in call.operands.items() if each.shape[HEAD:TOKEN] not in ((), (1,))]
+
+    def step(values: Sequence[Any]) -> Tensor:
+        first, second = list(values), list(values)
+        for slot in with_heads:
+            count = values[slot].shape[HEAD]
+            first[slot], second[slot] = values[slot].tensor_split([count - spare * count // heads], HEAD)
+        results = attend(first), attend(second)
+        strides = dense_strides(layout.shape, dim_order(results[0].stride()))
+        return moved_copy(torch.cat(results, HEAD), Form(call.group, layout, strides), call.op)
+
+    return step
+
+
+def _local_op(call: Call, problem: Attention, solution: Solution, options: dict[str, Any]) -> LocalOp | None:
+    """None if torch's own op is right on the shards."""
+    rank, (output,), keys = call.group.rank, solution.outputs, solution.inputs["key"]
+    box, shape, size = output.box(rank), output.local_shape(rank), problem.group_size
+    slots = [call.slot(name) for name in ("query", "key", "value")]
+    straddles = size > 1 and output.splits[HEAD] and not keys.splits[HEAD]
+    if keys.splits[TOKEN]:
+        offset = box[TOKEN][0] - keys.box(rank)[TOKEN][0] if problem.is_causal else None
+        attend = _on_own_keys(call, keys, slots, offset, options["scale"])
+    elif problem.is_causal and output.splits[TOKEN]:
+        attend = lambda shards: causal_from(box[TOKEN][0], *(shards[slot] for slot in slots), **options)  # noqa: E731
+    elif straddles:
+        attend = call.bind(call.func)
+    else:
+        return None
+
+    def on_shards(shards: list[Any]) -> Tensor:
+        query = shards[slots[0]]
+        if 0 in shape:
+            return query.new_empty(shape)
+        if straddles:  # each of this rank's heads picks its own from all keys and values
+            wanted = torch.arange(*box[HEAD], device=query.device) // size
+            for slot in slots[1:]:
+                shards[slot] = shards[slot].index_select(HEAD, wanted)
+        return attend(shards)
+
+    return lambda solution: call.unbind(on_shards)
+
+
+def _on_own_keys(call: Call, keys: Layout, slots: list[int], causal_offset: int | None, scale: float | None) -> Step:
+    group = call.across(keys, TOKEN).group
+    mask_slot = call.slot("attn_mask") if "attn_mask" in call.operands else None
+
+    def attend(shards: Sequence[Any]) -> Tensor:
+        query, key, value = (shards[slot] for slot in slots)
+        own = partial_attention(
+            query, key, value, None if mask_slot is None else shards[mask_slot], causal_offset, scale
+        )
+        of_ranks = list(group.stack(own.detach(), call.op))
+        of_ranks[group.rank] = own  # all ranks get the same gradient, and each takes it back to its own keys
+        return finish(reduce(merge, of_ranks)).to(query.dtype)
+
+    return attend
 
 
 def _with_dropout(
@@ -96,20 +171,3 @@ def _with_dropout(
     sees_nothing = (scores == -torch.inf).all(-1, keepdim=True)  # such a row gets zeros
     weights = scores.masked_fill(sees_nothing, 0).softmax(-1).masked_fill(sees_nothing, 0)
     return torch.nn.functional.dropout(weights, dropout_p).to(value.dtype) @ value
-
-
-def _with_own_kv_heads(call: Call, solution: Solution, group_size: int) -> Callable[..., Tensor]:
-    """Where a KV group straddles ranks, each of this rank's heads picks its own from the whole keys and values."""
-    start, stop = solution.outputs[0].box(call.group.rank)[-3]
-    run = call.bind(call.func)
-
-    def on_shards(shards: list[Any]) -> Tensor:
-        query = shards[call.slot("query")]
-        if start == stop:
-            return query.new_empty(solution.outputs[0].local_shape(call.group.rank))
-        wanted = torch.arange(start, stop, device=query.device) // group_size
-        for slot in call.slot("key"), call.slot("value"):
-            shards[slot] = shards[slot].index_select(-3, wanted)
-        return run(shards)
-
-    return call.unbind(on_shards)

@@ -35,7 +35,7 @@ def _product(call: Call, term: str = "") -> OpSignature:
         raise NoRule
     summed = "inner batch" if op == "addbmm" else "inner"
     inputs = dict(zip(names, patterns, strict=True))
-    options = {"added": term, "broadcast": term, "factors": " ".join(names[-2:])}
+    options: dict[str, Any] = {"added": term, "broadcast": term, "factors": " ".join(names[-2:])}
     return OpSignature(inputs, [result], summed=summed, mutates=call.mutates, **options)
 
 

@@ -82,6 +82,22 @@ def reshape(call: Call, input: Operand, *args: Any, **kwargs: Any) -> Step:
     return view_of_nothing if needs_placeholder else view_step(slot, form, remake, Tensor.view, *sizes)
 
 
+@rule("view_as_complex view_as_real")
+def view_of_pairs(call: Call, input: Operand) -> Step:
+    """These need no communication. The dim of the real and the imaginary part must not be split."""
+    result, _ = _on_meta(call)
+    splits = (*input.layout.splits, None)
+    if input.layout.pending or input.layout.owner or any(splits[min(result.ndim, input.ndim) :]):
+        raise NoRule
+    form = Form(call.group, Layout(call.grid, result.shape, splits[: result.ndim]), result.stride())
+    shape, slot = form.layout.local_shape(call.group.rank), call.slot("input")
+    if 0 in shape:  # an empty shard may have strides that torch refuses
+        return lambda values: view_of(
+            values[slot], local_of(values[slot]).new_empty(shape, dtype=result.dtype), form, call.func
+        )
+    return view_step(slot, form, call.func, call.func)
+
+
 @rule("transpose swapaxes swapdims t permute movedim moveaxis", segments=True)
 def permute(call: Call, input: Operand, *args: Any, **kwargs: Any) -> Step:
     """These need no communication."""

@@ -374,3 +374,11 @@ def joined_copy(tensor: ShardedTensor, op: str) -> ShardedTensor:
     form = form_of(tensor)
     joined = Form(form.group, form.layout.joined(), form.strides)
     return wrap(joined.arrange(moved_local(tensor, joined.layout, op, copy=True)), joined)
+
+
+@keeps_value
+def moved_copy(tensor: Tensor, form: Form, op: str) -> Tensor:
+    """A copy of any tensor that lies as `form` says."""
+    if isinstance(tensor, ShardedTensor):
+        return wrap_result(form.arrange(moved_local(tensor, form.layout, op, copy=True)), form)
+    return wrap_result(form.arrange(local_as(tensor, form.layout, form.group, op).clone()), form)
