@@ -18,7 +18,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import sharded
 from sharded.launch import available_cores
-from tools.benchmarks import growth, models, ops, planning, plot, training
+from tools.benchmarks import attention, growth, models, ops, planning, plot, training
 from tools.benchmarks.timing import RANKS, Row, device
 
 ON_RANKS = {
@@ -31,8 +31,8 @@ ON_RANKS = {
     "in-step": models.staying_in_step,
 }
 WITH_POOL = {"model": models.language_model, "compiled": models.compiled_model, "experts": models.model_with_experts}
-WITH_POOL["training"] = training.training
-PARTS = [*ON_RANKS, *WITH_POOL, "growth", "planner"]
+WITH_POOL |= {"training": training.training, "attention": attention.attention}
+PARTS = [*ON_RANKS, *WITH_POOL, "growth", "attention-memory", "planner"]
 TRANSPORTS = {"auto": "default transport", "torch": "SHARDED_TRANSPORT=torch"}
 
 
@@ -98,6 +98,8 @@ def main() -> None:
             ours, clone = (" ".join(duration(each)) for each in (point.seconds, point.clone_seconds))
             peak = f"{point.peak_bytes / 2**20:6.1f} MiB at the peak"
             print(f"  {point.rows:6} rows {ours:>10}, {peak}; a clone of that, {clone}")
+    if "attention-memory" in args.only and device().type == "cpu":  # it starts up to 8 ranks
+        attention.report_memory()
     if "planner" in args.only:
         print()
         report(planning.reshard_planner())

@@ -216,6 +216,8 @@ class Group:
 
 
 def _error_type(name: str) -> type[Exception]:
+    if name == torch.linalg.LinAlgError.__name__:
+        return torch.linalg.LinAlgError
     kind = getattr(errors, name, None) or getattr(builtins, name, None)
     # A UnicodeError can't be made from a message alone.
     if isinstance(kind, type) and issubclass(kind, Exception) and not issubclass(kind, UnicodeError):

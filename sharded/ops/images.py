@@ -139,7 +139,7 @@ def group_norm(
     """A split by batch, or by channel in whole groups, needs no communication. Other splits of the channels take an
     all-to-all. In a split in space, two numbers travel for each group.
     """
-    if not input.numel():
+    if not input.numel():  # gathering moves nothing but the parameters
         raise NoRule
 
     def stand_in(tensor: Tensor | None) -> Any:

@@ -88,11 +88,15 @@ def _source_of(need: Need, group: Group) -> tuple[Tensor, Layout | None]:
     return tensor, layout
 
 
+def _empty_token(like: Tensor) -> Tensor:
+    return like.new_empty(0, dtype=torch.float32)  # operands and results may be complex or integers
+
+
 class _Enter(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, group: Group, layouts: Any, are_factors: Any, parts: list[Tensor], *sources: Tensor) -> tuple:
         ctx.group, ctx.layouts, ctx.are_factors = group, layouts, are_factors
-        return parts[0].new_empty(0), *parts
+        return _empty_token(parts[0]), *parts
 
     @staticmethod
     def backward(ctx: Any, token: Tensor, *parts: Tensor) -> tuple:
@@ -129,7 +133,7 @@ class _Leave(torch.autograd.Function):
             detached = [part.detach() for part in parts]
         built = [each.detach() if type(each) is Tensor else each for each in results.build(*detached)]
         # Activation checkpointing runs the forward pass again up to the last saved tensor, so every rank saves one.
-        ctx.save_for_backward(parts[0].new_empty(0), *results.saved, *built * results.are_saved)
+        ctx.save_for_backward(_empty_token(parts[0]), *results.saved, *built * results.are_saved)
         return tuple(built)
 
     @staticmethod

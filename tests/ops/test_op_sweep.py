@@ -68,7 +68,7 @@ def test_opinfo_samples_give_torchs_answer(kind, samples):
     for name, (verdict, detail, _) in outcomes.items():
         assert verdict not in ("differs", "other error") and (verdict != "raises" or name in RESHAPE_IN_PLACE), detail
     counts = Counter(outcome.verdict for outcome in outcomes.values())
-    assert counts["rule"] >= 300 and counts["raises"] <= 0.02 * len(outcomes), counts
+    assert counts["rule"] >= (480 if kind == "sharded" else 300) and counts["raises"] <= 0.02 * len(outcomes), counts
 
 
 @pytest.mark.slow
@@ -120,6 +120,13 @@ def on_lists(op, x):
     return *lists[0], *(() if op.__name__.endswith("_") else results)
 
 
+def pooled(name, dims, *args):
+    *options, x = args
+    return getattr(F, name)(
+        x[(..., *[None] * (dims - 1))] + torch.arange(2 ** (dims - 1)).view([2] * (dims - 1)), *options
+    )
+
+
 QUESTIONS = [
     *("size", "stride", "dim_order", "is_contiguous", "get_device", "is_complex", "is_floating_point", "is_signed"),
     *("is_conj", "is_neg", "is_inference", "is_pinned", "is_shared"),
@@ -162,6 +169,13 @@ SAMPLES = {
     "result_type": as_tensor(lambda x: [torch.result_type(x, other).itemsize for other in (1, 1j, x.double())]),
     "_has_compatible_shallow_copy_type": as_tensor(lambda x: torch._has_compatible_shallow_copy_type(x, x)),
     **{each.name: partial(on_lists, each.func) for each in REGISTRY if each.name.startswith("_foreach_")},
+    **{f"lp_pool{dims}d": partial(pooled, f"lp_pool{dims}d", dims, 2, 2) for dims in (1, 2, 3)},
+    **{
+        name: partial(pooled, name, dims, 2)
+        for dims in (1, 2, 3)
+        for name in (f"max_pool{dims}d_with_indices", f"adaptive_max_pool{dims}d_with_indices")
+    },
+    "inverse": lambda x: (x[:, :3] + 3 * torch.eye(3)).inverse(),
     "type": lambda x: x.type(torch.float64),
     "type_as": lambda x: x.type_as(x.long()),
 }
