@@ -63,7 +63,7 @@ class Operand(NamedTuple):
     device: torch.device
     is_contiguous: bool
     sharded: bool
-    subclassed: bool = False  # a plain tensor's type would carry over to the result
+    subclass: type | None = None  # of a plain tensor; it would carry over to the result
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -175,8 +175,8 @@ class Call:
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
             raise NoRule
         layout = Layout(self.grid, tensor.shape)
-        subclassed = type(tensor) not in (Tensor, torch.nn.Parameter)
-        return Operand(layout, tensor.stride(), tensor.dtype, tensor.device, tensor.is_contiguous(), False, subclassed)
+        subclass = None if type(tensor) in (Tensor, torch.nn.Parameter) else type(tensor)
+        return Operand(layout, tensor.stride(), tensor.dtype, tensor.device, tensor.is_contiguous(), False, subclass)
 
     def across(self, layout: Layout, *dims: int) -> Subgroup:
         """The ranks that share `dims` with this one, and hold the same part of the others."""

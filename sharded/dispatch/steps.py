@@ -135,7 +135,7 @@ def _step_without_moves(call: Call, solution: Solution, func: Callable[..., Tens
     if call.has_lists or not form.is_contiguous or form.layout.is_whole:
         return None
     for name, operand in call.operands.items():
-        if solution.inputs.get(name, operand.layout) is not operand.layout or operand.subclassed:
+        if solution.inputs.get(name, operand.layout) is not operand.layout or operand.subclass:
             return None
     return local_step(call, form, func)
 

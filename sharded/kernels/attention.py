@@ -43,6 +43,10 @@ def _up_to_last_key(query: Tensor, key: Tensor, value: Tensor, **options: Any) -
     return F.scaled_dot_product_attention(query.flip(-2), key, value, mask, **options).flip(-2)
 
 
+def scale_for(query: Tensor, scale: float | None) -> float:
+    return max(query.shape[-1], 1) ** -0.5 if scale is None else scale
+
+
 def partial_attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal_offset: int | None, scale: float | None
 ) -> Tensor:
@@ -51,7 +55,7 @@ def partial_attention(
     A row holds the weighted sum of the values, the sum of the weights, and the score that has weight 1. One log-sum-exp
     in place of the last two would lose the sum where a mask has made all scores hugely negative.
     """
-    scaled = query.to(statistics_dtype(query.dtype)) * (query.shape[-1] ** -0.5 if scale is None else scale)
+    scaled = query.to(statistics_dtype(query.dtype)) * scale_for(query, scale)
     elements_a_key = max(math.prod(query.shape[:-1]), math.prod(key.shape[:-2]) * key.shape[-1], 1)
     size = max(_ELEMENTS_IN_A_BLOCK // elements_a_key, 64)
     attend: Any = _attend_to_block

@@ -12,7 +12,7 @@ from sharded.dispatch.recording import in_terms_of_other_ops
 from sharded.dispatch.registry import rule
 from sharded.dispatch.steps import LocalOp, by_signature
 from sharded.errors import NoRule
-from sharded.kernels.attention import causal_from, finish, merge, partial_attention
+from sharded.kernels.attention import causal_from, finish, merge, partial_attention, scale_for
 from sharded.layout import Layout
 from sharded.layout.attention import HEAD, TOKEN, Attention, Way
 from sharded.layout.signatures import OpSignature, Solution
@@ -39,10 +39,13 @@ def attention(
     """
     if len(call.operands) != 3 + (attn_mask is not None):
         raise NoRule
+    if attn_mask is not None and attn_mask.subclass and _is_causal_bias(attn_mask.subclass):
+        return in_terms_of_other_ops(call.bind(_with_causal_bias))
     if dropout_p:
         call.rehearse(lambda name, operand: operand.meta())
         return in_terms_of_other_ops(call.bind(_with_dropout))
-    grouped = enable_gqa and min(query.ndim, key.ndim, value.ndim) > 2 and query.shape[-3] != key.shape[-3]
+    has_heads = min(query.ndim, key.ndim, value.ndim) > 2
+    grouped = enable_gqa and has_heads and not query.shape[-3] == key.shape[-3] == value.shape[-3]
     if grouped and (not key.shape[-3] or query.shape[-3] % key.shape[-3] or key.shape[-3] != value.shape[-3]):
         raise NoRule
     heads, kv_heads = ("... head", "... kv_head") if grouped else ("...", "...")
@@ -145,6 +148,30 @@ def _on_own_keys(call: Call, keys: Layout, slots: list[int], causal_offset: int 
     return attend
 
 
+def _is_causal_bias(kind: type) -> bool:
+    from torch.nn.attention.bias import CausalBias  # it imports Dynamo
+
+    return issubclass(kind, CausalBias)
+
+
+def _with_causal_bias(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Any,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **options: Any,
+) -> Tensor:
+    """Such a mask only describes its values, so it can't be cut into shards."""
+    if is_causal:
+        raise ValueError("CausalBias should not be used with causal=True")
+    rows, keys, mask = attn_mask.seq_len_q, attn_mask.seq_len_kv, None
+    if rows != keys and attn_mask.variant.name == "LOWER_RIGHT":
+        mask = torch.ones(rows, keys, dtype=torch.bool, device=query.device).tril(keys - rows)
+    return torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, dropout_p, mask is None, **options)
+
+
 def _with_dropout(
     query: Tensor,
     key: Tensor,
@@ -162,7 +189,7 @@ def _with_dropout(
             each.unsqueeze(-3).expand(*each.shape[:-2], query.shape[-3] // each.shape[-3], -1, -1).flatten(-4, -3)
             for each in (key, value)
         )
-    scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.mT
+    scores = (query * scale_for(query, scale)) @ key.mT
     scores = scores.to(widened(scores.dtype))
     if is_causal:
         attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()

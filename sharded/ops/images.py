@@ -14,6 +14,7 @@ from sharded.errors import NoRule
 from sharded.layout.signatures import OpSignature, Solution, pattern
 from sharded.ops.along import along
 from sharded.ops.reduction import widened
+from sharded.tensor.form import dim_order
 
 
 def _in_1_to_3_dims(*templates: str) -> str:
@@ -146,10 +147,11 @@ def group_norm(
         if tensor is None:
             return None
         shape = [size if dim == 1 or tensor is not input else min(size, 2) for dim, size in enumerate(tensor.shape)]
-        return torch.ones(shape, dtype=tensor.dtype, device=tensor.device)
+        return torch.empty_permuted(shape, dim_order(tensor.stride()), dtype=tensor.dtype, device=tensor.device).zero_()
 
-    dtype = func(stand_in(input), num_groups, stand_in(weight), stand_in(bias), eps).dtype
-    groups = input.to(widened(dtype)).unflatten(1, (num_groups, -1))
+    example = func(stand_in(input), num_groups, stand_in(weight), stand_in(bias), eps)
+    groups = input.to(widened(example.dtype)).unflatten(1, (num_groups, -1))
     result, by_channel = F.layer_norm(groups, groups.shape[2:], eps=eps).flatten(1, 2), (-1, *[1] * (input.ndim - 2))
     result = result if weight is None else result * weight.view(by_channel)
-    return (result if bias is None else result + bias.view(by_channel)).to(dtype)
+    result = (result if bias is None else result + bias.view(by_channel)).to(example.dtype)
+    return result if example.is_contiguous() else result.movedim(1, -1).contiguous().movedim(-1, 1)  # channels last

@@ -32,7 +32,9 @@ _BY_NAME = {name.removeprefix("linalg."): dims for names, dims in _ITEM_DIMS.ite
 @rule(" ".join(_ITEM_DIMS))
 def batched(call: Call, *args: Any, **options: Any) -> Step:
     """A split by batch moves no tensor data. The ranks tell each other of an error, such as a singular matrix, whose
-    message then counts matrices within one shard. A split within the matrices is gathered.
+    message then counts matrices within one shard. An error in the backward pass, such as that of a loss that depends on
+    the phase of complex singular vectors, comes only from the rank that meets it. A split within the matrices is
+    gathered.
     """
     operands, item_dims = call.operands, _BY_NAME[call.op]
     if len(operands) != len(item_dims) or (len(operands) > 1 and max(map(call.slot, operands)) >= call.positional):

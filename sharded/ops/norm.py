@@ -61,7 +61,7 @@ def _local_norm(call: Call, centered: bool, shape: Any, weight: Any, bias: Any, 
         return None
     parameters = {name: each for name, each in (("weight", weight), ("bias", bias)) if each is not None}
     for each in parameters.values():
-        is_plain = isinstance(each, Operand) and not (each.sharded or each.subclassed)
+        is_plain = isinstance(each, Operand) and not (each.sharded or each.subclass)
         if not is_plain or (each.shape, each.dtype, each.device) != (shape, x.dtype, x.device):
             return None
     if eps is None and not centered:

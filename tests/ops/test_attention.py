@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 from sharded import Mesh, MeshShardingSpec, ShardedTensor, trace
 from sharded.kernels import attention as local
@@ -128,6 +129,21 @@ def test_a_split_mask_gets_its_gradient():
     for lengths, dim in product([(9, 9), (1, 50)], range(3)):
         inputs = [*(shard(each, 2) for each in operands(4, 4, *lengths)), shard(torch.randn(4, *lengths), dim)]
         assert_gradients_as_in_torch(attend, inputs, **CLOSE)
+
+
+@on_ranks(2, dim=[0, 1, 2])
+def test_masks_that_only_describe_their_values(dim):
+    for bias, lengths in product([causal_lower_right, causal_upper_left], [(2, 2), (3, 20)]):
+        inputs = [shard(each, dim) for each in operands(2, 2, *lengths)]
+        with without_fallback():
+            assert_gradients_as_in_torch(partial(attend, attn_mask=bias(*lengths)), inputs, **CLOSE)
+
+
+@on_ranks(2)
+def test_unusual_shapes():
+    query, key, value = operands(4, 4, 1, 30)
+    for inputs in (query, key, value[:, :2]), (query[..., :0], key[..., :0], value):
+        assert_matches(attend(*(shard(each, 2) for each in inputs)), attend(*inputs), **CLOSE)
 
 
 @on_ranks(3, dims=[2, 3, 5])

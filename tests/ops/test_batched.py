@@ -79,6 +79,14 @@ def test_a_stock_network_may_write_results_in_place():
         assert_gradients_as_in_torch(model, [shard(x, 0)], **CLOSE)
 
 
+@on_ranks(2, dim=[0, 1, 2])
+def test_group_norm_keeps_the_channels_last(dim):
+    x = torch.randn(2, 4, 3, 5).contiguous(memory_format=torch.channels_last)
+    found, expected = F.group_norm(shard(x.movedim(1, -1), [0, 3, 1][dim]).movedim(-1, 1), 2), F.group_norm(x, 2)
+    assert found.stride() == expected.stride()
+    assert_matches(found, expected, **CLOSE)
+
+
 @on_ranks(3)
 def test_a_write_to_a_saved_result_raises_on_a_rank_without_a_shard_too():
     inverse = torch.linalg.inv(leaf(shard(torch.randn(2, 3, 3), 0)))
