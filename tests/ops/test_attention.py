@@ -180,7 +180,7 @@ def test_half_precision_and_autocast(queries):
 @on_cpus(2, 4, heads=[1, 4])
 def test_no_rank_stores_the_scores_or_a_mask(heads):
     peaks = []
-    for tokens in 2000, 6000:
+    for tokens in 6000, 18000:
         inputs = [shard(torch.randn(1, heads, tokens, 16), 2).requires_grad_() for _ in range(3)]
         peaks.append(peak_bytes(lambda inputs=inputs: attend(*inputs, is_causal=True).sum().backward()))
-    assert peaks[1] < 3.2 * peaks[0] and peaks[1] < 6000 * 6000 * 4 / 20
+    assert peaks[1] < 3.2 * peaks[0] and peaks[1] < 18000 * 18000 * 4 / 50
