@@ -12,7 +12,7 @@ from bisect import bisect_left
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import pairwise
-from math import prod
+from math import ceil, prod
 from typing import NamedTuple
 
 from sharded.layout.grid import Axes
@@ -23,11 +23,12 @@ from sharded.layout.signatures import OpSignature, Solution, solve
 from sharded.layout.split import Split, refined
 
 HEAD, TOKEN = -3, -2
+_KEY_ELEMENTS_IN_A_ROUND = 1 << 21  # on a rank; enough work to outweigh the round's collectives
 
 
 class Way(NamedTuple):
     solution: Solution
-    spare_heads: int = 0  # the last query heads, which don't divide among the ranks, and need a call of their own
+    cuts: tuple[int, ...] = ()  # the query heads at which a new round starts, which is a call of its own
 
 
 class Attention(NamedTuple):
@@ -87,7 +88,19 @@ class Attention(NamedTuple):
         if earlier:
             return Way(self._led_by("query", _with_split(query, HEAD, refined(query.grid, earlier, heads, axes))))
         split = refined(query.grid, None, heads, axes).rechunked(heads // size, size)  # type: ignore[union-attr]
-        return Way(self._led_by("query", _with_split(query, HEAD, split)), heads % unit)
+        spare = heads % unit  # these don't divide among the ranks
+        cuts = self._cuts(heads - spare, unit) + ((heads - spare,) if spare else ())
+        return Way(self._led_by("query", _with_split(query, HEAD, split)), cuts)
+
+    def _cuts(self, heads: int, unit: int) -> tuple[int, ...]:
+        """Long keys travel a few heads at a time, to save memory. `unit` query heads give each rank one KV head."""
+        query, key = self.operands["query"], self.operands["key"]
+        if not (key.splits[TOKEN] and key.numel) or min(len(query.shape), len(key.shape)) < -HEAD:
+            return ()
+        if key.shape[HEAD] * self.group_size != query.shape[HEAD]:  # one of them is broadcast
+            return ()
+        size = unit * ceil(_KEY_ELEMENTS_IN_A_ROUND * key.shape[HEAD] / key.numel)
+        return tuple(range(size, heads, size))
 
     def _by_queries(self, query: Layout, axes: Axes) -> Way:
         length = query.shape[TOKEN]
@@ -95,7 +108,9 @@ class Attention(NamedTuple):
         if split and self.is_causal:
             sizes = _equally_hard_runs(length, self.operands["key"].shape[TOKEN], len(split.spans))
             split = Split.from_sizes(split.axes, len(sizes), split.order, sizes)
-        return Way(self._led_by("query", _with_split(query, TOKEN, split)))
+        has_all_heads = len(query.shape) >= -HEAD and not query.splits[HEAD]
+        cuts = self._cuts(query.shape[HEAD], self.group_size) if has_all_heads else ()
+        return Way(self._led_by("query", _with_split(query, TOKEN, split)), cuts)
 
     def _elements_moved(self, solution: Solution, result: Layout) -> int:
         (output,), keys = solution.outputs, solution.inputs["key"].splits[TOKEN]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial, reduce
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -18,7 +19,8 @@ from sharded.layout.attention import HEAD, TOKEN, Attention, Way
 from sharded.layout.signatures import OpSignature, Solution
 from sharded.ops.reduction import widened
 from sharded.tensor.form import Form, dense_strides, dim_order
-from sharded.tensor.sharded_tensor import moved_copy
+from sharded.tensor.sharded_tensor import ShardedTensor, moved_copy
+from sharded.tensor.state import form_of
 
 
 @rule("F.scaled_dot_product_attention")
@@ -69,8 +71,8 @@ def attention(
     solution = problem.solved(layouts)
     result = solution.outputs[0]  # whichever way is taken, so that the result's type never depends on that
     way = (not has_two_masks and problem.cheapest_way(result)) or Way(solution)
-    if way.spare_heads:
-        return in_terms_of_other_ops(_in_two_calls(call, query.shape[HEAD], way.spare_heads, result))
+    if way.cuts:
+        return in_terms_of_other_ops(_in_rounds(call, query.shape[HEAD], way.cuts, result))
     local = _local_op(call, problem, way.solution, {"scale": scale, "enable_gqa": enable_gqa})
     step = by_signature(call, signature, local, solution=way.solution)
     return step if way.solution.outputs[0] is result else _moving_its_result(call, step, result)
@@ -86,19 +88,27 @@ def _moving_its_result(call: Call, step: Any, layout: Layout) -> Step:
     return moving
 
 
-def _in_two_calls(call: Call, heads: int, spare: int, layout: Layout) -> Step:
-    """The first call's heads divide among the ranks. The second has fewer than there are ranks, and splits queries."""
-    attend = call.bind(call.func)
+def _in_rounds(call: Call, heads: int, cuts: Sequence[int], layout: Layout) -> Step:
+    """Each run of heads is a call of its own, which takes the way that suits it."""
+    attend, order = call.bind(call.func), dim_order(call.rehearse()[0].stride())
+    form = Form(call.group, layout, dense_strides(layout.shape, order))
     with_heads = [call.slot(name) for name, each in call.operands.items() if each.shape[HEAD:TOKEN] not in ((), (1,))]
 
-    def step(values: Sequence[Any]) -> Tensor:
-        first, second = list(values), list(values)
+    def results_of_rounds(values: Sequence[Any]) -> list[Tensor]:
+        rounds = [list(values) for _ in range(len(cuts) + 1)]
         for slot in with_heads:
             count = values[slot].shape[HEAD]
-            first[slot], second[slot] = values[slot].tensor_split([count - spare * count // heads], HEAD)
-        results = attend(first), attend(second)
-        strides = dense_strides(layout.shape, dim_order(results[0].stride()))
-        return moved_copy(torch.cat(results, HEAD), Form(call.group, layout, strides), call.op)
+            parts = values[slot].split([(b - a) * count // heads for a, b in pairwise([0, *cuts, heads])], HEAD)
+            for arguments, part in zip(rounds, parts, strict=True):
+                arguments[slot] = part
+        return [attend(arguments) for arguments in rounds]
+
+    def step(values: Sequence[Any]) -> Tensor:
+        joined = torch.cat([each.permute(order) for each in results_of_rounds(values)], order.index(len(order) + HEAD))
+        result = joined.movedim(list(range(len(order))), order)
+        return (
+            result if type(result) is ShardedTensor and form_of(result) is form else moved_copy(result, form, call.op)
+        )
 
     return step
 

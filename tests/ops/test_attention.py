@@ -11,6 +11,7 @@ from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 from sharded import Mesh, MeshShardingSpec, ShardedTensor, trace
 from sharded.kernels import attention as local
+from sharded.layout import attention as ways
 from sharded.tensor.state import form_of
 from tests.oracle import (
     assert_gradients_as_in_torch,
@@ -47,9 +48,9 @@ def masks(heads, queries, keys):
 def test_any_lengths_heads_and_masks(heads):
     for lengths in (13, 13), (2, 2), (11, 5), (7, 19), (1, 40):
         tensors = operands(*heads, *lengths)
-        ways = list(zip(*(specs(each.shape, 2) for each in tensors), strict=True))
+        splits = list(zip(*(specs(each.shape, 2) for each in tensors), strict=True))
         for at, options in enumerate(masks(heads[0], *lengths)):
-            query, key, value = map(shard, tensors, ways[(at + lengths[0]) % len(ways)])
+            query, key, value = map(shard, tensors, splits[(at + lengths[0]) % len(splits)])
             for inputs in (query, key, value), (tensors[0], key, value), (query, *tensors[1:]):
                 with without_fallback():
                     assert_gradients_as_in_torch(partial(attend, **options), inputs, **CLOSE)
@@ -122,6 +123,21 @@ def test_several_blocks_on_a_rank():
             for options in masks(1, *lengths):
                 inputs = [shard(each, 2) for each in operands(1, 1, *lengths)]
                 assert_gradients_as_in_torch(partial(attend, **options), inputs, **CLOSE)
+
+
+@on_ranks(2, 3, heads=[(7, 7), (4, 2), (10, 5)])
+def test_long_keys_travel_in_rounds(heads):
+    tensors = operands(*heads, 17, 17)  # no other test has cached a step for this length
+    query, *cache = (shard(each.transpose(1, 2).contiguous(), 1).transpose(1, 2) for each in tensors)
+    with mock.patch.object(ways, "_KEY_ELEMENTS_IN_A_ROUND", 1):
+        for options in masks(heads[0], 17, 17):
+            for first in query, tensors[0]:
+                assert_gradients_as_in_torch(partial(attend, **options), [first, *cache], **CLOSE)
+        with trace() as traced:
+            found = attend(query, *cache, is_causal=True)
+    assert found.stride() == attend(*tensors, is_causal=True).stride()
+    one_kv_head = cache[0].nbytes / heads[1]
+    assert max(event.bytes for event in traced.events) <= one_kv_head * heads[0] / heads[1]
 
 
 @on_ranks(3)
