@@ -38,9 +38,9 @@ class FallbackWarning(UserWarning):
         >>> import warnings
         >>> with warnings.catch_warnings():
         ...     warnings.simplefilter("error", sharded.FallbackWarning)
-        ...     torch.linalg.det(sharded.ones(sharded.ChunkShardingSpec(0, [0, 1]), 2, 2))
+        ...     torch.trace(sharded.ones(sharded.ChunkShardingSpec(0, [0, 1]), 2, 2))
         Traceback (most recent call last):
-        sharded.FallbackWarning: linalg_det has no sharding rule for this call, ...
+        sharded.FallbackWarning: trace has no sharding rule for this call, ...
     """
 
 
