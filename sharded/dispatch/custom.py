@@ -224,7 +224,12 @@ class _CustomCall:
             built = iter(build(*parts))
         else:  # nothing says what the op's backward reads
             built = iter(
-                leave(self.group, self.name, token, Results(parts, layouts, build, [*self.tensors.values()], True))
+                leave(
+                    self.group,
+                    self.name,
+                    token,
+                    Results(parts, layouts, build, [*self.tensors.values()], range(len(parts))),
+                )
             )
         return [next(built) if each is None else each for each in written]
 

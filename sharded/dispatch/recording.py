@@ -66,14 +66,15 @@ def needs_of(
 class _Record(NamedTuple):
     """What the backward pass of an op needs, given which operands need gradients."""
 
-    saved: Sequence[str]  # the operands that it reads, and "result" if it reads one
+    saved: Sequence[str]  # the operands that it reads
+    saved_results: Sequence[int]
     constant: Container[int] = ()  # the results that have no gradient
 
 
 def _declared_record(signature: OpSignature, wanted: Sequence[str]) -> _Record:
     factors = signature.factors.split()
     read = [name for name in factors if any(other in wanted for other in factors if other != name)]
-    return _Record(read + signature.saved.split())
+    return _Record(read + signature.saved.split(), [0] if "result" in signature.saved.split() else [])
 
 
 def _rehearsed_record(call: Call, stand_in: StandIn, wanted: Sequence[str]) -> _Record:
@@ -81,9 +82,15 @@ def _rehearsed_record(call: Call, stand_in: StandIn, wanted: Sequence[str]) -> _
     with saved_tensors_hooks(lambda tensor: kept.append(tensor.detach()), lambda _: kept[0]):
         result, arguments = call.rehearse(lambda name, each: stand_in(name, each).requires_grad_(name in wanted))
     results = result if isinstance(result, tuple) else [result]
-    named = [*((name, arguments[name]) for name in call.operands), *(("result", each) for each in results)]
-    saved = [name for name, tensor in named if any(compat.is_alias(tensor, each) for each in kept)]
-    return _Record(saved, [at for at, each in enumerate(results) if not each.requires_grad])
+
+    def is_kept(tensor: Tensor) -> bool:
+        return any(compat.is_alias(tensor, each) for each in kept)
+
+    return _Record(
+        [name for name in call.operands if is_kept(arguments[name])],
+        [at for at, each in enumerate(results) if is_kept(each)],
+        [at for at, each in enumerate(results) if not each.requires_grad],
+    )
 
 
 def region_step(
@@ -108,7 +115,7 @@ def region_step(
             shards[slot] = part
         kept = [tensor for name, tensor in operands.items() if name in record.saved]
         computed = run(shards) if kind else [run(shards)]
-        linked = leave(group, op, token, Results(computed, layouts, build, kept, "result" in record.saved))
+        linked = leave(group, op, token, Results(computed, layouts, build, kept, record.saved_results))
         results = [each.detach() if at in record.constant else each for at, each in enumerate(linked)]
         return kind(results) if kind else results[0]
 

@@ -117,7 +117,7 @@ class Results(NamedTuple):
     layouts: Sequence[Layout]  # how those lie
     build: Callable[..., Sequence[Tensor]]  # makes the results from the parts
     saved: Sequence[Any] = ()  # operands that the backward pass reads, so that all ranks notice a write to one
-    are_saved: bool = False  # it reads the results too
+    saved_results: Sequence[int] = ()  # the places of the results that it reads
 
 
 def leave(group: Group, op: str, token: Tensor | None, results: Results) -> tuple[Any, ...]:
@@ -133,7 +133,7 @@ class _Leave(torch.autograd.Function):
             detached = [part.detach() for part in parts]
         built = [each.detach() if type(each) is Tensor else each for each in results.build(*detached)]
         # Activation checkpointing runs the forward pass again up to the last saved tensor, so every rank saves one.
-        ctx.save_for_backward(_empty_token(parts[0]), *results.saved, *built * results.are_saved)
+        ctx.save_for_backward(_empty_token(parts[0]), *results.saved, *(built[at] for at in results.saved_results))
         return tuple(built)
 
     @staticmethod

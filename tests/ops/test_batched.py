@@ -95,6 +95,11 @@ def test_a_write_to_a_saved_result_raises_on_a_rank_without_a_shard_too():
 
 
 @on_ranks(3)
+def test_a_result_that_the_backward_pass_does_not_read_may_be_written():
+    assert_gradients_as_in_torch(lambda x: x.sort(1).values.mul_(2), [shard(torch.randn(4, 5), 0)])
+
+
+@on_ranks(3)
 def test_one_ranks_singular_matrix_raises_on_all():
     matrices = torch.eye(2).repeat(3, 1, 1)
     matrices[2] = 0

@@ -116,6 +116,15 @@ def snapshot_of(tensor):
     return tensor.clone() if tensor.requires_grad else copy.deepcopy(tensor)
 
 
+def is_stale(tensor):
+    """Autograd refuses a result of `chunk` once its base has been written."""
+    try:
+        _ = tensor.grad_fn
+    except RuntimeError:
+        return True
+    return False
+
+
 def compare_gradients(leaves, pairs):
     """Of a loss that has a share of the last tensors and of the first. Both raise if a saved one has been written."""
     counted = [pair for pair in (*pairs[-3:], pairs[0]) if pair[1].requires_grad]
@@ -158,9 +167,9 @@ def run_chain(shape, inputs, steps, gradients=False):
             # The documented difference: later writes to its base don't reach a snapshot.
             pairs.append((found, snapshot_of(expected) if is_snapshot(found) else expected))
         for found, expected in pairs:
-            assert_matches(found, expected)
+            assert_matches(*((found.detach(), expected.detach()) if is_stale(expected) else (found, expected)))
         if gradients:
-            compare_gradients(leaves, pairs)
+            compare_gradients(leaves, [pair for pair in pairs if not is_stale(pair[1])])
 
 
 NUMBER = st.integers(0, 11)
