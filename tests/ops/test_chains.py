@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -126,22 +127,30 @@ def is_stale(tensor):
 
 
 def compare_gradients(leaves, pairs):
-    """Of a loss that has a share of the last tensors and of the first. Both raise if a saved one has been written."""
+    """Of a loss that has a share of the last tensors and of the first. False if torch alone refuses a write."""
     counted = [pair for pair in (*pairs[-3:], pairs[0]) if pair[1].requires_grad]
     weights = [torch.randn(expected.shape, dtype=expected.dtype) for _, expected in counted]
     found, expected = (sum((pair[at] * w).sum() for pair, w in zip(counted, weights, strict=True)) for at in (0, 1))
     try:
         expected.backward()
     except RuntimeError:
-        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        try:
             found.backward()
-        return
+        except RuntimeError as error:
+            assert "modified by an inplace operation" in str(error)
+            return True
+        return False
     found.backward()
     for pair in leaves:
         assert_gradient_matches(*pair)
+    return True
 
 
-def run_chain(shape, inputs, steps, gradients=False):
+def saving_copies():
+    return torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.detach().clone(), lambda saved: saved)
+
+
+def run_chain(shape, inputs, steps, gradients=False, around_torch=nullcontext):
     torch.manual_seed(0)
     with warnings.catch_warnings(), device():
         warnings.simplefilter("ignore")
@@ -153,12 +162,15 @@ def run_chain(shape, inputs, steps, gradients=False):
             (x, plain_x), (y, plain_y) = pairs[-1 - first % len(pairs)], pairs[-1 - second % len(pairs)]
             if name in WRITES and is_snapshot(x):
                 before = x.full_tensor()
-                with pytest.raises(ShardingError, match="read-only"):
+                with pytest.raises(RuntimeError) as caught:
                     x.add_(1)
+                is_ours = caught.type is ShardingError  # autograd may refuse first
+                caught.match("read-only" if is_ours else "function that returns multiple views")
                 assert_matches(x, before)
                 continue
             try:
-                expected = OPS[name](plain_x, plain_y, n)
+                with around_torch():
+                    expected = OPS[name](plain_x, plain_y, n)
             except (RuntimeError, IndexError) as error:
                 with pytest.raises(type(error)):
                     OPS[name](x, y, n)
@@ -168,8 +180,10 @@ def run_chain(shape, inputs, steps, gradients=False):
             pairs.append((found, snapshot_of(expected) if is_snapshot(found) else expected))
         for found, expected in pairs:
             assert_matches(*((found.detach(), expected.detach()) if is_stale(expected) else (found, expected)))
-        if gradients:
-            compare_gradients(leaves, [pair for pair in pairs if not is_stale(pair[1])])
+        if gradients and not compare_gradients(leaves, [pair for pair in pairs if not is_stale(pair[1])]):
+            # The documented difference: an op on a joined copy keeps the values that it saw.
+            assert around_torch is nullcontext and any(kind in ("fused", "repeated") for kind, _ in inputs)
+            run_chain(shape, inputs, steps, gradients, saving_copies)
 
 
 NUMBER = st.integers(0, 11)
