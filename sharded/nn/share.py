@@ -79,9 +79,9 @@ def column_linear(input: Tensor, weight: Tensor, bias: Tensor | None, share: Sha
     else:
         if not local or type(input) is not Tensor:
             input = local_as(input, Layout(group.grid, input.shape), group, "linear")
-        weight = share.buffer_of(weight, share.weight)
-        multiply: Any = int8_linear if type(weight) is Int8Shard else linear
-        out = multiply(input, weight.T if share.transposed else weight, share.buffer_of(bias, share.bias))
+        shard = share.buffer_of(weight, share.weight)
+        multiply: Any = int8_linear if type(shard) is Int8Shard else linear
+        out = multiply(input, shard.T if share.transposed else shard, share.buffer_of(bias, share.bias))
     if local:
         return out
     if block is not None and block.in_wrapper:  # the block will want these very features back, so none may travel

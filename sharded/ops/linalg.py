@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sharded import compat
 from sharded.dispatch.call import Call, Operand, Step
 from sharded.dispatch.registry import rule
 from sharded.dispatch.steps import by_signature
@@ -39,6 +40,8 @@ def batched(call: Call, *args: Any, **options: Any) -> Step:
     operands, item_dims = call.operands, _BY_NAME[call.op]
     if len(operands) != len(item_dims) or (len(operands) > 1 and max(map(call.slot, operands)) >= call.positional):
         raise NoRule  # a tolerance for each matrix, or keywords that could come in any order
+    if call.op == "matrix_exp" and compat.is_autocast_on():
+        raise NoRule  # under CUDA's autocast, torch fails on a batch of one, which a shard may be
     if call.op in ("solve", "solve_ex"):
         item_dims = 2, _dims_of_right_side(*operands.values())
     dims = dict(zip(operands, item_dims, strict=True))

@@ -98,9 +98,10 @@ class _Receiver:
     """A tensor's first hook. It runs once autograd has added up all that the tensor gets, so a sum is reduced once."""
 
     __torch_unserializable__ = True  # or pickling the tensor would warn
+    hooks: Callable[[], Any]  # a weak reference to the table that holds it, since a cycle would keep the shard alive
 
     def __init__(self, tensor: Tensor) -> None:
-        self._home, self.hooks = Home.of(tensor), cast(dict, {})
+        self._home = Home.of(tensor)
         is_sharded_leaf = isinstance(tensor, StatefulTensor) and tensor.is_leaf
         self._current_form = following_form(tensor) if is_sharded_leaf else None  # which `reshard` may change
         self._tensor = weakref.ref(tensor) if getattr(tensor.grad_fn, "takes_any_gradient", False) else None
@@ -116,7 +117,7 @@ class _Receiver:
 
     def _is_unseen(self) -> bool:
         """Whether only a node of ours gets the gradient. That may need just a part of a sum, which costs less."""
-        if self._tensor is None or len(self.hooks) > 1:
+        if self._tensor is None or len(self.hooks()) > 1:
             return False
         tensor = self._tensor()
         return tensor is None or not tensor.retains_grad
@@ -133,7 +134,8 @@ def expect_gradient(tensor: Tensor) -> None:
         if any(type(hook) is _Receiver for hook in compat.tensor_hooks(tensor).values()):
             return
         Tensor.register_hook(tensor, receiver := _Receiver(tensor))
-        hooks = receiver.hooks = compat.tensor_hooks(tensor)
+        hooks = compat.tensor_hooks(tensor)
+        receiver.hooks = weakref.ref(hooks)
         for earlier in list(hooks)[:-1]:
             hooks[earlier] = hooks.pop(earlier)
 

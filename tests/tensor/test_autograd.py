@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import sharded
 from sharded import Mesh, MeshShardingSpec, ShardedTensor, ShardingError, _shard_tensor, add_layer_norm, add_rms_norm
+from sharded.tensor.state import local_of
 from tests.oracle import (
     assert_gradient_matches,
     assert_gradients_as_in_torch,
@@ -302,3 +303,17 @@ def test_foreach_ops_on_tuples():
         return sum(torch._foreach_mul(torch._foreach_exp(tensors), 2))
 
     assert_gradients_as_in_torch(twice, [shard(each, 0) for each in torch.randn(2, 4)])
+
+
+@on_ranks(2)
+def test_memory_is_freed_without_the_garbage_collector():
+    gc.disable()
+    try:
+        weight = leaf(shard(torch.randn(4, 4), 0))
+        product = F.linear(torch.randn(3, 4), weight)
+        product.softmax(1).square().sum().backward()
+        buffers = [weakref.ref(local_of(each).untyped_storage()) for each in (weight, weight.grad, product)]
+        del weight, product
+        assert [each() for each in buffers] == [None] * 3
+    finally:
+        gc.enable()
