@@ -19,6 +19,7 @@ from tests.gpu.toolkit import needs_gpu
 PURE_TORCH = "3-pure-torch"
 GLOO = "3-gloo"  # the same on the library's Gloo path, which differs in its reduce-scatter
 EVERY_WORLD = (1, 2, 3, 4, PURE_TORCH)
+EXHAUSTIVE = (pytest.mark.slow, pytest.mark.exhaustive)
 
 options = {"device": "cpu"}  # conftest.py sets it
 _pools = {}
@@ -63,9 +64,11 @@ def _run_body(module, name, arguments):
 
 def one_is_quick(*worlds):
     """For `parametrize`. `make test` runs each test on 3 ranks if it can, whose shards are uneven, or else on one
-    other world. `make test-all` adds the rest."""
+    other world. CI adds the last of the others, and `make test-all` adds them all."""
     quick = 3 if 3 in worlds else next((world for world in worlds if world != 1), 1)
-    return [pytest.param(world, marks=() if world == quick else pytest.mark.slow) for world in worlds]
+    others = [world for world in worlds if world != quick]
+    marks = dict.fromkeys(others, EXHAUSTIVE) | dict.fromkeys(others[-1:], pytest.mark.slow)
+    return [pytest.param(world, marks=marks.get(world, ())) for world in worlds]
 
 
 def _on(device, worlds, cases):

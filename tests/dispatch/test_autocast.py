@@ -80,7 +80,9 @@ def sweep(lists, dtype):
 @pytest.mark.parametrize(
     ("lists", "dtype"),
     [
-        *[("imitated", torch.bfloat16), ("imitated", torch.float32), ("cpu", torch.float16)],
+        ("imitated", torch.bfloat16),
+        pytest.param("imitated", torch.float32, marks=pytest.mark.exhaustive),
+        pytest.param("cpu", torch.float16, marks=pytest.mark.exhaustive),
         *(pytest.param("real", dtype, marks=needs_gpu) for dtype in (torch.bfloat16, torch.float32)),
     ],
     ids=str,

@@ -75,6 +75,7 @@ def test_one_graph_serves_all_lengths_and_each_norm_is_one_step():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 @on_ranks(2, family=["llama, 9 heads", "gemma2", "gpt2", "qwen2_moe", "gpt_neox"])
 def test_other_families(family):
     assert_one_graph_as_eager(*with_twin(FAMILIES[family]()) if family in FAMILIES else twins(family))
@@ -114,6 +115,7 @@ def test_blocks_that_pass_sharded_tensors_stay_split(block):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 @on_ranks(4)
 def test_ranks_without_heads_or_features():
     assert_one_graph_as_eager(*one_layer(num_attention_heads=2, num_key_value_heads=1, intermediate_size=3))

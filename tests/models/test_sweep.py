@@ -33,6 +33,7 @@ def assert_all_pass(model_types, kind="causal"):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_sample_of_the_types_that_transformers_has_a_plan_for():
     assert_all_pass(random.Random(0).sample(sorted(set(planned_types()) - FALLS_BACK), 16))
 

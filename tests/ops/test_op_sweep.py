@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from sharded.dispatch.registry import REGISTRY
 from tests.commands import ROOT
 from tests.oracle import assert_as_in_torch
-from tests.ranks import on_ranks, pool_of
+from tests.ranks import EXHAUSTIVE, on_ranks, pool_of
 from tools import op_sweep, ops_table
 
 # In-place forms that would change a tensor's shape, which a ShardedTensor refuses.
@@ -62,7 +62,7 @@ def worst_of_ranks(function, *args):
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize(("kind", "samples"), [("sharded", 2), ("segments", 1)])
+@pytest.mark.parametrize(("kind", "samples"), [("sharded", 2), pytest.param("segments", 1, marks=EXHAUSTIVE)])
 def test_opinfo_samples_give_torchs_answer(kind, samples):
     outcomes = worst_of_ranks(sweep, kind, samples)
     for name, (verdict, detail, _) in outcomes.items():
