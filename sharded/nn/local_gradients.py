@@ -28,7 +28,7 @@ _REPEAT |= {torch.broadcast_to, torch.repeat_interleave, torch.tile}
 
 def for_own_use(tensor: Tensor, group: Group) -> Tensor:
     """A tensor that all ranks hold, for work that differs between them."""
-    if is_local(tensor) or not (tensor.requires_grad and torch.is_grad_enabled()) or torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or is_local(tensor) or not (tensor.requires_grad and torch.is_grad_enabled()):
         return tensor
     return enter(group, "block", [Need(tensor, Layout(group.grid, tensor.shape), group.grid.axes)])[1][0]
 

@@ -81,6 +81,12 @@ def test_other_families(family):
     assert_one_graph_as_eager(*with_twin(FAMILIES[family]()) if family in FAMILIES else twins(family))
 
 
+@pytest.mark.slow
+@on_ranks(2)
+def test_attention_with_a_parameter_for_each_head():
+    assert_one_graph_as_eager(*twins("gpt_oss"))
+
+
 def with_lora():
     return [add_lora(each, ["q_proj", "v_proj", "up_proj"]) for each in one_layer()]
 
