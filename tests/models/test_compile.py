@@ -83,8 +83,11 @@ def test_other_families(family):
 
 @pytest.mark.slow
 @on_ranks(2)
+@torch.no_grad()
 def test_attention_with_a_parameter_for_each_head():
-    assert_one_graph_as_eager(*twins("gpt_oss"))
+    (model, reference), batch = twins("gpt_oss"), padded_batch(2, 19)
+    compiled = torch.compile(model, fullgraph=True, backend=Recorder())
+    torch.testing.assert_close(compiled(**batch).logits, reference(**batch).logits, **CLOSE)
 
 
 def with_lora():
