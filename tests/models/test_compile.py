@@ -207,6 +207,7 @@ def test_a_cuda_graph_replays_the_decode_step():
 @on_cpus(2)
 def test_graphs_are_released_before_their_group():
     process_group, order = dist.new_group(), []
+    dist.barrier()  # or one rank may destroy the group while the other still connects
     with (
         mock.patch.object(group_of(process_group).connection.c10d, "has_nccl", True),
         mock.patch.object(dist.ProcessGroup, "shutdown", dist.ProcessGroup.shutdown),
