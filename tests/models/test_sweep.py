@@ -40,6 +40,7 @@ def test_a_sample_of_the_types_that_transformers_has_a_plan_for():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", SAMPLES)
+@pytest.mark.exhaustive
 def test_each_kind_of_model(kind):
     assert_all_pass(SAMPLES[kind], kind)
 
