@@ -223,14 +223,8 @@ class _CustomCall:
         if token is None or not new:
             built = iter(build(*parts))
         else:  # nothing says what the op's backward reads
-            built = iter(
-                leave(
-                    self.group,
-                    self.name,
-                    token,
-                    Results(parts, layouts, build, [*self.tensors.values()], range(len(parts))),
-                )
-            )
+            all_saved = Results(parts, layouts, build, [*self.tensors.values()], range(len(parts)))
+            built = iter(leave(self.group, self.name, token, all_saved))
         return [next(built) if each is None else each for each in written]
 
     def _refuse_gradients_of(self, written: Tensor, token: Tensor) -> None:

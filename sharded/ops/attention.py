@@ -106,9 +106,9 @@ def _in_rounds(call: Call, heads: int, cuts: Sequence[int], layout: Layout) -> S
     def step(values: Sequence[Any]) -> Tensor:
         joined = torch.cat([each.permute(order) for each in results_of_rounds(values)], order.index(len(order) + HEAD))
         result = joined.movedim(list(range(len(order))), order)
-        return (
-            result if type(result) is ShardedTensor and form_of(result) is form else moved_copy(result, form, call.op)
-        )
+        if type(result) is ShardedTensor and form_of(result) is form:
+            return result
+        return moved_copy(result, form, call.op)
 
     return step
 
