@@ -1,7 +1,9 @@
-"""Every private torch name and version difference that the package relies on, but for those of Dynamo."""
+"""The private names of torch, and the differences between its releases, that tensors, collectives and modules rely on.
+
+Those of compilers are in `dynamo.py`. Only a name that tensors need may be looked up while this is imported.
+"""
 
 import json
-import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from types import FrameType
@@ -9,41 +11,25 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch._higher_order_ops import effects
 from torch.autograd import forward_ad
-from torch.utils import _foreach_utils, _pytree
+from torch.utils import _pytree
 
 make_wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
 forbid_data_ptr: Callable[[torch.Tensor], None] = torch._C._set_throw_on_mutable_data_ptr
-set_data: Callable[[torch.Tensor, torch.Tensor], None] = vars(torch._C.TensorBase)["data"].__set__
 without_subclasses: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
 is_alias: Callable[[torch.Tensor, torch.Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
 any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad
 is_autocast_on: Callable[[], bool] = torch._C._is_any_autocast_enabled
 without_autocast: Callable[[], Any] = torch._C._DisableAutocast
 swap_identities: Callable[[Any, Any], None] = torch._C._swap_tensor_impl  # what autograd knows of each; not attributes
-note_writes: Callable[[Any], None] = torch._C._increment_version
 with_torch_functions: Callable[[], Any] = torch._C._EnableTorchFunction
 without_torch_functions: Callable[[], Any] = torch._C.DisableTorchFunction
 assert_on_device = torch._assert_async
 tree_leaves = _pytree.tree_leaves
 tree_map_only = _pytree.tree_map_only
-is_functorch_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
 
 # Torch 2.13 renamed this, and warns about the old name.
 all_gather_single: Callable[..., Any] = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-
-# The module and the function through which `get_model_state_dict` gathers. It has no hook for other tensor types.
-STATE_DICT_GATHERER = "torch.distributed.checkpoint.state_dict", "_gather_state_dict"
-# The function of `torch.autograd` through which every backward pass starts.
-ENGINE = "_engine_run_backward"
-# The module and the function through which every export passes.
-EXPORTER = "torch.export._trace", "_export"
-
-
-def is_exporting() -> bool:
-    """In torch 2.11, the public function is true under any `torch.compile`."""
-    return torch.compiler._is_exporting_flag
 
 
 def is_in_forward_mode() -> bool:
@@ -87,12 +73,6 @@ def version(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
-def allow_in_foreach_ops(kind: Any) -> None:
-    """Torch's optimizers and `clip_grad_norm_` use those ops only for the types on two lists."""
-    _foreach_utils._foreach_supported_types.append(kind)
-    sys.modules["torch.optim.optimizer"]._foreach_supported_types.append(kind)
-
-
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
 
@@ -129,11 +109,6 @@ def as_in_eager_code() -> Iterator[None]:
 def live_process_groups() -> Collection[dist.ProcessGroup]:
     """A view, which follows groups as they are made and destroyed."""
     return dist.distributed_c10d._world.pg_map.keys()
-
-
-def store_of(process_group: dist.ProcessGroup) -> dist.Store:
-    """Its keys are the group's own."""
-    return dist.distributed_c10d._get_process_group_store(process_group)
 
 
 def forward_hook_tables(module: torch.nn.Module) -> list[dict]:
@@ -232,9 +207,14 @@ def gloo_operation_count(process_group: dist.ProcessGroup) -> int:
 
 
 def _flight_record(backend: str, with_entries: bool) -> dict[str, Any]:
-    name = "_dump_fr_trace_json" if backend == "gloo" else "_dump_nccl_trace_json"
-    dump = getattr(torch._C._distributed_c10d, name, None)  # a build without NCCL lacks the second
-    return json.loads(dump(with_entries, False)) if dump else {}
+    c10d: Any = torch._C._distributed_c10d
+    if backend == "gloo":
+        return json.loads(c10d._dump_fr_trace_json(with_entries, False))
+    if not dist.is_nccl_available():
+        return {}
+    if c10d.ProcessGroupNCCL is getattr(c10d, "ProcessGroupNCCL2", None):  # which records under a name of its own
+        return json.loads(c10d._dump_fr_trace_json(with_entries, False, "nccl2"))
+    return json.loads(c10d._dump_nccl_trace_json(with_entries, False))
 
 
 def collective_progress(backend: str) -> frozenset[tuple[str, str, str]]:
@@ -268,8 +248,6 @@ def gloo_records() -> list[GlooRecord]:
 
 
 C10D_FILE = dist.distributed_c10d.__file__
-# The module and the function that name a group which only its members make.
-LOCAL_GROUP_NAMER = dist.distributed_c10d, "_hash_ranks_to_str"
 
 
 def group_being_made(frame: FrameType) -> tuple[str, tuple[int, ...]] | None:
@@ -279,21 +257,17 @@ def group_being_made(frame: FrameType) -> tuple[str, tuple[int, ...]] | None:
     return frame.f_locals["group_name"], tuple(frame.f_locals["global_ranks_in_group"])
 
 
-resolve_process_group: Callable[[Any], dist.ProcessGroup] = dist.distributed_c10d._resolve_process_group
+def resolve_process_group(name: Any) -> dist.ProcessGroup:
+    return dist.distributed_c10d._resolve_process_group(name)
+
+
 OpOverload, OpOverloadPacket = torch._ops.OpOverload, torch._ops.OpOverloadPacket
-HigherOrderOperator = torch._ops.HigherOrderOperator
-functional_collectives = torch.ops._c10d_functional
 
 
 def op_packet(op: Any) -> Any:
     """All overloads of an op or of a `torch.library.custom_op`. Anything else is returned as it is."""
     op = getattr(op, "_opoverload", op)
     return op.overloadpacket if isinstance(op, OpOverload) else op
-
-
-def keep_in_graphs(overload: Any) -> None:
-    """A compiler may then neither drop its calls nor change their order."""
-    effects._register_effectful_op(overload, effects._EffectType.ORDERED)
 
 
 def is_fake(tensor: torch.Tensor) -> bool:
@@ -319,23 +293,3 @@ def op_schema(overload: Any) -> torch.FunctionSchema:
 def storage_id(tensor: torch.Tensor) -> int:
     """Equal for views of one tensor, even a fake one."""
     return torch.func.debug_unwrap(tensor).untyped_storage()._cdata  # vmap's wrappers have no storage
-
-
-def graph_codegen(graph: torch.fx.Graph) -> Any:
-    return graph._codegen
-
-
-def is_dynamo_compiling() -> bool:
-    """Whether a guard on a symbolic size will be checked on each call."""
-    return torch._guards.TracingContext.try_get() is not None
-
-
-def dynamic_marks(size: torch.SymInt) -> list[Any]:
-    """The constraints that `mark_dynamic` put on the input dims that `size` depends on."""
-    symbols, marks = size.node.expr.free_symbols, []
-    for tracked in size.node.shape_env.tracked_fakes or ():
-        for dim, mark in enumerate(getattr(tracked.symbolic_context, "constraint_sizes", None) or ()):
-            length = tracked.fake.shape[dim]
-            if mark and not mark.warn_only and isinstance(length, torch.SymInt) and length.node.expr in symbols:
-                marks.append(mark)
-    return marks

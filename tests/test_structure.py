@@ -49,6 +49,20 @@ def test_only_models_imports_transformers():
     assert {path.partition("/")[0] for path in modules_where(imports_it)} == {"models"}
 
 
+def test_the_package_uses_no_mocks():
+    def imports_them(node):
+        return isinstance(node, ast.Import | ast.ImportFrom) and "unittest" in ast.unparse(node)
+
+    assert modules_where(imports_them) == set()
+
+
+def test_only_the_table_leads_to_a_patch():
+    def imports_the_means(node):
+        return isinstance(node, ast.ImportFrom) and "wrapping" in ast.unparse(node)
+
+    assert modules_where(imports_the_means) == {"integrations/applying.py", "integrations/rows.py"}
+
+
 def test_every_file_of_ops_is_imported():
     assert sorted(ops.__all__) == sorted(path.stem for path in (PACKAGE / "ops").glob("[!_]*.py"))
 

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import inspect
 import math
 import re
 from typing import Any
@@ -84,7 +85,7 @@ def tiny_config(model_type: str, **overrides: Any) -> PreTrainedConfig:
 def _shrunk(config: PreTrainedConfig, token_ids: dict[str, int], overrides: dict[str, Any]) -> PreTrainedConfig:
     """`token_ids` holds the special tokens so far, on which a config and its sub-configs must agree."""
     overrides = OVERRIDES.get(config.model_type, {}) | overrides
-    stored_as = {field.name: config.attribute_map.get(field.name, field.name) for field in dataclasses.fields(config)}
+    stored_as = {name: config.attribute_map.get(name, name) for name in _field_names(config)}
     old = {name: vars(config)[stored] for name, stored in stored_as.items() if stored in vars(config)}
     if old.get("vision_config", "") is None:
         old["vision_config"] = config.sub_configs["vision_config"]()
@@ -102,6 +103,12 @@ def _shrunk(config: PreTrainedConfig, token_ids: dict[str, int], overrides: dict
     for name, value in overrides.items():
         new[name] = new[name] | value if isinstance(new.get(name), dict) else value
     return type(config)(**copy.deepcopy(new))
+
+
+def _field_names(config: PreTrainedConfig) -> list[str]:
+    if dataclasses.is_dataclass(config):
+        return [field.name for field in dataclasses.fields(config)]
+    return list(inspect.signature(type(config)).parameters)  # as in transformers 5.0
 
 
 def _sizes(fields: dict[str, Any]) -> dict[str, Any]:

@@ -1,14 +1,19 @@
-"""Say which kernels and transports are active, and why."""
+"""Say which kernels and transports are active, and which features are refused, and why."""
 
 import argparse
+import importlib
+import logging
 from importlib import metadata
 
 import torch
 
 from sharded.comm.transports import shared_file
+from sharded.integrations.table import TABLE
 from sharded.kernels import cuda_check, native
 from sharded.launch.cores import available_cores
 from sharded.launch.joining import why_too_few_gpus, why_unusable
+
+_NOT_INSTALLED = "not installed"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,7 +24,7 @@ def _version(distribution: str) -> str:
     try:
         return metadata.version(distribution)
     except metadata.PackageNotFoundError:
-        return "not installed"
+        return _NOT_INSTALLED
 
 
 def cpu_kernels() -> str:
@@ -74,18 +79,35 @@ def _cpu_transport() -> str:
     return "shared memory on one host, else Gloo"
 
 
+def _refusals() -> list[str]:
+    """Of the packages that are installed. It imports them."""
+    for name in "torchao", "torch.utils._pytree":  # they complain of kernels that nobody asked for
+        logging.getLogger(name).setLevel(logging.ERROR)
+    refusals = []
+    for package in dict.fromkeys(each.package for each in TABLE):
+        if _version(package) == _NOT_INSTALLED:
+            continue
+        try:
+            importlib.import_module(package)
+            refusals += [each.refusal() for each in TABLE if each.package == package]
+        except Exception as error:  # this command is what users run on a broken install
+            refusals.append(f"all of {package} {_version(package)}, which fails to import: {error!r}")
+    return list(filter(None, refusals))
+
+
 def run(args: argparse.Namespace) -> int:
     cpu_transport = _cpu_transport()
     usable, gpus = _gpus()
     rows = {
         "torch-sharded": _version("torch-sharded"),
         "torch": torch.__version__,
-        "transformers": _version("transformers"),
+        **{name: _version(name) for name in ("transformers", "peft", "torchao")},
         "CPU cores": str(available_cores()),
         "CPU kernels": cpu_kernels(),
         "CPU transport": cpu_transport,
         "CUDA kernels": cuda_kernels(torch.device("cuda", 0) if usable else None),
         "GPUs": gpus,
+        "Refused": ("\n" + " " * 15).join(_refusals()) or "nothing",
     }
     for name, value in rows.items():
         print(f"{name + ':':15}{value}")

@@ -4,6 +4,8 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
+
 from sharded import compat
 from sharded.comm import messages, peers, settings
 from sharded.comm.intent import Disagreement, Intent
@@ -28,7 +30,7 @@ class Connection:
         self.count = 0  # of the collectives that this rank has begun
         self._count_at_disagreement = -1
         self.open_calls = 0  # see calls.py
-        self.notices = Notices(compat.store_of(c10d.process_group), c10d.rank, c10d.size)
+        self.notices = Notices(c10d.process_group.get_group_store(), c10d.rank, c10d.size)
         # A destroyed process group lives on for as long as the user holds it.
         self._process_group, self._live = c10d.reference, compat.live_process_groups()
 
@@ -53,7 +55,7 @@ class Connection:
 
     def run(self, collective: Callable[..., T], intent: Intent, *args: Any) -> T:
         """Names the op in any failure, and refuses all collectives after one that left the ranks out of step."""
-        if compat.is_exporting():
+        if torch.compiler.is_exporting():
             raise not_exportable(intent.text)
         if compat.is_in_forward_mode():
             raise ShardingError(f"{intent.text} would drop its tangent: forward-mode derivatives are not offered")

@@ -23,8 +23,16 @@ def rank_gpu(process_group: dist.ProcessGroup, named: torch.device | None = None
     if world not in _decided:
         with _lock:
             if world not in _decided:
-                _decided[world] = _decide(process_group.bound_device_id or world.bound_device_id or named)
+                bound = process_group.bound_device_id or world.bound_device_id
+                _decided[world] = _follow(bound) if bound else _decide(named)
     return process_group.bound_device_id or _decided[world]  # torch lets a bound group use no other
+
+
+def _follow(bound: torch.device) -> torch.device:
+    """From 2.15 on, torch binds each NCCL group to a GPU by itself, but leaves a bare "cuda" meaning the first."""
+    if bound.index and torch.cuda.current_device() == 0 and not compat.has_cuda_context(0):
+        torch.cuda.set_device(bound.index)
+    return bound
 
 
 def _decide(named: torch.device | None) -> torch.device:

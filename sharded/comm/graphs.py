@@ -1,27 +1,33 @@
-"""Releases CUDA graphs before their process group. NCCL can't shut down while a graph that captured it is alive."""
+"""Keeps a group's CUDA graphs, and releases them before it. NCCL can't shut down while a graph of it is alive."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
-from sharded import compat
-from sharded.comm.group import group_of
+from sharded import features
+from sharded.comm.group import Group
+from sharded.dynamo import GraphTrees
+from sharded.features import Feature
 
-_compiled_groups: set[str] = set()
-_shut_down = dist.ProcessGroup.shutdown
-
-
-def note_compiled(group_name: str) -> None:
-    """Says that a graph which is being compiled has collectives of this group."""
-    if group_of(compat.resolve_process_group(group_name)).connection.c10d.has_nccl:
-        _compiled_groups.add(group_name)
-        # `destroy_process_group` has no hook, but calls this method.
-        dist.ProcessGroup.shutdown = _release_and_shut_down  # type: ignore[method-assign]
+_trees: dict[str, GraphTrees] = {}  # by the name of each group that may be in a CUDA graph
 
 
-def _release_and_shut_down(self: Any) -> None:
-    if self.group_name in _compiled_groups:
-        _compiled_groups.clear()
+def note_compiled(group: Group) -> GraphTrees:
+    """Says that a CUDA graph may come to hold collectives of this group."""
+    features.require(Feature.CUDA_GRAPHS)
+    return _trees.get(group.name) or _trees.setdefault(group.name, GraphTrees())
+
+
+def graphs_of(group: Group) -> AbstractContextManager[None]:
+    """Compiled code that runs inside shares its graphs and their memory, whichever threads take turns at it."""
+    return note_compiled(group).in_this_thread()
+
+
+def release_and_shut_down(shut_down: Callable[[Any], None], process_group: Any) -> None:
+    if _trees and process_group.group_name in _trees:
+        while _trees:  # all of them, since the reset drops all compiled code
+            _trees.popitem()[1].release()
         torch.compiler.reset()
-    _shut_down(self)
+    shut_down(process_group)

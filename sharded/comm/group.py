@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sharded import errors
+from sharded import errors, features
 from sharded.comm import messages, tracing
 from sharded.comm.connection import Connection
 from sharded.comm.device import rank_gpu
@@ -38,6 +38,7 @@ class Group:
     """
 
     def __init__(self, process_group: dist.ProcessGroup) -> None:
+        features.note_group()
         self._c10d = C10dTransport(process_group)
         self.rank, self.size = self._c10d.rank, self._c10d.size
         self.global_ranks = self._c10d.global_ranks

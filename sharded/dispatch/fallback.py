@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sharded import compat
+from sharded import compat, features
 from sharded.errors import FallbackWarning, ShardingError
+from sharded.features import Feature
 from sharded.kernels.native import as_bytes
 from sharded.layout import Layout
 from sharded.tensor.autograd import keeps_value
@@ -68,6 +69,8 @@ def _may_lose_segments(tensor: ShardedTensor, copy: ShardedTensor) -> bool:
 
 def run_gathered(op: str, func: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
     """Runs torch's own `func` on whole copies of the sharded operands, and warns that it did."""
+    if torch.compiler.is_compiling():  # only a Dynamo that could not be told to leave our tensors alone gets here
+        features.require(Feature.TRACING)
     operands = {id(leaf): leaf for leaf in compat.tree_leaves((args, kwargs)) if isinstance(leaf, ShardedTensor)}
     needs_base = op in _NEED_THE_BASE and any(is_view(tensor) for tensor in operands.values())
     writes_later = op == "irecv" or kwargs.get("async_op")  # into a copy that nothing reads any more

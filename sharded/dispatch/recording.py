@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
+from torch.compiler import is_exporting
 
 from sharded import compat
 from sharded.dispatch.call import Call, StandIn, Step
@@ -27,7 +28,7 @@ def through_torch(
     func: Callable[..., Any], args: tuple, kwargs: dict[str, Any], values: Sequence[Any], target: Any
 ) -> Any:
     """`values` are all arguments, with lists spread out. `target` is the one that is written, if any."""
-    if compat.is_exporting():
+    if is_exporting():
         raise not_exportable(func.__name__)
     if isinstance(target, Tensor) and not isinstance(target, ShardedTensor):
         args, kwargs = compat.tree_map_only(ShardedTensor, ShardedTensor.full_tensor, (args, kwargs))

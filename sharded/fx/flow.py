@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.fx import Graph, Node
 
-from sharded import compat
+from sharded import compat, dynamo
 from sharded.fx.aliases import Aliases
 from sharded.fx.nodes import argument, first, holds, is_size_query, kind_of, name_of, results, second, tensor_of
 from sharded.fx.sizes import same_shape
@@ -41,9 +41,9 @@ def _make_functional(node: Node) -> None:
     with graph.inserting_before(node):
         arguments = tensors[0], _REDUCTIONS[reduction.op()], dist.ProcessGroup.unbox(group).group_name
         started = graph.create_node(
-            "call_function", compat.functional_collectives.all_reduce_.default, arguments, name="all_reduce"
+            "call_function", dynamo.functional_collective("all_reduce_"), arguments, name="all_reduce"
         )
-        done = graph.call_function(compat.functional_collectives.wait_tensor.default, (started,))
+        done = graph.call_function(dynamo.functional_collective("wait_tensor"), (started,))
     started.meta["val"] = done.meta["val"] = tensor_of(tensors[0])
     for item in items:
         item.replace_all_uses_with(done)

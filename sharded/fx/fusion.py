@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from sharded import compat
+from sharded import compat, dynamo
 from sharded.fx import ops
 from sharded.fx.aliases import Aliases
 from sharded.fx.nodes import first, group_name, kind_of, results, second, tensor_of
@@ -121,7 +121,7 @@ def fused(graph: Graph) -> Graph:
     """A copy of a rewritten graph, with each norm that the pass made fused with its neighbours where possible."""
     copy = Graph()
     copy.output(copy.graph_copy(graph, {}))
-    copy.set_codegen(compat.graph_codegen(graph))
+    copy.set_codegen(dynamo.graph_codegen(graph))
     marked = [node for node in copy.nodes if node.meta.get(MARK)]
     for node in marked:
         if node.target is ops.all_gather:

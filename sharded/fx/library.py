@@ -11,14 +11,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sharded import compat
+from sharded import compat, dynamo
 from sharded.comm import Group, group_of
 from sharded.tensor.autograd import refuse_backward
 
 _library = torch.library.Library("sharded", "DEF")
+_TWIN = "_no_grad"
 
-# Autograd's wrapper costs more than many of the ops. So a private op has a twin without it, for graphs that need none.
-WITHOUT_AUTOGRAD: dict[Any, Any] = {}
+# A private op has a twin for graphs that need no gradient, since autograd's wrapper costs more than many of the ops.
+# Only a twin may be captured in a CUDA graph. Whoever picks it must know that its messages don't go through the host.
+TWINS: dict[Any, Any] = {}
+NOT_CAPTURED: list[str] = []  # the names of the ops that may communicate, and are no twins
 COLLECTIVES: set[Any] = set()  # of models, whose order compilers must keep
 
 
@@ -36,12 +39,16 @@ def group_named(name: str) -> Group:
 def _register(
     name: str, signature: str, real: Callable[..., Any], fake: Callable[..., Any], keeps_order: bool = False
 ) -> Any:
-    _library.define(name + signature, tags=[torch.Tag.pt2_compliant_tag])
+    tags = [torch.Tag.pt2_compliant_tag]
+    if "group_name" in signature and not name.endswith(_TWIN):
+        tags.append(torch.Tag.cudagraph_unsafe)
+        NOT_CAPTURED.append(f"sharded::{name}")
+    _library.define(name + signature, tags=tags)
     _library.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"sharded::{name}", fake, lib=_library)
     op = getattr(torch.ops.sharded, name).default
     if keeps_order:
-        compat.keep_in_graphs(op)
+        dynamo.keep_in_graphs(op)
     return op
 
 
@@ -84,14 +91,19 @@ def define(
     op.__doc__ = real.__doc__
     op.overloadpacket.__doc__ = real.__doc__  # which is `torch.ops.sharded.<name>`
     if name.startswith("_"):
-        WITHOUT_AUTOGRAD[op] = _register(f"{name}_no_grad", signature, real, fake, keeps_order)
-        _library.impl(f"{name}_no_grad", torch.library.fallthrough_kernel, "Autograd")
+        TWINS[op] = _register(name + _TWIN, signature, real, fake, keeps_order)
+        _library.impl(name + _TWIN, torch.library.fallthrough_kernel, "Autograd")
     return op
 
 
 def define_check(name: str, parameters: str, real: Callable[..., None]) -> Any:
     """Adds an op that has no result, and that compilers keep because it may raise."""
-    return _register(name, f"({parameters}) -> ()", real, lambda *args: None, keeps_order=True)
+    op, twin = (
+        _register(each, f"({parameters}) -> ()", real, lambda *args: None, keeps_order=True)
+        for each in (name, name + _TWIN)
+    )
+    TWINS[op] = twin
+    return op
 
 
 class _Shape:

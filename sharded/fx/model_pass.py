@@ -6,15 +6,18 @@ reduction off while it can, and then fuses it with the norm that follows.
 
 import math
 import zlib
+from typing import Any
 
+import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
-from sharded import compat
+from sharded import compat, dynamo, features
+from sharded.features import Feature
 from sharded.fx.flow import is_idle_dropout
 from sharded.fx.fusion import MOVES_TOKENS, fused
 from sharded.fx.layer_ops import join, layer_sum
-from sharded.fx.library import COLLECTIVES, WITHOUT_AUTOGRAD
+from sharded.fx.library import COLLECTIVES, NOT_CAPTURED, TWINS, group_named
 from sharded.fx.nodes import first, group_name, is_size_query, kind_of, name_of, recorded, second, tensor_of
 from sharded.fx.padded_ops import PADDED
 from sharded.fx.parts import keep_parts_split
@@ -36,10 +39,25 @@ def fuse_model(module: GraphModule) -> None:
             node.target = PADDED[node.target]
     _let_ranks_compare(graph)
     values = compat.tree_leaves([recorded(node) for node in graph.nodes if node.op != "placeholder"])
-    if not any(isinstance(each, Tensor) and each.requires_grad for each in values):
+    tensors = [each for each in values if isinstance(each, Tensor)]
+    devices = {each.device for each in tensors if not each.is_cpu}
+    if not any(each.requires_grad for each in tensors) and all(_stays_on(devices, node) for node in graph.nodes):
         for node in graph.nodes:
-            node.target = WITHOUT_AUTOGRAD.get(node.target, node.target)
+            node.target = TWINS.get(node.target, node.target)
+    elif devices:
+        features.require(Feature.CUDA_GRAPHS)
+        dynamo.keep_out_of_cuda_graphs(NOT_CAPTURED)
     module.graph = graph
+
+
+def _stays_on(devices: set[torch.device], node: Node) -> bool:
+    """Whether all that the node sends from these devices travels without the host, so that a graph can replay it."""
+    if not devices or node.target not in TWINS or name_of(node) not in NOT_CAPTURED:
+        return True
+    parameters = [each.name for each in compat.op_schema(node.target).arguments]
+    arguments: dict[str, Any] = dict(zip(parameters, node.args, strict=False)) | node.kwargs
+    connection = group_named(arguments["group_name"]).connection
+    return not connection.checks and all(each.type in connection.c10d.names for each in devices)
 
 
 def _let_ranks_compare(graph: Graph) -> None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from sharded import compat
+from sharded import compat, dynamo
 
 _OPERATORS = ("add", "sub", "mul", "matmul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
 _OPERATORS_IN_PLACE = {f"i{name}": f"{name}_" for name in (*_OPERATORS, "lshift", "rshift")}
@@ -48,7 +48,7 @@ def name_of(node: Node) -> str:
     target = compat.op_packet(node.target)
     if node.op == "call_method":
         name = target
-    elif node.op != "call_function" or isinstance(target, compat.HigherOrderOperator):
+    elif node.op != "call_function" or dynamo.is_higher_order_op(target):
         return ""
     elif isinstance(target, compat.OpOverloadPacket):
         name = compat.op_name(target).removeprefix("aten::")

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sharded import compat
+from sharded import dynamo
 
 
 def _symbolic_shapes() -> Any:
@@ -57,11 +57,11 @@ def at_least(size: Any, bound: int) -> bool:
     if isinstance(size, int):
         return size >= bound
     shapes = _symbolic_shapes()
-    if not compat.is_dynamo_compiling():
+    if not dynamo.checks_guards():
         with without_guards(size):
             return shapes.guard_or_true(size >= bound)
     # `mark_dynamic` forbids a guard that narrows the range it was given, or that leaves one length: sizes start at 2.
-    for mark in compat.dynamic_marks(size):
+    for mark in dynamo.dynamic_marks(size):
         if bound == 3 or isinstance(mark, shapes.StrictMinMaxConstraint):
             return not shapes.statically_known_true(size < bound)
     return shapes.guard_or_true(size >= bound)

@@ -19,9 +19,9 @@ _ELEMENTS_IN_A_BLOCK = 1 << 22  # of scores, or of widened keys
 
 def causal_from(first: int, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
     """Causal attention for a run of queries that starts at position `first`."""
-    if not first:
-        return F.scaled_dot_product_attention(query, key, value, is_causal=True, **options)
     end, keys = first + query.shape[-2], key.shape[-2]
+    if not first and end <= keys:  # flash attention takes `is_causal` only for as many keys as queries
+        return F.scaled_dot_product_attention(query, key[..., :end, :], value[..., :end, :], is_causal=True, **options)
     masked_end = min(max(keys, first), end)  # later queries see every key
     edges = sorted({*range(first, masked_end, _QUERIES_IN_A_BLOCK), masked_end, end})
     results = []

@@ -41,6 +41,8 @@ def serve(
         if interface in ("lo", "lo0"):  # the ranks listen on loopback only
             os.environ["GLOO_SOCKET_IFNAME"] = interface
             os.environ["NCCL_SOCKET_IFNAME"] = interface
+    if "LOCAL_RANK" in os.environ:  # it is the parent's, and torch would bind every rank to that GPU
+        os.environ["LOCAL_RANK"] = str(rank)
     # After a timeout, torch's NCCL watchdog waits four times this before it ends the process: a minute, by default.
     os.environ.setdefault("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "500")
     if "OMP_NUM_THREADS" not in os.environ:

@@ -153,7 +153,9 @@ class _UnevenGroups:
         source = sys.modules[type(module).__module__]
         kernel = source.ALL_ATTENTION_FUNCTIONS.get(config._attn_implementation, source.eager_attention_forward)
         # Copying the keys is cheap beside the attention of a prompt, but not beside that of a few new tokens.
-        if not is_known_below(query.shape[2], 16):
+        # A kernel that reads and writes a paged cache itself needs the keys as that cache holds them.
+        is_paged = any(kwargs.get(name) is not None for name in families.PAGED_CACHE_ARGUMENTS)
+        if not is_paged and not is_known_below(query.shape[2], 16):
             state["num_key_value_groups"] = 1
             key, value = self._keys_by_query.of(key), self._keys_by_query.of(value)
             return kernel(module, query, key, value, *args, **kwargs)

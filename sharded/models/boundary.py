@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from sharded import compat
 from sharded.comm import Group
-from sharded.models.decoding.compiling import compiled_for_any_length
+from sharded.models.decoding.compiling import CompiledStep
 from sharded.models.decoding.joint import generate_jointly
 from sharded.models.entry import guard_entry
 from sharded.models.files.saving import save_from_first_rank
@@ -57,15 +57,8 @@ def close_one(model: Any, group: Group) -> None:
     for name, wrapper in (wrappers | {"save_pretrained": save_from_first_rank}).items():
         if callable(method := getattr(model, name, None)) and not isinstance(method, nn.Module):
             vars(model)[name] = update_wrapper(partial(wrapper, group, model, method), method, updated=())
-    if getattr(model, "generation_config", None) is not None:
-        # Transformers would size a static cache for all heads.
-        vars(model).update(_get_static_cache_init_shape=_decline)
     if hasattr(model, "get_compiled_call"):
-        vars(model)["get_compiled_call"] = partial(compiled_for_any_length, model.get_compiled_call)
-
-
-def _decline(*args: Any, **kwargs: Any) -> None:
-    return None
+        vars(model)["get_compiled_call"] = CompiledStep(model, group)
 
 
 def _plain_inputs(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:

@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import sys
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -10,8 +11,9 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor, nn
 
-from sharded import compat, dynamo
+from sharded import compat, dynamo, features
 from sharded.comm import Group, joint_call
+from sharded.features import Feature
 from sharded.fx.library import define_check, group_named
 from sharded.models import families
 from sharded.models.decoding.choices import stop_sharing_choices
@@ -29,21 +31,19 @@ _keys, _NO_MODEL = itertools.count(), -1
 
 
 def guard_entry(model: nn.Module, group: Group) -> None:
-    model.register_forward_pre_hook(InputCheck(model, group), with_kwargs=True)
-    compat.set_call_with_hooks(model, partial(_call_jointly, model, group))
+    check = InputCheck(model, group)
+    model.register_forward_pre_hook(check, with_kwargs=True)
+    compat.set_call_with_hooks(model, partial(_call_jointly, model, group, check))
 
 
-@dynamo.constant_in_graphs
-def _order_hooks(model: nn.Module) -> bool:
-    compat.order_pre_hooks(model)
-    return True
-
-
-def _call_jointly(model: nn.Module, group: Group, /, *args: Any, **kwargs: Any) -> Any:
+def _call_jointly(model: nn.Module, group: Group, check: "InputCheck", /, *args: Any, **kwargs: Any) -> Any:
     """It encloses the model's hooks too, since a user's hook may raise on one rank."""
-    _order_hooks(model)
+    check.move_to_end()
     if torch.compiler.is_compiling():
+        dynamo.require_compiling()
         return compat.call_with_hooks(model, *args, **kwargs)
+    if kwargs.get("adapter_names") and "peft" in sys.modules:
+        features.require(Feature.MIXED_ADAPTERS)
     stop_sharing_choices()
     token = _callers.set((*_callers.get(), (model, group)))
     try:
@@ -81,6 +81,11 @@ class InputCheck:
         self._key = next(_keys)
         _checks[self._key] = self
 
+    @dynamo.constant_in_graphs
+    def move_to_end(self) -> bool:
+        compat.order_pre_hooks(self.model)
+        return True
+
     def __call__(self, model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
         if not torch.compiler.is_compiling() and self._is_checked_by_caller():
             return
@@ -93,7 +98,7 @@ class InputCheck:
             return
         tensors = {name: each.detach() for name, each in inputs.items() if is_dense(each)}
         # An exported program has its own weights, and may run in another process.
-        model_key = _NO_MODEL if compat.is_exporting() else self._key
+        model_key = _NO_MODEL if dynamo.is_exporting() else self._key
         _check_op(
             list(tensors.values()), "\n".join(tensors), self._op, self._group.name, self._is_transformers, model_key
         )

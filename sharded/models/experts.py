@@ -22,7 +22,7 @@ from sharded.errors import FallbackWarning
 from sharded.layout import Layout, Span, Split
 from sharded.layout.spans import end_to_end
 from sharded.models.heads import shares
-from sharded.models.routing import first_ranks_routing, may_round_differently, ranks_round_alike
+from sharded.models.routing import Rounding, first_ranks_routing
 from sharded.models.trust import is_trusted, runs_trusted_code
 from sharded.nn import traced
 from sharded.nn.blocks import forward_of
@@ -99,7 +99,7 @@ class OwnExperts:
         # Parametrizing a weight changes its module's class, so the classes are noted now.
         self._classes = {name: type(each) for name, each in module.named_modules()}
         self._stacked = [name.rpartition(".")[::2] for name in splits]
-        self._ranks_round_alike = ranks_round_alike(module, group)
+        self._rounding = Rounding(group)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         if kwargs:
@@ -108,7 +108,7 @@ class OwnExperts:
         if indices.shape != weights.shape:
             raise ValueError(f"experts: the indices are {list(indices.shape)}, but the weights {list(weights.shape)}")
         # Routers add noise in training, and other rounding could break a near tie the other way.
-        if self._module.training or may_round_differently(tokens, self._ranks_round_alike):
+        if self._module.training or self._rounding.may_differ(tokens):
             indices, weights = (first_ranks_routing(each, self._group) for each in (indices, weights))
         parameters = [getattr(self._module.get_submodule(owner), name) for owner, name in self._stacked]
         if not is_compiling():

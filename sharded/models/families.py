@@ -47,6 +47,12 @@ MASK_ARGUMENTS = ("attention_mask", "mask")
 ALIBI_ARGUMENTS = ("alibi", "position_bias")  # [heads, 1, keys], or that for each sequence end to end
 RESIDUAL_ARGUMENTS = ("residual", "input_tensor")
 
+# Keywords of an attention function.
+PAGED_CACHE_ARGUMENTS = ("cache", "block_table")
+
+# A state-space layer has this parameter.
+DECAY_RATES = "A_log"
+
 # In a layer that has this norm, the result of each norm named "post_..." is only added to the residual stream.
 SANDWICH_NORM = "pre_feedforward_layernorm"
 

@@ -1,6 +1,5 @@
 """Checks that all ranks give a model the same inputs. Ranks that don't would add up parts of different results."""
 
-import functools
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -109,7 +108,7 @@ def check_inputs(group: Group, op: str, inputs: Inputs, in_graph: bool = False) 
 
 
 def _has_values(value: Any) -> bool:
-    return is_dense(value) and not compat.is_fake(value) and not compat.is_functorch_wrapped(value)
+    return is_dense(value) and not compat.is_fake(value) and torch.func.debug_unwrap(value, recurse=False) is value
 
 
 def _counts_by_value(name: str, value: Any) -> bool:
@@ -152,10 +151,11 @@ def _compare_on_device(
     """Each slot has the checksum of one tensor. The last stands for all shapes, and for any further tensors."""
     slots = torch.full([_SLOTS], _digest(sorted(descriptions.items())), dtype=torch.int64, device=device)
     slots[:-1].zero_()
+    weights = _weights(min(max((each.nbytes for each in values.values()), default=0), _CHUNK_BYTES), device)
     for index, tensor in enumerate(values.values()):
         slot = slots[min(index, _SLOTS - 1)]
         for chunk in as_bytes(plain(tensor).detach()).split(_CHUNK_BYTES):
-            weighted = (chunk * _weights(device)[: len(chunk)]).sum()
+            weighted = (chunk * weights[: len(chunk)]).sum()
             torch.add(weighted, slot, alpha=_ODD_MULTIPLIER, out=slot)
     with tracing.paused():
         agree = (group.stack(slots, f"the start of {op}") == slots).all(0)
@@ -170,10 +170,12 @@ def _assert_on_device(ranks_agree: Tensor, subject: str) -> None:
     compat.assert_on_device(ranks_agree, message)
 
 
-@functools.cache
-def _weights(device: torch.device) -> Tensor:
-    """Odd numbers that look random, and are the same on every kind of GPU. Their products wrap round."""
-    weights = torch.arange(1, _CHUNK_BYTES + 1, device=device)
+def _weights(count: int, device: torch.device) -> Tensor:
+    """Odd numbers that look random, and are the same on every kind of GPU. Their products wrap round.
+
+    They are made anew for each call. One that is kept could lie in a CUDA graph's pool, which reuses its memory.
+    """
+    weights = torch.arange(1, count + 1, device=device)
     for _ in range(3):
         weights = weights * _ODD_MULTIPLIER
         weights = weights ^ (weights >> 29)

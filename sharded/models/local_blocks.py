@@ -137,7 +137,7 @@ class _AsInTrial:
         return output
 
     def _is_as_in_trial(self, args: tuple, kwargs: dict[str, Any]) -> bool:
-        if not self._has_known_code() or (self._module.training and _drops_out(self._module)):
+        if not self._has_known_code() or (self._module.training and self._drops_out()):
             return False
         tried, untried = self._shown.tried, self._shown.untried
         for name, value in chain(zip(self._names, args, strict=False), kwargs.items()):
@@ -162,6 +162,13 @@ class _AsInTrial:
         tables = self._whole_parameters
         return not (tables and any(ShardedTensor in map(type, table.values()) for table in tables))
 
+    @dynamo.constant_in_graphs
+    def _drops_out(self) -> bool:
+        """Dropout on local tensors would give each rank's heads the same mask. An adapter's gets no local tensor."""
+        modules = (each for name, each in self._module.named_modules() if "lora" not in name)
+        settings = (item for each in modules for item in vars(each).items())
+        return any(type(value) is float and value > 0 for name, value in settings if name == "p" or "drop" in name)
+
     def _attends_privately(self) -> bool:
         implementation = getattr(vars(self._attention).get("config"), "_attn_implementation", None) or "eager"
         registered = sys.modules["transformers.modeling_utils"].ALL_ATTENTION_FUNCTIONS.get(implementation)
@@ -171,13 +178,6 @@ class _AsInTrial:
         if not self._cached_heads or _is_users_cache(argument):
             return argument
         return cache_of_own_heads(argument, self._group, self._cached_heads)
-
-
-@dynamo.constant_in_graphs
-def _drops_out(block: nn.Module) -> bool:
-    """Dropout on local tensors would give each rank's heads the same mask. An adapter's own gets no local tensor."""
-    settings = (item for name, each in block.named_modules() if "lora" not in name for item in vars(each).items())
-    return any(type(value) is float and value > 0 for name, value in settings if name == "p" or "drop" in name)
 
 
 def _is_users_cache(argument: Any) -> bool:

@@ -1,12 +1,15 @@
 """Replaces a model's layers with parallel ones, as a plan says."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from torch import nn
 from torch.distributed import ProcessGroup
 
+from sharded import features
 from sharded.comm import Group, group_of
+from sharded.features import Feature
 from sharded.models import boundary
 from sharded.models.adapters.wrappers import keeps_adapters
 from sharded.models.describe import WHY_WHOLE
@@ -15,7 +18,9 @@ from sharded.models.local_blocks import localize, pack_siblings
 from sharded.models.planning.inference import Plan, infer_plan, sharded_ways
 from sharded.models.planning.plans import users_plan
 from sharded.models.planning.structure import join
+from sharded.models.scans import unfuse_scans
 from sharded.models.styles import Cut, Style
+from sharded.models.trust import is_transformers_model
 from sharded.nn.layers import ParallelLayer
 from sharded.nn.weights import Weights, assign, device_facts, digest
 from sharded.specs.placing import device_for
@@ -59,6 +64,7 @@ def parallelize(
 
     found = group.run_and_agree("parallelize", check)
     _apply(model, found.styles, weights)
+    unfuse_scans(model)
     localize(model, found.local_blocks, group)
     pack_siblings(model)
     for name, reason in found.why_whole.items():
@@ -116,6 +122,9 @@ def shard_parameter(
 
 
 def _check_model(model: Any) -> None:
+    features.require(Feature.SPLITTING)
+    if any(map(is_transformers_model, model.modules())) and "transformers" in sys.modules:
+        features.require(Feature.TRANSFORMERS_MODELS)
     for module in model.modules():
         if isinstance(module, ParallelLayer) or isinstance(vars(module).get("forward"), OwnExperts):
             raise ValueError("this model is parallelized already")

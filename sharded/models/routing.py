@@ -12,23 +12,34 @@ from sharded.nn import traced
 from sharded.tensor.autograd import converted
 
 
-def ranks_round_alike(module: nn.Module, group: Group) -> bool:
-    """Every rank must call this."""
-    arithmetic = group.all_gather_json(_arithmetic(module))
-    return all(each == arithmetic[0] for each in arithmetic)
+class Rounding:
+    """Knows whether the ranks round a router's scores alike. Every rank must make one, and ask at the same calls."""
+
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self._differs_on_cpu = self._differs(_cpu_arithmetic())
+        self._differs_on_gpu: bool | None = None  # a model may be split on the meta device or the CPU, and moved later
+
+    def may_differ(self, like: Tensor) -> bool:
+        if not _is_on_gpu(like):
+            return self._differs_on_cpu
+        if torch.compiler.is_compiling():  # each rank's compiler picks its kernels by timing them
+            return True
+        if self._differs_on_gpu is None:
+            self._differs_on_gpu = self._differs([torch.cuda.get_device_name(like.device), torch.version.cuda])
+        return self._differs_on_gpu
+
+    def _differs(self, arithmetic: list[Any]) -> bool:
+        reports = self._group.all_gather_json([torch.__version__, *arithmetic], "comparing the ranks' processors")
+        return any(each != reports[0] for each in reports)
 
 
-def _arithmetic(module: nn.Module) -> list[Any]:
-    """What decides the last bits of a router's scores on this rank."""
-    device = next(module.parameters()).device
-    gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else None
-    cpu = torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()
-    return [torch.__version__, gpu, *cpu, native.cpu is not None]
+def _cpu_arithmetic() -> list[Any]:
+    return [torch.backends.cpu.get_cpu_capability(), torch.get_num_threads(), native.cpu is not None]
 
 
-def may_round_differently(like: Tensor, ranks_round_alike: bool) -> bool:
-    """On a GPU, each rank's compiler picks its kernels by timing them."""
-    return not ranks_round_alike or (like.is_cuda and torch.compiler.is_compiling())
+def _is_on_gpu(tensor: Tensor) -> bool:
+    return tensor.is_cuda
 
 
 def first_ranks_routing(tensor: Tensor, group: Group) -> Tensor:
@@ -44,11 +55,11 @@ def first_ranks_routing(tensor: Tensor, group: Group) -> Tensor:
 
 def follow_first_rank(router: nn.Module, group: Group) -> None:
     """For a router whose experts aren't called with their routing, and so can't take rank 0's themselves."""
-    router.register_forward_hook(partial(_after_router, group, ranks_round_alike(router, group)))
+    router.register_forward_hook(partial(_after_router, group, Rounding(group)))
 
 
-def _after_router(group: Group, round_alike: bool, router: nn.Module, args: Any, result: Any) -> Any:
-    if may_round_differently(next(router.parameters()), round_alike):
+def _after_router(group: Group, rounding: Rounding, router: nn.Module, args: Any, result: Any) -> Any:
+    if rounding.may_differ(next(router.parameters())):
         return _first_ranks_result(group, result)
     return result
 

@@ -10,14 +10,14 @@ and the block converts at its edge.
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from torch import Tensor, nn
 
 from sharded import compat, dynamo
 
-_GLOBAL_HOOKS = compat.global_hook_tables()
+_global_hooks = cache(compat.global_hook_tables)
 
 
 class BlockLayer(nn.Module):
@@ -97,7 +97,7 @@ class Block:
             self._last_children, self._edges = [dict(table) for table in self._children], self._find_edges()
         if self._edges is None or self._code() != self._known_code:
             return False
-        tables = self._hooks + _GLOBAL_HOOKS
+        tables = self._hooks + _global_hooks()
         return not any(tables) or all(self._is_trusted(hook) for table in tables for hook in table.values())
 
     def _find_edges(self) -> list[_Edge] | None:

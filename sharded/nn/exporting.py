@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from sharded import compat
+from sharded import compat, dynamo
 from sharded.errors import ShardingError
 from sharded.fx.library import define_check, group_named
 from sharded.nn.int8 import Int8Weight
@@ -18,11 +18,13 @@ from sharded.tensor.sharded_tensor import ShardedTensor
 FORMAT_VERSION = 1
 
 
-def export_with_own_shards(export: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
+def export_with_own_shards(export: Callable[..., Any], /, mod: Any, *args: Any, **kwargs: Any) -> Any:
+    model = mod  # torch's name for it, which users may write
     if any(isinstance(each, ShardedTensor) for each in compat.tree_leaves([args, kwargs])):
         raise ShardingError("a ShardedTensor input can't be exported: torch.export takes only plain inputs")
     if not isinstance(model, nn.Module) or not (group := group_of_model(model)):
         return export(model, *args, **kwargs)
+    dynamo.require_compiling()
     compare_loads(model)
     for module in model.modules():
         compat.order_pre_hooks(module)

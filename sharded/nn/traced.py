@@ -13,10 +13,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from sharded import compat, dynamo
+from sharded import dynamo
 from sharded.comm import Group
 from sharded.comm.graphs import note_compiled
 from sharded.fx import layer_ops
+from sharded.fx.library import group_named
 from sharded.fx.model_pass import fuse_model
 from sharded.layout import Layout, Split
 from sharded.nn.int8 import Int8Shard, Int8Weight
@@ -33,13 +34,15 @@ class Traceable(nn.Module):
 
     def _may_trace(self, *tensors: Any) -> bool:
         """An export can't break its graph, so it takes any layer."""
-        is_wanted = self._is_traced or compat.is_exporting()
+        dynamo.require_compiling()
+        is_wanted = self._is_traced or dynamo.is_exporting()
         return is_wanted and not any(isinstance(each, ShardedTensor) for each in tensors)
 
 
 @dynamo.constant_in_graphs
 def _prepare_graph(group_name: str) -> bool:
-    note_compiled(group_name)
+    if (group := group_named(group_name)).connection.c10d.has_nccl:
+        note_compiled(group)
     dynamo.before_backend(fuse_model)
     return True
 
@@ -80,7 +83,7 @@ def buffer_of(parameter: Any, layout: Layout) -> Any:
 
 def depending_on(tensor: Tensor, parameters: Sequence[Any]) -> Tensor:
     """Shards never require grad. This keeps a backward pass from missing them, so that it reaches an op that raises."""
-    if not torch.is_grad_enabled() or tensor.requires_grad or compat.is_exporting():
+    if not torch.is_grad_enabled() or tensor.requires_grad or dynamo.is_exporting():
         return tensor
     needs_grad = any(each is not None and each.requires_grad for each in parameters)
     return tensor + _ZERO_THAT_NEEDS_GRAD if needs_grad else tensor

@@ -74,8 +74,13 @@ def attention(
     if way.cuts:
         return in_terms_of_other_ops(_in_rounds(call, query.shape[HEAD], way.cuts, result))
     local = _local_op(call, problem, way.solution, {"scale": scale, "enable_gqa": enable_gqa})
-    step = by_signature(call, signature, local, solution=way.solution)
+    step = by_signature(call, signature, local, solution=way.solution, rehearse=_with_whole_heads)
     return step if way.solution.outputs[0] is result else _moving_its_result(call, step, result)
+
+
+def _with_whole_heads(name: str, operand: Operand) -> Tensor:
+    """Which of a GPU's kernels take a call depends on the width of a head."""
+    return operand.miniature(() if name == "attn_mask" else [operand.ndim - 1])
 
 
 def _moving_its_result(call: Call, step: Any, layout: Layout) -> Step:
@@ -90,7 +95,7 @@ def _moving_its_result(call: Call, step: Any, layout: Layout) -> Step:
 
 def _in_rounds(call: Call, heads: int, cuts: Sequence[int], layout: Layout) -> Step:
     """Each run of heads is a call of its own, which takes the way that suits it."""
-    attend, order = call.bind(call.func), dim_order(call.rehearse()[0].stride())
+    attend, order = call.bind(call.func), dim_order(call.rehearse(_with_whole_heads)[0].stride())
     form = Form(call.group, layout, dense_strides(layout.shape, order))
     with_heads = [call.slot(name) for name, each in call.operands.items() if each.shape[HEAD:TOKEN] not in ((), (1,))]
 

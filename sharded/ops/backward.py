@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sharded import compat
+from sharded import compat, features
 from sharded.dispatch.registry import composite, route
+from sharded.features import Feature
 from sharded.tensor.autograd import BACKWARD, Home, expect_gradient
 from sharded.tensor.sharded_tensor import ShardedTensor
 
@@ -40,6 +41,7 @@ def _set_requires_grad(tensor: ShardedTensor, value: bool) -> None:
 
 
 def _start(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    features.require(Feature.GRADIENTS)
     token = _is_starting.set(True)
     try:
         with compat.without_subclasses():  # or torch would hand the call back to us
@@ -59,8 +61,12 @@ def run_engine(
     for each in inputs:
         if isinstance(each, ShardedTensor):
             expect_gradient(each)
-    # Hooks, and the forward pass that checkpointing repeats, need torch functions as any other code does.
-    with compat.with_torch_functions() if _is_starting.get() else nullcontext():
+    with (
+        # Hooks, and the forward pass that checkpointing repeats, need torch functions as any other code does.
+        compat.with_torch_functions() if _is_starting.get() else nullcontext(),
+        # With a thread for each device, the collectives of CPU shards would race with those of GPU shards.
+        torch.autograd.set_multithreading_enabled(False),
+    ):
         found = engine(outputs, gradients, *args, **kwargs)
     if not found:
         return found

@@ -11,7 +11,7 @@ from sharded.comm.sequence import rows_layout
 from sharded.kernels.norm import Norm, norm_gradients
 from sharded.kernels.reference import norm_gradients as spelled_out
 from sharded.layout import Layout
-from sharded.tensor.autograd import expect_gradient, local_gradient, refuse_higher_derivatives
+from sharded.tensor.autograd import check_backward, expect_gradient, local_gradient
 from sharded.tensor.form import contiguous_form
 from sharded.tensor.sharded_tensor import ShardedTensor, local_as, wrap_result
 from sharded.tensor.state import form_of
@@ -48,7 +48,7 @@ class _Norm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None, of_total: Tensor | None = None) -> tuple:
-        refuse_higher_derivatives()
+        check_backward()
         total, weight = ctx.saved_tensors
         wanted = ctx.needs_input_grad[6:8]
         of_parameters: list[Any] = [None] * 4  # for the weight and the bias, or for their slots

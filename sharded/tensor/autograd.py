@@ -15,10 +15,11 @@ from typing import Any, NamedTuple, NoReturn, TypeVar, cast
 import torch
 from torch import Tensor
 
-from sharded import compat
+from sharded import compat, features
 from sharded.comm import Group
 from sharded.comm.reshard import reshard
 from sharded.errors import ShardingError
+from sharded.features import Feature
 from sharded.layout import Layout
 from sharded.tensor.form import Form, dense_strides, dim_order
 from sharded.tensor.state import StatefulTensor, following_form, form_of, is_shared, moved_local, new_tensor, value_form
@@ -55,8 +56,9 @@ def refuse_backward(what: str) -> NoReturn:
     raise ShardingError(f"gradients are not offered through {what}")
 
 
-def refuse_higher_derivatives() -> None:
-    """For each backward of ours, since none is differentiable."""
+def check_backward() -> None:
+    """Each backward of ours starts with this. None of them is differentiable."""
+    features.require(Feature.GRADIENTS)
     if torch.is_grad_enabled():
         raise ShardingError("create_graph=True is not offered for a backward pass through ShardedTensors")
 
@@ -84,9 +86,9 @@ class Home(NamedTuple):
         if form is None or not form.layout.split_dims:
             if not isinstance(gradient, StatefulTensor):
                 return gradient
-            refuse_higher_derivatives()
+            check_backward()
             return moved_local(gradient, form_of(gradient).layout.whole(), op, copy=is_shared(gradient))
-        refuse_higher_derivatives()
+        check_backward()
         dense = Form(form.group, form.layout.summed(), dense_strides(form.shape, dim_order(form.strides)))
         if isinstance(gradient, StatefulTensor) and form_of(gradient) is dense and not copy:
             return gradient
@@ -150,7 +152,7 @@ class _Conversion(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple:
-        refuse_higher_derivatives()
+        check_backward()
         return None, None, None, None if gradient is None else ctx.convert(gradient).to(ctx.device)
 
 

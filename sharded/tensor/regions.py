@@ -27,11 +27,11 @@ from sharded.layout.grid import Axes
 from sharded.layout.split import without_repeats
 from sharded.tensor.autograd import (
     Home,
+    check_backward,
     expect_gradient,
     local_gradient,
     mark_as_sole_owner,
     mark_local,
-    refuse_higher_derivatives,
 )
 from sharded.tensor.form import contiguous_form
 from sharded.tensor.sharded_tensor import local_as, wrap_result
@@ -100,7 +100,7 @@ class _Enter(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, token: Tensor, *parts: Tensor) -> tuple:
-        refuse_higher_derivatives()
+        check_backward()
         gradients = [
             part if layout is None else wrap_result(part.to_dense().contiguous(), contiguous_form(ctx.group, layout))
             for part, layout in zip(parts, ctx.layouts, strict=True)
@@ -138,7 +138,7 @@ class _Leave(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple:
-        refuse_higher_derivatives()
+        check_backward()
         empty, *_ = ctx.saved_tensors  # which raises if one has been written or freed
         parts = [
             None if gradient is None else _own_gradient(gradient, layout, ctx.group, ctx.op)

@@ -23,10 +23,11 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, strided
+from torch.autograd.graph import increment_version
 
 from sharded.comm import subgroup_of
 from sharded.comm.reshard import reshard
-from sharded.compat import forbid_data_ptr, make_wrapper, note_writes
+from sharded.compat import forbid_data_ptr, make_wrapper
 from sharded.errors import ShardingError
 from sharded.layout import Layout
 from sharded.tensor.form import Form, contiguous_form
@@ -223,7 +224,7 @@ def before_write(tensor: StatefulTensor, op: str) -> None:
     root = tensor
     while root._origin:
         root = root._origin[0]
-    note_writes([root, *loose_views(tensor)] if tensor._aliases else [root])  # for tensors that autograd has saved
+    increment_version([root, *loose_views(tensor)] if tensor._aliases else [root])  # which autograd has saved
 
 
 def watch_for_writes(tensor: StatefulTensor) -> Callable[[], bool]:

@@ -18,7 +18,7 @@ from sharded.kernels.norm import statistics_dtype
 from sharded.layout import Layout, Span
 from sharded.layout.spans import merged, offset_in, total_length, without
 from sharded.layout.split import without_repeats
-from sharded.tensor.autograd import BACKWARD, expect_gradient, refuse_higher_derivatives
+from sharded.tensor.autograd import BACKWARD, check_backward, expect_gradient
 from sharded.tensor.form import contiguous_form
 from sharded.tensor.sharded_tensor import ShardedTensor, wrap_result
 from sharded.tensor.state import form_of
@@ -87,7 +87,7 @@ class _Sum(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *terms: Tensor | None) -> tuple:
-        refuse_higher_derivatives()
+        check_backward()
         group, gradients = ctx.group, [None] * len(terms)
         given = {at: term for at, term in enumerate(terms) if term is not None}
         for kind in dict.fromkeys((term.dtype, term.device) for term in given.values()):

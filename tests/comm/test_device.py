@@ -176,3 +176,13 @@ def test_generate_in_a_thread_runs_on_the_models_gpu_with_rank_0s_random_state()
         group = group_with("cpu:gloo")
         assert in_a_thread(generate_jointly, group, model, generate) == (1 + rank(), 1)
     assert [each.initial_seed() for each in generators] == [10 * rank() + index for index in range(4)]
+
+
+@on_ranks(2)
+def test_a_gpu_that_torch_has_bound_the_group_to_becomes_the_current_one():
+    bound = property(lambda group: gpu(1), lambda group, value: None)
+    for chosen, current in (None, 1), (0, 0), (3, 3):
+        with on_a_host() as host, mock.patch.object(dist.ProcessGroup, "bound_device_id", bound):
+            if chosen is not None:
+                host.set_device(chosen)
+            assert (group_with(BOTH).default_device, host.current) == (gpu(1), current)

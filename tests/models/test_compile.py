@@ -14,7 +14,6 @@ from torch import nn
 from torch._inductor.utils import run_and_get_code
 
 import sharded
-from sharded.comm import graphs, group_of
 from sharded.models.generation import compiled_decoding
 from tests.models.models import CLOSE, FAMILIES, NINE_HEADS, padded_batch, tiny, twins, with_twin
 from tests.oracle import rank, refused, world
@@ -202,21 +201,6 @@ def test_a_cuda_graph_replays_the_decode_step():
         assert torch.equal(found, reference.generate(**batch, **options))
     counters = torch._dynamo.utils.counters
     assert counters["stats"]["unique_graphs"] == 1 and not counters["inductor"]["cudagraph_skips"]
-
-
-@on_cpus(2)
-def test_graphs_are_released_before_their_group():
-    process_group, order = dist.new_group(), []
-    dist.barrier()  # or one rank may destroy the group while the other still connects
-    with (
-        mock.patch.object(group_of(process_group).connection.c10d, "has_nccl", True),
-        mock.patch.object(dist.ProcessGroup, "shutdown", dist.ProcessGroup.shutdown),
-        mock.patch.object(graphs, "_shut_down", lambda group: order.append("group")),
-        mock.patch.object(torch.compiler, "reset", lambda: order.append("graphs")),
-    ):
-        graphs.note_compiled(process_group.group_name)
-        dist.destroy_process_group(process_group)
-    assert order == ["graphs", "group"]
 
 
 @pytest.mark.slow

@@ -63,7 +63,7 @@ def test_a_pending_sum_times_infinity_is_still_reduced_first():
 
 @on_ranks(3)
 def test_ranks_that_round_differently_follow_rank_0s_routing():
-    with mock.patch.object(routing, "_arithmetic", return_value=[rank()]):
+    with mock.patch.object(routing, "_cpu_arithmetic", return_value=[rank()]):
         model, reference = with_twin(MODELS["mixtral"]())
     if rank():  # far more than rounding could do
         for layer in model.model.layers:
@@ -129,7 +129,7 @@ def test_code_that_is_added_to_split_experts_sees_them_all():
 
 @on_ranks(2, kind=["llama4_text", "jetmoe"])
 def test_routers_of_other_experts_follow_rank_0_too(kind):
-    with mock.patch.object(routing, "_arithmetic", return_value=[rank()]):
+    with mock.patch.object(routing, "_cpu_arithmetic", return_value=[rank()]):
         model, reference = twins(kind)
     for name, parameter in model.named_parameters():
         if rank() and ".router." in name:

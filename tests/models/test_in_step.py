@@ -12,6 +12,7 @@ import transformers
 from torch import nn
 
 from sharded import CollectiveError, parallelize
+from sharded.comm import group_of
 from tests.comm.groups import ONE_QUICK_TRANSPORT, new_group
 from tests.models.models import NINE_HEADS, padded_batch, tiny, with_twin
 from tests.oracle import rank, world
@@ -264,3 +265,4 @@ def test_generate_batch_twice_on_a_subgroup():
         model, reference = with_twin(tiny(), process_group=group)
         for _ in range(2):
             assert generate_batch(model, PROMPT) == generate_batch(reference, PROMPT)
+    assert len(set(group_of(None).all_gather_json(dist.new_group().group_name))) == 1  # or it would have hung

@@ -262,7 +262,7 @@ def test_fp8_with_a_scale_for_each_tensor_is_refused(tmp_path):
 def load_in_threads(folder):
     """Two on groups of their own, and one with transformers alone while the first of those is inside its loader."""
     groups, inside, loaded = [dist.new_group(), dist.new_group()], threading.Event(), threading.Event()
-    seam = vars(transformers.PreTrainedModel)["_load_pretrained_model"]
+    shows_progress = transformers.logging.is_progress_bar_enabled()
 
     def read_file(file):
         inside.set()
@@ -280,7 +280,8 @@ def load_in_threads(folder):
         dist.destroy_process_group(group)
     with pytest.raises(RuntimeError), torch.inference_mode():
         from_pretrained(folder, intermediate_size=40)
-    assert vars(transformers.PreTrainedModel)["_load_pretrained_model"] is seam
+    assert transformers.logging.is_progress_bar_enabled() == shows_progress
+    assert all(type(each) is torch.nn.Parameter for each in AutoModelForCausalLM.from_pretrained(folder).parameters())
 
 
 def test_threads_and_errors_leave_transformers_as_it_was(tmp_path):

@@ -16,7 +16,6 @@ from sharded import compat
 from sharded.comm import Group
 from sharded.models import boundary
 from sharded.models.adapters.all_or_none import all_or_none, meet
-from sharded.models.adapters.patching import around
 from sharded.models.files.weight_files import as_bytes
 from sharded.models.randomness import first_ranks_random_numbers
 from sharded.nn import load_notes
@@ -27,34 +26,21 @@ from sharded.tensor.sharded_tensor import ShardedTensor
 from sharded.tensor.state import form_of
 
 
-def patch_peft(peft: Any) -> None:
-    tuner = peft.tuners.tuners_utils.BaseTuner
-    around(peft.PeftModel, "__init__", _add_one_adapter)
-    around(peft.PeftModel, "add_adapter", _add_one_adapter)
-    around(peft.PeftModel, "load_adapter", _load_into_shards)
-    around(peft.PeftModel, "from_pretrained", _on_all_or_none)
-    around(peft.PeftMixedModel, "from_pretrained", _on_all_or_none)
-    around(tuner, "inject_adapter", _add_one_adapter)
-    around(peft.LoraModel, "add_weighted_adapter", _add_one_adapter)
-    around(tuner, "merge_and_unload", _merge_and_unload)
-    for layer in _family_of(peft.tuners.tuners_utils.BaseTunerLayer) | set(peft.utils.ModulesToSaveWrapper.__mro__):
-        if "_mixed_batch_forward" in vars(layer):
-            around(layer, "_mixed_batch_forward", _adapters_in_order)
+def layer_classes() -> set[type]:
+    peft = sys.modules["peft"]
+    return _family_of(peft.tuners.tuners_utils.BaseTunerLayer) | set(peft.utils.ModulesToSaveWrapper.__mro__)
 
 
-def patch_transformers(integration: Any) -> None:
-    around(getattr(integration, "PeftAdapterMixin", None), "load_adapter", _load_into_shards)
-
-
-def patch_hotswap(hotswap: Any) -> None:
-    # Users may have imported the public functions by name before we came. All of them call this one for each layer.
-    around(hotswap, "_update_scaling", _note_swap)
-
-
-def _note_swap(original: Callable[..., Any], layer: nn.Module, adapter_name: str, scaling: float) -> Any:
-    if _note_load in compat.load_hooks(layer):
-        load_notes.note(layer, f"scaling.{adapter_name}", repr(scaling))
-    return original(layer, adapter_name, scaling)
+def note_swap(
+    original: Callable[..., Any], /, model: nn.Module, state_dict: Any, adapter_name: str, *args: Any, **kwargs: Any
+) -> Any:
+    try:
+        return original(model, state_dict, adapter_name, *args, **kwargs)
+    finally:  # a swap that fails may have changed some layers
+        for layer in model.modules():
+            if _note_load in compat.load_hooks(layer) and adapter_name in getattr(layer, "scaling", ()):
+                scaling = layer.scaling[adapter_name]  # type: ignore[index]
+                load_notes.note(layer, f"scaling.{adapter_name}", repr(float(scaling)))
 
 
 def _note_load(layer: nn.Module, *_: Any) -> None:
@@ -70,7 +56,7 @@ def _model_among(owner: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     return next((each for each in (*args, *kwargs.values()) if isinstance(each, nn.Module)), owner)
 
 
-def _on_all_or_none(original: Callable[..., Any], owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+def on_all_or_none(original: Callable[..., Any], owner: Any, /, *args: Any, **kwargs: Any) -> Any:
     model = _model_among(owner, args, kwargs)
     group = group_of_model(model)
     if group is None:
@@ -79,7 +65,7 @@ def _on_all_or_none(original: Callable[..., Any], owner: Any, /, *args: Any, **k
         return original(owner, *args, **kwargs)
 
 
-def _add_one_adapter(original: Callable[..., Any], owner: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+def add_one_adapter(original: Callable[..., Any], owner: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """Ranks that drew an adapter each would mix them in their sums."""
     model = _model_among(owner, args, kwargs)
     group = group_of_model(model)
@@ -112,7 +98,7 @@ def check_methods(configs: Iterable[Any]) -> None:
             )
 
 
-def _load_into_shards(original: Callable[..., Any], model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+def load_into_shards(original: Callable[..., Any], model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """Each rank reads the adapter's file for itself, so ranks compare what they have read."""
     group = group_of_model(model)
     if group is None:
@@ -156,8 +142,8 @@ def _checksum(tensors: dict[str, Any]) -> str:
     return checksum.hexdigest()[:12]
 
 
-def _merge_and_unload(original: Callable[..., Any], tuner: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    """PEFT compares addresses to see whether the head is still tied. A split weight has none, so it lends its id."""
+def merge_and_unload(original: Callable[..., Any], tuner: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """A split weight lends its id as the address by which PEFT sees whether the head is still tied."""
     load_notes.compare_loads(tuner)  # now, since its notes go with the adapters
     split = [each for each in tuner.parameters() if isinstance(each, ShardedTensor | Int8Weight)]
     for weight in split:
@@ -169,10 +155,10 @@ def _merge_and_unload(original: Callable[..., Any], tuner: nn.Module, /, *args: 
             del vars(weight)["data_ptr"]
 
 
-def _adapters_in_order(
+def adapters_in_order(
     original: Callable[..., Any], layer: nn.Module, x: Tensor, *args: Any, adapter_names: list[str], **kwargs: Any
 ) -> Any:
-    """PEFT runs a batch's adapters in the order of a set, which differs between ranks and would mix their sums."""
+    """Ranks that ran a batch's adapters in different orders would mix their sums."""
     names = sorted(set(adapter_names))
     if len(names) < 2 or not (isinstance(x, ShardedTensor) or group_of_model(layer)):
         return original(layer, x, *args, adapter_names=adapter_names, **kwargs)

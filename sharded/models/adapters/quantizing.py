@@ -1,6 +1,7 @@
 """Lets torchao's `quantize_` work on a split model, or refuse it before it has changed any layer."""
 
 import ctypes
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -9,19 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sharded import compat
-from sharded.models.adapters.patching import around
 from sharded.nn.int8 import Int8Weight, layout_of_scale
 from sharded.nn.weights import group_of_model
 from sharded.tensor.form import Form
 from sharded.tensor.sharded_tensor import ShardedTensor, local_as, wrap, wrap_result
 from sharded.tensor.state import form_of, local_of
-
-
-def patch_torchao(quant_api: Any) -> None:
-    # Users may have imported `quantize_` itself already, so these are the first functions that it calls.
-    around(quant_api, "_replace_with_custom_fn_if_matches_filter", _quantize)
-    around(quant_api, "_module_param_matches_fqn_config", _refuse_config_by_names)
-    around(quant_api, "_fqn_to_config_handler", _refuse_config_by_names)
 
 
 def check_unquantized(model: nn.Module) -> None:
@@ -33,37 +26,37 @@ def check_unquantized(model: nn.Module) -> None:
             )
 
 
-def _refuse_config_by_names(original: Any, module: nn.Module, name: str, config: Any) -> Any:
-    if group_of_model(module):
+def quantize(original: Any, /, model: nn.Module, config: Any, *args: Any, **kwargs: Any) -> Any:
+    if not (group := group_of_model(model)):
+        return original(model, config, *args, **kwargs)
+
+    def check() -> tuple[tuple[list[Any], Any], dict[str, Any]]:
         _check_config(config)
-    return original(module, name, config)
-
-
-def _quantize(original: Any, model: nn.Module, replacement_fn: Any, filter_fn: Any, *args: Any, **kwargs: Any) -> Any:
-    is_first_call = not args  # it goes on to call itself, with each child and its name
-    if not (is_first_call and kwargs.get("extra_args") and (group := group_of_model(model))):
-        return original(model, replacement_fn, filter_fn, *args, **kwargs)
-
-    def check() -> tuple[None, dict[str, Any]]:
-        _check_config(kwargs["extra_args"][0])
-        chosen = {name: module for name, module in model.named_modules() if filter_fn(module, name)}
+        call = inspect.signature(original).bind(model, config, *args, **kwargs)
+        is_chosen = call.arguments.get("filter_fn") or call.signature.parameters["filter_fn"].default
+        chosen = {name: module for name, module in model.named_modules() if is_chosen(module, name)}
         for name, module in chosen.items():
             _check_layer(name, module)
         if not chosen:
             raise ValueError("quantize_ finds no layer to quantise in this model")
-        return None, {"choice of layers": list(chosen)}
+        return (list(chosen.values()), call.arguments.get("device")), {"choice of layers": list(chosen)}
 
-    def quantize_layer(layer: Any, config: Any) -> nn.Module:
+    def quantize_plain(layer: nn.Module) -> None:
+        original(layer, config, lambda module, name: module is layer)
+
+    layers, device = group.run_and_agree("quantize_", check)
+    for layer in layers:
+        if device is not None:  # a layer at a time, since the device may have no room for all floats
+            layer.to(device)
         if isinstance(layer.weight, ShardedTensor):
-            layer.weight = _quantized(layer.weight, lambda stand_in: replacement_fn(stand_in, config))
+            layer.weight = _quantized(layer.weight, quantize_plain)
             _return_free_memory()
-        elif not isinstance(layer.weight, Int8Weight):  # a layer with several names comes up once for each
+        else:
             layer.register_forward_pre_hook(_whole_inputs)
-            return replacement_fn(layer, config)
-        return layer
-
-    group.run_and_agree("quantize_", check)
-    return original(model, quantize_layer, filter_fn, **kwargs)
+            quantize_plain(layer)
+    if device is not None:
+        model.to(device)
+    return None
 
 
 def _check_config(config: Any) -> None:
@@ -86,7 +79,7 @@ def _check_layer(name: str, layer: nn.Module) -> None:
 
 
 @torch.no_grad()
-def _quantized(weight: ShardedTensor, quantize: Callable[[nn.Module], Any]) -> nn.Parameter:
+def _quantized(weight: ShardedTensor, quantize_plain: Callable[[nn.Module], None]) -> nn.Parameter:
     """Torchao quantises this rank's shard, with a column added so that it finds the scales of whole rows."""
     group, layout, local = form_of(weight).group, form_of(weight).layout, local_of(weight)
     padded = F.pad(local, (0, 2, 0, 1))  # the rest of the padding is for an empty shard
@@ -95,7 +88,8 @@ def _quantized(weight: ShardedTensor, quantize: Callable[[nn.Module], Any]) -> n
         padded[:-1, -1:] = local_as(largest, layout_of_scale(layout), group, "quantize_")
     stand_in = nn.Linear(1, 1, bias=False, device="meta")
     stand_in.weight = nn.Parameter(padded, requires_grad=False)
-    result = quantize(stand_in).weight
+    quantize_plain(stand_in)
+    result: Any = stand_in.weight
     values = wrap(result.qdata[:-1, :-2].clone(memory_format=torch.contiguous_format), Form(group, layout))
     scale = wrap_result(result.scale[:-1].clone(), Form(group, layout_of_scale(layout)))
     return nn.Parameter(Int8Weight(values, scale, weight.dtype), requires_grad=False)

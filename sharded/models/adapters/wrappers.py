@@ -9,7 +9,8 @@ from typing import Any, TypeVar, cast
 
 from torch import nn
 
-from sharded import compat
+from sharded import compat, features
+from sharded.features import Feature
 from sharded.models.adapters.peft_patches import check_methods, close_wrappers, numeric_settings, tensors_of
 from sharded.models.adapters.quantizing import check_unquantized
 from sharded.nn.weights import Weights, assign, digest, digest_of_tensors
@@ -40,6 +41,8 @@ def _without_adapters(model: Any, weights: Weights) -> Iterator[nn.Module]:
         for module in model.modules():
             if peft and isinstance(module, peft.PeftModel):
                 check_methods(module.peft_config.values())
+            if peft and isinstance(module, peft.tuners.tuners_utils.BaseTunerLayer):
+                features.require(Feature.ADAPTERS)
         return None, {"model or plan": digest([digest_of_tensors(tensors_of(model).items()), numeric_settings(model)])}
 
     weights.group.run_and_agree("parallelize", check)

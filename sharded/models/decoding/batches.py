@@ -7,35 +7,26 @@ rank 0 alone take requests and send them on. We turn that on, and add rank 0's c
 import contextvars
 import uuid
 from collections.abc import Callable
-from functools import partial
+from contextlib import nullcontext
 from typing import Any
 
 from torch import Tensor
 from torch.distributed import DeviceMesh
 
-from sharded import compat
-from sharded.comm import Group, joint_call
-from sharded.errors import ShardingError
-from sharded.models.adapters.patching import around
+from sharded.comm import joint_call
 from sharded.models.decoding.joint import current
-from sharded.models.files.seams import intercepted
+from sharded.models.files.seams import Seam
 from sharded.models.inputs import check_inputs_on_host
 from sharded.nn.weights import digest, group_of_model
 
 # The loop has no vote on stopping, so it would ignore another rank's limits.
 _MUST_BE_EQUAL = ("num_return_sequences", "max_new_tokens", "max_length", "eos_token_id")
+_GROUP = "_sharded_group"  # the attribute of a manager, and of its runner, whose model is split
+
+GROUP_NAME = Seam()
 
 
-def patch_batching(api: Any) -> None:
-    """`api` is `transformers.generation.continuous_batching.continuous_api`."""
-    runner, manager = getattr(api, "ModelRunner", None), api.ContinuousBatchingManager
-    needs = [(api, "DistributedHelper"), (manager, "_get_batch_processor"), (runner, "_sample")]
-    is_supported = all(hasattr(owner, name) for owner, name in [*needs, (runner, "compute_batch")])
-    around(api.ContinuousMixin, "init_continuous_batching", partial(_make_manager, is_supported))
-    around(api.ContinuousMixin, "generate_batch", _generate_batch)
-
-
-def _generate_batch(original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+def generate_batch(original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
     if group := group_of_model(model):
         prompts = f"{len(inputs)} prompts with checksum {digest([[int(token) for token in each] for each in inputs])}"
         limit = str(kwargs.get("max_new_tokens"))
@@ -43,25 +34,25 @@ def _generate_batch(original: Callable[..., Any], model: Any, inputs: Any, *args
     return original(model, inputs, *args, **kwargs)
 
 
-def _make_manager(is_supported: bool, original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+def make_manager(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
     group = group_of_model(model)
     if not group or group.size == 1:
         return original(model, *args, **kwargs)
-    if not is_supported:
-        raise ShardingError(
-            "this release of transformers can't keep ranks in step in generate_batch; upgrade it, or use generate"
-        )
     if vars(model).get("_cached_continuous_batching_manager"):
         return original(model, *args, **kwargs)
-    context = contextvars.copy_context()
-    context.run(current.set, None)  # `generate` may have called this, but its processors aren't used
     model._device_mesh = DeviceMesh.from_group(group.process_group, model.device.type)
-    # Transformers makes a Gloo group. On a subgroup, torch would name it by how many groups each rank has, which may
-    # differ between ranks, or lead to the addresses of one that is gone.
+    # Transformers makes a Gloo group. On a subgroup, torch would name it by a count of groups, which may differ between
+    # ranks. Newer releases would also raise that count on the members alone, and the next `new_group` would hang.
     group_name = group.all_gather_json(uuid.uuid4().hex, "generate_batch")[0]
+
+    def name_group(by_count: Callable[..., str], ranks: Any, use_hashed_name: bool) -> str:
+        return group_name if use_hashed_name else by_count(ranks, use_hashed_name)
+
     try:
-        with intercepted(*compat.LOCAL_GROUP_NAMER, lambda *_: group_name):
-            manager = context.run(original, model, *args, **kwargs)
+        with GROUP_NAME.through(name_group):
+            context = contextvars.copy_context()
+        context.run(current.set, None)  # `generate` may have called this, but its processors aren't used
+        manager = context.run(original, model, *args, **kwargs)
     finally:
         del model._device_mesh  # or transformers would save and load the model as one that it has split
     config = manager.continuous_batching_config
@@ -74,24 +65,24 @@ def _make_manager(is_supported: bool, original: Callable[..., Any], model: Any, 
         raise
     if model.device.type == "cpu":  # each rank would size its cache for all of the host's memory
         config.max_memory_percent /= group.size
-    around(manager, "_get_batch_processor", partial(_join_steps, group))
+    setattr(manager, _GROUP, group)
     return manager
 
 
-def _join_steps(group: Group, get_processor: Callable[[], Any]) -> Any:
-    processor = get_processor()
-    runner = processor.model_runner
-    if "_sample" not in vars(runner):  # a manager may use its processor again
-        around(runner, "_sample", partial(_sample, group))
-        around(runner, "compute_batch", partial(_compute_batch, group))
+def get_processor(original: Callable[..., Any], manager: Any, *args: Any, **kwargs: Any) -> Any:
+    processor = original(manager, *args, **kwargs)
+    if group := getattr(manager, _GROUP, None):
+        setattr(processor.model_runner, _GROUP, group)
     return processor
 
 
-def _sample(group: Group, sample: Callable[..., None], scores: Tensor, output_ids: Tensor) -> None:
-    sample(scores, output_ids)
-    output_ids.copy_(group.broadcast(output_ids, 0, "choosing a token"))
+def sample(original: Callable[..., None], runner: Any, scores: Tensor, output_ids: Tensor) -> None:
+    original(runner, scores, output_ids)
+    if group := getattr(runner, _GROUP, None):
+        output_ids.copy_(group.broadcast(output_ids, 0, "choosing a token"))
 
 
-def _compute_batch(group: Group, compute: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    with joint_call(group, "a step of generate_batch"):
-        compute(*args, **kwargs)
+def compute_batch(original: Callable[..., Any], runner: Any, *args: Any, **kwargs: Any) -> Any:
+    group = getattr(runner, _GROUP, None)
+    with joint_call(group, "a step of generate_batch") if group else nullcontext():
+        return original(runner, *args, **kwargs)

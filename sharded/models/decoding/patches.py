@@ -5,6 +5,7 @@ have nothing to do with a split one run as before.
 """
 
 from collections.abc import Callable
+from functools import cache
 from types import MethodType
 from typing import Any
 
@@ -12,42 +13,46 @@ import torch
 from torch import Tensor
 
 from sharded.comm import tracing
-from sharded.models.adapters.patching import around
 from sharded.models.decoding.choices import share_next_choice, stop_sharing_choices
 from sharded.models.decoding.joint import current, generate_jointly, generation_of
 from sharded.models.decoding.settings import agree_on_settings
 from sharded.nn.weights import group_of_model
 
 
-def patch_generation(utils: Any) -> None:
-    """`utils` is `transformers.generation.utils`."""
+@cache
+def _joint_lists() -> tuple[type, type]:
+    import transformers
 
-    class JointProcessors(utils.LogitsProcessorList):
+    class JointProcessors(transformers.LogitsProcessorList):
         def __call__(self, input_ids: Tensor, scores: Tensor, **kwargs: Any) -> Tensor:
             stop_sharing_choices()
             return _before_choosing(super().__call__(input_ids, scores, **kwargs))
 
-    class JointCriteria(utils.StoppingCriteriaList):
+    class JointCriteria(transformers.StoppingCriteriaList):
         def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Tensor:
             stop_sharing_choices()
             return _vote(super().__call__(input_ids, scores, **kwargs))
 
-    def get_processors(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
-        processors = original(model, *args, **kwargs)
-        # Assisted decoding doesn't call an empty list.
-        return JointProcessors(processors or [_Unchanged()]) if generation_of(model) else processors
-
-    def get_criteria(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
-        criteria = original(model, *args, **kwargs)
-        return JointCriteria(criteria) if generation_of(model) else criteria
-
-    around(utils.GenerationMixin, "generate", _generate)
-    around(utils.GenerationMixin, "_prepare_generated_length", _prepare_length)
-    around(utils.GenerationMixin, "_get_logits_processor", get_processors)
-    around(utils.GenerationMixin, "_get_stopping_criteria", get_criteria)
+    return JointProcessors, JointCriteria
 
 
-def _generate(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
+def get_processors(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    processors = original(model, *args, **kwargs)
+    # Assisted decoding doesn't call an empty list.
+    return _joint_lists()[0](processors or [_Unchanged()]) if generation_of(model) else processors
+
+
+def get_criteria(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    criteria = original(model, *args, **kwargs)
+    return _joint_lists()[1](criteria) if generation_of(model) else criteria
+
+
+def static_cache_shape(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    """Without a shape, the cache takes that of the first keys which it gets."""
+    return None if group_of_model(model) else original(model, *args, **kwargs)
+
+
+def generate(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not generation_of(model):
         group = group_of_model(model) or group_of_model(kwargs.get("assistant_model"))
         if not group and (outer := current.get()) and outer.assistant is model:
@@ -57,7 +62,7 @@ def _generate(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs:
     return original(model, *args, **kwargs)
 
 
-def _prepare_length(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+def prepare_length(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
     """The settings are complete at this point, and nothing has been built from them."""
     config = original(model, *args, **kwargs)
     if generation := generation_of(model):

@@ -11,6 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sharded import features
+from sharded.features import Feature
+
 
 def stream(model: Any, input_ids: Tensor, **generate_options: Any) -> Generator[Tensor, None, None]:
     """Runs `model.generate`, and yields each step's new tokens as soon as they are chosen. Every rank must call it.
@@ -68,6 +71,8 @@ def _settings_of_this_thread() -> list[AbstractContextManager]:
     if torch.get_default_device().type != "cpu":
         settings.append(torch.get_default_device())
     if torch.cuda.is_initialized():
+        # In torch 2.11, only the thread that first imports Inductor's CUDA graphs can go on to make its own.
+        features.prepare(Feature.CUDA_GRAPHS)
         settings += [torch.cuda.device(torch.cuda.current_device()), torch.cuda.stream(torch.cuda.current_stream())]
     return settings
 

@@ -100,7 +100,7 @@ class LazyTensor(Tensor):
     @data.setter
     def data(self, value: Tensor) -> None:
         source = value if isinstance(value, LazyTensor) else lazy_view(value)
-        compat.set_data(self, source)
+        Tensor.data.__set__(self, source)  # type: ignore[attr-defined]
         self._shared = source._shared
         if source is not value:
             self._make_real()

@@ -1,24 +1,28 @@
 """Runs transformers' own loader on one rank, and gets a plain model whose weights are still in their files."""
 
 import hashlib
+import inspect
 import json
 import logging
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 
+from sharded import features
 from sharded.errors import ShapeError
+from sharded.features import Feature
 from sharded.models.files.fp8 import check_scales, is_fp8, scales_of_equal_blocks
 from sharded.models.files.lazy import LazyTensor, lazy_view
-from sharded.models.files.seams import import_transformers, intercepted, lazy_mode
+from sharded.models.files.seams import Seam, import_transformers, lazy_mode
 from sharded.models.files.weight_files import as_bytes, read_file
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+_LOADERS_ARGUMENTS = itemgetter("model", "state_dict", "checkpoint_files", "load_config")
 _PLACES_WEIGHTS = "the weights are split as plan says, over process_group, and go to device"
 _REFUSED = {
     **dict.fromkeys(["device_map", "max_memory", "offload_folder", "offload_buffers"], _PLACES_WEIGHTS),
@@ -29,6 +33,10 @@ _REFUSED = {
     "state_dict": "load it into a plain model, and call parallelize",
 }
 _REPORTERS = ("transformers.modeling_utils", "transformers.integrations.peft")
+# Transformers' loader sets the process's default dtype for a while, so two of them must not run at once.
+_one_at_a_time = threading.RLock()
+
+LOAD_WEIGHTS = Seam()
 
 
 def load_lazily(
@@ -36,6 +44,7 @@ def load_lazily(
 ) -> tuple[Any, dict, str]:
     """Returns the model, transformers' loading info, and a fingerprint of all stored elements or of a sample."""
     transformers = import_transformers()
+    features.require(Feature.LOADING)
     for option, reason in _REFUSED.items():
         if options.get(option) is not None and options[option] is not False:
             raise TypeError(f"from_pretrained doesn't take {option}: {reason}")
@@ -45,9 +54,9 @@ def load_lazily(
     _refuse_distributed_checkpoint(Path(name, options.get("subfolder") or ""))
     fingerprint = hashlib.sha256()
 
-    def load_weights(
-        original: Any, model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, **rest: Any
-    ) -> Any:
+    def load_weights(original: Any, *args: Any, **kwargs: Any) -> Any:
+        call = inspect.signature(original).bind(*args, **kwargs)
+        model, state_dict, checkpoint_files, load_config = _LOADERS_ARGUMENTS(call.arguments)
         if state_dict is None and checkpoint_files:
             state_dict = {}
             for file in checkpoint_files:
@@ -58,14 +67,16 @@ def load_lazily(
             if load_config.hf_quantizer:
                 check_scales(state_dict, model.state_dict())
                 state_dict |= scales_of_equal_blocks(state_dict, load_config.hf_quantizer.quantization_config)
-        with mock.patch.object(transformers.logging, "_tqdm_active", False):  # its bar would show no real work
-            result = original(model, state_dict, checkpoint_files, load_config, **rest)
+        call.arguments["state_dict"] = state_dict
+        with _without_progress_bars(transformers.logging):  # they would show no real work
+            result = original(*call.args, **call.kwargs)
         if not load_config.ignore_mismatched_sizes:
             _check_shapes(name, result[0] if isinstance(result, tuple) else result)  # 5.0 gives the info alone
         return result
 
     with (
-        intercepted(transformers.PreTrainedModel, "_load_pretrained_model", load_weights),
+        _one_at_a_time,
+        LOAD_WEIGHTS.through(load_weights),
         lazy_mode(),
         nullcontext() if reports else _without_reports(),
     ):
@@ -96,6 +107,23 @@ def _refuse_distributed_checkpoint(folder: Path) -> None:
     """Transformers would load it whole on each rank, with collectives over the world and not over our group."""
     if any(folder.glob("shard-*-model-*-of-*.safetensors")):
         raise ValueError(f"{folder} is a distributed checkpoint; load it with torch.distributed.checkpoint")
+
+
+@contextmanager
+def _without_progress_bars(switches: Any) -> Iterator[None]:
+    """Transformers' switches also set those of the hub."""
+    from huggingface_hub import utils as hub
+
+    was_on, hubs_were_off = switches.is_progress_bar_enabled(), hub.are_progress_bars_disabled()
+    if was_on:
+        switches.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if was_on:
+            switches.enable_progress_bar()
+        if was_on and hubs_were_off:
+            hub.disable_progress_bars()
 
 
 @contextmanager

@@ -12,16 +12,16 @@ from functools import partial
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
 
-from sharded import compat
+from sharded import compat, features
 from sharded.comm import Group
+from sharded.features import Feature
 from sharded.models.files.fetching import Fetch, run_on_first_rank
 from sharded.models.files.lazy import lazy, lazy_view
-from sharded.models.files.seams import import_transformers, intercepted, lazy_mode
+from sharded.models.files.seams import Seam, lazy_mode
 from sharded.models.files.staging import staged
 from sharded.models.files.weight_files import write_file
 from sharded.models.trust import is_transformers_model
@@ -37,6 +37,8 @@ _REFUSED = {
 _OP = "save_pretrained"
 _is_writing = ContextVar("is_writing", default=False)
 
+WRITE_FILE, SHOULD_SAVE, UPLOAD = Seam(), Seam(), Seam()
+
 
 def save_from_first_rank(group: Group, model: nn.Module, save: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Every rank calls this."""
@@ -45,6 +47,10 @@ def save_from_first_rank(group: Group, model: nn.Module, save: Callable[..., Any
         return _save_staged(model, save, args, kwargs)
 
     def check() -> tuple[list[Any], dict[str, Any]]:
+        if any(map(is_transformers_model, model.modules())):
+            features.require(Feature.SAVING)
+            if kwargs.get("push_to_hub"):
+                features.require(Feature.UPLOADING)
         for option, advice in _REFUSED.items():
             if kwargs.get(option):
                 raise TypeError(f"save_pretrained doesn't take {option}; {advice}")
@@ -97,22 +103,23 @@ def _save_staged(model: nn.Module, save: Callable[..., Any], args: tuple, kwargs
     if "save_directory" not in kwargs and not (args and is_transformers):
         return save(*args, **kwargs)  # a method of the user's, which may take no folder at all
     folder = Path(args[0] if args else kwargs["save_directory"])
-    upload = mock.Mock()
+    uploads = []
+
+    def put_off(upload: Callable[..., Any], owner: Any, stage: str, repo_id: str, times: Any, **options: Any) -> None:
+        uploads.append(partial(upload, owner, str(folder), repo_id, **options))
+
     with staged(folder) as stage, ExitStack() as stack:
         if not is_transformers and (folder / "README.md").is_file():  # PEFT adds to the card that it finds
             shutil.copyfile(folder / "README.md", stage / "README.md")
         if is_transformers and kwargs.get("push_to_hub"):
-            # The upload waits until the files are in place, so that its failure doesn't cost them.
-            stack.enter_context(mock.patch.object(model, "_upload_modified_files", upload))
+            stack.enter_context(UPLOAD.through(put_off))
             kwargs = {"repo_id": folder.name} | kwargs
         result = save(str(stage), *args[1:], **kwargs) if args else save(**kwargs | {"save_directory": str(stage)})
         written = os.listdir(stage)
     if "config.json" in written and "adapter_config.json" in set(os.listdir(folder)) - set(written):
         warnings.warn(f"{folder} also holds an older adapter, which loading will apply to this model", stacklevel=1)
-    if upload.called:
-        (_, repo_id, _), options = upload.call_args
-        never_modified = {name: math.inf for name in os.listdir(folder) if name not in written}
-        model._upload_modified_files(str(folder), repo_id, never_modified, **options)  # type: ignore[operator]
+    for upload in uploads:
+        upload({name: math.inf for name in os.listdir(folder) if name not in written})  # as if never modified
     return result
 
 
@@ -149,11 +156,8 @@ def _writing(model: nn.Module, stand_ins: dict[tuple, Any]) -> Iterator[None]:
         inner = [module for module in model.modules() if is_transformers_model(module)]
         for module in {model, *inner}:
             stack.enter_context(module.register_state_dict_post_hook(make_lazy))
-        for module in inner:
-            # Left alone, transformers writes only on the world's rank 0, which need not be in this group.
-            stack.enter_context(mock.patch.object(module, "should_save_on_this_rank", bool, create=True))
-        if inner:
-            stack.enter_context(intercepted(import_transformers().modeling_utils, "safe_save_file", _write_weights))
+        stack.enter_context(SHOULD_SAVE.through(lambda original, model, is_main_process: bool(is_main_process)))
+        stack.enter_context(WRITE_FILE.through(_write_weights))
         yield
 
 

@@ -1,15 +1,11 @@
-"""Steps into transformers' loading and saving, for one thread and for the length of one call."""
+"""What loading and saving share: the points at which they step into transformers, and the modes that they run in."""
 
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
-from unittest import mock
 
 import torch
-
-# Transformers' loader also sets the process's default dtype for a while, so two of them must not run at once.
-_one_at_a_time = threading.RLock()
 
 
 def import_transformers() -> Any:
@@ -20,18 +16,23 @@ def import_transformers() -> Any:
     return transformers
 
 
-@contextmanager
-def intercepted(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
-    """This thread's calls of a module's function, or of a static method, go to `replacement(original, ...)`."""
-    thread = threading.get_ident()
+class Seam:
+    """A patch that does nothing but for one thread, and for the length of one block."""
 
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return replacement(original, *args, **kwargs) if threading.get_ident() == thread else original(*args, **kwargs)
+    def __init__(self) -> None:
+        self._replacement: ContextVar[Callable[..., Any] | None] = ContextVar("replacement", default=None)
 
-    with _one_at_a_time:
-        original = getattr(owner, name)
-        with mock.patch.object(owner, name, staticmethod(call)):
+    def __call__(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        replacement = self._replacement.get()
+        return replacement(original, *args, **kwargs) if replacement else original(*args, **kwargs)
+
+    @contextmanager
+    def through(self, replacement: Callable[..., Any]) -> Iterator[None]:
+        token = self._replacement.set(replacement)
+        try:
             yield
+        finally:
+            self._replacement.reset(token)
 
 
 @contextmanager

@@ -90,7 +90,7 @@ class Structure:
         if is_attention(module) and families.ATTENTION_ON_WHOLE_TENSORS.search(type(module).__name__):
             return True
         parts = module.modules() if is_attention(module) else module.children()
-        return any(isinstance(each, families.CONVOLUTIONS) for each in parts) or hasattr(module, "A_log")
+        return any(isinstance(each, families.CONVOLUTIONS) for each in parts) or hasattr(module, families.DECAY_RATES)
 
     def reads_its_weights(self, name: str) -> bool:
         """Whether it hands its layers' weights to torch's fused attention, which would gather them."""

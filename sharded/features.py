@@ -1,0 +1,54 @@
+"""The features that rest on a patch or a private name of another package, and so may be refused on a release of it.
+
+`integrations/table.py` says what each one needs. This module lets the layers below that ask.
+"""
+
+from collections.abc import Callable
+from enum import Enum
+
+from sharded.errors import ShardingError
+
+
+class Feature(Enum):
+    """A value is the feature's name in messages."""
+
+    SPLITTING = "parallelize"
+    GRADIENTS = "the backward pass"
+    FOREACH = "foreach as the default of optimizers"
+    FULL_STATE_DICT = "full_state_dict=True"
+    TRACING = "torch.compile"
+    COMPILING = "compiling a model"
+    EXPORTING = "torch.export"
+    CUDA_GRAPHS = "compiling for GPUs"
+    TRANSFORMERS_MODELS = "splitting a transformers model"
+    LOADING = "from_pretrained"
+    SAVING = "save_pretrained"
+    UPLOADING = "push_to_hub=True"
+    GENERATING = "generate"
+    BATCHING = "generate_batch"
+    LOADING_ADAPTERS = "transformers' load_adapter"
+    ADAPTERS = "adding, loading or merging an adapter"
+    MIXED_ADAPTERS = "adapter_names"
+    HOTSWAPPING = "hotswap_adapter"
+    QUANTIZING = "quantize_"
+
+
+# `install.py` fills these.
+REFUSALS: dict[Feature, Callable[[], str]] = {}
+ON_FIRST_GROUP: list[Callable[[], object]] = []
+
+
+def prepare(feature: Feature) -> str:
+    """Imports and patches what the feature needs. Returns why it is refused, or ""."""
+    return REFUSALS[feature]()
+
+
+def require(feature: Feature) -> None:
+    if refusal := prepare(feature):
+        raise ShardingError(refusal)
+
+
+def note_group() -> None:
+    """Nothing can be split before there is a group, so most changes to torch wait for the first."""
+    for change in ON_FIRST_GROUP:
+        change()

@@ -1,0 +1,1 @@
+"""Everything that we change in other packages. `table.py` lists it, and the other files apply it."""

@@ -1,0 +1,34 @@
+"""The tensors and the code of ours that Dynamo is to leave alone."""
+
+import re
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from sharded import dynamo
+from sharded.nn.int8 import Int8Weight
+from sharded.tensor.sharded_tensor import ShardedTensor
+
+TENSORS = (ShardedTensor, Int8Weight)
+
+# Their code works on real tensors and real ranks, so a graph breaks where it is called.
+_MODULES = re.compile(
+    r"sharded\.(checkpoint|comm|debug|dispatch|features|kernels|launch|ops|specs|tensor(?!\.traced)|nn\.weights"
+    r"|integrations\.(applying|rows)|models\.(decoding\.joint|describe|files|parallelize|planning))\b"
+)
+
+
+def hide_modules(skipped_files: set[str]) -> None:
+    """A call into one breaks the graph, and then runs as `dynamo.eagerly` would. Eager calls pay nothing for that."""
+    for name in list(filter(_MODULES.match, sys.modules)):
+        skipped_files.add(str(sys.modules[name].__file__))
+        dynamo.skip_frames(sys.modules[name])
+
+
+def mark_unless_hidden(
+    mark_static: Callable[..., None], builder: Any, value: Tensor, *args: Any, **kwargs: Any
+) -> None:
+    if type(value) not in TENSORS:
+        mark_static(builder, value, *args, **kwargs)
