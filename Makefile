@@ -11,7 +11,7 @@ ifdef FETCH_NVCC
 export CUDA_HOME := $(abspath $(VENV))/nvcc/nvidia/cu13
 endif
 
-.PHONY: demo test test-all lint bench clean
+.PHONY: demo test test-all test-versions lint bench clean
 
 demo: $(VENV)/installed
 	@$(BIN)/sharded generate
@@ -21,6 +21,9 @@ test: $(VENV)/installed
 
 test-all: test
 	$(BIN)/python -m pytest -rfEs -m slow
+
+test-versions:
+	PYTHON=$(PYTHON) tools/version_check.sh
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -32,7 +35,7 @@ bench: $(VENV)/installed
 	$(BIN)/python tools/bench.py
 
 clean:
-	rm -rf $(VENV) build *.egg-info sharded/kernels/*.so
+	rm -rf $(VENV) .versions build *.egg-info sharded/kernels/*.so
 
 # Set-up reports on stderr, so that the demo's stdout is the generated text alone.
 $(VENV)/installed: setup.cfg setup.py $(wildcard sharded/csrc/* sharded/csrc/cuda/*)

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from tests import ranks
@@ -7,6 +9,7 @@ from tests.gpu.toolkit import has_gpu
 def pytest_addoption(parser):
     parser.addoption("--device", choices=["cpu", "cuda"], default="cpu", help="of the ranks, which may share a GPU")
     parser.addoption("--world", type=int, help="run only the tests on this many ranks")
+    parser.addoption("--each-area", action="store_true", help="run only the tests that each-area.txt names")
 
 
 def pytest_configure(config):
@@ -19,9 +22,26 @@ def pytest_markeval_namespace():
 
 def pytest_collection_modifyitems(config, items):
     if world := config.getoption("world"):
-        chosen = [item for item in items if hasattr(item, "callspec") and item.callspec.params.get("world") == world]
-        config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
-        items[:] = chosen
+        _keep(config, items, lambda item: hasattr(item, "callspec") and item.callspec.params.get("world") == world)
+    if config.getoption("each_area"):
+        _keep(config, items, _of_each_area(items).__contains__)
+
+
+def _keep(config, items, is_chosen):
+    config.hook.pytest_deselected(items=[item for item in items if not is_chosen(item)])
+    items[:] = filter(is_chosen, list(items))
+
+
+def _of_each_area(items):
+    chosen, lines = set(), Path(__file__).with_name("each-area.txt").read_text().splitlines()
+    for start in (f"tests/{line}" for line in lines if line and not line.startswith("#")):
+        named = [item for item in items if item.nodeid.startswith(start)]
+        if not named:
+            raise pytest.UsageError(f"each-area.txt names {start}, but there is no such test")
+        chosen.update([item for item in named if not item.get_closest_marker("slow")] or named[:1])
+    if missing := {item.path.parent for item in items} - {item.path.parent for item in chosen}:
+        raise pytest.UsageError(f"each-area.txt names no test in {min(missing)}")
+    return chosen
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,12 +1,13 @@
 #!/usr/bin/env bash
 # Builds, tests and times the CUDA path on one GPU or more, with no network. docs/gpu.md says what it needs.
-# Usage: [PYTHON=.venv/bin/python] tools/gpu_check.sh [PART...]
-# Without a part it runs them all. Each part runs alone too, and is stopped before 8 minutes are over.
+# Usage: [PYTHON=.venv/bin/python] tools/gpu_check.sh [--rehearse] [PART...]
+# Without a part it runs them all. Each part runs alone too. `smoke` is stopped after 4 minutes, and any other before 8.
+# --rehearse runs `smoke` on the CPU, and builds nothing.
 set -uo pipefail
 cd "$(dirname "$0")/.."
 
-readonly all_parts=(kernels hosts autocast ranks1 ranks2 ranks3 bandwidth llama)
-readonly python=${PYTHON:-python3} part_seconds=${GPU_CHECK_SECONDS:-465}
+readonly all_parts=(smoke kernels commands hosts autocast ranks1 ranks2 ranks3 bandwidth llama)
+readonly python=${PYTHON:-python3} part_seconds=${GPU_CHECK_SECONDS:-465} smoke_seconds=${GPU_CHECK_SECONDS:-240}
 readonly fetched_cuda=$PWD/.venv/nvcc/nvidia/cu13 # by make, on a host without nvcc
 [[ -x $fetched_cuda/bin/nvcc ]] && export CUDA_HOME=$fetched_cuda
 export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH} PATH=$PATH:${CUDA_HOME:-/usr/local/cuda}/bin HF_HUB_OFFLINE=1
@@ -39,6 +40,11 @@ tests() {
   step "$1" "$python" -m pytest -q -rfEs --tb=short -W "ignore::pytest.PytestConfigWarning" "${@:2}"
 }
 
+smoke() {
+  deadline=$((SECONDS + smoke_seconds))
+  step "each main job, once" "$python" -m tests.gpu.smoke "$@"
+}
+
 kernels() {
   tests "kernel tests" -k real tests/gpu/test_{kernels,device,ranks}.py
   if ! command -v compute-sanitizer >/dev/null; then
@@ -52,22 +58,42 @@ kernels() {
   done
 }
 
-hosts() { tests "pools, torchrun and the commands" tests/gpu/test_hosts.py; }
+commands() { tests "sharded generate and sharded info" -k "generate or info" tests/gpu/test_hosts.py; }
 
-autocast() { tests "every rule under autocast" -k real tests/dispatch/test_autocast.py; }
+hosts() { tests "pools and torchrun" -k "not generate and not info" tests/gpu/test_hosts.py; }
 
-on_ranks() {
-  tests "op and model tests on $1 rank(s)" --device cuda --world "$1" tests/{dispatch,fx,models,nn,ops} \
-    tests/gpu/test_models.py tests/tensor/test_{autograd,scatter,tensor}.py tests/comm/test_collectives.py \
-    --ignore=tests/ops/test_{chains,op_sweep}.py --ignore=tests/models/test_sweep.py
+autocast() { tests "every rule under autocast" -k "real and bfloat16" tests/dispatch/test_autocast.py; }
+
+# Ranks that share a GPU have got through about 20 tests a minute, and one rank through 50. The lists fit those rates.
+on_ranks() { tests "$2 on $1 rank(s)" --device cuda --world "$1" "${@:3}"; }
+
+ranks1() {
+  on_ranks 1 "ops and models" tests/{dispatch,fx,models,nn,ops,tensor} tests/gpu/test_models.py \
+    --ignore=tests/ops/test_chains.py
 }
-ranks1() { on_ranks 1; }
-ranks2() { on_ranks 2; }
-ranks3() { on_ranks 3; }
+
+ranks2() {
+  on_ranks 2 "models" tests/gpu/test_models.py tests/models/test_{adapters,experts,generate,parallelize,quantizing}.py \
+    tests/models/test_{stream,training}.py tests/nn/test_layers.py
+}
+
+ranks3() {
+  on_ranks 3 "ops and collectives" tests/comm/test_collectives.py tests/dispatch/test_autocast.py \
+    tests/ops/test_{attention,matmul,norm,reduction,softmax}.py
+}
 
 bandwidth() { step "the kernels' bandwidth" "$python" -m tools.gpu_bench; }
 
 llama() { step "one rank of Llama-3-8B" "$python" -m tools.gpu_model_bench; }
+
+if [[ ${1:-} == --rehearse ]]; then
+  if [[ ${*:2} != "" && ${*:2} != smoke ]]; then
+    echo "only the part 'smoke' can be rehearsed" >&2
+    exit 2
+  fi
+  smoke --rehearse
+  finish
+fi
 
 (($#)) || set -- "${all_parts[@]}"
 for part in "$@"; do
@@ -87,7 +113,7 @@ step "the extensions load" "$python" -c "
 import sharded.kernels._cpu, sharded.kernels._cuda, sharded.cli
 sharded.cli.main(['info'])" || finish
 for part in "$@"; do
-  "$part"
   deadline=$((SECONDS + part_seconds))
+  "$part"
 done
 finish

@@ -1,20 +1,18 @@
 #!/usr/bin/env bash
 # Installs the committed HEAD in each way that users do, in a new environment outside the checkout, and runs it there.
 #
-# Usage: tools/install_check.sh [--torch VERSION] [--tests] [WAY...]
+# Usage: tools/install_check.sh [--torch VERSION] [WAY...]
 #   WAY       wheel, sdist, git or no-compiler; by default all four
 #   --torch   the version of torch to install (2.13.0)
-#   --tests   then run the core tests on the last way's install, with deprecation warnings as errors
 # PYTHON picks the interpreter, and PIP_INDEX_URL or PIP_EXTRA_INDEX_URL a CPU build of torch.
 set -euo pipefail
 
-torch=2.13.0 tests=false ways=()
+torch=2.13.0 ways=()
 while (($#)); do
   case $1 in
     --torch) torch=${2:?--torch needs a version} && shift ;;
-    --tests) tests=true ;;
     wheel | sdist | git | no-compiler) ways+=("$1") ;;
-    *) sed -n '2,8s/^# \{0,1\}//p' "$0" >&2 && exit 2 ;;
+    *) sed -n '2,7s/^# \{0,1\}//p' "$0" >&2 && exit 2 ;;
   esac
   shift
 done
@@ -54,17 +52,7 @@ for way in "${ways[@]}"; do
   expect "$work/env" python -c "import sharded; print(sharded.__file__)"
   expect "CPU kernels:   $kernels" sharded info
   expect "matches torch: True" python source/examples/quickstart.py # the first time, without transformers
-  pip install "transformers>=5" # what the extra `hf` adds
+  pip install "$(grep -o 'transformers>=.*' source/setup.cfg)" # what the extra `hf` adds
   expect "check passed" sharded generate --max-new-tokens 8 --check
   echo "$way, torch $torch: the quickstart and sharded generate run, with $kernels kernels"
 done
-
-if $tests; then
-  pip install pytest pytest-timeout numpy hypothesis expecttest parameterized
-  rm -r source/sharded # so that the tests import the installed package
-  cd source
-  # In the environment, so that it holds in the ranks too.
-  export PYTHONWARNINGS=error::DeprecationWarning,error::FutureWarning
-  python -m pytest -rfE tests/{comm,kernels,layout,ops,specs,tensor} tests/dispatch/test_{custom_ops,fallback}.py \
-    tests/launch/test_launch.py --ignore=tests/comm/test_{sanitized,two_hosts}.py --ignore=tests/ops/test_{chains,op_sweep}.py
-fi

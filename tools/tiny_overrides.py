@@ -25,6 +25,8 @@ OVERRIDES: dict[str, dict[str, Any]] = {
     "lfm2": _layers("conv", FULL) | {"full_attn_idxs": [1]},
     "lfm2_moe": _layers("conv", FULL),
     "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
+    # Transformers 5.0 forgets this field.
+    "jetmoe": {"pad_token_id": 0},
     # Layers share weights or a cache with earlier ones.
     "dory": _layers(SLIDING, FULL, SLIDING)
     | {"n_input_layers": 1, "n_recurrent_layers": 1, "n_output_layers": 1}

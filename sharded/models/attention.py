@@ -121,7 +121,9 @@ class Overridden:
     """An object with some of its attributes replaced."""
 
     def __init__(self, original: Any, **attributes: Any) -> None:
-        vars(self).update(attributes, original=original)
+        self.original = original
+        for name, value in attributes.items():  # torch 2.11 can't trace `update` on an object's dict
+            setattr(self, name, value)
 
     def __getattr__(self, name: str) -> Any:
         if name == "original" or name.startswith("__"):  # a copy is still empty when `copy` looks for its methods

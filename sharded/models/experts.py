@@ -157,6 +157,11 @@ class OwnExperts:
             return forward(
                 module, tokens, indices.masked_fill(is_foreign, self._count), weights.masked_fill(is_foreign, 0)
             )
+        if is_compiling():  # a graph can't count the rows, so a foreign expert's row is zeros, and its result dropped
+            foreign = is_foreign.reshape(-1, 1)
+            each_slot = tokens.repeat_interleave(indices.shape[1], 0).masked_fill(foreign, 0)
+            results = forward(module, each_slot, indices.reshape(-1, 1).masked_fill(foreign, 0), weights.reshape(-1, 1))
+            return results.reshape(len(foreign), -1).masked_fill(foreign, 0).view(*indices.shape, -1).sum(1)
         rows, slots = torch.where(~is_foreign)
         if not len(rows):
             return torch.zeros_like(tokens)
@@ -173,20 +178,25 @@ class OwnExperts:
         """A shallow copy of the module, with these plain tensors as its stacked weights."""
         copies: dict[str, Any] = {}
         for (owner, name), tensor in zip(self._stacked, weights, strict=True):
-            vars(self._copy(owner, copies))[name] = tensor
-        state = vars(copies[""])
-        state.update(attributes)
-        del state["forward"]
+            self._copy(owner, copies).__dict__[name] = tensor
+        for name, value in attributes.items():
+            copies[""].__dict__[name] = value
         return copies[""]
 
     def _copy(self, name: str, copies: dict[str, Any]) -> nn.Module:
+        """It goes key by key, since torch 2.11 can trace nothing else on a module's dict."""
         if name not in copies:
-            copies[name] = object.__new__(self._classes[name])
-            vars(copies[name]).update(vars(self._module.get_submodule(name)))
+            copies[name], module = object.__new__(self._classes[name]), self._module.get_submodule(name)
+            for key in self._attributes_to_copy(name):
+                copies[name].__dict__[key] = module.__dict__[key]
             if name:
                 parent, _, attribute = name.rpartition(".")
-                vars(self._copy(parent, copies))[attribute] = copies[name]
+                self._copy(parent, copies).__dict__[attribute] = copies[name]
         return copies[name]
+
+    @dynamo.constant_in_graphs
+    def _attributes_to_copy(self, name: str) -> tuple[str, ...]:
+        return tuple(key for key in vars(self._module.get_submodule(name)) if name or key != "forward")
 
 
 class GatesSharedExpert:

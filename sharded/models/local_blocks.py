@@ -92,7 +92,7 @@ class _AsInTrial:
         if not (self.block.local and self._is_as_in_trial(args, kwargs)):
             self.block.local = False
             return self._forward(*map(self._adapted, args), **{key: self._adapted(arg) for key, arg in kwargs.items()})
-        if self._needs_plain_inputs and ShardedTensor in map(type, chain(args, kwargs.values())):
+        if self._needs_plain_inputs and _any_is_sharded(chain(args, kwargs.values())):
             args, kwargs = tuple(map(_plain, args)), {key: _plain(arg) for key, arg in kwargs.items()}
         if not torch.is_grad_enabled() or torch.compiler.is_compiling() or not self._needs_gradients(args, kwargs):
             return self._run_locally(args, kwargs)
@@ -149,7 +149,7 @@ class _AsInTrial:
                 if value.ndim > 2 and (name not in tried or _is_mask_for_each_head(name, value)):
                     return False
             elif type(value) is tuple:
-                if ShardedTensor in map(type, value):
+                if _any_is_sharded(value):
                     return False
             elif name in families.CACHE_ARGUMENTS and self._cached_heads and _is_users_cache(value):
                 return False
@@ -160,7 +160,7 @@ class _AsInTrial:
         if not self._helpers.are_unchanged() or (self._attention is not None and not self._attends_privately()):
             return False
         tables = self._whole_parameters
-        return not (tables and any(ShardedTensor in map(type, table.values()) for table in tables))
+        return not (tables and any(_any_is_sharded(table.values()) for table in tables))
 
     @dynamo.constant_in_graphs
     def _drops_out(self) -> bool:
@@ -203,6 +203,10 @@ def _is_users_function(function: Any) -> bool:
 
 def _is_mask_for_each_head(name: str, tensor: Tensor) -> bool:
     return name in families.MASK_ARGUMENTS and (tensor.ndim != 4 or tensor.shape[1] > 1)
+
+
+def _any_is_sharded(values: Iterable[Any]) -> bool:
+    return any(type(each) is ShardedTensor for each in values)  # in torch 2.11, Dynamo can't compare types with `in`
 
 
 def _plain(argument: Any) -> Any:

@@ -48,10 +48,23 @@ def test_what_real_dumpers_write(runs):
             torch.save(content, path)
     for folder in runs:
         save(folder, "rids", ["a", "b"])
-    torch.save(whole, runs[0] / "bare.pt", _use_new_zipfile_serialization=False)
+    torch.save(whole, runs[0] / "bare.pt")
     torch.save(torch.nn.Parameter(whole), runs[1] / "forward_pass_id=0___rank=0___name=bare___dump_index=9.pt")
     assert statuses(*runs) == {f"a___{index}": "match" for index in range(7)} | {"rids": "skipped", "bare": "match"}
     assert compare(*runs)[0] == 0
+
+
+def test_torchs_first_format_is_read_wherever_torch_reads_it_safely(runs):
+    for folder, is_zip in zip(runs, (False, True), strict=True):
+        folder.mkdir(exist_ok=True)
+        torch.save(torch.ones(3), folder / "bare.pt", _use_new_zipfile_serialization=is_zip)
+    try:
+        torch.load(runs[0] / "bare.pt", weights_only=True)
+    except pickle.UnpicklingError:
+        status, text = compare(*runs)
+        assert status and "can't load safely; save it again" in text
+    else:
+        assert statuses(*runs) == {"bare": "match"}
 
 
 def test_execution_order_is_by_step_then_stage_then_index(runs):

@@ -50,6 +50,7 @@ def test_the_imitation_has_cudas_lists():
         "aten::_cudnn_rnn",
         "aten::cudnn_convolution",
         "aten::cudnn_convolution_transpose",
+        "aten::linalg_matrix_sqrth",
     }
     assert cuda_autocast.policies().keys() == cuda_autocast.ops_under("AutocastCUDA") - others
     x = torch.ones(2, 2).bfloat16()

@@ -1,17 +1,20 @@
 """The GPU scripts, as far as they go without a GPU."""
 
 import os
+import re
 import subprocess
 import sys
 
 import pytest
+import torch.distributed as dist
 
+from tests.gpu import smoke
 from tests.gpu.toolkit import ROOT, run
 
 
 def gpu_check(*parts, **environment):
     command = [ROOT / "tools/gpu_check.sh", *parts]
-    return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=120)
+    return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=300)
 
 
 @pytest.mark.slow
@@ -20,10 +23,30 @@ def test_the_check_fails_without_a_gpu():
     assert result.returncode == 1 and "a GPU is usable: FAILED" in result.stdout and "== build" not in result.stdout
 
 
+@pytest.mark.slow
+def test_the_smoke_part_passes_its_rehearsal():
+    result = gpu_check("--rehearse", "smoke", PYTHON=sys.executable)
+    verdicts = re.findall(r"^(\w+) \(\d+ s\): (.*)", result.stdout, re.MULTILINE)
+    assert verdicts == [(name, "passed") for name in smoke.CHECKS] and result.returncode == 0, result.stderr
+
+
+def act(name, folder):
+    if dist.get_rank() == 0 and name == "exits":
+        os._exit(1)
+    assert name != "fails", "a wrong result"
+
+
+@pytest.mark.slow
+def test_the_smoke_part_goes_on_after_a_failure(capsys):
+    assert smoke.run_all(["fails", "passes", "exits", "passes"], rehearses=True, run=act) == 2
+    verdicts = [line.split(": ")[1:3] for line in capsys.readouterr().out.splitlines()]
+    assert verdicts == [["FAILED", "AssertionError"], ["passed"], ["FAILED", "CollectiveError"], ["passed"]]
+
+
 def test_an_unknown_part_is_refused():
     for part in "finish", "kernels hosts", "":
         result = gpu_check("ranks2", part, PYTHON=sys.executable)
-        assert (result.returncode, result.stdout) == (2, "") and "the parts are: kernels hosts" in result.stderr
+        assert (result.returncode, result.stdout) == (2, "") and "the parts are: smoke kernels" in result.stderr
 
 
 @pytest.mark.slow

@@ -7,10 +7,13 @@ import torch
 import transformers
 
 from sharded import parallelize
+from sharded.integrations.rows import is_older
 from tests.ranks import device
 from tools.tiny_models import tiny_model
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# The oldest release lacks some models and options, and has faults of its own, which a test can't compare with.
+IS_TRANSFORMERS_5_0 = is_older("transformers", "5.1")
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 
 

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from sharded import CollectiveError, ShardedTensor, ShardingError, parallelize, trace
-from tests.models.models import CLOSE, FAMILIES, tiny
+from tests.models.models import CLOSE, FAMILIES, IS_TRANSFORMERS_5_0, tiny
 from tests.oracle import assert_exact, assert_matches, communicates, rank, refused, without_fallback
 from tests.ranks import on_ranks
 from tools.tiny_models import tiny_model
@@ -257,7 +257,8 @@ def test_an_adapter_that_is_wrong_on_one_rank_is_loaded_on_none(fault):
             plain.save_pretrained(folder, save_embedding_layers=False)
         if rank() == 1:
             spoil(bad, fault)
-        assert_all_raise(model.load_adapter, str(bad))
+        if not (IS_TRANSFORMERS_5_0 and fault == "lm_head"):  # which it doesn't read
+            assert_all_raise(model.load_adapter, str(bad))
         assert_all_raise(peft.PeftModel.from_pretrained, model, bad)
         assert_alike(base, model)
         model = peft.PeftModel.from_pretrained(model, good)

@@ -15,7 +15,7 @@ from torch._inductor.utils import run_and_get_code
 
 import sharded
 from sharded.models.generation import compiled_decoding
-from tests.models.models import CLOSE, FAMILIES, NINE_HEADS, padded_batch, tiny, twins, with_twin
+from tests.models.models import CLOSE, FAMILIES, IS_TRANSFORMERS_5_0, NINE_HEADS, padded_batch, tiny, twins, with_twin
 from tests.oracle import rank, refused, world
 from tests.ranks import GLOO, PURE_TORCH, on_cpus, on_gpus, on_ranks
 
@@ -85,8 +85,18 @@ def test_other_families(family):
 @torch.no_grad()
 def test_attention_with_a_parameter_for_each_head():
     (model, reference), batch = twins("gpt_oss"), padded_batch(2, 19)
+    for each in (model, reference) if IS_TRANSFORMERS_5_0 else ():
+        each.set_experts_implementation("batched_mm")  # its default compiles only in bf16
     compiled = torch.compile(model, fullgraph=True, backend=Recorder())
     torch.testing.assert_close(compiled(**batch).logits, reference(**batch).logits, **CLOSE)
+
+
+@on_ranks(2)
+def test_experts_compile_as_one_graph():
+    model, reference = with_twin(tiny("mixtral", num_hidden_layers=1, num_local_experts=5, intermediate_size=40))
+    for each in model, reference:
+        each.set_experts_implementation("batched_mm")  # which a CPU compiles in fp32
+    assert_one_graph_as_eager(model, reference)
 
 
 def with_lora():
@@ -167,7 +177,7 @@ def test_an_encoder_decoder_that_reads_a_weights_dtype_compiles_one_step():
 def test_a_model_that_may_draw_can_compute_with_numpy():
     (model, reference), ids = twins("pegasus_x", transformers.AutoModelForSeq2SeqLM), torch.randint(3, 20, (2, 7))
     compiled = torch.compile(model, fullgraph=True, backend=Recorder())
-    found, expected = (each(ids, decoder_input_ids=ids).logits for each in (compiled, reference))
+    found, expected = (each(ids, decoder_input_ids=ids, use_cache=False).logits for each in (compiled, reference))
     torch.testing.assert_close(found, expected, **CLOSE)
 
 

@@ -1,7 +1,7 @@
 import torch
 
 from sharded import ReplicatedTensor, parallelize
-from tests.models.models import FAMILIES, padded_batch, tiny, with_twin
+from tests.models.models import FAMILIES, IS_TRANSFORMERS_5_0, padded_batch, tiny, with_twin
 from tests.oracle import rank
 from tests.ranks import on_ranks
 
@@ -11,7 +11,7 @@ MODES = [
     {"do_sample": True, "num_beams": 2},
     {"use_cache": False},
     {"cache_implementation": "static"},
-    {"cache_implementation": "static", "prefill_chunk_size": 8},
+    *([] if IS_TRANSFORMERS_5_0 else [{"cache_implementation": "static", "prefill_chunk_size": 8}]),
 ]
 
 

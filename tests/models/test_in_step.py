@@ -11,8 +11,9 @@ import torch.distributed as dist
 import transformers
 from torch import nn
 
-from sharded import CollectiveError, parallelize
+from sharded import CollectiveError, ShardingError, parallelize
 from sharded.comm import group_of
+from sharded.integrations.rows import is_older
 from tests.comm.groups import ONE_QUICK_TRANSPORT, new_group
 from tests.models.models import NINE_HEADS, padded_batch, tiny, with_twin
 from tests.oracle import rank, world
@@ -53,8 +54,8 @@ def test_rank_0_chooses_whatever_the_others_see():
         {"do_sample": True},
         {"num_beams": 3},
         {"num_beams": 2, "do_sample": True},
-        {"prompt_lookup_num_tokens": 2},
-        {"prompt_lookup_num_tokens": 2, "do_sample": True},
+        {"prompt_lookup_num_tokens": 2, "eos_token_id": 100},
+        {"prompt_lookup_num_tokens": 2, "eos_token_id": 100, "do_sample": True},
         {"guidance_scale": 1.5},
     ]:
         assert_as_rank_0_alone(model.generate, reference.generate, max_new_tokens=4, **options)
@@ -210,6 +211,17 @@ def test_a_callback_that_raises_on_one_rank(transport, place):
             assert torch.equal(model.generate(ids, max_new_tokens=2), reference.generate(ids, max_new_tokens=2))
 
 
+HAS_BATCHING = not is_older("transformers", "5.27")
+needs_batching = pytest.mark.skipif(not HAS_BATCHING, reason="generate_batch is refused on this release")
+
+
+@pytest.mark.skipif(HAS_BATCHING, reason="this release can keep ranks in step")
+@on_cpus(2)
+def test_generate_batch_names_the_release_that_it_needs():
+    with pytest.raises(ShardingError, match=r"needs transformers 5\.27 or later"):
+        parallelize(tiny()).generate_batch(PROMPT)
+
+
 def small_cache(**settings):
     """Without a size, the cache would take all of the host's memory."""
     return transformers.ContinuousBatchingConfig(**{"num_blocks": 16, "max_batch_tokens": 64, "seed": 3} | settings)
@@ -223,6 +235,7 @@ def generate_batch(model, prompts, do_sample=False, **settings):
 
 
 @pytest.mark.slow
+@needs_batching
 @on_cpus(2, 3, heads=[{}, NINE_HEADS])
 def test_generate_batch(heads):
     model, reference = with_twin(tiny(**heads))
@@ -257,6 +270,7 @@ def test_generate_batch(heads):
 
 
 @pytest.mark.slow
+@needs_batching
 @on_cpus(3)
 def test_generate_batch_twice_on_a_subgroup():
     dist.new_group([0, 1])  # so that the members of the next are in different numbers of groups

@@ -12,7 +12,7 @@ from transformers.models.llama import modeling_llama
 
 from sharded import ShardedTensor, describe, parallelize, shard_parameter
 from sharded.nn import LayerNorm, RMSNorm, share
-from tests.models.models import CLOSE, FAMILIES, padded_batch, tiny, twins, with_twin
+from tests.models.models import CLOSE, FAMILIES, IS_TRANSFORMERS_5_0, padded_batch, tiny, twins, with_twin
 from tests.oracle import assert_matches, communicates, even, rank, without_fallback, world
 from tests.ranks import on_ranks
 
@@ -34,7 +34,7 @@ def test_other_decoders_pass_plain_local_tensors(kind):
         assert_same_text(model, reference)
 
 
-@on_ranks(2, 3, kind=["olmo2", "gpt_neox", "gemma4_text"])
+@on_ranks(2, 3, kind=["olmo2", "gpt_neox", "gemma3_text" if IS_TRANSFORMERS_5_0 else "gemma4_text"])
 def test_a_rank_caches_only_its_own_heads(kind):
     model, reference = twins(kind)
     for options in {"num_beams": 2}, {"cache_implementation": "static"}:
@@ -114,7 +114,9 @@ def test_a_new_architecture_needs_no_plan():
 def test_transformers_own_plan_is_a_valid_plan(kind):
     reference = twins(kind)[1]
     model, _ = with_twin(reference, plan=reference.config.base_model_tp_plan)
-    assert isinstance(model.model.layers[0].self_attn.o_proj.weight, ShardedTensor)
+    layer = model.model.layers[0]
+    splits_attention = any("o_proj" in pattern for pattern in reference.config.base_model_tp_plan)
+    assert isinstance((layer.self_attn.o_proj if splits_attention else layer.mlp.down_proj).weight, ShardedTensor)
     assert type(model.lm_head) is nn.Linear
     assert_same_text(model, reference)
 

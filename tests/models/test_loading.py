@@ -4,6 +4,7 @@ import json
 import logging.handlers
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -18,7 +19,7 @@ from transformers import AutoModelForCausalLM
 from sharded import ShardedTensor, from_pretrained, parallelize
 from sharded.cli.generate import peak_rss
 from sharded.models.files import lazy_loading, pretrained, weight_files
-from tests.models.models import CLOSE, tiny
+from tests.models.models import CLOSE, IS_TRANSFORMERS_5_0, tiny
 from tests.oracle import assert_matches, rank, whole, world
 from tests.ranks import pool_of
 
@@ -127,7 +128,8 @@ def test_an_adapters_folder(tmp_path):
     adapted = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(tmp_path / "base"), settings)
     adapted.save_pretrained(tmp_path / "adapter")
     on_three(assert_same_logits, tmp_path / "adapter")
-    on_three(assert_same_logits, tmp_path, adapter_kwargs={"subfolder": "adapter"})
+    if not IS_TRANSFORMERS_5_0:  # which looks in no subfolder of a local folder
+        on_three(assert_same_logits, tmp_path, adapter_kwargs={"subfolder": "adapter"})
 
 
 def load_while_replaced(folder):
@@ -237,6 +239,10 @@ def quantise(folder, block):
 def test_fp8_with_slices_that_cut_through_blocks(tmp_path, model_type):
     tiny(model_type, intermediate_size=36).save_pretrained(tmp_path)
     quantise(tmp_path, block=12 if model_type == "mixtral" else 6)
+    if IS_TRANSFORMERS_5_0 and model_type == "mixtral":  # it leaves experts in fp8, without their scales
+        with pytest.raises(ValueError, match="gate_up_proj is quantised"):
+            on_three(from_pretrained, tmp_path)
+        return
     on_three(assert_same_logits, tmp_path, quantization_config=transformers.FineGrainedFP8Config(dequantize=True))
     on_three(assert_as_transformers, tmp_path, dtype=torch.bfloat16)
 
@@ -248,7 +254,9 @@ def check_values(folder, expected):
 
 def test_fp8_weights_that_end_in_a_short_block(tmp_path):
     tiny().save_pretrained(tmp_path)
-    on_three(check_values, tmp_path, quantise(tmp_path, block=16))
+    expected = quantise(tmp_path, block=16)
+    with pytest.raises(RuntimeError, match="conversion") if IS_TRANSFORMERS_5_0 else nullcontext():
+        on_three(check_values, tmp_path, expected)
 
 
 def test_fp8_with_a_scale_for_each_tensor_is_refused(tmp_path):

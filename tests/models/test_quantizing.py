@@ -162,7 +162,7 @@ def test_other_configs_are_refused_by_name_before_any_change():
 
 @pytest.mark.slow
 def test_neither_library_is_imported_by_us_and_the_order_of_imports_is_free():
-    patched = "assert hasattr(torchao.quantization.quant_api._fqn_to_config_handler, '__wrapped__')"
+    patched = "assert hasattr(torchao.quantization.quantize_, '__wrapped__')"
     for code in [
         f"import sys, sharded; assert not {{'peft', 'torchao'}} & set(sys.modules); import torchao; {patched}",
         f"import torchao, sharded; {patched}",

@@ -1,0 +1,247 @@
+"""Tries each main job once, on 2 ranks that share a GPU over NCCL, and prints a line for each.
+
+Usage: python -m tests.gpu.smoke [--rehearse] [CHECK...]
+With --rehearse, it runs on the CPU over an imitation of NCCL, and compiles without Inductor.
+The ranks start once, and again only after a failure that has ended them.
+"""
+
+import argparse
+import faulthandler
+import sys
+import tempfile
+import time
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+import transformers
+
+import sharded
+from sharded.kernels import cuda_check, native
+from sharded.models.generation import compiled_decoding
+from tests import strict_nccl
+from tests.gpu.pools import start_gpu_ranks
+from tests.models.models import NINE_HEADS, padded_batch, tiny, with_twin
+from tests.oracle import assert_exact, assert_gradients_as_in_torch, assert_matches, pending, rank, shard, whole
+from tests.ranks import device
+
+SECONDS_FOR_A_CHECK = 100
+CLOSE = {"rtol": 1e-3, "atol": 1e-3}
+GREEDY = {"max_new_tokens": 6, "do_sample": False}
+CHECKS = {}
+
+
+def check(function):
+    CHECKS[function.__name__] = function
+    return function
+
+
+def on_gpu():
+    return device().type == "cuda"
+
+
+def llama(**options):
+    """One rank's heads straddle a KV group."""
+    return with_twin(tiny(**NINE_HEADS | options))
+
+
+@check
+def transport(folder):
+    with sharded.trace() as traced:
+        assert_exact(shard(values := torch.arange(7.0), 0).full_tensor(), values)
+    assert [event.transport for event in traced.events] == ["nccl"]
+    if on_gpu():
+        assert native.cuda, native.why_cuda_missing
+        assert all(cuda_check.is_trusted(device(), dtype) for dtype in native.KERNEL_DTYPES)
+
+
+@check
+def ops_with_gradients(folder):
+    mask = torch.rand(5, 7) < 0.3
+    for function in [
+        lambda x, y: F.gelu(x + y) / (2 + y.abs()) - x * y,
+        lambda x, y: torch.bmm(x, y.transpose(1, 2)).softmax(-1),
+        lambda x, y: F.layer_norm(x, (5, 7)) + F.rms_norm(y, (7,)),
+        lambda x, y: x.masked_fill(mask, 0).type_as(y).transpose(0, 2).contiguous().view(7, 15),
+        lambda x, y: torch.cat(x.chunk(2, 2)[::-1], 2).log_softmax(1) * y.sum(0),
+        lambda x, y: F.linear(x, y[0]).mean(1),
+    ]:
+        for dim in range(3):
+            assert_gradients_as_in_torch(function, [shard(each, dim) for each in torch.randn(2, 3, 5, 7)], **CLOSE)
+    values, dropped = torch.randn(3, 5, 7), []
+    for each in values, shard(values, 1):
+        torch.manual_seed(1)
+        dropped.append(F.dropout(each, 0.5))
+    assert_matches(dropped[1], dropped[0])
+
+
+@check
+def fused_norm_with_gradients(folder):
+    def add_norm(x, residual, weight):
+        if isinstance(x, sharded.ShardedTensor):
+            return sharded.add_rms_norm(x, residual, weight, 1e-5, gather=True)[0]
+        return F.rms_norm(x + residual, (64,), weight, 1e-5)
+
+    for tokens in 1, 33:
+        assert_gradients_as_in_torch(
+            add_norm, [pending(tokens, 64)[0], torch.randn(tokens, 64), torch.randn(64)], **CLOSE
+        )
+
+
+@check
+def attention_by_token(folder):
+    def attend(*operands):
+        return F.scaled_dot_product_attention(*operands, is_causal=True)
+
+    for heads in 4, 1:  # the ranks swap tokens for heads, and then have too few heads for that
+        assert_gradients_as_in_torch(attend, [shard(each, 2) for each in torch.randn(3, 1, heads, 131, 32)], **CLOSE)
+    if on_gpu():
+        operands = torch.randn(3, 1, 1, 131, 64, dtype=torch.bfloat16)
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION):
+            assert_matches(attend(*(shard(each, 2) for each in operands)), attend(*operands), rtol=2e-2, atol=2e-2)
+
+
+@check
+@torch.no_grad()
+def saving_and_loading(folder):
+    experts = {"num_local_experts": 5, "intermediate_size": 40}
+    for name, options in ("llama", NINE_HEADS), ("mixtral", experts):
+        (model, reference), batch = with_twin(tiny(name, **options)), padded_batch(2, 19)
+        model.save_pretrained(folder / name)
+        loaded = sharded.from_pretrained(folder / name)
+        assert {each.device for each in loaded.parameters()} == {device()}
+        assert_matches(loaded(**batch).logits, reference(**batch).logits, **CLOSE)
+
+
+@check
+def generating(folder):
+    (model, reference), batch = llama(), padded_batch(2, 19)
+    for options in {}, {"num_beams": 2}, {"cache_implementation": "static", "disable_compile": True}:
+        assert_exact(*(each.generate(**batch, **GREEDY, **options) for each in (model, reference)))
+    ids = batch["input_ids"][:1]
+    streamed = torch.cat(list(sharded.stream(model, ids, **GREEDY)))
+    assert_exact(streamed, reference.generate(ids, **GREEDY)[0, 19:].cpu())
+    torch.manual_seed(0)
+    expected = reference.generate(ids, max_new_tokens=6, do_sample=True)
+    torch.manual_seed(rank())
+    assert_exact(model.generate(ids, max_new_tokens=6, do_sample=True), expected)
+
+
+@check
+def training_step(folder):
+    (model, reference), ids = llama(), padded_batch(2, 19)["input_ids"]
+    for each in model.train(), reference.train():
+        optimizer = torch.optim.SGD(each.parameters(), lr=0.1, momentum=0.9)
+        each(ids, labels=ids).loss.backward()
+        torch.nn.utils.clip_grad_norm_(each.parameters(), 1.0)
+        optimizer.step()
+    for found, expected in zip(model.parameters(), reference.parameters(), strict=True):
+        assert_matches(found.grad, expected.grad, **CLOSE)
+        assert_matches(found, expected, **CLOSE)
+
+
+@check
+def backward_over_two_devices(folder):
+    values = torch.randn(4, 6, device="cpu")
+    leaves = [shard(values.to(each), 1).requires_grad_() for each in ("cpu", device())]
+    sum(whole(each.softmax(1).square().sum()).cpu() for each in leaves).backward()
+    values.requires_grad_().softmax(1).square().sum().backward()
+    for each in leaves:
+        assert_matches(each.grad.full_tensor().cpu(), values.grad, **CLOSE)
+
+
+@check
+def compiled_generating(folder):
+    (model, reference), compiling = (
+        llama(num_hidden_layers=1),
+        {} if on_gpu() else {"backend": "aot_eager", "mode": None},
+    )
+    options, ids = GREEDY | compiled_decoding(fullgraph=True, **compiling), padded_batch(1, 7)["input_ids"]
+    expected, spare = reference.generate(ids, **GREEDY), []
+    torch._dynamo.utils.counters.clear()
+    for _ in range(3):
+        assert_exact(model.generate(ids, **options), expected)
+        spare.append(torch.empty(100 * rank()))  # so that the ranks' allocators differ
+    with ThreadPoolExecutor() as threads:
+        assert_exact(threads.submit(model.generate, ids, **options).result(), expected)
+    assert_exact(torch.cat(list(sharded.stream(model, ids, **options))), expected[0, 7:].cpu())
+    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+
+
+@check
+@torch.no_grad()
+def compiled_before_any_eager_call(folder):
+    (model, reference), batch = llama(num_hidden_layers=1), padded_batch(2, 19) | {"use_cache": False}
+    compiled = torch.compile(model, fullgraph=True, **{"mode": "reduce-overhead"} if on_gpu() else {"backend": "eager"})
+    for _ in range(3):  # warming up, recording and replaying
+        assert_matches(compiled(**batch).logits, reference(**batch).logits, **CLOSE)
+
+
+@check
+def shutting_down(folder):
+    """It hangs if a CUDA graph outlives its group."""
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def run_check(name, folder):
+    faulthandler.dump_traceback_later(SECONDS_FOR_A_CHECK, exit=True)
+    transformers.logging.disable_progress_bar()
+    torch.manual_seed(0)
+    try:
+        with ExitStack() as stack:
+            if is_on_gpu := on_gpu():
+                stack.enter_context(device())
+            CHECKS[name](Path(folder))
+        if is_on_gpu:
+            torch.cuda.synchronize()  # so that a failed kernel fails its own check
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+
+
+def start_ranks(rehearses):
+    timeout = timedelta(seconds=SECONDS_FOR_A_CHECK)
+    if not rehearses:
+        return start_gpu_ranks(2, timeout=timeout)
+    pool = sharded.Pool(2, device="cpu", timeout=timeout)
+    pool.run(strict_nccl.install)
+    return pool
+
+
+def run_all(names, rehearses, run=run_check):
+    """Returns how many failed."""
+    failures, pool = 0, None
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as pools:
+        for name in names:
+            start, verdict = time.monotonic(), "passed"
+            try:
+                if pool is None or not pool._stop.alive:
+                    pool = pools.enter_context(start_ranks(rehearses))
+                pool.run(run, name, folder)
+            except Exception as error:
+                traceback.print_exc()
+                failures, verdict = (
+                    failures + 1,
+                    f"FAILED: {type(error).__name__}: {' '.join(str(error).split())[:200]}",
+                )
+            print(f"{name} ({time.monotonic() - start:.0f} s): {verdict}", flush=True)
+    return failures
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--rehearse", action="store_true")
+    parser.add_argument("checks", nargs="*", metavar="CHECK", help=f"of {', '.join(CHECKS)}; by default all")
+    args = parser.parse_args()
+    if unknown := set(args.checks) - set(CHECKS):
+        parser.error(f"there is no check {min(unknown)!r}")
+    return 1 if run_all([name for name in CHECKS if name in args.checks or not args.checks], args.rehearse) else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
