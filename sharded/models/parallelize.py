@@ -22,7 +22,7 @@ from sharded.models.scans import unfuse_scans
 from sharded.models.styles import Cut, Style
 from sharded.models.trust import is_transformers_model
 from sharded.nn.layers import ParallelLayer
-from sharded.nn.weights import Weights, assign, device_facts, digest
+from sharded.nn.weights import Weights, assign, device_facts, digest, in_order_of_names
 from sharded.specs.placing import device_for
 from sharded.specs.spec import ChunkShardingSpec, ShardingSpec, validated
 from sharded.tensor.scatter import shard_tensor
@@ -184,8 +184,8 @@ def _apply(model: nn.Module, styles: dict[str, Style], weights: Weights) -> None
     for name, parameter in current.items():
         if id(parameter) in converted:  # it is tied to one that has a style
             assign(model, name, converted[id(parameter)])
-    rest = {id(each): each for each in originals.values() if id(each) not in converted}
-    weights.take_first_ranks([*rest.values(), *model.buffers()])
+    rest = [(name, each) for name, each in originals.items() if id(each) not in converted]
+    weights.take_first_ranks(in_order_of_names([*rest, *model.named_buffers(remove_duplicate=False)]))
 
 
 def _is_setting(name: str, twin: nn.Module) -> bool:

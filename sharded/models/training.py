@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from sharded.comm import Group
 from sharded.models.randomness import draws_in_train_mode, first_ranks_random_numbers
+from sharded.nn.weights import in_order_of_names
 from sharded.tensor.terms import pooling
 
 _is_inside = ContextVar("is_inside", default=False)
@@ -21,7 +22,9 @@ def as_in_training(model: nn.Module, group: Group, kwargs: dict[str, Any]) -> It
     with ExitStack() as stack:
         if not _is_inside.get():  # the call of a model that holds this one has seen to these
             stack.callback(_is_inside.reset, _is_inside.set(True))
-            stack.enter_context(pooling(model.parameters, group))
+            stack.enter_context(
+                pooling(lambda: in_order_of_names(model.named_parameters(remove_duplicate=False)), group)
+            )
             if draws_in_train_mode(model):
                 stack.enter_context(first_ranks_random_numbers(group, model))
         if kwargs.get("labels") is not None and (head := _head_of(model)) is not None:

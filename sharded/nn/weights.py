@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterable
+from operator import itemgetter
 from typing import Any
 
 from torch import Tensor, nn
@@ -33,6 +34,11 @@ def digest(facts: Any) -> str:
 
 def digest_of_tensors(named: Iterable[tuple[str, Tensor]]) -> str:
     return digest([(name, each.shape, each.dtype, each.is_meta) for name, each in named])
+
+
+def in_order_of_names(named: Iterable[tuple[str, Tensor]]) -> list[Tensor]:
+    """Each tensor once. A module that registers them in the order of a set has another order on each rank."""
+    return list({id(tensor): tensor for _, tensor in sorted(named, key=itemgetter(0))}.values())
 
 
 def group_of_model(model: Any) -> Group | None:

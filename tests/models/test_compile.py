@@ -19,6 +19,9 @@ from tests.models.models import CLOSE, FAMILIES, IS_TRANSFORMERS_5_0, NINE_HEADS
 from tests.oracle import rank, refused, world
 from tests.ranks import GLOO, PURE_TORCH, on_cpus, on_gpus, on_ranks
 
+# In transformers 5.0, Qwen2 adds its shared expert in place, where eager mode and a graph reduce at different points.
+WITH_EXPERTS = "qwen3_moe" if IS_TRANSFORMERS_5_0 else "qwen2_moe"
+
 
 class Recorder:
     """A back end that keeps the graphs which it gets, and runs them as they are."""
@@ -61,6 +64,13 @@ def assert_one_graph_as_eager(model, reference):
     return backend.ops()
 
 
+def compilable_twins(model_type):
+    models = twins(model_type)
+    for each in models if IS_TRANSFORMERS_5_0 and model_type in ("gpt_oss", WITH_EXPERTS) else ():
+        each.set_experts_implementation("batched_mm")  # its default compiles only in bf16
+    return models
+
+
 def one_layer(family="llama", **options):
     return with_twin(tiny(family, num_hidden_layers=1, **options))
 
@@ -75,18 +85,16 @@ def test_one_graph_serves_all_lengths_and_each_norm_is_one_step():
 
 @pytest.mark.slow
 @pytest.mark.exhaustive
-@on_ranks(2, family=["llama, 9 heads", "gemma2", "gpt2", "qwen2_moe", "gpt_neox"])
+@on_ranks(2, family=["llama, 9 heads", "gemma2", "gpt2", WITH_EXPERTS, "gpt_neox"])
 def test_other_families(family):
-    assert_one_graph_as_eager(*with_twin(FAMILIES[family]()) if family in FAMILIES else twins(family))
+    assert_one_graph_as_eager(*with_twin(FAMILIES[family]()) if family in FAMILIES else compilable_twins(family))
 
 
 @pytest.mark.slow
 @on_ranks(2)
 @torch.no_grad()
 def test_attention_with_a_parameter_for_each_head():
-    (model, reference), batch = twins("gpt_oss"), padded_batch(2, 19)
-    for each in (model, reference) if IS_TRANSFORMERS_5_0 else ():
-        each.set_experts_implementation("batched_mm")  # its default compiles only in bf16
+    (model, reference), batch = compilable_twins("gpt_oss"), padded_batch(2, 19)
     compiled = torch.compile(model, fullgraph=True, backend=Recorder())
     torch.testing.assert_close(compiled(**batch).logits, reference(**batch).logits, **CLOSE)
 

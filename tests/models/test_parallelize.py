@@ -182,3 +182,32 @@ def test_weights_may_be_resharded_or_replaced():
     assert_matches(model(ids).logits, reference(ids).logits, **CLOSE)
     with refused(ShardingError, "state_dict"):
         pickle.dumps(mlp)
+
+
+class InAnyOrder(nn.Module):
+    """As if it went through a set, as Gemma 3's rotary embedding does in transformers 5.0."""
+
+    def __init__(self, names):
+        super().__init__()
+        self.up, self.down = nn.Linear(4, 6), nn.Linear(6, 4)
+        values = dict(zip("ab", torch.randn(2, 2, 6), strict=True))
+        for name in names:
+            self.register_buffer(f"shift_{name}", values[name][0].clone())
+            self.register_module(f"norm_{name}", nn.LayerNorm(4))
+            self.register_parameter(f"scale_{name}", nn.Parameter(values[name][1, :4].clone()))
+
+    def forward(self, x):
+        x = self.norm_a(self.down(self.up(x) * self.shift_a + self.shift_b) * self.scale_a + self.scale_b)
+        return self.norm_b(self.down(self.up(x).sin()))
+
+
+@on_ranks(2)
+def test_ranks_may_have_registered_their_tensors_in_different_orders():
+    plan, x = {"up": "column", "down": "row", "norm_a": "norm", "norm_b": "norm"}, torch.randn(20, 4)
+    model, reference = with_twin(InAnyOrder("ba" if rank() else "ab"), plan=plan)
+    found, expected = (each(x) for each in (model, reference))
+    assert_matches(found, expected, **CLOSE)
+    for each in found, expected:
+        (each * x).sum().backward()
+    for name, parameter in reference.named_parameters():
+        assert_gradient_matches(model.get_parameter(name), parameter, **CLOSE)

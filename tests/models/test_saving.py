@@ -19,7 +19,7 @@ from transformers import AutoModel, AutoModelForCausalLM
 
 from sharded import CollectiveError, ShardedTensor, from_pretrained, parallelize
 from sharded.models.files import lazy, saving, staging
-from tests.models.models import tiny, with_twin
+from tests.models.models import IS_TRANSFORMERS_5_0, tiny, with_twin
 from tests.models.test_adapters import adapted, lora
 from tests.oracle import rank
 from tests.ranks import PURE_TORCH, one_is_quick, pool_of
@@ -303,10 +303,13 @@ def test_a_disk_that_stalls_for_longer_than_the_timeout(tmp_path, ranks):
 
 def push_and_fail(folder):
     model, reference = with_twin(tiny())
+    hub = mock.Mock()
+    of_model, of_utils = [{"hf_api": hub}] * 2
+    if IS_TRANSFORMERS_5_0:
+        of_model, of_utils = {"create_repo": hub().create_repo}, {"create_commit": hub().create_commit}
     with (
-        mock.patch("transformers.modeling_utils.hf_api") as hub,
-        mock.patch("transformers.utils.hub.hf_api", hub),
-        mock.patch("transformers.modeling_utils.create_and_tag_model_card"),
+        mock.patch.multiple("transformers.modeling_utils", create_and_tag_model_card=mock.Mock(), **of_model),
+        mock.patch.multiple("transformers.utils.hub", **of_utils),
     ):
         hub().create_commit.side_effect = OSError("the hub is down")
         with pytest.raises(OSError, match="the hub is down"):

@@ -10,9 +10,12 @@ import torch.distributed as dist
 
 from sharded import CollectiveError, stream
 from sharded.comm import group_of
-from tests.models.models import padded_batch, tiny, with_twin
+from tests.models.models import IS_TRANSFORMERS_5_0, padded_batch, tiny, with_twin
 from tests.oracle import rank
 from tests.ranks import GLOO, device, on_ranks, one_is_quick, pool_of
+
+# Newer releases ask whether to stop before they stream a token, and so learn of a closing one step later.
+STEPS_AFTER_CLOSING = 0 if IS_TRANSFORMERS_5_0 else 1
 
 
 def count_steps(model):
@@ -29,7 +32,7 @@ def test_it_yields_what_generate_gives():
     for prompt, options in [
         (ids, {"attention_mask": mask, "do_sample": True}),
         (ids, {"attention_mask": mask, "return_dict_in_generate": True}),
-        (repeated, {"prompt_lookup_num_tokens": 3}),
+        (repeated, {"prompt_lookup_num_tokens": 3, "eos_token_id": 100}),
         (repeated, {"assistant_model": reference}),
     ]:
         torch.manual_seed(0)
@@ -51,7 +54,7 @@ def test_it_runs_in_step_with_its_reader_and_ends_when_closed():
         dist.barrier()
     first.close()
     del second
-    assert len(steps) == 8 and threading.active_count() == threads
+    assert len(steps) == 6 + 2 * STEPS_AFTER_CLOSING and threading.active_count() == threads
     assert torch.equal(model.generate(ids, max_new_tokens=3), expected)
 
 
@@ -61,7 +64,7 @@ def test_closing_on_one_rank_ends_it_on_all():
     next(tokens)
     if rank() == 0:
         tokens.close()
-    assert len(list(tokens)) == (1 if rank() else 0)
+    assert len(list(tokens)) == (STEPS_AFTER_CLOSING if rank() else 0)
 
 
 @on_ranks(2)
@@ -132,5 +135,5 @@ def test_a_pool_serves_on_after_200_cancelled_requests(world):
     for length in lengths:
         with closing(pool.stream(reply, ids)) as tokens:
             assert [token.item() for token in islice(tokens, length)] == expected[:length]
-    steps = sum(length + 1 for length in lengths if length)
+    steps = sum(length + STEPS_AFTER_CLOSING for length in lengths if length)
     assert pool.run(threads_and_new_steps) == [(threads, steps) for threads, _ in before]
