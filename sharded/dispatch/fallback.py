@@ -69,11 +69,11 @@ def _may_lose_segments(tensor: ShardedTensor, copy: ShardedTensor) -> bool:
 
 def run_gathered(op: str, func: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
     """Runs torch's own `func` on whole copies of the sharded operands, and warns that it did."""
-    if torch.compiler.is_compiling():  # only a Dynamo that could not be told to leave our tensors alone gets here
-        features.require(Feature.TRACING)
     operands = {id(leaf): leaf for leaf in compat.tree_leaves((args, kwargs)) if isinstance(leaf, ShardedTensor)}
     needs_base = op in _NEED_THE_BASE and any(is_view(tensor) for tensor in operands.values())
     writes_later = op == "irecv" or kwargs.get("async_op")  # into a copy that nothing reads any more
+    if op == "untyped_storage" and "torch._dynamo" in sys.modules:
+        features.require(Feature.TRACING)  # a Dynamo that could not be told to leave our tensors alone asks for this
     if not operands or op in _REFUSED or needs_base or writes_later:
         raise ShardingError(f"{op} can't run on a ShardedTensor; call it on .full_tensor() or .local_tensor()")
     if len({form_of(tensor).group for tensor in operands.values()}) > 1:

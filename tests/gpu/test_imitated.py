@@ -72,8 +72,12 @@ def test_a_paged_kernel_gets_as_many_key_heads_as_its_cache_has():
         key_heads.append(key.shape[1])
         return functions["sdpa"](module, query, key, *args, **kwargs)
 
+    class WithPagedKernel(type(functions)):
+        def get(self, name, default=None):
+            return paged if name == "sdpa" else super().get(name, default)
+
     source = sys.modules[type(model).__module__]
-    with mock.patch.object(source, "ALL_ATTENTION_FUNCTIONS", mock.Mock(wraps=functions, get=lambda *_: paged)):
+    with mock.patch.object(source, "ALL_ATTENTION_FUNCTIONS", WithPagedKernel()):
         output = model(ids, use_cache=True, block_table=torch.zeros(1, 4, dtype=torch.int32))
     assert key_heads == [layer.keys.shape[1] for layer in output.past_key_values.layers] == [2, 2]
     assert_matches(output.logits, reference(ids).logits, **CLOSE)

@@ -4,6 +4,8 @@ So a tensor made on the default device, an `.item()`, a copy to the host or a me
 """
 
 import itertools
+from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
@@ -106,7 +108,9 @@ def test_a_models_layers_never_wait_for_the_device(tokens):
         block = parallelize(
             nn.Sequential(nn.Linear(4, 5), nn.Linear(5, 4), nn.LayerNorm(4)), {"0": "column", "1": "row", "2": "norm"}
         )
-    with strict_nccl.on_meta(), OneDevice():
+    # Transformers 5.0 asks about autocast on the meta device, which torch refuses.
+    no_autocast = mock.patch(f"{type(model).__module__}.maybe_autocast", lambda **_: nullcontext(), create=True)
+    with strict_nccl.on_meta(), OneDevice(), no_autocast:
         assert_alike(model(ids, attention_mask=mask).logits, meta(1, tokens, 101, dtype=torch.float32))
         with torch.no_grad():  # it is in train mode, where a call that records gradients shares rank 0's seed
             assert_alike(block(meta(tokens, 4).float()), meta(tokens, 4).float())
