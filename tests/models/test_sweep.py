@@ -7,14 +7,18 @@ import torch
 import transformers
 
 from sharded import from_pretrained
+from tests.models.models import IS_TRANSFORMERS_5_0
 from tests.oracle import assert_matches, without_fallback
 from tests.ranks import device, on_ranks, pool_of
 from tools.model_sweep import sweep
-from tools.model_verdicts import PASSES
+from tools.model_verdicts import GATHERS, NO_PLAIN_MODEL, PASSES
 from tools.tiny_models import planned_types
 
 # Its 4-bit rounding of the keys uses `searchsorted`, which has no rule.
 FALLS_BACK = {"kolibri1_1"}
+# Transformers 5.0 lacks these types, or can't run them tiny. Its Wav2Vec2 is right, but moves more bytes.
+NOT_IN_5_0 = dict.fromkeys(["dbrx", "deepseek_v32", "exaone4", "jamba", "qwen2_5_vl"], NO_PLAIN_MODEL)
+ON_THIS_RELEASE = NOT_IN_5_0 | {"wav2vec2": GATHERS} if IS_TRANSFORMERS_5_0 else {}
 SAMPLES = {
     "causal": ["jamba", "qwen3_next", "deepseek_v32", "llama4_text", "dbrx", "bloom", "gpt_bigcode"],
     "masked-lm": ["distilbert", "modernbert", "longformer"],
@@ -29,7 +33,8 @@ SAMPLES = {
 def assert_all_pass(model_types, kind="causal"):
     reports = sweep(model_types, [pool_of(2, "cpu"), pool_of(3, "cpu")], kind=kind)
     assert len(reports) == len(model_types)
-    assert {each.model_type: each.outcomes for each in reports if each.verdict != PASSES} == {}
+    unexpected = [each for each in reports if each.verdict not in (PASSES, ON_THIS_RELEASE.get(each.model_type))]
+    assert {each.model_type: each.outcomes for each in unexpected} == {}
 
 
 @pytest.mark.slow
