@@ -85,6 +85,12 @@ def dynamic_marks(size: torch.SymInt) -> list[Any]:
     return marks
 
 
+def start_fake_tensors() -> None:
+    """Without a GPU, their first use gives the process a stand-in for CUDA's device guard."""
+    with torch._subclasses.FakeTensorMode():
+        pass
+
+
 def prefer_dynamic(tensor: torch.Tensor, dim: int) -> None:
     """Unlike `mark_dynamic`, it is no error if the code turns out to need one size."""
     torch._dynamo.maybe_mark_dynamic(tensor, dim)

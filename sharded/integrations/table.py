@@ -129,6 +129,7 @@ _TORCH = [
             ),
             Read("torch._dynamo.symbolic_convert:InstructionTranslator.current_tx", "It leads to that graph."),
             Read("torch._dynamo:maybe_mark_dynamic", "No public function marks a size as dynamic."),
+            Read("torch._subclasses:FakeTensorMode", "Nothing else sets fake tensors up in a thread that lasts."),
             Read("torch._guards:TracingContext.try_get", "No public function says whether guards will be checked."),
             Read("torch.library:_register_effectful_op", "Nothing else keeps a compiler from reordering collectives."),
         ],

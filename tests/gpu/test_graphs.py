@@ -69,11 +69,11 @@ def test_requests_in_new_threads_share_graphs_which_go_before_their_group():
     backend = AsCudaGraphs(lambda inputs: homes.append(cudagraph_trees.get_container(0)))
     ids, options = torch.tensor([[5, 6, 7]]), GREEDY | compiled_decoding(backend=backend, mode=None, fullgraph=True)
     expected = reference.generate(ids, **GREEDY)
-    with ThreadPoolExecutor() as threads:  # so the step is compiled in a thread too
+    for _ in range(2):  # the first compiles the step in a thread that then ends
+        assert torch.cat(list(sharded.stream(model, ids, **options))).tolist() == expected[0, 3:].tolist()
+    with ThreadPoolExecutor() as threads:
         assert torch.equal(threads.submit(model.generate, ids, **options).result(), expected)
     assert torch.equal(model.generate(ids, **options), expected)
-    for _ in range(2):
-        assert torch.cat(list(sharded.stream(model, ids, **options))).tolist() == expected[0, 3:].tolist()
     assert len(homes) == 8 and len(set(homes)) == 1 and cudagraph_trees.get_container(0) is not homes[0]
 
     homes[0].tree_manager = mock.Mock(shutdown=lambda: order.append(("graphs", process_group.group_name)))

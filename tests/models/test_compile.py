@@ -3,6 +3,7 @@
 import copy
 import io
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from unittest import mock
 
@@ -464,3 +465,12 @@ def test_siblings_share_one_product_eagerly_too():
         each.double().float()
     for batch in padded_batch(2, 7), padded_batch(1, 3):
         torch.testing.assert_close(model(**batch).logits, reference(**batch).logits, **CLOSE)
+
+
+@pytest.mark.slow
+@on_cpus(2)
+def test_a_model_compiles_in_any_thread():
+    """In newer releases of torch, each thread has Dynamo's settings for itself."""
+    torch.compile(torch.sin, backend=Recorder())(torch.ones(1))  # 2.11 crashes if a thread that ends is the first
+    with ThreadPoolExecutor() as threads:
+        threads.submit(assert_one_graph_as_eager, *one_layer()).result()

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sharded import features
+from sharded import dynamo, features
 from sharded.features import Feature
 
 
@@ -40,7 +40,16 @@ def stream(model: Any, input_ids: Tensor, **generate_options: Any) -> Generator[
     handover = _Handover(generate_options.get("streamer"))
     criteria = [*(generate_options.get("stopping_criteria") or ()), handover.is_cancelled]
     options = generate_options | {"streamer": handover, "stopping_criteria": criteria}
+    _start_compilers_here(options)
     return _tokens(handover, lambda: model.generate(input_ids, **options))
+
+
+def _start_compilers_here(options: dict[str, Any]) -> None:
+    """Torch 2.11 ties some of their state to the thread that first needs it, and fails once that thread has ended."""
+    if torch.cuda.is_initialized():
+        features.prepare(Feature.CUDA_GRAPHS)
+    elif options.get("compile_config") and not features.prepare(Feature.COMPILING):
+        dynamo.start_fake_tensors()
 
 
 def _tokens(handover: "_Handover", generate: Callable[[], Any]) -> Generator[Tensor, None, None]:
@@ -71,8 +80,6 @@ def _settings_of_this_thread() -> list[AbstractContextManager]:
     if torch.get_default_device().type != "cpu":
         settings.append(torch.get_default_device())
     if torch.cuda.is_initialized():
-        # In torch 2.11, only the thread that first imports Inductor's CUDA graphs can go on to make its own.
-        features.prepare(Feature.CUDA_GRAPHS)
         settings += [torch.cuda.device(torch.cuda.current_device()), torch.cuda.stream(torch.cuda.current_stream())]
     return settings
 
