@@ -139,6 +139,12 @@ class GraphTrees:
             state.clear()
             state.update(before)
 
+    def is_found_by_inductor(self) -> bool:
+        from torch._inductor import cudagraph_trees
+
+        with self.in_this_thread():
+            return cudagraph_trees.get_container(0) is self._containers.get(0)
+
     def release(self) -> None:
         while self._containers:
             if manager := self._containers.popitem()[1].tree_manager:

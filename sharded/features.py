@@ -25,6 +25,7 @@ class Feature(Enum):
     SAVING = "save_pretrained"
     UPLOADING = "push_to_hub=True"
     GENERATING = "generate"
+    COMPILED_DECODING = "compiling the decode step"
     BATCHING = "generate_batch"
     LOADING_ADAPTERS = "transformers' load_adapter"
     ADAPTERS = "adding, loading or merging an adapter"

@@ -51,7 +51,7 @@ status=0
 for end in "${ends[@]}"; do
   echo "== the $end releases"
   start=$SECONDS verdict=passed
-  check "$end" "$@" || verdict=FAILED status=1
+  (check "$end" "$@") || verdict=FAILED status=1
   echo "== the $end releases: $verdict ($((SECONDS - start)) s)"
 done
 exit $status

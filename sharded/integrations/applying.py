@@ -1,4 +1,4 @@
-"""Applies all of a feature's rows, or none of them. With none, the feature is refused for split models."""
+"""Applies a feature's rows if all their targets are there. Otherwise the feature is refused for split models."""
 
 import sys
 import threading
@@ -11,6 +11,7 @@ from typing import Any
 from torch import nn
 
 from sharded import features
+from sharded.comm import Group
 from sharded.errors import ShardingError
 from sharded.features import Feature
 from sharded.integrations import wrapping
@@ -20,9 +21,10 @@ from sharded.nn.weights import group_of_model
 _lock = threading.RLock()
 
 
-def has_split_model(arguments: Sequence[Any]) -> bool:
-    """A module may be one whose `__init__` is about to run."""
-    return any(group_of_model(each) for each in arguments if isinstance(each, nn.Module) and vars(each))
+def split_groups(args: tuple, kwargs: dict[str, Any]) -> list[Group]:
+    """Of the split models among a call's arguments. A module may be one whose `__init__` is about to run."""
+    models = [each for each in (*args, *kwargs.values()) if isinstance(each, nn.Module) and vars(each)]
+    return list(filter(None, map(group_of_model, models)))
 
 
 @dataclass
@@ -34,7 +36,7 @@ class Integration:
         waits_for_group: They also wait for the first group.
         needs: The oldest release of the first row's package with which the feature works.
         entries: Public functions that lead to the feature, besides the patched ones. If it is refused, they all raise
-            for the arguments that `is_split` picks. Any other way in has to call `features.require`.
+            for the calls that `refuses` picks. Any other way in has to call `features.require`.
     """
 
     feature: Feature
@@ -43,7 +45,7 @@ class Integration:
     waits_for_group: bool = False
     needs: str = ""
     entries: Sequence[str] = ()
-    is_split: Callable[[Sequence[Any]], bool] = has_split_model
+    refuses: Callable[[tuple, dict[str, Any]], object] = split_groups
     _refusal: str | None = field(default=None, init=False)  # None until the rows have been tried
     _is_due: bool = field(default=False, init=False)
 
@@ -90,8 +92,11 @@ class Integration:
         for row in self.rows_for_this_release():
             try:
                 locate(row.target)
-            except (ImportError, AttributeError):
-                return f"{_release(row.package)} has no {row.target.replace(':', '.')}{_advice(row.package)}"
+                holds = row.holds()
+            except Exception:  # importing its module may raise anything, and the user's import must not fail
+                return f"{_release(row.package)} has no {row.name}{_advice(row.package)}"
+            if not holds:
+                return f"{row.name} has changed in {_release(row.package)}{_advice(row.package)}"
         return ""
 
     def _settle(self, lack: str) -> str:
@@ -99,8 +104,7 @@ class Integration:
             try:
                 row.apply()
             except Exception as error:  # the user's import must not fail
-                name = row.target.replace(":", ".")
-                lack = f"{name} has changed in {_release(row.package)} ({error!r}){_advice(row.package)}"
+                lack = f"{row.name} has changed in {_release(row.package)} ({error!r}){_advice(row.package)}"
                 break
         if not lack:
             return ""
@@ -108,7 +112,7 @@ class Integration:
         return f"{self.feature.value} is refused for split models: {lack}"
 
     def _guard_entries(self) -> None:
-        patched = [row.target for row in self.rows if isinstance(row, Patch) and self.module and _is_public(row.target)]
+        patched = [row.target for row in self.rows if isinstance(row, Patch) and self.module and _is_public(row)]
         for target in (*patched, *self.entries):
             with suppress(Exception):  # it may be missing too, and the user's import must not fail
                 owner, name = locate(target)
@@ -116,13 +120,13 @@ class Integration:
                 wrap(owner, name, self._refuse_if_split)
 
     def _refuse_if_split(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self.is_split([*args, *kwargs.values()]) and (refusal := self.refusal()):
+        if self.refuses(args, kwargs) and (refusal := self.refusal()):
             raise ShardingError(refusal)
         return original(*args, **kwargs)
 
 
-def _is_public(target: str) -> bool:
-    name = target.replace(":", ".").rpartition(".")[2]
+def _is_public(row: Patch) -> bool:
+    name = row.name.rpartition(".")[2]
     return name == "__init__" or not name.startswith("_")
 
 

@@ -11,7 +11,7 @@ from sharded.integrations import wrapping
 
 
 def version_of(package: str) -> str:
-    return str(importlib.import_module(package).__version__)
+    return str(getattr(importlib.import_module(package), "__version__", "of an unknown version"))
 
 
 def is_older(package: str, release: str) -> bool:
@@ -36,6 +36,11 @@ class Read:
     why: str  # no public name or hook serves
     _: KW_ONLY
     since: str = ""  # earlier releases neither have the target nor need the row
+    holds: Callable[[], bool] = lambda: True  # tries what we assume of the target, where its name doesn't show that
+
+    @property
+    def name(self) -> str:
+        return self.target.replace(":", ".")
 
     @property
     def package(self) -> str:

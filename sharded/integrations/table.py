@@ -3,14 +3,13 @@
 `compat.py` has the private names of torch that tensors and collectives can't do without.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 from sharded import checkpoint, dynamo
 from sharded.comm import graphs
 from sharded.features import Feature
 from sharded.integrations import untraced
-from sharded.integrations.applying import Integration, has_split_model
+from sharded.integrations.applying import Integration, split_groups
 from sharded.integrations.rows import Change, Patch, Read
 from sharded.models import randomness
 from sharded.models.adapters import peft_patches, quantizing
@@ -26,6 +25,10 @@ _MODEL = "transformers.modeling_utils:PreTrainedModel"
 _MIXIN = "transformers.generation.utils:GenerationMixin"
 _BATCHING = "transformers.generation.continuous_batching.continuous_api"
 _TUNER = "peft.tuners.tuners_utils:BaseTuner"
+_PEFT_TASKS = (
+    *("", "ForCausalLM", "ForSeq2SeqLM", "ForFeatureExtraction"),
+    *("ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering"),
+)
 
 _NO_SUBCLASS_HOOK = "Torch uses foreach ops by default only for the types on this list."
 _NO_LOOP_HOOK = "Ranks must choose one token and stop together, and only a caller can add to a decoding loop."
@@ -33,8 +36,16 @@ _NO_PEFT_HOOK = "Ranks must end up with the same adapter or with none, and PEFT 
 _NO_EXPORT_HOOK = "Export makes a fake twin of each parameter, and has no hook that runs before it does."
 
 
-def _wants_whole_state(arguments: Sequence[Any]) -> bool:
-    return has_split_model(arguments) and any(getattr(each, "full_state_dict", False) is True for each in arguments)
+def _wants_whole_state(args: tuple, kwargs: dict[str, Any]) -> bool:
+    return getattr(kwargs.get("options"), "full_state_dict", False) and bool(split_groups(args, kwargs))
+
+
+def _names_adapters(args: tuple, kwargs: dict[str, Any]) -> bool:
+    return kwargs.get("adapter_names") is not None and bool(split_groups(args, kwargs))
+
+
+def _has_several_ranks(args: tuple, kwargs: dict[str, Any]) -> bool:
+    return any(group.size > 1 for group in split_groups(args, kwargs))
 
 
 def _add_sharded_tensor(kinds: list[type]) -> None:
@@ -86,7 +97,7 @@ _TORCH = [
         module=_STATE_DICT,
         waits_for_group=True,
         entries=[f"{_STATE_DICT}:get_{kind}state_dict" for kind in ("", "model_", "optimizer_")],
-        is_split=_wants_whole_state,
+        refuses=_wants_whole_state,
     ),
     # This one doesn't wait for a group, which a compiled function may make. It tells Dynamo only of our own code.
     Integration(
@@ -132,6 +143,8 @@ _TORCH = [
             Read("torch._subclasses:FakeTensorMode", "Nothing else sets fake tensors up in a thread that lasts."),
             Read("torch._guards:TracingContext.try_get", "No public function says whether guards will be checked."),
             Read("torch.library:_register_effectful_op", "Nothing else keeps a compiler from reordering collectives."),
+            Read("torch.library:EffectType.ORDERED", "That function takes it."),
+            Read("torch._ops:HigherOrderOperator", "No public class says that a node holds other graphs."),
         ],
         module="torch._dynamo",
         waits_for_group=True,
@@ -153,7 +166,11 @@ _TORCH = [
                 "NCCL can't shut down while a graph that captured it is alive, and destroy_process_group has no hook.",
                 graphs.release_and_shut_down,
             ),
-            Read("torch._inductor.cudagraph_trees:local", "Inductor keeps its CUDA graphs by thread."),
+            Read(
+                "torch._inductor.cudagraph_trees:local",
+                "Inductor keeps its CUDA graphs by thread.",
+                holds=lambda: dynamo.GraphTrees().is_found_by_inductor(),
+            ),
             Read("torch._inductor.cudagraph_trees:CUDAGraphTreeManager.shutdown", "It frees another thread's graphs."),
             Read(
                 "torch._inductor.config:custom_should_partition_ops",
@@ -233,6 +250,13 @@ _TRANSFORMERS = [
         module="transformers.generation.utils",
     ),
     Integration(
+        Feature.COMPILED_DECODING,
+        [
+            Read(f"{_MODEL}.get_compiled_call", "A split model overrides it, since no hook encloses a compiled step."),
+            Read("transformers:CompileConfig._compile_all_devices", "Nothing else has the step compiled on a CPU."),
+        ],
+    ),
+    Integration(
         Feature.BATCHING,
         [
             Patch(f"{_MIXIN}.generate_batch", "Ranks compare their prompts first.", batches.generate_batch),
@@ -252,7 +276,9 @@ _TRANSFORMERS = [
             Patch(f"{_BATCHING}:ModelRunner.compute_batch", "An error must reach all ranks.", batches.compute_batch),
         ],
         module="transformers.generation.utils",
+        waits_for_group=True,
         needs="5.27",
+        refuses=_has_several_ranks,
     ),
     Integration(
         Feature.LOADING_ADAPTERS,
@@ -292,6 +318,8 @@ _PEFT = [
             )
         ],
         module="peft",
+        entries=[f"peft:PeftModel{task}.{method}" for task in _PEFT_TASKS for method in ("forward", "generate")],
+        refuses=_names_adapters,
     ),
     Integration(
         Feature.HOTSWAPPING,

@@ -2,7 +2,6 @@
 
 import inspect
 import itertools
-import sys
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -11,9 +10,8 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor, nn
 
-from sharded import compat, dynamo, features
+from sharded import compat, dynamo
 from sharded.comm import Group, joint_call
-from sharded.features import Feature
 from sharded.fx.library import define_check, group_named
 from sharded.models import families
 from sharded.models.decoding.choices import stop_sharing_choices
@@ -42,8 +40,6 @@ def _call_jointly(model: nn.Module, group: Group, check: "InputCheck", /, *args:
     if torch.compiler.is_compiling():
         dynamo.require_compiling()
         return compat.call_with_hooks(model, *args, **kwargs)
-    if kwargs.get("adapter_names") and "peft" in sys.modules:
-        features.require(Feature.MIXED_ADAPTERS)
     stop_sharing_choices()
     token = _callers.set((*_callers.get(), (model, group)))
     try:

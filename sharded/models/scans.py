@@ -5,7 +5,6 @@ same, with kernels that autograd can follow too, and calls its projection as a l
 """
 
 import dis
-from functools import cache
 from itertools import pairwise
 from typing import Any
 
@@ -24,7 +23,6 @@ def unfuse_scans(model: nn.Module) -> None:
             vars(module)["forward"] = _Unfused(module)
 
 
-@cache
 def _reads_that_weight(kind: type) -> bool:
     """Other layers, such as Jamba's, have no such kernel, and may need their mode."""
     operands = (each.argval for function in functions_of(kind) for each in dis.get_instructions(function))

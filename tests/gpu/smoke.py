@@ -11,8 +11,7 @@ import sys
 import tempfile
 import time
 import traceback
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from datetime import timedelta
 from pathlib import Path
 
@@ -20,8 +19,11 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
+from torch._inductor import cudagraph_trees
 
 import sharded
+from sharded.comm import group_of
+from sharded.comm.graphs import graphs_of
 from sharded.kernels import cuda_check, native
 from sharded.models.generation import compiled_decoding
 from tests import strict_nccl
@@ -48,6 +50,16 @@ def on_gpu():
 def llama(**options):
     """One rank's heads straddle a KV group."""
     return with_twin(tiny(**NINE_HEADS | options))
+
+
+@check
+@torch.no_grad()
+def compiled_before_any_eager_call(folder):
+    """It comes first, so that whatever a process sets up at its first use is set up inside a graph's pool."""
+    (model, reference), batch = llama(num_hidden_layers=1), padded_batch(2, 19) | {"use_cache": False}
+    compiled = torch.compile(model, fullgraph=True, **{"mode": "reduce-overhead"} if on_gpu() else {"backend": "eager"})
+    for _ in range(3):  # warming up, recording and replaying
+        assert_matches(compiled(**batch).logits, reference(**batch).logits, **CLOSE)
 
 
 @check
@@ -167,19 +179,13 @@ def compiled_generating(folder):
     for _ in range(3):
         assert_exact(model.generate(ids, **options), expected)
         spare.append(torch.empty(100 * rank()))  # so that the ranks' allocators differ
-    with ThreadPoolExecutor() as threads:
-        assert_exact(threads.submit(model.generate, ids, **options).result(), expected)
-    assert_exact(torch.cat(list(sharded.stream(model, ids, **options))), expected[0, 7:].cpu())
-    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
-
-
-@check
-@torch.no_grad()
-def compiled_before_any_eager_call(folder):
-    (model, reference), batch = llama(num_hidden_layers=1), padded_batch(2, 19) | {"use_cache": False}
-    compiled = torch.compile(model, fullgraph=True, **{"mode": "reduce-overhead"} if on_gpu() else {"backend": "eager"})
-    for _ in range(3):  # warming up, recording and replaying
-        assert_matches(compiled(**batch).logits, reference(**batch).logits, **CLOSE)
+    for _ in range(2):  # each in a thread of its own
+        assert_exact(torch.cat(list(sharded.stream(model, ids, **options))), expected[0, 7:].cpu())
+    counters = torch._dynamo.utils.counters
+    assert counters["stats"]["unique_graphs"] == 1 and not counters["inductor"]["cudagraph_skips"], counters
+    if on_gpu():
+        with graphs_of(group_of(None)):
+            assert list(cudagraph_trees.get_container(device().index).tree_manager.get_roots()), "nothing was recorded"
 
 
 @check
@@ -194,9 +200,8 @@ def run_check(name, folder):
     transformers.logging.disable_progress_bar()
     torch.manual_seed(0)
     try:
-        with ExitStack() as stack:
-            if is_on_gpu := on_gpu():
-                stack.enter_context(device())
+        is_on_gpu = on_gpu()
+        with device() if is_on_gpu else nullcontext():
             CHECKS[name](Path(folder))
         if is_on_gpu:
             torch.cuda.synchronize()  # so that a failed kernel fails its own check

@@ -103,6 +103,7 @@ def dynamo_lacks_names(folder):
         torch.compile(model, backend="eager")(x)
     with refused("torch.compile", "torch", "nontraceable_tensor_subclasses"):
         torch.compile(lambda x: (x * 2).softmax(1), backend="eager")(split)
+    torch.compiler.reset()  # after any graph break in one `nn.Sequential`, Dynamo skips all of them
     torch.testing.assert_close(torch.compile(plain, backend="eager", fullgraph=True)(x), plain(x))
     torch.testing.assert_close((split * 2).full_tensor(), x * 2)
 
@@ -149,6 +150,32 @@ def others_lack_names(folder):
     assert listed_by_info() == features
 
 
+def details_have_changed(folder):
+    rename("_mixed_batch_forward", "EffectType", "tree_manager_containers", "get_compiled_call")
+    sharded = start()
+    import peft
+    import torch
+
+    from tests.models.models import CLOSE, tiny, with_twin
+
+    model, plain = (peft.get_peft_model(each, peft.LoraConfig(task_type="CAUSAL_LM")) for each in with_twin(tiny()))
+    inputs, names = {"input_ids": torch.tensor([[5, 6], [7, 8]])}, {"adapter_names": ["default", "__base__"]}
+    torch.testing.assert_close(model.eval()(**inputs).logits, plain.eval()(**inputs, **names).logits, **CLOSE)
+    for call in model, model.forward, model.generate:
+        with refused("adapter_names", "peft", "_mixed_batch_forward"):
+            call(**inputs, **names)
+    with refused("compiling a model", "torch", "EffectType"):
+        torch.compile(mlps(sharded)[0], backend="eager")(torch.ones(3, 4))
+    assert listed_by_info() == {"adapter_names", "compiling a model", "compiling for GPUs", "compiling the decode step"}
+
+
+SCENARIOS = {
+    "torch": torch_lacks_names,
+    "dynamo": dynamo_lacks_names,
+    "others": others_lack_names,
+    "details": details_have_changed,
+}
+
 if __name__ == "__main__":
-    {"torch": torch_lacks_names, "dynamo": dynamo_lacks_names, "others": others_lack_names}[sys.argv[1]](sys.argv[2])
+    SCENARIOS[sys.argv[1]](sys.argv[2])
     print("all is as expected")

@@ -52,6 +52,16 @@ def test_int8_gives_the_plain_quantised_models_result(family):
     assert_matches(found, plain(token_ids(1, 1)).logits, **CLOSE)
 
 
+@on_ranks(2)
+def test_a_filter_may_pick_a_layer_by_its_second_name():
+    shared = nn.Linear(4, 4)
+    models = with_twin(nn.Sequential(shared, nn.Linear(4, 4), shared), plan={"0": "column", "2": "column"})
+    for each in models:
+        each[2] = nn.Sequential(each[2])
+    model, plain = quantized(*models, filter_fn=lambda module, name: name == "2.0")
+    assert_exact(model[0].weight.qdata, plain[0].weight.qdata)
+
+
 def resident_bytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
 

@@ -34,12 +34,13 @@ def quantize(original: Any, /, model: nn.Module, config: Any, *args: Any, **kwar
         _check_config(config)
         call = inspect.signature(original).bind(model, config, *args, **kwargs)
         is_chosen = call.arguments.get("filter_fn") or call.signature.parameters["filter_fn"].default
-        chosen = {name: module for name, module in model.named_modules() if is_chosen(module, name)}
+        modules = model.named_modules(remove_duplicate=False)  # a filter may pick a layer by any of its names
+        chosen = {name: module for name, module in modules if is_chosen(module, name)}
         for name, module in chosen.items():
             _check_layer(name, module)
         if not chosen:
             raise ValueError("quantize_ finds no layer to quantise in this model")
-        return (list(chosen.values()), call.arguments.get("device")), {"choice of layers": list(chosen)}
+        return (list(dict.fromkeys(chosen.values())), call.arguments.get("device")), {"choice of layers": list(chosen)}
 
     def quantize_plain(layer: nn.Module) -> None:
         original(layer, config, lambda module, name: module is layer)

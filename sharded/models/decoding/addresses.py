@@ -31,9 +31,11 @@ class CacheAddresses:
         reports = self._group.all_gather_json(own, "the addresses of the cache")
         for index, each in enumerate(tensors):
             known = self._first_calls[index]
-            ranks_differ = any(report[index : index + 1] != [own[index]] for report in reports)
-            if each and ranks_differ and own[index] is not None:
-                _move(each[0], {addresses[0] for addresses in known if addresses})
+            is_replayed = own[index] and all(report[index : index + 1] == [own[index]] for report in reports)
+            # Another tensor's new address is not enough, since the step may not use that tensor.
+            taken = {addresses[0] for addresses in known if addresses}
+            if each and not is_replayed and _addresses(each)[0] in taken:
+                _move(each[0], taken)
             known.setdefault(_addresses(each), self._calls)
 
 

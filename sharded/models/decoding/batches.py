@@ -5,6 +5,7 @@ rank 0 alone take requests and send them on. We turn that on, and add rank 0's c
 """
 
 import contextvars
+import sys
 import uuid
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -14,6 +15,7 @@ from torch import Tensor
 from torch.distributed import DeviceMesh
 
 from sharded.comm import joint_call
+from sharded.errors import ShardingError
 from sharded.models.decoding.joint import current
 from sharded.models.files.seams import Seam
 from sharded.models.inputs import check_inputs_on_host
@@ -55,6 +57,12 @@ def make_manager(original: Callable[..., Any], model: Any, *args: Any, **kwargs:
         manager = context.run(original, model, *args, **kwargs)
     finally:
         del model._device_mesh  # or transformers would save and load the model as one that it has split
+    if manager.distributed_helper.tp_size != group.size:  # each rank would batch the requests as they reach it
+        manager.destroy()
+        raise ShardingError(
+            f"generate_batch is refused for split models: transformers {sys.modules['transformers'].__version__} "
+            "no longer reads a model's _device_mesh"
+        )
     config = manager.continuous_batching_config
     facts = {f"setting {name}": str(value) for name, value in vars(config).items() if name != "seed"}
     facts |= {f"setting {name}": str(getattr(manager.generation_config, name, None)) for name in _MUST_BE_EQUAL}

@@ -12,7 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sharded import features
 from sharded.comm import tracing
+from sharded.features import Feature
 from sharded.models.decoding.choices import share_next_choice, stop_sharing_choices
 from sharded.models.decoding.joint import current, generate_jointly, generation_of
 from sharded.models.decoding.settings import agree_on_settings
@@ -66,6 +68,8 @@ def prepare_length(original: Callable[..., Any], model: Any, *args: Any, **kwarg
     """The settings are complete at this point, and nothing has been built from them."""
     config = original(model, *args, **kwargs)
     if generation := generation_of(model):
+        if not config.disable_compile and (config.compile_config or "static" in str(config.cache_implementation)):
+            features.require(Feature.COMPILED_DECODING)
         agree_on_settings(generation, config)
     return config
 
