@@ -29,7 +29,7 @@ def rank_gpu(process_group: dist.ProcessGroup, named: torch.device | None = None
 
 
 def _follow(bound: torch.device) -> torch.device:
-    """From 2.15 on, torch binds each NCCL group to a GPU by itself, but leaves a bare "cuda" meaning the first."""
+    """Torch 2.16 binds each NCCL group to a GPU by itself, but leaves a bare "cuda" meaning the first."""
     if bound.index and torch.cuda.current_device() == 0 and not compat.has_cuda_context(0):
         torch.cuda.set_device(bound.index)
     return bound
