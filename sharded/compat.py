@@ -4,6 +4,7 @@ Those of compilers are in `dynamo.py`. Only a name that tensors need may be look
 """
 
 import json
+import traceback
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from types import FrameType
@@ -250,11 +251,12 @@ def gloo_records() -> list[GlooRecord]:
 C10D_FILE = dist.distributed_c10d.__file__
 
 
-def group_being_made(frame: FrameType) -> tuple[str, tuple[int, ...]] | None:
-    """Its name and members, if this frame of `C10D_FILE` is the one in which `new_group` waits for them."""
-    if frame.f_code.co_name != "_new_process_group_helper":
-        return None
-    return frame.f_locals["group_name"], tuple(frame.f_locals["global_ranks_in_group"])
+def group_being_made(top: FrameType) -> tuple[str, tuple[int, ...]] | None:
+    """Its name and members, if a thread whose top frame is in `C10D_FILE` waits for them in `new_group`."""
+    for frame, _ in traceback.walk_stack(top):  # newer releases wait one call further down
+        if frame.f_code.co_name == "_new_process_group_helper":
+            return frame.f_locals["group_name"], tuple(frame.f_locals["global_ranks_in_group"])
+    return None
 
 
 def resolve_process_group(name: Any) -> dist.ProcessGroup:
