@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import pickle
 import re
 import uuid
 import warnings
@@ -77,12 +76,10 @@ def load(path: Path) -> tuple[Any, dict[str, Any]]:
     except Exception as error:  # a damaged pickle can raise anything
         if refused := re.search(r"GLOBAL (\S+)", str(error)):
             raise ValueError(f"it is unsafe to load, as it needs {refused[1]}") from None
-        if "not in the zipfile format" in str(error) and _starts_as_a_pickle(path):
-            raise ValueError(
-                f"it has the format of torch 1.5, which torch {torch.__version__} can't load safely; "
-                "save it again without _use_new_zipfile_serialization=False"
-            ) from None
-        raise ValueError(f"it is truncated, or torch.save didn't write it ({type(error).__name__})") from None
+        cause = f"it is truncated, or torch.save didn't write it ({type(error).__name__})"
+        if "not in the zipfile format" in str(error):
+            cause += f", or it has the old format, which torch {torch.__version__} can't load safely; save it again"
+        raise ValueError(cause) from None
     if isinstance(content, torch.Tensor):
         content = {"value": content}
     if isinstance(content, dict) and "value" in content:
@@ -92,11 +89,6 @@ def load(path: Path) -> tuple[Any, dict[str, Any]]:
         if isinstance(meta, dict):
             return content["value"], meta
     raise ValueError("it holds neither a tensor nor a dict with 'value' and 'meta'")
-
-
-def _starts_as_a_pickle(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(1) == pickle.PROTO
 
 
 def dense(tensor: torch.Tensor) -> torch.Tensor:
