@@ -54,7 +54,7 @@ def test_the_check_of_inputs_keeps_no_tensor_that_it_makes():
     def check():
         made.clear()
         with Watch():
-            sharded.models.entry._check_in_graph([ids], "input_ids", "a model", group_of(None).name, False, -1)
+            sharded.models.input_check._check_in_graph([ids], "input_ids", "a model", group_of(None).name, False, -1)
         return [each.shape for each in made]
 
     with mock.patch.object(sharded.models.inputs, "_CHUNK_BYTES", 16):

@@ -10,8 +10,8 @@ import torch
 import sharded
 from sharded.comm import group_of, joint_call
 from sharded.kernels.linear import linear
-from sharded.models.entry import InputCheck
 from sharded.models.generation import compiled_decoding
+from sharded.models.input_check import InputCheck
 from tools.benchmarks.timing import OURS, RANKS, Row, Samples, device, now, take_turns, turn
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
