@@ -107,6 +107,13 @@ def as_in_eager_code() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def out_of_sight() -> Iterator[None]:
+    """For arithmetic of our own on plain tensors, which no mode, transform or autocast is to see or change."""
+    with torch._C._DisableTorchDispatch(), without_torch_functions(), torch._C._DisableFuncTorch(), without_autocast():
+        yield
+
+
 def live_process_groups() -> Collection[dist.ProcessGroup]:
     """A view, which follows groups as they are made and destroyed."""
     return dist.distributed_c10d._world.pg_map.keys()

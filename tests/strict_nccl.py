@@ -108,5 +108,6 @@ def install():
 @contextmanager
 def on_meta():
     """CPU tensors are then on another device, so a message from the host is refused too."""
-    with mock.patch.object(nccl, "device", torch.device("meta")):
+    meta = torch.device("meta")
+    with mock.patch.object(nccl, "device", meta), mock.patch.object(c10d.C10dTransport, "device", meta):
         yield

@@ -3,67 +3,94 @@
 import threading
 import time
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 from sharded.comm.connection import Connection
+from sharded.comm.failing import telling_others
 from sharded.comm.group import Group
-from sharded.comm.intent import to_raise
+from sharded.comm.intent import to_gather_json
 from sharded.errors import CollectiveError
 
-# How long a rank that has raised waits for the others to notice, or to raise too, before it leaves the group.
-PATIENCE_SECONDS = 3.0
 _WATCH_SECONDS = 1.0
-_open: ContextVar[tuple[Group, ...]] = ContextVar("open", default=())
 _watched: weakref.WeakSet[Connection] = weakref.WeakSet()
 
 
+class Ending:
+    """A small JSON value that rides on the message with which a joint call ends."""
+
+    own: Any = None
+    of_ranks: list[Any] | None = None  # it stays None if the call ends without a message
+
+
 @contextmanager
-def joint_call(group: Group, op: str) -> Iterator[None]:
+def joint_call(group: Group, op: str) -> Iterator[Ending]:
     """If the block raises on any rank, it raises on all. Only the outermost such block of a group does anything."""
-    if group.size == 1 or group in _open.get():
-        yield
+    connection, thread, ending = group.connection, threading.get_ident(), Ending()
+    if group.size == 1 or thread in connection.open_calls:
+        yield ending
         return
-    connection = group.connection
     if connection.c10d.has_nccl and connection not in _watched:
         _watched.add(connection)
         threading.Thread(target=_watch, args=[weakref.ref(connection)], daemon=True).start()
-    token = _open.set((*_open.get(), group))
-    connection.open_calls += 1
-    count_at_start = connection.count
+    connection.open_calls.add(thread)
     try:
-        yield
-        if connection.c10d.has_host:  # over NCCL alone, a message would wait for the GPU
-            group.all_gather_json(None, f"the end of {op}")
-        elif connection.failure:
-            raise CollectiveError(connection.failure)
-    except BaseException as error:
-        others_know = connection.failure or (connection.count > count_at_start and connection.has_just_disagreed())
-        if not others_know:
-            _tell_others(connection, error)
-        raise
+        with telling_others(connection, is_patient=False):
+            yield ending
+            _end(group, f"the end of {op}", ending)
     finally:
-        connection.open_calls -= 1
-        _open.reset(token)
+        connection.open_calls.discard(thread)
 
 
-def _tell_others(connection: Connection, error: BaseException) -> None:
-    """The group stays usable over shared memory, or if all ranks have raised at one point. Else this rank leaves it."""
-    c10d, notice = connection.c10d, to_raise(error)
-    if connection.host not in (None, c10d) and not c10d.has_nccl:
-        # Shared memory compares intents, so this step ends whichever collective the others are in.
-        c10d.patience = PATIENCE_SECONDS
-        with suppress(CollectiveError):
-            connection.run(connection.transport("").gather_bytes, notice, b"\0")
-        c10d.patience = None
-        if not connection.failure:
-            return
-    elif connection.notices.all_raise_after(connection.count, PATIENCE_SECONDS):
+def _end(group: Group, op: str, ending: Ending) -> None:
+    connection = group.connection
+    if not connection.c10d.has_host:  # over NCCL alone, a message would wait for the GPU
+        if connection.failure:
+            raise CollectiveError(connection.failure)
+        group.settle(op)
         return
-    reason = f"rank {c10d.global_ranks[c10d.rank]} {notice.text}"
-    connection.notices.post_reason(reason)
-    connection.leave(reason)
+    ending.of_ranks = group.all_gather_json(ending.own, op)
+    if group.ledger.on_device.count:
+        connection.guarded(connection.checker.post, to_gather_json(op))
+
+
+class _Joining(threading.local):
+    enter: Callable[[Group], None] | None = None
+
+
+_joining = _Joining()
+
+
+@contextmanager
+def joint_call_of_any(op: str, involved: Callable[[], Iterable[Group]]) -> Iterator[None]:
+    """A joint call of each group that `join`s it, for a block that may involve no group at all.
+
+    It may fail before a group has joined, so it then asks which are `involved`.
+    """
+    if _joining.enter is not None:
+        yield
+        return
+    with ExitStack() as stack:
+
+        def enter(group: Group) -> None:
+            if group.size > 1 and threading.get_ident() not in group.connection.open_calls:
+                stack.enter_context(joint_call(group, op))
+
+        _joining.enter = enter
+        try:
+            yield
+        except BaseException:
+            for group in involved():
+                enter(group)
+            raise
+        finally:
+            _joining.enter = None
+
+
+def join(group: Group) -> None:
+    if _joining.enter is not None:
+        _joining.enter(group)
 
 
 def _watch(reference: weakref.ref[Connection]) -> None:
@@ -73,7 +100,7 @@ def _watch(reference: weakref.ref[Connection]) -> None:
     """
     last_count = None
     while (connection := reference()) and connection.is_usable():
-        is_stalled, last_count = connection.open_calls and connection.count == last_count, connection.count
+        is_stalled, last_count = bool(connection.open_calls) and connection.count == last_count, connection.count
         if is_stalled and (reason := connection.notices.reason()):
             connection.leave(reason)
         del connection

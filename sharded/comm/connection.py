@@ -2,16 +2,19 @@
 
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 
 from sharded import compat
 from sharded.comm import messages, peers, settings
-from sharded.comm.intent import Disagreement, Intent
+from sharded.comm.agreement.checker import Checker
+from sharded.comm.intent import Disagreement, Intent, Mismatch
 from sharded.comm.notices import Notices
 from sharded.comm.transports import shared_file
 from sharded.comm.transports.c10d import C10dTransport
+from sharded.comm.transports.gloo import GlooTransport
 from sharded.comm.transports.protocol import Transport
 from sharded.comm.transports.shm import SharedMemoryTransport
 from sharded.errors import CollectiveError, ShardingError, not_exportable
@@ -25,35 +28,59 @@ class Connection:
         self.c10d = c10d
         self.host: Transport | None = None  # for CPU tensors and messages, once it is set up
         self.checks = settings.CHECKING
+        self.checker = Checker(c10d, self.checks)
         self._lock = threading.Lock()
         self.failure = ""  # why the group can't be used any more
         self.count = 0  # of the collectives that this rank has begun
-        self._count_at_disagreement = -1
-        self.open_calls = 0  # see calls.py
+        self.count_when_all_raised = -1
+        self.open_calls: set[int] = set()  # the threads that are in a joint call: see calls.py
         self.notices = Notices(c10d.process_group.get_group_store(), c10d.rank, c10d.size)
         # A destroyed process group lives on for as long as the user holds it.
         self._process_group, self._live = c10d.reference, compat.live_process_groups()
 
     def transport(self, op: str, on_host: bool = True) -> Transport:
-        """The first collective that needs the host's transport sets it up. Every rank enters that one."""
-        if self.host is None and (on_host or self.checks):
+        """The group's first collective sets up the host's transport. Every rank enters that one."""
+        if self.host is None:
             if self.c10d.names.get("cpu") == "gloo" and self.c10d.size > 1:
-                self.host = self.run(self._choose_host_transport, Intent(op, "the group's first collective"))
+                self.host = self.guarded(self._choose_host_transport, Intent(op, "the group's first collective"))
             else:
                 self.host = self.c10d
-        return self.host if on_host else self.c10d  # type: ignore[return-value]
+        return self.host if on_host else self.c10d
 
     def _choose_host_transport(self, cause: Intent) -> Transport:
         """Shared memory, if every rank can map the same file. All ranks reach the same choice."""
         intent = Intent("set-up", f"SHARDED_CHECK={self.checks:d}")
-        offers = messages.all_gather_json(self.c10d, intent, [shared_file.offer(), peers.identity()])
+        try:
+            offers = messages.all_gather_json(self.c10d, intent, [shared_file.offer(), peers.identity()])
+        except Mismatch:
+            self.checker.find_out(self.c10d, intent)
+            raise
         file_names = [name for name, _ in offers]
         self.c10d.identities = [identity for _, identity in offers]
         if all(file_names) and (mapped := shared_file.attach(self.c10d, intent, file_names[0])):
             return SharedMemoryTransport(self.c10d, mapped)
-        return self.c10d
+        return GlooTransport(self.c10d)
 
-    def run(self, collective: Callable[..., T], intent: Intent, *args: Any) -> T:
+    def run(self, transport: Transport, collective: Callable[..., T], intent: Intent, *args: Any) -> T:
+        """Runs a method of the transport, and has the ranks check that they agree."""
+        return self.guarded(self._unchecked if transport is self.c10d else self._compared, intent, collective, *args)
+
+    def _compared(self, intent: Intent, collective: Callable[..., T], *args: Any) -> T:
+        return self.checker.compared(self.host, collective, intent, *args)  # type: ignore[arg-type]
+
+    def _unchecked(self, intent: Intent, collective: Callable[..., T], *args: Any) -> T:
+        self.checker.before_unchecked(self.host, intent, threading.get_ident() in self.open_calls)  # type: ignore[arg-type]
+        return collective(intent, *args)
+
+    def send(self, message: Callable[..., T], intent: Intent, *args: Any) -> T:
+        """As `run`, for a function of `messages`, which compares intents on any transport."""
+        return self.guarded(self._compared, intent, partial(message, self.transport(intent.op)), *args)
+
+    def settle(self, intent: Intent, *, waits: bool = False) -> None:
+        """Has the ranks compare all that they have noted. See `Checker.settle`."""
+        self.guarded(partial(self.checker.settle, self.transport(intent.op), waits=waits), intent)
+
+    def guarded(self, collective: Callable[..., T], intent: Intent, *args: Any) -> T:
         """Names the op in any failure, and refuses all collectives after one that left the ranks out of step."""
         if torch.compiler.is_exporting():
             raise not_exportable(intent.text)
@@ -66,8 +93,6 @@ class Connection:
             if self.failure or self._process_group() not in self._live:
                 raise CollectiveError
             self.count += 1
-            if self.checks and self.host:
-                messages.all_gather_json(self.host, intent)
             if compat.is_autocast_on():
                 with compat.without_autocast():  # it would change the dtype of a collective's sums and joins
                     result = collective(intent, *args)
@@ -77,8 +102,12 @@ class Connection:
                 raise CollectiveError
             return result
         except Disagreement as disagreement:
-            self._count_at_disagreement = self.count
-            raise CollectiveError(f"ranks disagree: {disagreement}") from None
+            self.count_when_all_raised = self.count
+            if disagreement.strands_gpu:
+                self.leave(str(disagreement.error))
+            raise disagreement.error from None
+        except Mismatch:
+            raise self._fail(intent, "a rank is in another collective") from None
         except CollectiveError as error:
             raise self._fail(intent, str(error)) from error.__cause__
         except BaseException as error:
@@ -91,9 +120,6 @@ class Connection:
     def is_usable(self) -> bool:
         return not self.failure and self._process_group() in self._live
 
-    def has_just_disagreed(self) -> bool:
-        return self._count_at_disagreement == self.count
-
     def leave(self, reason: str) -> None:
         """Gives the group up because a rank has raised, and ends every wait on it."""
         self.failure = reason
@@ -103,7 +129,8 @@ class Connection:
     def restart(self) -> None:
         """Forgets a failure over shared memory. Every rank must call this, while none is in a collective."""
         self.host, self.failure, self.c10d.interrupted = None, "", False
-        self.count, self._count_at_disagreement = 0, -1
+        self.count, self.count_when_all_raised = 0, -1
+        self.checker.forget()
 
     def _fail(self, intent: Intent, reason: str) -> CollectiveError:
         failed = f"{intent.text} failed on rank {self.c10d.global_ranks[self.c10d.rank]}"
@@ -112,7 +139,10 @@ class Connection:
         if self.failure:
             return CollectiveError(f"{failed}: make a new group, since this one had an earlier failure: {self.failure}")
         self.failure = f"{failed}: {reason}"
+        if intent.error:  # before the others can notice that this rank has left
+            self.failure = f"rank {self.c10d.global_ranks[self.c10d.rank]} {intent.text}"
+            self.notices.post_reason(self.failure)
         (self.host or self.c10d).leave()
-        if self.open_calls and (posted := self.notices.reason()):
-            self.leave(f"{failed}: {posted}")
+        if (self.open_calls or intent.error) and (posted := self.notices.reason()):
+            self.leave(posted if intent.error else f"{failed}: {posted}")
         return CollectiveError(self.failure)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from sharded import features
-from sharded.comm.group import Group
+from sharded.comm.group import Group, raise_unread_differences
 from sharded.dynamo import GraphTrees
 from sharded.features import Feature
 
@@ -30,4 +30,7 @@ def release_and_shut_down(shut_down: Callable[[Any], None], process_group: Any) 
         while _trees:  # all of them, since the reset drops all compiled code
             _trees.popitem()[1].release()
         torch.compiler.reset()
-    shut_down(process_group)
+    try:
+        raise_unread_differences()
+    finally:
+        shut_down(process_group)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import builtins
-import functools
+import atexit
 import json
 import weakref
 from collections.abc import Callable, Sequence
@@ -13,11 +12,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sharded import errors, features
+from sharded import features
 from sharded.comm import messages, tracing
+from sharded.comm.agreement.verdict import first_unequal
 from sharded.comm.connection import Connection
 from sharded.comm.device import rank_gpu
-from sharded.comm.intent import to_broadcast, to_exchange, to_gather, to_gather_json, to_reduce
+from sharded.comm.failing import telling_others
+from sharded.comm.intent import to_broadcast, to_exchange, to_gather, to_gather_json, to_meet_on_mesh, to_reduce
 from sharded.comm.transports.c10d import C10dTransport
 from sharded.comm.transports.protocol import Transport
 from sharded.comm.transports.slots import Slots
@@ -46,6 +47,7 @@ class Group:
         self.grid = Grid((self.size,))
         self.gpus = self._c10d.gpus
         self.connection = Connection(self._c10d)
+        self.ledger = self.connection.checker.ledger
         self._transport, self._run = self.connection.transport, self.connection.run
         # Tensors and cached steps may outlive the process group, and must not keep its shared memory.
         weakref.finalize(process_group, vars(self.connection).update, host=None)
@@ -63,8 +65,19 @@ class Group:
     @property
     def default_device(self) -> torch.device:
         """This rank's GPU if the group has NCCL, and else the CPU."""
-        has_nccl = self._c10d.names.get("cuda") == "nccl"
-        return self._c10d.wire(torch.device("cuda" if has_nccl else "cpu"))
+        return self._c10d.device
+
+    def within(self, everyone: Group) -> Group:
+        """This group as a part of a mesh. All ranks of the mesh compare their notes before its collectives."""
+
+        def transport(op: str, on_host: bool = True) -> Transport:  # which each collective asks for first
+            if everyone.ledger.notes or everyone.connection.open_calls:
+                everyone.connection.settle(to_meet_on_mesh(op))
+            return self._transport(op, on_host)
+
+        part = object.__new__(Group)
+        vars(part).update(vars(self), _transport=transport)
+        return part
 
     def locate(self, device: torch.device) -> torch.device:
         """`device`, where a bare "cuda" means this rank's GPU. If that is still undecided, it becomes `device`."""
@@ -97,9 +110,9 @@ class Group:
                 return torch.view_as_complex(self.reduce(torch.view_as_real(tensor), op, dim, spans))
             wide = tensor.to(torch.float32 if tensor.is_floating_point() else torch.int64)
             return self.reduce(wide, op, dim, spans).to(tensor.dtype)
-        transport = (tensor.is_cpu and self.connection.host) or self._transport(op, tensor.is_cpu)
+        transport = self._transport(op, tensor.is_cpu)
         intent = to_reduce(op, tensor.shape, tensor.dtype, dim, spans)
-        total = self._run(transport.reduce_scatter if spans else transport.all_reduce, intent, tensor)
+        total = self._run(transport, transport.reduce_scatter if spans else transport.all_reduce, intent, tensor)
         if tracing.active.get():
             self._record_sum(tensor, total if spans else None, op, transport)
         return total
@@ -108,7 +121,7 @@ class Group:
         if self.size == 1:
             return piece.clone(memory_format=torch.contiguous_format)
         transport, intent = self._transport(op, piece.is_cpu), to_gather(op, piece.shape, piece.dtype, dim, spans)
-        whole = self._run(transport.all_gather, intent, dense(piece))
+        whole = self._run(transport, transport.all_gather, intent, dense(piece))
         if tracing.active.get():
             self._record("all_gather", whole.nbytes - piece.nbytes, op, transport, piece)
         return whole
@@ -128,12 +141,12 @@ class Group:
         op: str,
     ) -> tuple[Tensor, Tensor]:
         """`reduce`, `add_norm` and, with `spans` and `gather`, an all-gather of the normed rows."""
-        transport = (partial.is_cpu and self.connection.host) or self._transport(op, partial.is_cpu)
+        transport = self._transport(op, partial.is_cpu)
         gather = gather and bool(spans)
         if transport.longest_fused_row and norm.is_native(partial, residual):
             intent = to_reduce(op, partial.shape, partial.dtype, dim, spans, len(norm.shape), gather)
             if intent.item_bytes <= transport.longest_fused_row:
-                normed, total = self._run(transport.reduce_add_norm, intent, partial, residual, norm, gather)
+                normed, total = self._run(transport, transport.reduce_add_norm, intent, partial, residual, norm, gather)
                 if tracing.active.get():
                     self._record_sum(partial, total if spans else None, op, transport)
                     if gather:
@@ -143,7 +156,9 @@ class Group:
         if gather and self.size > 1 and transport.gathers_in_place and norm.keeps_dtype(reduced, residual):
             slots = Slots.empty(reduced, partial.shape, dim, spans)
             piece, total = add_norm(reduced, residual, norm, out=slots.piece(self.rank))
-            normed = self._run(transport.all_gather_slots, to_gather(op, piece.shape, piece.dtype, dim, spans), slots)
+            normed = self._run(
+                transport, transport.all_gather_slots, to_gather(op, piece.shape, piece.dtype, dim, spans), slots
+            )
             self._record("all_gather", normed.nbytes - piece.nbytes, op, transport, partial)
             return normed, total
         normed, total = add_norm(reduced, residual, norm)
@@ -161,9 +176,9 @@ class Group:
         pieces: list[Tensor | None] = [None]
         if self.size > 1:
             transport, intent = self._transport(op, like.is_cpu), to_exchange(op, kind, like.dtype)
-            if self.connection.checks and not transport.checks_sizes:
-                self._run(functools.partial(messages.agree_on_sizes, self._transport(op)), intent, sends, shapes, like)
-            pieces = self._run(transport.all_to_all, intent, sends, shapes, like)
+            if not transport.checks_sizes and (self.connection.checks or self._transport(op).checks_sizes):
+                self.connection.send(messages.agree_on_sizes, intent, sends, shapes, like)
+            pieces = self._run(transport, transport.all_to_all, intent, sends, shapes, like)
             self._record(kind, sum(piece.nbytes for piece in pieces if piece is not None), op, transport, like)
         pieces[self.rank] = outgoing[self.rank]
         for slot, piece in zip(incoming, pieces, strict=True):
@@ -175,17 +190,28 @@ class Group:
             return tensor.clone()
         transport = self._transport(op, tensor.is_cpu)
         self._record("broadcast", 0 if self.rank == source else tensor.nbytes, op, transport, tensor)
-        return self._run(transport.broadcast, to_broadcast(op, tensor.shape, tensor.dtype, source), tensor, source)
+        return self._run(
+            transport, transport.broadcast, to_broadcast(op, tensor.shape, tensor.dtype, source), tensor, source
+        )
 
     def all_gather_json(self, value: Any, op: str = "share") -> list[Any]:
         """Every rank's small JSON value. This carries no tensor data, and is not traced."""
         if self.size == 1:
             return [json.loads(json.dumps(value))]
-        return self._run(functools.partial(messages.all_gather_json, self._transport(op)), to_gather_json(op), value)
+        return self.connection.send(messages.all_gather_json, to_gather_json(op), value)
 
-    def agree_on(self, op: str, facts: dict[str, Any]) -> None:
+    def settle(self, op: str, *, waits: bool = False) -> None:
+        """Compares what the ranks have noted. Unless it `waits` for the GPU, a difference there raises later."""
+        if self.size > 1:
+            self.connection.settle(to_gather_json(op), waits=waits)
+
+    def agree_on(self, op: str, facts: dict[str, Any], error_type: type[Exception] = ValueError) -> None:
         """Raises on every rank unless these facts are the same on all."""
-        self.run_and_agree(op, lambda: (None, facts))
+        if found := first_unequal(self.all_gather_json(facts, op), self.global_ranks):
+            self.connection.count_when_all_raised = self.connection.count
+            sides = f"{found.first} on rank {self.global_ranks[0]}, {found.other} on rank {found.rank}"
+            error_type = ShapeError if found.name == "shape" else error_type
+            raise error_type(f"{op}: the {found.name} differs between ranks: {sides}")
 
     def run_on_all(self, op: str, function: Callable[[], T]) -> T:
         """Returns `function()`. If it raises on any rank, every rank raises."""
@@ -196,34 +222,10 @@ class Group:
 
         `prepare` returns a result, which this returns, and a dict of facts that must be the same on all ranks.
         """
-        try:
+        with telling_others(self.connection, is_patient=True):
             result, facts = prepare()
-        except Exception as error:
-            self.all_gather_json({"error": [type(error).__name__, str(error)]}, op)
-            raise
-        reports = self.all_gather_json({"facts": facts}, op)
-        for rank, report in enumerate(reports):
-            if "error" in report:
-                kind, text = report["error"]
-                raise _error_type(kind)(f"{text} (on rank {rank})")
-        for rank, report in enumerate(reports):
-            for name, first in reports[0]["facts"].items():
-                if (value := report["facts"].get(name)) != first:
-                    error_type = ShapeError if name == "shape" else ValueError
-                    raise error_type(
-                        f"{op}: the {name} differs between ranks: {first} on rank 0, {value} on rank {rank}"
-                    )
+        self.agree_on(op, facts)
         return result
-
-
-def _error_type(name: str) -> type[Exception]:
-    if name == torch.linalg.LinAlgError.__name__:
-        return torch.linalg.LinAlgError
-    kind = getattr(errors, name, None) or getattr(builtins, name, None)
-    # A UnicodeError can't be made from a message alone.
-    if isinstance(kind, type) and issubclass(kind, Exception) and not issubclass(kind, UnicodeError):
-        return kind
-    return RuntimeError
 
 
 _groups: weakref.WeakKeyDictionary[dist.ProcessGroup, Group] = weakref.WeakKeyDictionary()
@@ -231,6 +233,20 @@ _groups: weakref.WeakKeyDictionary[dist.ProcessGroup, Group] = weakref.WeakKeyDi
 
 def known_groups() -> list[Group]:
     return list(_groups.values())
+
+
+@atexit.register
+def raise_unread_differences() -> None:
+    """Waits for what the ranks have compared on their GPUs. For when a program or a pool's call ends."""
+    for group in known_groups():
+        if group.connection.is_usable():
+            group.connection.checker.raise_unread()
+
+
+def forget_notes() -> None:
+    """For when some ranks have given up in the middle of a program, and all start another."""
+    for group in known_groups():
+        group.connection.checker.forget()
 
 
 def group_of(process_group: dist.ProcessGroup | None) -> Group:

@@ -12,24 +12,27 @@ from sharded.comm.transports.slots import resized
 from sharded.kernels.native import DTYPE_CODES
 from sharded.layout import Span
 
-_RAISED = "raised "
+
+class Mismatch(Exception):
+    """The ranks' digests differ. All ranks raise this in the same step, before any of them has a result."""
 
 
 class Disagreement(Exception):
-    """All ranks raise this in the same step, so they stay in step. Users get it as a CollectiveError."""
+    """All ranks raise this in the same step, so they stay in step. Users get its `error`.
 
-    @classmethod
-    def between(cls, rank: int, mine: str, peer: int, theirs: str) -> "Disagreement":
-        if theirs.startswith(_RAISED):
-            return cls(f"rank {peer} {theirs}, while rank {rank} runs {mine}")
-        return cls(f"rank {rank} runs {mine}, but rank {peer} runs {theirs}")
+    With `strands_gpu`, they have begun different collectives on their GPUs, which will never end.
+    """
+
+    def __init__(self, error: Exception, strands_gpu: bool = False) -> None:
+        self.error, self.strands_gpu = error, strands_gpu
 
 
 class Intent:
+    error: list | None = None  # for a rank that has raised: see `Report` in agreement/verdict.py
+
     def __init__(self, op: str, action: str) -> None:
-        self.text = f"{op} ({action})"
-        text = self.text.encode()
-        self.header = hashlib.blake2b(text, digest_size=8).digest() + text  # `Intent` in csrc/channel.h
+        self.op, self.text = op, f"{op} ({action})"
+        self.digest = int.from_bytes(hashlib.blake2b(self.text.encode(), digest_size=8).digest(), "little")
 
 
 def partition(outer: int, length: int, inner: int, item_bytes: int, spans: Sequence[Span]) -> bytes:
@@ -106,5 +109,14 @@ def to_gather_json(op: str) -> Intent:
     return Intent(op, "an exchange of arguments")
 
 
-def to_raise(error: BaseException) -> Intent:
-    return Intent(_RAISED + type(error).__name__, str(error)[:1000].encode(errors="replace").decode())
+@lru_cache(maxsize=1024)
+def to_meet_on_mesh(op: str) -> Intent:
+    return Intent(op, "a collective along some axes of the mesh")
+
+
+def to_raise(error: BaseException, is_repeated: bool = False) -> Intent:
+    """If the error `is_repeated`, the other ranks raise its type too."""
+    kind, text = type(error).__name__, str(error).encode(errors="replace").decode()
+    intent = Intent(f"raised {kind}", text[:1000])
+    intent.error = [kind, text, is_repeated]
+    return intent

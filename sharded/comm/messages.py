@@ -8,12 +8,10 @@ from typing import Any
 from torch import Tensor
 
 from sharded.comm.intent import Disagreement, Intent
-from sharded.comm.transports.protocol import Transport
+from sharded.comm.transports.protocol import SLOT_BYTES, Transport
 from sharded.errors import CollectiveError
 
-# Every exchange starts with one slot from each rank, so ranks with different intents still make the same call.
-_SLOT_BYTES, _LENGTH_BYTES = 256, 4
-_MAX_BYTES = 64 << 20
+_LENGTH_BYTES, _MAX_BYTES = 4, 64 << 20
 
 
 def all_gather_json(transport: Transport, intent: Intent, value: Any = None) -> list[Any]:
@@ -22,23 +20,20 @@ def all_gather_json(transport: Transport, intent: Intent, value: Any = None) -> 
     Torch's object collectives would need NumPy, and unpickle.
     """
     ranks = transport.global_ranks
-    text = json.dumps([intent.text, value]).encode()
+    text = json.dumps(value).encode()
     message = len(text).to_bytes(_LENGTH_BYTES, "little") + text
-    slots = _gather(transport, intent, message, _SLOT_BYTES)
+    slots = _gather(transport, intent, message, SLOT_BYTES)
     ends = [_LENGTH_BYTES + int.from_bytes(slot[:_LENGTH_BYTES], "little") for slot in slots]
     if max(ends) > _MAX_BYTES:
         raise CollectiveError(f"rank {ranks[ends.index(max(ends))]} sent a message that is corrupt or too long")
-    if max(ends) > _SLOT_BYTES:
+    if max(ends) > SLOT_BYTES:
         slots = _gather(transport, intent, message, max(ends))
     values = []
     for peer, slot, end in zip(ranks, slots, ends, strict=True):
         try:
-            theirs, their_value = json.loads(slot[_LENGTH_BYTES:end])
-        except (ValueError, TypeError):
+            values.append(json.loads(slot[_LENGTH_BYTES:end]))
+        except ValueError:
             raise CollectiveError(f"rank {peer} sent a corrupt message; is it in another collective?") from None
-        if theirs != intent.text:
-            raise Disagreement.between(ranks[transport.rank], intent.text, peer, theirs)
-        values.append(their_value)
     return values
 
 
@@ -61,8 +56,7 @@ def agree_on_sizes(
     for sender, (sends, _) in enumerate(sizes):
         for receiver, (_, expects) in enumerate(sizes):
             if sends[receiver] != expects[sender]:
-                raise Disagreement(
-                    f"in {intent.text}, rank {ranks[sender]} sends {sends[receiver]} bytes to rank {ranks[receiver]}, "
-                    f"which expects {expects[sender]}"
-                )
+                sent_text = f"rank {ranks[sender]} sends {sends[receiver]} bytes to rank {ranks[receiver]}"
+                text = f"ranks disagree: in {intent.text}, {sent_text}, which expects {expects[sender]}"
+                raise Disagreement(CollectiveError(text))
     return max(max(sends) for sends, _ in sizes)

@@ -1,6 +1,6 @@
 """Word of a rank's error, left in the group's store.
 
-Gloo and NCCL can't carry it: the rank doesn't know which collective its peers are in, and must not start another.
+NCCL can't carry it: the rank doesn't know which collective its peers are in, and must not start another.
 """
 
 from contextlib import suppress

@@ -53,7 +53,7 @@ def subgroup_of(everyone: Group, grid: Grid, axes: Axes) -> Subgroup:
     peers = tuple(grid.line(everyone.rank, axes))
     if len(peers) == everyone.size:
         return Subgroup(everyone, peers)
-    return Subgroup(_known(everyone)[_key(grid, axes)], peers)
+    return Subgroup(_known(everyone)[_key(grid, axes)].within(everyone), peers)
 
 
 def is_connected(everyone: Group, grid: Grid) -> bool:

@@ -39,21 +39,20 @@ void wake_all(std::atomic<uint32_t>&) {}
 
 }  // namespace
 
-Channel::Channel(char* memory, int rank, int size, const Intent& intent, Watchdog& watchdog)
+Channel::Channel(char* memory, int rank, int size, Intent intent, Watchdog& watchdog)
     : rank(rank), size(size), memory_(memory), intent_(intent), watchdog_(watchdog), steps_(control(rank).published.load()) {}
 
 void Channel::step() {
   Control& mine = control(rank);
   const int turn = ++steps_ % 2;
   mine.intents[turn] = intent_;
-  mine.digests[turn] = intent_.digest;
   mine.published.store(steps_);
   if (mine.sleepers.load()) wake_all(mine.published);
 
   first_sleep_ = {};
   for (int peer = 0; peer < size; ++peer) wait_for(peer);
   for (int peer = 0; peer < size; ++peer) {
-    if (control(peer).digests[turn] != intent_.digest) throw Disagreement{peer, control(peer).intents[turn]};
+    if (control(peer).intents[turn] != intent_) throw Disagreement{};
   }
 }
 

@@ -18,16 +18,10 @@ constexpr int64_t kBoxBytes = 1 << 20;
 constexpr int64_t kControlBytes = 4096;
 constexpr int64_t kRankBytes = kControlBytes + 2 * kBoxBytes;
 
-// What a rank believes it is doing. Ranks compare digests, and read each other's text only to report a difference.
-struct Intent {
-  uint64_t digest;
-  char text[248];  // padded with zeros, if it is shorter
-};
+// A digest of what a rank believes it is doing, and of what it takes to be equal on all ranks.
+using Intent = uint64_t;
 
-struct Disagreement {
-  int peer;
-  Intent theirs;
-};
+struct Disagreement {};
 
 // Asked now and then while a rank sleeps. It gives up the wait by throwing.
 struct Watchdog {
@@ -37,7 +31,7 @@ struct Watchdog {
 // Serves one collective. Nothing that it reads from the shared memory is used as a size or an offset.
 class Channel {
  public:
-  Channel(char* memory, int rank, int size, const Intent& intent, Watchdog& watchdog);
+  Channel(char* memory, int rank, int size, Intent intent, Watchdog& watchdog);
 
   char* outbox() const { return box(rank, steps_ + 1); }
   const char* inbox(int peer) const { return box(peer, steps_); }
@@ -49,9 +43,8 @@ class Channel {
  private:
   struct Control {
     alignas(128) std::atomic<uint32_t> published;  // must come first: shared_file.py reads it too
-    uint64_t digests[2];
+    Intent intents[2];
     alignas(128) std::atomic<uint32_t> sleepers;
-    alignas(128) Intent intents[2];  // on cache lines that no peer reads while all agree
   };
   static_assert(sizeof(Control) <= kControlBytes);
 
@@ -61,7 +54,7 @@ class Channel {
   void wait_for(int peer);
 
   char* memory_;
-  const Intent& intent_;
+  const Intent intent_;
   Watchdog& watchdog_;
   uint32_t steps_;
   Clock::time_point first_sleep_;  // of this step, from which its timeout counts

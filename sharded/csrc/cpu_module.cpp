@@ -8,6 +8,7 @@
 #include "arguments.h"
 #include "collectives.h"
 #include "dispatch.h"
+#include "notes.h"
 #include "pages.h"
 #include "tensors.h"
 
@@ -67,18 +68,14 @@ int to_buffers(PyObject* object, void* out) {
   return !PyErr_Occurred();
 }
 
-// Bytes: the digest, and then the text, which may be cut short.
 int to_intent(PyObject* object, void* out) {
-  char* data;
-  Py_ssize_t size;
-  if (PyBytes_AsStringAndSize(object, &data, &size)) return 0;
-  std::memcpy(out, data, std::min<size_t>(size, sizeof(Intent)));
-  return 1;
+  *static_cast<Intent*>(out) = PyLong_AsUnsignedLongLong(object);
+  return !PyErr_Occurred();
 }
 
-// Returns None, or where ranks disagree, a peer and the text of its intent.
+// Returns None, or True if the ranks' intents differ.
 template <class Collective>
-PyObject* run_collective(PyObject* endpoint, const Intent& intent, const Collective& collective) {
+PyObject* run_collective(PyObject* endpoint, Intent intent, const Collective& collective) {
   PyObject* on_wait = PyTuple_GetItem(endpoint, 3);  // after the memory's address, the rank and the group's size
   if (!on_wait) return nullptr;
   char* memory = static_cast<char*>(PyLong_AsVoidPtr(PyTuple_GetItem(endpoint, 0)));
@@ -88,9 +85,8 @@ PyObject* run_collective(PyObject* endpoint, const Intent& intent, const Collect
     Unlocked unlocked(on_wait);
     Channel channel(memory, rank, size, intent, unlocked);
     collective(channel);
-  } catch (const Disagreement& found) {
-    const char* text = found.theirs.text;
-    return Py_BuildValue("iN", found.peer, PyUnicode_DecodeUTF8(text, strnlen(text, sizeof found.theirs.text), "replace"));
+  } catch (const Disagreement&) {
+    Py_RETURN_TRUE;
   } catch (const PythonError&) {
     return nullptr;
   } catch (const std::bad_alloc&) {
@@ -279,7 +275,8 @@ PyMODINIT_FUNC PyInit__cpu() {
   }
   kernels = avx2_kernels() ? avx2_kernels() : portable_kernels();
   PyObject* module = PyModule_Create(&definition);
-  if (!module || add_dispatch(module) || PyModule_AddIntConstant(module, "BOX_BYTES", kBoxBytes) ||
+  if (!module || add_dispatch(module) || add_notes(module) ||
+      PyModule_AddIntConstant(module, "BOX_BYTES", kBoxBytes) ||
       PyModule_AddIntConstant(module, "RANK_BYTES", kRankBytes) || PyModule_AddIntConstant(module, "THREADED", kThreaded)) {
     Py_XDECREF(module);
     return nullptr;

@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "dispatch_wrappers.h"
+#include "notes.h"
 
 namespace sharded {
 namespace {
@@ -229,6 +230,8 @@ Ref values_of(PyObject* args, PyObject* kwargs) {
 struct FastEntry {
   PyObject_HEAD
   PyObject* entry;
+  PyObject* op;  // if it is set, the call is noted under this name, and then goes to the entry
+  int writes_first;
   PyObject* attributes;
   PyObject* weak_references;
 };
@@ -237,6 +240,7 @@ FastEntry& fields(PyObject* self) { return *reinterpret_cast<FastEntry*>(self); 
 
 PyObject* entry_call(PyObject* self, PyObject* args, PyObject* kwargs) try {
   PyObject* entry = fields(self).entry;
+  if (fields(self).op) return note_and_call(entry, fields(self).op, fields(self).writes_first, args, kwargs);
   const Ref values = values_of(args, kwargs);
   Call call(values);
   const auto step = !needs_autograd(values) && call.build_key(entry, kwargs) ? find_step(call) : nullptr;
@@ -248,11 +252,13 @@ PyObject* entry_call(PyObject* self, PyObject* args, PyObject* kwargs) try {
 }
 
 PyObject* entry_new(PyTypeObject* type, PyObject* args, PyObject*) {
-  PyObject* entry;
-  if (!PyArg_ParseTuple(args, "O", &entry)) return nullptr;
+  PyObject *entry, *op = nullptr;
+  int writes_first = false;
+  if (!PyArg_ParseTuple(args, "O|Up", &entry, &op, &writes_first)) return nullptr;
   if (!is_configured) return PyErr_Format(PyExc_RuntimeError, "configure_dispatch has not been called");
   PyObject* self = PyType_GenericAlloc(type, 0);
-  if (self) fields(self).entry = Py_NewRef(entry);
+  if (!self) return nullptr;
+  fields(self).entry = Py_NewRef(entry), fields(self).op = Py_XNewRef(op), fields(self).writes_first = writes_first;
   return self;
 }
 
@@ -277,6 +283,7 @@ void entry_dealloc(PyObject* self) {
   PyObject_GC_UnTrack(self);
   if (fields(self).weak_references) PyObject_ClearWeakRefs(self);
   Py_XDECREF(fields(self).entry);
+  Py_XDECREF(fields(self).op);
   Py_XDECREF(fields(self).attributes);
   PyObject_GC_Del(self);
   Py_DECREF(type);

@@ -14,7 +14,8 @@ namespace sharded::python {
 // Attributes of our own objects and of slices, as interned strings.
 #define NAMES(X)                                                                                                    \
   X(views) X(viewed) X(shape) X(wrapper_strides) X(func) X(form) X(slots) X(constants) X(keywords) X(remake)        \
-  X(start) X(stop) X(step)
+  X(start) X(stop) X(step) X(group) X(ledger) X(notes) X(describe) X(sketch_of_large) X(fold) \
+  X(out) X(device)
 #define TENSOR_PROPERTIES(X) X(device) X(dtype) X(is_cpu) X(is_nested) X(layout) X(shape)
 #define TENSOR_METHODS(X) X(contiguous) X(stride)
 

@@ -24,7 +24,7 @@ struct DLExchange {
   void *earlier_version, *allocate, *export_owned, *import_owned;
   int (*describe)(void* tensor, DLTensor* out);
 };
-constexpr int kDLCpu = 1, kDLInt = 0, kDLFloat = 2, kDLBfloat = 4;
+constexpr int kDLCpu = 1, kDLInt = 0, kDLFloat = 2, kDLBfloat = 4, kDLBool = 6;
 
 inline struct {
   const DLExchange* exchange;
@@ -61,8 +61,22 @@ inline std::optional<DType> dtype_of(const DLTensor& tensor) {
   return std::nullopt;
 }
 
-// Nothing, for any other tensor or object.
-inline std::optional<Dense> dense(PyObject* object) {
+inline int64_t count_of(const DLTensor& tensor) {
+  int64_t count = 1;
+  for (int dim = 0; dim < tensor.ndim; ++dim) count *= tensor.shape[dim];
+  return count;
+}
+
+inline bool has_gaps(const DLTensor& tensor) {
+  int64_t count = 1;
+  for (int dim = tensor.ndim - 1; dim >= 0; count *= tensor.shape[dim--]) {
+    if (tensor.shape[dim] != 1 && tensor.strides && tensor.strides[dim] != count) return true;
+  }
+  return false;
+}
+
+// A plain tensor on the CPU, with any strides. Nothing, for any other tensor or object.
+inline std::optional<DLTensor> on_cpu(PyObject* object) {
   if (type_of(object) != torch.tensor_type && type_of(object) != torch.parameter_type) return std::nullopt;
   if (call(torch.is_neg, object) != Py_False) return std::nullopt;
   DLTensor tensor;
@@ -70,16 +84,18 @@ inline std::optional<Dense> dense(PyObject* object) {
     PyErr_Clear();
     return std::nullopt;
   }
-  const std::optional<DType> dtype = dtype_of(tensor);
-  if (!dtype || tensor.device_type != kDLCpu) return std::nullopt;
-  int64_t count = 1;
-  bool has_gaps = false;
-  for (int dim = tensor.ndim - 1; dim >= 0; --dim) {
-    has_gaps = has_gaps || (tensor.shape[dim] != 1 && tensor.strides && tensor.strides[dim] != count);
-    count *= tensor.shape[dim];
-  }
-  if (count && (has_gaps || !tensor.data)) return std::nullopt;
-  return Dense{tensor.data + tensor.byte_offset, *dtype, count, tensor.ndim, {tensor.shape, tensor.shape + tensor.ndim}};
+  if (tensor.device_type != kDLCpu || (!tensor.data && count_of(tensor))) return std::nullopt;
+  return tensor;
+}
+
+// Nothing, for any other tensor or object.
+inline std::optional<Dense> dense(PyObject* object) {
+  const std::optional<DLTensor> tensor = on_cpu(object);
+  const std::optional<DType> dtype = tensor ? dtype_of(*tensor) : std::nullopt;
+  if (!dtype) return std::nullopt;
+  const int64_t count = count_of(*tensor);
+  if (count && has_gaps(*tensor)) return std::nullopt;
+  return Dense{tensor->data + tensor->byte_offset, *dtype, count, tensor->ndim, {tensor->shape, tensor->shape + tensor->ndim}};
 }
 
 // The address of a dense tensor with `count` such elements, or null for None. Nothing, for anything else.

@@ -14,13 +14,13 @@ from torch import Tensor
 from sharded import compat
 from sharded.comm import Group
 from sharded.dispatch.custom_signatures import Parameters, check_signature, for_solver, parameters_of
+from sharded.dispatch.noting import checks_agreement
 from sharded.dispatch.recording import needs_of
 from sharded.dispatch.registry import HANDLERS
 from sharded.errors import ShardingError
 from sharded.layout import Layout
 from sharded.layout.grid import finest
 from sharded.layout.signatures import Signature, Solution, solve
-from sharded.tensor.agreement import checks_agreement
 from sharded.tensor.autograd import converted, is_recording, refuse_backward
 from sharded.tensor.form import contiguous_form
 from sharded.tensor.regions import Results, enter_with, leave

@@ -65,13 +65,14 @@ apply = _apply if native.cpu is None else native.cpu.apply
 
 def with_fast_path(entry: Entry) -> Entry:
     """Does what `entry` does, under its names. Without the extension it is `entry` itself."""
-    if native.cpu is None:
-        return entry
-    fast = native.cpu.FastEntry(entry)
+    return entry if native.cpu is None else named_as(entry, native.cpu.FastEntry(entry))
+
+
+def named_as(entry: Entry, wrapper: Any) -> Entry:
     for name in "__module__", "__name__", "__qualname__", "__doc__":
-        setattr(fast, name, getattr(entry, name))
-    fast.__signature__ = _ANY_ARGUMENTS
-    return fast
+        setattr(wrapper, name, getattr(entry, name))
+    wrapper.__signature__ = _ANY_ARGUMENTS
+    return wrapper
 
 
 def as_method(entry: Entry) -> Any:

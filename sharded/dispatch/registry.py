@@ -21,10 +21,10 @@ from torch import Tensor
 from sharded.dispatch.cache import cached_entry
 from sharded.dispatch.call import Entry, Step, apply_source, is_operator_variant, op_name
 from sharded.dispatch.fallback import run_gathered
-from sharded.dispatch.fast_path import apply, as_method
+from sharded.dispatch.fast_path import apply, as_method, named_as
+from sharded.dispatch.noting import noting
 from sharded.dispatch.out_argument import run_with_out
 from sharded.errors import NoRule
-from sharded.tensor.agreement import checks_agreement
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -55,7 +55,7 @@ def _gathering_entry(func: Any) -> Entry:
     name = getattr(func, "__name__", str(func))
     if name in ("__get__", "__set__"):  # of a property, whose name says more
         name = getattr(func.__self__, "__name__", name)
-    return checks_agreement(name)(lambda *args, **kwargs: run_gathered(op_name(name), func, args, kwargs))
+    return noting(name, lambda *args, **kwargs: run_gathered(op_name(name), func, args, kwargs))
 
 
 def route(func: Callable[..., Any], entry: Entry, source: Callable[..., Any]) -> None:
@@ -76,10 +76,15 @@ def _torch_functions(names: str) -> Iterator[tuple[str, Callable[..., Any], bool
                 yield name, func, namespace is Tensor
 
 
+def _noted(name: str, entry: Entry) -> Entry:
+    noted = noting(name, entry)
+    return entry if noted is entry else named_as(entry, noted)
+
+
 def _registrar(names: str, make_entry: Callable[[str, Any, Any], Entry]) -> Callable[[Function], Function]:
     def register(source: Function) -> Function:
         for name, func, is_method in _torch_functions(names):
-            entry = checks_agreement(name)(make_entry(name, func, source))
+            entry = _noted(name, make_entry(name, func, source))
             route(func, entry, source)
             REGISTRY.append(Registration(name, func, source))
             # Python would prefer our reflected operator to the forward one of a plain left operand.

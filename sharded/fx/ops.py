@@ -13,15 +13,14 @@ from torch import Tensor
 
 from sharded.comm import group_of
 from sharded.comm.sequence import sequence_norm, token_layout
-from sharded.comm.settings import CHECKING
 from sharded.comm.transports.slots import resized
+from sharded.dispatch.noting import note_plain
 from sharded.errors import ShapeError
 from sharded.fx.library import define, group_named, process_group
 from sharded.kernels.norm import Norm, add_norm
 from sharded.layout import Layout, Span, chunk_sizes
 from sharded.layout.grid import Grid
 from sharded.ops.norm import validated_norm
-from sharded.tensor.agreement import assert_replicated
 
 
 def piece_shape(shape: Sequence[Any], dim: int, group_name: str) -> list[Any]:
@@ -139,8 +138,7 @@ def _slice_tokens(x: Tensor, dim: int, size: int, group_name: str) -> Tensor:
     if x.shape[dim] != size:
         raise ShapeError(f"the residual has {x.shape[dim]} tokens and the sum {size}, but they were traced as equal")
     group = process_group(group_name)
-    if CHECKING:
-        assert_replicated(group_of(group), "add", [("the residual", x)])
+    note_plain(group_of(group), "add", "the residual", x)
     start, stop = _spans(size, group.size())[group.rank()]
     return x.narrow(dim, start, stop - start).clone(memory_format=torch.contiguous_format)
 
@@ -264,10 +262,16 @@ def sum_and_norm(
         dtype=None, weight_offset=weight_offset
     )
     op = "layer_norm" if centered else "rms_norm"
-    if CHECKING:
-        assert_replicated(group, op, [("the weight", weight), ("the bias", bias)])
     normed, total = sequence_norm(group, x, source, rows, residual, norm, gather, op)
     return normed.detach(), total.detach()
+
+
+def _noted_sum_and_norm(x: Tensor, residual: Tensor | None, *others: Any) -> tuple[Tensor, Tensor]:
+    """A model's graph runs `sum_and_norm` itself, since it compares its weights when it starts."""
+    weight, bias, _, centered, _, _, group_name, *_ = others
+    for name, tensor in ("the weight", weight), ("the bias", bias):
+        note_plain(group_named(group_name), "layer_norm" if centered else "rms_norm", name, tensor)
+    return sum_and_norm(x, residual, *others)
 
 
 def token_dim(ndim: int, normalized_dims: int) -> int:
@@ -334,6 +338,6 @@ restride = define(
 reduce_scatter_norm = define(
     "_reduce_scatter_norm",
     SUM_AND_NORM,
-    sum_and_norm,
+    _noted_sum_and_norm,
     _fake_reduce_scatter_norm,
 )

@@ -12,7 +12,6 @@ from typing import Any
 from torch import Tensor
 
 from sharded.comm.sequence import MIN_TOKENS
-from sharded.comm.settings import CHECKING
 from sharded.fx import ops
 from sharded.fx.library import define, group_named
 from sharded.kernels.norm import Norm
@@ -54,7 +53,7 @@ def _sum_and_norm(x: Tensor, residual: Tensor | None, *others: Any) -> tuple[Ten
     if shape[dim] >= MIN_TOKENS:
         normed, total = ops.sum_and_norm(x, None if residual is None else _unpadded(residual, dim, group_name), *others)
         return normed if gather else _padded(normed, shape), _padded(total, shape)
-    if CHECKING or eps is None:
+    if eps is None:
         return ops.sum_and_norm(x, residual, *others, min_tokens=MIN_TOKENS)
     # Tracing has validated the norm.
     norm = Norm(centered, shape[-dims:], weight, bias, eps, *offset)

@@ -31,7 +31,10 @@ def _call_jointly(model: nn.Module, group: Group, check: InputCheck, /, *args: A
         with joint_call(group, type(model).__name__):
             if torch.is_grad_enabled() or model.training:
                 with as_in_training(model, group, kwargs):
-                    return compat.call_with_hooks(model, *args, **kwargs)
-            return compat.call_with_hooks(model, *args, **kwargs)
+                    output = compat.call_with_hooks(model, *args, **kwargs)
+            else:
+                output = compat.call_with_hooks(model, *args, **kwargs)
+            check.after_call(args, kwargs, output)
+            return output
     finally:
         callers.reset(token)

@@ -18,6 +18,7 @@ from torch.compiler import is_compiling
 
 from sharded import compat, dynamo
 from sharded.comm import Group
+from sharded.dispatch.noting import checks_agreement
 from sharded.errors import FallbackWarning
 from sharded.layout import Layout, Span, Split
 from sharded.layout.spans import end_to_end
@@ -27,7 +28,6 @@ from sharded.models.trust import is_trusted, runs_trusted_code
 from sharded.nn import traced
 from sharded.nn.blocks import forward_of
 from sharded.ops.pointwise import PLAIN_FACTORS_ARE_FINITE
-from sharded.tensor.agreement import checks_agreement
 from sharded.tensor.autograd import is_recording
 from sharded.tensor.form import pending_form
 from sharded.tensor.regions import Need, Results, enter, leave

@@ -2,7 +2,9 @@
 
 import inspect
 import itertools
+from collections.abc import Mapping
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -12,10 +14,10 @@ from torch import Tensor, nn
 from sharded import compat, dynamo
 from sharded.comm import Group
 from sharded.fx.library import define_check, group_named
-from sharded.models import families
-from sharded.models.inputs import COLLECTIVES, Inputs, check_floats, check_inputs, named_inputs
+from sharded.models.inputs import Inputs, WholeTensors, check_inputs, mark_caches, named_inputs
 from sharded.models.trust import is_trusted
 from sharded.nn.load_notes import compare_loads
+from sharded.tensor.autograd import note_gradient
 from sharded.tensor.traced import is_dense
 
 callers: ContextVar[tuple[tuple[nn.Module, Group], ...]] = ContextVar("callers", default=())
@@ -23,6 +25,10 @@ callers: ContextVar[tuple[tuple[nn.Module, Group], ...]] = ContextVar("callers",
 # A graph can't hold an object, so it names its model by a key.
 _checks: "WeakValueDictionary[int, InputCheck]" = WeakValueDictionary()
 _keys, _NO_MODEL = itertools.count(), -1
+_COLLECTIVES = (
+    "the list of collectives (compile on all ranks, and let hooks and other code do the same on each, even where they "
+    "only print)"
+)
 
 
 class InputCheck:
@@ -36,10 +42,9 @@ class InputCheck:
         self._names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD][1:]
         if not self._names and hasattr(model, "main_input_name"):  # a wrapper, such as PEFT's, takes `*args`
             self._names = [str(model.main_input_name)]
-        # In transformers, flags such as `output_hidden_states` decide which collectives run, and a float is never a
-        # rank's own shard.
+        # In transformers, flags such as `output_hidden_states` decide which collectives run.
         self._is_transformers = is_trusted(type(model))
-        self.model = model
+        self.model, self._whole = model, WholeTensors(model)
         self._take_key()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -63,7 +68,8 @@ class InputCheck:
         in_order = [name for name in names if name in given] + sorted(name for name in given if name not in names)
         inputs = named_inputs([(name, given[name]) for name in in_order], self._is_transformers)
         if not torch.compiler.is_compiling():
-            _check(self._group, self._op, inputs, self._is_transformers, in_graph=False)
+            self.note_weights()
+            check_inputs(self._group, self._op, inputs)
             return
         tensors = {name: each.detach() for name, each in inputs.items() if is_dense(each)}
         # An exported program has its own weights, and may run in another process.
@@ -71,6 +77,22 @@ class InputCheck:
         _check_op(
             list(tensors.values()), "\n".join(tensors), self._op, self._group.name, self._is_transformers, model_key
         )
+
+    def note_weights(self) -> None:
+        self._group.ledger.note(self._op, self._whole.by_name())
+
+    def after_call(self, args: tuple, kwargs: dict[str, Any], output: Any) -> None:
+        """Prepares the check of the caches at their next call, and that of the gradients which come back."""
+        outputs = dict(output) if isinstance(output, Mapping) else {"the output": output}
+        unpacked = output if isinstance(output, tuple) else ()
+        mark_caches([*args, *kwargs.values(), *outputs.values(), *unpacked], self._group)
+        if torch.is_grad_enabled() and not self._is_checked_by_caller():
+            for name, tensor in named_inputs(outputs.items()).items():
+                if is_dense(tensor) and tensor.grad_fn is not None:
+                    tensor.grad_fn.register_prehook(partial(self._note_gradient, name, tensor.output_nr))
+
+    def _note_gradient(self, name: str, index: int, gradients: tuple) -> None:
+        note_gradient(self._group, gradients[index], f"the gradient of {name} of {self._op}")
 
     def _is_checked_by_caller(self) -> bool:
         """Transformers' code passes equal inputs on to the base model. A user's code might sample in between."""
@@ -80,22 +102,15 @@ class InputCheck:
         return group is self._group and is_trusted(inspect.unwrap(type(caller).forward))
 
 
-def _check(group: Group, op: str, inputs: Inputs, with_floats: bool, in_graph: bool) -> None:
-    check_inputs(group, op, inputs, in_graph)
-    if with_floats:
-        prompts = {name: each for name, each in inputs.items() if name.startswith(families.FLOAT_PROMPTS)}
-        check_floats(group, op, prompts, may_wait=False)
-
-
 def _check_in_graph(
     tensors: list[Tensor], names: str, op: str, group_name: str, with_floats: bool, key: int, collectives: str = ""
 ) -> None:
+    """Stored programs pass `with_floats`, though all floats are compared."""
     if key != _NO_MODEL:
         compare_loads(_checks[key].model)  # its own hook leaves nothing in a graph
+        _checks[key].note_weights()
     inputs: Inputs = dict(zip(names.split("\n"), tensors, strict=False))
-    if collectives:
-        inputs[COLLECTIVES] = collectives
-    _check(group_named(group_name), op, inputs, with_floats, in_graph=True)
+    check_inputs(group_named(group_name), op, inputs | {_COLLECTIVES: collectives or None})
 
 
 _check_op = define_check(

@@ -10,14 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from sharded.comm import Group
-from sharded.kernels.native import as_bytes
+from sharded.comm.agreement.fingerprints import checksum
+from sharded.comm.agreement.verdict import first_unequal
 from sharded.nn.weights import group_of_model
-from sharded.tensor.agreement import checksum
-from sharded.tensor.sharded_tensor import plain
 from sharded.tensor.traced import is_dense
 
 _NOTES, _CHECKED_AT = "_load_notes", "_loads_checked_at"
-_WORDS = 127  # odd, so that flipping every sign changes a sum of that many words
 _latest_note = object()  # saves a model from searching its modules at each call
 
 
@@ -33,15 +31,7 @@ def forget(module: nn.Module, name: str) -> None:
 
 
 def fingerprint(tensor: Tensor) -> str:
-    """Of every element. It hashes short sums in place of the bytes, so that little has to leave a GPU."""
-    if tensor.is_meta:
-        return f"{tensor.dtype} on meta"
-    data = as_bytes(plain(tensor).detach())
-    if data.storage_offset() % 4:
-        data = data.clone()
-    end = len(data) - len(data) % (4 * _WORDS)
-    sums = data[:end].view(torch.int32).view(-1, _WORDS).sum(1, dtype=torch.int32)
-    return f"{tensor.dtype} with checksum {checksum(torch.cat([as_bytes(sums), data[end:]]))}"
+    return f"{tensor.dtype} with checksum {checksum(tensor)}"
 
 
 def compare_loads(model: nn.Module, *_: Any) -> None:
@@ -61,10 +51,8 @@ def compare_loads(model: nn.Module, *_: Any) -> None:
 
 def _assert_equal(group: Group, loaded: dict[str, str]) -> None:
     reports = group.all_gather_json(loaded, "the check that every rank has loaded the same state dict or adapter")
-    for rank, report in enumerate(reports):
-        if different := report.items() ^ reports[0].items():
-            name, _ = min(different)
-            raise ValueError(
-                f"ranks 0 and {rank} have loaded different values for {name}; "
-                "load the same state dict or adapter on every rank"
-            )
+    if found := first_unequal([dict(sorted(each.items())) for each in reports], group.global_ranks):
+        raise ValueError(
+            f"ranks {group.global_ranks[0]} and {found.rank} have loaded different values for {found.name}; "
+            "load the same state dict or adapter on every rank"
+        )

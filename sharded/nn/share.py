@@ -10,13 +10,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sharded.comm import Group
+from sharded.dispatch.noting import note_plain
 from sharded.errors import ShapeError
 from sharded.kernels.linear import linear
 from sharded.layout import Layout, Split
 from sharded.nn.blocks import Block
 from sharded.nn.int8 import Int8Shard, Int8Weight, int8_linear
 from sharded.nn.splits import joined_from, layout_along, own_part, with_segments
-from sharded.tensor.agreement import checks_agreement
 from sharded.tensor.autograd import is_local, is_recording, mark_local
 from sharded.tensor.form import pending_form
 from sharded.tensor.regions import Need, Results, enter, leave
@@ -68,11 +68,12 @@ def _check_shape(parameter: Tensor | None, layout: Layout) -> None:
         raise ShapeError(f"linear: a parameter of shape {list(layout.shape)} has become {list(parameter.shape)}")
 
 
-@checks_agreement("linear")
 def column_linear(input: Tensor, weight: Tensor, bias: Tensor | None, share: Share, block: Block | None) -> Tensor:
     group, local = share.group, block is not None and block.local
     if not local or type(input) is not Tensor:
         share.check(input, weight)
+    if not is_local(input):
+        note_plain(group, "linear", "the input of a column layer", input)
     if is_recording((input, weight, bias)) or (block is not None and block.records):
         need = None if is_local(input) else Need(input, Layout(group.grid, input.shape), group.grid.axes)
         out = mark_local(_recorded_product(input, need, weight, Need(bias, share.bias), share)[1])
@@ -95,6 +96,7 @@ def row_linear(input: Tensor, weight: Tensor, bias: Tensor | None, share: Share,
         input = share.owned(input)
     else:
         share.check(input, weight)
+        note_plain(group, "linear", "the input of a row layer", input)
     if is_recording((input, weight, bias)):
         return _recorded_row_linear(input, weight, bias, share, local)
     if not local:

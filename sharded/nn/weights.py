@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Iterable
 from operator import itemgetter
 from typing import Any
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from sharded.comm import Group, group_of
+from sharded.comm.agreement.fingerprints import digest
 from sharded.comm.reshard import select
 from sharded.layout import Layout, Split
 from sharded.nn.int8 import Int8Weight
@@ -25,11 +25,6 @@ from sharded.tensor.state import form_of, local_of
 def device_facts(module: nn.Module, group: Group) -> dict[str, Any]:
     """For ranks to agree on. If the rank's GPU is still undecided, it becomes the module's."""
     return {"kind of device": sorted({group.locate(each.device).type for each in module.parameters()})}
-
-
-def digest(facts: Any) -> str:
-    """For ranks to agree on, where the facts themselves would make a long message."""
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
 
 
 def digest_of_tensors(named: Iterable[tuple[str, Tensor]]) -> str:

@@ -1,6 +1,6 @@
 """These ops start a backward pass, or look at its gradients. Every rank must call them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from contextvars import ContextVar
 from functools import partial
@@ -10,10 +10,13 @@ import torch
 from torch import Tensor
 
 from sharded import compat, features
+from sharded.comm import Group
+from sharded.comm.calls import joint_call_of_any
 from sharded.dispatch.registry import composite, route
 from sharded.features import Feature
 from sharded.tensor.autograd import BACKWARD, Home, expect_gradient
 from sharded.tensor.sharded_tensor import ShardedTensor
+from sharded.tensor.state import form_of
 
 _is_starting = ContextVar("is_starting", default=False)
 
@@ -62,6 +65,7 @@ def run_engine(
         if isinstance(each, ShardedTensor):
             expect_gradient(each)
     with (
+        joint_call_of_any(BACKWARD, partial(_groups_behind, outputs)),
         # Hooks, and the forward pass that checkpointing repeats, need torch functions as any other code does.
         compat.with_torch_functions() if _is_starting.get() else nullcontext(),
         # With a thread for each device, the collectives of CPU shards would race with those of GPU shards.
@@ -78,6 +82,21 @@ def run_engine(
             else gradient
             for input, gradient in zip(inputs, found, strict=True)
         )
+
+
+def _groups_behind(outputs: Sequence[Any]) -> Iterator[Group]:
+    """Those of the tensors and the nodes that a backward pass from these would reach."""
+    yield from (form_of(each).group for each in outputs if isinstance(each, ShardedTensor))
+    nodes = [each.grad_fn if isinstance(each, Tensor) else each.node for each in outputs]
+    seen = set(nodes)
+    for node in nodes:  # which grow meanwhile
+        if isinstance(leaf := getattr(node, "variable", None), ShardedTensor):
+            yield form_of(leaf).group
+        elif isinstance(group := getattr(node, "group", None), Group):
+            yield group
+        following = [each for each, _ in getattr(node, "next_functions", ()) if each not in seen]
+        seen.update(following)
+        nodes += dict.fromkeys(following)
 
 
 route(Tensor.requires_grad.__set__, _set_requires_grad, _set_requires_grad)  # type: ignore[attr-defined]

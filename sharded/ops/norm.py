@@ -13,6 +13,7 @@ from sharded.comm import Group, subgroup_of
 from sharded.comm.sequence import MIN_TOKENS, rows_layout, sequence_norm
 from sharded.dispatch.call import Call, Operand, Step
 from sharded.dispatch.local_step import direct_step, local_step
+from sharded.dispatch.noting import checks_agreement
 from sharded.dispatch.registry import handler
 from sharded.errors import ShapeError
 from sharded.kernels import autocast, native, reference
@@ -20,7 +21,6 @@ from sharded.kernels.norm import Norm, add_norm, apply_statistics, row_statistic
 from sharded.kernels.reference import torchs_norm
 from sharded.layout import Layout
 from sharded.ops.norm_backward import keeps_rows_whole, recorded_norm
-from sharded.tensor.agreement import checks_agreement
 from sharded.tensor.autograd import is_recording
 from sharded.tensor.form import Form, contiguous_form
 from sharded.tensor.sharded_tensor import ShardedTensor, joined_copy, local_as, plain, wrap, wrap_result

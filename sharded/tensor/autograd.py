@@ -17,6 +17,7 @@ from torch import Tensor
 
 from sharded import compat, features
 from sharded.comm import Group
+from sharded.comm.calls import join
 from sharded.comm.reshard import reshard
 from sharded.errors import ShardingError
 from sharded.features import Feature
@@ -63,8 +64,16 @@ def check_backward() -> None:
         raise ShardingError("create_graph=True is not offered for a backward pass through ShardedTensors")
 
 
+def note_gradient(group: Group, gradient: Tensor | None, name: str) -> None:
+    """Makes the backward pass a joint call of the group, whose ranks then compare the gradient if it is plain."""
+    join(group)
+    if not isinstance(gradient, StatefulTensor):
+        group.ledger.note(BACKWARD, {name: gradient})
+
+
 def local_gradient(gradient: Tensor, layout: Layout, group: Group, op: str, *, copy: bool = False) -> Tensor:
     """This rank's part of a gradient of any kind, for a tensor that lies as `layout` says."""
+    note_gradient(group, gradient, f"the gradient that reaches {op}")
     layout = layout.summed()  # each term of a sum has the sum's gradient
     if isinstance(gradient, StatefulTensor):
         return moved_local(gradient, layout, op, copy=copy)
@@ -87,8 +96,10 @@ class Home(NamedTuple):
             if not isinstance(gradient, StatefulTensor):
                 return gradient
             check_backward()
+            join(form_of(gradient).group)
             return moved_local(gradient, form_of(gradient).layout.whole(), op, copy=is_shared(gradient))
         check_backward()
+        join(form.group)
         dense = Form(form.group, form.layout.summed(), dense_strides(form.shape, dim_order(form.strides)))
         if isinstance(gradient, StatefulTensor) and form_of(gradient) is dense and not copy:
             return gradient

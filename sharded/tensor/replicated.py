@@ -10,8 +10,8 @@ from torch.distributed import ProcessGroup
 
 from sharded import compat
 from sharded.comm import Group, group_of
+from sharded.comm.agreement.fingerprints import checksum
 from sharded.specs.placing import check_plain
-from sharded.tensor.agreement import checksum
 from sharded.tensor.sharded_tensor import ShardedTensor
 
 

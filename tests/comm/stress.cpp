@@ -79,14 +79,13 @@ void run_rank(char* memory, int rank, unsigned rounds, bool trust_results) {
   for (unsigned round = 0; round < rounds; ++round) {
     if (random() % 16 == 0) std::this_thread::sleep_for(std::chrono::milliseconds(3));  // so that peers fall asleep
     const bool disagree = round % 13 == 12;
-    Intent intent{uint64_t(disagree && rank == 1), {}};
-    std::memset(intent.text, 'a' + rank, sizeof intent.text);
+    const Intent intent = disagree && rank == 1;
     bool right = false;
     try {
       Channel channel(memory, rank, kRanks, intent, watchdog);
-      right = run_round(channel, round + 1000 * intent.digest) && !disagree;
-    } catch (const Disagreement& found) {
-      right = disagree && found.theirs.text[0] == 'a' + found.peer;
+      right = run_round(channel, round + 1000 * intent) && !disagree;
+    } catch (const Disagreement&) {
+      right = disagree;
     } catch (const GaveUp&) {
     }
     if (trust_results && !right) {

@@ -1,4 +1,4 @@
-"""Ranks that run different things: always caught in shared memory, and with SHARDED_CHECK=1 on Gloo and NCCL."""
+"""Ranks that run different things: caught in shared memory and over Gloo, and with SHARDED_CHECK=1 at once on NCCL."""
 
 import os
 from unittest import mock
@@ -10,9 +10,7 @@ import torch.nn.functional as F
 
 from sharded import ChunkShardingSpec, CollectiveError, Pool, ShardedTensor, add_rms_norm, shard_tensor, trace
 from sharded.comm import group_of, settings
-from sharded.dispatch import registry
 from sharded.nn import ColumnParallelLinear
-from sharded.tensor.agreement import checks_agreement
 from tests.comm.groups import TRANSPORTS, connect, new_group, sum_ones
 from tests.oracle import assert_matches, pending, rank, shard
 from tests.ranks import PURE_TORCH, on_ranks
@@ -34,6 +32,9 @@ def check_every_disagreement(process_group):
     # What ranks 0 and 2 run, what rank 1 runs, and what all their errors must show.
     for usual, odd, *words in [
         (x.sum, x.max, "sum (all_reduce", "max (all_gather"),
+        (x.sum, lambda: x.sum(0), "torch.float32 [])", "torch.float32 [6])"),
+        (x.sum, lambda: (x * 100).sum(), "ran sum", "ran mul"),
+        (x.sum, lambda: x.exp().sum(), "ran sum", "ran exp"),
         (x.amax, x.amin, "amax (", "amin ("),
         (x.sum, x.mean, "sum (", "mean ("),
         (total(ones).full_tensor, total(ones[1:]).full_tensor, "[6, 6]", "[5, 6]"),
@@ -57,22 +58,22 @@ def check_every_disagreement(process_group):
 
 @on_ranks(3, transport=TRANSPORTS)
 def test_all_ranks_raise_and_show_both_sides(transport):
-    for checks in [False, True] if transport == "shm" else [True]:
+    for checks in [False, True]:
         with new_group(transport, checks=checks) as group, torch.device("cpu"):
             check_every_disagreement(group)
 
 
 @on_ranks(PURE_TORCH)
 def test_the_nccl_path_is_checked_too():
-    with mock.patch.object(group_of(None).connection, "checks", True):
-        check_every_disagreement(None)
+    with new_group() as group, mock.patch.object(settings, "CHECKING", True):
+        check_every_disagreement(group)
 
 
 @on_ranks(3)
 def test_ranks_of_a_subgroup_keep_their_global_numbers():
     pair = dist.new_group([1, 2], backend="gloo")
     if rank():
-        connect(pair, TRANSPORTS[0], checks=TRANSPORTS[0] == "gloo")
+        connect(pair, TRANSPORTS[0])
         with pytest.raises(CollectiveError, match=f"rank {rank()} runs .* but rank {3 - rank()} runs"):
             sum_ones(pair, size=rank())
 
@@ -94,7 +95,7 @@ def check_plain_operands():
     torch.manual_seed(0)
     with torch.device(group_of(None).default_device):
         values, same = torch.randn(5, 4), torch.randn(4)
-        x, own, ids = shard(values, 0), same + rank(), torch.tensor([rank()])
+        x, own, ids = shard(values, 0), same + rank() * 1e-6, torch.tensor([rank()])
         column = ColumnParallelLinear.from_module(torch.nn.Linear(4, 6))
         name = dist.group.WORLD.group_name
         for op, attempt in [
@@ -115,9 +116,7 @@ def check_plain_operands():
                 lambda: torch.ops.sharded._reduce_scatter_norm(values, None, own, None, 1e-5, False, 1, True, name),
             ),
         ]:
-            with pytest.raises(
-                CollectiveError, match=f"^{op}: plain operands must be equal .* rank 0 has .* rank 1 has"
-            ):
+            with pytest.raises(CollectiveError, match=f"^{op}: .* differs between ranks: rank 0 has .* rank 1 has"):
                 attempt()
 
         model = tiny("gpt2", num_hidden_layers=1).to(x.device)  # its QKV weight is fused
@@ -141,8 +140,3 @@ def check_plain_operands():
 def test_plain_operands_that_differ_are_named():
     with mock.patch.dict(os.environ, SHARDED_CHECK="1"), Pool(2, device="cpu") as pool:
         assert pool.run(check_plain_operands) == [0, 1]
-
-
-@pytest.mark.skipif(settings.CHECKING, reason="SHARDED_CHECK=1 is set")
-def test_without_the_check_no_op_is_wrapped():
-    assert checks_agreement("len")(len) is len and not hasattr(registry.HANDLERS[torch.add], "__wrapped__")

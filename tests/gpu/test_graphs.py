@@ -1,5 +1,6 @@
 """What CUDA graphs need of a compiled model, checked without a GPU on the library's NCCL path."""
 
+import gc
 from concurrent.futures import ThreadPoolExecutor
 from functools import partialmethod
 from unittest import mock
@@ -8,7 +9,6 @@ import torch
 import torch.distributed as dist
 from torch._inductor import config as inductor_config
 from torch._inductor import cudagraph_trees
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import sharded
 from sharded.comm import group_of
@@ -43,23 +43,13 @@ class AsCudaGraphs(Recorder):
 @on_cpus(PURE_TORCH)
 def test_the_check_of_inputs_keeps_no_tensor_that_it_makes():
     """In a graph's first run, that tensor would lie in the graph's pool."""
-    made, ids = [], torch.arange(5)[None]
 
-    class Watch(TorchDispatchMode):
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            if isinstance(result := func(*args, **kwargs or {}), torch.Tensor):
-                made.append(result)
-            return result
+    def tensors():
+        return {id(each) for each in gc.get_objects() if type(each) is torch.Tensor}
 
-    def check():
-        made.clear()
-        with Watch():
-            sharded.models.input_check._check_in_graph([ids], "input_ids", "a model", group_of(None).name, False, -1)
-        return [each.shape for each in made]
-
-    with mock.patch.object(sharded.models.inputs, "_CHUNK_BYTES", 16):
-        first = check()
-        assert torch.Size([16]) in first and check() == first  # so the second call found nothing left by the first
+    ids, before = torch.arange(5)[None], tensors()
+    sharded.models.input_check._check_in_graph([ids], "input_ids", "a model", group_of(None).name, False, -1)
+    assert tensors() <= before
 
 
 @on_cpus(PURE_TORCH)

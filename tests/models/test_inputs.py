@@ -10,7 +10,7 @@ from torch import nn
 
 from sharded import CollectiveError, ReplicatedTensor, parallelize
 from sharded.comm import group_of
-from sharded.models.inputs import check_floats, check_inputs
+from sharded.models.inputs import check_inputs
 from tests import strict_nccl
 from tests.comm.groups import ONE_QUICK_TRANSPORT, new_group
 from tests.models.models import CLOSE, padded_batch, tiny, with_twin
@@ -23,8 +23,7 @@ def is_last():
 
 
 def names(argument):
-    """An assertion on a device raises a plain RuntimeError."""
-    return pytest.raises(RuntimeError, match=f"{argument}.* differs between.*manual_seed")
+    return pytest.raises(ValueError, match=f"{argument}.* differs between.*manual_seed")
 
 
 class Embedder(nn.Module):
@@ -134,14 +133,13 @@ def test_over_nccl_values_are_compared_on_the_device():
         ("ids9", many, many | {"ids9": ids + 1}),
     ]:
         check_inputs(group, "Model", usual)
-        with names(argument) as caught:
+        with names(argument):
             check_inputs(group, "Model", odd if is_last() else usual)
-        assert len(str(caught.value)) < 255  # torch's limit on a GPU
     with strict_nccl.on_meta():  # reading a value, which would wait for a GPU, raises there
         check_inputs(group, "Model", {"input_ids": ids.to("meta")})
-    check_floats(group, "Model", {"pixel_values": torch.ones(2) + 1e-6 * rank()}, may_wait=False)
+    check_inputs(group, "Model", {"pixel_values": torch.ones(2) + 1e-6 * rank()})
     with names("pixel_values"):
-        check_floats(group, "Model", {"pixel_values": torch.ones(2) * rank()}, may_wait=False)
+        check_inputs(group, "Model", {"pixel_values": torch.ones(2) * rank()})
 
 
 @pytest.mark.slow
@@ -179,5 +177,4 @@ def test_a_hook_that_raises_on_one_rank(transport, place):
         with register(fail), pytest.raises(KeyError if is_last() else CollectiveError, match="the hook's own error"):
             model(ids)
         assert time.monotonic() - start < 30  # the group's timeout is 60 s
-        if transport == "shm":
-            torch.testing.assert_close(model(ids).logits, reference(ids).logits, **CLOSE)
+        torch.testing.assert_close(model(ids).logits, reference(ids).logits, **CLOSE)

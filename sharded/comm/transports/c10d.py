@@ -5,6 +5,7 @@ bytes. With NCCL, nothing here waits for a GPU tensor.
 """
 
 import math
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -18,7 +19,7 @@ from torch import Tensor
 from sharded import compat
 from sharded.comm import peers
 from sharded.comm.device import rank_gpu
-from sharded.comm.intent import Intent, TensorIntent
+from sharded.comm.intent import Intent, Mismatch, TensorIntent
 from sharded.comm.transports.protocol import Transport
 from sharded.comm.transports.slots import Slots
 from sharded.errors import CollectiveError
@@ -27,15 +28,13 @@ from sharded.layout import Span
 
 _SIGNAL_PERIOD = timedelta(milliseconds=100)
 _UNUSED_TAG = 0x5AADED
-# Gloo's all-reduce takes several rounds. Up to this size, it is quicker to send each rank all terms in one.
-_ONE_ROUND_BYTES = 128 * 1024
 
 
 def _widened(tensor: Tensor) -> torch.dtype:
     return torch.promote_types(tensor.dtype, torch.float32) if tensor.is_floating_point() else tensor.dtype
 
 
-def _sum_in_order(terms: Sequence[Tensor], like: Tensor) -> Tensor:
+def sum_in_order(terms: Sequence[Tensor], like: Tensor) -> Tensor:
     """It has the same bits on every rank, and is rounded once."""
     total = terms[0].to(_widened(like), memory_format=torch.contiguous_format, copy=True)
     for term in terms[1:]:
@@ -43,9 +42,12 @@ def _sum_in_order(terms: Sequence[Tensor], like: Tensor) -> Tensor:
     return total.to(like.device, like.dtype)
 
 
-def _wait_interruptibly(work: Any) -> None:
+def _wait_interruptibly(work: Any, patience: float | None) -> None:
     """Python runs signal handlers only between waits."""
+    deadline = patience and time.monotonic() + patience
     while not work.is_completed():
+        if deadline and time.monotonic() > deadline:
+            raise TimeoutError
         with suppress(RuntimeError):  # either this wait timed out, or the last wait will raise it again
             work.wait(_SIGNAL_PERIOD)
     work.wait()
@@ -66,7 +68,8 @@ class C10dTransport(Transport):
             self.names.setdefault("cpu", "gloo")
         self.has_nccl = "nccl" in self.names.values()
         self.has_host = self.names.get("cpu", "nccl") != "nccl"  # whether messages can travel without a GPU
-        self.patience: float | None = None  # seconds, while they replace the group's timeout on shared memory
+        self.patience: float | None = None  # seconds, while they replace the group's timeout on the host
+        self.rider = 0  # what any transport adds to the digest of an intent
         # Each rank's GPU, as far as specs have named it: metadata shows it, and must not communicate.
         self.gpus: dict[int, torch.device] = {}
         self.identities: list[tuple[str, int] | None] = []  # known once the group is set up
@@ -89,6 +92,11 @@ class C10dTransport(Transport):
             return device
         return torch.device("cpu") if "cpu" in self.names else rank_gpu(self.process_group)
 
+    @property
+    def device(self) -> torch.device:
+        """This rank's GPU if the group has NCCL, and else the CPU."""
+        return self.wire(torch.device("cuda" if self.names.get("cuda") == "nccl" else "cpu"))
+
     def name(self, device: torch.device) -> str:
         return self.names[self.wire(device).type]
 
@@ -97,9 +105,13 @@ class C10dTransport(Transport):
         waits = self.names.get(buffer.device.type) == "gloo"  # NCCL only enqueues
         try:
             if waits:
-                _wait_interruptibly(collective(buffer, *args, group=process_group, async_op=True, **kwargs))
+                _wait_interruptibly(
+                    collective(buffer, *args, group=process_group, async_op=True, **kwargs), self.patience
+                )
             else:
                 collective(buffer, *args, group=process_group, **kwargs)
+        except TimeoutError:
+            raise CollectiveError("the other ranks did not come") from None
         except RuntimeError as error:
             self.leave()  # first, since explaining takes a moment
             raise CollectiveError(self._explain(error)) from error
@@ -143,11 +155,6 @@ class C10dTransport(Transport):
             process_group.abort()
 
     def all_reduce(self, intent: Intent, tensor: Tensor) -> Tensor:
-        if 0 < tensor.nbytes * self.size <= _ONE_ROUND_BYTES and self.name(tensor.device) == "gloo":
-            terms = torch.stack([tensor.to(self.wire(tensor.device))] * self.size)
-            received = torch.empty_like(terms)
-            self._run(dist.all_to_all_single, as_bytes(received), as_bytes(terms))
-            return _sum_in_order(received.unbind(), tensor)
         total = tensor.to(self.wire(tensor.device), _widened(tensor), copy=True)
         self._run(dist.all_reduce, total)
         return total.to(tensor.device, tensor.dtype)
@@ -162,7 +169,7 @@ class C10dTransport(Transport):
         outgoing = [None if rank == self.rank else piece for rank, piece in enumerate(pieces)]
         incoming = [None if rank == self.rank else mine.shape for rank in range(self.size)]
         received = self.all_to_all(intent, outgoing, incoming, tensor)
-        return _sum_in_order([mine if piece is None else piece for piece in received], tensor)
+        return sum_in_order([mine if piece is None else piece for piece in received], tensor)
 
     def _reduce_scatter_slots(self, tensor: Tensor, dim: int, spans: Sequence[Span]) -> Tensor:
         slots = Slots.cut_from(tensor, dim, spans)
@@ -193,12 +200,24 @@ class C10dTransport(Transport):
             self._run(compat.all_gather_single, as_bytes(buffer), as_bytes(buffer[self.rank]))
         return slots._replace(buffer=buffer.to(slots.buffer.device)).joined()
 
+    def stack(self, intent: Intent, tensor: Tensor) -> Tensor:
+        """Every rank's `tensor`, which is contiguous and ready to travel, along a new first dim."""
+        stacked = tensor.new_empty(self.size, *tensor.shape)
+        self._run(compat.all_gather_single, stacked.view(-1), tensor.view(-1))
+        return stacked
+
     def gather_bytes(self, intent: Intent, data: bytes) -> bytearray:
-        piece, whole = torch.frombuffer(bytearray(data), dtype=torch.uint8), bytearray(len(data) * self.size)
-        buffer = piece.new_empty(len(whole), device=self.wire(piece.device))
-        self._run(compat.all_gather_single, buffer, piece.to(buffer.device))
-        torch.frombuffer(whole, dtype=torch.uint8).copy_(buffer)
-        return whole
+        digest = (intent.digest ^ self.rider).to_bytes(8, "little")
+        piece = torch.frombuffer(bytearray(digest + data), dtype=torch.uint8)
+        whole = bytearray(len(piece) * self.size)
+        torch.frombuffer(whole, dtype=torch.uint8).copy_(self.stack(intent, piece.to(self.wire(piece.device))).view(-1))
+        starts = range(0, len(whole), len(piece))
+        if not all(whole.startswith(digest, start) for start in starts):
+            raise Mismatch
+        return bytearray().join(whole[start + len(digest) : start + len(piece)] for start in starts)
+
+    def swap_bytes(self, received: Tensor, sent: Tensor, room: list[int], sizes: list[int]) -> None:
+        self._run(dist.all_to_all_single, received, sent, room, sizes)
 
     def all_to_all(
         self, intent: Intent, outgoing: Sequence[Tensor | None], incoming: Sequence[Sequence[int] | None], like: Tensor
@@ -210,8 +229,7 @@ class C10dTransport(Transport):
         for piece, slot in zip(outgoing, send.split(send_counts), strict=True):
             if piece is not None:
                 slot.view(piece.shape).copy_(piece)
-        self._run(
-            dist.all_to_all_single,
+        self.swap_bytes(
             as_bytes(receive),
             as_bytes(send),
             [count * like.itemsize for count in receive_counts],

@@ -10,12 +10,16 @@ from sharded.comm.intent import Intent, TensorIntent
 from sharded.comm.transports.slots import Slots
 from sharded.kernels.norm import Norm
 
+# Every message starts with this many bytes from each rank, so ranks with different intents still make the same call.
+SLOT_BYTES = 256
+
 
 class Transport(ABC):
     """Moves plain tensors between the ranks of one group.
 
     Every rank calls the same method with the same intent. No method changes its inputs or returns a view of them.
-    A transport raises CollectiveError when a peer is gone or late, and Disagreement when it sees another intent.
+    A transport raises CollectiveError when a peer is gone or late, and Mismatch when it sees another intent, or
+    another `C10dTransport.rider`. Only `C10dTransport` itself compares less: it does so in `gather_bytes` alone.
     """
 
     rank: int
@@ -25,6 +29,7 @@ class Transport(ABC):
     # What a transport can do beyond the abstract methods. `Group` decides when to use it.
     checks_sizes = False  # `all_to_all` itself checks that each rank sends what the others expect
     gathers_in_place = False  # it has `all_gather_slots`
+    meets_quickly = False  # `meet` costs little beside the launch of a collective on a GPU
     longest_fused_row = 0  # it has `reduce_add_norm`, for rows of up to this many bytes
 
     @abstractmethod
@@ -60,6 +65,10 @@ class Transport(ABC):
     @abstractmethod
     def gather_bytes(self, intent: Intent, data: bytes) -> bytearray:
         """Every rank's `data`, all of one length, joined in rank order."""
+
+    def meet(self, intent: Intent) -> None:
+        """Only compares intents."""
+        self.gather_bytes(intent, bytes(SLOT_BYTES))
 
     def all_gather_slots(self, intent: Intent, slots: Slots) -> Tensor:
         """The whole tensor, once each rank has written its piece straight into its own slot."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sharded import compat
-from sharded.comm.intent import Disagreement, Intent, TensorIntent, partition
+from sharded.comm.intent import Intent, Mismatch, TensorIntent, partition
 from sharded.comm.messages import agree_on_sizes
 from sharded.comm.peers import named
 from sharded.comm.transports.c10d import C10dTransport
@@ -57,7 +57,7 @@ def _buffers(pieces: Sequence[Tensor | None], dtype: torch.dtype) -> list[tuple[
 class SharedMemoryTransport(Transport):
     """Takes contiguous CPU tensors. Sums run in rank order, so all ranks get the same bits."""
 
-    checks_sizes = True
+    checks_sizes = meets_quickly = True
 
     def __init__(self, c10d: C10dTransport, shared_file: SharedFile) -> None:
         self.rank, self.size, self.global_ranks = c10d.rank, c10d.size, c10d.global_ranks
@@ -65,6 +65,7 @@ class SharedMemoryTransport(Transport):
         self._endpoint = shared_file.address, self.rank, self.size, self.watchdog
         self.longest_fused_row = native.cpu.BOX_BYTES // self.size
         self._one_each = tuple((rank, rank + 1) for rank in range(self.size))
+        self._nothing = partition(1, 0, 1, 1, [(0, 0)] * self.size)
 
     def name(self, device: torch.device) -> str:
         return "shm"
@@ -75,14 +76,13 @@ class SharedMemoryTransport(Transport):
     def _run(self, collective: Callable[..., Any], intent: Intent, *args: Any) -> bool:
         """False means that the collective has declined its operands, and has not begun."""
         try:
-            disagreement = collective(self._endpoint, intent.header, *args)
+            disagrees = collective(self._endpoint, intent.digest ^ self._c10d.rider, *args)
         except BaseException:
             self._c10d.interrupted = True
             raise
-        if disagreement:
-            peer, theirs = disagreement
-            raise Disagreement.between(self.global_ranks[self.rank], intent.text, self.global_ranks[peer], theirs)
-        return disagreement is None
+        if disagrees:
+            raise Mismatch
+        return disagrees is None
 
     def _piece_address(self, intent: TensorIntent, piece: Tensor) -> int:
         """Of this rank's part of the intent's tensor."""
@@ -122,6 +122,9 @@ class SharedMemoryTransport(Transport):
         addresses = [ctypes.addressof(ctypes.c_char.from_buffer(each)) for each in (piece, whole)]
         self._run(native.cpu.all_gather, intent, partition(1, self.size, len(data), 1, self._one_each), *addresses)
         return whole
+
+    def meet(self, intent: Intent) -> None:
+        self._run(native.cpu.all_gather, intent, self._nothing, 0, 0)
 
     def all_to_all(
         self, intent: Intent, outgoing: Sequence[Tensor | None], incoming: Sequence[Sequence[int] | None], like: Tensor

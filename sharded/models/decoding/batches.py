@@ -15,11 +15,12 @@ from torch import Tensor
 from torch.distributed import DeviceMesh
 
 from sharded.comm import joint_call
+from sharded.comm.agreement.fingerprints import digest
 from sharded.errors import ShardingError
 from sharded.models.decoding.joint import current
 from sharded.models.files.seams import Seam
-from sharded.models.inputs import check_inputs_on_host
-from sharded.nn.weights import digest, group_of_model
+from sharded.models.inputs import check_inputs
+from sharded.nn.weights import group_of_model
 
 # The loop has no vote on stopping, so it would ignore another rank's limits.
 _MUST_BE_EQUAL = ("num_return_sequences", "max_new_tokens", "max_length", "eos_token_id")
@@ -32,7 +33,7 @@ def generate_batch(original: Callable[..., Any], model: Any, inputs: Any, *args:
     if group := group_of_model(model):
         prompts = f"{len(inputs)} prompts with checksum {digest([[int(token) for token in each] for each in inputs])}"
         limit = str(kwargs.get("max_new_tokens"))
-        check_inputs_on_host(group, "generate_batch", {"inputs": prompts, "max_new_tokens": limit})
+        check_inputs(group, "generate_batch", {"inputs": prompts, "max_new_tokens": limit}, waits=True)
     return original(model, inputs, *args, **kwargs)
 
 

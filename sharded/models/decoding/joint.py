@@ -10,13 +10,13 @@ from typing import Any
 from torch import Tensor
 
 from sharded.comm import Group, joint_call
+from sharded.comm.agreement.fingerprints import checksum
 from sharded.comm.intent import to_raise
 from sharded.errors import CollectiveError
 from sharded.models.decoding.choices import stop_sharing_choices
-from sharded.models.inputs import check_floats, check_inputs_on_host, named_inputs
+from sharded.models.inputs import check_inputs, named_inputs
 from sharded.models.randomness import first_ranks_random_numbers
 from sharded.models.trust import is_transformers_model
-from sharded.tensor.agreement import checksum
 
 
 @dataclass
@@ -49,8 +49,7 @@ def generate_jointly(group: Group, model: Any, generate: Callable[..., Any], /, 
     try:
         with joint_call(group, "generate"):
             prompt = _tensors_among(model, generate, args, kwargs)
-            check_inputs_on_host(group, "generate", prompt)
-            check_floats(group, "generate", prompt, may_wait=True)
+            check_inputs(group, "generate", prompt, waits=True)
             with first_ranks_random_numbers(group, model):
                 result = generate(*args, **kwargs)
             stop_sharing_choices()
@@ -78,6 +77,7 @@ def _agree_on_outcome(generation: JointGeneration, tokens: Any) -> None:
     group, error = generation.group, generation.streamer_error
     are_tokens = isinstance(tokens, Tensor) and not tokens.is_floating_point() and not tokens.is_meta
     own = [error and to_raise(error).text, checksum(tokens) if are_tokens else None]
+    group.settle("the result of generate", waits=True)
     outcomes = group.all_gather_json(own, "the result of generate")
     if error:
         raise error

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sharded.comm.agreement.verdict import first_unequal
 from sharded.errors import DifferentInputs
 from sharded.models.decoding.joint import JointGeneration
 
@@ -30,13 +31,11 @@ def agree_on_settings(generation: JointGeneration, config: Any) -> None:
     }
     reports = group.all_gather_json(own, "the settings of generate")
     first = reports[0]
-    for rank, report in zip(group.global_ranks, reports, strict=True):
-        for name, value in report["equal"].items():
-            if value != first["equal"][name]:
-                raise DifferentInputs(
-                    f"generate: {name} must be the same on all ranks, but rank {group.global_ranks[0]} has "
-                    f"{first['equal'][name]}, and rank {rank} has {value}"
-                )
+    if found := first_unequal([each["equal"] for each in reports], group.global_ranks):
+        raise DifferentInputs(
+            f"generate: {found.name} must be the same on all ranks, but rank {group.global_ranks[0]} has "
+            f"{found.first}, and rank {found.rank} has {found.other}"
+        )
     config.max_length = min(each["max_length"] for each in reports)
     device = generation.model.device
     if any(each["eos"] != first["eos"] for each in reports):

@@ -1,0 +1,233 @@
+"""What a rank has taken to be equal on all ranks, since they last compared."""
+
+import marshal
+import math
+import weakref
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from numbers import Integral, Number, Real
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from sharded import compat
+from sharded.comm.agreement import fingerprints
+from sharded.comm.agreement.fingerprints import SUMS, bytes_of
+from sharded.comm.agreement.on_device import DeviceNotes
+from sharded.kernels import native
+
+# An op, its positional arguments, and its named ones or None. A described argument holds only numbers, strings, tuples
+# and, for each tensor, a list: its dtype, its shape, and its sketch, or its number on a device. That is
+# quick to marshal.
+Note = tuple[str, tuple, dict[str, Any] | None]
+
+_LARGEST_SMALL, _SAMPLES, _MOST_NOTES = 1024, 64, 4096
+_DTYPE_NAMES = {each: str(each) for each in vars(torch).values() if isinstance(each, torch.dtype)}
+_ROUNDINGS = {name: fingerprints.rounding_of(dtype) for dtype, name in _DTYPE_NAMES.items()}
+_UNREAD = None, b""
+_FOLDED = "summary"  # in place of a dtype, where the sketch is a sum of points
+
+if native.cpu is not None:
+    native.cpu.configure_notes(fingerprints.WEIGHTS.tobytes(), _DTYPE_NAMES, _LARGEST_SMALL, _SAMPLES, _MOST_NOTES)
+
+
+class Ledger:
+    """Of one group. csrc/notes.cpp is the twin of `add` and of `describe`'s commonest cases.
+
+    Args:
+        ranks: How many the group has. One alone notes nothing.
+        device_types: Those on which a value can't be read without waiting, and whose collectives don't wait either.
+        is_exact: Whether to note every bit, as SHARDED_CHECK=1 asks.
+    """
+
+    def __init__(self, ranks: int, device_types: set[str], is_exact: bool) -> None:
+        self.notes: Any = [] if ranks > 1 else None
+        self.on_device = DeviceNotes()
+        self._device_types, self._is_exact = device_types, is_exact
+        self._is_native = native.cpu is not None and not is_exact and "cpu" not in device_types
+        # By storage: the state and the sketch of the large tensor that was last read in it.
+        self._read: weakref.WeakKeyDictionary[Any, tuple[tuple, bytes]] = weakref.WeakKeyDictionary()
+        self._reused: dict[bytes, tuple[weakref.ref[Tensor], tuple]] = {}  # the sketches in the notes that were kept
+        self._reads_all = False
+
+    def note(self, op: str, values: dict[str, Any], *, thorough: bool = False) -> None:
+        """Has the ranks compare these by their next collective. If `thorough`, every element is read at each call."""
+        if self.notes is not None:
+            self._reads_all = thorough
+            try:
+                self.add(op, (), values)
+            finally:
+                self._reads_all = False
+
+    def add(self, op: str, args: tuple, kwargs: dict[str, Any]) -> None:
+        describe = native.cpu.describe if self._is_native else Ledger.describe
+        positional = describe(self, args) if args else ()
+        self.notes.append((op, positional, {name: describe(self, each) for name, each in kwargs.items()} or None))
+        if len(self.notes) >= _MOST_NOTES:
+            self.fold()
+
+    def describe(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            with compat.out_of_sight():
+                return self._describe_tensor(value)
+        if isinstance(value, slice):
+            value = value.start, value.stop, value.step
+        if isinstance(value, tuple | list | range):
+            return tuple(map(self.describe, value))
+        if isinstance(value, Integral):
+            return value if isinstance(value, bool) else int(value)
+        if isinstance(value, Real):
+            return repr(float(value)) if self._is_exact else float(value)
+        if isinstance(value, str | torch.dtype | Number) or value is ...:
+            return str(value)
+        if hasattr(value, "__array_interface__") and value.dtype.kind in "biufc":
+            return self.describe(torch.as_tensor(value.copy(), device="cpu"))
+        return None
+
+    def _describe_tensor(self, tensor: Tensor) -> list | None:
+        if hasattr(tensor, "__tensor_flatten__") or tensor.is_nested:  # such as a ShardedTensor
+            return None
+        described: list = [_DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), None]
+        is_on_device = tensor.device.type in self._device_types
+        if not _has_values(tensor) or (tensor.is_meta and not is_on_device):
+            return described
+        if tensor.layout is not torch.strided:
+            tensor = tensor.detach().to_dense()
+        if self._is_exact:
+            described[0] += f" with checksum {fingerprints.checksum(tensor)}"
+        elif is_on_device:
+            self.on_device.add(tensor, self._reads_all)
+            described[2] = self.on_device.count  # by which an error finds its name
+        elif tensor.numel() <= _LARGEST_SMALL:
+            described[2] = _sketch(tensor)
+        else:
+            described[2] = self.sketch_of_large(tensor, _sketch(fingerprints.sample(tensor.detach(), _SAMPLES)))
+        return described
+
+    def sketch_of_large(self, tensor: Tensor, samples: bytes) -> bytes:
+        """A weight is read once. Its samples still show most of the writes that torch doesn't count."""
+        storage, state = tensor.untyped_storage(), _state_of(tensor)
+        known, sketch = self._read.get(storage, _UNREAD)
+        if known != (state, samples) or self._reads_all:
+            with compat.out_of_sight():
+                sketch = _sketch(tensor)
+            self._read[storage] = (state, samples), sketch
+        elif type(tensor) is Tensor:  # `Module.to` may refuse a parameter that has a weak reference
+            self._reused[sketch] = weakref.ref(tensor), state
+        return sketch
+
+    def notes_read_again(self) -> list[Note]:
+        """For when ranks seem to differ. A write such as `dist.broadcast`'s may have outdated a kept sketch."""
+        current = {}
+        with compat.out_of_sight():
+            for kept, (reference, state) in self._reused.items():
+                if (tensor := reference()) is not None and _state_of(tensor) == state:
+                    current[kept] = _sketch(tensor)
+        return compat.tree_map_only(bytes, lambda each: current.get(each, each), self.notes) if current else self.notes
+
+    def digest(self) -> int:
+        return zlib.crc32(marshal.dumps(self.notes, 2))  # later versions depend on which objects are shared
+
+    def fold(self) -> None:
+        """Bounds the notes of a program that runs long without a collective."""
+        self.name_those_on_device()
+        exact, point = self.summary()
+        self._reused.clear()
+        name = f"one of the plain operands of {_MOST_NOTES} ops in a row"
+        self.notes[:] = [("before a collective", (), {name: [_FOLDED, (exact,), bytes_of(point)]})]
+
+    def summary(self) -> tuple[int, Tensor]:
+        """A digest of all that must be equal, and a sum of the points of all that may be rounded."""
+        exact, by_kind = 0, defaultdict(list)
+        for marshalled, count in Counter([marshal.dumps(note, 2) for note in self.notes]).items():
+            op, *arguments = marshal.loads(marshalled)
+            found = list(leaves(*arguments))
+            exact += count * zlib.crc32(repr([op, *(each[:2] for each in found)]).encode())
+            for leaf in found:
+                if type(leaf.sketch) is bytes:
+                    by_kind[leaf.kind] += [leaf.sketch] * count
+        with compat.out_of_sight():
+            total = torch.zeros(SUMS + 1, dtype=torch.float64, device="cpu")
+            for kind, sketches in by_kind.items():  # the roundings of many add up as a random walk does
+                total += points_of(kind, b"".join(sketches)).sum(0) / math.sqrt(len(sketches))
+        return exact % (1 << 32), total
+
+    def subjects(self) -> str:
+        """What the notes are of, for an error that can't tell which of them differs."""
+        names = [name for op, _, named in self.notes[::-1] for name in named or [f"the operands of {op}"]]
+        return ", ".join(list(dict.fromkeys(names))[:6])
+
+    def name_those_on_device(self) -> None:
+        for op, *arguments in self.notes if self.on_device.count else ():
+            for leaf in leaves(*arguments):
+                if type(leaf.sketch) is int:
+                    self.on_device.names[leaf.sketch] = f"{op}: {leaf.name}"
+
+    def clear(self) -> None:
+        """Once the ranks have compared the notes. Values on a device stay until they are posted."""
+        self.name_those_on_device()
+        self.notes.clear()
+        self._reused.clear()
+
+    def forget_all(self) -> None:
+        """After an error, at which the ranks may have been at different ops."""
+        self.notes, self.on_device = None if self.notes is None else [], DeviceNotes()
+        self._read.clear()
+        self._reused.clear()
+
+
+class Leaf(NamedTuple):
+    """A number, a string or a tensor in a note."""
+
+    name: str
+    exact: Any  # what must be equal
+    kind: str = ""  # which says how far its sketches may be apart
+    sketch: Any = None
+    shown: Any = None
+
+
+def leaves(positional: tuple, named: dict[str, Any] | None) -> Iterator[Leaf]:
+    for index, value in enumerate(positional):
+        yield from _leaves(f"argument {index + 1}", value)
+    for name in sorted(named or ()):
+        yield from _leaves(name, named[name])  # type: ignore[index]
+
+
+def _leaves(name: str, value: Any) -> Iterator[Leaf]:
+    if type(value) is tuple:
+        for index, item in enumerate(value):
+            yield from _leaves(f"{name}[{index}]", item)
+    elif type(value) is list:
+        kind, shape, sketch = value
+        text = f"a {kind} {list(shape)}"
+        checksum = f" with checksum {zlib.crc32(sketch):08x}" if type(sketch) is bytes else ""
+        yield Leaf(name, text, kind, sketch, text + checksum)
+    elif type(value) is float:
+        yield Leaf(name, "a float", "float", marshal.dumps(value, 2)[1:].ljust(8 * SUMS, b"\0"), value)
+    elif value is not None:
+        yield Leaf(name, value, shown=value)
+
+
+def points_of(kind: str, sketches: bytes) -> Tensor:
+    """For sketches that lie end to end."""
+    numbers = torch.frombuffer(bytearray(sketches), dtype=torch.float64)
+    if kind == _FOLDED:
+        return numbers.view(-1, SUMS + 1)
+    return fingerprints.points(numbers.view(-1, SUMS), _ROUNDINGS.get(kind, fingerprints.ROUNDING_OF_NUMBERS))
+
+
+def _state_of(tensor: Tensor) -> tuple:
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.is_inference() or compat.version(tensor)
+
+
+def _has_values(tensor: Tensor) -> bool:
+    is_real = not compat.is_fake(tensor) and torch.func.debug_unwrap(tensor, recurse=False) is tensor
+    return is_real and not tensor.is_quantized and tensor.numel() > 0
+
+
+def _sketch(tensor: Tensor) -> bytes:
+    plain = tensor if type(tensor) is Tensor else tensor.detach().as_subclass(Tensor)
+    found = native.cpu and native.cpu.sketch(plain.contiguous())
+    return found or bytes_of(fingerprints.sketches(plain.detach().reshape(1, -1)))

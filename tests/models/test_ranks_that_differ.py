@@ -1,0 +1,91 @@
+"""A parallel model's float inputs, whole weights, caches and gradients are compared by default."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+from sharded import ChunkShardingSpec, parallelize, shard_parameter
+from tests.comm.test_agreement import EACH_TRANSPORT, differs, is_last, rounded
+from tests.models.models import CLOSE, tiny, with_twin
+from tests.oracle import rank, whole, world
+from tests.ranks import on_cpus, on_ranks
+
+IDS = [[5, 6, 7]]
+
+
+def mlp():
+    return with_twin(nn.Sequential(nn.Linear(4, 7), nn.ReLU(), nn.Linear(7, 3)), plan={"0": "column", "2": "row"})
+
+
+@on_ranks(*EACH_TRANSPORT)
+def test_another_float_batch_on_each_rank():
+    (model, reference), batches = mlp(), torch.randn(world(), 5, 4)
+    with differs("Sequential: input"):
+        model(batches[rank()])
+    torch.testing.assert_close(model(rounded(batches[0])), reference(batches[0]), **CLOSE)
+
+
+@on_ranks(*EACH_TRANSPORT)
+def test_other_targets_on_each_rank():
+    (model, _), batch, targets = mlp(), torch.randn(5, 4), torch.randn(world(), 5, 3)
+    with differs("the gradient of the output of Sequential"):
+        nn.functional.mse_loss(model(batch), targets[rank()]).backward()
+
+
+@on_ranks(*EACH_TRANSPORT)
+@torch.no_grad()
+def test_whole_weights_that_change_after_the_split():
+    (model, reference), ids = with_twin(tiny()), torch.tensor(IDS)
+    model(ids)
+    weight, head = model.model.layers[1].input_layernorm.weight, model.lm_head
+    torch.manual_seed(rank())
+    for initialise in nn.init.normal_, lambda each: each.data.normal_():
+        initialise(weight)
+        for _ in range(2):
+            with differs(r"the parameter model\.layers\.1\.input_layernorm\.weight"):
+                model(ids)
+        weight.copy_(reference.model.layers[1].input_layernorm.weight)
+    torch.testing.assert_close(model(ids).logits, reference(ids).logits, **CLOSE)
+    model.lm_head = nn.Linear(24, 101)
+    with differs(r"the parameter lm_head\."):
+        model.generate(ids, max_new_tokens=2)
+    model.lm_head = head
+    model.model.rotary_emb.inv_freq.mul_(1 + is_last())
+    with differs(r"the buffer model\.rotary_emb\."):
+        model(ids)
+
+
+@on_cpus(*EACH_TRANSPORT)
+@torch.no_grad()
+def test_caches_of_one_length_from_different_prompts():
+    (model, reference), ids = with_twin(tiny()), torch.tensor(IDS)
+    caches = [transformers.DynamicCache(config=model.config) for _ in range(2)]
+    for cache, prompt in zip(caches, [ids, ids + 1], strict=True):
+        model(prompt, past_key_values=cache)
+    with differs("past_key_values"):
+        model(ids, past_key_values=copy.deepcopy(caches[is_last()]))
+    found = model(ids, past_key_values=copy.deepcopy(caches[0]) if is_last() else caches[0]).logits
+    torch.testing.assert_close(found, reference(ids.repeat(1, 2)).logits[:, 3:], **CLOSE)
+
+
+@on_ranks(*EACH_TRANSPORT)
+@torch.no_grad()
+def test_a_hook_that_adds_each_ranks_own_noise():
+    model = parallelize(tiny())
+    torch.manual_seed(rank())
+    norm = model.model.layers[0].post_attention_layernorm
+    norm.register_forward_hook(lambda module, args, output: output.add_(torch.randn_like(output)))
+    with differs("the input of a column layer"):
+        model(torch.tensor(IDS))
+
+
+@on_cpus(3)
+def test_different_loads_into_a_module_that_was_split_by_hand():
+    layer = nn.Linear(4, 6, bias=False)
+    shard_parameter(layer, "weight", ChunkShardingSpec(0, range(3)))
+    layer.load_state_dict({"weight": torch.full((6, 4), 1.0 + is_last())})
+    with pytest.raises(ValueError, match="differ"):
+        whole(layer(torch.ones(4)))
