@@ -22,7 +22,7 @@ from typing import Any
 import torch
 
 from sharded.comm import settings
-from sharded.launch import generators, interactive, joining
+from sharded.launch import generators, interactive, joining, seeds
 from sharded.launch.calls import Call, Reply
 from sharded.launch.lookout import Lookout
 from sharded.launch.processes import RankProcess
@@ -57,7 +57,8 @@ def _check_callable(fn: Any) -> None:
 class Pool:
     """Starts ranks on this host, in one process group, and keeps them alive between calls.
 
-    Use it as a context manager, or call `close`. A script needs the `if __name__ == "__main__"` guard.
+    Use it as a context manager, or call `close`. A script needs the `if __name__ == "__main__"` guard. All ranks start
+    with one seed for torch, NumPy and `random`, which is new for each pool.
 
     Args:
         world_size: The number of ranks.
@@ -94,10 +95,11 @@ class Pool:
         self._was_closed = False  # by `close`, and not by a failure
         is_interactive = interactive.is_interactive()
         self._session = interactive.Session() if is_interactive else None
+        name = seeds.name_that_seeds()
         try:
             with interactive.main_hidden() if is_interactive else nullcontext():
                 for rank in range(self._size):
-                    self._ranks.append(RankProcess(_PROCESSES, serve, rank, self._size, device, timeout, folder))
+                    self._ranks.append(RankProcess(_PROCESSES, name, serve, rank, self._size, device, timeout, folder))
             self._lookout = Lookout([rank.pipes.questions for rank in self._ranks])
             start = Call(self._ranks, self._lookout, _GRACE_SECONDS)
             start.busy.update(start.everyone)  # each replies unasked, once it has joined the group

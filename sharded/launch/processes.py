@@ -50,11 +50,11 @@ def _kill_group(leader: int) -> None:
 class RankProcess:
     """The parent's side. It runs `serve(*args, pipes)` in a new process."""
 
-    def __init__(self, context: Any, serve: Callable[..., None], *args: Any) -> None:
+    def __init__(self, context: Any, name: Any, serve: Callable[..., None], *args: Any) -> None:
         ours, theirs = zip(*(context.Pipe() for _ in Pipes._fields), strict=True)
         self.pipes = Pipes(*ours)
         _closed_in_forks.add(self.pipes.lifeline)
-        self._process = context.Process(target=serve, args=(*args, Pipes(*theirs)), daemon=True)
+        self._process = context.Process(name=name, target=serve, args=(*args, Pipes(*theirs)), daemon=True)
         try:
             self._process.start()
         finally:

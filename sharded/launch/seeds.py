@@ -1,0 +1,44 @@
+"""Gives the ranks of a pool one seed, so that the plain tensors which they draw are equal."""
+
+import multiprocessing.spawn
+import operator
+import random
+import secrets
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+import torch
+
+
+class _Result:
+    """Unpickles as what the function returns."""
+
+    def __init__(self, function: Callable[..., Any], *args: Any) -> None:
+        self._call = function, args
+
+    def __reduce__(self) -> tuple:
+        return self._call
+
+
+def name_that_seeds() -> Any:
+    """A name for processes, which gives them all one new seed as they unpickle it.
+
+    Nothing else of ours reaches a process before it runs the top level of the user's script. Code there may draw
+    weights, which must be equal too, or set a seed of its own, which must hold.
+    """
+    find_package = _Result(multiprocessing.spawn.prepare, {"sys_path": sys.path})
+    seed = _Result(_seed_once, secrets.randbits(32))  # NumPy takes no more bits
+    return _Result(operator.getitem, [find_package, seed, "sharded-rank"], -1)
+
+
+@cache  # a process gets its name again after the script has run
+def _seed_once(seed: int) -> None:
+    with suppress(ImportError):
+        import numpy.random
+
+        numpy.random.seed(seed)
+    random.seed(seed)
+    torch.manual_seed(seed)
