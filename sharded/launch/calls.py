@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from sharded.comm import waits
 from sharded.errors import CollectiveError
-from sharded.launch import progress
+from sharded.launch import progress, under_pytest
 from sharded.launch.lookout import Absence, Lookout
 from sharded.launch.processes import RankProcess
 
@@ -50,7 +50,7 @@ class Call:
         self.needed: set[int] = set()  # those of them that another rank has waited for
         self.stopping: set[int] = set()  # ranks that close their generator while others still run theirs
         self.failures: list[Reply] = []
-        self.was_interrupted_between_messages = False
+        self.is_interrupted = False  # by a Ctrl-C that is yet to be raised
         self._deadline = float("inf")
         self._next_look = 0.0
         self._ended: dict[waits.Wait, str] = {}  # waits for a returned rank, and what the waiting ranks were told
@@ -67,6 +67,14 @@ class Call:
     def limit(self, seconds: float) -> None:
         self._deadline = min(self._deadline, time.monotonic() + seconds)
 
+    def interrupt(self, seconds: float) -> None:
+        self.is_interrupted = True
+        self.limit(seconds)
+
+    @property
+    def goes_on(self) -> bool:
+        return not (self.failures or self.is_interrupted or self.is_overdue)
+
     @property
     def is_overdue(self) -> bool:
         return time.monotonic() > self._deadline
@@ -81,11 +89,7 @@ class Call:
     def receive(self) -> list[Reply]:
         """Waits a moment for replies."""
         calls, questions = {self._ranks[rank].pipes.calls: rank for rank in self.busy}, self._lookout.awaited()
-        try:
-            ready = wait([*calls, *questions], max(0, min(self._next_look, self._deadline) - time.monotonic()))
-        except BaseException:
-            self.was_interrupted_between_messages = True
-            raise
+        ready = wait([*calls, *questions], max(0, min(self._next_look, self._deadline) - time.monotonic()))
         replies = [self._read(rank) for pipe, rank in calls.items() if pipe in ready]
         if not replies:  # otherwise the caller may have more for those ranks to do
             for pipe, rank in questions.items():
@@ -160,16 +164,16 @@ class Call:
         replies = call.collect()
         return None if call.busy or call.failures else [reply.value() for reply in replies]
 
-    def is_absence(self, error: Exception) -> bool:
+    def is_absence(self, error: BaseException) -> bool:
         """Whether `error` says only that a rank waited for one that had returned."""
         return isinstance(error, CollectiveError) and any(reason in str(error) for reason in self._ended.values())
 
-    def first_cause(self, why_closed: str) -> Exception | None:
+    def first_cause(self, why_closed: str) -> BaseException | None:
         """The error to raise. A rank's CollectiveError comes last, since another's failure usually caused it."""
         closed = f"\nThe pool is now closed{why_closed}." if why_closed else ""
         fatal_wait = self._fatal_wait()
-        causes: list[Exception] = []
-        consequences: list[Exception] = []
+        causes: list[BaseException] = []
+        consequences: list[BaseException] = []
         for index, (rank, pickled, traceback, _) in enumerate(self.failures):
             if pickled is None or traceback is None:
                 causes.append(CollectiveError(f"rank {rank} exited with code {self._ranks[rank].exit_code}"))
@@ -185,4 +189,5 @@ class Call:
         # A rank may have caught its error. But NCCL gives none, only results that are garbage.
         if fatal_wait and (self.busy or any(each.kind == "nccl" for each in self._ended)):
             consequences.append(CollectiveError(fatal_wait))
+        causes.sort(key=lambda error: under_pytest.outcome_of(error) in ("skip", "xfail"))  # these would hide a failure
         return next(iter(causes + consequences), None)

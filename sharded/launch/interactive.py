@@ -1,4 +1,4 @@
-"""Sends what was typed into a notebook or the REPL to ranks, which have no file to import it from.
+"""Sends ranks what they can't import: a closure, or whatever was typed into a notebook or the REPL.
 
 Cloudpickle sends classes, code and other objects by value. But it gives each function that it loads a private copy of
 its globals, so a model that one call stored would be gone in the next. Here functions are instead rebuilt in the
@@ -9,12 +9,13 @@ import dis
 import functools
 import hashlib
 import importlib
+import inspect
 import io
 import linecache
 import os
 import pickle
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from types import CellType, CodeType, FunctionType, ModuleType
@@ -31,6 +32,16 @@ _FUNCTION_ATTRIBUTES = (
     "__name__",
     "__qualname__",
 )
+
+
+class ResultOf:
+    """Unpickles as what the function returns."""
+
+    def __init__(self, function: Callable[..., Any], *args: Any) -> None:
+        self._call = function, args
+
+    def __reduce__(self) -> tuple:
+        return self._call
 
 
 def is_interactive() -> bool:
@@ -63,10 +74,29 @@ class _UsedGlobals:
     read: set[str] = field(default_factory=set)
     written: set[str] = field(default_factory=set)
 
+    def note_writes(self, value: Any) -> None:
+        if isinstance(value, FunctionType):
+            self.written |= _names_in(list(_instructions(value.__code__)), "STORE_GLOBAL", "DELETE_GLOBAL")
 
-def _dumps(value: Any) -> tuple[bytes, _UsedGlobals]:
+
+class _ByName(pickle.Pickler):
+    """Plain pickle, but it also refuses what a script defines under its guard, which ranks never run."""
+
+    def __init__(self, file: io.BytesIO, imported: Collection[str]) -> None:
+        super().__init__(file)
+        self.imported, self.used_globals = imported, _UsedGlobals()
+
+    def reducer_override(self, value: Any) -> Any:
+        if _is_of_main(value):
+            if not _is_importable(value, self.imported):
+                raise pickle.PicklingError(f"the ranks have no {value.__qualname__}")
+            self.used_globals.note_writes(value)
+        return NotImplemented
+
+
+def _dumps(value: Any, imported: Collection[str]) -> tuple[bytes, _UsedGlobals]:
     file = io.BytesIO()
-    pickler = _pickler_class()(file)
+    pickler = _pickler_class()(file, imported)
     pickler.dump(value)
     return file.getvalue(), pickler.used_globals
 
@@ -76,11 +106,14 @@ def _pickler_class() -> Any:
     import cloudpickle  # only here, so that scripts also run from a source tree on a machine without it
 
     class Pickler(cloudpickle.Pickler):
-        def __init__(self, file: io.BytesIO) -> None:
+        def __init__(self, file: io.BytesIO, imported: Collection[str]) -> None:
             super().__init__(file, pickle.HIGHEST_PROTOCOL)
-            self.used_globals = _UsedGlobals()
+            self.imported, self.used_globals = imported, _UsedGlobals()
 
         def reducer_override(self, value: Any) -> Any:
+            if _is_of_main(value) and _is_importable(value, self.imported):
+                self.used_globals.note_writes(value)
+                return NotImplemented  # so it goes by name
             # Cloudpickle doesn't know modules that have a class of their own, such as `torch.backends.cudnn`.
             if isinstance(value, ModuleType) and value.__name__ in sys.modules:
                 return importlib.import_module, (value.__name__,)
@@ -89,10 +122,10 @@ def _pickler_class() -> Any:
             if isinstance(value, CellType):
                 return _new_cell, ()
             # Cloudpickle would send only the name of a function under `functools.cache`.
-            if isinstance(value, _CACHED_FUNCTION) and not _is_importable(value):
+            if isinstance(value, _CACHED_FUNCTION) and not _is_importable(value, self.imported):
                 cached: Any = value
                 return _new_cached_function, (cached.__wrapped__, cached.cache_parameters())
-            if isinstance(value, FunctionType) and not _is_importable(value):
+            if isinstance(value, FunctionType) and not _is_importable(value, self.imported):
                 module = sys.modules.get(value.__globals__.get("__name__", ""))
                 if module is not None and vars(module) is value.__globals__:
                     return _reduce_function(value, module, self.used_globals)
@@ -104,11 +137,18 @@ def _pickler_class() -> Any:
     return Pickler
 
 
-def _is_importable(function: Any) -> bool:
+def _is_of_main(value: Any) -> bool:
+    return isinstance(value, FunctionType | type | _CACHED_FUNCTION) and value.__module__ == "__main__"
+
+
+def _is_importable(function: Any, imported: Collection[str]) -> bool:
+    """`imported` has the names in the ranks' own `__main__`."""
+    if function.__module__ == "__main__" and function.__qualname__.partition(".")[0] not in imported:
+        return False
     found = sys.modules.get(function.__module__)
     for name in function.__qualname__.split("."):
         found = getattr(found, name, None)
-    return found is function and function.__module__ != "__main__"
+    return found is function
 
 
 def _reduce_function(function: FunctionType, module: ModuleType, used_globals: _UsedGlobals) -> tuple:
@@ -119,7 +159,7 @@ def _reduce_function(function: FunctionType, module: ModuleType, used_globals: _
         instructions = list(_instructions(code))
         read = _names_in(instructions, "LOAD_GLOBAL", "LOAD_NAME")
         used_globals.read |= read
-        used_globals.written |= _names_in(instructions, "STORE_GLOBAL", "DELETE_GLOBAL")
+        used_globals.note_writes(function)
         attribute_names = _names_in(instructions, "LOAD_ATTR", "LOAD_METHOD")
         for name in sorted(read):
             package = vars(module).get(name)
@@ -161,7 +201,21 @@ def _submodules(module: ModuleType, attribute_names: set[str]) -> Iterator[Modul
             yield from _submodules(submodule, attribute_names)
 
 
-# Ranks call the next five functions as they unpickle a request.
+# Ranks call the functions from here to `Session`, most of them as they unpickle a request.
+
+
+def names_in_main() -> set[str]:
+    return set(vars(sys.modules["__main__"]))
+
+
+def _globals_of(module: ModuleType) -> dict[str, Any]:
+    """Multiprocessing fills `__main__` with a copy of a script's globals, but its functions use the original."""
+    if module.__name__ == "__mp_main__":
+        for value in vars(module).values():
+            for each in vars(value).values() if isinstance(value, type) else [value]:
+                if isinstance(each, FunctionType) and inspect.unwrap(each).__module__ == module.__name__:
+                    return getattr(inspect.unwrap(each), "__globals__", vars(module))
+    return vars(module)
 
 
 def _new_cell() -> CellType:
@@ -177,7 +231,7 @@ def _new_function(
 ) -> FunctionType:
     """`submodules` is an argument only because unpickling it imports them."""
     linecache.cache[code.co_filename] = 0, None, source, code.co_filename
-    return FunctionType(code, vars(module), closure=cells)
+    return FunctionType(code, _globals_of(module), closure=cells)
 
 
 def _fill_function(function: Any, state: tuple[dict[str, Any], dict[int, Any]]) -> None:
@@ -189,19 +243,10 @@ def _fill_function(function: Any, state: tuple[dict[str, Any], dict[int, Any]]) 
 
 
 def _set_globals(changed: dict[str, Any], call: Any) -> Any:
-    vars(sys.modules["__main__"]).update(changed)
+    main = sys.modules["__main__"]
+    _globals_of(main).update(changed)
+    vars(main).update(changed)
     return call
-
-
-@dataclass
-class _CallWithGlobals:
-    """Unpickles as `call`, once it has put `changed` into the rank's `__main__`."""
-
-    changed: dict[str, Any]
-    call: Any
-
-    def __reduce__(self) -> tuple:
-        return _set_globals, (self.changed, self.call)
 
 
 class _Version(NamedTuple):
@@ -215,20 +260,31 @@ class Session:
     """Knows which globals one pool's ranks have, where cloudpickle would send them all anew with each call.
 
     A global is sent again only once it has changed here, so ranks keep what they put into it. One that a function
-    assigns with `global` is theirs from then on.
+    assigns with `global` is theirs from then on. So are the `imported` ones, which the top level of a script has made.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, imported: Collection[str]) -> None:
+        self._imported = imported
         self._sent: dict[str, _Version] = {}
-        self._owned_by_ranks: set[str] = set()
+        self._owned_by_ranks = set(imported)
         # What the last request adds to those two, if the ranks can load it.
         self._unconfirmed_sent: dict[str, _Version] = {}
         self._unconfirmed_owned: set[str] = set()
 
     def dumps(self, call: Any) -> bytes:
+        self._unconfirmed_sent, self._unconfirmed_owned = {}, set()
+        if self._imported and not self._sent:  # most scripts need nothing else
+            with suppress(pickle.PicklingError, AttributeError, TypeError):
+                pickler = _ByName(file := io.BytesIO(), self._imported)
+                pickler.dump(call)
+                self._unconfirmed_owned = pickler.used_globals.written
+                return file.getvalue()
+        return self._dumps_by_value(call)
+
+    def _dumps_by_value(self, call: Any) -> bytes:
         """Pickles `call` together with the globals that it needs and that the ranks don't have yet."""
         main_globals = vars(sys.modules["__main__"])
-        pickled_call, used_by_call = _dumps(call)
+        pickled_call, used_by_call = _dumps(call, self._imported)
         versions: dict[str, _Version] = {}
         written = set(used_by_call.written)
 
@@ -237,7 +293,7 @@ class Session:
             if name not in main_globals or name in versions or name in self._owned_by_ranks:
                 return
             try:
-                pickled, used = _dumps(main_globals[name])
+                pickled, used = _dumps(main_globals[name], self._imported)
             except Exception as error:
                 raise pickle.PicklingError(f"the global {name!r}, which the function uses: {error}") from error
             versions[name] = _Version(id(main_globals[name]), hashlib.blake2b(pickled).digest())
@@ -257,7 +313,7 @@ class Session:
         if not changed:
             return pickled_call
         # One pickle for all, so that objects which several globals hold are still shared.
-        request, _ = _dumps(_CallWithGlobals(changed, call))
+        request, _ = _dumps(ResultOf(_set_globals, changed, call), self._imported)
         return request
 
     def confirm(self) -> None:

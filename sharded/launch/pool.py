@@ -15,19 +15,20 @@ import time
 import warnings
 import weakref
 from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from typing import Any
 
 import torch
 
 from sharded.comm import settings
-from sharded.launch import generators, interactive, joining, seeds
+from sharded.launch import generators, interactive, interrupts, joining, seeds, under_pytest
 from sharded.launch.calls import Call, Reply
 from sharded.launch.lookout import Lookout
 from sharded.launch.processes import RankProcess
 from sharded.launch.rank import serve
 from sharded.launch.streaming import Stream
+from sharded.ops.saving_shards import saving_shards
 from sharded.specs.spec import as_integer
 
 _PROCESSES: Any = multiprocessing.get_context("spawn")
@@ -52,6 +53,10 @@ def _stop(ranks: list[RankProcess], folder: str, parent: int) -> None:
 def _check_callable(fn: Any) -> None:
     if not callable(fn):
         raise TypeError(f"fn must be a function for the ranks to call, not {type(fn).__name__}")
+
+
+def _cancelled_by_ctrl_c(call: Call) -> AbstractContextManager[None]:
+    return interrupts.put_off(lambda: call.interrupt(_EXIT_SECONDS))
 
 
 class Pool:
@@ -94,7 +99,6 @@ class Pool:
         self._why_closed = ""
         self._was_closed = False  # by `close`, and not by a failure
         is_interactive = interactive.is_interactive()
-        self._session = interactive.Session() if is_interactive else None
         name = seeds.name_that_seeds()
         try:
             with interactive.main_hidden() if is_interactive else nullcontext():
@@ -108,7 +112,8 @@ class Pool:
                 self._stop()
             if error := start.first_cause(""):
                 raise error
-            self._why_on_cpu: str = replies[0].value()
+            self._why_on_cpu, imported = replies[0].value()
+            self._session = interactive.Session(() if is_interactive else imported)
             if self._why_on_cpu and torch.cuda.device_count():
                 message = f"sharded: the ranks use the CPU, because {self._why_on_cpu}. device='cpu' silences this."
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
@@ -126,8 +131,7 @@ class Pool:
         and are in step. A rank that waits for one that has already returned raises CollectiveError.
 
         Args:
-            fn: The function to call. In a script, it must be defined at the top level. In a notebook or the REPL, it
-                may be any function that was typed in.
+            fn: The function to call. It may be a closure, or one that was typed into a notebook or the REPL.
             *args: Its arguments. Each rank gets a copy.
 
         Returns:
@@ -154,8 +158,7 @@ class Pool:
         in `run`.
 
         Args:
-            fn: A generator function. In a script, it must be defined at the top level. In a notebook or the REPL, it
-                may be any that was typed in.
+            fn: A generator function. It may be a closure, or one that was typed into a notebook or the REPL.
             *args: Its arguments. Each rank gets a copy.
 
         Returns:
@@ -180,9 +183,11 @@ class Pool:
 
     def _stream(self, fn: Callable[..., Any], args: tuple) -> Generator[Any, None, None]:
         with self._turn() as call:
-            self._call_all(call, generators.start, (fn, *args))
-            stream, is_cancelled = Stream(call), True
+            stream, is_cancelled = None, True
             try:
+                with _cancelled_by_ctrl_c(call):
+                    self._call_all(call, generators.start, (fn, *args))
+                    stream = Stream(call)
                 if not call.failures:
                     yield from self._hand_over(None)
                 while reply := self._step(call, stream.next_item):
@@ -193,10 +198,11 @@ class Pool:
                     yield from self._hand_over(item)
                 is_cancelled = False
             finally:
-                if self._stop.alive and self._calling_process == os.getpid():
-                    with self._closing_if_interrupted():
-                        stream.close()
-                    self._finish(call, is_cancelled)
+                with _cancelled_by_ctrl_c(call):
+                    if stream and self._stop.alive and self._calling_process == os.getpid():
+                        with self._closing_if_interrupted():
+                            stream.close()
+                        self._finish(call, is_cancelled)
             self._check_open()  # or a stream that another thread's `close` has cut short would look complete
 
     def _hand_over(self, item: Any) -> Iterator[Any]:
@@ -209,14 +215,8 @@ class Pool:
     def _step(self, call: Call, step: Callable[[], Reply | None]) -> Reply | None:
         self._check_open()
         self._user = threading.current_thread()
-        try:
+        with _cancelled_by_ctrl_c(call), self._closing_if_interrupted():
             return step()
-        except BaseException as error:
-            if call.was_interrupted_between_messages:  # Ctrl-C, which then only cancels the stream
-                call.limit(_EXIT_SECONDS)
-            else:
-                self._abort(f"a call was interrupted by {type(error).__name__}")
-            raise
 
     @contextmanager
     def _turn(self) -> Iterator[Call]:
@@ -257,7 +257,7 @@ class Pool:
         with self._closing_if_interrupted():
             call.send(call.everyone, request)
             replies = call.collect()
-        if self._session and all(reply.loaded for reply in replies):
+        if all(reply.loaded for reply in replies):
             self._session.confirm()
         return replies
 
@@ -282,10 +282,10 @@ class Pool:
     def _pickle(self, fn: Callable[..., Any], args: tuple) -> bytes:
         _check_callable(fn)
         try:
-            return self._session.dumps((fn, args)) if self._session else pickle.dumps((fn, args))
+            with saving_shards():
+                return under_pytest.with_rewritten_asserts(self._session.dumps((fn, args)))
         except (pickle.PicklingError, AttributeError, TypeError) as error:
-            hint = "" if self._session else "; in a script, define functions and classes at the top level"
-            raise ValueError(f"the call can't be sent to the ranks: {error}{hint}") from error
+            raise ValueError(f"the call can't be sent to the ranks: {error}") from error
 
     def _abort(self, reason: str) -> None:
         self._why_closed = f", because {reason}"
@@ -328,7 +328,7 @@ def spawn(
     It is one `Pool.run` on a new `Pool`. A script needs the `if __name__ == "__main__"` guard.
 
     Args:
-        fn: The function to call. In a script, it must be defined at the top level.
+        fn: The function to call. It may be a closure.
         world_size: The number of ranks.
         *args: The arguments of `fn`. They are pickled, and so are its results.
         device: "cpu" or "cuda". By default the ranks use GPUs if there is a usable one for each, and otherwise the

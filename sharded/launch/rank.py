@@ -18,9 +18,10 @@ import torch.distributed as dist
 
 from sharded.comm.transports import shared_file
 from sharded.errors import CollectiveError
-from sharded.launch import generators, lookout, processes
+from sharded.launch import generators, interactive, lookout, processes, under_pytest
 from sharded.launch.cores import available_cores
 from sharded.launch.joining import join_group
+from sharded.ops.saving_shards import saving_shards
 
 
 def _exit_as_orphan(folder: str) -> NoReturn:
@@ -61,14 +62,16 @@ def serve(
     processes.end_children()
 
 
-def _join(rank: int, world_size: int, device: str | None, timeout: timedelta, folder: str) -> str:
+def _join(rank: int, world_size: int, device: str | None, timeout: timedelta, folder: str) -> tuple[str, set[str]]:
+    """Returns why the ranks are on the CPU, and the names that the user's script has defined here."""
     try:
         store = dist.FileStore(f"{folder}/store", world_size)
-        return join_group(
+        why_on_cpu = join_group(
             store, rank, world_size, local_rank=rank, local_ranks=world_size, device=device, timeout=timeout
         )
     except RuntimeError as error:
         raise CollectiveError(f"the ranks did not start together, with a timeout of {timeout}: {error}") from error
+    return why_on_cpu, interactive.names_in_main()
 
 
 def _answer(request: bytes) -> bytes:
@@ -82,7 +85,9 @@ def _answer(request: bytes) -> bytes:
 def _reply(function: Callable[..., Any], *args: Any) -> bytes:
     """Calls `function`, and pickles the outcome as the fields of the parent's `_Reply`."""
     try:
-        return pickle.dumps((pickle.dumps(function(*args)), None, True))
+        result = function(*args)
+        with saving_shards():  # no file is left, and whoever can't use a shard raises as it loads it
+            return pickle.dumps((pickle.dumps(result), None, True))
     except BaseException as error:
         return _failure(error, loaded=True)
     finally:
@@ -97,8 +102,8 @@ def _failure(error: BaseException, loaded: bool) -> bytes:
 def _pickle_error(error: BaseException) -> bytes:
     """An error that doesn't survive pickling, or that would end the parent as SystemExit does, is a RuntimeError."""
     try:
-        pickled = pickle.dumps(error)
-        if isinstance(pickle.loads(pickled), Exception):
+        pickled = pickle.dumps(under_pytest.picklable(error))
+        if isinstance(pickle.loads(pickled), Exception) or under_pytest.outcome_of(error):
             return pickled
     except Exception:
         pass

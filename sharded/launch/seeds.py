@@ -5,22 +5,13 @@ import operator
 import random
 import secrets
 import sys
-from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from typing import Any
 
 import torch
 
-
-class _Result:
-    """Unpickles as what the function returns."""
-
-    def __init__(self, function: Callable[..., Any], *args: Any) -> None:
-        self._call = function, args
-
-    def __reduce__(self) -> tuple:
-        return self._call
+from sharded.launch.interactive import ResultOf
 
 
 def name_that_seeds() -> Any:
@@ -29,9 +20,9 @@ def name_that_seeds() -> Any:
     Nothing else of ours reaches a process before it runs the top level of the user's script. Code there may draw
     weights, which must be equal too, or set a seed of its own, which must hold.
     """
-    find_package = _Result(multiprocessing.spawn.prepare, {"sys_path": sys.path})
-    seed = _Result(_seed_once, secrets.randbits(32))  # NumPy takes no more bits
-    return _Result(operator.getitem, [find_package, seed, "sharded-rank"], -1)
+    find_package = ResultOf(multiprocessing.spawn.prepare, {"sys_path": sys.path})
+    seed = ResultOf(_seed_once, secrets.randbits(32))  # NumPy takes no more bits
+    return ResultOf(operator.getitem, [find_package, seed, "sharded-rank"], -1)
 
 
 @cache  # a process gets its name again after the script has run

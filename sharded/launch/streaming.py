@@ -17,9 +17,9 @@ class Stream:
         call.paused.update(call.everyone)
 
     def next_item(self) -> Reply | None:
-        """Rank 0's reply, which says whether there was an item. None if a rank has failed."""
+        """Rank 0's reply, which says whether there was an item. None after a failure or Ctrl-C."""
         self._wanted += 1
-        while not self._call.failures and not self._call.is_overdue:
+        while self._call.goes_on:
             self._advance(self._wanted)
             for reply in self._receive():
                 if reply.rank == 0 and not reply.failed:
@@ -30,7 +30,7 @@ class Stream:
         """Rank 0 has ended, and the others get to end by themselves too."""
         self._call.paused.discard(0)
         self._call.needed.update(self._call.everyone)
-        while (self._call.busy or self._call.paused) and not self._call.failures and not self._call.is_overdue:
+        while (self._call.busy or self._call.paused) and self._call.goes_on:
             self._advance(self._wanted)
             self._receive()
 

@@ -14,6 +14,7 @@ from sharded.dispatch.registry import handler
 from sharded.errors import ShardingError
 from sharded.layout import Layout, Owner, Split
 from sharded.layout.grid import Grid
+from sharded.ops.saving_shards import refuse_unless_asked
 from sharded.tensor.form import Form, dense_strides, dim_order
 from sharded.tensor.sharded_tensor import ShardedTensor, wrap
 from sharded.tensor.state import (
@@ -108,7 +109,8 @@ def _fused_state(tensor: ShardedTensor) -> dict[str, Any]:
 
 @handler("Tensor.__reduce_ex__")
 def reduce(tensor: ShardedTensor, protocol: int) -> tuple:
-    """Pickling needs no communication, and stores this rank's part alone."""
+    """Pickling needs no communication, and stores this rank's part alone. So it raises outside `saving_shards`."""
+    refuse_unless_asked()
     if has_segments(tensor):
         return rebuild_fused, (_fused_state(tensor),)
     return rebuild, (_shard_state(tensor),)

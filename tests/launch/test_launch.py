@@ -3,6 +3,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -56,8 +57,8 @@ def test_the_world_size_is_checked(size):
 
 def test_a_call_that_cant_be_sent_leaves_the_pool_open():
     with forked_pool(2) as pool, ThreadPoolExecutor(4) as threads:
-        with pytest.raises(ValueError, match="define functions and classes at the top level"):
-            pool.run(lambda: 1)
+        with pytest.raises(ValueError, match="can't be sent to the ranks"):
+            pool.run(abs, threading.Lock())
         with pytest.raises(TypeError, match="fn must be a function"):
             pool.run("main")
         assert list(threads.map(pool.run, [abs] * 50, range(50))) == [[each, each] for each in range(50)]

@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.connection import Connection
 
 import pytest
 import torch
@@ -113,6 +114,28 @@ def test_ctrl_c_while_an_item_is_made_only_cancels(pool):
     finally:
         signal.signal(signal.SIGINT, previous)
     assert pool.run(take_stops) == [[2]] * 3
+
+
+@pytest.mark.parametrize("method", ["send_bytes", "recv_bytes"])
+def test_ctrl_c_at_any_message_leaves_the_pool_usable(pool, method, monkeypatch):
+    transfer, previous = getattr(Connection, method), signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        for moment in range(12):
+            count = itertools.count()
+
+            def transfer_and_press(*args, moment=moment, count=count):
+                result = transfer(*args)
+                if next(count) == moment:
+                    signal.raise_signal(signal.SIGINT)
+                return result
+
+            with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+                patch.setattr(Connection, method, transfer_and_press)
+                list(pool.stream(numbers, 3))
+            first, *others = pool.run(take_stops)
+            assert others == [first, first] and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, previous)
 
 
 def threads_and_files():
