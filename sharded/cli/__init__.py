@@ -9,13 +9,20 @@ from sharded.cli import compare, generate, info, plan
 from sharded.errors import CollectiveError
 
 _COMMANDS = {"compare": compare, "generate": generate, "info": info, "plan": plan}
+_KEPT = 400  # characters at each end of a message
+
+
+def _one_line(message: str) -> str:
+    """A message may quote an argument of any length, so a long one loses its middle."""
+    line = " ".join(message.split())
+    return line if len(line) <= 2 * _KEPT else f"{line[:_KEPT]} ... {line[-_KEPT:]}"
 
 
 class _Parser(argparse.ArgumentParser):
     """Reports a bad argument in one line, without the usage."""
 
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {message} (see --help)\n")
+        self.exit(2, f"{self.prog}: {_one_line(message)} (see --help)\n")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -35,6 +42,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (OSError, ValueError, ImportError, CollectiveError) as error:
         message = str(error)
         if not message.endswith("^"):  # a caret that points at the input needs its lines and spaces
-            message = " ".join(message.split())
+            message = _one_line(message)
         print("sharded:", message, file=sys.stderr)
         return 2

@@ -2,7 +2,9 @@
 
 import argparse
 import math
+import os
 import re
+import reprlib
 import sys
 from pathlib import Path
 
@@ -25,14 +27,14 @@ def _tolerance(text: str) -> float:
 def _pattern(text: str) -> re.Pattern[str]:
     try:
         return re.compile(text)
-    except re.error as error:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a regular expression: {error}") from None
+    except (re.error, OverflowError, RecursionError, ValueError) as error:
+        raise argparse.ArgumentTypeError(f"{reprlib.repr(text)} is not a regular expression: {error}") from None
 
 
 def _path(text: str) -> Path:
     if not text:
         raise argparse.ArgumentTypeError("the path is empty")
-    return Path(text).expanduser()
+    return Path(os.path.expanduser(text))  # as in a shell, the name of an unknown user's home stays as it is
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

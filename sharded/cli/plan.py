@@ -15,6 +15,7 @@ from sharded.specs.mesh_spec import MeshShardingSpec
 from sharded.tensor.plans import MAX_DIMS, MAX_ELEMENTS, find_plan
 
 MAX_RANKS = 2**18  # planning takes time and memory in proportion to them
+MAX_LAYOUT_CHARACTERS = 500
 MAX_DRAWN = 8  # rows and columns of ranks
 
 
@@ -44,6 +45,14 @@ def _numbers(text: str) -> float | list[float]:
     return values if len(values) > 1 else values[0]
 
 
+def _layout(text: str) -> str:
+    if len(text) > MAX_LAYOUT_CHARACTERS:
+        raise argparse.ArgumentTypeError(
+            f"{reprlib.repr(text)} is too long: the limit is {MAX_DIMS} dims, in {MAX_LAYOUT_CHARACTERS} characters"
+        )
+    return text
+
+
 def _dtype(text: str) -> torch.dtype:
     name = text.strip().lower().removeprefix("torch.")
     dtype = getattr(torch, DTYPES.get(name, name), None)
@@ -55,8 +64,8 @@ def _dtype(text: str) -> torch.dtype:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--shape", type=_sizes, required=True, help="of the tensor, such as 64,32,16")
     parser.add_argument("--mesh", type=_sizes, required=True, help="such as 4x4")
-    parser.add_argument("--from", dest="source", metavar="LAYOUT", required=True, help="such as R,S01,R")
-    parser.add_argument("--to", dest="target", metavar="LAYOUT", required=True, help="such as S01,R,R")
+    parser.add_argument("--from", dest="source", type=_layout, metavar="LAYOUT", required=True, help="such as R,S01,R")
+    parser.add_argument("--to", dest="target", type=_layout, metavar="LAYOUT", required=True, help="such as S01,R,R")
     parser.add_argument("--pending", type=_sizes, default=(), metavar="AXES", help="where the source still owes a sum")
     parser.add_argument("--no-direct", action="store_true", help="use single-axis collectives only")
     parser.add_argument("--latency", type=_numbers, help="seconds: one number, or one for each mesh axis")

@@ -131,3 +131,19 @@ def test_the_reply_ends_when_the_context_is_full(short_model, capfd):
     assert main(["generate", "--model", short_model, "--prompt", " the" * 13, "--device", "cpu", "--check"]) == 0
     notes = capfd.readouterr().err
     assert "context is full" in notes and "\n4 tokens in" in notes and "check passed" in notes
+
+
+@pytest.mark.parametrize(
+    "arguments, cause",
+    [
+        (plan("8", "2", "R", "S" + "0" * 100_000), "too long"),
+        (plan("8", "2", "R," * 50_000, "S0"), "too long"),
+        (["compare", "a", "b", "--filter", "a{99999999999}"], "not a regular expression"),
+        (["compare", "a", "b", "--filter", "(" * 5000], "not a regular expression"),
+        (["compare", "a", "b", "--filter", "a{" + "9" * 5000 + "}"], "not a regular expression"),
+        (["compare", "~nobody-here/a", "b"], "~nobody-here/a"),
+    ],
+    ids=["axes", "dims", "repeats", "nesting", "digits", "home"],
+)
+def test_an_absurd_argument_gets_one_line(arguments, cause, capsys):
+    assert cause in refusal(arguments, capsys)
