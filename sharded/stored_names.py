@@ -15,7 +15,7 @@ import torch
 from sharded import nn
 from sharded.layout import Layout, Owner, Split, grid, moves, signatures
 from sharded.models import describe
-from sharded.nn import load_notes, loading
+from sharded.nn import load_notes, loading, state_owners
 from sharded.ops import pickling
 from sharded.specs import mesh, mesh_spec, metadata, spec
 from sharded.tensor import plans, replicated, sharded_tensor
@@ -39,6 +39,7 @@ STORED_NAMES: dict[str, Any] = {
     "sharded.nn.loading.keep_split": loading.keep_split,
     "sharded.nn.load_notes.compare_loads": load_notes.compare_loads,
     "sharded.nn.pieced.rebuild": pickling.rebuild_fused,
+    "sharded.nn.state_owners.remember_owner": state_owners.remember_owner,
     "sharded.pickling.rebuild": pickling.rebuild,
     "sharded.plans.ReshardPlan": plans.ReshardPlan,
     "sharded.plans.Step": plans.ReshardStep,

@@ -95,6 +95,10 @@ class Int8Weight(Tensor):
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         _refuse("saving it")
 
+    def __create_write_items__(self, *_: Any) -> NoReturn:
+        """Without this, torch.distributed.checkpoint would fail only after it has begun to overwrite files."""
+        _refuse("saving it")
+
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Int8Weight({self.qdata}, for {self.dtype})"
 

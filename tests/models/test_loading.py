@@ -203,10 +203,7 @@ def check_reads(folder):
         counts.append((values := read_box(*args)).nbytes)
         return values
 
-    with (
-        mock.patch.object(weight_files, "_read_box", counted),
-        mock.patch.object(lazy_loading, "_checksum", lambda *_: b""),
-    ):
+    with mock.patch.object(weight_files, "_read_box", counted):
         model = from_pretrained(folder)
     assert sum(counts) == held_bytes(model) < 0.45 * sum(each.nbytes for each in model.parameters())
     assert_same_logits(folder)

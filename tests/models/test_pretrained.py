@@ -185,10 +185,8 @@ def load_own(folders):
     from_pretrained(folders[rank()])
 
 
-def load_from_own_disk(hosts, paths_look_alike):
+def load_from_own_disk(hosts):
     with pytest.MonkeyPatch.context() as patch:
-        if paths_look_alike:
-            patch.setattr("os.path.realpath", lambda path, **options: str(path))
         patch.chdir(hosts / f"host {rank()}")
         from_pretrained("model")
 
@@ -200,17 +198,16 @@ def test_ranks_that_are_given_different_checkpoints(tmp_path):
     pool_of(2).run(load_own, [tmp_path / "first", tmp_path / "copy"])
     model.config.rms_norm_eps = 0.1
     model.save_pretrained(tmp_path / "configuration")
+    model.config.rms_norm_eps = first.config.rms_norm_eps
     model.model.embed_tokens.weight.data[-1, -1] += 1
     model.save_pretrained(tmp_path / "checkpoint")
     for other in "configuration", "checkpoint":
         with pytest.raises(ValueError, match=f"the {other} differs between ranks"):
             pool_of(2).run(load_own, [tmp_path / "first", tmp_path / other])
     first.save_pretrained(tmp_path / "host 0" / "model")
-    for paths_look_alike in False, True:  # one element is enough at first, and then it takes a fine-tune
-        model.save_pretrained(tmp_path / "host 1" / "model")
-        with pytest.raises(ValueError, match="the checkpoint differs between ranks"):
-            pool_of(2).run(load_from_own_disk, tmp_path, paths_look_alike)
-        model.model.layers[1].mlp.up_proj.weight.data *= 1.01
+    model.save_pretrained(tmp_path / "host 1" / "model")
+    with pytest.raises(ValueError, match="the checkpoint differs between ranks"):
+        pool_of(2).run(load_from_own_disk, tmp_path)
     (tmp_path / "copy" / "model.safetensors").unlink()
     with pytest.raises(OSError, match=r"model\.safetensors"):
         pool_of(2).run(load_own, [tmp_path / "first", tmp_path / "copy"])

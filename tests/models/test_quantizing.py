@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
 from torchao import quantization
 from torchao.quantization import Int8WeightOnlyConfig, quantize_
@@ -134,7 +135,9 @@ def test_what_int8_rules_out_is_refused():
     with shared_folder() as folder:
         for error, message, action in [
             (ShardingError, "quantised to int8", lambda: model.save_pretrained(folder)),
-            (ShardingError, "quantised to int8", lambda: torch.save(model.state_dict(), io.BytesIO())),
+            (ShardingError, "quantised to int8", lambda: torch.save(model.lm_head.state_dict(), io.BytesIO())),
+            (ShardingError, "quantised to int8", lambda: torch.save(model.lm_head.state_dict(), Path(folder, "x.pt"))),
+            (dcp.CheckpointException, "quantised to int8", lambda: dcp.save(model.state_dict(), checkpoint_id=folder)),
             (ShardingError, "quantised to int8", lambda: model.lm_head.weight * 2),
             (
                 RuntimeError,

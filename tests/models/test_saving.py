@@ -5,7 +5,6 @@ import itertools
 import shutil
 import threading
 import time
-import warnings
 from datetime import timedelta
 from pathlib import Path
 from unittest import mock
@@ -17,11 +16,11 @@ import torch
 import torch.distributed as dist
 from transformers import AutoModel, AutoModelForCausalLM
 
-from sharded import CollectiveError, ShardedTensor, from_pretrained, parallelize
+from sharded import CollectiveError, ShardedTensor, ShardingError, from_pretrained, parallelize, shard_parameter
 from sharded.models.files import lazy, saving, staging
 from tests.models.models import IS_TRANSFORMERS_5_0, tiny, with_twin
 from tests.models.test_adapters import adapted, lora
-from tests.oracle import rank
+from tests.oracle import even, rank
 from tests.ranks import PURE_TORCH, one_is_quick, pool_of
 
 
@@ -351,12 +350,37 @@ def save_with_a_state_dict_that_the_writer_lacks(folder):
     ]:
         with pytest.raises(ValueError, match="rank 0 writes the files, but its state_dict is"):
             model.save_pretrained(folder, **options)
-    with warnings.catch_warnings(record=True) as caught:
+
+
+def test_a_state_dict_that_the_writer_lacks_is_refused(tmp_path):
+    pool_of(2).run(save_with_a_state_dict_that_the_writer_lacks, tmp_path)
+
+
+def save_a_merged_model_beside_its_adapter(folder):
+    torch.manual_seed(0)
+    model, reference = with_twin(peft.get_peft_model(tiny(), peft.LoraConfig(init_lora_weights=False)))
+    model.save_pretrained(folder / "adapter")
+    before, merged = sorted((folder / "adapter").iterdir()), model.merge_and_unload()
+    with pytest.raises(ValueError, match="holds an adapter"):
+        merged.save_pretrained(folder / "adapter")
+    assert sorted((folder / "adapter").iterdir()) == before
+    merged.save_pretrained(folder)
+    assert_loads_as(folder, reference.merge_and_unload())
+
+
+def test_a_model_is_not_saved_into_an_adapters_folder(tmp_path):
+    pool_of(3).run(save_a_merged_model_beside_its_adapter, tmp_path)
+
+
+def save_a_model_with_one_split_weight(folder):
+    model = tiny(rms_norm_eps=0.5)
+    shard_parameter(model.lm_head, "weight", even(0))
+    with pytest.raises(ShardingError, match="this model has split weights"):
         model.save_pretrained(folder)
-    return [str(each.message) for each in caught]
 
 
-def test_a_state_dict_that_the_writer_lacks_is_refused_and_an_older_adapter_is_named(tmp_path):
-    (tmp_path / "adapter_config.json").write_text("{}")
-    warned, _ = pool_of(2).run(save_with_a_state_dict_that_the_writer_lacks, tmp_path)
-    assert any("holds an older adapter" in each for each in warned) and (tmp_path / "adapter_config.json").exists()
+def test_a_model_that_was_split_by_hand_is_refused_before_it_writes(tmp_path):
+    tiny().save_pretrained(tmp_path)
+    before = (tmp_path / "config.json").read_text()
+    pool_of(3).run(save_a_model_with_one_split_weight, tmp_path)
+    assert (tmp_path / "config.json").read_text() == before

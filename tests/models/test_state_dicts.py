@@ -15,7 +15,7 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict, set_model_state_dict
 from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
-from sharded import CollectiveError, ShardedTensor, ShardingError, parallelize, shard_parameter
+from sharded import CollectiveError, ShardedTensor, ShardingError, parallelize, saving_shards, shard_parameter
 from sharded.nn.load_notes import compare_loads, fingerprint, note
 from sharded.tensor.state import form_of
 from tests.models.models import CLOSE, FAMILIES, tiny, with_twin
@@ -130,7 +130,8 @@ def test_shards_in_a_stock_module():
         each.register_buffer("table", torch.randn(5))
     shard_parameter(layer, "weight", even(1))
     layer.bias, layer.table = nn.Parameter(shard(layer.bias.detach(), 0)), shard(layer.table, 0)
-    before, layer = forms(layer), pickle.loads(pickle.dumps(layer))
+    with saving_shards():
+        before, layer = forms(layer), pickle.loads(pickle.dumps(layer))
     with torch.inference_mode():
         layer.load_state_dict(reference.state_dict(keep_vars=True), assign=True)
     assert forms(layer) == before and type(layer.table) is ShardedTensor and not list(layer.parameters())[2:]

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import prune
 
-from sharded import ShardedTensor, ShardingError
+from sharded import ShardedTensor, ShardingError, saving_shards
 from sharded.comm import group_of
 from sharded.nn.splits import even_split, split_of_parts
 from sharded.nn.weights import Weights
@@ -188,7 +188,7 @@ def test_copies_and_pickles_keep_the_segments():
     for weight in weights(values):
         for view in lambda w: w, lambda w: w.T, lambda w: w[3], lambda w: w[3, 1]:
             original = view(weight.detach())
-            with communicates():
+            with communicates(), saving_shards():
                 torch.save(original, file := io.BytesIO())
                 copies = torch.load(io.BytesIO(file.getvalue())), copy.deepcopy(original)
             for each in copies:
@@ -200,7 +200,7 @@ def test_copies_and_pickles_keep_the_segments():
 def test_state_dicts_load_in_every_direction():
     ids = torch.randint(101, (1, 5))
     source, reference = with_twin(FAMILIES["phi3"]())
-    with communicates():
+    with communicates(), saving_shards():
         torch.save(source.state_dict(), file := io.BytesIO())
         own = torch.load(io.BytesIO(file.getvalue()))
     for state in own, reference.state_dict():

@@ -11,7 +11,7 @@ from transformers.models.gemma2.modeling_gemma2 import Gemma2RMSNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from transformers.pytorch_utils import Conv1D
 
-from sharded import ShardedTensor, ShardingError
+from sharded import ShardedTensor, ShardingError, saving_shards
 from sharded.nn import ColumnParallelLinear, LayerNorm, RMSNorm, RowParallelLinear, VocabParallelEmbedding
 from tests.oracle import assert_exact, assert_matches, communicates, layouts, pending, rank, refused, world
 from tests.ranks import on_ranks
@@ -105,7 +105,8 @@ def test_a_layer_is_an_instance_of_the_stock_class_and_so_are_its_copies():
         (VocabParallelEmbedding, nn.Embedding(5, 6), torch.tensor([4, 0])),
     ]:
         layer = kind.from_module(module)
-        with refused(ShardingError, "can't be pickled") if kind is not VocabParallelEmbedding else nullcontext():
+        can_be_pickled = kind is VocabParallelEmbedding
+        with saving_shards(), nullcontext() if can_be_pickled else refused(ShardingError, "can't be pickled"):
             assert type(pickle.loads(pickle.dumps(layer))) is type(layer)
         for each in layer, copy.deepcopy(layer):
             assert isinstance(each, kind) and repr(each).startswith(kind.__name__)

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from sharded import ChunkShardingSpec, ShardingError
+from sharded import ChunkShardingSpec, ShardingError, saving_shards
 from tests.oracle import assert_exact, assert_matches, communicates, pending, refused, shard, without_fallback
 from tests.ranks import PURE_TORCH, on_ranks
 
@@ -101,7 +101,8 @@ def test_what_must_raise():
     if table.is_cpu:  # on a GPU this is a device-side assert, as in torch
         with refused(IndexError):
             F.embedding(torch.tensor([99]), table)
-    files = [pickle.dumps(table)]
+    with saving_shards():
+        files = [pickle.dumps(table)]
     dist.broadcast_object_list(files)
     if dist.get_rank():
         with pytest.raises(ShardingError, match="rank 0's shard"):

@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from sharded import saving_shards
 from sharded.dispatch.registry import REGISTRY
 from tests.commands import ROOT
 from tests.oracle import assert_as_in_torch
@@ -162,7 +163,7 @@ SAMPLES = {
     "embedding": lambda x: torch.embedding(x, torch.tensor([2, 0, 2])),
     "detach_": lambda x: x.detach_(),
     "__deepcopy__": copy.deepcopy,
-    "__reduce_ex__": lambda x: pickle.loads(pickle.dumps(x)),
+    "__reduce_ex__": saving_shards()(lambda x: pickle.loads(pickle.dumps(x))),
     **{name: as_tensor(lambda x, name=name: getattr(x.T, name)()) for name in QUESTIONS},
     "is_same_size": as_tensor(lambda x: [x.is_same_size(x), x.is_same_size(x.T)]),
     "storage_offset": as_tensor(lambda x: x.storage_offset()),

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from sharded import ChunkShardingSpec, ShardingError
+from sharded import ChunkShardingSpec, ShardingError, saving_shards
 from sharded.tensor.state import form_of
 from tests.commands import FIXTURES
 from tests.oracle import assert_matches, communicates, layouts, pending, rank, refused, shard
@@ -16,7 +16,8 @@ from tests.ranks import on_ranks
 
 def saved_and_loaded(tensor):
     file = io.BytesIO()
-    torch.save(tensor, file)
+    with saving_shards():
+        torch.save(tensor, file)
     file.seek(0)
     return torch.load(file, weights_only=True)
 
@@ -27,7 +28,7 @@ def test_round_trips_never_communicate():
     owed, value = pending(20, 4, owned=True)
     cases = [(tensor.t(), values.t()) for tensor in layouts(values)] + [(owed, value), (owed + values, value + values)]
     for tensor, expected in cases:
-        with communicates():
+        with communicates(), saving_shards():
             copies = pickle.loads(pickle.dumps(tensor)), saved_and_loaded(tensor)
         for each in copies:
             assert form_of(each).layout is form_of(tensor).layout
@@ -50,7 +51,8 @@ def test_format_version_1_still_opens():
 def test_a_shard_loads_only_where_it_belongs():
     with refused(ShardingError, f"rank {1 - rank()}'s shard"):
         torch.load(FIXTURES / f"shards-v1-rank{1 - rank()}.pt")
-    rebuild, (state,) = shard(torch.ones(4), 0).__reduce_ex__(2)
+    with saving_shards():
+        rebuild, (state,) = shard(torch.ones(4), 0).__reduce_ex__(2)
     with refused(ShardingError, "newer"):
         rebuild({**state, "version": 2})
     with refused(ShardingError, "no such group"):

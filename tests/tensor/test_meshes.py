@@ -177,7 +177,8 @@ def test_making_and_storing():
         x.gather(dst=1, out=out)
         assert rank() != 1 or torch.equal(out, whole)
     for x in on_square(values, "S0,S1")[4, 3], on_square(values, "S1,R", 0):
-        torch.save(x, file := io.BytesIO())
+        with sharded.saving_shards():
+            torch.save(x, file := io.BytesIO())
         for again in torch.load(io.BytesIO(file.getvalue())), copy.deepcopy(x):
             assert_exact(again, x.full_tensor())
     assert ShardedTensor.from_local(values[: 1 + 3 * (rank() % 2)], spec).shape == (5, 5)

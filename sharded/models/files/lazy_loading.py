@@ -39,10 +39,35 @@ _one_at_a_time = threading.RLock()
 LOAD_WEIGHTS = Seam()
 
 
-def load_lazily(
-    name: str, auto_class: Any, options: dict[str, Any], reports: bool, hashes_all: bool
-) -> tuple[Any, dict, str]:
-    """Returns the model, transformers' loading info, and a fingerprint of all stored elements or of a sample."""
+class StoredWeights:
+    """The files that a rank loads from, for the ranks to compare."""
+
+    def __init__(self) -> None:
+        self.stamps: list[Any] = []  # ranks with equal ones read the very same files
+        self._files: list[tuple[str, bool]] = []
+
+    def open(self, file: str, weights_only: bool) -> dict[str, Any]:
+        path, status = Path(file).resolve(), Path(file).stat()
+        is_named_by_hash = path.parent.name == "blobs" and len(path.name) == 64  # as in the hub's cache
+        identity = path.name if is_named_by_hash else (status.st_ino, status.st_mtime_ns, status.st_ctime_ns)
+        self.stamps.append((status.st_size, identity))
+        self._files.append((file, weights_only))
+        return _stored_tensors(file, weights_only)
+
+    def checksum(self) -> str:
+        """Of every element, however the tensors are spread over files."""
+        tensors = {key: each for file in self._files for key, each in _stored_tensors(*file).items()}
+        checksum = hashlib.sha256()
+        for key, tensor in sorted(tensors.items()):
+            if isinstance(tensor, LazyTensor):  # a .bin file may also hold such things as a step count
+                checksum.update(key.encode())
+                for _, values in tensor.pieces():
+                    checksum.update(as_bytes(values))
+        return checksum.hexdigest()[:12]
+
+
+def load_lazily(name: str, auto_class: Any, options: dict[str, Any], reports: bool) -> tuple[Any, dict, StoredWeights]:
+    """Returns the model, transformers' loading info, and the files that they come from."""
     transformers = import_transformers()
     features.require(Feature.LOADING)
     for option, reason in _REFUSED.items():
@@ -52,7 +77,7 @@ def load_lazily(
     options["trust_remote_code"] = bool(options.get("trust_remote_code"))  # with None, each rank would ask on stdin
     _check_dtype(options.get("dtype") or options.get("torch_dtype"))
     _refuse_distributed_checkpoint(Path(name, options.get("subfolder") or ""))
-    fingerprint = hashlib.sha256()
+    stored = StoredWeights()
 
     def load_weights(original: Any, *args: Any, **kwargs: Any) -> Any:
         call = inspect.signature(original).bind(*args, **kwargs)
@@ -60,10 +85,7 @@ def load_lazily(
         if state_dict is None and checkpoint_files:
             state_dict = {}
             for file in checkpoint_files:
-                state_dict |= _stored_tensors(str(file), load_config.weights_only)
-            for key in sorted(state_dict):
-                if isinstance(state_dict[key], LazyTensor):  # a .bin file may also hold such things as a step count
-                    fingerprint.update(key.encode() + _checksum(state_dict[key], hashes_all))
+                state_dict |= stored.open(str(file), load_config.weights_only)
             if load_config.hf_quantizer:
                 check_scales(state_dict, model.state_dict())
                 state_dict |= scales_of_equal_blocks(state_dict, load_config.hf_quantizer.quantization_config)
@@ -85,7 +107,7 @@ def load_lazily(
             logging.getLogger(_REPORTERS[0]).warning(f"{name} has fp8 weights, which are dequantised as they are read")
             options["quantization_config"] = transformers.FineGrainedFP8Config(dequantize=True)
         model, info = (auto_class or _default_class(config)).from_pretrained(name, output_loading_info=True, **options)
-    return model, info, fingerprint.hexdigest()[:12]
+    return model, info, stored
 
 
 def _check_dtype(dtype: Any) -> None:
@@ -147,18 +169,6 @@ def _stored_tensors(file: str, weights_only: bool) -> dict[str, Any]:
         return read_file(file)
     mapped = import_transformers().modeling_utils.load_state_dict(file, weights_only=weights_only)
     return {key: lazy_view(value) if isinstance(value, torch.Tensor) else value for key, value in mapped.items()}
-
-
-def _checksum(tensor: LazyTensor, of_all: bool) -> bytes:
-    """Without `of_all`, it covers a few elements from the middle. Training changes nearly all elements, or none."""
-    box = [slice(0, length) for length in tensor.shape]
-    if box and not of_all:
-        box = [slice(length // 2, min(length // 2 + 1, length)) for length in tensor.shape]
-        box[-1] = slice(0, min(tensor.shape[-1], 256))
-    checksum = hashlib.sha256()
-    for _, values in tensor.pieces(tuple(box)):
-        checksum.update(as_bytes(values))
-    return checksum.digest()
 
 
 def _stored_config(name: str, auto_class: Any, options: dict[str, Any]) -> Any:

@@ -10,7 +10,7 @@ from torch.distributed import ProcessGroup
 
 from sharded.comm import Group, group_of
 from sharded.models.files.lazy import LazyTensor
-from sharded.models.files.lazy_loading import load_lazily
+from sharded.models.files.lazy_loading import StoredWeights, load_lazily
 from sharded.models.files.seams import import_transformers
 from sharded.models.local_blocks import pack_siblings
 from sharded.models.parallelize import parallelize
@@ -51,24 +51,17 @@ def from_pretrained(
     group, returns_info = group_of(process_group), kwargs.pop("output_loading_info", False)
     # This comes first, since the first message settles the GPU that all messages travel from.
     target = group.run_on_all("from_pretrained", lambda: _usable_device(device, group))
-    # Reading a whole checkpoint to compare it is slow, so ranks that name the same one compare only a sample.
-    place = os.path.realpath(name_or_folder) if os.path.isdir(str(name_or_folder)) else str(name_or_folder)
-    source = [place, *(kwargs.get(option) for option in ("subfolder", "variant", "revision"))]
-    names_differ = len(set(group.all_gather_json(digest(source), "from_pretrained"))) > 1
 
-    def prepare() -> tuple[tuple[Any, dict, dict[str, LazyTensor]], dict[str, Any]]:
-        model, info, checkpoint = load_lazily(
-            os.fspath(name_or_folder), auto_class, kwargs, reports=group.rank == 0, hashes_all=names_differ
-        )
+    def prepare() -> tuple[tuple[Any, dict, StoredWeights, dict[str, LazyTensor]], dict[str, Any]]:
+        model, info, stored = load_lazily(os.fspath(name_or_folder), auto_class, kwargs, reports=group.rank == 0)
         settings = model.config, getattr(model, "generation_config", None)
-        facts = {
-            "kind of device": target.type,
-            "checkpoint": checkpoint,
-            "configuration": digest(settings),
-        }
-        return (model, info, _take_unread(model)), facts
+        facts = {"kind of device": target.type, "configuration": digest(settings)}
+        return (model, info, stored, _take_unread(model)), facts
 
-    model, info, unread = group.run_and_agree("from_pretrained", prepare)
+    model, info, stored, unread = group.run_and_agree("from_pretrained", prepare)
+    # Reading a whole checkpoint to compare it is slow, so ranks that share their files don't.
+    if len(set(group.all_gather_json(digest(stored.stamps), "from_pretrained"))) > 1:
+        group.run_and_agree("from_pretrained", lambda: (None, {"checkpoint": stored.checksum()}))
     parallelize(model, plan, process_group=process_group)
     group.run_on_all("from_pretrained", lambda: _read_slices(model, unread, target, shows_progress=group.rank == 0))
     return (model, info) if returns_info else model

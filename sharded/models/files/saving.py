@@ -4,7 +4,6 @@ import inspect
 import math
 import os
 import shutil
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
@@ -18,6 +17,7 @@ from torch import Tensor, nn
 
 from sharded import compat, features
 from sharded.comm import Group
+from sharded.errors import ShardingError
 from sharded.features import Feature
 from sharded.models.files.fetching import Fetch, run_on_first_rank
 from sharded.models.files.lazy import lazy, lazy_view
@@ -26,7 +26,8 @@ from sharded.models.files.staging import staged
 from sharded.models.files.weight_files import write_file
 from sharded.models.trust import is_transformers_model
 from sharded.nn.load_notes import compare_loads
-from sharded.nn.weights import digest_of_tensors
+from sharded.nn.weights import digest_of_tensors, group_of_model
+from sharded.ops.saving_shards import split_tensors_in
 from sharded.tensor.sharded_tensor import ShardedTensor
 from sharded.tensor.state import local_of
 
@@ -75,6 +76,18 @@ def save_from_first_rank(group: Group, model: nn.Module, save: Callable[..., Any
     return run_on_first_rank(group, _OP, split, write)
 
 
+def refuse_shards(original: Callable[..., Any], model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """For a model of which only parts were split. Transformers would fail too, but after it has replaced the config."""
+    if not _is_writing.get() and group_of_model(model):
+        state = inspect.signature(original).bind(model, *args, **kwargs).arguments.get("state_dict")
+        if split_tensors_in(model.state_dict() if state is None else state):
+            raise ShardingError(
+                "save_pretrained: this model has split weights, but only the method of a model that parallelize has "
+                "returned can gather them; use torch.distributed.checkpoint, or pass a state_dict of whole tensors"
+            )
+    return original(model, *args, **kwargs)
+
+
 def _let_first_rank_be_main(group: Group, kwargs: dict[str, Any]) -> None:
     """The rank that the caller takes for the main one need not be the one that writes."""
     state = kwargs.get("state_dict")
@@ -116,11 +129,21 @@ def _save_staged(model: nn.Module, save: Callable[..., Any], args: tuple, kwargs
             kwargs = {"repo_id": folder.name} | kwargs
         result = save(str(stage), *args[1:], **kwargs) if args else save(**kwargs | {"save_directory": str(stage)})
         written = os.listdir(stage)
-    if "config.json" in written and "adapter_config.json" in set(os.listdir(folder)) - set(written):
-        warnings.warn(f"{folder} also holds an older adapter, which loading will apply to this model", stacklevel=1)
+        _refuse_older_adapter(stage, folder)
     for upload in uploads:
         upload({name: math.inf for name in os.listdir(folder) if name not in written})  # as if never modified
     return result
+
+
+def _refuse_older_adapter(stage: Path, folder: Path) -> None:
+    """Transformers applies any adapter that it finds beside a model, even to one that has it merged in."""
+    for config in stage.rglob("config.json"):
+        adapter = config.with_name("adapter_config.json").relative_to(stage)
+        if (folder / adapter).exists() and not (stage / adapter).exists():
+            raise ValueError(
+                f"save_pretrained: {(folder / adapter).parent} holds an adapter, which loading would apply on top of "
+                "this model; save the model in another folder, or remove the adapter first"
+            )
 
 
 def _identity(tensor: Tensor) -> tuple:

@@ -4,53 +4,122 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
+from typing import IO
 
 _WEIGHTS = re.compile(r"(?P<stem>.+?)(-\d{5}-of-\d{5})?\.(safetensors|bin)")
 _CONFIGS = ("config.json", "adapter_config.json")
+# A save's scratch folder has its files, a file that it locks while it lives, and a mark once all are on the disk.
+_SCRATCH, _STAGE, _OWNER, _COMPLETE = ".saving-", "new", "owner", "complete"
 
 
 @contextmanager
 def staged(folder: Path) -> Iterator[Path]:
     """Gives a place to write to. Its files move into `folder` if the block succeeds."""
     folder.mkdir(parents=True, exist_ok=True)
-    scratch = Path(tempfile.mkdtemp(prefix=".saving-", dir=folder))  # on the folder's own file system
-    stage = scratch / "new"
-    try:
-        stage.mkdir()
-        yield stage
-        files = sorted((each.relative_to(stage) for each in stage.rglob("*") if each.is_file()), key=_turn_to_move)
-        # Without any config.json, a model's class would take its defaults, and an adapter would be passed over.
-        blockers = {scratch / str(index): folder / file for index, file in enumerate(files) if file.name in _CONFIGS}
-        for blocker in blockers:
-            blocker.write_text(f"A save was interrupted. The files that it had yet to move here are in {stage}\n")
-        for file in files:
-            (folder / file).parent.mkdir(parents=True, exist_ok=True)
-    except BaseException:
-        shutil.rmtree(scratch, ignore_errors=True)
-        raise
-    # From here on, a failure leaves the stage, since it may hold the only whole model.
-    with _alone_in(folder):
-        for blocker, config in blockers.items():
-            blocker.replace(config)
-        _remove_older_weights([folder / file for file in files])
-        for file in files:
-            (stage / file).replace(folder / file)
+    with ExitStack() as stack:
+        with _alone_in(folder):
+            _sweep(folder, replaced=None)
+            scratch = Path(tempfile.mkdtemp(prefix=_SCRATCH, dir=folder))  # on the folder's own file system
+            _lock(stack.enter_context((scratch / _OWNER).open("a")), waits=False)
+        stage = scratch / _STAGE
+        try:
+            stage.mkdir()
+            yield stage
+            files = sorted(_files_in(stage), key=_turn_to_move)
+            # Without any config.json, a model's class would take its defaults, and an adapter would be passed over.
+            blockers = {
+                scratch / str(index): folder / file for index, file in enumerate(files) if file.name in _CONFIGS
+            }
+            for blocker in blockers:
+                blocker.write_text(f"A save was interrupted. The files that it had yet to move here are in {stage}\n")
+            for file in files:
+                (folder / file).parent.mkdir(parents=True, exist_ok=True)
+            (scratch / _COMPLETE).touch()
+            _flush([*scratch.rglob("*"), scratch, folder])
+        except BaseException:
+            shutil.rmtree(scratch, ignore_errors=True)
+            raise
+        # From here on, a failure leaves the stage, since it may hold the only whole model.
+        with _alone_in(folder):
+            _move_in(stage, folder, files, blockers)
+            _sweep(folder, replaced=files)
     shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _files_in(stage: Path) -> list[Path]:
+    return [each.relative_to(stage) for each in stage.rglob("*") if each.is_file()]
+
+
+def _move_in(stage: Path, folder: Path, files: list[Path], blockers: dict[Path, Path]) -> None:
+    """Each step is on the disk before the next starts, so a power cut leaves only what a kill could."""
+    folders = {folder, *((folder / file).parent for file in files)}
+    for blocker, config in blockers.items():
+        blocker.replace(config)
+    _flush(folders)
+    _remove_older_weights([folder / file for file in files])
+    for file in files:
+        if file.name in _CONFIGS:
+            _flush(folders)
+        (stage / file).replace(folder / file)
+    _flush(folders)
+
+
+def _flush(paths: Collection[Path]) -> None:
+    for path in paths:
+        # Windows, and some network file systems, can't flush a folder.
+        with suppress(OSError) if path.is_dir() else nullcontext():
+            descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+
+def _sweep(folder: Path, replaced: list[Path] | None) -> None:
+    """Removes what killed saves have left. One that was complete stays until a save has `replaced` its model."""
+    for scratch in list(folder.glob(f"{_SCRATCH}*")):
+        with suppress(OSError), (scratch / _OWNER).open("a") as owner:
+            configs = {file for file in _files_in(scratch / _STAGE) if file.name in _CONFIGS}
+            is_needed = (scratch / _COMPLETE).exists() and (replaced is None or not configs.issubset(replaced))
+            if not is_needed and _lock(owner, waits=False):
+                # If the lock has hidden a live save on another host, that one now fails, and moves nothing.
+                shutil.rmtree(scratch.rename(f"{scratch}-"), ignore_errors=True)
+
+
+def _lock(file: IO, waits: bool) -> bool:
+    """The lock lasts until the file is closed, or the process is killed. Some systems have no such locks."""
+    with suppress(ImportError, OSError):
+        import fcntl
+
+        fcntl.flock(file, fcntl.LOCK_EX | (0 if waits else fcntl.LOCK_NB))
+        return True
+    return False
 
 
 @contextmanager
 def _alone_in(folder: Path) -> Iterator[None]:
-    """Several groups may save to one folder at once. The system drops the lock of a process that is killed."""
-    with ExitStack() as stack:
-        with suppress(ImportError, OSError):  # Windows, and some network file systems, can't lock a folder
-            import fcntl
+    """Several groups may save to one folder at once. Over NFS, only the lock of a file reaches other hosts."""
+    path = folder / ".saving.lock"
+    while True:
+        with path.open("a") as file:
+            if _lock(file, waits=True) and not _is_at(file, path):
+                continue  # its last holder has removed it
+            try:
+                yield
+            finally:
+                with suppress(OSError):
+                    os.unlink(path)
+            return
 
-            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
+
+def _is_at(file: IO, path: Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(file.fileno()), path.stat())
+    except OSError:
+        return False
 
 
 def _turn_to_move(file: Path) -> tuple[bool, bool]:
