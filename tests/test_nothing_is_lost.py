@@ -216,11 +216,11 @@ def count_shards():
     return sum(type(each) is ShardedTensor for each in gc.get_objects())
 
 
-def save_fused_moments(folder):
+def save_fused_moments(folder, family):
     from tests.models.models import FAMILIES, with_twin
 
     torch.manual_seed(0)
-    model, _ = with_twin(FAMILIES["phi3"]())
+    model, _ = with_twin(FAMILIES[family]())
     optimizer = torch.optim.Adam(model.parameters())
     model(torch.tensor([[3, 100, 50]])).logits.sum().backward()
     optimizer.step()
@@ -236,5 +236,6 @@ def save_fused_moments(folder):
 
 
 @pytest.mark.slow
-def test_no_copy_of_a_fused_weights_moments_stays(tmp_path):
-    pool_of(3).run(save_fused_moments, tmp_path)
+@pytest.mark.parametrize("family", ["phi3", "llama, 2 heads"])
+def test_no_copy_of_a_fused_weights_moments_stays(tmp_path, family):
+    pool_of(3).run(save_fused_moments, tmp_path, family)
