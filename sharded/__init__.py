@@ -11,6 +11,7 @@ from sharded.models.describe import describe
 from sharded.models.files.pretrained import from_pretrained
 from sharded.models.parallelize import parallelize, shard_parameter
 from sharded.ops.norm import add_layer_norm, add_rms_norm
+from sharded.ops.saving_shards import saving_shards
 from sharded.specs.mesh import Mesh
 from sharded.specs.mesh_spec import MeshShardingSpec
 from sharded.specs.metadata import Shard, ShardMetadata
@@ -54,6 +55,7 @@ __all__ = [
     "rand",
     "randn",
     "register_sharding",
+    "saving_shards",
     "shard_parameter",
     "shard_tensor",
     "spawn",

@@ -3,11 +3,14 @@
 Those of compilers are in `dynamo.py`. Only a name that tensors need may be looked up while this is imported.
 """
 
+import importlib
 import json
+import sys
 import traceback
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from types import FrameType
+from pathlib import Path
+from types import CodeType, FrameType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -130,6 +133,10 @@ def hook_tables(module: torch.nn.Module) -> list[dict]:
 
 def load_hooks(module: torch.nn.Module) -> list[Any]:
     return [getattr(each, "hook", each) for each in module._load_state_dict_pre_hooks.values()]
+
+
+def state_dict_hooks(module: torch.nn.Module) -> list[Any]:
+    return list(module._state_dict_hooks.values())
 
 
 def order_pre_hooks(module: torch.nn.Module) -> None:
@@ -302,3 +309,19 @@ def op_schema(overload: Any) -> torch.FunctionSchema:
 def storage_id(tensor: torch.Tensor) -> int:
     """Equal for views of one tensor, even a fake one."""
     return torch.func.debug_unwrap(tensor).untyped_storage()._cdata  # vmap's wrappers have no storage
+
+
+def files_that_pytest_rewrote() -> dict[str, str]:
+    """By module name."""
+    namespaces = {name: vars(each) for name, each in sys.modules.copy().items() if type(each) is ModuleType}
+    return {name: each["__file__"] for name, each in namespaces.items() if "@pytest_ar" in each and "__file__" in each}
+
+
+def code_that_pytest_runs(file: str) -> CodeType | None:
+    """A module's code with its asserts rewritten. None if pytest has changed, so that they only lack their values."""
+    try:
+        rewrite, path = importlib.import_module("_pytest.assertion.rewrite"), Path(file)
+        cached = rewrite.get_cache_dir(path) / (path.stem + rewrite.PYC_TAIL)
+        return rewrite._read_pyc(path, cached) or rewrite._rewrite_test(path, None)[1]
+    except (ImportError, AttributeError, TypeError):
+        return None

@@ -16,6 +16,8 @@ class Feature(Enum):
     GRADIENTS = "the backward pass"
     FOREACH = "foreach as the default of optimizers"
     FULL_STATE_DICT = "full_state_dict=True"
+    TORCH_SAVE = "keeping the older file if torch.save is refused"
+    CHECKPOINTS = "saving with torch.distributed.checkpoint"
     TRACING = "torch.compile"
     COMPILING = "compiling a model"
     EXPORTING = "torch.export"

@@ -9,7 +9,7 @@ from sharded import checkpoint, features, ops
 from sharded.dispatch import aten, registry
 from sharded.integrations.table import TABLE
 from sharded.models import families
-from sharded.nn import layers, loading
+from sharded.nn import layers, loading, state_owners
 from sharded.tensor.sharded_tensor import ShardedTensor
 
 _TABLES: list[dict[str, Any]] = [
@@ -23,8 +23,9 @@ _TABLES: list[dict[str, Any]] = [
 
 @cache
 def _watch_modules() -> None:
-    module.register_module_parameter_registration_hook(loading.watch)
-    module.register_module_buffer_registration_hook(loading.watch)
+    for watch in loading.watch, state_owners.watch_if_split:
+        module.register_module_parameter_registration_hook(watch)
+        module.register_module_buffer_registration_hook(watch)
 
 
 def install() -> None:

@@ -18,7 +18,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import sharded
 from sharded.launch import available_cores
-from tools.benchmarks import attention, growth, models, ops, planning, plot, training
+from tools.benchmarks import attention, checks, growth, models, ops, planning, plot, training
 from tools.benchmarks.timing import RANKS, Row, device
 
 ON_RANKS = {
@@ -28,7 +28,7 @@ ON_RANKS = {
     "local": ops.local_norms,
     "split": ops.split_dim,
     "graph": planning.graph_pass,
-    "in-step": models.staying_in_step,
+    "checks": checks.cost_of_checks,
 }
 WITH_POOL = {"model": models.language_model, "compiled": models.compiled_model, "experts": models.model_with_experts}
 WITH_POOL |= {"training": training.training, "attention": attention.attention}

@@ -18,9 +18,11 @@ from sharded.models.decoding import patches as decoding
 from sharded.models.files import lazy_loading, saving
 from sharded.nn.exporting import export_with_own_shards
 from sharded.ops.backward import run_engine
+from sharded.ops.saving_shards import save_or_keep_file, split_tensors_in
 from sharded.tensor.sharded_tensor import ShardedTensor
 
 _STATE_DICT = "torch.distributed.checkpoint.state_dict"
+_SAVER = "torch.distributed.checkpoint.state_dict_saver"
 _MODEL = "transformers.modeling_utils:PreTrainedModel"
 _MIXIN = "transformers.generation.utils:GenerationMixin"
 _BATCHING = "transformers.generation.continuous_batching.continuous_api"
@@ -98,6 +100,38 @@ _TORCH = [
         waits_for_group=True,
         entries=[f"{_STATE_DICT}:get_{kind}state_dict" for kind in ("", "model_", "optimizer_")],
         refuses=_wants_whole_state,
+    ),
+    Integration(
+        Feature.TORCH_SAVE,
+        [
+            Patch(
+                "torch.serialization:save",
+                "Torch empties the file before it pickles, which is the first that a tensor hears of a save.",
+                save_or_keep_file,
+                imported_by_name=True,
+            )
+        ],
+        module="torch.serialization",
+        waits_for_group=True,
+    ),
+    Integration(
+        Feature.CHECKPOINTS,
+        [
+            Patch(
+                f"{_SAVER}:_save_state_dict",
+                "A tensor is told neither which ranks save it nor with which writer, and some of those lose shards.",
+                checkpoint.save_whole,
+            ),
+            Patch(
+                f"{_SAVER}:async_save",
+                "Torch would stage a shard as if it were a plain tensor, and has no hook before it does.",
+                checkpoint.refuse_async_save,
+                imported_by_name=True,
+            ),
+        ],
+        module=_SAVER,
+        waits_for_group=True,
+        refuses=lambda args, kwargs: split_tensors_in((args, kwargs)),
     ),
     # This one doesn't wait for a group, which a compiled function may make. It tells Dynamo only of our own code.
     Integration(
@@ -215,7 +249,13 @@ _TRANSFORMERS = [
                 saving.SHOULD_SAVE,
                 since="5.15",
             ),
+            Patch(
+                f"{_MODEL}.save_pretrained",
+                "A model that holds split weights may never have been given to us, and no hook runs before it writes.",
+                saving.refuse_shards,
+            ),
         ],
+        module="transformers.modeling_utils",
     ),
     Integration(
         Feature.UPLOADING,

@@ -18,6 +18,7 @@ from sharded.models.randomness import DrawsInStep, may_draw
 from sharded.models.training import split_logits
 from sharded.models.trust import is_transformers_model
 from sharded.models.weight_changes import guard_weights
+from sharded.nn import state_owners
 from sharded.nn.traced import Traceable
 from sharded.nn.weights import group_of_model
 from sharded.tensor.sharded_tensor import ShardedTensor
@@ -49,6 +50,7 @@ def make_inputs_plain(module: nn.Module) -> None:
 def close_one(model: Any, group: Group) -> None:
     make_outputs_plain(model)
     guard_weights(model, group)
+    state_owners.watch(model)
     if is_transformers_model(model) and may_draw(model):
         vars(model)["forward"] = DrawsInStep(model, group)
     if group.size > 1 and group_of_model(model):

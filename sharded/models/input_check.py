@@ -14,9 +14,10 @@ from torch import Tensor, nn
 from sharded import compat, dynamo
 from sharded.comm import Group
 from sharded.fx.library import define_check, group_named
-from sharded.models.inputs import Inputs, WholeTensors, check_inputs, mark_caches, named_inputs
+from sharded.models.inputs import Inputs, check_inputs, mark_caches, named_inputs
 from sharded.models.trust import is_trusted
 from sharded.nn.load_notes import compare_loads
+from sharded.nn.whole_tensors import WholeTensors
 from sharded.tensor.autograd import note_gradient
 from sharded.tensor.traced import is_dense
 

@@ -13,8 +13,10 @@ from sharded.comm import Group
 from sharded.comm.agreement.fingerprints import checksum
 from sharded.comm.agreement.verdict import first_unequal
 from sharded.nn.weights import group_of_model
+from sharded.nn.whole_tensors import WholeTensors
 from sharded.tensor.traced import is_dense
 
+LOAD = "load_state_dict"
 _NOTES, _CHECKED_AT = "_load_notes", "_loads_checked_at"
 _latest_note = object()  # saves a model from searching its modules at each call
 
@@ -43,10 +45,19 @@ def compare_loads(model: nn.Module, *_: Any) -> None:
     if noted and (group := group_of_model(model)):
         loaded = {f"{owner}.{name}".lstrip("."): each for owner in noted for name, each in noted[owner].items()}
         loaded |= {name: fingerprint(each) for name, each in model.named_parameters() if is_dense(each)}
+        group.ledger.withdraw(LOAD)  # these notes are only of the latest loads, and last until the ranks agree
         _assert_equal(group, loaded)
         for notes in noted.values():
             notes.clear()
     vars(model)[_CHECKED_AT] = latest
+
+
+def compare_before_saving(model: nn.Module, op: str) -> None:
+    """A file holds one rank's copy of each whole tensor, beside all ranks' shards."""
+    compare_loads(model)
+    if group := group_of_model(model):
+        group.ledger.note(op, WholeTensors(model).by_name(), thorough=True)
+        group.settle(op, waits=True)
 
 
 def _assert_equal(group: Group, loaded: dict[str, str]) -> None:

@@ -115,7 +115,7 @@ def _parse(text: str, mesh: Mesh) -> dict[int, Axes]:
             problem = "write R for a whole dim, or S and the mesh axes that split it, such as S0 or S01"
         elif max(axes, default=0) >= len(mesh.shape):
             problem = f"{mesh} has no axis {max(axes)}"
-        elif repeated := [axis for axis in axes if sum(splits.values(), axes).count(axis) > 1]:
+        elif repeated := [axis for axis in dict.fromkeys(axes) if sum(splits.values(), axes).count(axis) > 1]:
             problem = f"mesh axis {repeated[0]} is used twice"
         else:
             splits[dim], at = axes, at + len(part) + 1

@@ -8,17 +8,15 @@ from typing import Any
 import torch
 
 import sharded
-from sharded.comm import group_of, joint_call
 from sharded.kernels.linear import linear
 from sharded.models.generation import compiled_decoding
-from sharded.models.input_check import InputCheck
-from tools.benchmarks.timing import OURS, RANKS, Row, Samples, device, now, take_turns, turn
+from tools.benchmarks.timing import OURS, RANKS, Row, Samples, device, now, turn
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT_TOKENS, NEW_TOKENS, PREFILL_TOKENS = 7, 24, 512
 # Its stock plan fails on this model's 9 heads. This is the best that works, and it replicates attention.
 HUGGING_FACE, ONE_PROCESS = "HF TP", "one process"
-READING, WHOLE_STEP = "reading the weights", "the whole step"  # yardsticks, and not peers
+READING = "reading the weights"  # a yardstick, and not a peer
 _HF_PLAN = {f"model.layers.*.self_attn.{name}_proj": "unit_colwise" for name in "qkv"}
 _HF_PLAN["model.layers.*.self_attn.o_proj"] = "unit_rowwise"
 
@@ -67,31 +65,6 @@ def prefill(contender: str) -> tuple[torch.Tensor, float]:
     start = now()
     logits = run(ids, logits_to_keep=1).logits
     return logits.cpu(), now() - start
-
-
-def staying_in_step(rounds: int) -> list[Row]:
-    """The check of a decode step's inputs, and the meeting at the step's end, beside the whole step."""
-    split, group, calls = model(OURS), group_of(None), []
-    ids = torch.arange(100, 100 + 2 * PROMPT_TOKENS, device=device()).view(2, -1)
-    mask = (ids > 100).long()  # without padding, `generate` would pass no mask
-    with split.register_forward_pre_hook(lambda module, args, kwargs: calls.append(kwargs), with_kwargs=True):
-        split.generate(ids, attention_mask=mask, min_new_tokens=2, max_new_tokens=2)
-    inputs, check = calls[-1], InputCheck(split, group)
-    cache = next(each for each in inputs.values() if hasattr(each, "crop"))
-
-    def step() -> None:
-        cache.crop(-1)
-        split(**inputs)
-
-    def meet() -> None:
-        with joint_call(group, "a call"):
-            pass
-
-    parts = {"the check of its inputs": lambda: check(split, (), inputs), "the meeting at its end": meet}
-    return [
-        Row(f"SmolLM2-135M decode, {name}", take_turns({OURS: part, WHOLE_STEP: step}, rounds))
-        for name, part in parts.items()
-    ]
 
 
 @cache

@@ -46,7 +46,7 @@ def theirs(tensor: Tensor, dim: int | None = None) -> Tensor:
     return distribute_tensor(tensor, device_mesh(), [Replicate() if dim is None else Shard(dim)], src_data_rank=None)
 
 
-def _quickest_bursts(contenders: Contenders, bursts: int = 12, calls: int = 128) -> dict[str, float]:
+def quickest_bursts(contenders: Contenders, bursts: int = 12, calls: int = 128) -> dict[str, float]:
     """Seconds a call in each contender's quickest burst, averaged over the ranks.
 
     An overhead is a small difference of two times, which one interruption would swamp. So the contenders alternate in
@@ -72,7 +72,7 @@ def dispatch(rounds: int) -> list[Row]:
         contenders = {OURS: partial(op, ours(a, 0), weight), "DTensor": partial(op, theirs(a, 0), theirs(weight))}
         check(contenders, op(a, weight))
         plain = partial(op, a.chunk(RANKS)[0].clone(), weight)
-        times = [_quickest_bursts(contenders | {"plain": plain}) for _ in range(rounds)]
+        times = [quickest_bursts(contenders | {"plain": plain}) for _ in range(rounds)]
         rows.append(
             Row(f"overhead of {name}", {who: [each[who] - each["plain"] for each in times] for who in contenders})
         )

@@ -1,7 +1,8 @@
 """Draws the speed-ups, and how time and memory grow."""
 
+from tools.benchmarks.checks import UNCHECKED
 from tools.benchmarks.growth import Point
-from tools.benchmarks.models import READING, WHOLE_STEP
+from tools.benchmarks.models import READING
 from tools.benchmarks.timing import OURS, Row
 
 
@@ -11,7 +12,7 @@ def _ratios_to_peers(rows: list[Row]) -> dict[str, float]:
         f"{row.work} / {peer}": ratio
         for row in shown
         for peer, ratio in row.ratios().items()
-        if peer not in (READING, WHOLE_STEP)
+        if peer not in (READING, UNCHECKED)
     }
 
 

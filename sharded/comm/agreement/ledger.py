@@ -68,6 +68,11 @@ class Ledger:
         if len(self.notes) >= _MOST_NOTES:
             self.fold()
 
+    def withdraw(self, op: str) -> None:
+        """For notes whose values the caller has the ranks compare in another way."""
+        if self.notes:
+            self.notes[:] = [note for note in self.notes if note[0] != op]
+
     def describe(self, value: Any) -> Any:
         if isinstance(value, Tensor):
             with compat.out_of_sight():
@@ -140,7 +145,8 @@ class Ledger:
 
     def summary(self) -> tuple[int, Tensor]:
         """A digest of all that must be equal, and a sum of the points of all that may be rounded."""
-        exact, by_kind = 0, defaultdict(list)
+        exact = 0
+        by_kind: dict[str, list[bytes]] = defaultdict(list)
         for marshalled, count in Counter([marshal.dumps(note, 2) for note in self.notes]).items():
             op, *arguments = marshal.loads(marshalled)
             found = list(leaves(*arguments))

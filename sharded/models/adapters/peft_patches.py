@@ -1,6 +1,5 @@
 """What PEFT must do differently on a split model. Adapters stay whole plain tensors, so that is little."""
 
-import hashlib
 import sys
 import threading
 from collections.abc import Callable, Iterable
@@ -14,14 +13,14 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from sharded import compat
 from sharded.comm import Group
+from sharded.comm.agreement.fingerprints import checksum, digest
 from sharded.models import boundary
 from sharded.models.adapters.all_or_none import all_or_none, meet
-from sharded.models.files.weight_files import as_bytes
 from sharded.models.randomness import first_ranks_random_numbers
 from sharded.nn import load_notes
 from sharded.nn.int8 import Int8Weight
 from sharded.nn.loading import own_copy
-from sharded.nn.weights import Weights, digest, digest_of_tensors, group_of_model
+from sharded.nn.weights import Weights, digest_of_tensors, group_of_model
 from sharded.tensor.sharded_tensor import ShardedTensor
 from sharded.tensor.state import form_of
 
@@ -134,12 +133,8 @@ def load_into_shards(original: Callable[..., Any], model: nn.Module, /, *args: A
 
 def _checksum(tensors: dict[str, Any]) -> str:
     """Of those that each rank has whole."""
-    checksum = hashlib.sha256()
-    for name, tensor in sorted(tensors.items()):
-        if type(tensor) in (Tensor, nn.Parameter) and not tensor.is_meta:
-            checksum.update(f"{name} {tensor.shape}".encode())
-            checksum.update(as_bytes(tensor.detach().cpu()))
-    return checksum.hexdigest()[:12]
+    whole = {name: each for name, each in tensors.items() if type(each) in (Tensor, nn.Parameter) and not each.is_meta}
+    return digest([(name, whole[name].shape, checksum(whole[name])) for name in sorted(whole)])
 
 
 def merge_and_unload(original: Callable[..., Any], tuner: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -10,10 +10,11 @@ from typing import Any, TypeVar, cast
 from torch import nn
 
 from sharded import compat, features
+from sharded.comm.agreement.fingerprints import digest
 from sharded.features import Feature
 from sharded.models.adapters.peft_patches import check_methods, close_wrappers, numeric_settings, tensors_of
 from sharded.models.adapters.quantizing import check_unquantized
-from sharded.nn.weights import Weights, assign, digest, digest_of_tensors
+from sharded.nn.weights import Weights, assign, digest_of_tensors
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
