@@ -13,6 +13,7 @@ from torch import Tensor
 
 from sharded.comm import Group, Subgroup, subgroup_of
 from sharded.errors import NoRule, ShardingError
+from sharded.kernels.modes import is_observed, unobserved
 from sharded.layout import Layout
 from sharded.layout.grid import finest
 from sharded.tensor.form import dim_order
@@ -47,6 +48,8 @@ def apply_source(source: Callable[..., Any], func: Any, first: Any, /, *args: An
     try:
         if kwargs:
             kwargs = {parameter_name(func, key): value for key, value in kwargs.items()}
+        if type(first) is Call and is_observed():  # a rule runs only when the cache lacks its step
+            return unobserved(apply_source)(source, func, first, *args, **kwargs)
         return source(first, *args, **kwargs)
     except TypeError as error:
         if error.__traceback__ and error.__traceback__.tb_next:  # it came from inside the source

@@ -11,6 +11,7 @@ from torch import Tensor
 from sharded import compat, features
 from sharded.errors import FallbackWarning, ShardingError
 from sharded.features import Feature
+from sharded.kernels.modes import is_passed_on, unobserved
 from sharded.kernels.native import as_bytes
 from sharded.layout import Layout
 from sharded.tensor.autograd import keeps_value
@@ -69,6 +70,9 @@ def _may_lose_segments(tensor: ShardedTensor, copy: ShardedTensor) -> bool:
 
 def run_gathered(op: str, func: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
     """Runs torch's own `func` on whole copies of the sharded operands, and warns that it did."""
+    if isinstance(func, compat.OpOverload) and is_passed_on(func):  # an aten op, whose rule `aten.py` finds
+        with compat.without_subclasses():
+            return func(*args, **kwargs)
     operands = {id(leaf): leaf for leaf in compat.tree_leaves((args, kwargs)) if isinstance(leaf, ShardedTensor)}
     needs_base = op in _NEED_THE_BASE and any(is_view(tensor) for tensor in operands.values())
     writes_later = op == "irecv" or kwargs.get("async_op")  # into a copy that nothing reads any more
@@ -130,6 +134,7 @@ def _gathered(tensor: ShardedTensor, op: str) -> Tensor:
 class _Copy:
     """The whole value of a sharded operand, and what it takes to see whether the op wrote to it."""
 
+    @unobserved
     def __init__(self, original: ShardedTensor, op: str) -> None:
         self.original, self.whole = original, _gathered(original, op)
         self._geometry, self._node = self._where(), self.whole.grad_fn
@@ -139,6 +144,7 @@ class _Copy:
     def _where(self) -> tuple:
         return self.whole.shape, self.whole.stride(), self.whole.data_ptr()
 
+    @unobserved
     def was_written(self, op: str) -> bool:
         """Raises, before any write is carried back, if this one can't be."""
         if self._where() != self._geometry:

@@ -16,6 +16,7 @@ from torch.compiler import is_exporting
 from sharded import compat
 from sharded.dispatch.call import Call, StandIn, Step
 from sharded.errors import not_exportable
+from sharded.kernels.modes import unobserved
 from sharded.layout.signatures import OpSignature, Solution
 from sharded.tensor.autograd import expect_gradient
 from sharded.tensor.form import Form
@@ -78,6 +79,7 @@ def _declared_record(signature: OpSignature, wanted: Sequence[str]) -> _Record:
     return _Record(read + signature.saved.split(), [0] if "result" in signature.saved.split() else [])
 
 
+@unobserved
 def _rehearsed_record(call: Call, stand_in: StandIn, wanted: Sequence[str]) -> _Record:
     kept: list[Tensor] = []
     with saved_tensors_hooks(lambda tensor: kept.append(tensor.detach()), lambda _: kept[0]):

@@ -15,6 +15,7 @@ from sharded.dispatch.local_step import local_step
 from sharded.dispatch.recording import region_step
 from sharded.errors import NoRule
 from sharded.kernels import autocast
+from sharded.kernels.modes import unobserved
 from sharded.layout import Layout
 from sharded.layout.signatures import OpSignature, Solution, solve
 from sharded.tensor.form import Form, contiguous_form, dense_strides, dim_order
@@ -57,6 +58,7 @@ def localize(call: Call, signature: OpSignature, solution: Solution) -> Callable
     return run
 
 
+@unobserved
 def by_signature(
     call: Call,
     signature: OpSignature,

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from sharded.kernels import cuda, reference
+from sharded.kernels.modes import unobserved
 from sharded.kernels.reference import Norm
 
 # (rows, hidden). With and without 16-byte accesses: rows that share a warp, that span warps, that take several
@@ -39,6 +40,7 @@ def is_capturing(device: torch.device) -> bool:
         return torch.cuda.is_current_stream_capturing()
 
 
+@unobserved
 def first_failure(device: torch.device, dtype: torch.dtype) -> str:
     """What is wrong with the kernels here, or "". It draws no random number from torch's own generators."""
     tolerance = max(2 * torch.finfo(dtype).eps, 1e-4)

@@ -50,8 +50,8 @@ def scaled_linear(x: Tensor, values: Tensor, scale: Tensor, bias: Tensor | None)
     if not needs_gradient and (out := _run_kernel(x, (values,), bias, scale, _MAX_INT8_TOKENS)) is not None:
         return out
     out = F.linear(x, values.to(x.dtype))
-    out *= scale.flatten().to(out.dtype)
-    return (out if bias is None else out.add_(bias)).to(x.dtype).contiguous()
+    out = out * scale.flatten().to(out.dtype)  # not in place, since selective checkpointing may have stored it
+    return (out if bias is None else (out + bias).to(out.dtype)).to(x.dtype).contiguous()
 
 
 def _run_kernel(

@@ -10,6 +10,7 @@ from sharded.dispatch.call import Call, Operand, Step, wrap_dim, wrap_dims
 from sharded.dispatch.registry import composite, rule
 from sharded.dispatch.steps import by_signature
 from sharded.errors import NoRule
+from sharded.kernels.modes import unobserved
 from sharded.layout import box_shape
 from sharded.layout.signatures import OpSignature, Solution, pattern
 from sharded.ops.reduction import widened
@@ -144,6 +145,7 @@ def topk(call: Call, input: Operand, k: int, dim: int = -1, largest: bool = True
     counts = [min(k + 1, length) for length in box_shape(spans)]
     slots = tuple((sum(counts[:rank]), sum(counts[: rank + 1])) for rank in range(group.size))
 
+    @unobserved
     def local(input: Tensor, *_: Any, **__: Any) -> Any:
         values, indices = input.topk(counts[group.rank], dim, largest)
         indices = group.all_gather(indices + spans[group.rank][0], dim, slots, call.op)

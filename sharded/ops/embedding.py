@@ -11,6 +11,7 @@ from sharded.dispatch.call import Call, Operand, Step
 from sharded.dispatch.registry import composite, rule
 from sharded.dispatch.steps import by_signature, solve_call
 from sharded.errors import NoRule
+from sharded.kernels.modes import unobserved
 from sharded.layout import Span
 from sharded.layout.signatures import OpSignature, Solution
 from sharded.ops.index import INDEX_DTYPES, as_summable, in_range
@@ -21,6 +22,7 @@ SIGNATURE = OpSignature(
 )
 
 
+@unobserved
 def look_up(ids: Tensor, rows: Tensor, held: Span, vocabulary: int, padding_idx: int | None = None) -> Tensor:
     in_range(ids, vocabulary, "embedding")
     start, stop = held

@@ -10,6 +10,7 @@ from sharded.dispatch.call import Call, Operand, Step
 from sharded.dispatch.registry import rule
 from sharded.dispatch.steps import by_signature, solve_call
 from sharded.errors import NoRule
+from sharded.kernels.modes import unobserved
 from sharded.layout import Layout
 from sharded.layout.signatures import OpSignature, pattern
 from sharded.ops.index import INDEX_DTYPES, in_range
@@ -48,6 +49,7 @@ def embedding_bag(
     start, stop = solution.inputs["weight"].box(call.group.rank)[0]
     output = Layout(output.grid, (bags, weight.shape[1]), output.splits, output.pending)
 
+    @unobserved
     def local(input: Tensor, weight: Tensor, padding_idx: int | None = None, **options: Any) -> Tensor:
         # A table with a row for each id, and one for padding, so that every rank runs torch's checks on the bags.
         flat, width = in_range(input, vocabulary, call.op).flatten(), weight.shape[1]

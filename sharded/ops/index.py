@@ -17,6 +17,7 @@ from sharded.dispatch.call import Call, Operand, Step, wrap_dim
 from sharded.dispatch.registry import composite, internal, rule
 from sharded.dispatch.steps import by_signature, solve_call
 from sharded.errors import BadIndexError, NoRule, ShardingError
+from sharded.kernels.modes import unobserved
 from sharded.layout import Span
 from sharded.layout.signatures import OpSignature, pattern
 from sharded.layout.spans import offset_in
@@ -92,6 +93,7 @@ def _indexing(
         for name, dim in indexed.items():
             shards[call.slot(name)] = in_range(shards[call.slot(name)], input.shape[dim], op, from_end=from_end)
 
+    @unobserved
     def on_shards(shards: list[Any]) -> Tensor:
         if tell_others:
             group.run_on_all(op, lambda: check(shards))

@@ -16,6 +16,7 @@ from sharded.dispatch.local_step import direct_step, local_step
 from sharded.dispatch.registry import handler
 from sharded.errors import ShapeError
 from sharded.kernels import autocast, native, reference
+from sharded.kernels.modes import is_observed, unobserved
 from sharded.kernels.norm import Norm, add_norm, apply_statistics, row_statistics, statistics_dtype
 from sharded.kernels.reference import torchs_norm
 from sharded.layout import Layout
@@ -196,6 +197,7 @@ def _check_shape(whole: torch.Size, shape: tuple[int, ...]) -> None:
 
 
 @cache
+@unobserved
 def _default_eps(dtype: torch.dtype) -> float:
     return torch.finfo(statistics_dtype(dtype)).eps
 
@@ -205,6 +207,7 @@ def _kind(tensor: Tensor | None) -> Kind:
 
 
 @cache
+@unobserved
 def _result_dtype(centered: bool, autocast_state: tuple, *kinds: Kind) -> torch.dtype:
     """Tries torch's norm on one element. It decides which mixtures it takes, but might not look at an empty shard."""
     x, weight, bias = (kind and torch.ones(1, dtype=kind[0], device=kind[1]) for kind in kinds)
@@ -244,6 +247,8 @@ def normalize(op: str, x: Tensor, norm: Norm, gather: bool = False) -> Tensor:
         return _plain_norm(op, x, None, norm)[0]
     if is_recording((x, norm.weight, norm.bias)):
         return recorded_norm(op, form_of(x).group, lambda: (normalize(op, x, norm, gather),), x, None, norm)[0]
+    if is_observed():  # the work differs once `x` has kept its sum
+        return unobserved(normalize)(op, x, norm, gather)
     local, form, deferred = contents_of(x)
     group, source = form.group, form.layout
     # A deferred add has chosen its layout already.
@@ -309,6 +314,7 @@ def _add_and_normalize(
     )
 
 
+@unobserved
 def _sum_and_normalize(op: str, x: Tensor, residual: Tensor | None, norm: Norm, gather: bool) -> tuple[Tensor, Tensor]:
     """One of the two is a ShardedTensor, and they are alike in shape, dtype and device."""
     group: Any = None

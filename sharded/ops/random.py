@@ -14,6 +14,7 @@ from torch import Tensor
 from sharded.comm import subgroup_of
 from sharded.dispatch.registry import composite
 from sharded.errors import NoRule
+from sharded.kernels.modes import unobserved
 from sharded.layout import Layout
 from sharded.tensor.autograd import is_recording, keeps_value
 from sharded.tensor.form import Form, dense_strides, dim_order
@@ -63,6 +64,15 @@ def like(
     return _keep_my_part(func(_blank(input), *args, **options), form_of(input)).requires_grad_(requires_grad)
 
 
+@unobserved
+def _among_zeros(input: ShardedTensor, op: str) -> Tensor:
+    """A whole tensor that has only this rank's values."""
+    form = form_of(input)
+    whole, layout = form.arrange(local_of(input).new_zeros(input.shape)), form.layout.summed()
+    local_as(whole, layout, form.group, op).copy_(moved_local(input, layout, op))
+    return whole
+
+
 def _draw_on_values(
     func: Callable[..., Tensor], input: ShardedTensor, may_fail: bool, options: dict[str, Any]
 ) -> Tensor:
@@ -72,12 +82,8 @@ def _draw_on_values(
     form = form_of(input)
     if not form.layout.split_dims:
         return func(form.arrange(input.full_tensor()), **options)
-    if has_segments(input):  # repeats take rank 0's result, so it needs all the values
-        whole = form.arrange(input.full_tensor())
-    else:
-        whole = form.arrange(local_of(input).new_zeros(input.shape))
-        layout = form.layout.summed()
-        local_as(whole, layout, form.group, op).copy_(moved_local(input, layout, op))
+    # Repeats take rank 0's result, so it needs all the values.
+    whole = form.arrange(input.full_tensor()) if has_segments(input) else _among_zeros(input, op)
     drawn = form.group.run_on_all(op, lambda: func(whole, **options)) if may_fail else func(whole, **options)
     return _keep_my_part(drawn, form)
 

@@ -11,12 +11,14 @@ from sharded.dispatch.call import Call, Operand, Step, wrap_dim
 from sharded.dispatch.local_step import direct_step, recipe_of
 from sharded.dispatch.registry import rule
 from sharded.dispatch.steps import by_signature
+from sharded.kernels.modes import unobserved
 from sharded.kernels.norm import statistics_dtype
 from sharded.layout.signatures import OpSignature
 
 SIGNATURE = OpSignature({"input": "..."}, ["..."])
 
 
+@unobserved
 def _across_ranks(group: Group, x: Tensor, dim: int, log: bool, op: str) -> Tensor:
     wide = x.to(statistics_dtype(x.dtype))
     if x.shape[dim]:

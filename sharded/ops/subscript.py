@@ -10,6 +10,7 @@ from torch import Tensor
 from sharded.comm.reshard import fill_spans
 from sharded.dispatch.registry import composite
 from sharded.errors import NoRule, ShapeError
+from sharded.kernels.modes import unobserved
 from sharded.ops.index import INDEX_DTYPES, take
 from sharded.ops.view import sliced
 from sharded.tensor.autograd import converted
@@ -135,6 +136,7 @@ def _has_steps(subscript: Any) -> bool:
     return any(isinstance(item, slice) and item.step not in (None, 1) for item in items)
 
 
+@unobserved
 def _write_through_whole(input: Tensor, subscript: Any, value: Any) -> None:
     """A slice with a step may be no view of segments. So each rank writes a whole tensor with its own part in it."""
     form = form_of(input)

@@ -9,9 +9,11 @@ from typing import Any
 import torch
 
 from sharded import compat
+from sharded.kernels.modes import unobserved
 from sharded.tensor.state import forget_origin, loose_views, origin_of, share_memory
 
 
+@unobserved
 def link(view: Any) -> None:
     """Makes a loose view, and each loose view between it and its base, one of torch's own."""
     chain = []

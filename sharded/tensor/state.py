@@ -29,6 +29,7 @@ from sharded.comm import subgroup_of
 from sharded.comm.reshard import reshard
 from sharded.compat import forbid_data_ptr, make_wrapper
 from sharded.errors import ShardingError
+from sharded.kernels.modes import unobserved
 from sharded.layout import Layout
 from sharded.tensor.form import Form, contiguous_form
 
@@ -238,7 +239,7 @@ def recall_loans(tensor: StatefulTensor) -> None:
     if tensor._aliases and tensor._aliases.borrowers:
         for reference in tensor._aliases.borrowers:
             if residual := reference():
-                residual.rows = residual.rows.clone()
+                residual.rows = unobserved(Tensor.clone)(residual.rows)
         tensor._aliases.borrowers = ()
 
 
@@ -257,6 +258,7 @@ def can_expose(tensor: StatefulTensor) -> bool:
     return not aliases.read_only and (aliases.exposed or not tensor._form.layout.pending)
 
 
+@unobserved
 def move_in_place(tensor: StatefulTensor, layout: Layout, device: torch.device, op: str) -> None:
     """Gives the tensor a new buffer. It no longer shares that with its base or its views, so writes there raise."""
     old = tensor._aliases
@@ -307,8 +309,13 @@ def restore_deferred_add(tensor: T, residual: DeferredResidual | None) -> T:
 def finish_add(tensor: StatefulTensor, op: str) -> None:
     """If an add is deferred, reduces the pending sum and adds the residual."""
     if residual := tensor._residual:
-        total = reshard(tensor._form.group, tensor._local, tensor._form.layout, residual.layout, op, copy=True)
-        _replace_buffer(tensor, total.add_(residual.rows), residual.layout)
+        _add_residual(tensor, residual, op)
+
+
+@unobserved
+def _add_residual(tensor: StatefulTensor, residual: DeferredResidual, op: str) -> None:
+    total = reshard(tensor._form.group, tensor._local, tensor._form.layout, residual.layout, op, copy=True)
+    _replace_buffer(tensor, total.add_(residual.rows), residual.layout)
 
 
 def keep_sum(pending: StatefulTensor, total: Tensor, layout: Layout) -> None:
@@ -321,6 +328,7 @@ def keep_sum(pending: StatefulTensor, total: Tensor, layout: Layout) -> None:
         _replace_buffer(pending, total, layout)
 
 
+@unobserved
 def _reduce_in_place(tensor: StatefulTensor, op: str) -> None:
     """Reduces a pending sum, along with its base and that base's other views."""
     finish_add(tensor, op)

@@ -1,0 +1,113 @@
+"""Dispatch modes, activation checkpointing, offloading and hooks give torch's results on split tensors."""
+
+from contextlib import nullcontext  # noqa
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.flop_counter import FlopCounterMode
+
+from sharded.dispatch.cache import step_cache
+from sharded import ShardedTensor
+from tests.oracle import (
+    assert_gradients_as_in_torch,
+    layouts,
+    leaf,
+    shard,
+    whole,
+    without_fallback,
+)
+from tests.ranks import GLOO, on_ranks
+
+aten = torch.ops.aten
+
+
+class Log(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.ops = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func is not aten.detach.default:  # which selective checkpointing doesn't count
+            self.ops.append(func)
+        return func(*args, **kwargs or {})
+
+
+def ids(x):
+    return torch.arange(x.shape[0]).flip(0)
+
+
+# Each takes a split [4, 6] and a plain [6, 6].
+PROGRAMS = {
+    "pointwise": lambda x, w: x.sigmoid().sin(),
+    "constant": lambda x, w: x * x.detach().sigmoid().softmax(1).cumsum(0).sigmoid(),
+    "products": lambda x, w: (F.linear(x, w).sigmoid() @ w).sin() * x,
+    "softmax": lambda x, w: x.softmax(0).log_softmax(1).sigmoid(),
+    "norms": lambda x, w: F.rms_norm(F.layer_norm(x @ w + x, [6], w[0]), [6], w[1]).sigmoid(),
+    "constant norm": lambda x, w: x * F.layer_norm(x.detach() @ w.detach() + x.detach(), [6]),
+    "views": lambda x, w: x.reshape(-1).sigmoid().view(6, 4).T[1:].sin(),
+    "index": lambda x, w: x[ids(x)].sigmoid() * F.embedding(ids(x), x) + x.topk(2, 0).values.sum(),
+    "sort": lambda x, w: x.sort(0).values.sigmoid() * x.cumsum(1),
+    "reductions": lambda x, w: x.sigmoid() * x.amax(0) + x.var(1, keepdim=True) + F.cross_entropy(x, ids(x)),
+    "attention": lambda x, w: F.scaled_dot_product_attention(*[x.view(1, 1, 4, 6).sigmoid()] * 3, is_causal=True),
+    "gathered": lambda x, w: whole(x.sigmoid()).sin() @ w,
+}
+POLICIES = {
+    "sigmoid": [aten.sigmoid.default],
+    "products": [aten.mm.default, aten.addmm.default, aten.bmm.default],
+    "everything": lambda context, op, *args, **kwargs: True,
+    "writes": lambda context, op, *args, **kwargs: op._schema.is_mutable or op.namespace == "c10d",
+}
+
+
+def selective(function, policy):
+    """Plain tensors go without, since some of torch's own ops can't take every policy."""
+    contexts = partial(create_selective_checkpoint_contexts, policy)
+    checkpointed = partial(checkpoint, function, use_reentrant=False, context_fn=contexts)
+    return lambda x, *others: (checkpointed if isinstance(x, ShardedTensor) else function)(x, *others)
+
+
+@on_ranks(2, 3)
+def test_selective_checkpointing_of_a_tensor_as_small_as_a_stand_in():
+    for x in layouts(torch.randn(2, 2)):
+        step_cache.clear()
+        assert_gradients_as_in_torch(selective(lambda t: t.sigmoid().sin(), POLICIES["sigmoid"]), [x])
+
+
+@on_ranks(3, GLOO)
+def test_a_mode_sees_the_same_ops_with_a_cold_cache_and_none_that_writes():
+    for name, program in PROGRAMS.items():
+        for dim in 0, 1:
+            x, w, logs = leaf(shard(torch.randn(4, 6), dim)), torch.randn(6, 6, requires_grad=True), [Log(), Log()]
+            step_cache.clear()
+            for log in logs:
+                with log:
+                    program(x, w)
+            assert logs[0].ops == logs[1].ops, (name, dim)
+            unskippable = [op for op in logs[0].ops if op._schema.is_mutable or op.namespace != "aten"]
+            assert not unskippable, (name, dim, unskippable)
+
+
+@pytest.mark.slow
+@on_ranks(3, GLOO, policy=POLICIES)
+def test_selective_checkpointing_with_any_policy(policy):
+    for name, program in PROGRAMS.items():
+        for dim in 0, 1:
+            step_cache.clear()
+            try:
+                inputs = [shard(torch.randn(4, 6), dim), torch.randn(6, 6)]
+                assert_gradients_as_in_torch(selective(program, POLICIES[policy]), inputs, rtol=1e-4, atol=1e-4)
+            except Exception as error:
+                raise AssertionError(f"{name}, split on dim {dim}: {error}") from error
+
+
+@on_ranks(3)
+def test_a_flop_counter_counts_this_ranks_products_once():
+    x, w = leaf(shard(torch.randn(7, 6), 0)), torch.randn(6, 5, requires_grad=True)
+    step_cache.clear()
+    with without_fallback(), FlopCounterMode(display=False) as counter:
+        (x @ w).sigmoid().sum().backward()
+    assert counter.get_total_flops() == 3 * 2 * len(x.local_tensor()) * 6 * 5
