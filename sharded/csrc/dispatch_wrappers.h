@@ -62,7 +62,7 @@ inline Ref new_tensor(PyObject* local, PyObject* form, PyObject* shape) {
   return tensor;
 }
 
-// `_list_view` in tensor/state.py.
+// `_with_reference` in tensor/state.py, for `aliases.views`.
 inline void list_view(PyObject* aliases, PyObject* view) {
   Ref views = get(aliases, names.views);
   const Py_ssize_t count = views == Py_None ? 0 : PyList_Size(views);

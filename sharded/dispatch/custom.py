@@ -14,15 +14,17 @@ from torch import Tensor
 from sharded import compat
 from sharded.comm import Group
 from sharded.dispatch.custom_signatures import Parameters, check_signature, for_solver, parameters_of
+from sharded.dispatch.fallback import same_bits
 from sharded.dispatch.recording import needs_of
 from sharded.dispatch.registry import HANDLERS
 from sharded.errors import ShardingError
+from sharded.kernels.wide import overflows_easily
 from sharded.layout import Layout
 from sharded.layout.grid import finest
 from sharded.layout.signatures import Signature, Solution, solve
 from sharded.tensor.agreement import checks_agreement
 from sharded.tensor.autograd import converted, is_recording, refuse_backward
-from sharded.tensor.form import contiguous_form
+from sharded.tensor.form import Form, contiguous_form
 from sharded.tensor.regions import Results, enter_with, leave
 from sharded.tensor.sharded_tensor import ShardedTensor, local_as, plain, wrap, wrap_result
 from sharded.tensor.state import (
@@ -130,6 +132,7 @@ class _CustomCall:
             raise ShardingError(f"{self.name}: the operands belong to different process groups")
         self.group: Group = groups.pop()
         self.grad_enabled = torch.is_grad_enabled()
+        self.wrap: Callable[[Tensor, Form], Tensor] = wrap_result
         for name in self.written:
             self._before_write(self.tensors[name])
 
@@ -163,6 +166,9 @@ class _CustomCall:
         operands = tuple((name, self.patterns[name], layout) for name, layout in layouts.items())
         fixed = tuple(signature.outputs), signature.whole, signature.summed
         solution = _solve(self.name, fixed, operands, tuple(self.written))
+        if solution.summed_axes and any(overflows_easily(each.dtype) for each in self.tensors.values()):
+            solution = _solve(self.name, (*fixed[:2], ""), operands, tuple(self.written))  # a term could overflow
+            self.wrap = wrap  # so that the results are ShardedTensors, as in other dtypes
         moved = {name for name, layout in layouts.items() if solution.inputs[name] is not layout}
         moved |= {name for name, tensor in self.tensors.items() if has_segments(tensor)}
         self._refuse_overlaps(moved)
@@ -172,6 +178,9 @@ class _CustomCall:
             token, parts = enter_with(self.group, needs_of(self.tensors, solution, self.group.rank), [*shards.values()])
             shards = dict(zip(shards, parts, strict=True))
         versions = {name: compat.version(shard) for name, shard in shards.items()}
+        # A write through NumPy or a pointer bumps no version counter, and one to a copy would then be lost.
+        copied = [] if self.has_schema else [name for name in shards if name in moved or self._is_snapshot(name)]
+        before = {name: shards[name].detach().clone() for name in copied}
         attempt = partial(self._attempt, solution, shards)
         # On a GPU, telling the others of an error would stall the stream, so a torch.library op goes without.
         sizes_are_known = not any(-1 in layout.shape for layout in solution.outputs)
@@ -181,8 +190,9 @@ class _CustomCall:
             result, outputs = self.group.run_and_agree(self.name, attempt)
 
         written = [name for name, shard in shards.items() if compat.version(shard) != versions[name]]
+        written += [name for name in copied if not same_bits(shards[name], before[name])]
         views: list[Any] = [
-            [index, name if local is shard else ""]
+            [index, name, local is shard]
             for index, (local, _) in enumerate(outputs)
             for name, shard in shards.items()
             if local is shard or (local.numel() and compat.is_alias(local, shard))
@@ -191,32 +201,40 @@ class _CustomCall:
             empty = [index for index, (local, _) in enumerate(outputs) if not local.numel()]
             reports = self.group.all_gather_json([written, views, empty])
             written = [name for report in reports for name in report[0]]
-            views = [view for _, seen, empty in reports for view in seen if view[0] not in empty or view[1] in written]
+            views = [
+                [at, name, is_same]
+                for _, seen, empty in reports
+                for at, name, is_same in seen
+                if at not in empty or (is_same and name in written)
+            ]
         self.written = [name for name in shards if name in self.written or name in written]
         self._refuse_overlaps(moved)
         for name in self.written:
             self._write_back(name, shards[name], solution)
             if token is not None:
                 self._refuse_gradients_of(self.tensors[name], token)
-        viewed = [[name for at, name in views if at == index] for index in range(len(outputs))]
+        viewed = [[(name, is_same) for at, name, is_same in views if at == index] for index in range(len(outputs))]
         wrapped = iter(self._results(outputs, viewed, shards, token))
         return compat.tree_map_only(Tensor, lambda _: next(wrapped), result)
+
+    def _is_snapshot(self, name: str) -> bool:
+        return isinstance(tensor := self.tensors[name], ShardedTensor) and is_snapshot(tensor)
 
     def _results(
         self,
         outputs: list[tuple[Tensor, Layout]],
-        viewed: list[list[str]],
+        viewed: list[list[tuple[str, bool]]],
         shards: dict[str, Tensor],
         token: Tensor | None,
     ) -> list[Tensor]:
-        """`viewed` has an entry for each operand that a result is a view of: its name, if it is that very tensor."""
-        written = [next((self.tensors[name] for name in self.written if name in each), None) for each in viewed]
+        """`viewed` has an entry for each operand that a result is a view of: its name, and whether it is the same."""
+        written = [next((self.tensors[name] for name in self.written if (name, True) in each), None) for each in viewed]
         new = [at for at, each in enumerate(written) if each is None]
         parts, layouts = [outputs[at][0] for at in new], [outputs[at][1] for at in new]
 
         def build(*parts: Tensor) -> list[Tensor]:
             return [
-                self._wrapped(part, layout, bool(viewed[at]), shards)
+                self._wrapped(part, layout, [name for name, _ in viewed[at]], shards)
                 for at, part, layout in zip(new, parts, layouts, strict=True)
             ]
 
@@ -306,13 +324,14 @@ class _CustomCall:
         elif not (used.is_whole and compat.is_alias(shard, tensor)):
             plain(tensor).copy_(wrap(shard.contiguous(), contiguous_form(self.group, used)).full_tensor())
 
-    def _wrapped(self, local: Tensor, layout: Layout, is_view: bool, shards: dict[str, Tensor]) -> Tensor:
+    def _wrapped(self, local: Tensor, layout: Layout, viewed: list[str], shards: dict[str, Tensor]) -> Tensor:
         form, local = contiguous_form(self.group, layout), local.detach()
         if any(compat.is_alias(local, shard) for shard in shards.values()):
             local = local.clone(memory_format=torch.contiguous_format)
-        if not is_view:
-            return wrap_result(local.contiguous(), form)
-        return as_snapshot(wrap(local.contiguous(), form), f"it is a view that {self.name} returned")
+        if not viewed:
+            return self.wrap(local.contiguous(), form)
+        bases = [self.tensors[name] for name in viewed]
+        return as_snapshot(wrap(local.contiguous(), form), bases, f"it is a view that {self.name} returned")
 
 
 def _overlap(a: Tensor, b: Tensor) -> bool:

@@ -18,13 +18,17 @@ from sharded.tensor.autograd import keeps_value
 from sharded.tensor.form import Form
 from sharded.tensor.sharded_tensor import ShardedTensor, joined_copy, wrap
 from sharded.tensor.state import (
+    add_base,
     as_snapshot,
     before_write,
     form_of,
+    guard,
     has_segments,
-    has_views,
+    has_snapshots,
     is_shared,
+    is_snapshot,
     is_view,
+    local_of,
     moved_local,
     share_memory,
     take_over,
@@ -34,7 +38,7 @@ from sharded.tensor.state import (
 # These reach for a tensor's memory or identity, and a gathered copy has neither.
 _REFUSED = {
     *("data_ptr", "const_data_ptr", "untyped_storage", "storage", "_typed_storage", "is_set_to", "share_memory_"),
-    *("dlpack", "dlpack_device", "record_stream"),
+    *("dlpack", "dlpack_device", "record_stream", "set_"),
 }
 # These address the buffer behind a view, which gathering leaves behind.
 _NEED_THE_BASE = {"as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter"}
@@ -52,11 +56,26 @@ def run_joined(op: str, entry: Callable[..., Any], args: tuple, kwargs: dict[str
             originals[key].copy_(copy)
         if result is copy:
             result = originals[key]
-        if has_views(copy) and _may_lose_segments(originals[key], copy):
+        results = [each for each in compat.tree_leaves(result) if isinstance(each, ShardedTensor)]
+        views = [each for each in results if share_memory(copy, each)]
+        for snapshot in filter(is_snapshot, results if has_snapshots(copy) else ()):
+            add_base(snapshot, originals[key])
+        if views and _may_lose_segments(originals[key], copy):
             take_over(originals[key], copy)
-        else:
-            as_snapshot(copy, "it is part of a weight that is fused or has repeated heads")  # and so are its views
+        elif views:
+            as_snapshot(copy, [originals[key]], "it is part of a weight that is fused or has repeated heads")
+            for view in views:
+                guard(view)
     return result
+
+
+def with_snapshots_read(args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+    """A write's own operands may be snapshots of its target, as in `x[0] = x.diagonal()`. It reads them first."""
+
+    def read(tensor: ShardedTensor) -> ShardedTensor:
+        return wrap(local_of(tensor), form_of(tensor)) if is_snapshot(tensor) else tensor
+
+    return compat.tree_map_only(ShardedTensor, read, (args, kwargs))
 
 
 def _may_lose_segments(tensor: ShardedTensor, copy: ShardedTensor) -> bool:
@@ -98,7 +117,7 @@ def run_gathered(op: str, func: Callable[..., Any], args: tuple, kwargs: dict[st
             if tensor is copy.whole:
                 return copy.original
             if tensor.layout is torch.strided and not tensor.is_nested and compat.is_alias(tensor, copy.whole):
-                return _snapshot(tensor, form_of(copy.original), op)
+                return _snapshot(tensor, copy.original, op)
         return tensor
 
     return compat.tree_map_only(Tensor, returned, result) if isinstance(result, Tensor | tuple | list) else result
@@ -107,7 +126,7 @@ def run_gathered(op: str, func: Callable[..., Any], args: tuple, kwargs: dict[st
 def _write_back(op: str, written: list["_Copy"]) -> None:
     for done, copy in enumerate(written):
         related = any(share_memory(earlier.original, copy.original) for earlier in written[:done])
-        if related and not _same_bits(copy.original.full_tensor(), copy.before):
+        if related and not same_bits(copy.original.full_tensor(), copy.before):
             for earlier in written[:done]:
                 earlier.original.copy_(earlier.before)
             raise ShardingError(f"{op} writes to operands that overlap, which their gathered copies don't")
@@ -122,8 +141,8 @@ def _first_ranks_values(whole: Tensor, form: Form, op: str) -> Tensor:
     return form.group.broadcast(whole, 0, op)
 
 
-def _same_bits(a: Tensor, b: Tensor) -> bool:
-    return torch.equal(as_bytes(a.detach()), as_bytes(b.detach()))
+def same_bits(a: Tensor, b: Tensor) -> bool:
+    return a.is_meta or torch.equal(as_bytes(a.detach()), as_bytes(b.detach()))
 
 
 @keeps_value
@@ -151,17 +170,20 @@ class _Copy:
             raise ShardingError(
                 f"{op} would change the shape or memory of a ShardedTensor in place, which can't be done"
             )
-        if self.whole.grad_fn is self._node and _same_bits(self.whole, self.before):
+        if self.whole.grad_fn is self._node and same_bits(self.whole, self.before):
             return False
         before_write(self.original, op)
         return True
 
 
+def _snapshot(view: Tensor, base: ShardedTensor, op: str) -> ShardedTensor:
+    form = Form(form_of(base).group, Layout(form_of(base).layout.grid, view.shape), view.stride())
+    return as_snapshot(_wrapped(view, form), [base], f"the {op} that made it gathered its base", is_view=True)
+
+
 @keeps_value
-def _snapshot(view: Tensor, base: Form, op: str) -> ShardedTensor:
-    layout = Layout(base.layout.grid, view.shape)
-    snapshot = wrap(view.detach(), Form(base.group, layout, view.stride()))
-    return as_snapshot(snapshot, f"the {op} that made it gathered its base", is_view=True)
+def _wrapped(whole: Tensor, form: Form) -> ShardedTensor:
+    return wrap(whole.detach(), form)
 
 
 def _frames_in_libraries() -> int:

@@ -23,6 +23,8 @@ from sharded.tensor.form import Form
 from sharded.tensor.linking import link_all_views
 from sharded.tensor.regions import Need, Results, enter, leave
 from sharded.tensor.sharded_tensor import ShardedTensor, wrap_result
+from sharded.tensor.state import form_of, note_use_of_sum
+from sharded.tensor.user_functions import note_split_results
 
 
 def through_torch(
@@ -37,10 +39,14 @@ def through_torch(
     if target is not None:
         link_all_views(target)
     for value in values:
-        if isinstance(value, Tensor) and not isinstance(value, ShardedTensor):
+        if isinstance(value, ShardedTensor):
+            if form_of(value).layout.pending:
+                note_use_of_sum(value)
+        elif isinstance(value, Tensor):
             expect_gradient(value)
     with compat.without_subclasses():
         result = func(*args, **kwargs)
+        note_split_results(result)
         if target is not None and (base := compat.base_of(target)) is not None:
             expect_gradient(base)  # autograd takes the same view of the base's gradient, and writes it
     return result
@@ -53,7 +59,7 @@ def in_terms_of_other_ops(step: Any) -> Step:
 
 
 def needs_of(
-    operands: dict[str, Tensor], solution: Solution, rank: int, added: Sequence[str] = (), factors: Sequence[str] = ()
+    operands: dict[str, Any], solution: Solution, rank: int, added: Sequence[str] = (), factors: Sequence[str] = ()
 ) -> list[Need]:
     """Work is split along each axis that splits an operand. The `added` ones are added to a pending sum once."""
     used = {axis for layout in solution.inputs.values() for axis in layout.axes_of(layout.split_dims)}

@@ -29,6 +29,11 @@ def linear_of_all(x: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> 
     return torch.cat([F.linear(x, *pair) for pair in zip(weights, biases, strict=True)], -1)
 
 
+def few_tokens_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+    """None unless our own kernel takes the call."""
+    return _run_kernel(x, (weight,), bias, None, _MAX_TOKENS)
+
+
 def _as_one(weights: Sequence[Tensor]) -> Tensor | None:
     first = weights[0]
     if len(weights) == 1:

@@ -33,6 +33,11 @@ def is_observed() -> bool:
     return _mode_count() > 0 and _users_innermost_mode() is not None
 
 
+def has_saved_tensors_hooks() -> bool:
+    """As it has inside a non-reentrant checkpoint."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 def is_passed_on(op: Any) -> bool:
     """Whether a mode's `__torch_dispatch__` is calling the op, below autograd. Ours turns the second key on again."""
     if op is torch.ops.aten.detach.default:  # autograd hands this one straight to the mode, and sets no key

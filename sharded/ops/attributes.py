@@ -12,7 +12,7 @@ from sharded.dispatch.registry import composite, handler, route
 from sharded.errors import ShardingError
 from sharded.tensor.linking import link
 from sharded.tensor.sharded_tensor import ShardedTensor
-from sharded.tensor.state import finish_add, form_of, is_view, local_of, view_of
+from sharded.tensor.state import finish_add, form_of, is_view, local_of, origin_of, tie_version, view_of
 from sharded.tensor.traced import is_floating_point, property_of_local, whole_shape
 
 
@@ -104,7 +104,8 @@ def detach(input: ShardedTensor) -> Tensor:
     """Detaching needs no communication, but it finishes a deferred add."""
     if torch.is_inference_mode_enabled():
         return data(input)
-    link(input)
+    if origin_of(input) and not tie_version(input):
+        link([input])
     with compat.without_subclasses():
         return Tensor.detach(input)  # so that the two share a version counter
 

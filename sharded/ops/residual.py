@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sharded.comm.sequence import rows_layout
 from sharded.dispatch.call import Call, Operand, Step
-from sharded.kernels.modes import unobserved
+from sharded.kernels.modes import is_observed, unobserved
 from sharded.tensor.form import Form
 from sharded.tensor.sharded_tensor import local_as, wrap_result
 from sharded.tensor.state import defer_add, moved_local
@@ -27,8 +27,9 @@ def residual_add(call: Call, a: Operand, b: Operand) -> Step:
     target = rows_layout(source, other)
     deferred, settled = Form(group, source), Form(group, target)
 
-    @unobserved
     def step(values: Sequence[Any]) -> Tensor:
+        if is_observed():
+            return unobserved(step)(values)
         pending, residual = values[pending_slot], values[1 - pending_slot]
         rows = local_as(residual, target, group, op)
         total = defer_add(pending, residual, rows, deferred, target)

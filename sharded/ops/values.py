@@ -21,7 +21,7 @@ def scalar(func: Callable[..., Any], input: ShardedTensor) -> Any:
 
 @composite("tolist numpy __array__")
 def contents(func: Callable[..., Any], input: Tensor, *args: Any, **options: Any) -> Any:
-    """These gather the whole tensor. An array is a read-only snapshot."""
+    """These gather the whole tensor. An array is a read-only copy."""
     if not isinstance(input, ShardedTensor):
         raise NoRule
     whole = input.full_tensor()

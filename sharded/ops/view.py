@@ -18,6 +18,7 @@ from sharded.layout.moves import is_local
 from sharded.layout.spans import offset_in
 from sharded.layout.views import Walk, keeps_segments, permuted, reshaped, strided
 from sharded.tensor.form import Form, dense_strides
+from sharded.tensor.linking import OnePart
 from sharded.tensor.sharded_tensor import ShardedTensor, wrap
 from sharded.tensor.state import Remake, as_snapshot, form_of, local_of, moved_local, placeholder, view_of
 
@@ -73,7 +74,7 @@ def reshape(call: Call, input: Operand, *args: Any, **kwargs: Any) -> Step:
         return wrap(form.arrange(moved_local(values[slot], source, op, copy=True).view(local_shape)), form)
 
     def snapshot(values: Sequence[Any]) -> Tensor:
-        return as_snapshot(copy(values), f"the {op} that made it moved data between ranks")
+        return as_snapshot(copy(values), [values[slot]], f"the {op} that made it moved data between ranks")
 
     if not compat.is_alias(result, arguments["input"]):
         return copy
@@ -147,8 +148,9 @@ def parts(call: Call, input: Operand, *args: Any, **kwargs: Any) -> Step:
     if isinstance(results, Tensor):
         make = _part(call, input, tags, tagged, results.stride(), _remake(call))
         return lambda values: make(values[slot])
+    all_parts = _remake(call)
     makers = [
-        _part(call, input, tags, part, result.stride(), _remake(call, index))
+        _part(call, input, tags, part, result.stride(), OnePart(all_parts, index))
         for index, (part, result) in enumerate(zip(tagged, results, strict=True))
     ]
     return lambda values: tuple(make(values[slot]) for make in makers)
@@ -157,20 +159,15 @@ def parts(call: Call, input: Operand, *args: Any, **kwargs: Any) -> Step:
 sliced = internal("getitem", Tensor.__getitem__, segments=True)(parts)
 
 
-def _remake(call: Call, index: int | None = None) -> Remake:
-    """Makes the same call on another base, and takes one of its results."""
+def _remake(call: Call) -> Callable[[Tensor], Any]:
+    """Makes the same call on another base."""
     run, slot = call.bind(call.func), call.slot("input")
     # A list of sizes may be changed later, and any other tensor only lends its shape.
     values = [
         each.meta() if isinstance(each, Operand) else tuple(each) if type(each) is list else each
         for each in call.values
     ]
-
-    def remake(base: Tensor) -> Tensor:
-        result = run([*values[:slot], base, *values[slot + 1 :]])
-        return result if index is None else result[index]
-
-    return remake
+    return lambda base: run([*values[:slot], base, *values[slot + 1 :]])
 
 
 def _path_in_base(input: Operand, tags: Sequence[int], part: Tensor) -> tuple[list[int], list[Walk]]:

@@ -4,32 +4,61 @@ A view of a tensor that needs no gradient is made without autograd, which is sev
 until autograd must know of it, as when a value that needs a gradient is written into its base.
 """
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from sharded import compat
 from sharded.kernels.modes import unobserved
-from sharded.tensor.state import forget_origin, loose_views, origin_of, share_memory
+from sharded.tensor.state import hand_origin_to, loose_views, origin_of, share_memory
+
+
+class OnePart(NamedTuple):
+    """Remakes one result of an op such as `unbind`."""
+
+    all_parts: Callable[[Tensor], Sequence[Tensor]]
+    at: int
+
+    def __call__(self, base: Tensor) -> Tensor:
+        return self.all_parts(base)[self.at]
 
 
 @unobserved
-def link(view: Any) -> None:
-    """Makes a loose view, and each loose view between it and its base, one of torch's own."""
+def link(views: Sequence[Any]) -> None:
+    """Makes these loose views, and each loose view between one and its base, torch's own."""
+    unused: dict[tuple, dict[int, Tensor]] = {}  # so that one call of `unbind` serves all of its results
+
+    def remade(base: Tensor, remake: Any) -> Tensor:
+        if type(remake) is not OnePart:
+            return remake(base)
+        key = id(base), remake.all_parts, torch.is_grad_enabled()
+        if remake.at not in unused.get(key, ()):
+            unused[key] = dict(enumerate(remake.all_parts(base)))
+        return unused[key].pop(remake.at)
+
+    with compat.without_subclasses():
+        for last in views:
+            for view, base, remake, is_grad_enabled in reversed(_chain(last)):
+                # One that has since become a leaf follows its base no longer.
+                if view.requires_grad or Tensor.is_inference(view):
+                    continue
+                with torch.set_grad_enabled(is_grad_enabled):
+                    twin = remade(base, remake)
+                compat.swap_identities(view, twin)
+                hand_origin_to(view, twin)
+
+
+def _chain(view: Any) -> list[tuple]:
+    """It ends at a base that has been resharded or swapped."""
     chain = []
-    while origin := origin_of(view):
+    while (origin := origin_of(view)) and share_memory(view, origin[0]):
         chain.append((view, *origin))
         view = origin[0]
-    with compat.without_subclasses():
-        for view, base, remake, is_grad_enabled in reversed(chain):
-            # One that has since become a leaf, or whose base has been resharded, follows its base no longer.
-            if view.requires_grad or torch.Tensor.is_inference(view) or not share_memory(view, base):
-                continue
-            with torch.set_grad_enabled(is_grad_enabled):
-                compat.swap_identities(view, remake(base))
-            forget_origin(view)
+    return chain
 
 
 def link_all_views(tensor: Any) -> None:
-    for view in loose_views(tensor):
-        link(view)
+    if views := loose_views(tensor):
+        link(views)

@@ -11,12 +11,16 @@ This is the only module that touches those fields. The rest of the package reads
 
 Two duties go with that. The buffer and the form are the tensor's whole value only once `finish_add` has run, which
 `local_as` and the dispatcher see to. And whoever writes the buffer calls `before_write` first.
+
+A snapshot keeps its buffer in another field. So each `local_of` first checks that its base has not been written, and
+native dispatch, which doesn't find the buffer, leaves the call to Python. Other tensors pay nothing for that.
 """
 
 from __future__ import annotations
 
+import gc
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from operator import attrgetter
 from typing import Any, TypeVar
@@ -25,18 +29,22 @@ import torch
 from torch import Tensor, strided
 from torch.autograd.graph import increment_version
 
+from sharded import compat
 from sharded.comm import subgroup_of
 from sharded.comm.reshard import reshard
 from sharded.compat import forbid_data_ptr, make_wrapper
 from sharded.errors import ShardingError
-from sharded.kernels.modes import unobserved
+from sharded.kernels.modes import has_saved_tensors_hooks, unobserved
 from sharded.layout import Layout
 from sharded.tensor.form import Form, contiguous_form
+from sharded.tensor.watch import Watch
 
 T = TypeVar("T", bound="StatefulTensor")
 
 Remake = Callable[[Any], Tensor]  # takes a view of its argument with torch's own op
 Origin = tuple[Any, Remake, bool]  # of a loose view: its base, how to make it again, and whether grad mode was on
+
+_FEW_VIEWS = 8  # a write bumps the version counters of so many one by one
 
 
 class DeferredResidual:
@@ -53,24 +61,47 @@ class AliasState:
     viewed = False
     written = False
     exposed = False  # users hold the buffer as a plain tensor, so we don't see their writes
-    borrowers: tuple[weakref.ref[DeferredResidual], ...] = ()  # deferred adds that read the buffer
+    borrowers: list[weakref.ref[DeferredResidual]] | None = None  # deferred adds that read the buffer
+
+    watch: weakref.ref[Watch] | None = None  # if snapshots have been taken of the buffer since its last write
+    sources: tuple[Watch, ...] = ()  # if it is a snapshot's buffer itself
 
     # For a pending sum with views: its whole buffer, and the tensors to repoint when it is reduced.
     partial: Tensor
-    members: tuple[weakref.ref, ...] = ()
+    members: list[weakref.ref] | None = None
 
     views: list[weakref.ref] | None = None  # those that were made without autograd, outside inference mode
+    tied_views: list[weakref.ref] | None = None  # those of them that have got their base's version counter since
+
+
+class _GuardedBuffer:
+    """What `_local` gives for a tensor that lacks that field."""
+
+    def __get__(self, tensor: Any, owner: Any = None) -> Any:
+        if tensor is None:
+            return self
+        buffer, aliases = tensor._guarded, tensor._aliases
+        if any(watch.is_stale() for watch in aliases.sources):
+            raise ShardingError(
+                f"this tensor is a snapshot, as {aliases.read_only}, and its base has been written since; "
+                "take the view again, or .clone() it before the write to keep the old values"
+            )
+        return buffer
 
 
 class StatefulTensor(Tensor):
     """The fields of a ShardedTensor, which is the only subclass."""
 
-    _local: Tensor  # never requires grad; while a sum is pending, never written
+    # It never requires grad, and while a sum is pending it is never written.
+    _local: Tensor = _GuardedBuffer()  # type: ignore[assignment]
+    _guarded: Tensor
     _form: Form
     _aliases: AliasState | None = None
     _residual: DeferredResidual | None = None
     _has_base = False
     _origin: Origin | None = None
+    _is_tied = False
+    _stays_pending = False
 
     # These two make `Module.to` replace a parameter whole, where it would otherwise leave a stale dtype.
 
@@ -136,7 +167,7 @@ def has_views(tensor: StatefulTensor) -> bool:
 
 def share_memory(a: StatefulTensor, b: StatefulTensor) -> bool:
     """Whether they are one tensor, or views of one. All ranks get the same answer."""
-    return a is b or (a._aliases is not None and a._aliases is b._aliases)
+    return a is b or (a._aliases is not None and a._aliases is getattr(b, "_aliases", None))
 
 
 def value_form(tensor: StatefulTensor) -> Form:
@@ -152,18 +183,43 @@ def following_form(tensor: Any) -> Callable[[], Form]:
 
 def loose_views(tensor: StatefulTensor) -> list[Any]:
     """The views of this tensor's buffer that autograd doesn't know as such."""
-    views = (reference() for reference in (tensor._aliases and tensor._aliases.views) or ())
-    return [view for view in views if view is not None and view._origin is not None]
+    aliases = tensor._aliases
+    return [*_still_loose(aliases.views), *_still_loose(aliases.tied_views)] if aliases else []
+
+
+def _still_loose(references: list[weakref.ref] | None) -> list[Any]:
+    """Also drops the others from the list."""
+    if not references:
+        return []
+    views = [view for reference in references if getattr(view := reference(), "_origin", None)]
+    if len(views) < len(references):
+        references[:] = map(weakref.ref, views)
+    return views
 
 
 def forget_origin(view: StatefulTensor) -> None:
     view._origin = None
 
 
+def hand_origin_to(view: StatefulTensor, twin: StatefulTensor) -> None:
+    """The two have swapped identities. If autograd has saved the twin's, it must go on noticing writes."""
+    if _is_held_by_torch(twin) and not view._is_tied:
+        aliases = _aliases_of(view)
+        twin._origin, aliases.views = view._origin, _with_reference(aliases.views, twin)
+    view._origin = None
+
+
+def _is_held_by_torch(tensor: Tensor) -> bool:
+    with compat.without_subclasses():
+        return tensor._use_count() > 1
+
+
 def moved_local(tensor: StatefulTensor, layout: Layout, op: str, *, copy: bool = False) -> Tensor:
     """This rank's part of the tensor's value under `layout`. Without `copy`, it may alias the buffer."""
     if tensor._residual is not None:
         finish_add(tensor, op)
+    elif tensor._form.layout.pending:
+        note_use_of_sum(tensor)
     return reshard(tensor._form.group, tensor._local, tensor._form.layout, layout, op, copy=copy)
 
 
@@ -176,7 +232,7 @@ def view_of(base: T, local: Tensor, form: Form, remake: Remake | None) -> T:
     aliases = base._aliases or _aliases_of(base)
     if form.layout.pending:
         if not aliases.viewed:
-            aliases.partial, aliases.members = base._local, (weakref.ref(base),)
+            aliases.partial, aliases.members = base._local, [weakref.ref(base)]
         aliases.members = _with_reference(aliases.members, view)
     aliases.viewed = True
     view._aliases = aliases
@@ -184,16 +240,10 @@ def view_of(base: T, local: Tensor, form: Form, remake: Remake | None) -> T:
     if remake:
         view._origin = base, remake, torch.is_grad_enabled()
         if not torch.is_inference_mode_enabled():
-            _list_view(aliases, view)
+            aliases.views = _with_reference(aliases.views, view)
+    if aliases.sources:
+        guard(view)
     return view
-
-
-def _list_view(aliases: AliasState, view: StatefulTensor) -> None:
-    views = aliases.views or []
-    if len(views) >= 8 and len(views).bit_count() == 1:  # so that dropping the dead ones costs little for each
-        views = [each for each in views if each() is not None]
-    views.append(weakref.ref(view))
-    aliases.views = views
 
 
 def placeholder(base: StatefulTensor, shape: tuple[int, ...]) -> Tensor:
@@ -204,28 +254,107 @@ def placeholder(base: StatefulTensor, shape: tuple[int, ...]) -> Tensor:
         return base._local.new_zeros(shape)
 
 
-def as_snapshot(tensor: T, reason: str, *, is_view: bool = False) -> T:
-    """Marks a new copy that stands in for a view. A write to it could not reach the base, so it will raise."""
+def as_snapshot(tensor: T, bases: Iterable[Tensor], reason: str, *, is_view: bool = False) -> T:
+    """Marks a new copy that stands in for a view. A write to it raises, and so does a read after one to a base."""
     _aliases_of(tensor).read_only = reason
+    for base in bases:
+        add_base(tensor, base)
     tensor._has_base = is_view
+    guard(tensor)
     return tensor
+
+
+def add_base(snapshot: StatefulTensor, base: Tensor) -> None:
+    _aliases_of(snapshot).sources += _watches_on(base)
+
+
+def _watches_on(base: Tensor) -> tuple[Watch, ...]:
+    if not isinstance(base, StatefulTensor):
+        (watch := Watch()).follow(base)
+        return (watch,)
+    aliases = _aliases_of(base)
+    if aliases.read_only:
+        return aliases.sources
+    watch = (aliases.watch and aliases.watch()) or Watch()
+    aliases.watch = weakref.ref(watch)
+    if aliases.exposed:
+        watch.follow(base._local)
+    return (watch,)
+
+
+def guard(snapshot: StatefulTensor) -> None:
+    """For a snapshot or a view of one. From now on, each read of its buffer is checked."""
+    if "_local" in vars(snapshot):
+        snapshot._guarded = vars(snapshot).pop("_local")
+
+
+def has_snapshots(tensor: StatefulTensor) -> bool:
+    """Whether any have been taken since its last write. They may have died since, on some ranks."""
+    return tensor._aliases is not None and tensor._aliases.watch is not None
+
+
+# The aliases of views that became snapshots when their base was resharded, and that have no guard yet.
+_left_behind: weakref.WeakSet[AliasState] = weakref.WeakSet()
+
+
+def _live_watch(aliases: AliasState) -> Watch | None:
+    """For a buffer that is about to change."""
+    watch = aliases.watch and aliases.watch()
+    if watch and _left_behind:
+        # To list all views would slow each one down, and this search is rare.
+        for each in gc.get_objects():
+            if issubclass(type(each), StatefulTensor) and each._aliases and each._aliases.sources:
+                guard(each)
+        _left_behind.clear()
+    return watch
 
 
 def before_write(tensor: StatefulTensor, op: str) -> None:
     """Raises if the tensor may not be written. Otherwise its buffer then holds its value, and may be changed."""
-    if tensor._local.is_inference() and not torch.is_inference_mode_enabled():
-        raise RuntimeError("Inplace update to inference tensor outside InferenceMode is not allowed.")
     if tensor._aliases and tensor._aliases.read_only:
         raise ShardingError(f"{op}: this tensor is a read-only snapshot, as {tensor._aliases.read_only}; .clone() it")
+    if tensor._local.is_inference() and not torch.is_inference_mode_enabled():
+        raise RuntimeError("Inplace update to inference tensor outside InferenceMode is not allowed.")
     if tensor._form.layout.pending:
         _reduce_in_place(tensor, op)
-    if tensor._aliases:
-        tensor._aliases.written = True
-        recall_loans(tensor)
-    root = tensor
-    while root._origin:
-        root = root._origin[0]
-    increment_version([root, *loose_views(tensor)] if tensor._aliases else [root])  # which autograd has saved
+    if not (aliases := tensor._aliases):
+        increment_version([tensor])  # which autograd has saved
+        return
+    aliases.written = True
+    recall_loans(tensor)
+    if aliases.watch:
+        if watch := _live_watch(aliases):
+            watch.was_written = True
+        aliases.watch = None
+    views = _still_loose(aliases.views)
+    increment_version([_root_of(tensor), *views])
+    if len(views) > _FEW_VIEWS:  # or a write through each of them would take quadratic time
+        aliases.views = [weakref.ref(view) for view in views if not tie_version(view)]
+        for view in views:
+            if view._is_tied:
+                aliases.tied_views = _with_reference(aliases.tied_views, view)
+
+
+def _root_of(view: StatefulTensor) -> StatefulTensor:
+    """The first of its bases that autograd knows."""
+    while view._origin and share_memory(view, view._origin[0]):
+        view = view._origin[0]
+    return view
+
+
+def tie_version(view: StatefulTensor) -> bool:
+    """Gives a loose view the version counter of its base, unless autograd has begun to use the view."""
+    root = _root_of(view)
+    if view._is_tied or root is view:
+        return view._is_tied
+    with compat.without_subclasses(), torch.inference_mode(False):
+        if view.requires_grad or _is_held_by_torch(view) or Tensor.is_inference(view) or Tensor.is_inference(root):
+            return False
+        twin = unobserved(Tensor.detach)(root)
+        Tensor.data.__set__(twin, view)  # type: ignore[attr-defined]  # which keeps the twin's counter
+        compat.swap_identities(view, twin)
+    view._is_tied = True
+    return True
 
 
 def watch_for_writes(tensor: StatefulTensor) -> Callable[[], bool]:
@@ -240,7 +369,7 @@ def recall_loans(tensor: StatefulTensor) -> None:
         for reference in tensor._aliases.borrowers:
             if residual := reference():
                 residual.rows = unobserved(Tensor.clone)(residual.rows)
-        tensor._aliases.borrowers = ()
+        tensor._aliases.borrowers = None
 
 
 def expose(tensor: StatefulTensor) -> None:
@@ -249,6 +378,8 @@ def expose(tensor: StatefulTensor) -> None:
         tensor._aliases = AliasState()
     else:
         recall_loans(tensor)
+        if watch := _live_watch(tensor._aliases):
+            watch.follow(tensor._local)
     tensor._aliases.exposed = True
 
 
@@ -260,15 +391,21 @@ def can_expose(tensor: StatefulTensor) -> bool:
 
 @unobserved
 def move_in_place(tensor: StatefulTensor, layout: Layout, device: torch.device, op: str) -> None:
-    """Gives the tensor a new buffer. It no longer shares that with its base or its views, so writes there raise."""
+    """Gives the tensor a new buffer. It no longer shares that with its base or its views, so one side is a snapshot."""
     old = tensor._aliases
+    is_left_behind = old and (old.read_only or (tensor._has_base and not isinstance(tensor, torch.nn.Parameter)))
+    sources = _watches_on(tensor) if is_left_behind else ()
     if old and old.viewed and not layout.pending:
         _reduce_in_place(tensor, op)
     _replace_buffer(tensor, moved_local(tensor, layout, op, copy=True).to(device), layout)
-    if old and (old.read_only or (tensor._has_base and not isinstance(tensor, torch.nn.Parameter))):
-        _aliases_of(tensor).read_only = old.read_only or "it is a view that was resharded"
+    if old and is_left_behind:
+        tensor._aliases = None
+        as_snapshot(tensor, (), old.read_only or "it is a view that was resharded")
+        _aliases_of(tensor).sources = sources
     elif old and old.viewed:
         old.read_only = "it is a view of a tensor that has since been resharded"
+        old.watch, old.sources = None, _watches_on(tensor)
+        _left_behind.add(old)
     tensor._has_base, tensor._origin = False, None
 
 
@@ -324,8 +461,15 @@ def keep_sum(pending: StatefulTensor, total: Tensor, layout: Layout) -> None:
     One that has views, or whose buffer the user holds, must go on following that buffer, and stays as it is.
     """
     aliases = pending._aliases
-    if pending._form.is_contiguous and not (aliases and (aliases.viewed or aliases.exposed)):
+    is_bound = aliases and (aliases.viewed or aliases.exposed or aliases.read_only)
+    if pending._form.is_contiguous and not (is_bound or pending._stays_pending):
         _replace_buffer(pending, total, layout)
+
+
+def note_use_of_sum(tensor: StatefulTensor) -> None:
+    """For a pending sum. Checkpointing may repeat this use, and must then find the tensor as it is now."""
+    if tensor._residual is None and has_saved_tensors_hooks():
+        tensor._stays_pending = True
 
 
 @unobserved
@@ -337,7 +481,7 @@ def _reduce_in_place(tensor: StatefulTensor, op: str) -> None:
         return
     aliases = _aliases_of(tensor)
     if aliases.viewed:
-        base, members = aliases.partial, [reference() for reference in aliases.members]
+        base, members = aliases.partial, [reference() for reference in aliases.members or ()]
     else:
         base, members = tensor._local, [tensor]
     total = subgroup_of(group, layout.grid, layout.pending).group.reduce(base, op)
@@ -353,7 +497,7 @@ def _reduce_in_place(tensor: StatefulTensor, op: str) -> None:
             member._local = total.as_strided(old.shape, old.stride(), offset)
         member._form = Form(form.group, form.layout.summed(), form.strides)
     aliases.partial = total
-    aliases.members = ()
+    aliases.members = None
     aliases.exposed = False
 
 
@@ -361,7 +505,10 @@ def _replace_buffer(tensor: StatefulTensor, local: Tensor, layout: Layout) -> No
     """Moves to a new, contiguous buffer that holds the same value."""
     tensor._local = _as_writable_as(tensor, local)
     tensor._form = contiguous_form(tensor._form.group, layout)
+    watch = tensor._aliases and tensor._aliases.watch
     tensor._aliases = tensor._residual = None
+    if watch:
+        _aliases_of(tensor).watch = watch
 
 
 def _as_writable_as(tensor: StatefulTensor, local: Tensor) -> Tensor:
@@ -378,6 +525,10 @@ def _aliases_of(tensor: StatefulTensor) -> AliasState:
     return tensor._aliases
 
 
-def _with_reference(references: tuple[weakref.ref, ...], new: Any) -> tuple[weakref.ref, ...]:
-    """Also drops the references that have died."""
-    return (*(each for each in references if each() is not None), weakref.ref(new))
+def _with_reference(references: list[weakref.ref] | None, new: Any) -> list[weakref.ref]:
+    """Drops those that have died only now and then, so that this costs little for each."""
+    references = references or []
+    if len(references) >= 8 and len(references).bit_count() == 1:
+        references = [each for each in references if each() is not None]
+    references.append(weakref.ref(new))
+    return references

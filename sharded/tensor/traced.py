@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sharded.errors import ShardingError
 from sharded.tensor.form import Form
 
 
@@ -21,7 +22,13 @@ def shard_and_form(tensor: Any) -> tuple[Tensor, Form]:
 
 
 def property_of_local(name: str) -> property:
-    return property(lambda tensor: getattr(tensor._local, name))
+    def get(tensor: Any) -> Any:
+        try:
+            return getattr(tensor._local, name)
+        except ShardingError:  # a snapshot whose base has been written can still be described
+            return getattr(tensor._guarded, name)
+
+    return property(get)
 
 
 def whole_shape(tensor: Any) -> torch.Size:
@@ -30,4 +37,4 @@ def whole_shape(tensor: Any) -> torch.Size:
 
 def is_floating_point(tensor: Any) -> bool:
     """A transformers model asks its parameters this to find its `dtype`."""
-    return tensor._local.dtype.is_floating_point
+    return tensor.dtype.is_floating_point

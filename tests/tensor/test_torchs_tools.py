@@ -12,6 +12,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from sharded.dispatch.cache import step_cache
 from sharded import ShardedTensor
+import io
+from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
+from tests.oracle import communicates, assert_matches
 from tests.oracle import (
     assert_gradients_as_in_torch,
     layouts,
@@ -77,6 +80,7 @@ def test_selective_checkpointing_of_a_tensor_as_small_as_a_stand_in():
         assert_gradients_as_in_torch(selective(lambda t: t.sigmoid().sin(), POLICIES["sigmoid"]), [x])
 
 
+@pytest.mark.slow
 @on_ranks(3, GLOO)
 def test_a_mode_sees_the_same_ops_with_a_cold_cache_and_none_that_writes():
     for name, program in PROGRAMS.items():
@@ -111,3 +115,109 @@ def test_a_flop_counter_counts_this_ranks_products_once():
     with without_fallback(), FlopCounterMode(display=False) as counter:
         (x @ w).sigmoid().sum().backward()
     assert counter.get_total_flops() == 3 * 2 * len(x.local_tensor()) * 6 * 5
+
+
+def checkpointed(function):
+    return partial(checkpoint, function, use_reentrant=False)
+
+
+def to_file(tensor):
+    torch.save(tensor, file := io.BytesIO())
+    return file.getvalue()
+
+
+OFFLOADING = {
+    "pinned": lambda: save_on_cpu(pin_memory=True),
+    "unpinned": save_on_cpu,
+    "to a file": lambda: saved_tensors_hooks(to_file, lambda saved: torch.load(io.BytesIO(saved))),
+}
+
+
+def assert_offloads(hooks, program):
+    def offloaded(*args):
+        with hooks():
+            return program(*args)
+
+    for dim in 0, 1:
+        assert_gradients_as_in_torch(
+            offloaded, [shard(torch.randn(4, 6), dim), torch.randn(6, 6)], rtol=1e-4, atol=1e-4
+        )
+
+
+@on_ranks(3, 4)
+def test_offloading_round_a_checkpoint():
+    assert_offloads(OFFLOADING["pinned"], checkpointed(PROGRAMS["products"]))
+
+
+@pytest.mark.slow
+@on_ranks(3, hooks=OFFLOADING)
+def test_offloading(hooks):
+    for program in PROGRAMS.values():
+        assert_offloads(OFFLOADING[hooks], program)
+        assert_offloads(OFFLOADING[hooks], checkpointed(program))
+
+
+@on_ranks(3)
+def test_a_checkpoint_finds_a_pending_sum_as_it_first_did():
+    """A norm would let the sum keep its value, split by token."""
+    programs = [
+        checkpointed(lambda t, w: t.relu() @ w + F.layer_norm(t, [6])),
+        checkpointed(lambda t, w: (t * 2).relu() @ w + F.layer_norm(t, [6])),
+        lambda t, w: checkpointed(lambda t, w: t.relu() @ w)(t, w) + F.layer_norm(t, [6]),
+        selective(lambda t, w: F.layer_norm(t, [6]).sigmoid() @ w + t, POLICIES["everything"]),
+    ]
+    for program in programs:
+        inputs = [shard(torch.randn(17, 6), 1), torch.randn(6, 6)]
+        assert_gradients_as_in_torch(lambda x, w: program(x @ w, w), inputs, rtol=1e-4, atol=1e-4)  # noqa: B023
+
+
+@on_ranks(3)
+def test_a_checkpoint_repeats_its_dropout():
+    def program(x, w):
+        return F.dropout(F.dropout(x, 0.3) @ w, 0.4).sigmoid() * F.dropout(x)
+
+    def seeded(run, *args):
+        torch.manual_seed(1)
+        return run(*args)
+
+    for run in checkpointed(program), selective(program, POLICIES["products"]):
+        for dim in 0, 1:
+            inputs = [shard(torch.randn(4, 6), dim), torch.randn(6, 6)]
+            assert_gradients_as_in_torch(partial(seeded, run), inputs, rtol=1e-4, atol=1e-4)
+
+
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, factor, plain):
+        ctx.save_for_backward(x, plain)
+        ctx.factor = factor
+        return x * plain * factor
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x, plain = ctx.saved_tensors
+        return gradient * plain * ctx.factor, None, gradient * x * ctx.factor
+
+
+@on_ranks()
+def test_a_users_function_gives_plain_operands_plain_gradients():
+    def with_a_slice_written(x, w):
+        plain = w * 1
+        plain[1:3] = w[:2].sin()
+        plain.register_hook(lambda gradient: seen.append(type(gradient)))
+        return Product.apply(x, 2, plain)
+
+    seen = []
+    for x in layouts(torch.randn(4, 6)):
+        assert_gradients_as_in_torch(with_a_slice_written, [x, torch.randn(4, 6)])
+        assert_gradients_as_in_torch(lambda x, w: Product.apply(x, 2, w), [x, torch.randn(4, 6)])
+    assert set(seen) == {torch.Tensor}
+
+
+@on_ranks(3)
+def test_a_users_function_leaves_split_gradients_where_they_are():
+    x, plain = leaf(shard(torch.randn(4, 6), 1)), torch.randn(4, 6)
+    result = Product.apply(Product.apply(x.sin().t().t(), 2, plain), 3, plain)
+    with communicates():
+        result.backward(torch.ones_like(result))
+    assert_matches(x.grad, whole(x).detach().cos() * plain * plain * 6)
