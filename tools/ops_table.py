@@ -17,6 +17,7 @@ its terms.
 Each op works as a function, as a method, as an operator and in place, wherever torch has that form, and it takes
 `out=`. The tables assume that all operands are split alike. If they are not, the smaller operand moves first, but the
 target of an in-place op never moves. A pending sum is reduced first, unless the table says otherwise.
+In fp16, a product [leaves no pending sum](tensors.md#sums-in-fp16).
 
 A fused weight, or one with repeated heads, has [segments](models.md#fused-and-repeated-weights). Pointwise ops, casts,
 most views and indexed writes work on the segments as they are. Other ops run on a copy that is joined first.

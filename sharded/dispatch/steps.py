@@ -11,11 +11,13 @@ from sharded import compat
 from sharded.comm import Group
 from sharded.comm.reshard import reshard
 from sharded.dispatch.call import Call, StandIn, Step, miniature_of
+from sharded.dispatch.half_sums import in_float32, with_wide_sums
 from sharded.dispatch.local_step import local_step
 from sharded.dispatch.recording import region_step
 from sharded.errors import NoRule
 from sharded.kernels import autocast
 from sharded.kernels.modes import unobserved
+from sharded.kernels.wide import overflows_easily
 from sharded.layout import Layout
 from sharded.layout.signatures import OpSignature, Solution, solve
 from sharded.tensor.form import Form, contiguous_form, dense_strides, dim_order
@@ -67,6 +69,7 @@ def by_signature(
     solution: Solution | None = None,
     rehearse: StandIn | bool = True,
     may_fail: bool = False,
+    wide: Step | bool = False,
 ) -> Step:
     """The step for a call that `signature` describes. A single output pattern serves all of an op's results.
 
@@ -75,6 +78,8 @@ def by_signature(
         solution: Replaces the solver's.
         rehearse: Whether to try torch's op on stand-ins first, or a function that makes those.
         may_fail: The op raises on bad values, which only some ranks may hold. All ranks are then told.
+        wide: Whether the op sums in fp32 for operands in fp16, as all with `factors` do. Or a step that gives its
+            result in fp32 more quickly than widening all operands would.
     """
     solution = solution or solve_call(call, signature)
     stand_in = rehearse if callable(rehearse) else miniature_of
@@ -114,6 +119,9 @@ def by_signature(
     if (signature.factors or signature.saved) and not signature.mutates:
         kind = type(result) if isinstance(result, tuple) else None
         step.recorded = region_step(call, signature, solution, run, forms, stand_in, kind)
+        if (wide or signature.factors) and isinstance(result, Tensor) and overflows_easily(result.dtype):
+            widened = wide if callable(wide) else in_float32(call, result.dtype)
+            return with_wide_sums(call, solution, step, widened, result.dtype)
     return step
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from sharded.comm.reshard import reshard
 from sharded.comm.transports.slots import resized
 from sharded.fx.library import define, group_named
+from sharded.kernels import wide
 from sharded.kernels.linear import linear_of_all, scaled_linear
 from sharded.layout import Layout, Span, Split
 from sharded.layout.grid import Grid
@@ -87,6 +88,12 @@ linear = define(
     "(Tensor x, Tensor[] weights, Tensor? bias) -> Tensor",
     linear_of_all,
     _fake_linear,
+)
+wide_linear = define(
+    "_wide_linear",
+    "(Tensor x, Tensor weight, Tensor? bias) -> Tensor",
+    lambda x, weight, bias: wide.wide_linear(x, weight, bias).contiguous(),
+    lambda x, weight, bias: _fake_linear(x, [weight]).float(),
 )
 int8_linear = define(
     "_int8_linear",

@@ -4,7 +4,6 @@ A traced layer reduces its sum at once. This does what pending sums and the defe
 reduction off while it can, and then fuses it with the norm that follows.
 """
 
-import math
 import zlib
 from typing import Any
 
@@ -23,6 +22,8 @@ from sharded.fx.padded_ops import PADDED
 from sharded.fx.parts import keep_parts_split
 from sharded.fx.passes import rewrite_only
 from sharded.fx.sizes import same_shape
+from sharded.kernels.wide import overflows_easily
+from sharded.ops.pointwise import is_modest
 
 _NUMBER = "sharded_join_number"  # which tells joins of one shape apart
 
@@ -98,13 +99,11 @@ def _sums_through(node: Node) -> list[Node]:
     kind = kind_of(node)
     if kind == "view" or is_idle_dropout(node):
         return sums if sums == [first(node)] else []
-    if not all(same_shape(tensor_of(each).shape, result.shape) for each in sums):
+    if overflows_easily(result.dtype) or not all(same_shape(tensor_of(each).shape, result.shape) for each in sums):
         return []
     if kind == "add" and len(sums) == 2 and group_name(sums[0]) == group_name(sums[1]):
         return sums
     if kind == "mul" and len(sums) == 1:
         factor = second(node) if first(node) is sums[0] else first(node)
-        # An infinite factor would turn terms of opposite signs into NaN.
-        is_finite = kind_of(factor) == "sigmoid" or (isinstance(factor, int | float) and math.isfinite(factor))
-        return sums if is_finite else []
+        return sums if kind_of(factor) == "sigmoid" or is_modest(factor) else []
     return []

@@ -8,18 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sharded import compat
 from sharded.dispatch.call import Call, Operand, Step
 from sharded.dispatch.recording import in_terms_of_other_ops
 from sharded.dispatch.registry import rule
 from sharded.dispatch.steps import LocalOp, by_signature
 from sharded.errors import NoRule
+from sharded.kernels import autocast
 from sharded.kernels.attention import causal_from, finish, merge, partial_attention, scale_for
 from sharded.layout import Layout
 from sharded.layout.attention import HEAD, TOKEN, Attention, Way
 from sharded.layout.signatures import OpSignature, Solution
 from sharded.ops.reduction import widened
 from sharded.tensor.form import Form, dense_strides, dim_order
-from sharded.tensor.sharded_tensor import ShardedTensor, moved_copy
+from sharded.tensor.sharded_tensor import ShardedTensor, moved_copy, rounded
 from sharded.tensor.state import form_of
 
 
@@ -45,7 +47,10 @@ def attention(
         return in_terms_of_other_ops(call.bind(_with_causal_bias))
     if dropout_p:
         call.rehearse(lambda name, operand: operand.meta())
-        return in_terms_of_other_ops(call.bind(_with_dropout))
+        dtype = query.dtype
+        if dtype is not torch.float64 and compat.is_autocast_on() and torch.is_autocast_enabled(query.device.type):
+            dtype = torch.get_autocast_dtype(query.device.type)
+        return in_terms_of_other_ops(call.bind(partial(_with_dropout, dtype)))
     has_heads = min(query.ndim, key.ndim, value.ndim) > 2
     grouped = enable_gqa and has_heads and not query.shape[-3] == key.shape[-3] == value.shape[-3]
     if grouped and (not key.shape[-3] or query.shape[-3] % key.shape[-3] or key.shape[-3] != value.shape[-3]):
@@ -74,7 +79,7 @@ def attention(
     if way.cuts:
         return in_terms_of_other_ops(_in_rounds(call, query.shape[HEAD], way.cuts, result))
     local = _local_op(call, problem, way.solution, {"scale": scale, "enable_gqa": enable_gqa})
-    step = by_signature(call, signature, local, solution=way.solution, rehearse=_with_whole_heads)
+    step = by_signature(call, signature, local, solution=way.solution, rehearse=_with_whole_heads, wide=True)
     return step if way.solution.outputs[0] is result else _moving_its_result(call, step, result)
 
 
@@ -187,7 +192,9 @@ def _with_causal_bias(
     return torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, dropout_p, mask is None, **options)
 
 
+@autocast.blind
 def _with_dropout(
+    dtype: torch.dtype,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -198,18 +205,22 @@ def _with_dropout(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """Spelled out, so that the mask is drawn for all heads as one process would draw it on the CPU."""
+    """Spelled out, so that the mask is drawn for all heads as one process would draw it on the CPU.
+
+    As torch does, it computes in fp32 or wider, and rounds only the result to `dtype`.
+    """
+    query, key, value = (each.to(dtype).to(widened(dtype)) for each in (query, key, value))
     if enable_gqa:
         key, value = (
             each.unsqueeze(-3).expand(*each.shape[:-2], query.shape[-3] // each.shape[-3], -1, -1).flatten(-4, -3)
             for each in (key, value)
         )
     scores = (query * scale_for(query, scale)) @ key.mT
-    scores = scores.to(widened(scores.dtype))
     if is_causal:
         attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
     if attn_mask is not None:
         scores = scores.masked_fill(~attn_mask, -torch.inf) if attn_mask.dtype is torch.bool else scores + attn_mask
     sees_nothing = (scores == -torch.inf).all(-1, keepdim=True)  # such a row gets zeros
     weights = scores.masked_fill(sees_nothing, 0).softmax(-1).masked_fill(sees_nothing, 0)
-    return torch.nn.functional.dropout(weights, dropout_p).to(value.dtype) @ value
+    result = torch.nn.functional.dropout(weights, dropout_p).to(value.dtype) @ value
+    return result if result.dtype is dtype else rounded(result, dtype, "scaled_dot_product_attention")

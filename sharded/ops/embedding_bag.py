@@ -11,9 +11,11 @@ from sharded.dispatch.registry import rule
 from sharded.dispatch.steps import by_signature, solve_call
 from sharded.errors import NoRule
 from sharded.kernels.modes import unobserved
+from sharded.kernels.wide import overflows_easily
 from sharded.layout import Layout
 from sharded.layout.signatures import OpSignature, pattern
 from sharded.ops.index import INDEX_DTYPES, in_range
+from sharded.tensor.sharded_tensor import rounded
 
 
 @rule("F.embedding_bag")
@@ -48,6 +50,8 @@ def embedding_bag(
     (output,) = solution.outputs
     start, stop = solution.inputs["weight"].box(call.group.rank)[0]
     output = Layout(output.grid, (bags, weight.shape[1]), output.splits, output.pending)
+    dtype = weight.dtype
+    is_wide = bool(output.pending) and overflows_easily(dtype)
 
     @unobserved
     def local(input: Tensor, weight: Tensor, padding_idx: int | None = None, **options: Any) -> Tensor:
@@ -60,11 +64,16 @@ def embedding_bag(
         positions = torch.arange(len(flat), device=input.device, dtype=input.dtype).view_as(input)
         if padding_idx is not None:
             positions = positions.masked_fill(input == padding_idx % vocabulary, len(flat))
+        if is_wide:
+            rows, scales = rows.float(), options.get("per_sample_weights")
+            if scales is not None and scales.dtype is weight.dtype:
+                options["per_sample_weights"] = scales.float()
         bagged = F.embedding_bag(positions, rows, padding_idx=None if padding_idx is None else len(flat), **options)
         if mode == "max" and solution.inputs["weight"].splits[0]:
             bagged = call.across(solution.inputs["weight"], 0).group.stack(bagged, call.op).amax(0)
         return bagged[:, :width]
 
-    return by_signature(
+    step = by_signature(
         call, signature, lambda solution: local, solution=solution._replace(outputs=[output]), rehearse=False
     )
+    return (lambda values: rounded(step(values), dtype, call.op)) if is_wide else step

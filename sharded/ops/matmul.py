@@ -7,9 +7,10 @@ from typing import Any
 from torch import Tensor
 
 from sharded.dispatch.call import Call, Operand, Step
-from sharded.dispatch.registry import rule
+from sharded.dispatch.registry import internal, rule
 from sharded.dispatch.steps import by_signature
 from sharded.errors import NoRule
+from sharded.kernels.wide import for_wide_gradient, wide_linear
 from sharded.layout.signatures import OpSignature, Solution
 from sharded.ops.pointwise import is_finite
 
@@ -76,14 +77,28 @@ def matmul(call: Call, input: Operand, other: Any) -> OpSignature | Step:
     return OpSignature({first: left, second: right}, [f"... {row} {column}"], summed="inner", factors="input other")
 
 
-@rule("F.linear")
-def linear(call: Call, input: Operand, weight: Operand, bias: Operand | None = None) -> OpSignature:
-    """These need no communication. If the dim that is summed over is split, the result is a pending sum."""
+def _linear_signature(call: Call, input: Operand, weight: Operand, bias: Operand | None = None) -> OpSignature:
     features = "out_features" if weight.ndim != 1 else ""
     inputs = {"input": "... in_features", "weight": f"{features} in_features", "bias": f"... {features}"}
     return OpSignature(
         inputs, [f"... {features}"], summed="in_features", added="bias", broadcast="bias", factors="input weight"
     )
+
+
+_wide_linear = internal("linear", wide_linear)(_linear_signature)
+
+
+def _with_wide_gradients(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return _wide_linear(*map(for_wide_gradient, (input, weight, bias)))
+
+
+@rule("F.linear")
+def linear(call: Call, input: Operand, weight: Operand, bias: Operand | None = None) -> Step:
+    """These need no communication. If the dim that is summed over is split, the result is a pending sum."""
+    # An internal rule needs an operand that is still sharded after its cast.
+    is_usual = weight.ndim == 2 and any(each.layout.split_dims for each in call.operands.values())
+    wide = call.bind(_with_wide_gradients) if is_usual else True
+    return by_signature(call, _linear_signature(call, input, weight, bias), wide=wide)
 
 
 @rule("einsum", lists=True)

@@ -5,12 +5,11 @@ from contextvars import ContextVar
 from numbers import Complex
 from typing import Any
 
-import torch
-
 from sharded.dispatch.call import Call, Operand, Step
 from sharded.dispatch.registry import rule
 from sharded.dispatch.steps import by_signature
 from sharded.errors import NoRule
+from sharded.kernels.wide import overflows_easily
 from sharded.layout.signatures import OpSignature, pattern
 from sharded.ops.residual import is_residual_add, residual_add
 
@@ -39,6 +38,8 @@ SEVERAL_OPERANDS = """
     logical_xor lt masked_fill maximum minimum ne nextafter not_equal polar pow xlogy zero
 """
 
+_LARGEST_FACTOR = 2**16
+
 # Checking a tensor would make a GPU wait, so code that knows this of its plain factors says so.
 PLAIN_FACTORS_ARE_FINITE = ContextVar("plain_factors_are_finite", default=False)
 
@@ -54,7 +55,7 @@ def operators(names: str) -> str:
 def elementwise(call: Call, linear: str = "") -> OpSignature:
     """Pending sums stay pending through the operands in `linear`, except in a write, which needs the value."""
     inputs = dict.fromkeys(call.operands, "...")
-    if call.op not in ("neg", "negative") and any(each.dtype is torch.float16 for each in call.operands.values()):
+    if call.op not in ("neg", "negative") and any(overflows_easily(each.dtype) for each in call.operands.values()):
         linear = ""  # terms that cancel could overflow on their own
     if call.writes:
         return OpSignature(inputs, ["..."], mutates="input")
@@ -64,6 +65,11 @@ def elementwise(call: Call, linear: str = "") -> OpSignature:
 def is_finite(value: Any) -> bool:
     # Terms of opposite signs times infinity would add up to NaN.
     return isinstance(value, Complex) and cmath.isfinite(value)
+
+
+def is_modest(factor: Any) -> bool:
+    """Whether a sum's terms may be scaled by it. With a huge one, terms that cancel would overflow on their own."""
+    return is_finite(factor) and abs(factor) <= _LARGEST_FACTOR
 
 
 def _is_inexact(operand: Any) -> bool:
@@ -112,28 +118,29 @@ def add(call: Call, input: Any, other: Any, *rest: Any, alpha: Any = 1) -> OpSig
         return elementwise(call)
     if call.op in ("add", "radd") and len(call.values) == 2 and not call.has_segments and is_residual_add(input, other):
         return residual_add(call, input, other)
-    return elementwise(call, "input other" if is_finite(alpha) else "")
+    return elementwise(call, "input other" if is_modest(alpha) else "")
 
 
 @rule(with_in_place("mul multiply") + operators("mul"), segments=True)
 def mul(call: Call, input: Any, other: Any) -> OpSignature | Step:
-    """Multiplying needs no communication. A pending sum times a finite number stays pending."""
+    """Multiplying needs no communication. A pending sum times a number of modest size stays pending."""
     if _is_inexact(input) and _is_inexact(other) and input.sharded != other.sharded and not call.writes:
         name = "input" if input.sharded else "other"
         if call.operands[name].layout.pending:
             keeping, reducing = (by_signature(call, elementwise(call, linear)) for linear in (name, ""))
             return lambda values: (keeping if PLAIN_FACTORS_ARE_FINITE.get() else reducing)(values)
-    if _is_inexact(input) and is_finite(other):
+    if _is_inexact(input) and is_modest(other):
         return elementwise(call, "input")
-    return elementwise(call, "other" if is_finite(input) and _is_inexact(other) else "")
+    return elementwise(call, "other" if is_modest(input) and _is_inexact(other) else "")
 
 
 @rule(with_in_place("div divide true_divide") + "__truediv__ __itruediv__ __idiv__", segments=True)
 def div(call: Call, input: Any, other: Any, *, rounding_mode: str | None = None) -> OpSignature | Step:
-    """Dividing needs no communication. A pending sum divided by a finite number other than 0 stays pending."""
+    """Dividing needs no communication. A pending sum divided by a number that is not tiny stays pending."""
     if rounding_mode is not None:
         return whole_division(call, input, other)
-    return elementwise(call, "input" if _is_inexact(input) and is_finite(other) and other != 0 else "")
+    is_linear = _is_inexact(input) and is_finite(other) and other != 0 and is_modest(1 / other)
+    return elementwise(call, "input" if is_linear else "")
 
 
 @rule(with_in_place("floor_divide remainder fmod") + operators("floordiv mod"), segments=True)

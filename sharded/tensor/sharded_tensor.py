@@ -382,3 +382,16 @@ def moved_copy(tensor: Tensor, form: Form, op: str) -> Tensor:
     if isinstance(tensor, ShardedTensor):
         return wrap_result(form.arrange(moved_local(tensor, form.layout, op, copy=True)), form)
     return wrap_result(form.arrange(local_as(tensor, form.layout, form.group, op).clone()), form)
+
+
+def rounded(result: Tensor, dtype: torch.dtype, op: str) -> Tensor:
+    """`result.to(dtype)`. A pending sum is reduced first, and is still a ShardedTensor, as it is in other dtypes."""
+    if type(result) is not ShardedTensor or not form_of(result).layout.pending:
+        return result.to(dtype)
+    form = form_of(result)
+    total = Form(form.group, form.layout.summed(), form.strides)
+    return converted(
+        result,
+        lambda: wrap(total.arrange(moved_local(result, total.layout, op).to(dtype)), total),
+        lambda gradient: gradient,
+    )
