@@ -11,7 +11,7 @@ from torch import Tensor
 from sharded import compat, features
 from sharded.errors import FallbackWarning, ShardingError
 from sharded.features import Feature
-from sharded.kernels.modes import is_passed_on, unobserved
+from sharded.kernels.modes import unobserved
 from sharded.kernels.native import as_bytes
 from sharded.layout import Layout
 from sharded.tensor.autograd import keeps_value
@@ -89,7 +89,7 @@ def _may_lose_segments(tensor: ShardedTensor, copy: ShardedTensor) -> bool:
 
 def run_gathered(op: str, func: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
     """Runs torch's own `func` on whole copies of the sharded operands, and warns that it did."""
-    if isinstance(func, compat.OpOverload) and is_passed_on(func):  # an aten op, whose rule `aten.py` finds
+    if isinstance(func, compat.OpOverload) and compat.is_passed_on(func):  # an aten op, whose rule `aten.py` finds
         with compat.without_subclasses():
             return func(*args, **kwargs)
     operands = {id(leaf): leaf for leaf in compat.tree_leaves((args, kwargs)) if isinstance(leaf, ShardedTensor)}

@@ -11,6 +11,7 @@ from sharded.dispatch.call import Call, Operand, StandIn, Step
 from sharded.dispatch.registry import composite, rule
 from sharded.dispatch.steps import by_signature
 from sharded.errors import NoRule
+from sharded.kernels.modes import unobserved
 from sharded.layout.signatures import OpSignature, Solution, pattern
 from sharded.ops.along import along
 from sharded.ops.reduction import widened
@@ -149,7 +150,7 @@ def group_norm(
         shape = [size if dim == 1 or tensor is not input else min(size, 2) for dim, size in enumerate(tensor.shape)]
         return torch.empty_permuted(shape, dim_order(tensor.stride()), dtype=tensor.dtype, device=tensor.device).zero_()
 
-    example = func(stand_in(input), num_groups, stand_in(weight), stand_in(bias), eps)
+    example = unobserved(lambda: func(stand_in(input), num_groups, stand_in(weight), stand_in(bias), eps))()
     groups = input.to(widened(example.dtype)).unflatten(1, (num_groups, -1))
     result, by_channel = F.layer_norm(groups, groups.shape[2:], eps=eps).flatten(1, 2), (-1, *[1] * (input.ndim - 2))
     result = result if weight is None else result * weight.view(by_channel)

@@ -88,10 +88,15 @@ def _draw_on_values(
     return _keep_my_part(drawn, form)
 
 
+@unobserved
+def _check_arguments(dropout: Callable[..., Tensor], ndim: int, p: float) -> None:
+    dropout(torch.empty([1] * ndim, device="cpu"), p, False)
+
+
 @composite("F.dropout F.dropout1d F.dropout2d F.dropout3d F.alpha_dropout F.feature_alpha_dropout")
 def dropout(func: Callable[..., Tensor], input: ShardedTensor, p: float, training: bool, inplace: bool) -> Tensor:
     """These need no communication, except that ranks which hold the same elements take the first one's draw."""
-    func(torch.empty([1] * input.ndim, device="cpu"), p, False)  # checks the arguments
+    _check_arguments(func, input.ndim, p)
     if not (training and p):
         return input
     # On a GPU, torch draws other numbers in place than out of place.

@@ -97,7 +97,7 @@ class Reduction:
             value, local = pick(shard.flatten(self.dims[0], self.dims[-1]), self.dims[0])
             index, stride = torch.zeros_like(local), 1
             for dim in reversed(self.dims):
-                index += (local % shard.shape[dim] + box[dim][0]) * stride
+                index = index + (local % shard.shape[dim] + box[dim][0]) * stride
                 local, stride = local // shard.shape[dim], stride * shape[dim]
             kept = [1 if dim in self.dims else size for dim, size in enumerate(shard.shape)]
             return value.reshape(kept), index.reshape(kept)

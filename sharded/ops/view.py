@@ -13,6 +13,7 @@ from sharded.dispatch.call import Call, Operand, Step
 from sharded.dispatch.local_step import view_step
 from sharded.dispatch.registry import composite, internal, rule
 from sharded.errors import NoRule, ShapeError
+from sharded.kernels.modes import unobserved
 from sharded.layout import Layout
 from sharded.layout.moves import is_local
 from sharded.layout.spans import offset_in
@@ -228,7 +229,7 @@ def at_least(func: Callable[..., Tensor], *tensors: Any) -> Any:
         several = tensors[0] if len(tensors) == 1 else tensors
         return tuple(map(func, several))
     (tensor,) = tensors
-    shape = func(torch.empty(tensor.shape, device="meta")).shape
+    shape = unobserved(lambda: func(torch.empty(tensor.shape, device="meta")).shape)()
     return tensor if shape == tensor.shape else tensor.view(shape)
 
 

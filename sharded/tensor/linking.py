@@ -5,7 +5,8 @@ until autograd must know of it, as when a value that needs a gradient is written
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,13 +16,14 @@ from sharded.kernels.modes import unobserved
 from sharded.tensor.state import hand_origin_to, loose_views, origin_of, share_memory
 
 
-class OnePart(NamedTuple):
+@dataclass(frozen=True)
+class OnePart:
     """Remakes one result of an op such as `unbind`."""
 
     all_parts: Callable[[Tensor], Sequence[Tensor]]
     at: int
 
-    def __call__(self, base: Tensor) -> Tensor:
+    def __call__(self, base: Any, /) -> Tensor:
         return self.all_parts(base)[self.at]
 
 
@@ -30,7 +32,7 @@ def link(views: Sequence[Any]) -> None:
     """Makes these loose views, and each loose view between one and its base, torch's own."""
     unused: dict[tuple, dict[int, Tensor]] = {}  # so that one call of `unbind` serves all of its results
 
-    def remade(base: Tensor, remake: Any) -> Tensor:
+    def remade(base: Tensor, remake: Any) -> Any:
         if type(remake) is not OnePart:
             return remake(base)
         key = id(base), remake.all_parts, torch.is_grad_enabled()

@@ -34,7 +34,7 @@ from sharded.comm import subgroup_of
 from sharded.comm.reshard import reshard
 from sharded.compat import forbid_data_ptr, make_wrapper
 from sharded.errors import ShardingError
-from sharded.kernels.modes import has_saved_tensors_hooks, unobserved
+from sharded.kernels.modes import unobserved
 from sharded.layout import Layout
 from sharded.tensor.form import Form, contiguous_form
 from sharded.tensor.watch import Watch
@@ -203,15 +203,10 @@ def forget_origin(view: StatefulTensor) -> None:
 
 def hand_origin_to(view: StatefulTensor, twin: StatefulTensor) -> None:
     """The two have swapped identities. If autograd has saved the twin's, it must go on noticing writes."""
-    if _is_held_by_torch(twin) and not view._is_tied:
+    if compat.is_held_by_torch(twin) and not view._is_tied:
         aliases = _aliases_of(view)
         twin._origin, aliases.views = view._origin, _with_reference(aliases.views, twin)
     view._origin = None
-
-
-def _is_held_by_torch(tensor: Tensor) -> bool:
-    with compat.without_subclasses():
-        return tensor._use_count() > 1
 
 
 def moved_local(tensor: StatefulTensor, layout: Layout, op: str, *, copy: bool = False) -> Tensor:
@@ -299,7 +294,7 @@ _left_behind: weakref.WeakSet[AliasState] = weakref.WeakSet()
 
 def _live_watch(aliases: AliasState) -> Watch | None:
     """For a buffer that is about to change."""
-    watch = aliases.watch and aliases.watch()
+    watch = aliases.watch() if aliases.watch else None
     if watch and _left_behind:
         # To list all views would slow each one down, and this search is rare.
         for each in gc.get_objects():
@@ -348,7 +343,7 @@ def tie_version(view: StatefulTensor) -> bool:
     if view._is_tied or root is view:
         return view._is_tied
     with compat.without_subclasses(), torch.inference_mode(False):
-        if view.requires_grad or _is_held_by_torch(view) or Tensor.is_inference(view) or Tensor.is_inference(root):
+        if view.requires_grad or compat.is_held_by_torch(view) or any(map(Tensor.is_inference, (view, root))):
             return False
         twin = unobserved(Tensor.detach)(root)
         Tensor.data.__set__(twin, view)  # type: ignore[attr-defined]  # which keeps the twin's counter
@@ -468,7 +463,7 @@ def keep_sum(pending: StatefulTensor, total: Tensor, layout: Layout) -> None:
 
 def note_use_of_sum(tensor: StatefulTensor) -> None:
     """For a pending sum. Checkpointing may repeat this use, and must then find the tensor as it is now."""
-    if tensor._residual is None and has_saved_tensors_hooks():
+    if tensor._residual is None and compat.has_saved_tensors_hooks():
         tensor._stays_pending = True
 
 

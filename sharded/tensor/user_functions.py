@@ -9,6 +9,7 @@ from typing import Any
 
 from torch.autograd.function import BackwardCFunction
 
+from sharded import compat
 from sharded.tensor.autograd import BACKWARD, Home
 from sharded.tensor.sharded_tensor import ShardedTensor
 
@@ -20,7 +21,7 @@ def note_split_results(results: Any) -> None:
     """For what one of torch's own ops has returned. Call it without subclasses."""
     for result in results if isinstance(results, tuple | list) else (results,):
         if type(result) is ShardedTensor and (node := result.grad_fn) is not None:
-            node.metadata[_HAS_SPLIT_RESULTS] = True
+            node.metadata[_HAS_SPLIT_RESULTS] = True  # type: ignore[index]  # it is a property
 
 
 def _takes_split_gradient(node: Any) -> bool:
@@ -34,7 +35,7 @@ def run_backward(backward: Callable[..., Any], node: Any, /, *args: Any) -> Any:
     found = backward(node, *args)
     gradients = list(found) if isinstance(found, tuple) else [found]
     # Ours leave a sum pending until all that a tensor gets has been added up.
-    if ShardedTensor not in map(type, gradients) or node._forward_cls.__module__.startswith("sharded."):
+    if ShardedTensor not in map(type, gradients) or compat.function_of(node).__module__.startswith("sharded."):
         return found
     receivers = (each for each, _ in node.next_functions if each is not None)
     for at, receiver in zip(compress(range(len(gradients)), node.needs_input_grad), receivers, strict=False):

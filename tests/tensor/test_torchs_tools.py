@@ -56,6 +56,7 @@ PROGRAMS = {
     "sort": lambda x, w: x.sort(0).values.sigmoid() * x.cumsum(1),
     "reductions": lambda x, w: x.sigmoid() * x.amax(0) + x.var(1, keepdim=True) + F.cross_entropy(x, ids(x)),
     "attention": lambda x, w: F.scaled_dot_product_attention(*[x.view(1, 1, 4, 6).sigmoid()] * 3, is_causal=True),
+    "groups": lambda x, w: F.group_norm(x, 2, w[0]).sigmoid() * x.argmax(1, keepdim=True),
     "gathered": lambda x, w: whole(x.sigmoid()).sin() @ w,
 }
 POLICIES = {
