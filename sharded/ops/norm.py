@@ -236,8 +236,11 @@ def _with_whole_parameters(norm: Norm, op: str) -> Norm:
     return norm._replace(weight=_whole(norm.weight, op), bias=_whole(norm.bias, op))
 
 
+_differentiable_add_norm = unobserved(reference.add_norm)  # torch's `rms_norm` writes to a result of its own
+
+
 def _plain_norm(op: str, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
-    run = reference.add_norm if is_recording((x, residual, norm.weight, norm.bias)) else add_norm
+    run = _differentiable_add_norm if is_recording((x, residual, norm.weight, norm.bias)) else add_norm
     return run(plain(x), _whole(residual, op), _with_whole_parameters(norm, op))
 
 

@@ -21,6 +21,10 @@ class FusedKernelsOnly(TorchDispatchMode):
 
     calls = 0
 
+    @classmethod
+    def is_infra_mode(cls):
+        return True  # so that it sees the rehearsals too, as the kernels would
+
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if func is torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default:
             query, key = args[:2]

@@ -26,6 +26,10 @@ SHAPE = (2, 17, 4)  # on three ranks, dims 0 and 2 leave an empty shard
 class OneDevice(TorchDispatchMode):
     """Stricter than CUDA, which lets `copy_` and indices cross devices at the cost of a wait."""
 
+    @classmethod
+    def is_infra_mode(cls):
+        return True  # so that it sees the work that we keep from users' modes
+
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
         devices = {tensor.device for tensor in tensors if tensor.ndim or not tensor.is_cpu}

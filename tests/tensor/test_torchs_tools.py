@@ -23,6 +23,7 @@ from tests.oracle import (
     whole,
     without_fallback,
 )
+from tests.oracle import assert_gradient_matches
 from tests.ranks import GLOO, on_ranks
 
 aten = torch.ops.aten
@@ -222,3 +223,20 @@ def test_a_users_function_leaves_split_gradients_where_they_are():
     with communicates():
         result.backward(torch.ones_like(result))
     assert_matches(x.grad, whole(x).detach().cos() * plain * plain * 6)
+
+
+@pytest.mark.slow
+@on_ranks(3, family=["llama", "gemma2"])
+def test_selective_checkpointing_of_a_model(family):
+    from tests.models.models import FAMILIES, padded_batch, with_twin
+
+    batch = padded_batch(2, 17)
+    for policy in "products", "everything":
+        model, reference = with_twin(FAMILIES[family]().train())
+        contexts = partial(create_selective_checkpoint_contexts, POLICIES[policy])
+        model.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": contexts})
+        step_cache.clear()
+        for each in model, reference:
+            each(**batch, labels=batch["input_ids"], use_cache=False).loss.backward()
+        for pair in zip(model.parameters(), reference.parameters(), strict=True):
+            assert_gradient_matches(*pair, rtol=1e-3, atol=1e-3)
