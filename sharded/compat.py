@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch.autograd import forward_ad
-from torch.utils import _pytree
+from torch.utils import _python_dispatch, _pytree
 
 make_wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
 forbid_data_ptr: Callable[[torch.Tensor], None] = torch._C._set_throw_on_mutable_data_ptr
@@ -115,6 +115,39 @@ def out_of_sight() -> Iterator[None]:
     """For arithmetic of our own on plain tensors, which no mode, transform or autocast is to see or change."""
     with torch._C._DisableTorchDispatch(), without_torch_functions(), torch._C._DisableFuncTorch(), without_autocast():
         yield
+
+
+dispatch_mode_count: Callable[[], int] = torch._C._len_torch_dispatch_stack
+pop_dispatch_mode, push_dispatch_mode = _python_dispatch._pop_mode, _python_dispatch._push_mode
+
+
+def has_users_dispatch_mode() -> bool:
+    """A compiler's own modes lie below those of users."""
+    mode = _python_dispatch._get_current_dispatch_mode()
+    return mode is not None and not mode.is_infra_mode()
+
+
+def is_passed_on(op: Any) -> bool:
+    """Whether a mode's `__torch_dispatch__` is calling the op, below autograd. Ours turns the second key on again."""
+    if op is torch.ops.aten.detach.default:  # autograd hands this one straight to the mode, and sets no key
+        return True
+    return all(map(torch._C._dispatch_tls_is_dispatch_key_excluded, (_Key.PythonTLSSnapshot, _Key.ADInplaceOrView)))
+
+
+def has_saved_tensors_hooks() -> bool:
+    """As there are inside a non-reentrant checkpoint."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def is_held_by_torch(tensor: torch.Tensor) -> bool:
+    """Whether autograd has saved it, or it is the base of a view or a tensor's gradient."""
+    with without_subclasses():
+        return tensor._use_count() > 1  # type: ignore[attr-defined]
+
+
+def function_of(node: Any) -> type:
+    """The `autograd.Function` that made this node."""
+    return node._forward_cls
 
 
 def live_process_groups() -> Collection[dist.ProcessGroup]:

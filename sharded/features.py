@@ -14,6 +14,7 @@ class Feature(Enum):
 
     SPLITTING = "parallelize"
     GRADIENTS = "the backward pass"
+    ASSIGNING = "the check of what is assigned to .data"
     FOREACH = "foreach as the default of optimizers"
     FULL_STATE_DICT = "full_state_dict=True"
     TORCH_SAVE = "keeping the older file if torch.save is refused"

@@ -18,6 +18,7 @@ from sharded.comm.transports.gloo import GlooTransport
 from sharded.comm.transports.protocol import Transport
 from sharded.comm.transports.shm import SharedMemoryTransport
 from sharded.errors import CollectiveError, ShardingError, not_exportable
+from sharded.kernels.modes import is_observed, unobserved
 
 T = TypeVar("T")
 
@@ -84,6 +85,8 @@ class Connection:
         """Names the op in any failure, and refuses all collectives after one that left the ranks out of step."""
         if torch.compiler.is_exporting():
             raise not_exportable(intent.text)
+        if is_observed():
+            return unobserved(self.run)(collective, intent, *args)
         if compat.is_in_forward_mode():
             raise ShardingError(f"{intent.text} would drop its tangent: forward-mode derivatives are not offered")
         if not self._lock.acquire(False):

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from sharded.comm import Group, subgroup_of
 from sharded.kernels import autocast
+from sharded.kernels.modes import is_observed, unobserved
 from sharded.layout import Box, Layout, Span, box_shape
 from sharded.layout.moves import Move, transfer
 from sharded.layout.planner import find_moves
@@ -44,6 +45,8 @@ def reshard(group: Group, local: Tensor, source: Layout, target: Layout, op: str
 
 
 def run_moves(group: Group, local: Tensor, moves: Sequence[Move], op: str, copy: bool) -> Tensor:
+    if (moves or copy) and is_observed():
+        return unobserved(run_moves)(group, local, moves, op, copy)
     for move in moves:
         local = _run(group, local, move, op)
     if copy and (not moves or moves[-1].kind in ("slice", "select")):

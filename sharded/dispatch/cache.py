@@ -10,7 +10,7 @@ from torch import Tensor, get_default_dtype, is_grad_enabled
 from sharded.compat import any_requires_grad, is_autocast_on
 from sharded.dispatch import fast_path
 from sharded.dispatch.call import Call, Entry, Step, apply_source, flatten, is_operator_variant, op_name
-from sharded.dispatch.fallback import run_gathered, run_joined
+from sharded.dispatch.fallback import run_gathered, run_joined, with_snapshots_read
 from sharded.dispatch.out_argument import run_with_out
 from sharded.dispatch.recording import through_torch
 from sharded.dispatch.steps import by_signature
@@ -18,7 +18,7 @@ from sharded.errors import NoRule, ShardingError
 from sharded.kernels import autocast
 from sharded.layout.signatures import OpSignature
 from sharded.tensor.sharded_tensor import ShardedTensor
-from sharded.tensor.state import before_write, contents_of, finish_add, has_segments
+from sharded.tensor.state import before_write, contents_of, finish_add, has_segments, has_snapshots
 
 MAX_CACHED_STEPS = 4096
 step_cache = fast_path.StepCache()
@@ -109,6 +109,10 @@ def cached_entry(
         if records and handler:
             return handler(*args, **kwargs)
         if writes and type(target) is ShardedTensor and not records:
+            if has_snapshots(target):
+                args, kwargs = with_snapshots_read(args, kwargs)
+                before_write(target, op)
+                return entry(*args, **kwargs)
             before_write(target, op)
 
         for value in values:

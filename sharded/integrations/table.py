@@ -19,6 +19,7 @@ from sharded.models.files import lazy_loading, saving
 from sharded.nn.exporting import export_with_own_shards
 from sharded.ops.backward import run_engine
 from sharded.ops.saving_shards import save_or_keep_file, split_tensors_in
+from sharded.tensor import assigning, offloading, user_functions
 from sharded.tensor.sharded_tensor import ShardedTensor
 
 _STATE_DICT = "torch.distributed.checkpoint.state_dict"
@@ -73,9 +74,32 @@ _TORCH = [
                 "torch.autograd:_engine_run_backward",
                 "A backward pass that names only plain tensors may meet sharded ones, and no hook sees it start.",
                 run_engine,
-            )
+            ),
+            Patch(
+                "torch.autograd.function:BackwardCFunction.apply",
+                "A user's Function may give a plain tensor a split gradient, and no hook sees its operands.",
+                user_functions.run_backward,
+            ),
+            Patch(
+                "torch.autograd.graph:saved_tensors_hooks.__enter__",
+                "Offloading would gather a ShardedTensor, and checkpointing would then repeat other ops.",
+                offloading.enter_hooks,
+            ),
         ],
         module="torch.autograd",
+        waits_for_group=True,
+    ),
+    Integration(
+        Feature.ASSIGNING,
+        [
+            Change(
+                f"torch:ops.aten.{name}",
+                "Torch would give a plain tensor the memory of a wrapper, which has none, and asks no subclass.",
+                lambda op: assigning.refuse_as_source(op, untraced.TENSORS),
+            )
+            for name in ("_has_compatible_shallow_copy_type.default", "set_.source_Tensor_storage_offset")
+        ],
+        module="torch.library",
         waits_for_group=True,
     ),
     Integration(

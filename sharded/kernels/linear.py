@@ -29,6 +29,11 @@ def linear_of_all(x: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> 
     return torch.cat([F.linear(x, *pair) for pair in zip(weights, biases, strict=True)], -1)
 
 
+def few_tokens_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+    """None unless our own kernel takes the call."""
+    return _run_kernel(x, (weight,), bias, None, _MAX_TOKENS)
+
+
 def _as_one(weights: Sequence[Tensor]) -> Tensor | None:
     first = weights[0]
     if len(weights) == 1:
@@ -50,8 +55,8 @@ def scaled_linear(x: Tensor, values: Tensor, scale: Tensor, bias: Tensor | None)
     if not needs_gradient and (out := _run_kernel(x, (values,), bias, scale, _MAX_INT8_TOKENS)) is not None:
         return out
     out = F.linear(x, values.to(x.dtype))
-    out *= scale.flatten().to(out.dtype)
-    return (out if bias is None else out.add_(bias)).to(x.dtype).contiguous()
+    out = out * scale.flatten().to(out.dtype)  # not in place, since selective checkpointing may have stored it
+    return (out if bias is None else (out + bias).to(out.dtype)).to(x.dtype).contiguous()
 
 
 def _run_kernel(

@@ -241,8 +241,8 @@ class RowParallelLinear(ParallelLinear, nn.Linear):
             input = traced.own_part(input, -1, share.features, group)
         else:
             input = share.owned(input)
-        partial = traced.linear(input, [weight.T if share.transposed else weight], bias if group.rank == 0 else None)
-        return traced.summed(partial, group)
+        weight = weight.T if share.transposed else weight
+        return traced.summed_linear(input, weight, bias if group.rank == 0 else None, group)
 
     def _call_wrapper(self, wrapper: nn.Module, input: Tensor, *args: Any, **kwargs: Any) -> Any:
         if is_compiling() and self._may_trace(input):

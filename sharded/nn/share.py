@@ -12,7 +12,9 @@ from torch import Tensor
 from sharded.comm import Group
 from sharded.dispatch.noting import note_plain
 from sharded.errors import ShapeError
-from sharded.kernels.linear import linear
+from sharded.kernels import autocast
+from sharded.kernels.linear import linear, scaled_linear
+from sharded.kernels.wide import for_wide_gradient, product_is_half, wide_linear
 from sharded.layout import Layout, Split
 from sharded.nn.blocks import Block
 from sharded.nn.int8 import Int8Shard, Int8Weight, int8_linear
@@ -20,7 +22,7 @@ from sharded.nn.splits import joined_from, layout_along, own_part, with_segments
 from sharded.tensor.autograd import is_local, is_recording, mark_local
 from sharded.tensor.form import pending_form
 from sharded.tensor.regions import Need, Results, enter, leave
-from sharded.tensor.sharded_tensor import ShardedTensor, local_as, wrap
+from sharded.tensor.sharded_tensor import ShardedTensor, local_as, rounded, wrap
 from sharded.tensor.state import form_of, local_of
 
 
@@ -75,8 +77,11 @@ def column_linear(input: Tensor, weight: Tensor, bias: Tensor | None, share: Sha
     if not is_local(input):
         note_plain(group, "linear", "the input of a column layer", input)
     if is_recording((input, weight, bias)) or (block is not None and block.records):
-        need = None if is_local(input) else Need(input, Layout(group.grid, input.shape), group.grid.axes)
-        out = mark_local(_recorded_product(input, need, weight, Need(bias, share.bias), share)[1])
+        is_wide = input.requires_grad and not is_local(input) and product_is_half(input)  # its gradient is a sum
+        operand = for_wide_gradient(input) if is_wide else input
+        need = None if is_local(input) else Need(operand, Layout(group.grid, input.shape), group.grid.axes)
+        out = _recorded_product(operand, need, weight, Need(bias, share.bias), share, is_wide)[1]
+        out = mark_local(out.half() if is_wide else out)
     else:
         if not local or type(input) is not Tensor:
             input = local_as(input, Layout(group.grid, input.shape), group, "linear")
@@ -97,20 +102,31 @@ def row_linear(input: Tensor, weight: Tensor, bias: Tensor | None, share: Share,
     else:
         share.check(input, weight)
         note_plain(group, "linear", "the input of a row layer", input)
+    is_wide = product_is_half(input)
     if is_recording((input, weight, bias)):
-        return _recorded_row_linear(input, weight, bias, share, local)
+        total = _recorded_row_linear(input, weight, bias, share, local, is_wide)
+        return rounded(total, torch.float16, "linear") if is_wide else total
     if not local:
         input = own_part(group, input, input.ndim - 1, share.features, "linear")
     weight, bias = share.buffer_of(weight, share.weight), share.buffer_of(bias, share.bias)
-    multiply: Any = int8_linear if type(weight) is Int8Shard else linear
+    multiply: Any = _wide_product if is_wide else int8_linear if type(weight) is Int8Shard else linear
     partial = multiply(input, weight.T if share.transposed else weight, bias if group.rank == 0 else None)
-    return wrap(partial, pending_form(group, partial.shape))
+    total = wrap(partial, pending_form(group, partial.shape))
+    return rounded(total, torch.float16, "linear") if is_wide else total
 
 
-def _recorded_row_linear(input: Tensor, weight: Tensor, bias: Tensor | None, share: Share, local: bool) -> Tensor:
+@autocast.blind
+def _wide_product(input: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
+    if type(weight) is Int8Shard:
+        return scaled_linear(input.float(), weight.values, weight.scale, None if bias is None else bias.float())
+    return wide_linear(input, weight, bias).contiguous()
+
+
+def _recorded_row_linear(input: Tensor, weight: Tensor, bias: Any, share: Share, local: bool, is_wide: bool) -> Tensor:
     group = share.group
     need = None if local else Need(input, layout_along(group, input.shape, input.ndim - 1, share.features))
-    token, partial = _recorded_product(input, need, weight, Need(bias, share.bias, is_zero=group.rank > 0), share)
+    own_bias = Need(bias, share.bias, is_zero=group.rank > 0)
+    token, partial = _recorded_product(input, need, weight, own_bias, share, is_wide)
     form = pending_form(group, partial.shape)
     results = Results(
         [partial], [form.layout], lambda part: [wrap(part.contiguous(), form)], _read_by_backward(input, weight)
@@ -118,7 +134,9 @@ def _recorded_row_linear(input: Tensor, weight: Tensor, bias: Tensor | None, sha
     return leave(group, "linear", token, results)[0]
 
 
-def _recorded_product(input: Tensor, need: Need | None, weight: Any, bias: Need, share: Share) -> tuple[Any, Tensor]:
+def _recorded_product(
+    input: Tensor, need: Need | None, weight: Any, bias: Need, share: Share, is_wide: bool
+) -> tuple[Any, Tensor]:
     """The region's token, and this rank's product. Without a `need`, the input is local already."""
     _check_shape(weight, share.weight)
     _check_shape(bias.tensor, share.bias)
@@ -127,8 +145,9 @@ def _recorded_product(input: Tensor, need: Need | None, weight: Any, bias: Need,
     token, (own_input, own_weight, own_bias) = enter(share.group, "linear", needs)
     own_input = input if need is None else own_input
     if is_int8:
-        return token, int8_linear(own_input, weight.shard(share.weight), own_bias)
-    return token, F.linear(own_input, own_weight.T if share.transposed else own_weight, own_bias)
+        return token, (_wide_product if is_wide else int8_linear)(own_input, weight.shard(share.weight), own_bias)
+    multiply: Any = _wide_product if is_wide else F.linear
+    return token, multiply(own_input, own_weight.T if share.transposed else own_weight, own_bias)
 
 
 def _read_by_backward(input: Tensor, weight: Tensor) -> list[Tensor]:

@@ -96,6 +96,17 @@ def linear(input: Tensor, weights: list[Any], bias: Tensor | None) -> Tensor:
     return layer_ops.linear(_autocast(input), [_autocast(each) for each in weights], _autocast(bias))
 
 
+def summed_linear(input: Tensor, weight: Any, bias: Tensor | None, group: Group) -> Tensor:
+    """The sum of all ranks' products. In fp16 a term could overflow, so only the sum is rounded."""
+    if _autocast(input).dtype is not torch.float16:
+        return summed(linear(input, [weight], bias), group)
+    if isinstance(weight, Int8Shard):
+        term = layer_ops.int8_linear(input.float(), weight.values, weight.scale, None if bias is None else bias.float())
+    else:
+        term = layer_ops.wide_linear(input, weight, bias)
+    return summed(term, group).half()
+
+
 def _autocast(operand: Any) -> Any:
     """Autocast knows only torch's ops."""
     if operand is None or operand.dtype is torch.float64 or not torch.is_autocast_enabled(operand.device.type):

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from sharded.comm import Group
+from sharded.kernels.modes import unobserved
 from sharded.kernels.norm import statistics_dtype
 from sharded.layout import Layout, Span
 from sharded.layout.spans import merged, offset_in, total_length, without
@@ -67,6 +68,7 @@ def slot_for(tensor: Tensor, layout: Layout, group: Group) -> Tensor:
     return _slots([(tensor, layout)], group)[0] if pooled is None else pooled
 
 
+@unobserved
 def _slots(wanted: Sequence[tuple[Tensor, Layout]], group: Group) -> tuple[Tensor, ...]:
     if not wanted:
         return ()

@@ -1,0 +1,44 @@
+"""Keeps our own work from a user's dispatch mode, such as selective checkpointing or a counter of FLOPs.
+
+Selective checkpointing numbers the ops of a forward pass. When it repeats the pass, it skips some of them, and hands
+out their stored results. So a mode must see the same ops each time, and each must be one that it may skip. That rules
+out three kinds of work:
+
+- what is done only once, such as a rehearsal, or finishing a deferred add;
+- collectives, which all ranks must run, and which fill their buffers in place;
+- arithmetic that writes to its own intermediate results.
+
+Never hide a draw of random numbers. If a mode skips the draws before it, it would draw other numbers the second time.
+"""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar, cast
+
+from sharded import compat
+from sharded.compat import dispatch_mode_count
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def is_observed() -> bool:
+    return dispatch_mode_count() > 0 and compat.has_users_dispatch_mode()
+
+
+def unobserved(function: Function) -> Function:
+    """`function`, run where no dispatch mode of a user's sees its ops."""
+
+    @wraps(function)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if not dispatch_mode_count():
+            return function(*args, **kwargs)
+        modes = []
+        try:
+            while compat.has_users_dispatch_mode():
+                modes.append(compat.pop_dispatch_mode())
+            return function(*args, **kwargs)
+        finally:
+            for mode in reversed(modes):
+                compat.push_dispatch_mode(mode)
+
+    return cast(Function, run)
