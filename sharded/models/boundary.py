@@ -14,7 +14,6 @@ from sharded.models.decoding.compiling import CompiledStep
 from sharded.models.decoding.joint import generate_jointly
 from sharded.models.entry import guard_entry
 from sharded.models.files.saving import save_from_first_rank
-from sharded.models.randomness import DrawsInStep, may_draw
 from sharded.models.training import split_logits
 from sharded.models.trust import is_transformers_model
 from sharded.models.weight_changes import guard_weights
@@ -49,8 +48,6 @@ def make_inputs_plain(module: nn.Module) -> None:
 def close_one(model: Any, group: Group) -> None:
     make_outputs_plain(model)
     guard_weights(model, group)
-    if is_transformers_model(model) and may_draw(model):
-        vars(model)["forward"] = DrawsInStep(model, group)
     if group.size > 1 and group_of_model(model):
         guard_entry(model, group)
     wrappers: dict[str, Callable[..., Any]] = dict.fromkeys(["generate", "generate_speech"], generate_jointly)

@@ -1,25 +1,33 @@
 """Makes a call of a parallel model a joint one: the ranks start with the same inputs, and all return or all raise."""
 
+import inspect
+from contextlib import ExitStack
 from functools import partial
+from types import CodeType
 from typing import Any
 
 import torch
 from torch import nn
 
 from sharded import compat, dynamo
-from sharded.comm import Group, joint_call
+from sharded.comm import Group
 from sharded.models.decoding.choices import stop_sharing_choices
 from sharded.models.input_check import InputCheck, callers
-from sharded.models.training import as_in_training
+from sharded.models.randomness import Draws
+from sharded.models.traced_draws import FirstRanksDraws
+from sharded.models.training import recording, sparing_logits
+from sharded.models.trust import is_transformers_model
+from sharded.nn.blocks import forward_of
 
 
 def guard_entry(model: nn.Module, group: Group) -> None:
-    check = InputCheck(model, group)
+    check, draws = InputCheck(model, group), Draws(model, group)
     model.register_forward_pre_hook(check, with_kwargs=True)
-    compat.set_call_with_hooks(model, partial(_call_jointly, model, group, check))
+    compat.set_call_with_hooks(model, partial(_call_jointly, model, group, check, draws))
+    vars(model)["forward"] = _Forward(model, group, draws)
 
 
-def _call_jointly(model: nn.Module, group: Group, check: InputCheck, /, *args: Any, **kwargs: Any) -> Any:
+def _call_jointly(model: nn.Module, group: Group, check: InputCheck, draws: Draws, /, *args: Any, **kwargs: Any) -> Any:
     """It encloses the model's hooks too, since a user's hook may raise on one rank."""
     check.move_to_end()
     if torch.compiler.is_compiling():
@@ -28,10 +36,67 @@ def _call_jointly(model: nn.Module, group: Group, check: InputCheck, /, *args: A
     stop_sharing_choices()
     token = callers.set((*callers.get(), (model, group)))
     try:
-        with joint_call(group, type(model).__name__):
-            if torch.is_grad_enabled() or model.training:
-                with as_in_training(model, group, kwargs):
-                    return compat.call_with_hooks(model, *args, **kwargs)
-            return compat.call_with_hooks(model, *args, **kwargs)
+        with draws.joint_call():
+            if not torch.is_grad_enabled():
+                return compat.call_with_hooks(model, *args, **kwargs)
+            with recording(model, group) as outputs, sparing_logits(model, kwargs):
+                outputs.append(output := compat.call_with_hooks(model, *args, **kwargs))
+                return output
     finally:
         callers.reset(token)
+
+
+class _Forward:
+    """Stands in for the model's `forward`, for those who call that directly, and for compilers."""
+
+    __name__ = "forward"
+
+    def __init__(self, model: nn.Module, group: Group, draws: Draws) -> None:
+        self._model, self._group, self._draws, self._forward = model, group, draws, forward_of(model)
+        self.__signature__ = inspect.signature(model.forward)  # transformers reads it
+        self._has_traced_layers = any(map(is_transformers_model, model.modules()))
+
+    @property
+    def __code__(self) -> CodeType:
+        """`torch.export` reads it."""
+        return type(self._model).forward.__code__
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            if (outer := callers.get()) and outer[-1][0] is self._model:
+                return self._forward(*args, **kwargs)
+        elif self._stays_in_one_graph():
+            return self._in_graph(args, kwargs)
+        return self._from_eager_code(args, kwargs)
+
+    @dynamo.constant_in_graphs
+    def _stays_in_one_graph(self) -> bool:
+        """Only eager code can train, and share the generators of Python and NumPy."""
+        may_train = any(each.training for each in self._model.modules())
+        return not dynamo.may_break_graph() or (self._has_traced_layers and not may_train)
+
+    def _in_graph(self, args: tuple, kwargs: dict[str, Any]) -> Any:
+        with FirstRanksDraws(self._group):
+            return self._forward(*args, **kwargs)
+
+    def _from_eager_code(self, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """A compiler still compiles what the model's own `forward` runs."""
+        stack, outputs = dynamo.eagerly(self._enter)
+        try:
+            output = self._forward(*args, **kwargs)
+        except BaseException as error:
+            dynamo.eagerly(stack.__exit__, type(error), error, error.__traceback__)
+            raise
+        return dynamo.eagerly(_leave, stack, outputs, output)
+
+    def _enter(self) -> tuple[ExitStack, list[Any]]:
+        with ExitStack() as stack:
+            stack.enter_context(self._draws.joint_call())
+            outputs = stack.enter_context(recording(self._model, self._group))
+            return stack.pop_all(), outputs
+
+
+def _leave(stack: ExitStack, outputs: list[Any], output: Any) -> Any:
+    with stack:
+        outputs.append(output)
+        return output

@@ -99,6 +99,7 @@ class OwnExperts:
         # Parametrizing a weight changes its module's class, so the classes are noted now.
         self._classes = {name: type(each) for name, each in module.named_modules()}
         self._stacked = [name.rpartition(".")[::2] for name in splits]
+        self._shared = [name.rpartition(".")[::2] for name, _ in module.named_parameters() if name not in splits]
         self._rounding = Rounding(group)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
@@ -110,14 +111,17 @@ class OwnExperts:
         # Routers add noise in training, and other rounding could break a near tie the other way.
         if self._module.training or self._rounding.may_differ(tokens):
             indices, weights = (first_ranks_routing(each, self._group) for each in (indices, weights))
-        parameters = [getattr(self._module.get_submodule(owner), name) for owner, name in self._stacked]
+        parameters = self._parameters(self._stacked)
         if not is_compiling():
             return self._run(tokens, indices, weights, parameters)
         own = [traced.buffer_of(*pair) for pair in zip(parameters, self._layouts, strict=True)]
-        if any(each is None for each in own) or not self._is_private():
+        if any(each is None for each in own) or not self._is_private() or traced.must_run_eagerly():
             return dynamo.eagerly(self._run, tokens, indices, weights, parameters)
         partial = self.partial_sum(tokens, indices, weights, own)
         return traced.summed(traced.depending_on(partial, parameters), self._group)
+
+    def _parameters(self, places: list[tuple[str, str]]) -> list[Tensor]:
+        return [getattr(self._module.get_submodule(owner), name) for owner, name in places]
 
     def _run(self, tokens: Tensor, indices: Tensor, weights: Tensor, parameters: list[Tensor]) -> Tensor:
         if self._is_private():
@@ -175,9 +179,9 @@ class OwnExperts:
         return self._module.config._experts_implementation in ("auto", "grouped_mm", "batched_mm")
 
     def _holding(self, weights: list[Tensor], **attributes: Any) -> Any:
-        """A shallow copy of the module, with these plain tensors as its stacked weights."""
+        """A shallow copy of the module, with these plain tensors as its stacked weights and then its others."""
         copies: dict[str, Any] = {}
-        for (owner, name), tensor in zip(self._stacked, weights, strict=True):
+        for (owner, name), tensor in zip(self._stacked + self._shared, weights, strict=False):
             self._copy(owner, copies).__dict__[name] = tensor
         for name, value in attributes.items():
             copies[""].__dict__[name] = value
@@ -221,17 +225,19 @@ class GatesSharedExpert:
 @checks_agreement("experts")
 def _experts(tokens: Tensor, indices: Tensor, weights: Tensor, parameters: list[Tensor], own: OwnExperts) -> Tensor:
     group, form = own._group, pending_form(own._group, tokens.shape)
-    if not is_recording((tokens, weights, parameters)):
+    shared = own._parameters(own._shared)  # they serve all experts, as a norm's weight does
+    if not is_recording((tokens, weights, parameters, shared)):
         shards = [
             local_as(each, layout, group, "experts") for each, layout in zip(parameters, own._layouts, strict=True)
         ]
         return wrap(own.partial_sum(tokens, indices, weights, shards).contiguous(), form)
-    needs = [Need(each, Layout(group.grid, each.shape), group.grid.axes) for each in (tokens, weights)]
-    token, (own_tokens, own_weights, *shards) = enter(group, "experts", [*needs, *map(Need, parameters, own._layouts)])
+    needs = [Need(each, Layout(group.grid, each.shape), group.grid.axes) for each in (tokens, weights, *shared)]
+    needs[2:2] = map(Need, parameters, own._layouts)
+    token, (own_tokens, own_weights, *shards) = enter(group, "experts", needs)
     partial = own.partial_sum(own_tokens, indices, own_weights, shards)
     return leave(
         group,
         "experts",
         token,
-        Results([partial], [form.layout], lambda part: [wrap(part.contiguous(), form)], parameters),
+        Results([partial], [form.layout], lambda part: [wrap(part.contiguous(), form)], [*parameters, *shared]),
     )[0]

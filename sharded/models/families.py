@@ -33,11 +33,6 @@ ATTENTION_ON_WHOLE_TENSORS = re.compile(r"Lightning|Deformable|Rwkv|DiffLlama|Do
 # Attention that uses one of these has to get whole tensors. `bmm` needs the heads folded into the batch.
 OPS_ON_WHOLE_TENSORS = frozenset(["bmm", "as_strided", "unfold", "grid_sample", "view_as_complex", "unsqueeze_"])
 
-RANDOM_OPS = re.compile(
-    r"rand(n|int|perm)?(_like)?|multinomial|poisson|bernoulli_?|normal_?|r?sample|gumbel_softmax"
-    r"|(uniform|exponential|random|geometric|cauchy|log_normal)_"
-)
-
 # Names of modules.
 CROSS_ATTENTION = re.compile(r"cross_?att|encoder_attn|EncDecAttention")
 

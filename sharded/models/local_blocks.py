@@ -5,8 +5,10 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from functools import lru_cache, partial
 from itertools import chain
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +20,7 @@ from sharded.models import families
 from sharded.models.attention import OwnHeads, all_heads, cache_of_local_tensors, cache_of_own_heads
 from sharded.models.heads import by_head
 from sharded.models.planning.structure import Pairing
-from sharded.models.planning.trial import Shown
+from sharded.models.planning.trial import Shown, draws_nothing
 from sharded.models.trust import Helpers, is_trusted
 from sharded.nn.blocks import Block, forward_of
 from sharded.nn.layers import ParallelLayer
@@ -26,6 +28,8 @@ from sharded.nn.local_gradients import FollowsLocalTensors, for_own_use
 from sharded.nn.siblings import Siblings
 from sharded.tensor.autograd import is_recording
 from sharded.tensor.sharded_tensor import ShardedTensor
+
+_mode_of = attrgetter("training")
 
 
 class LocalBlock(NamedTuple):
@@ -80,7 +84,9 @@ class _AsInTrial:
         self._own_heads: Any = None
         self._cached_heads = None
         self._attention: Any = owner if local.shown.way.heads else None
-        self._helpers = helpers
+        self._helpers, self._pairing, self._modules = helpers, local.pairing, list(module.modules())
+        self._tried_settings: list[tuple[str, Any]] = []  # the modes, probabilities and flags of the last trial
+        self._draws_nothing = False
         if heads := local.shown.way.heads:
             self._own_heads = OwnHeads(owner, heads, local.shown.way.row.length, group.rank)
             self._queries = by_head(heads.queries)
@@ -90,12 +96,22 @@ class _AsInTrial:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not (self.block.local and self._is_as_in_trial(args, kwargs)):
-            self.block.local = False
-            return self._forward(*map(self._adapted, args), **{key: self._adapted(arg) for key, arg in kwargs.items()})
+            return self._run_on_sharded_tensors(args, kwargs)
         if self._needs_plain_inputs and _any_is_sharded(chain(args, kwargs.values())):
             args, kwargs = tuple(map(_plain, args)), {key: _plain(arg) for key, arg in kwargs.items()}
         if not torch.is_grad_enabled() or torch.compiler.is_compiling() or not self._needs_gradients(args, kwargs):
             return self._run_locally(args, kwargs)
+        return dynamo.eagerly(self._run_recorded, args, kwargs)
+
+    def _run_on_sharded_tensors(self, args: tuple, kwargs: dict[str, Any]) -> Any:
+        self.block.local = False
+        return self._forward(*map(self._adapted, args), **{key: self._adapted(arg) for key, arg in kwargs.items()})
+
+    def _run_recorded(self, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """Compiled code would hide which tensors are local, so it runs eagerly. Only flex attention needs it."""
+        needs_compiler = self._implementation() == "flex_attention"
+        if needs_compiler and any(map(compat.is_compiled, self._modules[1:])):
+            return self._run_on_sharded_tensors(args, kwargs)
         if self._cached_heads:
             args, kwargs = (
                 tuple(map(cache_of_local_tensors, args)),
@@ -103,7 +119,8 @@ class _AsInTrial:
             )
         try:
             self.block.records = True
-            with FollowsLocalTensors(self._group):
+            stance = nullcontext() if needs_compiler else torch.compiler.set_stance("force_eager")
+            with stance, FollowsLocalTensors(self._group):
                 return self._run_locally(args, kwargs)
         finally:
             self.block.records = False
@@ -137,7 +154,7 @@ class _AsInTrial:
         return output
 
     def _is_as_in_trial(self, args: tuple, kwargs: dict[str, Any]) -> bool:
-        if not self._has_known_code() or (self._module.training and self._drops_out()):
+        if not (self._has_known_code() and self._trains_as_in_trial()):
             return False
         tried, untried = self._shown.tried, self._shown.untried
         for name, value in chain(zip(self._names, args, strict=False), kwargs.items()):
@@ -163,15 +180,26 @@ class _AsInTrial:
         return not (tables and any(_any_is_sharded(table.values()) for table in tables))
 
     @dynamo.constant_in_graphs
-    def _drops_out(self) -> bool:
+    def _trains_as_in_trial(self) -> bool:
         """Dropout on local tensors would give each rank's heads the same mask. An adapter's gets no local tensor."""
-        modules = (each for name, each in self._module.named_modules() if "lora" not in name)
-        settings = (item for each in modules for item in vars(each).items())
-        return any(type(value) is float and value > 0 for name, value in settings if name == "p" or "drop" in name)
+        if not any(map(_mode_of, self._modules)):
+            return True
+        # A checkpoint inside the block would repeat its work later, when the block is no longer local.
+        if any(each.training and vars(each).get("gradient_checkpointing") for each in self._modules):
+            return False
+        owners = [*self._modules, *(vars(each)["config"] for each in self._modules if "config" in vars(each))]
+        settings = [item for each in owners for item in vars(each).items() if isinstance(item[1], bool | float)]
+        if settings != self._tried_settings:
+            self._draws_nothing = draws_nothing(self.block.as_it_was(), self._pairing)
+            self._tried_settings = settings
+        return self._draws_nothing
+
+    def _implementation(self) -> str:
+        config = None if self._attention is None else vars(self._attention).get("config")
+        return getattr(config, "_attn_implementation", None) or "eager"
 
     def _attends_privately(self) -> bool:
-        implementation = getattr(vars(self._attention).get("config"), "_attn_implementation", None) or "eager"
-        registered = sys.modules["transformers.modeling_utils"].ALL_ATTENTION_FUNCTIONS.get(implementation)
+        registered = sys.modules["transformers.modeling_utils"].ALL_ATTENTION_FUNCTIONS.get(self._implementation())
         return registered is None or not _is_users_function(registered)
 
     def _adapted(self, argument: Any) -> Any:

@@ -21,6 +21,7 @@ from sharded.models.planning.structure import join
 from sharded.models.scans import unfuse_scans
 from sharded.models.styles import Cut, Style
 from sharded.models.trust import is_transformers_model
+from sharded.models.weight_changes import keep_initialized, note_original
 from sharded.nn.layers import ParallelLayer
 from sharded.nn.weights import Weights, assign, device_facts, digest, in_order_of_names
 from sharded.specs.placing import device_for
@@ -178,9 +179,12 @@ def _apply(model: nn.Module, styles: dict[str, Style], weights: Weights) -> None
             vars(twins[module]).update(
                 {key: value for key, value in vars(module).items() if _is_setting(key, twins[module])}
             )
+            note_original(twins[module], module)
         model.set_submodule(name, twins[module])
     current = dict(model.named_parameters(remove_duplicate=False))
     converted = {id(old): current[name] for name, old in originals.items() if current[name] is not old}
+    for old in originals.values():
+        keep_initialized(converted.get(id(old), old), old)
     for name, parameter in current.items():
         if id(parameter) in converted:  # it is tied to one that has a style
             assign(model, name, converted[id(parameter)])

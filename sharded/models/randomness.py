@@ -1,33 +1,85 @@
 """Lets ranks draw the same random numbers for a while, whatever their seeds are."""
 
-import inspect
-import re
-from collections.abc import Callable, Iterator
+import ctypes
+import json
+import random
+import sys
+import zlib
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
-from functools import lru_cache
-from types import CodeType
 from typing import Any
 
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
-from sharded.comm import Group
-from sharded.errors import ShardingError
-from sharded.models import families
-from sharded.models.trust import names_in_code
-from sharded.nn import traced
-from sharded.nn.blocks import forward_of
+from sharded.comm import Group, joint_call
+from sharded.errors import DifferentInputs
 
 _is_in_step = ContextVar("is_in_step", default=False)
-RANDOM = {
-    getattr(owner, name): name
-    for owner in (torch, torch.Tensor, nn.functional)
-    for name in dir(owner)
-    if families.RANDOM_OPS.fullmatch(name)
-}
-_DRAWS = {func for func, name in RANDOM.items() if not name.endswith("_")}
+
+
+class _Torch:
+    """Each kind of generator has a `state` that is quick to read and compare, and a text from which it can be set."""
+
+    name = "torch"
+
+    def __init__(self, generator: torch.Generator) -> None:
+        self._generator = generator
+
+    def state(self) -> bytes:
+        state = self._generator.get_state()
+        return ctypes.string_at(state.data_ptr(), state.nbytes)
+
+    def text_of(self, state: bytes) -> str:
+        return state.hex()
+
+    def set(self, text: str) -> None:
+        self._generator.set_state(torch.frombuffer(bytearray.fromhex(text), dtype=torch.uint8))
+
+
+class _Python:
+    name = "Python's random"
+    state, text_of = staticmethod(random.getstate), staticmethod(json.dumps)
+
+    def set(self, text: str) -> None:
+        version, words, spare = json.loads(text)
+        random.setstate((version, tuple(words), spare))
+
+
+class _NumPy:
+    name = "NumPy"
+
+    def __init__(self, numpy: Any) -> None:
+        self._numpy = numpy
+
+    def state(self) -> dict[str, Any]:
+        state = self._numpy.random.get_state(legacy=False)
+        if state["bit_generator"] != "MT19937":  # the user has swapped it, and others may hold arrays anywhere
+            return json.loads(json.dumps(state, default=self._numpy.ndarray.tolist))
+        state["state"]["key"] = state["state"]["key"].tobytes()
+        return state
+
+    def text_of(self, state: dict[str, Any]) -> str:
+        return json.dumps(state, default=lambda key: self._numpy.frombuffer(key, "uint32").tolist())
+
+    def set(self, text: str) -> None:
+        self._numpy.random.set_state(json.loads(text))
+
+
+def _generators(gpu: torch.device | None) -> list[Any]:
+    generators: list[Any] = [_Torch(torch.default_generator), _Python()]
+    if numpy := sys.modules.get("numpy"):  # torch imports it if it is installed
+        generators.append(_NumPy(numpy))
+    if gpu:
+        generators.append(_Torch(torch.cuda.default_generators[gpu.index]))
+    return generators
+
+
+def _gpu_of(model: nn.Module) -> torch.device | None:
+    if not torch.cuda.is_initialized():
+        return None
+    return next((each.device for each in model.parameters() if each.is_cuda), None)
 
 
 @contextmanager
@@ -35,118 +87,94 @@ def first_ranks_random_numbers(group: Group, model: nn.Module) -> Iterator[None]
     """A rank that was seeded as rank 0 stays in step with it. Any other gets its own state back afterwards."""
     gpu = _gpu_of(model)
     generators = _generators(gpu)
-    own = _states(generators)
-    states = zip(generators, own, group.all_gather_json(own)[0], strict=False)
-    different = [(generator, mine, first) for generator, mine, first in states if mine != first]
+    own = [each.text_of(each.state()) for each in generators]
+    firsts = group.all_gather_json(None if group.rank else own, "sharing rank 0's random numbers")[0]
+    different = [each for each in zip(generators, own, firsts, strict=False) if each[1] != each[2]]
     for generator, _, first in different:
-        _set_state(generator, first)
-    token = _is_in_step.set(True)
+        generator.set(first)
     try:
-        with torch.cuda.device(gpu) if gpu else nullcontext():  # a new thread's current GPU is the first
+        with _in_step(), torch.cuda.device(gpu) if gpu else nullcontext():  # a new thread's current GPU is the first
             yield
     finally:
-        _is_in_step.reset(token)
         for generator, mine, _ in different:
-            _set_state(generator, mine)
+            generator.set(mine)
 
 
-def may_draw(model: nn.Module) -> bool:
-    """Whether its code has a random op besides dropout. ViT-MAE's, for one, masks patches even in eval mode."""
-    kinds = {type(each) for each in model.modules()}
-    return any(families.RANDOM_OPS.fullmatch(name) for kind in kinds for name in names_in_code(kind))
-
-
-def draws_in_train_mode(model: nn.Module) -> bool:
-    """A model that was merely never put in eval mode pays for no message in inference, unless its code has dropout."""
-    if _is_capturing() or not any(each.training for each in model.modules()):
-        return False
-    return torch.is_grad_enabled() or any(map(_has_dropout, set(map(type, model.modules()))))
-
-
-@lru_cache(maxsize=1024)
-def _has_dropout(kind: type) -> bool:
-    """Torch's own modules name it, or RReLU, in their class's name or their constructor."""
-    names = {kind.__name__, *names_in_code(kind), *inspect.signature(kind.__init__).parameters}  # type: ignore[misc]
-    is_random = any(re.search("drop|rrelu", name.lower()) or families.RANDOM_OPS.fullmatch(name) for name in names)
-    return is_random or issubclass(kind, nn.RNNBase)
+@contextmanager
+def _in_step() -> Iterator[None]:
+    token = _is_in_step.set(True)
+    try:
+        yield
+    finally:
+        _is_in_step.reset(token)
 
 
 def _is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
-class DrawsInStep:
-    """Stands in for the `forward` of a model that may draw random numbers. Ranks that drew their own would mix them.
+class Draws:
+    """Runs each call of a model as a joint call in which all ranks draw rank 0's random numbers.
 
-    Most such models draw only in training. So ranks compare their states only once a call has been seen to draw.
+    Sharing those takes a message, so it stops once a call has left the generators as they were. Later calls are still
+    watched, and all ranks raise if one of them draws unequal numbers.
     """
 
     def __init__(self, model: nn.Module, group: Group) -> None:
-        self._model, self._group, self._forward = model, group, forward_of(model)
-        self.__signature__ = inspect.signature(model.forward)  # transformers reads it
-        self._has_drawn = False
+        self._model, self._group = model, group
+        self._has_drawn: dict[bool, bool] = {}  # by whether the model is in train mode
 
-    @property
-    def __code__(self) -> CodeType:
-        """`torch.export` reads it."""
-        return type(self._model).forward.__code__
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
-            with _FirstRanksDraws(self._group):
-                return self._forward(*args, **kwargs)
+    @contextmanager
+    def joint_call(self) -> Iterator[None]:
+        group, op = self._group, type(self._model).__name__
         if _is_in_step.get() or _is_capturing():
-            return self._forward(*args, **kwargs)
-        if not self._has_drawn:
-            generators = _generators(_gpu_of(self._model))
-            before, token = _states(generators), _is_in_step.set(True)
-            try:
-                result = self._forward(*args, **kwargs)
-            finally:
-                _is_in_step.reset(token)
-            self._has_drawn = _states(generators) != before
-            if not self._has_drawn or all(each == before for each in self._group.all_gather_json(before)):
-                return result
-            if any(kwargs.get(name) is not None for name in families.CACHE_ARGUMENTS):  # it can't be run again
-                raise ShardingError(
-                    f"{type(self._model).__name__} has drawn random numbers, but the ranks' seeds differ; "
-                    "call torch.manual_seed with one seed on all ranks, and start with a new cache"
+            with joint_call(group, op):
+                yield
+            return
+        has_drawn = self._has_drawn.get(self._model.training)
+        if has_drawn or (torch.is_grad_enabled() and self._trains()):  # beside a training step, the message is nothing
+            with joint_call(group, op), first_ranks_random_numbers(group, self._model):
+                yield
+            return
+        is_new = has_drawn is None and not self._is_meta()
+        generators = _generators(_gpu_of(self._model))
+        with (
+            joint_call(group, op) as ending,
+            first_ranks_random_numbers(group, self._model) if is_new else _in_step(),
+        ):
+            before = [each.state() for each in generators]
+            yield
+            ending.own = _starts_of_draws(generators, before)
+        if ending.of_ranks is None and (is_new or any(key.startswith(_Torch.name) for key in ending.own or ())):
+            # Over NCCL alone, the ranks don't meet at the end of a call. Other threads often use the other generators.
+            ending.of_ranks = group.all_gather_json(ending.own, f"the random numbers of {op}")
+        if ending.of_ranks is not None:
+            self._learn([each or {} for each in ending.of_ranks], op)
+
+    def _trains(self) -> bool:
+        return any(each.training for each in self._model.modules())
+
+    def _is_meta(self) -> bool:
+        return next(self._model.parameters()).is_meta
+
+    def _learn(self, starts: list[dict[str, int]], op: str) -> None:
+        """What only some ranks have drawn is no part of the model's work, but a hook's or another thread's."""
+        drawn = [key for key in starts[0] if all(key in each for each in starts)]
+        self._has_drawn[self._model.training] = bool(drawn)
+        for key in drawn:
+            if any(each[key] != starts[0][key] for each in starts):
+                raise DifferentInputs(
+                    f"{op}: this call drew random numbers from {key.rpartition(' ')[0]}, unlike those before it, and "
+                    "the ranks' seeds differ. Seed all ranks alike, or repeat the call, "
+                    "which then takes rank 0's numbers."
                 )
-            for generator, state in zip(generators, before, strict=True):
-                _set_state(generator, state)
-        with first_ranks_random_numbers(self._group, self._model):
-            return self._forward(*args, **kwargs)
 
 
-class _FirstRanksDraws(TorchFunctionMode):
-    """A graph can't compare the ranks' generators, so it broadcasts what rank 0 draws."""
-
-    def __init__(self, group: Group) -> None:
-        super().__init__()
-        self._group = group
-
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if args and type(args[0]).__module__ == "numpy":  # Dynamo sends numpy's operators here as Tensor's methods
-            args = (torch.as_tensor(args[0]), *args[1:])
-        result = func(*args, **(kwargs or {}))
-        if func in _DRAWS and (kwargs or {}).get("out") is None:
-            return traced.first_ranks(result, self._group, "drawing random numbers")
-        if func in RANDOM:  # in place
-            return result.copy_(traced.first_ranks(result, self._group, "drawing random numbers"))
-        return result
-
-
-def _gpu_of(model: nn.Module) -> torch.device | None:
-    return next((each.device for each in model.parameters() if each.is_cuda), None)
-
-
-def _generators(gpu: torch.device | None) -> list[torch.Generator]:
-    return [torch.default_generator, torch.cuda.default_generators[gpu.index]] if gpu else [torch.default_generator]
-
-
-def _states(generators: list[torch.Generator]) -> list[str]:
-    return [bytes(generator.get_state().tolist()).hex() for generator in generators]
-
-
-def _set_state(generator: torch.Generator, state: str) -> None:
-    generator.set_state(torch.frombuffer(bytearray.fromhex(state), dtype=torch.uint8))
+def _starts_of_draws(generators: list[Any], before: list[Any]) -> dict[str, int] | None:
+    """For each generator that has been used, a digest of the state that it had."""
+    starts = {
+        f"{generator.name} {at}": zlib.crc32(generator.text_of(state).encode())
+        for at, (generator, state) in enumerate(zip(generators, before, strict=True))
+        if generator.state() != state
+    }
+    return starts or None

@@ -1,7 +1,7 @@
-"""What a call of a parallel model needs besides, under autograd or in train mode."""
+"""What a call of a parallel model needs besides, under autograd."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -9,27 +9,35 @@ import torch
 from torch import Tensor, nn
 
 from sharded.comm import Group
-from sharded.models.randomness import draws_in_train_mode, first_ranks_random_numbers
+from sharded.models.drift import WholeGradients
 from sharded.nn.weights import in_order_of_names
-from sharded.tensor.terms import pooling
+from sharded.tensor.terms import is_pooling, pooling
 
-_is_inside = ContextVar("is_inside", default=False)
 _head_before_loss: ContextVar[nn.Module | None] = ContextVar("head_before_loss", default=None)
 
 
 @contextmanager
-def as_in_training(model: nn.Module, group: Group, kwargs: dict[str, Any]) -> Iterator[None]:
-    with ExitStack() as stack:
-        if not _is_inside.get():  # the call of a model that holds this one has seen to these
-            stack.callback(_is_inside.reset, _is_inside.set(True))
-            stack.enter_context(
-                pooling(lambda: in_order_of_names(model.named_parameters(remove_duplicate=False)), group)
-            )
-            if draws_in_train_mode(model):
-                stack.enter_context(first_ranks_random_numbers(group, model))
-        if kwargs.get("labels") is not None and (head := _head_of(model)) is not None:
-            stack.callback(_head_before_loss.reset, _head_before_loss.set(head))
+def recording(model: nn.Module, group: Group) -> Iterator[list[Any]]:
+    """Sees to the gradients of whole parameters. The caller adds the model's output to the list."""
+    outputs: list[Any] = []
+    if is_pooling() or not torch.is_grad_enabled():  # the call of a model that holds this one has seen to them
+        yield outputs
+        return
+    parameters = in_order_of_names(model.named_parameters(remove_duplicate=False))
+    gradients = WholeGradients(model, parameters, group)
+    with pooling(parameters, group) as slots:
+        yield outputs
+    gradients.follow([outputs, list(slots.values())[:1]])  # a slot serves a loss on what a hook has kept
+
+
+@contextmanager
+def sparing_logits(model: nn.Module, kwargs: dict[str, Any]) -> Iterator[None]:
+    head = None if kwargs.get("labels") is None else _head_of(model)
+    token = _head_before_loss.set(_head_before_loss.get() if head is None else head)
+    try:
         yield
+    finally:
+        _head_before_loss.reset(token)
 
 
 def _head_of(model: Any) -> nn.Module | None:

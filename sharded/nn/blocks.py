@@ -9,13 +9,16 @@ and the block converts at its edge.
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from sharded import compat, dynamo
+from sharded.nn import traced
 
 _global_hooks = cache(compat.global_hook_tables)
 
@@ -57,6 +60,8 @@ class Block:
         self._edges: list[_Edge] | None = []  # None if there is a foreign module that is no wrapper
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling() and traced.must_run_eagerly():
+            return dynamo.eagerly(self, *args, **kwargs)
         self.local = self._is_private()
         edges = (self.local and self._edges) or ()
         try:
@@ -74,6 +79,14 @@ class Block:
     def shares_products(self) -> bool:
         """A wrapper may give its layer another input, or not call it at all."""
         return self.local and not (self._edges or self.records)
+
+    def as_it_was(self) -> nn.Module:
+        """A shallow copy of the block's modules, without the wrappers that they have got since, and without us."""
+        copies: dict[Any, nn.Module] = {each: copy.copy(each) for each in self._modules}
+        for twin, children in zip(copies.values(), self._known_children, strict=True):
+            vars(twin).pop("forward", None)
+            vars(twin)["_modules"] = {name: copies.get(each) for name, each in children.items()}
+        return copies[self._modules[0]]
 
     def __getstate__(self) -> tuple[dict[str, Any], list[BlockLayer]]:
         return vars(self), [each for each in self._modules if isinstance(each, BlockLayer) and each._block is self]

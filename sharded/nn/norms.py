@@ -14,6 +14,7 @@ from torch.compiler import is_compiling
 from sharded import compat, dynamo
 from sharded.fx import ops
 from sharded.kernels import autocast
+from sharded.kernels.modes import unobserved
 from sharded.nn.layers import ParallelLayer, check_float
 from sharded.nn.weights import Weights
 from sharded.ops.norm import normalize, validated_norm
@@ -186,12 +187,17 @@ class _Original:
         dtypes = {name: each.dtype for name, each in [("weight", weight), ("bias", bias)] if each is not None}
         key = autocast.state(), input.device.type, input.dtype, *dtypes.values()
         if key not in self._dtypes:
-            x = torch.ones(1, 1, *shape, dtype=input.dtype, device=input.device)
-            ones = {name: x.new_ones(shape, dtype=dtype) for name, dtype in dtypes.items()}
-            self._dtypes[key] = torch.func.functional_call(self._module, ones, x).dtype
+            self._dtypes[key] = self._tried_dtype(input, dtypes, shape)
         return self._dtypes[key]
 
+    @unobserved
+    def _tried_dtype(self, input: Tensor, dtypes: dict[str, torch.dtype], shape: tuple[int, ...]) -> torch.dtype:
+        x = torch.ones(1, 1, *shape, dtype=input.dtype, device=input.device)
+        ones = {name: x.new_ones(shape, dtype=dtype) for name, dtype in dtypes.items()}
+        return torch.func.functional_call(self._module, ones, x).dtype
 
+
+@unobserved
 @autocast.blind
 def _weight_offset(module: nn.Module, centered: bool) -> float | None:
     """Models define their own norms, and some differ (Gemma's uses 1 + weight), so try it out.

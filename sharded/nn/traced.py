@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from sharded import dynamo
+from sharded import compat, dynamo
 from sharded.comm import Group
 from sharded.comm.graphs import note_compiled
 from sharded.fx import layer_ops
@@ -22,6 +22,7 @@ from sharded.fx.model_pass import fuse_model
 from sharded.layout import Layout, Split
 from sharded.nn.int8 import Int8Shard, Int8Weight
 from sharded.tensor.sharded_tensor import ShardedTensor
+from sharded.tensor.terms import is_pooling
 from sharded.tensor.traced import shard_and_form
 
 _ZERO_THAT_NEEDS_GRAD = torch.zeros((), device="cpu", requires_grad=True)
@@ -35,8 +36,19 @@ class Traceable(nn.Module):
     def _may_trace(self, *tensors: Any) -> bool:
         """An export can't break its graph, so it takes any layer."""
         dynamo.require_compiling()
-        is_wanted = self._is_traced or dynamo.is_exporting()
+        is_wanted = (self._is_traced or dynamo.is_exporting()) and not must_run_eagerly()
         return is_wanted and not any(isinstance(each, ShardedTensor) for each in tensors)
+
+
+def must_run_eagerly() -> bool:
+    """Whether a compiler has only a part of a model that may be trained. Traced layers have no backward."""
+    return torch.is_grad_enabled() and _is_part_of_eager_call()
+
+
+@dynamo.constant_in_graphs
+def _is_part_of_eager_call() -> bool:
+    """Activation checkpointing repeats such parts during the backward pass."""
+    return (is_pooling() or compat.is_in_backward()) and dynamo.may_break_graph()
 
 
 @dynamo.constant_in_graphs

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from sharded import compat
+from sharded import compat, dynamo
 from sharded.nn import traced
 from sharded.nn.blocks import forward_of
 from sharded.tensor.sharded_tensor import ShardedTensor
@@ -26,6 +26,8 @@ class ReadsSplitWeights:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
             return self._forward(*args, **kwargs)
+        if traced.must_run_eagerly():
+            return dynamo.eagerly(self._forward, *args, **kwargs)
         split = []
         for owner, name in self._places:
             module = self._module.get_submodule(owner)

@@ -9,11 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sharded.kernels import autocast
+from sharded.kernels.modes import unobserved
 
 _IN_FEATURES, _OUT_FEATURES = 12, 8
 _MAGNITUDES = (1e-6, 1.0, 1e6)  # a clamp or a threshold shows only at the extremes
 
 
+@unobserved
 @autocast.blind
 @torch.no_grad()
 def computes_linear(module: nn.Linear) -> bool:

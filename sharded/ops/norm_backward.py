@@ -15,7 +15,7 @@ from sharded.tensor.autograd import check_backward, expect_gradient, local_gradi
 from sharded.tensor.form import contiguous_form
 from sharded.tensor.sharded_tensor import ShardedTensor, local_as, wrap_result
 from sharded.tensor.state import form_of
-from sharded.tensor.terms import pooled_slot
+from sharded.tensor.terms import leaves_among, pooled_slot, spare_hooks
 
 
 def keeps_rows_whole(layout: Layout, normalized_dims: int) -> bool:
@@ -38,10 +38,11 @@ def recorded_norm(op: str, group: Group, compute: Callable[[], tuple], x: Tensor
 class _Norm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, op: str, group: Group, compute: Any, norm: Norm, *operands: Any) -> tuple:
-        x, _, weight, _, *slots = operands
+        x, _, weight, bias, *slots = operands
         ctx.set_materialize_grads(False)
         ctx.op, ctx.group, ctx.norm, ctx.takes_any_gradient = op, group, norm, True
         ctx.has_slots = [slot is not None for slot in slots]
+        ctx.leaves = leaves_among([weight, bias])
         results = tuple(each.detach() if type(each) is Tensor else each for each in compute())
         ctx.save_for_backward(results[1] if len(results) > 1 else x, weight)
         return results
@@ -54,6 +55,8 @@ class _Norm(torch.autograd.Function):
         of_parameters: list[Any] = [None] * 4  # for the weight and the bias, or for their slots
         if gradient is not None:
             of_total, of_parameters = _gradients(ctx, gradient, of_total, total, weight, wanted)
+        else:
+            spare_hooks(ctx.leaves, of_parameters[:2])
         of_operands = [of_total if is_needed else None for is_needed in ctx.needs_input_grad[4:6]]
         return None, None, None, None, *of_operands, *of_parameters
 

@@ -10,7 +10,8 @@ Inside, each rank builds a graph of its own, so no gradient may travel there. Ho
            is a pending sum                   is whole
            has repeated heads                 goes to the first rank that holds each
 
-A token leads from `enter` to `leave`, so that both nodes run even on a rank whose result is empty.
+A token leads from `enter` to `leave`, so that both nodes run even on a rank whose result is empty. It gets a gradient
+unless no result does.
 """
 
 from collections.abc import Callable, Sequence
@@ -95,12 +96,20 @@ def _empty_token(like: Tensor) -> Tensor:
 class _Enter(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, group: Group, layouts: Any, are_factors: Any, parts: list[Tensor], *sources: Tensor) -> tuple:
+        ctx.set_materialize_grads(False)
         ctx.group, ctx.layouts, ctx.are_factors = group, layouts, are_factors
+        ctx.kinds = [(part.shape, part.dtype, part.device) for part in parts]
         return _empty_token(parts[0]), *parts
 
     @staticmethod
-    def backward(ctx: Any, token: Tensor, *parts: Tensor) -> tuple:
+    def backward(ctx: Any, token: Tensor | None, *found: Tensor | None) -> tuple:
         check_backward()
+        if token is None and all(each is None for each in found):  # no result got a gradient, on any rank
+            return (None,) * (4 + len(found))
+        parts = [
+            torch.zeros(shape, dtype=dtype, device=device) if part is None else part
+            for part, (shape, dtype, device) in zip(found, ctx.kinds, strict=True)
+        ]
         gradients = [
             part if layout is None else wrap_result(part.to_dense().contiguous(), contiguous_form(ctx.group, layout))
             for part, layout in zip(parts, ctx.layouts, strict=True)
@@ -144,7 +153,8 @@ class _Leave(torch.autograd.Function):
             None if gradient is None else _own_gradient(gradient, layout, ctx.group, ctx.op)
             for gradient, layout in zip(gradients, ctx.layouts, strict=True)
         ]
-        return None, None, None, empty if ctx.needs_input_grad[3] else None, *parts
+        has_token = ctx.needs_input_grad[3] and any(each is not None for each in gradients)
+        return None, None, None, empty if has_token else None, *parts
 
 
 def _own_gradient(gradient: Tensor, layout: Layout, group: Group, op: str) -> Tensor:
@@ -164,10 +174,11 @@ def _own_gradient(gradient: Tensor, layout: Layout, group: Group, op: str) -> Te
 class _Total(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, term: Tensor, group: Group, op: str) -> Tensor:
+        ctx.set_materialize_grads(False)
         return group.reduce(term, op).detach()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple:
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple:
         return gradient, None, None
 
 

@@ -7,12 +7,13 @@ were made together are summed in one collective. Their tensors then get complete
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from sharded import compat
 from sharded.comm import Group
 from sharded.kernels.norm import statistics_dtype
 from sharded.layout import Layout, Span
@@ -26,26 +27,27 @@ from sharded.tensor.state import form_of
 _LARGEST_POOLED = 1 << 16  # elements of a plain parameter
 
 Slots = dict[tuple[int, Layout, Group], Tensor]  # by the tensor's id, and by how its terms lie
-_pool: ContextVar[Callable[[], Slots] | None] = ContextVar("pool", default=None)
+_pool: ContextVar[Slots | None] = ContextVar("pool", default=None)
 
 
 @contextmanager
-def pooling(parameters: Callable[[], Iterable[Tensor]], group: Group) -> Iterator[None]:
+def pooling(parameters: Iterable[Tensor], group: Group) -> Iterator[Slots]:
     """The small ones among these parameters, and those with repeated heads, get their gradients together."""
-
-    @cache
-    def slots() -> Slots:
-        layouts = [(each, _layout_of_terms(each, group)) for each in parameters() if each.requires_grad]
-        pooled = [(each, layout) for each, layout in layouts if layout]
-        return {
-            (id(each), layout, group): slot for (each, layout), slot in zip(pooled, _slots(pooled, group), strict=True)
-        }
-
-    token = _pool.set(_pool.get() or slots)
+    layouts = [(each, _layout_of_terms(each, group)) for each in parameters if each.requires_grad]
+    pooled = [(each, layout) for each, layout in layouts if layout]
+    slots = {
+        (id(each), layout, group): slot for (each, layout), slot in zip(pooled, _slots(pooled, group), strict=True)
+    }
+    token = _pool.set(slots)
     try:
-        yield
+        yield slots
     finally:
         _pool.reset(token)
+
+
+def is_pooling() -> bool:
+    """Whether eager code has called a model, and autograd sees that call."""
+    return _pool.get() is not None
 
 
 def _layout_of_terms(parameter: Tensor, group: Group) -> Layout | None:
@@ -58,7 +60,7 @@ def _layout_of_terms(parameter: Tensor, group: Group) -> Layout | None:
 
 def pooled_slot(tensor: Tensor, layout: Layout, group: Group) -> Tensor | None:
     pool = _pool.get()
-    return pool().get((id(tensor), layout, group)) if pool else None
+    return pool.get((id(tensor), layout, group)) if pool else None
 
 
 def slot_for(tensor: Tensor, layout: Layout, group: Group) -> Tensor:
@@ -81,7 +83,7 @@ class _Sum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, group: Group, layouts: Sequence[Layout], *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.group, ctx.layouts = group, layouts
+        ctx.group, ctx.layouts, ctx.leaves = group, layouts, leaves_among(tensors)
         zeros = [torch.zeros((), dtype=statistics_dtype(each.dtype), device=each.device) for each in tensors]
         return tuple(zero.expand(layout.local_shape(group.rank)) for zero, layout in zip(zeros, layouts, strict=True))
 
@@ -96,7 +98,36 @@ class _Sum(torch.autograd.Function):
             totals = group.reduce(torch.cat([each.flatten() for each in shared]), BACKWARD)
             for at, part, total in zip(alike, shared, totals.split([each.numel() for each in shared]), strict=True):
                 gradients[at] = _completed(alike[at], total.view(part.shape), ctx.layouts[at], group)
+        spare_hooks(ctx.leaves, gradients)
         return None, None, *gradients
+
+
+def leaves_among(tensors: Iterable[Tensor | None]) -> list[Tensor | None]:
+    """With None in place of the others. A node may keep these, as its graph does."""
+    with compat.without_subclasses():
+        return [each if each is not None and each.is_leaf else None for each in tensors]
+
+
+def spare_hooks(leaves: Iterable[Tensor | None], gradients: Iterable[Any]) -> None:
+    """For a node that serves several tensors. Autograd would call the hooks of one that gets nothing with None."""
+    for leaf, gradient in zip(leaves, gradients, strict=True):
+        if leaf is not None and gradient is None:
+            with compat.without_subclasses():
+                hooks = compat.tensor_hooks(leaf)
+            hooks.update({key: _UnlessNone(hook) for key, hook in hooks.items() if not _expects_none(hook)})
+
+
+def _expects_none(hook: Any) -> bool:
+    """Ours do, and torch's `register_multi_grad_hook` waits for a call for each tensor in the graph."""
+    return str(getattr(hook, "__module__", "")).startswith(("sharded.", "torch.autograd."))
+
+
+class _UnlessNone:
+    def __init__(self, hook: Callable[[Tensor], Any]) -> None:
+        self._hook = hook
+
+    def __call__(self, gradient: Tensor | None) -> Any:
+        return None if gradient is None else self._hook(gradient)
 
 
 @lru_cache(maxsize=256)

@@ -217,12 +217,11 @@ def test_a_model_that_draws_in_eval_mode_uses_rank_0s_numbers():
     model, reference = twins("vit_mae", transformers.AutoModelForPreTraining)
     size = reference.config.image_size
     pixels = torch.randn(2, 3, size, size)
-    for seed in 1, 10:  # the first call finds out that it draws
+    for seed in 1, 10:
         torch.manual_seed(seed)
         expected = reference(pixels).logits
         torch.manual_seed(seed + rank())
         assert_matches(model(pixels).logits, expected, **CLOSE)
-    assert "forward" not in vars(parallelize(tiny()))
 
 
 @on_ranks(2)

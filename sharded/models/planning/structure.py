@@ -18,6 +18,7 @@ from sharded.models.families import first_count
 from sharded.models.heads import Heads, by_head, shares
 from sharded.models.styles import Column, GatheredColumn, Row, Style
 from sharded.models.trust import names_in_code
+from sharded.nn.blocks import BlockLayer
 from sharded.nn.layers import is_transposed
 from sharded.nn.splits import even_split
 
@@ -51,7 +52,7 @@ class Pairing(NamedTuple):
 
 
 def is_linear(module: nn.Module) -> bool:
-    return isinstance(module, nn.Linear) or is_transposed(module)
+    return isinstance(module, nn.Linear | BlockLayer) or is_transposed(module)
 
 
 def is_attention(module: nn.Module) -> bool:
@@ -61,6 +62,8 @@ def is_attention(module: nn.Module) -> bool:
 
 def features_of(layer: Any) -> tuple[int, int]:
     """A linear layer's inputs and outputs."""
+    if isinstance(layer, BlockLayer):
+        return layer.in_features, layer.out_features
     rows, columns = layer.weight.shape
     return (rows, columns) if is_transposed(layer) else (columns, rows)
 

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 from sharded import compat
 from sharded.kernels import autocast
+from sharded.kernels.modes import unobserved
 from sharded.layout import Span
 from sharded.models import families
 from sharded.models.attention import Overridden, OwnHeads
@@ -41,15 +42,16 @@ class Shown(NamedTuple):
     siblings: tuple[str, ...]  # the column layers that may share one product, by their names in the block
 
 
+@unobserved
 @autocast.blind
 @torch.inference_mode(False)
 @torch.no_grad()
 def first_that_passes(block: nn.Module, pairing: Pairing, holds_blocks: bool) -> Shown | None:
     """A block that holds other blocks lets ShardedTensors in, so they must not meet its local features."""
     with torch.device("cpu"), torch.random.fork_rng(devices=[]):
-        trial = _Trial(block, pairing)
+        trial, before = _Trial(block, pairing), torch.get_rng_state()
         references = trial.whole_runs()
-        if not references:
+        if not references or not torch.equal(torch.get_rng_state(), before):
             return None
         for way in pairing.local_ways:
             # Untried arguments would make it pass ShardedTensors, which have to gather a KV head that is repeated.
@@ -58,6 +60,18 @@ def first_that_passes(block: nn.Module, pairing: Pairing, holds_blocks: bool) ->
             if trial.passes(way, references, holds_blocks):
                 return trial.shown(way, references)
     return None
+
+
+@unobserved
+@autocast.blind
+@torch.inference_mode(False)
+@torch.no_grad()
+def draws_nothing(block: nn.Module, pairing: Pairing) -> bool:
+    """Whether the block, with its modules in the modes that they are in, runs and leaves the generator as it was."""
+    with compat.without_torch_functions(), torch.random.fork_rng(devices=[]):
+        before = torch.get_rng_state()
+        runs = _Trial(block, pairing, keeps_modes=True).whole_runs()
+        return bool(runs) and torch.equal(torch.get_rng_state(), before)
 
 
 class _Setting(NamedTuple):
@@ -78,8 +92,8 @@ class _Seen(NamedTuple):
 
 
 class _Trial:
-    def __init__(self, block: nn.Module, pairing: Pairing) -> None:
-        self._block, self._pairing = block, pairing
+    def __init__(self, block: nn.Module, pairing: Pairing, keeps_modes: bool = False) -> None:
+        self._block, self._pairing, self._keeps_modes = block, pairing, keeps_modes
         self._owner = _relative(pairing.owner, pairing.block)
         self._random: dict[tuple, Tensor] = {}
         self._generator = torch.Generator().manual_seed(0)
@@ -224,13 +238,13 @@ class _Trial:
         return self._random[name, shape].clone()
 
     def _stubbed(self, module: Any, name: str, setting: _Setting) -> Any:
-        """A copy in eval mode, without hooks, and with made-up values in all its tensors."""
+        """A copy without hooks, and with made-up values in all its tensors. By default it is in eval mode."""
         if module is None:
             return None
         if is_linear(module):
             return _Stub(module, name, self)
         twin = copy.copy(module)
-        vars(twin).update(vars(nn.Module()), training=False)
+        vars(twin).update(vars(nn.Module()), training=self._keeps_modes and module.training)
         if "config" in vars(module):
             vars(twin)["config"] = Overridden(module.config, _attn_implementation=setting.implementation)
         for attribute, child in compat.child_table(module).items():

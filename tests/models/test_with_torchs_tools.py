@@ -1,0 +1,157 @@
+"""Checkpointing, offloading, dispatch modes, compiled submodules, tying and initialising, on a split model."""
+
+import copy
+import warnings
+from functools import partial
+
+import pytest
+import torch
+import transformers
+from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+
+import sharded
+from tests.models.models import FAMILIES, NINE_HEADS, tiny, twins, with_twin
+from tests.models.test_training import CLOSE, assert_same_gradients, assert_trains_alike, labelled
+from tests.oracle import assert_matches, rank, without_fallback
+from tests.ranks import on_cpus, on_ranks
+from tools.tiny_models import tiny_model
+
+aten = torch.ops.aten
+
+
+def checkpointed(models, **options):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)  # transformers has renamed it
+        for each in models:
+            each.gradient_checkpointing_enable({"use_reentrant": False} | options)
+    return models
+
+
+@on_ranks(3, use_reentrant=[False, True])
+def test_checkpointing_a_layer_that_is_a_block(use_reentrant):
+    models = with_twin(FAMILIES["bert"](hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0))
+    assert_same_gradients(*checkpointed(models, use_reentrant=use_reentrant), labelled(2, 19))
+
+
+@pytest.mark.slow
+@on_ranks(2)
+def test_checkpointing_a_whole_model():
+    batch = labelled(2, 19)
+    models = with_twin(FAMILIES["gpt2"]().train())
+    assert_trains_alike(models, lambda model: checkpoint(model, use_reentrant=False, use_cache=False, **batch).loss)
+
+
+POLICIES = {
+    "products": [aten.mm.default, aten.addmm.default, aten._scaled_dot_product_flash_attention_for_cpu.default],
+    "pointwise": [aten.mul.Tensor, aten.add.Tensor, aten.silu.default, aten.rsqrt.default],
+    "nothing": lambda *args, **kwargs: CheckpointPolicy.PREFER_RECOMPUTE,
+}
+
+
+def assert_selective_checkpointing_works(models, saved):
+    checkpointed(models, context_fn=partial(create_selective_checkpoint_contexts, POLICIES[saved]))
+    for tokens in 7, 19:
+        assert_same_gradients(*models, labelled(2, tokens))
+
+
+@on_ranks(3)
+def test_selective_checkpointing():
+    assert_selective_checkpointing_works(with_twin(tiny(num_key_value_heads=2)), "products")
+
+
+@pytest.mark.slow
+@on_ranks(2, family=["qwen3", "gpt2", "bert", "mixtral"], saved=list(POLICIES))
+def test_selective_checkpointing_of_other_families(family, saved):
+    assert_selective_checkpointing_works(with_twin(FAMILIES[family]()) if family in FAMILIES else twins(family), saved)
+
+
+def as_new_tensor(tensor):
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+
+
+@on_ranks(3, hooks=["save_on_cpu", "own"])
+def test_offloading(hooks):
+    models = with_twin(tiny())
+    for tokens, is_checkpointed in (19, False), (19, True), (7, True):
+        with (
+            save_on_cpu(pin_memory=True) if hooks == "save_on_cpu" else saved_tensors_hooks(as_new_tensor, torch.clone)
+        ):
+            assert_same_gradients(*checkpointed(models) if is_checkpointed else models, labelled(2, tokens))
+
+
+class Ops(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.seen.append(func)
+        return func(*args, **(kwargs or {}))
+
+
+@on_cpus(3)
+def test_a_dispatch_mode_sees_no_trial():
+    reference, batch = tiny(intermediate_size=41).train(), labelled(2, 5)
+    with Ops() as splitting:
+        model = sharded.parallelize(reference)
+    assert not {aten.randn.generator, aten.bmm.default, aten.rsqrt.default} & set(splitting.seen)
+    calls = [Ops(), Ops()]
+    for mode in calls:
+        with mode, torch.autocast("cpu"):
+            model(**batch)
+    assert calls[0].seen == calls[1].seen
+
+
+@pytest.mark.slow
+@on_cpus(2, name=["0.self_attn.q_norm", "0.self_attn.q_proj", "0.mlp", "0.input_layernorm", "0"])
+def test_a_compiled_submodule(name):
+    torch.compiler.reset()
+    models = with_twin(tiny("qwen3", num_hidden_layers=1, **NINE_HEADS))
+    models[0].model.layers.get_submodule(name).compile(backend="aot_eager", fullgraph=name.endswith("q_norm"))
+    assert_same_gradients(*models, labelled(2, 19))
+    assert_same_gradients(*checkpointed(models), labelled(2, 19))
+
+
+@on_ranks(3)
+def test_tying_and_initialising_change_no_weight_that_is_there():
+    (model, reference), ids = with_twin(FAMILIES["bert"]()), torch.randint(2, 101, (2, 5))
+    for each in model, reference:
+        with without_fallback():
+            each.tie_weights()
+            each.init_weights()
+    weight = model.get_output_embeddings().weight
+    assert isinstance(weight, sharded.ShardedTensor)
+    assert weight is model.get_input_embeddings().weight
+    assert_matches(model(ids).logits, reference(ids).logits, **CLOSE)
+
+
+@pytest.mark.slow
+@on_cpus(2)
+def test_tying_after_the_split():
+    models, ids = with_twin(FAMILIES["bert"](tie_word_embeddings=False)), torch.randint(2, 101, (2, 5))
+    for each in models:
+        each.config.tie_word_embeddings = True
+        each.tie_weights()
+    assert_same_gradients(*models, {"input_ids": ids, "labels": ids})
+
+
+@pytest.mark.slow
+@on_cpus(2, kind=["bert", "gpt2", "gemma2", "t5", "mixtral"])
+def test_initialising_a_model_that_was_split_on_the_meta_device(kind):
+    auto_class = {"bert": transformers.AutoModelForMaskedLM, "t5": transformers.AutoModelForSeq2SeqLM}
+    config = tiny_model(kind, auto_class := auto_class.get(kind, transformers.AutoModelForCausalLM)).config
+    with torch.device("meta"):
+        reference = auto_class.from_config(config)
+    models = sharded.parallelize(copy.deepcopy(reference)), reference
+    for each, seed in zip(models, (rank(), 0), strict=True):
+        for parameter in each.to_empty(device="cpu").parameters():
+            parameter.detach().fill_(7)
+        each.tie_weights()  # `to_empty` unties only plain parameters
+        torch.manual_seed(seed)
+        with without_fallback():
+            each.init_weights()
+    assert any(isinstance(each, sharded.ShardedTensor) for each in models[0].parameters())
+    for name, expected in reference.named_parameters():
+        assert_matches(models[0].get_parameter(name), expected)
