@@ -14,6 +14,7 @@ from sharded.models.decoding.compiling import CompiledStep
 from sharded.models.decoding.joint import generate_jointly
 from sharded.models.entry import guard_entry
 from sharded.models.files.saving import save_from_first_rank
+from sharded.models.gathered_outputs import gathered
 from sharded.models.training import split_logits
 from sharded.models.trust import is_transformers_model
 from sharded.models.weight_changes import guard_weights
@@ -69,7 +70,7 @@ def _plain_outputs(module: nn.Module, args: Any, output: Any) -> Any:
 def _plain(value: Any, spared: Tensor | None = None) -> Any:
     """`value` itself, if it holds no ShardedTensor but the `spared` one."""
     if isinstance(value, Tensor):
-        return value.full_tensor() if isinstance(value, ShardedTensor) and value is not spared else value
+        return gathered(value) if isinstance(value, ShardedTensor) and value is not spared else value
     leaves = compat.tree_leaves(value)
     if len(leaves) != 1 or leaves[0] is not value:
         plain = [_plain(leaf, spared) for leaf in leaves]

@@ -13,7 +13,7 @@ from sharded import compat, dynamo
 from sharded.comm import Group
 from sharded.models.decoding.choices import stop_sharing_choices
 from sharded.models.input_check import InputCheck, callers
-from sharded.models.randomness import Draws
+from sharded.models.randomness import Draws, is_in_step
 from sharded.models.traced_draws import FirstRanksDraws
 from sharded.models.training import recording, sparing_logits
 from sharded.models.trust import is_transformers_model
@@ -76,6 +76,8 @@ class _Forward:
         return not dynamo.may_break_graph() or (self._has_traced_layers and not may_train)
 
     def _in_graph(self, args: tuple, kwargs: dict[str, Any]) -> Any:
+        if _is_called_in_step():
+            return self._forward(*args, **kwargs)
         with FirstRanksDraws(self._group):
             return self._forward(*args, **kwargs)
 
@@ -94,6 +96,12 @@ class _Forward:
             stack.enter_context(self._draws.joint_call())
             outputs = stack.enter_context(recording(self._model, self._group))
             return stack.pop_all(), outputs
+
+
+@dynamo.constant_in_graphs
+def _is_called_in_step() -> bool:
+    """Eager code round the graph, such as `generate`, has seen to the generators."""
+    return is_in_step() and not torch.compiler.is_exporting()
 
 
 def _leave(stack: ExitStack, outputs: list[Any], output: Any) -> Any:

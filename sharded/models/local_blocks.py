@@ -110,7 +110,7 @@ class _AsInTrial:
     def _run_recorded(self, args: tuple, kwargs: dict[str, Any]) -> Any:
         """Compiled code would hide which tensors are local, so it runs eagerly. Only flex attention needs it."""
         needs_compiler = self._implementation() == "flex_attention"
-        if needs_compiler and any(map(compat.is_compiled, self._modules[1:])):
+        if self._returns_weights(kwargs) or (needs_compiler and any(map(compat.is_compiled, self._modules[1:]))):
             return self._run_on_sharded_tensors(args, kwargs)
         if self._cached_heads:
             args, kwargs = (
@@ -124,6 +124,13 @@ class _AsInTrial:
                 return self._run_locally(args, kwargs)
         finally:
             self.block.records = False
+
+    def _returns_weights(self, kwargs: dict[str, Any]) -> bool:
+        """Attention weights that a local block returns are a copy, which its own gradient would miss."""
+        if self._attention is None:
+            return False
+        config = vars(self._attention).get("config")
+        return bool(kwargs.get("output_attentions") or getattr(config, "output_attentions", False))
 
     def _needs_gradients(self, args: tuple, kwargs: dict[str, Any]) -> bool:
         return is_recording([*compat.tree_leaves((args, kwargs)), *self._module.parameters()])

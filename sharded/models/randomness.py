@@ -109,6 +109,10 @@ def _in_step() -> Iterator[None]:
         _is_in_step.reset(token)
 
 
+def is_in_step() -> bool:
+    return _is_in_step.get()
+
+
 def _is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
@@ -127,7 +131,7 @@ class Draws:
     @contextmanager
     def joint_call(self) -> Iterator[None]:
         group, op = self._group, type(self._model).__name__
-        if _is_in_step.get() or _is_capturing():
+        if is_in_step() or _is_capturing():
             with joint_call(group, op):
                 yield
             return

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 import sharded
 from tests.models.models import FAMILIES, NINE_HEADS, tiny, twins, with_twin
 from tests.models.test_training import CLOSE, assert_same_gradients, assert_trains_alike, labelled
-from tests.oracle import assert_matches, rank, without_fallback
+from tests.oracle import assert_gradient_matches, assert_matches, rank, without_fallback
 from tests.ranks import on_cpus, on_ranks
 from tools.tiny_models import tiny_model
 
@@ -112,6 +112,54 @@ def test_a_compiled_submodule(name):
     models[0].model.layers.get_submodule(name).compile(backend="aot_eager", fullgraph=name.endswith("q_norm"))
     assert_same_gradients(*models, labelled(2, 19))
     assert_same_gradients(*checkpointed(models), labelled(2, 19))
+
+
+@on_ranks(2, 3, tokens=[7, 19])
+def test_the_gradients_of_hidden_states_and_attention_weights(tokens):
+    models, batch, seen = with_twin(tiny(attention="eager", **NINE_HEADS)), labelled(2, tokens), []
+    for model in models:
+        output = model(**batch, output_hidden_states=True, output_attentions=True)
+        watched = [*output.hidden_states, *output.attentions]
+        for each in watched:
+            each.retain_grad()
+        watched[1].register_hook(lambda gradient: 2 * gradient)
+        (output.loss + watched[0].square().mean()).backward()
+        seen.append([each.grad for each in watched])
+    torch.testing.assert_close(*seen, **CLOSE)
+    assert_gradient_matches(*(each.get_input_embeddings().weight for each in models), **CLOSE)
+
+
+@on_ranks(3)
+def test_a_hook_that_has_seen_a_part_of_a_gradient_raises():
+    model, batch, seen = with_twin(tiny())[0], labelled(2, 19), []
+    logits = model(batch["input_ids"]).logits
+    logits.register_hook(seen.append)
+    logits.sum().backward()
+    assert len(seen) == 1
+    output = model(**batch, output_hidden_states=True)
+    output.hidden_states[1].register_hook(seen.append)
+    with pytest.raises(sharded.ShardingError, match="only a part of its gradient"):
+        (output.loss + output.hidden_states[1].sum()).backward()
+
+
+@pytest.mark.slow
+@on_cpus(2, strict=[False, True])
+@torch.no_grad()
+def test_exporting_a_model_that_was_left_in_train_mode(strict):
+    (model, reference), ids = with_twin(tiny(num_hidden_layers=1).train()), torch.randint(2, 101, (2, 5))
+    program = torch.export.export(model, (ids,), {"use_cache": False}, strict=strict)
+    assert not any("randn" in str(node.target) for node in program.graph.nodes)
+    assert_matches(program.module()(ids, use_cache=False).logits, reference(ids).logits, **CLOSE)
+
+
+@pytest.mark.slow
+@on_cpus(2)
+@torch.no_grad()
+def test_compiling_forward():
+    torch.compiler.reset()
+    (model, reference), ids = with_twin(tiny(num_hidden_layers=1)), torch.randint(2, 101, (2, 5))
+    model.forward = torch.compile(model.forward, backend="eager", fullgraph=True)
+    assert_matches(model(ids, use_cache=False).logits, reference(ids).logits, **CLOSE)
 
 
 @on_ranks(3)

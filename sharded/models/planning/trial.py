@@ -62,13 +62,12 @@ def first_that_passes(block: nn.Module, pairing: Pairing, holds_blocks: bool) ->
     return None
 
 
-@unobserved
 @autocast.blind
 @torch.inference_mode(False)
 @torch.no_grad()
 def draws_nothing(block: nn.Module, pairing: Pairing) -> bool:
     """Whether the block, with its modules in the modes that they are in, runs and leaves the generator as it was."""
-    with compat.without_torch_functions(), torch.random.fork_rng(devices=[]):
+    with compat.without_torch_functions(), compat.without_dispatch_modes(), torch.random.fork_rng(devices=[]):
         before = torch.get_rng_state()
         runs = _Trial(block, pairing, keeps_modes=True).whole_runs()
         return bool(runs) and torch.equal(torch.get_rng_state(), before)
