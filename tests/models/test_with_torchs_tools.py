@@ -15,7 +15,7 @@ import sharded
 from tests.models.models import FAMILIES, NINE_HEADS, tiny, twins, with_twin
 from tests.models.test_training import CLOSE, assert_same_gradients, assert_trains_alike, labelled
 from tests.oracle import assert_gradient_matches, assert_matches, rank, without_fallback
-from tests.ranks import on_cpus, on_ranks
+from tests.ranks import on_cpus, on_ranks, pool_of
 from tools.tiny_models import tiny_model
 
 aten = torch.ops.aten
@@ -173,6 +173,19 @@ def test_tying_and_initialising_change_no_weight_that_is_there():
     assert isinstance(weight, sharded.ShardedTensor)
     assert weight is model.get_input_embeddings().weight
     assert_matches(model(ids).logits, reference(ids).logits, **CLOSE)
+
+
+def load_and_initialise(folder):
+    model, reference = sharded.from_pretrained(folder), transformers.AutoModelForCausalLM.from_pretrained(folder)
+    model.init_weights()
+    for name, expected in reference.named_parameters():
+        assert_matches(model.get_parameter(name), expected)
+
+
+@pytest.mark.slow
+def test_initialising_keeps_loaded_weights(tmp_path):
+    tiny().save_pretrained(tmp_path)
+    pool_of(2, "cpu").run(load_and_initialise, tmp_path)
 
 
 @pytest.mark.slow
