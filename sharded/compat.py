@@ -28,7 +28,10 @@ without_autocast: Callable[[], Any] = torch._C._DisableAutocast
 swap_identities: Callable[[Any, Any], None] = torch._C._swap_tensor_impl  # what autograd knows of each; not attributes
 with_torch_functions: Callable[[], Any] = torch._C._EnableTorchFunction
 without_torch_functions: Callable[[], Any] = torch._C.DisableTorchFunction
+without_dispatch_modes: Callable[[], Any] = _python_dispatch._disable_current_modes  # an export's too
 assert_on_device = torch._assert_async
+norm_of_each: Callable[..., Any] = torch._foreach_norm
+copy_each: Callable[..., Any] = torch._foreach_copy_
 tree_leaves = _pytree.tree_leaves
 tree_map_only = _pytree.tree_map_only
 
@@ -83,6 +86,19 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
 
 def tensor_hooks(tensor: torch.Tensor) -> dict:
     return tensor._backward_hooks or {}
+
+
+def has_accumulation_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._post_accumulate_grad_hooks)
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """It runs when the backward pass that this thread is in has accumulated all its gradients."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def reattach_hooks(tensor: Any) -> None:
@@ -197,6 +213,10 @@ def stock_calls(model: torch.nn.Module) -> Iterator[None]:
     finally:
         for module, call in calls.items():
             set_call_with_hooks(module, call)
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    return module._compiled_call_impl is not None
 
 
 def child_table(module: torch.nn.Module) -> dict:

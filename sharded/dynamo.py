@@ -105,6 +105,13 @@ def before_backend(rewrite: Callable[[torch.fx.GraphModule], None]) -> None:
         output.add_graph_finalizer(rewrite)
 
 
+def may_break_graph() -> bool:
+    """Whether the code that is being traced may be cut into several graphs. Call it from a constant function."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return not torch.compiler.is_exporting() and not InstructionTranslator.current_tx().one_graph
+
+
 def hide_tensors(kinds: Collection[type]) -> None:
     """Dynamo then takes them for ordinary objects, whose attributes it can read."""
     config: Any = torch._dynamo.config

@@ -86,7 +86,7 @@ class Connection:
         if torch.compiler.is_exporting():
             raise not_exportable(intent.text)
         if is_observed():
-            return unobserved(self.run)(collective, intent, *args)
+            return unobserved(self.guarded)(collective, intent, *args)
         if compat.is_in_forward_mode():
             raise ShardingError(f"{intent.text} would drop its tangent: forward-mode derivatives are not offered")
         if not self._lock.acquire(False):

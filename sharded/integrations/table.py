@@ -11,7 +11,7 @@ from sharded.features import Feature
 from sharded.integrations import untraced
 from sharded.integrations.applying import Integration, split_groups
 from sharded.integrations.rows import Change, Patch, Read
-from sharded.models import randomness
+from sharded.models import traced_draws
 from sharded.models.adapters import peft_patches, quantizing
 from sharded.models.decoding import batches
 from sharded.models.decoding import patches as decoding
@@ -190,13 +190,16 @@ _TORCH = [
             Change(
                 "torch._dynamo.variables.torch:get_overridable_functions",
                 "A torch function mode sees random ops in eager code, but Dynamo passes it only those on this list.",
-                lambda functions: functions().update(randomness.RANDOM),
+                lambda functions: functions().update(traced_draws.RANDOM),
             ),
             Read(
                 "torch._dynamo.output_graph:OutputGraph.add_graph_finalizer",
                 "A model's graph is rewritten whichever back end the user has chosen.",
             ),
-            Read("torch._dynamo.symbolic_convert:InstructionTranslator.current_tx", "It leads to that graph."),
+            Read(
+                "torch._dynamo.symbolic_convert:InstructionTranslator.current_tx",
+                "It leads to that graph, and knows of fullgraph=True.",
+            ),
             Read("torch._dynamo:maybe_mark_dynamic", "No public function marks a size as dynamic."),
             Read("torch._subclasses:FakeTensorMode", "Nothing else sets fake tensors up in a thread that lasts."),
             Read("torch._guards:TracingContext.try_get", "No public function says whether guards will be checked."),
@@ -247,6 +250,10 @@ _TRANSFORMERS = [
                 "No function says whose code would see a rank's own heads or experts.",
             )
             for kind in ("attn", "experts")
+        ]
+        + [
+            Read(f"{_MODEL}._adjust_bias", "A split model overrides it, since it assigns a split bias's .data."),
+            Read(f"{_MODEL}._init_weights", "A split model overrides it, since it goes by the classes of layers."),
         ],
     ),
     Integration(

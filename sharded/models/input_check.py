@@ -61,6 +61,16 @@ class InputCheck:
         compat.order_pre_hooks(self.model)
         return True
 
+    @dynamo.constant_in_graphs
+    def _note_trace(self) -> bool:
+        self._is_traced = True
+        return True
+
+    @dynamo.constant_in_graphs
+    def was_just_traced(self) -> bool:
+        """Whether it has become part of a graph since this was last asked. A direct call of `forward` skips hooks."""
+        return bool(vars(self).pop("_is_traced", False))
+
     def __call__(self, model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
         if not torch.compiler.is_compiling() and self._is_checked_by_caller():
             return
@@ -72,6 +82,7 @@ class InputCheck:
             self.note_weights()
             check_inputs(self._group, self._op, inputs)
             return
+        self._note_trace()
         tensors = {name: each.detach() for name, each in inputs.items() if is_dense(each)}
         # An exported program has its own weights, and may run in another process.
         model_key = _NO_MODEL if dynamo.is_exporting() else self._key

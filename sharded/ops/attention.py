@@ -46,11 +46,8 @@ def attention(
     if attn_mask is not None and attn_mask.subclass and _is_causal_bias(attn_mask.subclass):
         return in_terms_of_other_ops(call.bind(_with_causal_bias))
     if dropout_p:
-        call.rehearse(lambda name, operand: operand.meta())
-        dtype = query.dtype
-        if dtype is not torch.float64 and compat.is_autocast_on() and torch.is_autocast_enabled(query.device.type):
-            dtype = torch.get_autocast_dtype(query.device.type)
-        return in_terms_of_other_ops(call.bind(partial(_with_dropout, dtype)))
+        call.rehearse(lambda name, operand: operand.meta().to(_after_autocast(operand)))  # which passes meta tensors by
+        return in_terms_of_other_ops(call.bind(partial(_with_dropout, _after_autocast(query))))
     has_heads = min(query.ndim, key.ndim, value.ndim) > 2
     grouped = enable_gqa and has_heads and not query.shape[-3] == key.shape[-3] == value.shape[-3]
     if grouped and (not key.shape[-3] or query.shape[-3] % key.shape[-3] or key.shape[-3] != value.shape[-3]):
@@ -166,6 +163,13 @@ def _on_own_keys(call: Call, keys: Layout, slots: list[int], causal_offset: int 
         return finish(reduce(merge, of_ranks)).to(query.dtype)
 
     return attend
+
+
+def _after_autocast(operand: Operand) -> torch.dtype:
+    is_cast = operand.dtype.is_floating_point and operand.dtype is not torch.float64
+    if is_cast and compat.is_autocast_on() and torch.is_autocast_enabled(operand.device.type):
+        return torch.get_autocast_dtype(operand.device.type)
+    return operand.dtype
 
 
 def _is_causal_bias(kind: type) -> bool:
