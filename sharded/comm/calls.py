@@ -11,7 +11,7 @@ from sharded.comm.connection import Connection
 from sharded.comm.failing import telling_others
 from sharded.comm.group import Group
 from sharded.comm.intent import to_gather_json
-from sharded.errors import CollectiveError
+from sharded.errors import CollectiveError, ShardingError
 
 _WATCH_SECONDS = 1.0
 _watched: weakref.WeakSet[Connection] = weakref.WeakSet()
@@ -80,8 +80,8 @@ def joint_call_of_any(op: str, involved: Callable[[], Iterable[Group]]) -> Itera
         _joining.enter = enter
         try:
             yield
-        except BaseException:
-            for group in involved():
+        except BaseException as error:
+            for group in () if isinstance(error, ShardingError) else involved():  # each rank finds a refusal itself
                 enter(group)
             raise
         finally:

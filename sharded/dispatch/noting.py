@@ -27,6 +27,8 @@ _UNNOTED = {
     *("empty_like", "new", "new_empty", "new_zeros", "new_ones", "new_full", "new_empty_strided", "new_tensor"),
     *("register_hook", "register_post_accumulate_grad_hook", "retain_grad"),
 }
+# Most plain tensors in their lists meet no shard, and some are uninitialised. `ops/foreach.py` notes the rest.
+_ON_LISTS = ("_foreach_", "_fused_")
 
 
 class _Thread(threading.local):
@@ -39,7 +41,7 @@ _thread = _Thread()
 
 def noting(op: str, function: Callable[..., Any]) -> Callable[..., Any]:
     """`function`, which users call as `op`. `note_and_call` in csrc/notes.cpp is the twin of this."""
-    if op in _UNNOTED:
+    if op in _UNNOTED or op.startswith(_ON_LISTS):
         return function
     # A plain tensor that an op writes may be uninitialised. It gets the whole result, which mixes no two ranks' values.
     writes_first = op == "__setitem__" or is_operator_variant(op, "i") or (op.endswith("_") and op[-2] != "_")

@@ -139,6 +139,7 @@ class Draws:
             return
         is_new = has_drawn is None and not self._is_meta()
         generators = _generators(_gpu_of(self._model))
+        self._has_drawn.pop(self._model.training, None)  # a call that raises leaves that unknown
         with (
             joint_call(group, op) as ending,
             first_ranks_random_numbers(group, self._model) if is_new else _in_step(),
@@ -149,6 +150,8 @@ class Draws:
         if ending.of_ranks is None and (is_new or any(key.startswith(_Torch.name) for key in ending.own or ())):
             # Over NCCL alone, the ranks don't meet at the end of a call. Other threads often use the other generators.
             ending.of_ranks = group.all_gather_json(ending.own, f"the random numbers of {op}")
+        if ending.of_ranks is None and has_drawn is not None:
+            self._has_drawn[self._model.training] = has_drawn
         if ending.of_ranks is not None:
             self._learn([each or {} for each in ending.of_ranks], op)
 

@@ -12,7 +12,7 @@ from sharded.comm import Group
 from sharded.errors import ShardingError
 from sharded.models.randomness import first_ranks_random_numbers
 from sharded.models.trust import is_transformers_model
-from sharded.nn.load_notes import compare_loads
+from sharded.nn.load_notes import compare_at_each_call
 from sharded.tensor.sharded_tensor import ShardedTensor
 
 _ORIGINAL_CLASS = "_original_class"
@@ -31,7 +31,7 @@ def keep_initialized(new: Any, old: Any) -> None:
 
 
 def guard_weights(model: Any, group: Group) -> None:
-    model.register_forward_pre_hook(compare_loads)
+    compare_at_each_call(model)
     if not is_transformers_model(model):
         return
     wrappers: dict[str, Callable[..., Any]] = {

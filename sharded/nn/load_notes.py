@@ -16,8 +16,7 @@ from sharded.nn.weights import group_of_model
 from sharded.nn.whole_tensors import WholeTensors
 from sharded.tensor.traced import is_dense
 
-LOAD = "load_state_dict"
-_NOTES, _CHECKED_AT = "_load_notes", "_loads_checked_at"
+_NOTES, _CHECKED_AT, _IS_WATCHED = "_load_notes", "_loads_checked_at", "_loads_are_compared"
 _latest_note = object()  # saves a model from searching its modules at each call
 
 
@@ -26,6 +25,16 @@ def note(module: nn.Module, name: str, value: str = "") -> None:
     global _latest_note
     vars(module).setdefault(_NOTES, {})[name] = value
     _latest_note = object()
+
+
+def compare_at_each_call(model: nn.Module) -> None:
+    model.register_forward_pre_hook(compare_loads)
+    for module in model.modules():
+        vars(module)[_IS_WATCHED] = True
+
+
+def is_compared(module: nn.Module) -> bool:
+    return _IS_WATCHED in vars(module)
 
 
 def forget(module: nn.Module, name: str) -> None:
@@ -45,7 +54,6 @@ def compare_loads(model: nn.Module, *_: Any) -> None:
     if noted and (group := group_of_model(model)):
         loaded = {f"{owner}.{name}".lstrip("."): each for owner in noted for name, each in noted[owner].items()}
         loaded |= {name: fingerprint(each) for name, each in model.named_parameters() if is_dense(each)}
-        group.ledger.withdraw(LOAD)  # these notes are only of the latest loads, and last until the ranks agree
         _assert_equal(group, loaded)
         for notes in noted.values():
             notes.clear()

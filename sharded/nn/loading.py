@@ -37,8 +37,8 @@ def keep_split(
             assigns = metadata.get("assign_to_params_buffers")
             values = load_notes.fingerprint(new if assigns else new.to(old.dtype))
             load_notes.note(module, name, values)
-            # For a module that is part of no parallel model, and so has no call at which to compare its notes.
-            form_of(split).group.ledger.note(load_notes.LOAD, {f"the value of {prefix}{name}": values})
+            if not load_notes.is_compared(module):  # it is part of no parallel model
+                form_of(split).group.ledger.note("load_state_dict", {f"the value of {prefix}{name}": values})
             if assigns:
                 state[prefix + name] = _successor(old, new, form_of(split), missing, values)
             elif split is old:  # or torch's `copy_` would be noted too

@@ -1,4 +1,7 @@
-"""Finds a model's parameters and buffers that are not split, and so must be equal on all ranks."""
+"""Finds a model's parameters and buffers that are not split, and so must be equal on all ranks.
+
+Buffers of integers are left out, since a rank may count something of its own in one.
+"""
 
 from itertools import chain
 
@@ -31,7 +34,7 @@ class WholeTensors:
             own = {"parameter": compat.parameter_table(module), "buffer": compat.buffer_table(module)}
             self._tables += [*own.values(), compat.child_table(module)]
             for kind, table in own.items():
-                for key in filter(lambda key: is_dense(table[key]), table):
+                for key in filter(lambda key: is_dense(table[key]) and table[key].is_floating_point(), table):
                     places[f"the {kind} {f'{owner}.{key}'.lstrip('.')}"] = table, key
         # A module that registers them in the order of a set has another order on each rank.
         self._places = [(name, *places[name]) for name in sorted(places)]

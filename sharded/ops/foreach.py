@@ -52,6 +52,10 @@ def _on_shards(func: Callable[..., Any], written: Sequence[Any], args: tuple, kw
         if isinstance(tensor, ShardedTensor):
             before_write(tensor, func.__name__)
 
+    values = {f"argument {at + 1}": each for at, each in enumerate(args)} | kwargs
+    if group := next((form_of(each).group for each in args[0] if isinstance(each, ShardedTensor)), None):
+        group.ledger.note(func.__name__, {name: each for name, each in values.items() if not holds_tensors(each)})
+
     def shards(value: Any) -> Any:
         if not holds_tensors(value):
             return value

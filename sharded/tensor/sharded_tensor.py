@@ -324,9 +324,9 @@ class ShardedTensor(StatefulTensor):
         layout, device = place(group, spec, self.shape, local_of(self), may_be_pending=True)
         if layout.pending:
             finish_add(self, op)
-        # An all-to-all with different specs would scramble the data. On a GPU this check would stall the stream.
-        if self.is_cpu and any(move.kind == "all_to_all" for move in find_moves(form_of(self).layout, layout)):
-            group.agree_on(op, {"spec": layout.spans_text()})
+        # An all-to-all with different specs would scramble the data.
+        if any(move.kind == "all_to_all" for move in find_moves(form_of(self).layout, layout)):
+            group.ledger.note(op, {"the spec": layout.spans_text()})
         return layout, device
 
 

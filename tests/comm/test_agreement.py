@@ -79,6 +79,8 @@ def test_each_way_in_which_a_plain_tensor_meets_shards():
         ("input of a column layer", lambda: column(own)),
         ("input of a row layer", lambda: row(own)),
         ("argument 2", lambda: center(x, own)),
+        ("_foreach_mul: argument 2", lambda: torch._foreach_mul([x], own[0])[0]),
+        ("add: argument 2", lambda: torch._foreach_add([x], [values + own])[0]),
         ("kron: argument 2", lambda: torch.kron(x, own)),  # it has no rule
         ("add: the residual", lambda: torch.ops.sharded._slice_tokens(own, 0, 4, name)),
     ]:

@@ -172,7 +172,8 @@ def test_generate_in_a_thread_runs_on_the_models_gpu_with_rank_0s_random_state()
     def generate():
         return torch.cuda.current_device(), generators[1 + rank()].initial_seed()
 
-    with on_a_host(), mock.patch.object(torch.cuda, "default_generators", generators):
+    in_use = {"is_initialized": lambda: True, "is_current_stream_capturing": lambda: False}
+    with on_a_host(), mock.patch.multiple(torch.cuda, default_generators=generators, **in_use):
         group = group_with("cpu:gloo")
         assert in_a_thread(generate_jointly, group, model, generate) == (1 + rank(), 1)
     assert [each.initial_seed() for each in generators] == [10 * rank() + index for index in range(4)]

@@ -32,7 +32,7 @@ def check_every_disagreement(process_group):
     # What ranks 0 and 2 run, what rank 1 runs, and what all their errors must show.
     for usual, odd, *words in [
         (x.sum, x.max, "sum (all_reduce", "max (all_gather"),
-        (x.sum, lambda: x.sum(0), "torch.float32 [])", "torch.float32 [6])"),
+        (x.sum, lambda: x.sum(0), "[1, 1]", "[1, 6]"),
         (x.sum, lambda: (x * 100).sum(), "ran sum", "ran mul"),
         (x.sum, lambda: x.exp().sum(), "ran sum", "ran exp"),
         (x.amax, x.amin, "amax (", "amin ("),

@@ -42,7 +42,11 @@ def test_the_pure_torch_world_takes_nccls_collectives():
     for dtype, collective in (torch.float32, "reduce_scatter"), (torch.bfloat16, "all_to_all"):
         with mock.patch.object(nccl, "_admit", wraps=nccl._admit) as admit, trace() as traced:
             add_rms_norm(pending(50, 8, dtype=dtype)[0], None, None, 1e-5, gather=True)
-        assert [call.args[0] for call in admit.call_args_list] == [collective, "all_gather"]
+        assert [call.args[0] for call in admit.call_args_list] == [
+            "all_gather",
+            collective,
+            "all_gather",
+        ]  # notes first
         assert [(event.kind, event.transport) for event in traced.events] == [
             ("reduce_scatter", "nccl"),
             ("all_gather", "nccl"),

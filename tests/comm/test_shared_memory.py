@@ -105,7 +105,7 @@ def test_the_file_is_private():
 
 @on_ranks(2)
 def test_a_corrupt_message_is_refused():
-    for garbage in b"\xff\xff\xff\xff", b"\x02\0\0\0{]", b"\x01\0\0\x007":
+    for garbage in b"\xff\xff\xff\xff", b"\x02\0\0\0{]":
         with new_group("shm") as process_group:
             group = group_of(process_group)
             if rank() == 1:

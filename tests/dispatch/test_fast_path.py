@@ -16,6 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.dlpack import to_dlpack
 
+import sharded
 from sharded import ReplicatedTensor, ShardedTensor
 from sharded.dispatch.cache import step_cache
 from sharded.kernels import native
@@ -273,7 +274,9 @@ def test_methods_behave_as_functions_do():
     assert (method.__name__, x.add.__name__, method.__doc__) == ("add", "add", None)
     assert x.add.__self__ is x and x.add.__func__ is method and inspect.isroutine(method)
     assert list(inspect.signature(x.add).parameters) == ["args", "kwargs"]
-    for add in x.add, pickle.loads(pickle.dumps(x.add)), copy.deepcopy(x.add), weakref.WeakMethod(x.add)():
+    with sharded.saving_shards():
+        pickled = pickle.dumps(x.add)
+    for add in x.add, pickle.loads(pickled), copy.deepcopy(x.add), weakref.WeakMethod(x.add)():
         assert_exact(add(1), torch.full([6], 2.0))
     assert_exact(copy.deepcopy(method)(x, other=1), torch.full([6], 2.0))
     assert x.__add__("text") is NotImplemented and x.__add__("text") is NotImplemented

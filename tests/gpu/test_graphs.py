@@ -45,6 +45,7 @@ def test_the_check_of_inputs_keeps_no_tensor_that_it_makes():
     """In a graph's first run, that tensor would lie in the graph's pool."""
 
     def tensors():
+        gc.collect()
         return {id(each) for each in gc.get_objects() if type(each) is torch.Tensor}
 
     ids, before = torch.arange(5)[None], tensors()

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import sharded
 from sharded.models import routing
 from tests.commands import python
-from tests.models.models import CLOSE, NINE_HEADS, tiny, twins, with_twin
+from tests.models.models import CLOSE, NINE_HEADS, tiny, twins, unchecked_weights, with_twin
 from tests.oracle import assert_matches, rank, shard
 from tests.ranks import on_cpus
 
@@ -58,6 +58,7 @@ def test_routers_of_a_model_that_was_loaded_onto_gpus_are_compared(kind, gpus):
             if ".gate." in name or ".router." in name:
                 parameter.data.neg_()
     with (
+        unchecked_weights(),
         mock.patch.object(routing, "_is_on_gpu", return_value=True),
         mock.patch.object(torch.cuda, "get_device_name", return_value=f"GPU {rank() * (gpus == 'unequal')}"),
         sharded.trace() as traced,

@@ -2,12 +2,14 @@
 
 import copy
 from functools import cache, partial
+from unittest import mock
 
 import torch
 import transformers
 
 from sharded import parallelize
 from sharded.integrations.rows import is_older
+from sharded.nn.whole_tensors import WholeTensors
 from tests.ranks import device
 from tools.tiny_models import tiny_model
 
@@ -88,3 +90,8 @@ def logits_and_text(model, ids):
 
 def reference_on_device(folder, **options):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, **options).to(device())
+
+
+def unchecked_weights():
+    """For a test that makes a whole weight differ between ranks, in place of a difference in rounding."""
+    return mock.patch.object(WholeTensors, "by_name", return_value={})

@@ -10,7 +10,7 @@ from torch import nn
 
 from sharded import FallbackWarning, ShardedTensor, describe, parallelize, trace
 from sharded.models import routing
-from tests.models.models import CLOSE, IS_TRANSFORMERS_5_0, padded_batch, tiny, twins, with_twin
+from tests.models.models import CLOSE, IS_TRANSFORMERS_5_0, padded_batch, tiny, twins, unchecked_weights, with_twin
 from tests.oracle import assert_matches, pending, rank, refused, without_fallback, world
 from tests.ranks import on_ranks
 
@@ -73,7 +73,8 @@ def test_ranks_that_round_differently_follow_rank_0s_routing():
         for layer in model.model.layers:
             layer.mlp.gate.weight.data.neg_()
     ids = torch.randint(2, 101, (2, 19))
-    assert_matches(model(ids).logits, reference(ids).logits, **CLOSE)
+    with unchecked_weights():
+        assert_matches(model(ids).logits, reference(ids).logits, **CLOSE)
 
 
 @on_ranks(2, 3)
@@ -139,4 +140,5 @@ def test_routers_of_other_experts_follow_rank_0_too(kind):
         if rank() and ".router." in name:
             parameter.data.neg_()
     ids = torch.randint(2, 101, (2, 5))
-    assert_matches(model(ids).logits, reference(ids).logits, **CLOSE)
+    with unchecked_weights():
+        assert_matches(model(ids).logits, reference(ids).logits, **CLOSE)

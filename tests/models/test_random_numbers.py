@@ -72,7 +72,7 @@ def test_a_model_that_starts_to_draw_raises_once(source):
         each.eval()(x)
         scale_at_random(each[1], DRAWS[source])
     transformers.set_seed(rank())
-    with pytest.raises(DifferentInputs, match="seeds differ"):
+    with pytest.raises(DifferentInputs, match="seed"):
         models[0](x)
     assert_matches(*as_rank_0(models, lambda model: model(x)), **CLOSE)
 

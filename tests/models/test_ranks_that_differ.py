@@ -73,11 +73,10 @@ def test_caches_of_one_length_from_different_prompts():
 
 @on_ranks(*EACH_TRANSPORT)
 @torch.no_grad()
-def test_a_hook_that_adds_each_ranks_own_noise():
+def test_a_hook_that_steers_each_rank_differently():
     model = parallelize(tiny())
-    torch.manual_seed(rank())
     norm = model.model.layers[0].post_attention_layernorm
-    norm.register_forward_hook(lambda module, args, output: output.add_(torch.randn_like(output)))
+    norm.register_forward_hook(lambda module, args, output: output.add_(rank()))
     with differs("the input of a column layer"):
         model(torch.tensor(IDS))
 

@@ -68,11 +68,6 @@ class Ledger:
         if len(self.notes) >= _MOST_NOTES:
             self.fold()
 
-    def withdraw(self, op: str) -> None:
-        """For notes whose values the caller has the ranks compare in another way."""
-        if self.notes:
-            self.notes[:] = [note for note in self.notes if note[0] != op]
-
     def describe(self, value: Any) -> Any:
         if isinstance(value, Tensor):
             with compat.out_of_sight():
@@ -91,15 +86,16 @@ class Ledger:
             return self.describe(torch.as_tensor(value.copy(), device="cpu"))
         return None
 
-    def _describe_tensor(self, tensor: Tensor) -> list | None:
-        if hasattr(tensor, "__tensor_flatten__") or tensor.is_nested:  # such as a ShardedTensor
-            return None
+    def _describe_tensor(self, tensor: Tensor) -> Any:
+        if hasattr(tensor, "__tensor_flatten__") or tensor.is_nested or torch.nn.parameter.is_lazy(tensor):
+            return None  # as for a ShardedTensor
+        if tensor.layout is not torch.strided:
+            sparse = tensor.detach().to_sparse(layout=torch.sparse_coo).coalesce()
+            return tuple(map(self._describe_tensor, (sparse.indices(), sparse.values())))
         described: list = [_DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), None]
         is_on_device = tensor.device.type in self._device_types
         if not _has_values(tensor) or (tensor.is_meta and not is_on_device):
             return described
-        if tensor.layout is not torch.strided:
-            tensor = tensor.detach().to_dense()
         if self._is_exact:
             described[0] += f" with checksum {fingerprints.checksum(tensor)}"
         elif is_on_device:
@@ -230,6 +226,7 @@ def _state_of(tensor: Tensor) -> tuple:
 
 def _has_values(tensor: Tensor) -> bool:
     is_real = not compat.is_fake(tensor) and torch.func.debug_unwrap(tensor, recurse=False) is tensor
+    is_real = is_real and type(tensor).__module__ != "torch.nn.attention.bias"  # whose memory is never written
     return is_real and not tensor.is_quantized and tensor.numel() > 0
 
 
