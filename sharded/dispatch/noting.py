@@ -40,9 +40,21 @@ _thread = _Thread()
 
 
 def noting(op: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, which users call as `op`. `note_and_call` in csrc/notes.cpp is the twin of this."""
+    """`function`, which users call as `op`."""
     if op in _UNNOTED or op.startswith(_ON_LISTS):
         return function
+    noted = _always_noting(op, function)
+    if op == "copy_":  # from shard to shard, it is one of those too
+        return lambda *args, **kwargs: (function if _is_sharded(args[1:]) else noted)(*args, **kwargs)
+    return noted
+
+
+def _is_sharded(args: tuple) -> bool:
+    return bool(args) and type(args[0]) is ShardedTensor
+
+
+def _always_noting(op: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """`note_and_call` in csrc/notes.cpp is the twin of this."""
     # A plain tensor that an op writes may be uninitialised. It gets the whole result, which mixes no two ranks' values.
     writes_first = op == "__setitem__" or is_operator_variant(op, "i") or (op.endswith("_") and op[-2] != "_")
     name = op.strip("_") if op.startswith("__") else op

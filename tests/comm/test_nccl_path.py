@@ -46,7 +46,7 @@ def test_the_pure_torch_world_takes_nccls_collectives():
             "all_gather",
             collective,
             "all_gather",
-        ]  # notes first
+        ]
         assert [(event.kind, event.transport) for event in traced.events] == [
             ("reduce_scatter", "nccl"),
             ("all_gather", "nccl"),

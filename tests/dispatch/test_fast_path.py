@@ -18,6 +18,7 @@ from torch.utils.dlpack import to_dlpack
 
 import sharded
 from sharded import ReplicatedTensor, ShardedTensor
+from sharded.comm.group import forget_notes
 from sharded.dispatch.cache import step_cache
 from sharded.kernels import native
 from sharded.tensor.state import deferred_residual_of, form_of, has_views, is_view, local_of, share_memory
@@ -266,6 +267,7 @@ def test_threads_may_clear_the_cache():
 
     with ThreadPoolExecutor(3) as threads:
         list(threads.map(work, range(3)))
+    forget_notes()  # each rank has run the ops in an order of its own
 
 
 @on_both_paths
