@@ -92,7 +92,6 @@ def be_a_rank(folder: Path) -> None:
 
     (folder / f"ready-{rank}").touch()
     wait_until((folder / "cut").exists)
-    x.sum(1).relu()  # within a host, work goes on
     for process_group in compat.live_process_groups():
         process_group.set_timeout(CUT_TIMEOUT)
     try:

@@ -131,7 +131,8 @@ def _write_back(op: str, written: list["_Copy"]) -> None:
                 earlier.original.copy_(earlier.before)
             raise ShardingError(f"{op} writes to operands that overlap, which their gathered copies don't")
         form, whole = form_of(copy.original), copy.whole
-        if form.layout.has_repeats:  # the op may have drawn random numbers, and the repeats must stay equal
+        # The op may have drawn random numbers, and what several ranks hold must stay equal.
+        if form.layout.has_repeats or form.layout.replica_axes:
             whole = _first_ranks_values(whole, form, op)
         copy.original.copy_(whole)
 

@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
 from sharded import compat
 from sharded.errors import ShardingError
-from sharded.tensor.autograd import BACKWARD, Home
+from sharded.tensor.autograd import BACKWARD, STANDS_FOR, Home
 from sharded.tensor.sharded_tensor import ShardedTensor
 
 
@@ -19,6 +20,7 @@ def gathered(tensor: ShardedTensor) -> Tensor:
     copy = tensor.full_tensor()
     if not torch.compiler.is_compiling() and copy.grad_fn is not None and tensor.grad_fn is not None:
         watcher = _Watcher(copy, tensor.output_nr)
+        copy.grad_fn.metadata[STANDS_FOR] = get_gradient_edge(tensor)
         copy.grad_fn.register_hook(watcher.after_copy)
         tensor.grad_fn.register_prehook(watcher.before_source)
     return copy

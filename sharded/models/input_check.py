@@ -86,9 +86,8 @@ class InputCheck:
         tensors = {name: each.detach() for name, each in inputs.items() if is_dense(each)}
         # An exported program has its own weights, and may run in another process.
         model_key = _NO_MODEL if dynamo.is_exporting() else self._key
-        _check_op(
-            list(tensors.values()), "\n".join(tensors), self._op, self._group.name, self._is_transformers, model_key
-        )
+        lines = "\n".join([*tensors, *inputs.get("adapter_names", ())])
+        _check_op(list(tensors.values()), lines, self._op, self._group.name, self._is_transformers, model_key)
 
     def note_weights(self) -> None:
         self._group.ledger.note(self._op, self._whole.by_name())
@@ -117,11 +116,12 @@ class InputCheck:
 def _check_in_graph(
     tensors: list[Tensor], names: str, op: str, group_name: str, with_floats: bool, key: int, collectives: str = ""
 ) -> None:
-    """Stored programs pass `with_floats`, though all floats are compared."""
+    """`names` has a line for each tensor, and then for each row's adapter. Stored programs pass `with_floats`."""
     if key != _NO_MODEL:
         compare_loads(_checks[key].model)  # its own hook leaves nothing in a graph
         _checks[key].note_weights()
-    inputs: Inputs = dict(zip(names.split("\n"), tensors, strict=False))
+    lines = names.split("\n")
+    inputs: Inputs = dict(zip(lines, tensors, strict=False)) | {"adapter_names": lines[len(tensors) :]}
     check_inputs(group_named(group_name), op, inputs | {_COLLECTIVES: collectives or None})
 
 

@@ -14,7 +14,7 @@ from sharded.comm import Group
 from sharded.comm.calls import joint_call_of_any
 from sharded.dispatch.registry import composite, route
 from sharded.features import Feature
-from sharded.tensor.autograd import BACKWARD, Home, expect_gradient
+from sharded.tensor.autograd import BACKWARD, STANDS_FOR, Home, expect_gradient
 from sharded.tensor.sharded_tensor import ShardedTensor
 from sharded.tensor.state import form_of
 
@@ -64,6 +64,8 @@ def run_engine(
     for each in inputs:
         if isinstance(each, ShardedTensor):
             expect_gradient(each)
+    if inputs and len(args) > 2 and not kwargs.get("accumulate_grad"):
+        args = *args[:2], tuple(map(_with_whole_gradient, inputs)), *args[3:]
     with (
         joint_call_of_any(BACKWARD, partial(_groups_behind, outputs)),
         # Hooks, and the forward pass that checkpointing repeats, need torch functions as any other code does.
@@ -82,6 +84,11 @@ def run_engine(
             else gradient
             for input, gradient in zip(inputs, found, strict=True)
         )
+
+
+def _with_whole_gradient(input: Any) -> Any:
+    node = input.grad_fn if type(input) is Tensor else None
+    return input if node is None else node.metadata.get(STANDS_FOR, input)
 
 
 def _groups_behind(outputs: Sequence[Any]) -> Iterator[Group]:

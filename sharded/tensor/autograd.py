@@ -29,6 +29,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 _IS_LOCAL = "_sharded_is_local"
 _IS_SOLE_OWNER = "_sharded_is_sole_owner"
+STANDS_FOR = "sharded: stands for"  # in a copy's node: the edge whose whole gradient counts as the copy's
 BACKWARD = "backward"  # the op that traces and errors name, where a gradient travels to its tensor
 
 

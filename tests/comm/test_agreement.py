@@ -220,7 +220,6 @@ def test_the_gradient_that_enters():
             attempt()
 
 
-@pytest.mark.filterwarnings("ignore:.*Anomaly Detection")
 @on_cpus(3, GLOO)
 def test_an_error_in_one_ranks_backward_pass_reaches_all():
     values = torch.rand(6, 4) + 1
@@ -381,3 +380,20 @@ def test_a_call_that_failed_leaves_no_notes_for_the_next():
     with pytest.raises(KeyError):
         pool_of(3, "cpu").run(fail_halfway)
     assert pool_of(3, "cpu").run(sum_three) == [3] * 3
+
+
+@on_ranks(3)
+def test_copies_that_each_rank_slices_for_itself():
+    with differs("shard_tensor: the tensor"):
+        shard(torch.full((5, 4), float(is_last())), 0).sum()
+
+
+@on_ranks(4)
+def test_replicas_get_one_draw_from_an_op_that_gathers():
+    x = shard_tensor(-torch.ones(4, 6), MeshShardingSpec(Mesh((2, 2)), {0: 0}))
+    torch.manual_seed(rank())
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", sharded.FallbackWarning)
+        torch.rrelu_(x, training=True)
+    values = x.full_tensor().tolist()
+    assert group_of(None).all_gather_json(values) == [values] * 4 and len(set(values[0])) == 6

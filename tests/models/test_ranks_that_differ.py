@@ -88,3 +88,23 @@ def test_different_loads_into_a_module_that_was_split_by_hand():
     layer.load_state_dict({"weight": torch.full((6, 4), 1.0 + is_last())})
     with pytest.raises(ValueError, match="differ"):
         whole(layer(torch.ones(4)))
+
+
+@on_ranks(2, 3)
+def test_the_gradient_of_a_returned_hidden_state_counts_the_later_layers():
+    ids, gradients = torch.randint(2, 101, (2, 19)), []
+    for model in with_twin(tiny()):
+        output = model(ids, labels=ids, output_hidden_states=True)
+        gradients.append(torch.autograd.grad(output.loss + output.hidden_states[1].mean(), output.hidden_states))
+    torch.testing.assert_close(*gradients, **CLOSE)
+
+
+@pytest.mark.slow
+@on_cpus(3)
+@torch.no_grad()
+def test_a_direct_call_of_forward_is_checked_too():
+    model, ids = parallelize(tiny(num_hidden_layers=1)), torch.tensor(IDS)
+    for forward in model.forward, torch.compile(model.forward, backend="eager", fullgraph=True):
+        with differs("position_ids"):
+            forward(ids, position_ids=torch.arange(3)[None] * (1 + is_last()), use_cache=False)
+    torch.compiler.reset()

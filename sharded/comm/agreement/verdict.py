@@ -120,7 +120,7 @@ def _compare_notes(ledgers: Sequence[list[Note]], ranks: Sequence[int]) -> Excep
 def _differ_beyond_rounding(first: Leaf | None, other: Leaf | None) -> bool:
     if first is None or other is None or first.exact != other.exact:
         return True
-    if type(first.sketch) is not bytes or first.sketch == other.sketch:
+    if not type(first.sketch) is type(other.sketch) is bytes or first.sketch == other.sketch:
         return False
     with compat.out_of_sight():
         return bool(are_apart(*points_of(first.kind, first.sketch + other.sketch)))
