@@ -7,7 +7,7 @@ whatever overlaps. Its modules are slow to import, so that waits until it calls.
 import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from fnmatch import fnmatch
 from itertools import pairwise
 from operator import itemgetter
@@ -145,6 +145,18 @@ def save_whole(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
         if hasattr(writer, "fs") and options["use_collectives"]:  # torch's own writers, and those built on them
             stack.enter_context(_unloadable_until_finished(writer))
         return original(*call.args, **call.kwargs)
+
+
+def load_from_one_save(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Each host may have a copy of a checkpoint, so ranks compare the number that torch gives each save."""
+    options = inspect.signature(original).bind(*args, **kwargs).arguments
+    groups = {form_of(each).group for _, each in _entries(options["state_dict"]) if isinstance(each, ShardedTensor)}
+    if groups:
+        with suppress(OSError):  # torch reports that, on all ranks
+            save = getattr(options["storage_reader"].read_metadata().storage_meta, "save_id", None)
+            for group in groups:
+                group.ledger.note("dcp.load", {"the checkpoint": str(save)})
+    return original(*args, **kwargs)
 
 
 def _check_entry(name: str, value: Any, ranks: set[int]) -> None:

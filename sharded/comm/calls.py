@@ -25,7 +25,7 @@ class Ending:
 
 
 @contextmanager
-def joint_call(group: Group, op: str) -> Iterator[Ending]:
+def joint_call(group: Group, op: str, *, may_lag: bool = False) -> Iterator[Ending]:
     """If the block raises on any rank, it raises on all. Only the outermost such block of a group does anything."""
     connection, thread, ending = group.connection, threading.get_ident(), Ending()
     if group.size == 1 or thread in connection.open_calls:
@@ -36,7 +36,7 @@ def joint_call(group: Group, op: str) -> Iterator[Ending]:
         threading.Thread(target=_watch, args=[weakref.ref(connection)], daemon=True).start()
     connection.open_calls.add(thread)
     try:
-        with telling_others(connection, is_patient=False):
+        with telling_others(connection, is_patient=False, may_lag=may_lag):
             yield ending
             _end(group, f"the end of {op}", ending)
     finally:
@@ -75,7 +75,7 @@ def joint_call_of_any(op: str, involved: Callable[[], Iterable[Group]]) -> Itera
 
         def enter(group: Group) -> None:
             if group.size > 1 and threading.get_ident() not in group.connection.open_calls:
-                stack.enter_context(joint_call(group, op))
+                stack.enter_context(joint_call(group, op, may_lag=True))
 
         _joining.enter = enter
         try:

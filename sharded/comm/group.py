@@ -71,7 +71,7 @@ class Group:
         """This group as a part of a mesh. All ranks of the mesh compare their notes before its collectives."""
 
         def transport(op: str, on_host: bool = True) -> Transport:  # which each collective asks for first
-            if everyone.ledger.notes or everyone.connection.open_calls:
+            if everyone.connection.open_calls or not everyone.ledger.is_empty():
                 everyone.connection.settle(to_meet_on_mesh(op))
             return self._transport(op, on_host)
 

@@ -13,11 +13,9 @@ using namespace python;
 
 // What comm/agreement/ledger.py hands over.
 PyObject* dtype_names = nullptr;
-long long largest_small, samples, most_notes;
+long long most_notes;
 
 Ref bytes_of(const Sketch& sketch) { return Ref(PyBytes_FromStringAndSize(reinterpret_cast<const char*>(sketch.data()), sizeof sketch)); }
-
-int64_t sample_step(int64_t count) { return (count / samples - 1) | 1; }
 
 // `Ledger.describe`, which is asked for all but the commonest values.
 class Describer {
@@ -49,8 +47,8 @@ class Describer {
 
   Ref plain_tensor(PyObject* value, const DLTensor& tensor) const {
     const int64_t count = count_of(tensor);
-    const bool is_small = count <= largest_small;
-    const auto sketch = !count ? std::nullopt : is_small ? sketch_of(tensor, count, 1) : sketch_of(tensor, samples, sample_step(count));
+    const bool is_small = count <= kLargestSmall;
+    const auto sketch = count ? sketch_of(tensor, !is_small) : std::nullopt;
     if (!sketch) return Ref();
     Ref shape(PyTuple_New(tensor.ndim)), described(PyList_New(3));
     for (int dim = 0; dim < tensor.ndim; ++dim) put(shape, dim, Ref(PyLong_FromLongLong(tensor.shape[dim])));
@@ -94,7 +92,7 @@ void note_call(PyObject* op, bool writes_first, PyObject* args, PyObject* kwargs
 
 PyObject* py_configure_notes(PyObject*, PyObject* args) {
   PyObject* weights;
-  if (!PyArg_ParseTuple(args, "SOLLL", &weights, &dtype_names, &largest_small, &samples, &most_notes)) return nullptr;
+  if (!PyArg_ParseTuple(args, "SOL", &weights, &dtype_names, &most_notes)) return nullptr;
   Py_INCREF(dtype_names);
   if (PyBytes_Size(weights) != sizeof sketch_weights) return PyErr_Format(PyExc_ValueError, "a sketch has %d weights", kWeights);
   std::memcpy(sketch_weights, PyBytes_AsString(weights), sizeof sketch_weights);
@@ -110,14 +108,14 @@ PyObject* py_describe(PyObject*, PyObject* const* arguments, Py_ssize_t count) t
 
 PyObject* py_sketch(PyObject*, PyObject* value) try {
   const auto tensor = on_cpu(value);
-  const auto sketch = tensor && count_of(*tensor) ? sketch_of(*tensor, count_of(*tensor), 1) : std::nullopt;
+  const auto sketch = tensor && count_of(*tensor) ? sketch_of(*tensor, false) : std::nullopt;
   return (sketch ? bytes_of(*sketch) : share(Py_None)).release();
 } catch (const PythonError&) {
   return nullptr;
 }
 
 PyMethodDef functions[] = {
-    {"configure_notes", py_configure_notes, METH_VARARGS, "configure_notes(weights, dtype_names, largest_small, samples, most_notes)"},
+    {"configure_notes", py_configure_notes, METH_VARARGS, "configure_notes(weights, dtype_names, most_notes)"},
     {"describe", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(py_describe)), METH_FASTCALL, "describe(ledger, value)"},
     {"sketch", py_sketch, METH_O, "The sketch of all elements, or None for a tensor that the kernel doesn't take."},
     {},

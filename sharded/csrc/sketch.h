@@ -12,9 +12,10 @@
 
 namespace sharded::python {
 
-constexpr int kSums = 16, kWeights = 4096, kMostDims = 16;
-constexpr double kForNonFinite = 1.5;
-using Sketch = std::array<double, kSums>;
+constexpr int kSums = 16, kWeights = 4096;
+constexpr int kLargestSmall = 1024, kSamples = 64;  // as in comm/agreement/ledger.py
+constexpr double kForNonFinite = 1.5, kClamp = 8;
+using Sketch = std::array<double, 2 * kSums>;  // of the elements, and then of the clamped ones
 
 inline float sketch_weights[kWeights];
 
@@ -37,76 +38,76 @@ struct Float16Bits {
   }
 };
 
-// `at` is asked for each index in turn.
 template <class Sum, class At>
 Sketch weighted_sums(int64_t count, At at) {
   Sketch total{};
   for (int64_t start = 0; start < count; start += kWeights) {
     const int length = std::min<int64_t>(kWeights, count - start);
-    Sum sums[kSums] = {};
+    Sum sums[2 * kSums] = {};
+    const auto add = [&](int lane, int index) {
+      const Sum value = at(start + index), above = value > Sum(-kClamp) ? value : Sum(-kClamp);
+      sums[lane] += value * sketch_weights[index];
+      sums[kSums + lane] += (above < Sum(kClamp) ? above : Sum(kClamp)) * sketch_weights[index];
+    };
     int done = 0;
     for (; done + kSums <= length; done += kSums) {
-#pragma GCC unroll 1  // or it is vectorised across the outer loop
-      for (int lane = 0; lane < kSums; ++lane) sums[lane] += Sum(at(start + done + lane)) * sketch_weights[done + lane];
+#pragma omp simd
+      for (int lane = 0; lane < kSums; ++lane) add(lane, done + lane);
     }
-    for (; done < length; ++done) sums[done % kSums] += Sum(at(start + done)) * sketch_weights[done];
-    for (int lane = 0; lane < kSums; ++lane) total[lane] += double(sums[lane]) * sketch_weights[start / kWeights % kWeights];
+    for (; done < length; ++done) add(done % kSums, done);
+    for (int lane = 0; lane < 2 * kSums; ++lane) total[lane] += double(sums[lane]) * sketch_weights[start / kWeights % kWeights];
   }
   return total;
 }
 
-// Visits every `step`-th element of a strided tensor, in the order in which they read.
-class Walk {
- public:
-  Walk(const DLTensor& tensor, int64_t step) : tensor_(tensor) {
-    for (int dim = tensor.ndim - 1; dim >= 0; step /= tensor.shape[dim--]) steps_[dim] = step % tensor.shape[dim];
-  }
-
-  int64_t next_offset() {
-    int64_t offset = 0, carry = 0;
-    for (int dim = tensor_.ndim - 1; dim >= 0; --dim) {
-      offset += index_[dim] * tensor_.strides[dim];
-      index_[dim] += steps_[dim] + carry;
-      carry = index_[dim] >= tensor_.shape[dim];
-      index_[dim] -= carry * tensor_.shape[dim];
-    }
-    return offset;
-  }
-
- private:
-  const DLTensor& tensor_;
-  int64_t index_[kMostDims] = {}, steps_[kMostDims];
-};
-
-template <class Element>
-Sketch sketch_as(const DLTensor& tensor, int64_t count, int64_t step, bool is_dense) {
-  constexpr bool is_narrow = !std::is_integral_v<Element> && sizeof(Element) <= 4;
-  using Sum = std::conditional_t<is_narrow, float, double>;
-  const Element* data = reinterpret_cast<const Element*>(tensor.data + tensor.byte_offset);
-  if (is_dense) {
-    const Sketch quick = step == 1 ? weighted_sums<Sum>(count, [&](int64_t index) { return data[index]; })
-                                   : weighted_sums<Sum>(count, [&](int64_t index) { return data[index * step]; });
-    if (std::all_of(quick.begin(), quick.end(), [](double sum) { return std::isfinite(sum); })) return quick;
-  }
-  Walk walk(tensor, step);
-  return weighted_sums<double>(count, [&](int64_t index) {
-    const double value = Sum(data[is_dense ? index * step : walk.next_offset()]);
-    return std::isfinite(value) ? value : kForNonFinite;
-  });
+// Where an element lies, given its place in the order in which the elements read.
+inline int64_t offset_of(const DLTensor& tensor, int64_t index) {
+  int64_t offset = 0;
+  for (int dim = tensor.ndim - 1; dim > 0; index /= tensor.shape[dim--]) offset += index % tensor.shape[dim] * tensor.strides[dim];
+  return offset + index * tensor.strides[0];
 }
 
-// Of `count` elements that lie `step` apart, which the tensor must have. Nothing, for a rare dtype.
-inline std::optional<Sketch> sketch_of(const DLTensor& tensor, int64_t count, int64_t step) {
-  if (tensor.ndim > kMostDims) return std::nullopt;
+template <class Element>
+Sketch dense_sketch(const Element* data, int64_t count) {
+  using Sum = std::conditional_t<!std::is_integral_v<Element> && sizeof(Element) <= 4, float, double>;
+  const Sketch quick = weighted_sums<Sum>(count, [&](int64_t index) { return Sum(data[index]); });
+  if (std::all_of(quick.begin(), quick.end(), [](double sum) { return std::isfinite(sum); })) return quick;
+  return weighted_sums<double>(count, [&](int64_t index) { return std::isfinite(Sum(data[index])) ? Sum(data[index]) : kForNonFinite; });
+}
+
+template <class Element>
+std::optional<Sketch> sketch_as(const DLTensor& tensor, bool of_samples) {
+  const Element* data = reinterpret_cast<const Element*>(tensor.data + tensor.byte_offset);
+  const int64_t count = count_of(tensor);
   const bool is_dense = !has_gaps(tensor);
+  if (is_dense && !of_samples) return dense_sketch(data, count);
+  Element copy[kLargestSmall];
+  if (of_samples) {
+    for (int64_t sample = 0; sample < kSamples; ++sample) {
+      const int64_t index = sample * (count - 1) / (kSamples - 1);
+      copy[sample] = data[is_dense ? index : offset_of(tensor, index)];
+    }
+    return dense_sketch(copy, kSamples);
+  }
+  if (count > kLargestSmall) return std::nullopt;
+  const int64_t length = tensor.shape[tensor.ndim - 1], stride = tensor.strides[tensor.ndim - 1];
+  for (int64_t start = 0; start < count; start += length) {
+    const Element* row = data + offset_of(tensor, start);
+    for (int64_t index = 0; index < length; ++index) copy[start + index] = row[index * stride];
+  }
+  return dense_sketch(copy, count);
+}
+
+// Of a tensor that has elements. Nothing, for a rare dtype, or for all of a large tensor with gaps.
+inline std::optional<Sketch> sketch_of(const DLTensor& tensor, bool of_samples) {
   const auto is = [&](int code, int bits) { return tensor.type_code == code && tensor.bits == bits; };
-  if (is(kDLFloat, 32)) return sketch_as<float>(tensor, count, step, is_dense);
-  if (is(kDLBfloat, 16)) return sketch_as<BFloat16Bits>(tensor, count, step, is_dense);
-  if (is(kDLFloat, 16)) return sketch_as<Float16Bits>(tensor, count, step, is_dense);
-  if (is(kDLFloat, 64)) return sketch_as<double>(tensor, count, step, is_dense);
-  if (is(kDLInt, 64)) return sketch_as<int64_t>(tensor, count, step, is_dense);
-  if (is(kDLInt, 32)) return sketch_as<int32_t>(tensor, count, step, is_dense);
-  if (is(kDLBool, 8)) return sketch_as<uint8_t>(tensor, count, step, is_dense);
+  if (is(kDLFloat, 32)) return sketch_as<float>(tensor, of_samples);
+  if (is(kDLBfloat, 16)) return sketch_as<BFloat16Bits>(tensor, of_samples);
+  if (is(kDLFloat, 16)) return sketch_as<Float16Bits>(tensor, of_samples);
+  if (is(kDLFloat, 64)) return sketch_as<double>(tensor, of_samples);
+  if (is(kDLInt, 64)) return sketch_as<int64_t>(tensor, of_samples);
+  if (is(kDLInt, 32)) return sketch_as<int32_t>(tensor, of_samples);
+  if (is(kDLBool, 8)) return sketch_as<uint8_t>(tensor, of_samples);
   return std::nullopt;
 }
 

@@ -24,6 +24,7 @@ _UNNOTED = {
     *("_has_compatible_shallow_copy_type", "__reduce_ex__", "__deepcopy__", "module_load", "requires_grad_"),
     *("detach", "detach_", "clone", "contiguous", "view_as", "reshape_as", "expand_as"),
     *("to", "type", "type_as", "cpu", "cuda", "float", "double", "half", "bfloat16"),
+    *("long", "int", "short", "char", "byte", "bool", "zeros_like"),
     *("empty_like", "new", "new_empty", "new_zeros", "new_ones", "new_full", "new_empty_strided", "new_tensor"),
     *("register_hook", "register_post_accumulate_grad_hook", "retain_grad"),
 }
@@ -105,3 +106,9 @@ def note_plain(group: Group, op: str, name: str, tensor: Tensor | None) -> None:
     """For a tensor that meets shards outside any op, as a layer's input does."""
     if group.size > 1:
         _note(group, op, (), {name: tensor})
+
+
+def note_parameters(group: Group, op: str, parameters: dict[str, Tensor | None]) -> None:
+    """For a layer's whole parameters. Within a model's call they have been compared already."""
+    if group.size > 1 and not group.connection.open_calls:
+        _note(group, op, (), parameters)

@@ -23,6 +23,7 @@ from sharded.tensor import assigning, offloading, user_functions
 from sharded.tensor.sharded_tensor import ShardedTensor
 
 _STATE_DICT = "torch.distributed.checkpoint.state_dict"
+_LOADER = "torch.distributed.checkpoint.state_dict_loader"
 _SAVER = "torch.distributed.checkpoint.state_dict_saver"
 _MODEL = "transformers.modeling_utils:PreTrainedModel"
 _MIXIN = "transformers.generation.utils:GenerationMixin"
@@ -137,6 +138,19 @@ _TORCH = [
         ],
         module="torch.serialization",
         waits_for_group=True,
+    ),
+    Integration(
+        Feature.CHECKPOINTS,
+        [
+            Patch(
+                f"{_LOADER}:_load_state_dict",
+                "A tensor is not told which checkpoint it is filled from, and each rank may name another.",
+                checkpoint.load_from_one_save,
+            )
+        ],
+        module=_LOADER,
+        waits_for_group=True,
+        refuses=lambda args, kwargs: split_tensors_in((args, kwargs)),
     ),
     Integration(
         Feature.CHECKPOINTS,

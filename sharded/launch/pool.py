@@ -101,7 +101,7 @@ class Pool:
         is_interactive = interactive.is_interactive()
         name = seeds.name_that_seeds()
         try:
-            with interactive.main_hidden() if is_interactive else nullcontext():
+            with seeds.one_hash_seed(), interactive.main_hidden() if is_interactive else nullcontext():
                 for rank in range(self._size):
                     self._ranks.append(RankProcess(_PROCESSES, name, serve, rank, self._size, device, timeout, folder))
             self._lookout = Lookout([rank.pipes.questions for rank in self._ranks])

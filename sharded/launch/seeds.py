@@ -2,16 +2,34 @@
 
 import multiprocessing.spawn
 import operator
+import os
 import random
 import secrets
 import sys
-from contextlib import suppress
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
 import torch
 
 from sharded.launch.interactive import ResultOf
+
+_starting = threading.Lock()
+
+
+@contextmanager
+def one_hash_seed() -> Iterator[None]:
+    """Processes that start inside go through a set of strings in one order. Python reads only the environment for that."""
+    with _starting:
+        if is_ours := "PYTHONHASHSEED" not in os.environ:
+            os.environ["PYTHONHASHSEED"] = str(1 + secrets.randbits(31))
+        try:
+            yield
+        finally:
+            if is_ours:
+                del os.environ["PYTHONHASHSEED"]
 
 
 def name_that_seeds() -> Any:

@@ -75,7 +75,7 @@ class _Forward:
 
     @dynamo.constant_in_graphs
     def _stays_in_one_graph(self) -> bool:
-        """Only eager code can train, and share the generators of Python and NumPy."""
+        """Only eager code can train."""
         may_train = any(each.training for each in self._model.modules())
         return not dynamo.may_break_graph() or (self._has_traced_layers and not may_train)
 

@@ -1,80 +1,37 @@
-"""Lets ranks draw the same random numbers for a while, whatever their seeds are."""
+"""Lets ranks draw the same random numbers from torch for a while, whatever their seeds are.
 
-import ctypes
-import json
-import random
-import sys
+The generators of NumPy and Python are left alone, since loaders in other threads draw from them. Where a model's draws
+from those differ, the ranks notice that in the tensors.
+"""
+
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
-from typing import Any
 
 import torch
 from torch import nn
 
+from sharded import compat
 from sharded.comm import Group, joint_call
+from sharded.comm.agreement.fingerprints import bytes_of
 from sharded.comm.agreement.on_device import is_capturing
 from sharded.errors import DifferentInputs
 
 _is_in_step = ContextVar("is_in_step", default=False)
 
 
-class _Torch:
-    """Each kind of generator has a `state` that is quick to read and compare, and a text from which it can be set."""
-
-    name = "torch"
-
-    def __init__(self, generator: torch.Generator) -> None:
-        self._generator = generator
-
-    def state(self) -> bytes:
-        state = self._generator.get_state()
-        return ctypes.string_at(state.data_ptr(), state.nbytes)
-
-    def text_of(self, state: bytes) -> str:
-        return state.hex()
-
-    def set(self, text: str) -> None:
-        self._generator.set_state(torch.frombuffer(bytearray.fromhex(text), dtype=torch.uint8))
+def _generators(gpu: torch.device | None) -> list[torch.Generator]:
+    return [torch.default_generator, *([torch.cuda.default_generators[gpu.index]] if gpu else [])]
 
 
-class _Python:
-    name = "Python's random"
-    state, text_of = staticmethod(random.getstate), staticmethod(json.dumps)
-
-    def set(self, text: str) -> None:
-        version, words, spare = json.loads(text)
-        random.setstate((version, tuple(words), spare))
+def _states(generators: list[torch.Generator]) -> list[bytes]:
+    with compat.out_of_sight():
+        return [bytes_of(each.get_state()) for each in generators]
 
 
-class _NumPy:
-    name = "NumPy"
-
-    def __init__(self, numpy: Any) -> None:
-        self._numpy = numpy
-
-    def state(self) -> dict[str, Any]:
-        state = self._numpy.random.get_state(legacy=False)
-        if state["bit_generator"] != "MT19937":  # the user has swapped it, and others may hold arrays anywhere
-            return json.loads(json.dumps(state, default=self._numpy.ndarray.tolist))
-        state["state"]["key"] = state["state"]["key"].tobytes()
-        return state
-
-    def text_of(self, state: dict[str, Any]) -> str:
-        return json.dumps(state, default=lambda key: self._numpy.frombuffer(key, "uint32").tolist())
-
-    def set(self, text: str) -> None:
-        self._numpy.random.set_state(json.loads(text))
-
-
-def _generators(gpu: torch.device | None) -> list[Any]:
-    generators: list[Any] = [_Torch(torch.default_generator), _Python()]
-    if numpy := sys.modules.get("numpy"):  # torch imports it if it is installed
-        generators.append(_NumPy(numpy))
-    if gpu:
-        generators.append(_Torch(torch.cuda.default_generators[gpu.index]))
-    return generators
+def _set_state(generator: torch.Generator, text: str) -> None:
+    generator.set_state(torch.frombuffer(bytearray.fromhex(text), dtype=torch.uint8))
 
 
 def _gpu_of(model: nn.Module) -> torch.device | None:
@@ -88,17 +45,17 @@ def first_ranks_random_numbers(group: Group, model: nn.Module) -> Iterator[None]
     """A rank that was seeded as rank 0 stays in step with it. Any other gets its own state back afterwards."""
     gpu = _gpu_of(model)
     generators = _generators(gpu)
-    own = [each.text_of(each.state()) for each in generators]
+    own = [each.hex() for each in _states(generators)]
     firsts = group.all_gather_json(None if group.rank else own, "sharing rank 0's random numbers")[0]
     different = [each for each in zip(generators, own, firsts, strict=False) if each[1] != each[2]]
     for generator, _, first in different:
-        generator.set(first)
+        _set_state(generator, first)
     try:
         with _in_step(), torch.cuda.device(gpu) if gpu else nullcontext():  # a new thread's current GPU is the first
             yield
     finally:
         for generator, mine, _ in different:
-            generator.set(mine)
+            _set_state(generator, mine)
 
 
 @contextmanager
@@ -144,11 +101,11 @@ class Draws:
             joint_call(group, op) as ending,
             first_ranks_random_numbers(group, self._model) if is_new else _in_step(),
         ):
-            before = [each.state() for each in generators]
+            before = _states(generators)
             yield
             ending.own = _starts_of_draws(generators, before)
-        if ending.of_ranks is None and (is_new or any(key.startswith(_Torch.name) for key in ending.own or ())):
-            # Over NCCL alone, the ranks don't meet at the end of a call. Other threads often use the other generators.
+        if ending.of_ranks is None and (is_new or ending.own):
+            # Over NCCL alone, the ranks don't meet at the end of a call.
             ending.of_ranks = group.all_gather_json(ending.own, f"the random numbers of {op}")
         if ending.of_ranks is None and has_drawn is not None:
             self._has_drawn[self._model.training] = has_drawn
@@ -168,17 +125,13 @@ class Draws:
         for key in drawn:
             if any(each[key] != starts[0][key] for each in starts):
                 raise DifferentInputs(
-                    f"{op}: this call drew random numbers from {key.rpartition(' ')[0]}, unlike those before it, and "
+                    f"{op}: this call drew random numbers, unlike those before it, and "
                     "the ranks' seeds differ. Seed all ranks alike, or repeat the call, "
                     "which then takes rank 0's numbers."
                 )
 
 
-def _starts_of_draws(generators: list[Any], before: list[Any]) -> dict[str, int] | None:
+def _starts_of_draws(generators: list[torch.Generator], before: list[bytes]) -> dict[str, int] | None:
     """For each generator that has been used, a digest of the state that it had."""
-    starts = {
-        f"{generator.name} {at}": zlib.crc32(generator.text_of(state).encode())
-        for at, (generator, state) in enumerate(zip(generators, before, strict=True))
-        if generator.state() != state
-    }
-    return starts or None
+    pairs = enumerate(zip(before, _states(generators), strict=True))
+    return {str(at): zlib.crc32(state) for at, (state, now) in pairs if state != now} or None

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from sharded import compat
-from sharded.tensor.sharded_tensor import ShardedTensor
+from sharded.tensor.sharded_tensor import ENTRY_NAME, ShardedTensor
 
 _owners = WeakIdKeyDictionary()
 
@@ -32,6 +32,7 @@ def remember_owner(module: nn.Module, state: dict[str, Any], prefix: str, metada
         if isinstance(tensor, Tensor) and not isinstance(tensor, nn.Parameter):  # torch can't swap one with a weakref
             _owners[tensor] = weakref.ref(module)
             if isinstance(tensor, ShardedTensor):
+                vars(tensor)[ENTRY_NAME] = name
                 vars(tensor)["_owner"] = module  # or one rank might collect a dropped model sooner than another
 
 

@@ -87,7 +87,7 @@ def run_engine(
 
 
 def _with_whole_gradient(input: Any) -> Any:
-    node = input.grad_fn if type(input) is Tensor else None
+    node: Any = input.grad_fn if type(input) is Tensor else None
     return input if node is None else node.metadata.get(STANDS_FOR, input)
 
 

@@ -47,14 +47,21 @@ def _common_forms(values: Sequence[Any]) -> list[Form | None] | None:
     return forms
 
 
+def _note(op: str, args: tuple, kwargs: dict[str, Any]) -> None:
+    """Of the tensors in the lists, only a 0-D one may meet a shard."""
+    places = [at for at, each in enumerate(args[0]) if isinstance(each, ShardedTensor)]
+    if places:
+        values = {f"argument {at + 1}": each for at, each in enumerate(args)} | kwargs
+        noted = {name: [each[at] for at in places] if holds_tensors(each) else each for name, each in values.items()}
+        form_of(args[0][places[0]]).group.ledger.note(op, noted)
+
+
 def _on_shards(func: Callable[..., Any], written: Sequence[Any], args: tuple, kwargs: dict[str, Any]) -> Any:
     for tensor in written:
         if isinstance(tensor, ShardedTensor):
             before_write(tensor, func.__name__)
 
-    values = {f"argument {at + 1}": each for at, each in enumerate(args)} | kwargs
-    if group := next((form_of(each).group for each in args[0] if isinstance(each, ShardedTensor)), None):
-        group.ledger.note(func.__name__, {name: each for name, each in values.items() if not holds_tensors(each)})
+    _note(func.__name__, args, kwargs)
 
     def shards(value: Any) -> Any:
         if not holds_tensors(value):

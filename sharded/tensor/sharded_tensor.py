@@ -31,6 +31,8 @@ _NO_SPEC = (
     "this weight is fused or has repeated heads, so no spec describes it; use its .full_tensor() or .redistribute(spec)"
 )
 
+ENTRY_NAME = "_entry_name"  # of a tensor that comes from a state dict
+
 
 class ShardedTensor(StatefulTensor):
     """A tensor that is split across ranks. It has the whole tensor's shape, and holds this rank's shard.
@@ -205,6 +207,8 @@ class ShardedTensor(StatefulTensor):
             >>> sharded.shard_tensor(torch.arange(5), sharded.ChunkShardingSpec(0, [0, 1])).full_tensor()
             tensor([0, 1, 2, 3, 4])
         """
+        if name := vars(self).get(ENTRY_NAME):  # a set of names has another order in each process
+            form_of(self).group.ledger.note("full_tensor", {"the entry of the state dict": name})
         return moved_local(self, form_of(self).layout.whole(), "full_tensor", copy=True)
 
     def gather(self, *args: Any, **kwargs: Any) -> Any:

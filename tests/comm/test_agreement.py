@@ -1,6 +1,7 @@
 """Whatever is plain is compared by default. Ranks that differ all raise, unless it is only by rounding."""
 
 import random
+import time
 import warnings
 from contextlib import contextmanager
 from unittest import mock
@@ -13,7 +14,7 @@ import torch.nn.functional as F
 
 import sharded
 from sharded import ChunkShardingSpec, CollectiveError, Mesh, MeshShardingSpec, shard_tensor
-from sharded.comm import group_of
+from sharded.comm import failing, group_of
 from sharded.comm.agreement import fingerprints, ledger, on_device
 from sharded.comm.transports import gloo
 from sharded.kernels import native
@@ -63,6 +64,7 @@ def test_each_way_in_which_a_plain_tensor_meets_shards():
     column = sharded.nn.ColumnParallelLinear.from_module(torch.nn.Linear(4, 6))
     row = sharded.nn.RowParallelLinear.from_module(torch.nn.Linear(4, 6))
     center = sharded.register_sharding(lambda x, y: x - y, sharded.Signature({"x": "a b", "y": "b"}, ["a b"]))
+    norm = sharded.nn.RMSNorm.from_module(torch.nn.RMSNorm(4))
     name, term = dist.group.WORLD.group_name, pending(5, 4)[0]
     for subject, attempt in [
         ("add: argument 2", lambda: x + own),
@@ -81,6 +83,9 @@ def test_each_way_in_which_a_plain_tensor_meets_shards():
         ("argument 2", lambda: center(x, own)),
         ("_foreach_mul: argument 2", lambda: torch._foreach_mul([x], own[0])[0]),
         ("add: argument 2", lambda: torch._foreach_add([x], [values + own])[0]),
+        ("_foreach_mul: argument 2", lambda: torch._foreach_mul([x], [own[0]])[0]),
+        ("rms_norm: the weight", lambda: torch.func.functional_call(norm, {"weight": own}, x)),
+        ("linear: the bias", lambda: torch.func.functional_call(row, {"bias": torch.cat([own, own[:2]])}, same)),
         ("kron: argument 2", lambda: torch.kron(x, own)),  # it has no rule
         ("add: the residual", lambda: torch.ops.sharded._slice_tokens(own, 0, 4, name)),
     ]:
@@ -110,11 +115,14 @@ def test_numbers_and_arrays():
 def test_differences_that_are_easy_to_miss():
     large = torch.randn(100, 120)
     ids, one_hot, mask = torch.arange(12000).view(100, 120), torch.zeros(100, 120), torch.zeros(100, 120)
-    x, one_hot[3, 5] = shard(large, 0), 1
+    x, one_hot[3, 5], causal = shard(large, 0), 1, torch.ones(100, 120).triu(1)
     for usual, odd in [
         (large, large.flip(0)),
         (large, large * 1.1),
         (large, -large),
+        (large + causal * torch.finfo().min, large.flip(0) + causal * torch.finfo().min),
+        (large + causal * 2020, large.flip(0) + causal * 2020),
+        ((1 + 0.03 * large).bfloat16(), (1 + 0.03 * large.flip(0)).bfloat16()),
         (large, large.index_fill(0, torch.tensor(71), 0)),
         (large * 1e-20, large.flip(0) * 1e-20),
         (large.bfloat16(), large.flip(1).bfloat16()),
@@ -139,7 +147,7 @@ def test_a_weight_is_read_once_and_again_when_it_changes():
         for _ in range(3):
             whole(x @ weight.T)
     assert [call.args[0].numel() for call in sketch.call_args_list].count(64 * 64) == 1
-    for write in lambda: weight[5].add_(is_last()), lambda: weight.data.add_(is_last()):
+    for write in lambda: weight[5].add_(is_last()), lambda: weight.data[-1].add_(is_last()):
         write()
         for _ in range(2):
             with differs("argument 2"):
@@ -237,6 +245,10 @@ def test_an_error_in_one_ranks_backward_pass_reaches_all():
     for loss in lambda: Fails.apply(x.sum()), lambda: Fails.apply(x * 2).sum():  # before any shard, and after the last
         with pytest.raises(KeyError if is_last() else CollectiveError, match="its own bug"):
             loss().backward()
+    with mock.patch.object(failing, "PATIENCE_SECONDS", 0.01), pytest.raises(RuntimeError, match="second time"):
+        (loss := x.square().sum()).backward()
+        time.sleep(0.3 * is_last())  # all raise, but one is late
+        loss.backward()
     has_nan = torch.ones(6, 1).index_fill(0, torch.tensor(5), -1)  # in the last rank's shard
     with warnings.catch_warnings(), torch.autograd.detect_anomaly(), pytest.raises(RuntimeError, match="returned nan"):
         warnings.simplefilter("ignore")
@@ -397,3 +409,23 @@ def test_replicas_get_one_draw_from_an_op_that_gathers():
         torch.rrelu_(x, training=True)
     values = x.full_tensor().tolist()
     assert group_of(None).all_gather_json(values) == [values] * 4 and len(set(values[0])) == 6
+
+
+def test_the_ranks_of_a_pool_go_through_a_set_in_one_order():
+    orders = pool_of(3, "cpu").run(lambda: list({f"name {number}" for number in range(20)}))
+    assert orders == orders[:1] * 3
+
+
+@on_cpus(PURE_TORCH)
+def test_a_captured_graph_and_eager_code_compare_only_their_own_copies():
+    x, group = shard(torch.ones(3), 0), group_of(None)
+    own, capturing = torch.tensor(1.0 + is_last()), {"is_initialized": lambda: True}
+    x * own
+    with mock.patch.multiple(torch.cuda, **capturing, is_current_stream_capturing=lambda: True):
+        (x * torch.tensor(2.0)).sum()
+        with pytest.raises(RuntimeError, match="A plain tensor differs between ranks"):  # as an assertion
+            (x * own).sum()
+        x * own
+    assert group.ledger.on_device.count == 1
+    with differs("mul"):
+        x.sum()

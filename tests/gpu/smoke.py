@@ -15,6 +15,7 @@ from contextlib import ExitStack, nullcontext
 from datetime import timedelta
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -155,6 +156,28 @@ def training_step(folder):
     for found, expected in zip(model.parameters(), reference.parameters(), strict=True):
         assert_matches(found.grad, expected.grad, **CLOSE)
         assert_matches(found, expected, **CLOSE)
+
+
+@check
+def ranks_that_differ(folder):
+    """Each error is an ordinary one, after which the group and the GPU go on."""
+    (model, reference), ids, x = llama(), padded_batch(2, 19)["input_ids"], shard(torch.ones(6, 40000), 0)
+    for attempt in [
+        lambda: model(ids + rank()),
+        lambda: model.generate(ids + rank(), **GREEDY),
+        lambda: (x * torch.full([40000], 1.0 + rank())).sum(),
+        lambda: x.sum(0) if rank() else x.sum(),
+    ]:
+        with pytest.raises(sharded.CollectiveError, match=r"differs between ranks|ranks disagree"):
+            attempt()
+            group_of(None).settle("a check", waits=True)
+    assert_matches(model(ids).logits, reference(ids).logits, **CLOSE)
+
+
+@check
+def half_precision_sums(folder):
+    x, weight = torch.tensor([[300.0, -300.0]] * 8, dtype=torch.float16), torch.full((2, 8), 300, dtype=torch.float16)
+    assert_exact(shard(x, 1) @ weight, x @ weight)
 
 
 @check

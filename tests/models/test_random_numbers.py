@@ -40,15 +40,18 @@ def scale_at_random(module, draw):
 
 @pytest.mark.slow
 @on_cpus(2)
-def test_a_speech_model_masks_with_rank_0s_numpy():
+def test_a_speech_model_that_masks_with_numpy():
     sizes = {"hidden_size": 12, "intermediate_size": 9, "num_attention_heads": 3, "num_hidden_layers": 2}
     convolutions = {"conv_dim": [4], "conv_stride": [2], "conv_kernel": [2], "num_conv_pos_embedding_groups": 2}
     config = transformers.Wav2Vec2Config(mask_time_prob=0.5, mask_time_length=2, **sizes, **convolutions)
     models, audio = with_twin(transformers.Wav2Vec2Model(config).train()), torch.randn(2, 40)
-    assert_matches(*as_rank_0(models, lambda model: model(audio).last_hidden_state), **CLOSE)
+    transformers.set_seed(rank())
+    with pytest.raises(DifferentInputs, match="NumPy"):
+        models[0](audio)
+    assert_matches(*as_rank_0(models, lambda model: numpy.random.seed(0) or model(audio).last_hidden_state), **CLOSE)
 
 
-@on_cpus(3, PURE_TORCH, GLOO, source=list(DRAWS))
+@on_cpus(3, PURE_TORCH, GLOO, source=["torch"])
 @torch.no_grad()
 def test_a_users_code_draws_in_eval_mode(source):
     models, x = mlp(), torch.randn(5, 4)
@@ -64,7 +67,7 @@ def test_a_users_code_draws_in_eval_mode(source):
     assert not rank() or DRAWS[source]() == expected
 
 
-@on_cpus(3, GLOO, source=list(DRAWS))
+@on_cpus(3, GLOO, source=["torch"])
 @torch.no_grad()
 def test_a_model_that_starts_to_draw_raises_once(source):
     models, x = mlp(), torch.randn(5, 4)
@@ -75,6 +78,21 @@ def test_a_model_that_starts_to_draw_raises_once(source):
     with pytest.raises(DifferentInputs, match="seed"):
         models[0](x)
     assert_matches(*as_rank_0(models, lambda model: model(x)), **CLOSE)
+
+
+@on_cpus(3, PURE_TORCH, source=["numpy", "python"])
+@torch.no_grad()
+def test_other_generators_are_left_alone_and_raise_if_they_differ(source):
+    (model, _), x = mlp(), torch.randn(5, 4)
+    transformers.set_seed(rank())
+    expected = [DRAWS[source]() for _ in range(2)]
+    transformers.set_seed(rank())
+    drawn = []
+    with model[1].register_forward_hook(lambda *_: drawn.append(DRAWS[source]())):  # as a loader's thread might
+        model(x)
+    assert [*drawn, DRAWS[source]()] == expected
+    with scale_at_random(model[1], DRAWS[source]), pytest.raises(DifferentInputs, match="NumPy and `random`"):
+        model(x)
 
 
 @on_cpus(3)
@@ -146,7 +164,7 @@ def test_a_compiled_model_trains_with_dropout(kind):
     torch.compiler.reset()
     if kind == "own":
         (model, reference), x = mlp(nn.Dropout(0.5)), torch.randn(5, 4)
-        scale_at_random(model[1], DRAWS["python"]), scale_at_random(reference[1], DRAWS["python"])
+        scale_at_random(model[1], DRAWS["torch"]), scale_at_random(reference[1], DRAWS["torch"])
     else:
         (model, reference), x = with_twin(FAMILIES["gpt2"](num_hidden_layers=1).train()), torch.randint(2, 101, (2, 7))
     losses = as_rank_0((torch.compile(model, backend="eager"), reference), lambda each: each(x)[0].square().mean())

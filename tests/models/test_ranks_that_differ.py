@@ -1,15 +1,18 @@
 """A parallel model's float inputs, whole weights, caches and gradients are compared by default."""
 
 import copy
+from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 import transformers
 from torch import nn
 
 from sharded import ChunkShardingSpec, parallelize, shard_parameter
 from tests.comm.test_agreement import EACH_TRANSPORT, differs, is_last, rounded
 from tests.models.models import CLOSE, tiny, with_twin
+from tests.models.test_adapters import shared_folder
 from tests.oracle import rank, whole, world
 from tests.ranks import on_cpus, on_ranks
 
@@ -108,3 +111,23 @@ def test_a_direct_call_of_forward_is_checked_too():
         with differs("position_ids"):
             forward(ids, position_ids=torch.arange(3)[None] * (1 + is_last()), use_cache=False)
     torch.compiler.reset()
+
+
+@on_ranks(3)
+def test_a_state_dict_that_is_gathered_in_each_ranks_own_order():
+    state = parallelize(tiny()).state_dict()
+    with differs("the entry of the state dict"):
+        state[f"model.layers.{int(is_last())}.mlp.up_proj.weight"].full_tensor()
+
+
+@on_cpus(3)
+def test_each_rank_loads_another_checkpoint():
+    (model, _), batch = mlp(), torch.ones(4)
+    with shared_folder() as folder:
+        for name in "ab":
+            dcp.save(model.state_dict(), checkpoint_id=Path(folder, name))
+        dcp.load(model.state_dict(), checkpoint_id=Path(folder, "a"))
+        model(batch)
+        dcp.load(model.state_dict(), checkpoint_id=Path(folder, "ab"[is_last()]))
+        with differs("the checkpoint"):
+            model(batch)

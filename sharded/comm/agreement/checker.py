@@ -6,13 +6,12 @@ from functools import partial
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
 
 from sharded import compat
 from sharded.comm import messages
 from sharded.comm.agreement import verdict
 from sharded.comm.agreement.ledger import Ledger
-from sharded.comm.agreement.on_device import DeviceNotes, Posts, is_capturing
+from sharded.comm.agreement.on_device import Posts, is_capturing
 from sharded.comm.intent import Disagreement, Intent, Mismatch
 from sharded.comm.transports.c10d import C10dTransport
 from sharded.comm.transports.protocol import Transport
@@ -68,7 +67,7 @@ class Checker:
         Ranks meet before it if that is cheap. Otherwise they settle once for each op, or at the end of a joint call.
         """
         c10d = self._c10d
-        if self._is_exact or (self.ledger.notes and not is_in_call):
+        if self._is_exact or (not is_in_call and not self.ledger.is_empty()):
             self.settle(host, intent, waits=self._is_exact)
         elif is_capturing():
             return
@@ -84,17 +83,17 @@ class Checker:
             self.post(intent)
         elif waits or self._c10d.has_host:
             self.compared(host, host.meet, intent)
-            self.post(intent, leaving=0 if waits else None)
+            self.post(intent, waits=waits)
         else:
             self._post_with_notes(intent)
 
-    def post(self, intent: Intent, leaving: int | None = None) -> None:
+    def post(self, intent: Intent, *, waits: bool = False) -> None:
         """Sends the values that lie on a GPU. The ranks must have noted equally many."""
         if self.ledger.on_device.count:
             with compat.out_of_sight():
-                self.posts.post(*self._take_slots(), partial(self._c10d.stack, intent))
-        if leaving is not None or self._c10d.device.type == "cpu":
-            self._raise_difference(leaving or 0)
+                self.posts.post(*self.ledger.on_device.take_slots(self._c10d.device), partial(self._c10d.stack, intent))
+        if waits:
+            self._raise_difference(0)
 
     def _post_with_notes(self, intent: Intent) -> None:
         """With NCCL alone, a summary of the notes goes through the GPU too."""
@@ -105,14 +104,10 @@ class Checker:
         self._enqueued = 0
         with compat.out_of_sight():
             exact_point = point.new_tensor([2.0 * each for each in digests] + [0.0] * (len(point) - len(digests)))
-            slots, names = self._take_slots()
+            slots, names = self.ledger.on_device.take_slots(self._c10d.device)
             own = torch.cat([torch.stack([exact_point, point]).to(slots.device, non_blocking=True), slots])
             self.posts.post(own, subjects + names, partial(self._c10d.stack, intent))
         self._raise_difference(_POSTS_IN_FLIGHT)
-
-    def _take_slots(self) -> tuple[Tensor, list[list[str]]]:
-        taken, self.ledger.on_device = self.ledger.on_device, DeviceNotes()
-        return taken.slots(self._c10d.device)
 
     def _raise_difference(self, leaving: int) -> None:
         if difference := self.posts.read(leaving):

@@ -12,14 +12,15 @@ from torch import Tensor
 from sharded.kernels.native import as_bytes
 
 # As in csrc/sketch.h.
-SUMS, _WEIGHT_COUNT, _FOR_NON_FINITE = 16, 4096, 1.5
+_LANES, _WEIGHT_COUNT, _FOR_NON_FINITE, _CLAMP = 16, 4096, 1.5, 8.0
+SUMS, POINT = 2 * _LANES, 2 * _LANES + 2  # the numbers in a sketch, and in its point
 _NUMBERS = array("h", hashlib.shake_128(b"sketch").digest(2 * _WEIGHT_COUNT))
 WEIGHTS = array("f", [number / 65536 + (0.5 if number > 0 else -0.5) for number in _NUMBERS])
 _ROWS_AT_ONCE = 256
 
-# As a share of a tensor's norm. The first is one step of bf16, since a wider tensor may be a copy of such a one.
-_ROUNDING, _ROUNDING_16_BITS, _ROUNDING_OF_SUMS = 0.004, 0.03, 1e-12
-ROUNDING_OF_NUMBERS = 1e-4
+# As a share of a tensor's norm. The first is half a step of bf16, since a wider tensor may be a copy of such a one.
+_ROUNDING, _ROUNDING_OF_SUMS = 0.004, 1e-12
+_ROUNDING_8_BITS, ROUNDING_OF_NUMBERS = 0.1, 1e-4
 
 _WORDS = 127  # odd, so that flipping every sign changes a sum of that many words
 _MOST_HASHED_BYTES = 1 << 20
@@ -53,32 +54,32 @@ def bytes_of(tensor: Tensor) -> bytes:
 def rounding_of(dtype: torch.dtype) -> float:
     if not (dtype.is_floating_point or dtype.is_complex):
         return _ROUNDING_OF_SUMS
-    return _ROUNDING if dtype.to_real().itemsize > 2 else _ROUNDING_16_BITS
+    return max(_ROUNDING, 2 * torch.finfo(dtype).eps) if dtype.itemsize > 1 else _ROUNDING_8_BITS
 
 
 def sample(tensor: Tensor, count: int) -> Tensor:
-    """That many elements, of a tensor with at least twice as many. The step is odd, so that they meet many columns."""
-    step = (tensor.numel() // count - 1) | 1
-    if tensor.is_contiguous():
-        return tensor.view(-1)[: step * count : step]
-    return tensor.take(torch.arange(0, step * count, step, device=tensor.device))
+    """That many elements, evenly spread from the first to the last."""
+    last = tensor.numel() - 1
+    return tensor.take(torch.arange(0, count * last, last, device=tensor.device) // (count - 1))
 
 
 def sketches(rows: Tensor) -> Tensor:
-    """`SUMS` sums for each row, in each of which every `SUMS`-th element counts with a weight that looks random.
+    """For each row, sums in each of which every 16th element counts with a weight that looks random.
 
-    Two sketches are about as far apart, for their length, as their rows are.
+    Two sketches are about as far apart, for their length, as their rows are. The second half sums the elements after
+    clamping them, so that a few large ones, such as a mask's, can't hide a difference in the others.
     """
     if rows.is_complex():
         rows = torch.view_as_real(rows.resolve_conj()).flatten(1)
     weights = _weights_on(rows.device)
-    width = min(_WEIGHT_COUNT, rows.shape[1] + -rows.shape[1] % SUMS)
+    width = min(_WEIGHT_COUNT, rows.shape[1] + -rows.shape[1] % _LANES)
     totals = []
     for index, block in enumerate(rows.split(_ROWS_AT_ONCE * width, 1)):
         finite = block.double().nan_to_num(_FOR_NON_FINITE, _FOR_NON_FINITE, _FOR_NON_FINITE)
         lines = F.pad(finite, (0, -block.shape[1] % width)).unflatten(1, (-1, width))
-        totals.append(weights[index * _ROWS_AT_ONCE % _WEIGHT_COUNT :][: lines.shape[1]] @ lines)
-    return (sum(totals[1:], totals[0]) * weights[:width]).unflatten(1, (-1, SUMS)).sum(1)
+        both = torch.stack([lines, lines.clamp(-_CLAMP, _CLAMP)], 1)
+        totals.append(weights[index * _ROWS_AT_ONCE % _WEIGHT_COUNT :][: lines.shape[1]] @ both)
+    return (sum(totals[1:], totals[0]) * weights[:width]).unflatten(2, (-1, _LANES)).sum(2).flatten(1)
 
 
 def _weights_on(device: torch.device) -> Tensor:
@@ -94,10 +95,13 @@ def points(sketches: Tensor, rounding: float) -> Tensor:
 
     So points of any tensors can be added up, and a real difference in one of them still shows in the sum.
     """
-    largest = sketches.abs().amax(-1, keepdim=True).clamp(1e-300)  # or squares could overflow
-    scaled = sketches / largest
+    halves = sketches.unflatten(-1, (2, _LANES))
+    largest = halves.abs().amax(-1, keepdim=True).clamp(1e-300)  # or squares could overflow
+    scaled = halves / largest
     length = scaled.norm(dim=-1, keepdim=True).clamp(1)
-    return torch.cat([scaled / length, (length * largest).log()], -1).nan_to_num(0, 0, 0) / rounding
+    return torch.cat([scaled / length, (length * largest).log()], -1).flatten(-2).nan_to_num(0, 0, 0) / (
+        rounding * 2**0.5
+    )
 
 
 def are_apart(first: Tensor, others: Tensor) -> Tensor:

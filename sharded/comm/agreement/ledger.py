@@ -14,8 +14,8 @@ from torch import Tensor
 
 from sharded import compat
 from sharded.comm.agreement import fingerprints
-from sharded.comm.agreement.fingerprints import SUMS, bytes_of
-from sharded.comm.agreement.on_device import DeviceNotes
+from sharded.comm.agreement.fingerprints import POINT, SUMS, bytes_of
+from sharded.comm.agreement.on_device import DeviceNotes, is_capturing
 from sharded.kernels import native
 
 # An op, its positional arguments, and its named ones or None. A described argument holds only numbers, strings, tuples
@@ -23,14 +23,16 @@ from sharded.kernels import native
 # quick to marshal.
 Note = tuple[str, tuple, dict[str, Any] | None]
 
-_LARGEST_SMALL, _SAMPLES, _MOST_NOTES = 1024, 64, 4096
+_LARGEST_SMALL, _SAMPLES = 1024, 64  # as in csrc/sketch.h
+_MOST_NOTES = 4096
 _DTYPE_NAMES = {each: str(each) for each in vars(torch).values() if isinstance(each, torch.dtype)}
 _ROUNDINGS = {name: fingerprints.rounding_of(dtype) for dtype, name in _DTYPE_NAMES.items()}
+_FOLDING = "before a collective"
 _UNREAD = None, b""
 _FOLDED = "summary"  # in place of a dtype, where the sketch is a sum of points
 
 if native.cpu is not None:
-    native.cpu.configure_notes(fingerprints.WEIGHTS.tobytes(), _DTYPE_NAMES, _LARGEST_SMALL, _SAMPLES, _MOST_NOTES)
+    native.cpu.configure_notes(fingerprints.WEIGHTS.tobytes(), _DTYPE_NAMES, _MOST_NOTES)
 
 
 class Ledger:
@@ -44,13 +46,22 @@ class Ledger:
 
     def __init__(self, ranks: int, device_types: set[str], is_exact: bool) -> None:
         self.notes: Any = [] if ranks > 1 else None
-        self.on_device = DeviceNotes()
+        self._eager, self._captured = DeviceNotes(), DeviceNotes()
         self._device_types, self._is_exact = device_types, is_exact
         self._is_native = native.cpu is not None and not is_exact and "cpu" not in device_types
         # By storage: the state and the sketch of the large tensor that was last read in it.
         self._read: weakref.WeakKeyDictionary[Any, tuple[tuple, bytes]] = weakref.WeakKeyDictionary()
         self._reused: dict[bytes, tuple[weakref.ref[Tensor], tuple]] = {}  # the sketches in the notes that were kept
         self._reads_all = False
+
+    @property
+    def on_device(self) -> DeviceNotes:
+        """A CUDA graph must read only what it writes itself, and that has no values outside a replay."""
+        if not self._device_types or not is_capturing():
+            if self._captured.count:
+                self._captured = DeviceNotes()
+            return self._eager
+        return self._captured
 
     def note(self, op: str, values: dict[str, Any], *, thorough: bool = False) -> None:
         """Has the ranks compare these by their next collective. If `thorough`, every element is read at each call."""
@@ -111,7 +122,8 @@ class Ledger:
         """A weight is read once. Its samples still show most of the writes that torch doesn't count."""
         storage, state = tensor.untyped_storage(), _state_of(tensor)
         known, sketch = self._read.get(storage, _UNREAD)
-        if known != (state, samples) or self._reads_all:
+        is_uncounted = tensor.is_inference() and type(tensor) is Tensor  # torch counts no write to one
+        if known != (state, samples) or self._reads_all or is_uncounted:
             with compat.out_of_sight():
                 sketch = _sketch(tensor)
             self._read[storage] = (state, samples), sketch
@@ -128,16 +140,22 @@ class Ledger:
                     current[kept] = _sketch(tensor)
         return compat.tree_map_only(bytes, lambda each: current.get(each, each), self.notes) if current else self.notes
 
+    def is_empty(self) -> bool:
+        return not self.notes and not self.on_device.count
+
     def digest(self) -> int:
         return zlib.crc32(marshal.dumps(self.notes, 2))  # later versions depend on which objects are shared
 
     def fold(self) -> None:
         """Bounds the notes of a program that runs long without a collective."""
         self.name_those_on_device()
+        earlier = [note for note in self.notes if note[0] == _FOLDING]
+        earlier = earlier if len(earlier) < _MOST_NOTES // 2 else []  # else they are folded too
+        del self.notes[: len(earlier)]
         exact, point = self.summary()
         self._reused.clear()
         name = f"one of the plain operands of {_MOST_NOTES} ops in a row"
-        self.notes[:] = [("before a collective", (), {name: [_FOLDED, (exact,), bytes_of(point)]})]
+        self.notes[:] = [*earlier, (_FOLDING, (), {name: [_FOLDED, (exact,), bytes_of(point)]})]
 
     def summary(self) -> tuple[int, Tensor]:
         """A digest of all that must be equal, and a sum of the points of all that may be rounded."""
@@ -151,7 +169,7 @@ class Ledger:
                 if type(leaf.sketch) is bytes:
                     by_kind[leaf.kind] += [leaf.sketch] * count
         with compat.out_of_sight():
-            total = torch.zeros(SUMS + 1, dtype=torch.float64, device="cpu")
+            total = torch.zeros(POINT, dtype=torch.float64, device="cpu")
             for kind, sketches in by_kind.items():  # the roundings of many add up as a random walk does
                 total += points_of(kind, b"".join(sketches)).sum(0) / math.sqrt(len(sketches))
         return exact % (1 << 32), total
@@ -175,7 +193,8 @@ class Ledger:
 
     def forget_all(self) -> None:
         """After an error, at which the ranks may have been at different ops."""
-        self.notes, self.on_device = None if self.notes is None else [], DeviceNotes()
+        self.notes = None if self.notes is None else []
+        self._eager, self._captured = DeviceNotes(), DeviceNotes()
         self._read.clear()
         self._reused.clear()
 
@@ -207,7 +226,7 @@ def _leaves(name: str, value: Any) -> Iterator[Leaf]:
         checksum = f" with checksum {zlib.crc32(sketch):08x}" if type(sketch) is bytes else ""
         yield Leaf(name, text, kind, sketch, text + checksum)
     elif type(value) is float:
-        yield Leaf(name, "a float", "float", marshal.dumps(value, 2)[1:].ljust(8 * SUMS, b"\0"), value)
+        yield Leaf(name, "a float", "float", marshal.dumps(value, 2)[1:].ljust(4 * SUMS, b"\0") * 2, value)
     elif value is not None:
         yield Leaf(name, value, shown=value)
 
@@ -216,7 +235,7 @@ def points_of(kind: str, sketches: bytes) -> Tensor:
     """For sketches that lie end to end."""
     numbers = torch.frombuffer(bytearray(sketches), dtype=torch.float64)
     if kind == _FOLDED:
-        return numbers.view(-1, SUMS + 1)
+        return numbers.view(-1, POINT)
     return fingerprints.points(numbers.view(-1, SUMS), _ROUNDINGS.get(kind, fingerprints.ROUNDING_OF_NUMBERS))
 
 

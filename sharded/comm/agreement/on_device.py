@@ -10,11 +10,11 @@ from torch import Tensor
 
 from sharded import compat
 from sharded.comm.agreement import fingerprints
-from sharded.comm.agreement.fingerprints import SUMS
+from sharded.comm.agreement.fingerprints import POINT
 
 # Ranks send this many points whatever they have noted, since NCCL needs equal counts. Further ones are added to them.
 _SLOTS = 128
-_SAMPLES = 8192
+_SAMPLES = 16384
 _MOST_COPIES = 256
 _LONGEST_ASSERTION = 250  # torch's limit on a GPU
 
@@ -23,6 +23,9 @@ class DeviceNotes:
     """Keeps copies, and sketches those of one size together. A sketch of each by itself would take a dozen kernels."""
 
     def __init__(self) -> None:
+        self._empty()
+
+    def _empty(self) -> None:
         self.count = 0
         self._copies: list[tuple[int, Tensor]] = []
         self._points: list[Tensor] = []
@@ -32,10 +35,12 @@ class DeviceNotes:
     def add(self, tensor: Tensor, reads_all: bool) -> None:
         self.count += 1
         kept = tensor.detach()
-        if tensor.numel() >= 2 * _SAMPLES and not reads_all:
+        if tensor.numel() > _SAMPLES and not reads_all:
             kept = fingerprints.sample(kept, _SAMPLES)
-        # What is read whole is compared at once. Whatever writes a parameter meanwhile writes it on all ranks.
-        self._copies.append((self.count, kept if reads_all or isinstance(tensor, torch.nn.Parameter) else kept.clone()))
+        elif not (reads_all or isinstance(tensor, torch.nn.Parameter)):
+            # What is read whole is compared at once. Whatever writes a parameter meanwhile writes it on all ranks.
+            kept = kept.clone()
+        self._copies.append((self.count, kept))
         if len(self._copies) >= _MOST_COPIES:
             self._sketch()
 
@@ -50,14 +55,15 @@ class DeviceNotes:
             self._order += numbers
         self._copies = []
 
-    def slots(self, device: torch.device) -> tuple[Tensor, list[list[str]]]:
+    def take_slots(self, device: torch.device) -> tuple[Tensor, list[list[str]]]:
         """The sum of the points in each slot, and what they are of."""
         self._sketch()
-        names = [self.names.get(number, "a plain tensor") for number in self._order]
+        kept, names = self._points, [self.names.get(number, "a plain tensor") for number in self._order]
+        self._empty()
         if not names:
-            return torch.zeros(_SLOTS, SUMS + 1, dtype=torch.float64, device=device), []
-        points = F.pad(torch.cat([each.to(device) for each in self._points]), (0, 0, 0, -len(names) % _SLOTS))
-        sums = points.view(-1, _SLOTS, SUMS + 1).sum(0) if len(names) > _SLOTS else points
+            return torch.zeros(_SLOTS, POINT, dtype=torch.float64, device=device), []
+        points = F.pad(torch.cat([each.to(device) for each in kept]), (0, 0, 0, -len(names) % _SLOTS))
+        sums = points.view(-1, _SLOTS, POINT).sum(0) if len(names) > _SLOTS else points
         return sums, [names[slot::_SLOTS] for slot in range(min(len(names), _SLOTS))]
 
 

@@ -17,7 +17,8 @@ from sharded.errors import CollectiveError, DifferentInputs
 _CURES = (
     "What is not a ShardedTensor must be equal on all ranks, so give all the same prompt, batch or weights. Before "
     "they draw random numbers, as for a new layer or a sampled token, call torch.manual_seed with one seed on all "
-    "ranks, or broadcast rank 0's values afterwards. For data of each rank's own, use ShardedTensor.from_local, or "
+    "ranks, and seed NumPy and `random` alike if they are used, "
+    "or broadcast rank 0's values afterwards. For data of each rank's own, use ShardedTensor.from_local, or "
     "give each rank its own process_group."
 )
 _SAME_OPS = (

@@ -17,6 +17,7 @@ from sharded.models.decoding.choices import stop_sharing_choices
 from sharded.models.inputs import check_inputs, named_inputs
 from sharded.models.randomness import first_ranks_random_numbers
 from sharded.models.trust import is_transformers_model
+from sharded.nn.whole_tensors import WholeTensors
 
 
 @dataclass
@@ -49,6 +50,7 @@ def generate_jointly(group: Group, model: Any, generate: Callable[..., Any], /, 
     try:
         with joint_call(group, "generate"):
             prompt = _tensors_among(model, generate, args, kwargs)
+            group.ledger.note("generate", WholeTensors(model).by_name(), thorough=True)
             check_inputs(group, "generate", prompt, waits=True)
             with first_ranks_random_numbers(group, model):
                 result = generate(*args, **kwargs)
