@@ -21,7 +21,7 @@ _starting = threading.Lock()
 
 @contextmanager
 def one_hash_seed() -> Iterator[None]:
-    """Processes that start inside go through a set of strings in one order. Python reads only the environment for that."""
+    """Processes that start inside go through a set of strings in one order. Only the environment can set that."""
     with _starting:
         if is_ours := "PYTHONHASHSEED" not in os.environ:
             os.environ["PYTHONHASHSEED"] = str(1 + secrets.randbits(31))

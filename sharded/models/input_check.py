@@ -86,7 +86,7 @@ class InputCheck:
         tensors = {name: each.detach() for name, each in inputs.items() if is_dense(each)}
         # An exported program has its own weights, and may run in another process.
         model_key = _NO_MODEL if dynamo.is_exporting() else self._key
-        lines = "\n".join([*tensors, *inputs.get("adapter_names", ())])
+        lines = "\n".join([*tensors, inputs.get("adapter_names", "")])
         _check_op(list(tensors.values()), lines, self._op, self._group.name, self._is_transformers, model_key)
 
     def note_weights(self) -> None:
@@ -116,12 +116,12 @@ class InputCheck:
 def _check_in_graph(
     tensors: list[Tensor], names: str, op: str, group_name: str, with_floats: bool, key: int, collectives: str = ""
 ) -> None:
-    """`names` has a line for each tensor, and then for each row's adapter. Stored programs pass `with_floats`."""
+    """`names` has a line for each tensor, and then one for PEFT's adapters. Stored programs pass `with_floats`."""
     if key != _NO_MODEL:
         compare_loads(_checks[key].model)  # its own hook leaves nothing in a graph
         _checks[key].note_weights()
     lines = names.split("\n")
-    inputs: Inputs = dict(zip(lines, tensors, strict=False)) | {"adapter_names": lines[len(tensors) :]}
+    inputs: Inputs = dict(zip(lines, tensors, strict=False)) | {"adapter_names": "".join(lines[len(tensors) :])}
     check_inputs(group_named(group_name), op, inputs | {_COLLECTIVES: collectives or None})
 
 

@@ -22,7 +22,7 @@ def named_inputs(arguments: Iterable[tuple[str, Any]], with_numbers: bool = Fals
         if isinstance(value, Tensor) or (with_numbers and isinstance(value, int) and value):
             found[name] = value
         elif name == "adapter_names" and value:  # PEFT's choice of weights for each row
-            found[name] = list(value)
+            found[name] = ", ".join(value)
         elif isinstance(value, Mapping):
             found |= named_inputs([(f"{name}[{key!r}]", each) for key, each in value.items()])
         elif isinstance(value, tuple | list):

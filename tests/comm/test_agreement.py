@@ -245,6 +245,7 @@ def test_an_error_in_one_ranks_backward_pass_reaches_all():
     for loss in lambda: Fails.apply(x.sum()), lambda: Fails.apply(x * 2).sum():  # before any shard, and after the last
         with pytest.raises(KeyError if is_last() else CollectiveError, match="its own bug"):
             loss().backward()
+    x.grad = None
     with mock.patch.object(failing, "PATIENCE_SECONDS", 0.01), pytest.raises(RuntimeError, match="second time"):
         (loss := x.square().sum()).backward()
         time.sleep(0.3 * is_last())  # all raise, but one is late
@@ -318,6 +319,14 @@ def test_native_code_describes_a_value_as_python_does():
             assert found[1:] == expected[1:] and found[0][:2] == expected[0][:2]
             a, b = torch.frombuffer(bytearray(found[0][2] + expected[0][2]), dtype=torch.float64).view(2, -1)
             assert (a - b).norm() <= (1e-5 if tensor.is_floating_point() else 1e-13) * b.norm()
+
+
+def test_points_are_made_without_reading_a_value():
+    notes = on_device.DeviceNotes()
+    for shape in (3,), (3,), (300, 200):
+        notes.add(torch.empty(shape, device="meta"), reads_all=False)
+    points, names = notes.take_slots(torch.device("meta"))
+    assert points.is_meta and len(names) == 3 and not notes.count
 
 
 def test_a_checksum_covers_every_bit():
@@ -420,6 +429,7 @@ def test_the_ranks_of_a_pool_go_through_a_set_in_one_order():
 def test_a_captured_graph_and_eager_code_compare_only_their_own_copies():
     x, group = shard(torch.ones(3), 0), group_of(None)
     own, capturing = torch.tensor(1.0 + is_last()), {"is_initialized": lambda: True}
+    group.settle("the start of a test")
     x * own
     with mock.patch.multiple(torch.cuda, **capturing, is_current_stream_capturing=lambda: True):
         (x * torch.tensor(2.0)).sum()

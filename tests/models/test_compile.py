@@ -361,7 +361,7 @@ def test_a_hook_that_leaves_ranks_different_graphs_raises_on_all(act):
     for acting_rank, name in enumerate(["gate_proj", "up_proj"] if act == "keeps" else [""]):
         layer = model.model.layers[0]
         (layer.mlp.get_submodule(name) if name else layer).register_forward_hook(partial(hook, acting_rank))
-    with refused(ValueError, "the list of collectives differs between ranks"):
+    with refused(ValueError, "the list of collectives .* differs between ranks"):
         torch.compile(model, backend=Recorder())(**padded_batch(2, 19), use_cache=False)
 
 

@@ -104,12 +104,11 @@ class Ledger:
             sparse = tensor.detach().to_sparse(layout=torch.sparse_coo).coalesce()
             return tuple(map(self._describe_tensor, (sparse.indices(), sparse.values())))
         described: list = [_DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), None]
-        is_on_device = tensor.device.type in self._device_types
-        if not _has_values(tensor) or (tensor.is_meta and not is_on_device):
+        if not _has_values(tensor):
             return described
         if self._is_exact:
             described[0] += f" with checksum {fingerprints.checksum(tensor)}"
-        elif is_on_device:
+        elif tensor.device.type in self._device_types:
             self.on_device.add(tensor, self._reads_all)
             described[2] = self.on_device.count  # by which an error finds its name
         elif tensor.numel() <= _LARGEST_SMALL:
@@ -246,7 +245,7 @@ def _state_of(tensor: Tensor) -> tuple:
 def _has_values(tensor: Tensor) -> bool:
     is_real = not compat.is_fake(tensor) and torch.func.debug_unwrap(tensor, recurse=False) is tensor
     is_real = is_real and type(tensor).__module__ != "torch.nn.attention.bias"  # whose memory is never written
-    return is_real and not tensor.is_quantized and tensor.numel() > 0
+    return is_real and not (tensor.is_quantized or tensor.is_meta) and tensor.numel() > 0
 
 
 def _sketch(tensor: Tensor) -> bytes:
