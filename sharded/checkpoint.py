@@ -107,11 +107,11 @@ def _entries(state: Any, name: str = "") -> list[tuple[str, Any]]:
     return [(name.removeprefix("."), state)]
 
 
-def _compare_loads(entries: list[tuple[str, Any]], ranks: set[int]) -> None:
+def _compare_loads(entries: list[tuple[str, Any]], ranks: set[int], op: str) -> None:
     """Of the modules that the entries come from, if all their ranks are among those that make this call."""
     for module in owners_of(value for _, value in sorted(entries, key=itemgetter(0)) if isinstance(value, Tensor)):
         if (group := group_of_model(module)) and ranks.issuperset(group.global_ranks):
-            compare_before_saving(module, "saving a state dict")
+            compare_before_saving(module, op)
 
 
 def save_whole(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -128,7 +128,7 @@ def save_whole(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
         ranks = set(dist.get_process_group_ranks(options["process_group"]))
     for name, value in entries:
         _check_entry(name, value, ranks)
-    _compare_loads(entries, ranks)
+    _compare_loads(entries, ranks, _OP)
     groups = {form_of(value).group for _, value in entries if isinstance(value, ShardedTensor)}
     if not groups:
         return original(*args, **kwargs)
@@ -252,7 +252,8 @@ def gather_state_dict(original: Callable[..., Any], state: dict[str, Any], **opt
             return None
         return whole.cpu() if options.get("cpu_offload") else whole  # at once, so that a GPU holds one at a time
 
-    _compare_loads(_entries(state), set(range(dist.get_world_size())) if dist.is_initialized() else set())
+    ranks = set(range(dist.get_world_size())) if dist.is_initialized() else set()
+    _compare_loads(_entries(state), ranks, "full_state_dict=True")
     return original(compat.tree_map_only(ShardedTensor, gather, state), **options)
 
 

@@ -38,26 +38,35 @@ struct Float16Bits {
   }
 };
 
+// Of at most kWeights elements.
 template <class Sum, class At>
-Sketch weighted_sums(int64_t count, At at) {
-  Sketch total{};
-  for (int64_t start = 0; start < count; start += kWeights) {
-    const int length = std::min<int64_t>(kWeights, count - start);
-    Sum sums[2 * kSums] = {};
-    const auto add = [&](int lane, int index) {
-      const Sum value = at(start + index), above = value > Sum(-kClamp) ? value : Sum(-kClamp);
-      sums[lane] += value * sketch_weights[index];
-      sums[kSums + lane] += (above < Sum(kClamp) ? above : Sum(kClamp)) * sketch_weights[index];
-    };
-    int done = 0;
-    for (; done + kSums <= length; done += kSums) {
+Sketch weighted_sums(int count, At at) {
+  Sum sums[2 * kSums] = {};
+  const auto add = [&](int lane, int index) {
+    const Sum value = at(index), above = value > Sum(-kClamp) ? value : Sum(-kClamp);
+    sums[lane] += value * sketch_weights[index];
+    sums[kSums + lane] += (above < Sum(kClamp) ? above : Sum(kClamp)) * sketch_weights[index];
+  };
+  int done = 0;
+  for (; done + kSums <= count; done += kSums) {
 #pragma omp simd
-      for (int lane = 0; lane < kSums; ++lane) add(lane, done + lane);
-    }
-    for (; done < length; ++done) add(done % kSums, done);
-    for (int lane = 0; lane < 2 * kSums; ++lane) total[lane] += double(sums[lane]) * sketch_weights[start / kWeights % kWeights];
+    for (int lane = 0; lane < kSums; ++lane) add(lane, done + lane);
   }
-  return total;
+  for (; done < count; ++done) add(done % kSums, done);
+  Sketch sketch;
+  std::copy_n(sums, sketch.size(), sketch.begin());
+  return sketch;
+}
+
+// Adds the run of at most kWeights elements that comes at this place in its tensor.
+template <class Element>
+void add_run(Sketch& total, const Element* run, int count, int64_t place) {
+  using Sum = std::conditional_t<!std::is_integral_v<Element> && sizeof(Element) <= 4, float, double>;
+  Sketch sums = weighted_sums<Sum>(count, [&](int index) { return Sum(run[index]); });
+  if (!std::all_of(sums.begin(), sums.end(), [](double sum) { return std::isfinite(sum); })) {
+    sums = weighted_sums<double>(count, [&](int index) { return std::isfinite(Sum(run[index])) ? Sum(run[index]) : kForNonFinite; });
+  }
+  for (size_t lane = 0; lane < sums.size(); ++lane) total[lane] += sums[lane] * sketch_weights[place % kWeights];
 }
 
 // Where an element lies, given its place in the order in which the elements read.
@@ -68,37 +77,39 @@ inline int64_t offset_of(const DLTensor& tensor, int64_t index) {
 }
 
 template <class Element>
-Sketch dense_sketch(const Element* data, int64_t count) {
-  using Sum = std::conditional_t<!std::is_integral_v<Element> && sizeof(Element) <= 4, float, double>;
-  const Sketch quick = weighted_sums<Sum>(count, [&](int64_t index) { return Sum(data[index]); });
-  if (std::all_of(quick.begin(), quick.end(), [](double sum) { return std::isfinite(sum); })) return quick;
-  return weighted_sums<double>(count, [&](int64_t index) { return std::isfinite(Sum(data[index])) ? Sum(data[index]) : kForNonFinite; });
+const Element* copy_run(const DLTensor& tensor, const Element* data, int64_t start, int count, Element* copy) {
+  const int64_t length = tensor.shape[tensor.ndim - 1], stride = tensor.strides[tensor.ndim - 1];
+  for (int done = 0; done < count;) {
+    const Element* from = data + offset_of(tensor, start + done);
+    const int64_t in_row = std::min<int64_t>(count - done, length - (start + done) % length);
+    for (int64_t index = 0; index < in_row; ++index) copy[done++] = from[index * stride];
+  }
+  return copy;
 }
 
 template <class Element>
-std::optional<Sketch> sketch_as(const DLTensor& tensor, bool of_samples) {
+Sketch sketch_as(const DLTensor& tensor, bool of_samples) {
   const Element* data = reinterpret_cast<const Element*>(tensor.data + tensor.byte_offset);
   const int64_t count = count_of(tensor);
   const bool is_dense = !has_gaps(tensor);
-  if (is_dense && !of_samples) return dense_sketch(data, count);
-  Element copy[kLargestSmall];
+  Element copy[kWeights];
+  Sketch total{};
   if (of_samples) {
     for (int64_t sample = 0; sample < kSamples; ++sample) {
       const int64_t index = sample * (count - 1) / (kSamples - 1);
       copy[sample] = data[is_dense ? index : offset_of(tensor, index)];
     }
-    return dense_sketch(copy, kSamples);
+    add_run(total, copy, kSamples, 0);
+    return total;
   }
-  if (count > kLargestSmall) return std::nullopt;
-  const int64_t length = tensor.shape[tensor.ndim - 1], stride = tensor.strides[tensor.ndim - 1];
-  for (int64_t start = 0; start < count; start += length) {
-    const Element* row = data + offset_of(tensor, start);
-    for (int64_t index = 0; index < length; ++index) copy[start + index] = row[index * stride];
+  for (int64_t start = 0; start < count; start += kWeights) {
+    const int length = std::min<int64_t>(kWeights, count - start);
+    add_run(total, is_dense ? data + start : copy_run(tensor, data, start, length, copy), length, start / kWeights);
   }
-  return dense_sketch(copy, count);
+  return total;
 }
 
-// Of a tensor that has elements. Nothing, for a rare dtype, or for all of a large tensor with gaps.
+// Of a tensor that has elements. Nothing, for a rare dtype.
 inline std::optional<Sketch> sketch_of(const DLTensor& tensor, bool of_samples) {
   const auto is = [&](int code, int bits) { return tensor.type_code == code && tensor.bits == bits; };
   if (is(kDLFloat, 32)) return sketch_as<float>(tensor, of_samples);

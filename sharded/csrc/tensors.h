@@ -26,7 +26,7 @@ struct DLExchange {
 };
 constexpr int kDLCpu = 1, kDLInt = 0, kDLFloat = 2, kDLBfloat = 4, kDLBool = 6;
 
-inline struct {
+inline struct Torch {
   const DLExchange* exchange;
   PyObject *tensor_type, *parameter_type, *is_neg, *new_empty;
 } torch;

@@ -65,7 +65,7 @@ def _always_noting(op: str, function: Callable[..., Any]) -> Callable[..., Any]:
     def run(*args: Any, **kwargs: Any) -> Any:
         if _thread.is_in_an_op:
             return function(*args, **kwargs)
-        if (group := _group_among((*args, *kwargs.values()))) and group.size > 1:
+        if (group := _group_among((*args, *kwargs.values()))) and group.ledger.notes is not None:
             named = {key: value for key, value in kwargs.items() if key not in ("out", "device")}
             _note(group, name, (None, *args[1:]) if writes_first and args else args, named)
         _thread.is_in_an_op = True
@@ -104,11 +104,11 @@ def checks_agreement(op: str) -> Callable[[Function], Function]:
 
 def note_plain(group: Group, op: str, name: str, tensor: Tensor | None) -> None:
     """For a tensor that meets shards outside any op, as a layer's input does."""
-    if group.size > 1:
+    if group.ledger.notes is not None:
         _note(group, op, (), {name: tensor})
 
 
 def note_parameters(group: Group, op: str, parameters: dict[str, Tensor | None]) -> None:
     """For a layer's whole parameters. Within a model's call they have been compared already."""
-    if group.size > 1 and not group.connection.open_calls:
+    if group.ledger.notes is not None and not group.connection.open_calls:
         _note(group, op, (), parameters)

@@ -314,6 +314,7 @@ def test_native_code_describes_a_value_as_python_does():
         tensors = [values.to(dtype) for dtype in dtypes] + [with_gaps.half(), with_gaps, values.expand(2, *shape)]
         for tensor in tensors + [each.transpose(0, -1) for each in tensors]:
             found = native.cpu.describe(ledger.Ledger(2, set(), False), (tensor, 1, [2.5, None, True], slice(1, 2)))
+            assert native.cpu.sketch(tensor) == found[0][2]  # so native code has not left it to Python
             with mock.patch.object(native, "cpu", None):
                 expected = ledger.Ledger(2, set(), False).describe((tensor, 1, [2.5, None, True], slice(1, 2)))
             assert found[1:] == expected[1:] and found[0][:2] == expected[0][:2]

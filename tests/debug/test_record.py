@@ -10,7 +10,7 @@ from torch import nn
 import sharded
 from sharded.debug import dump, record
 from tests.debug.folders import assembled, compare, report, shared_folder
-from tests.models.models import FAMILIES, with_twin
+from tests.models.models import FAMILIES, unchecked_weights, with_twin
 from tests.oracle import rank, world
 from tests.ranks import device, on_ranks, pool_of
 
@@ -53,7 +53,7 @@ def test_a_damaged_shard_of_any_layer_is_traced_to_its_rank():
     steps = torch.tensor([[0, 8]]), torch.arange(9).view(1, 9)  # rank 1's embeddings only matter in the second
 
     def run(model, folder):
-        with record(model, folder):
+        with unchecked_weights(), record(model, folder):
             for ids in steps:
                 model(ids)
 

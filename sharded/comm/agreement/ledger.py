@@ -250,5 +250,5 @@ def _has_values(tensor: Tensor) -> bool:
 
 def _sketch(tensor: Tensor) -> bytes:
     plain = tensor if type(tensor) is Tensor else tensor.detach().as_subclass(Tensor)
-    found = native.cpu and native.cpu.sketch(plain.contiguous())
+    found = native.cpu and native.cpu.sketch(plain)
     return found or bytes_of(fingerprints.sketches(plain.detach().reshape(1, -1)))
