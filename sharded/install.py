@@ -9,7 +9,7 @@ from sharded import checkpoint, features, ops
 from sharded.dispatch import aten, registry
 from sharded.integrations.table import TABLE
 from sharded.models import families
-from sharded.nn import layers, loading, state_owners
+from sharded.nn import layers, loading, state_owners, whole_tensors
 from sharded.tensor.sharded_tensor import ShardedTensor
 
 _TABLES: list[dict[str, Any]] = [
@@ -23,9 +23,10 @@ _TABLES: list[dict[str, Any]] = [
 
 @cache
 def _watch_modules() -> None:
-    for watch in loading.watch, state_owners.watch_if_split:
+    for watch in loading.watch, state_owners.watch_if_split, whole_tensors.watch:
         module.register_module_parameter_registration_hook(watch)
         module.register_module_buffer_registration_hook(watch)
+    module.register_module_module_registration_hook(whole_tensors.watch)
 
 
 def install() -> None:

@@ -52,7 +52,7 @@ def _end(group: Group, op: str, ending: Ending) -> None:
         return
     ending.of_ranks = group.all_gather_json(ending.own, op)
     if group.ledger.on_device.count:
-        connection.guarded(connection.checker.post, to_gather_json(op))
+        connection.run(None, connection.checker.post, to_gather_json(op))
 
 
 class _Joining(threading.local):

@@ -43,7 +43,7 @@ class Connection:
         """The group's first collective sets up the host's transport. Every rank enters that one."""
         if self.host is None:
             if self.c10d.names.get("cpu") == "gloo" and self.c10d.size > 1:
-                self.host = self.guarded(self._choose_host_transport, Intent(op, "the group's first collective"))
+                self.host = self.run(None, self._choose_host_transport, Intent(op, "the group's first collective"))
             else:
                 self.host = self.c10d
         return self.host if on_host else self.c10d
@@ -54,7 +54,7 @@ class Connection:
         try:
             offers = messages.all_gather_json(self.c10d, intent, [shared_file.offer(), peers.identity()])
         except Mismatch:
-            self.checker.find_out(self.c10d, intent)
+            self.checker.find_out(self.c10d, intent)  # which names the setting
             raise
         file_names = [name for name, _ in offers]
         self.c10d.identities = [identity for _, identity in offers]
@@ -62,31 +62,24 @@ class Connection:
             return SharedMemoryTransport(self.c10d, mapped)
         return GlooTransport(self.c10d)
 
-    def run(self, transport: Transport, collective: Callable[..., T], intent: Intent, *args: Any) -> T:
-        """Runs a method of the transport, and has the ranks check that they agree."""
-        return self.guarded(self._unchecked if transport is self.c10d else self._compared, intent, collective, *args)
-
-    def _compared(self, intent: Intent, collective: Callable[..., T], *args: Any) -> T:
-        return self.checker.compared(self.host, collective, intent, *args)  # type: ignore[arg-type]
-
-    def _unchecked(self, intent: Intent, collective: Callable[..., T], *args: Any) -> T:
-        self.checker.before_unchecked(self.host, intent, threading.get_ident() in self.open_calls)  # type: ignore[arg-type]
-        return collective(intent, *args)
-
     def send(self, message: Callable[..., T], intent: Intent, *args: Any) -> T:
         """As `run`, for a function of `messages`, which compares intents on any transport."""
-        return self.guarded(self._compared, intent, partial(message, self.transport(intent.op)), *args)
+        host = self.transport(intent.op)
+        return self.run(None, self.checker.compared, intent, host, partial(message, host), args)
 
     def settle(self, intent: Intent, *, waits: bool = False) -> None:
         """Has the ranks compare all that they have noted. See `Checker.settle`."""
-        self.guarded(partial(self.checker.settle, self.transport(intent.op), waits=waits), intent)
+        self.run(None, partial(self.checker.settle, self.transport(intent.op), waits=waits), intent)
 
-    def guarded(self, collective: Callable[..., T], intent: Intent, *args: Any) -> T:
-        """Names the op in any failure, and refuses all collectives after one that left the ranks out of step."""
+    def run(self, transport: Transport | None, collective: Callable[..., T], intent: Intent, *args: Any) -> T:
+        """Runs a method of the transport, and has the ranks check that they agree. With None, `collective` does.
+
+        It names the op in any failure, and refuses all collectives after one that left the ranks out of step.
+        """
         if torch.compiler.is_exporting():
             raise not_exportable(intent.text)
         if is_observed():
-            return unobserved(self.guarded)(collective, intent, *args)
+            return unobserved(self.run)(transport, collective, intent, *args)
         if compat.is_in_forward_mode():
             raise ShardingError(f"{intent.text} would drop its tangent: forward-mode derivatives are not offered")
         if not self._lock.acquire(False):
@@ -96,11 +89,20 @@ class Connection:
             if self.failure or self._process_group() not in self._live:
                 raise CollectiveError
             self.count += 1
-            if compat.is_autocast_on():
-                with compat.without_autocast():  # it would change the dtype of a collective's sums and joins
+            is_in_call = threading.get_ident() in self.open_calls
+            if transport is self.c10d:
+                self.checker.before_unchecked(self.host or transport, intent, is_in_call)
+            elif transport is not None and not (is_in_call and intent.is_sum):  # a joint call's end compares notes
+                collective, args = self.checker.compared, (transport, collective, args)
+            try:
+                if compat.is_autocast_on():
+                    with compat.without_autocast():  # it would change the dtype of a collective's sums and joins
+                        result = collective(intent, *args)
+                else:
                     result = collective(intent, *args)
-            else:
-                result = collective(intent, *args)
+            except Mismatch:
+                self.checker.find_out(self.host or self.c10d, intent)
+                raise
             if self.failure:  # another thread came in between
                 raise CollectiveError
             return result

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import json
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar
@@ -71,7 +72,7 @@ class Group:
         """This group as a part of a mesh. All ranks of the mesh compare their notes before its collectives."""
 
         def transport(op: str, on_host: bool = True) -> Transport:  # which each collective asks for first
-            if everyone.connection.open_calls or not everyone.ledger.is_empty():
+            if threading.get_ident() in everyone.connection.open_calls or not everyone.ledger.is_empty():
                 everyone.connection.settle(to_meet_on_mesh(op))
             return self._transport(op, on_host)
 

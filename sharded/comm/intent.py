@@ -28,6 +28,7 @@ class Disagreement(Exception):
 
 
 class Intent:
+    is_sum = False
     error: list | None = None  # for a rank that has raised: see `Report` in agreement/verdict.py
 
     def __init__(self, op: str, action: str) -> None:
@@ -58,6 +59,7 @@ class TensorIntent(Intent):
         if spans:
             action += f", dim {dim} as " + ", ".join(f"{start}:{stop}" for start, stop in spans)
         super().__init__(op, action)
+        self.is_sum = kind != "all_gather"
         self.dtype, self.dtype_code = dtype, DTYPE_CODES.get(dtype)
         self.shape, self.dim, self.spans = tuple(shape), dim, spans
         self.piece_shapes = [resized(shape, dim, stop - start) for start, stop in spans]

@@ -48,7 +48,7 @@ def group_in_use(top: FrameType) -> str | None:
         if "group" in top.f_locals:
             return getattr(top.f_locals["group"] or dist.group.WORLD, "group_name", None)
     for frame, _ in traceback.walk_stack(top):
-        if frame.f_code is Connection.guarded.__code__:
+        if frame.f_code is Connection.run.__code__:
             return frame.f_locals["self"].c10d.process_group.group_name
     return None
 

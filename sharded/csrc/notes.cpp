@@ -72,6 +72,11 @@ PyObject* first_sharded(PyObject* value, int depth) {
   return nullptr;
 }
 
+void add(PyObject* ledger, PyObject* notes, PyObject* note) {
+  if (PyList_Append(notes, note)) throw PythonError{};
+  if (PyList_Size(notes) >= most_notes) call(get(ledger, names.fold));
+}
+
 void note_call(PyObject* op, bool writes_first, PyObject* args, PyObject* kwargs) {
   PyObject* operand = first_sharded(args, 2);
   if (!operand && kwargs) operand = first_sharded(Ref(PyDict_Values(kwargs)), 2);
@@ -86,8 +91,7 @@ void note_call(PyObject* op, bool writes_first, PyObject* args, PyObject* kwargs
   for (PyObject *name, *value; kwargs && PyDict_Next(kwargs, &position, &name, &value);) {
     if (!equal(name, names.out) && !equal(name, names.device) && PyDict_SetItem(named, name, describe(value))) throw PythonError{};
   }
-  if (PyList_Append(notes, tuple_of(op, positional, named))) throw PythonError{};
-  if (PyList_Size(notes) >= most_notes) call(get(ledger, names.fold));
+  add(ledger, notes, tuple_of(op, positional, named));
 }
 
 PyObject* py_configure_notes(PyObject*, PyObject* args) {
@@ -106,6 +110,18 @@ PyObject* py_describe(PyObject*, PyObject* const* arguments, Py_ssize_t count) t
   return nullptr;
 }
 
+PyObject* py_note_one(PyObject*, PyObject* const* arguments, Py_ssize_t count) try {
+  if (count != 4) return PyErr_Format(PyExc_TypeError, "note_one takes a ledger, an op, a name and a value");
+  PyObject* ledger = arguments[0];
+  const Ref notes = get(ledger, names.notes), named(PyDict_New());
+  if (notes == Py_None) Py_RETURN_NONE;
+  if (PyDict_SetItem(named, arguments[2], Describer(ledger)(arguments[3]))) return nullptr;
+  add(ledger, notes, tuple_of(arguments[1], Ref(PyTuple_New(0)), named));
+  Py_RETURN_NONE;
+} catch (const PythonError&) {
+  return nullptr;
+}
+
 PyObject* py_sketch(PyObject*, PyObject* value) try {
   const auto tensor = on_cpu(value);
   const auto sketch = tensor && count_of(*tensor) ? sketch_of(*tensor, false) : std::nullopt;
@@ -117,6 +133,7 @@ PyObject* py_sketch(PyObject*, PyObject* value) try {
 PyMethodDef functions[] = {
     {"configure_notes", py_configure_notes, METH_VARARGS, "configure_notes(weights, dtype_names, most_notes)"},
     {"describe", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(py_describe)), METH_FASTCALL, "describe(ledger, value)"},
+    {"note_one", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(py_note_one)), METH_FASTCALL, "note_one(ledger, op, name, value)"},
     {"sketch", py_sketch, METH_O, "The sketch of all elements, or None for a tensor that the kernel doesn't take."},
     {},
 };

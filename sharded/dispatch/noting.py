@@ -106,9 +106,3 @@ def note_plain(group: Group, op: str, name: str, tensor: Tensor | None) -> None:
     """For a tensor that meets shards outside any op, as a layer's input does."""
     if group.ledger.notes is not None:
         _note(group, op, (), {name: tensor})
-
-
-def note_parameters(group: Group, op: str, parameters: dict[str, Tensor | None]) -> None:
-    """For a layer's whole parameters. Within a model's call they have been compared already."""
-    if group.ledger.notes is not None and not group.connection.open_calls:
-        _note(group, op, (), parameters)

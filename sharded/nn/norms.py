@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
+from threading import get_ident
 from typing import Any, ClassVar
 
 import torch
@@ -12,7 +13,6 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from sharded import compat, dynamo
-from sharded.dispatch.noting import note_parameters
 from sharded.fx import ops
 from sharded.kernels import autocast
 from sharded.kernels.modes import unobserved
@@ -96,13 +96,9 @@ def _shape_and_eps(module: Any) -> tuple[tuple[int, ...], float | None]:
     return tuple(shape), eps
 
 
-def _note(op: str, input: Tensor, weight: Any, bias: Any) -> None:
-    if type(input) is ShardedTensor:
-        note_parameters(form_of(input).group, op, {"the weight": weight, "the bias": bias})
-
-
 def _rms_norm(input: Tensor, weight: Any, layer: RMSNorm) -> Tensor:
-    _note("rms_norm", input, weight, None)
+    if type(input) is ShardedTensor and get_ident() not in (group := form_of(input).group).connection.open_calls:
+        group.ledger.note("rms_norm", {"the weight": weight})  # a model compares its own
     norm = validated_norm(input, False, layer.normalized_shape, weight, None, layer.eps)
     if layer._weight_offset:
         norm = norm._replace(weight_offset=layer._weight_offset)
@@ -112,7 +108,8 @@ def _rms_norm(input: Tensor, weight: Any, layer: RMSNorm) -> Tensor:
 
 
 def _layer_norm(input: Tensor, weight: Any, bias: Any, layer: LayerNorm) -> Tensor:
-    _note("layer_norm", input, weight, bias)
+    if type(input) is ShardedTensor and get_ident() not in (group := form_of(input).group).connection.open_calls:
+        group.ledger.note("layer_norm", {"the weight": weight, "the bias": bias})
     norm = validated_norm(input, True, layer.normalized_shape, weight, bias, layer.eps)
     if norm.dtype is not None and layer._original is not None:
         norm = norm._replace(dtype=layer._original.result_dtype(input, weight, bias, norm.shape))

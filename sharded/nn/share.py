@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sharded.comm import Group
-from sharded.dispatch.noting import note_parameters, note_plain
+from sharded.dispatch.noting import note_plain
 from sharded.errors import ShapeError
 from sharded.kernels import autocast
 from sharded.kernels.linear import linear, scaled_linear
@@ -102,7 +102,8 @@ def row_linear(input: Tensor, weight: Tensor, bias: Tensor | None, share: Share,
     else:
         share.check(input, weight)
         note_plain(group, "linear", "the input of a row layer", input)
-        note_parameters(group, "linear", {"the bias": bias})
+        if bias is not None:
+            note_plain(group, "linear", "the bias", bias)
     is_wide = product_is_half(input)
     if is_recording((input, weight, bias)):
         total = _recorded_row_linear(input, weight, bias, share, local, is_wide)

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from sharded import compat
-from sharded.dispatch.noting import note_plain
 from sharded.kernels.linear import linear_of_all
 from sharded.nn import traced
 from sharded.tensor.autograd import is_recording
@@ -63,7 +62,7 @@ class Siblings:
             return [product.narrow(-1, sum(self._sizes[:at]), size) for at, size in enumerate(self._sizes)]
         if is_recording([input, *parameters]):
             return ()
-        note_plain(self._layers[0]._share.group, "linear", "the input of a column layer", input)
+        self._layers[0]._share.group.ledger.note_one("linear", "the input of a column layer", input)
         return linear_of_all(input, weights, bias).split_with_sizes(self._sizes, -1)
 
 

@@ -3,12 +3,23 @@
 Buffers of integers are left out, since a rank may count something of its own in one.
 """
 
-from itertools import chain
+from typing import Any
 
 from torch import Tensor, nn
 
 from sharded import compat
 from sharded.tensor.traced import is_dense
+
+_WAS_SEARCHED = "_searched_for_whole_tensors"
+_latest_change = object()
+
+
+def watch(module: nn.Module, name: str, value: Any) -> None:
+    """Torch calls this whenever any module is given a child, a parameter or a buffer."""
+    global _latest_change
+    # Some models replace a buffer at each call.
+    if _WAS_SEARCHED in module.__dict__ and compat.buffer_table(module).get(name) is None:
+        _latest_change = object()
 
 
 class WholeTensors:
@@ -16,26 +27,20 @@ class WholeTensors:
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._tables: list[dict] = []
-        self._contents: list[int] | None = None
-        self._places: list[tuple[str, dict, str]] = []
+        self._search()
 
     def by_name(self) -> dict[str, Tensor]:
-        if self._current_contents() != self._contents:
+        if self._searched_at is not _latest_change:
             self._search()
         return {name: table.get(key) for name, table, key in self._places}  # type: ignore[misc]
 
-    def _current_contents(self) -> list[int]:
-        return list(map(id, chain.from_iterable(map(dict.values, self._tables))))
-
     def _search(self) -> None:
-        self._tables, places = [], {}
+        self._searched_at, places = _latest_change, {}
         for owner, module in self._model.named_modules():
-            own = {"parameter": compat.parameter_table(module), "buffer": compat.buffer_table(module)}
-            self._tables += [*own.values(), compat.child_table(module)]
-            for kind, table in own.items():
-                for key in filter(lambda key: is_dense(table[key]) and table[key].is_floating_point(), table):
-                    places[f"the {kind} {f'{owner}.{key}'.lstrip('.')}"] = table, key
+            vars(module)[_WAS_SEARCHED] = None
+            for kind, table in ("parameter", compat.parameter_table(module)), ("buffer", compat.buffer_table(module)):
+                for key, tensor in table.items():
+                    if is_dense(tensor) and tensor.is_floating_point():
+                        places[f"the {kind} {f'{owner}.{key}'.lstrip('.')}"] = table, key
         # A module that registers them in the order of a set has another order on each rank.
         self._places = [(name, *places[name]) for name in sorted(places)]
-        self._contents = self._current_contents()

@@ -1,16 +1,17 @@
 """Decides when the ranks of a group compare their intents and their notes, and over which route."""
 
+import marshal
 import zlib
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
 from sharded import compat
 from sharded.comm import messages
 from sharded.comm.agreement import verdict
-from sharded.comm.agreement.ledger import Ledger
+from sharded.comm.agreement.ledger import MARSHAL_VERSION, Ledger
 from sharded.comm.agreement.on_device import Posts, is_capturing
 from sharded.comm.intent import Disagreement, Intent, Mismatch
 from sharded.comm.transports.c10d import C10dTransport
@@ -24,7 +25,7 @@ _POSTS_IN_FLIGHT = 2
 
 
 class Checker:
-    """Its methods raise Disagreement, on all ranks at once. They must run inside `Connection.guarded`."""
+    """Its methods raise Disagreement, on all ranks at once. They must run inside `Connection.run`."""
 
     def __init__(self, c10d: C10dTransport, is_exact: bool) -> None:
         self._c10d, self._is_exact = c10d, is_exact
@@ -32,10 +33,12 @@ class Checker:
         self.ledger, self.posts = Ledger(c10d.size, device_types, is_exact), Posts()
         self._enqueued = 0  # a digest of the collectives that went to the GPU unchecked
 
-    def compared(self, host: Transport, collective: Callable[..., T], intent: Intent, *args: Any) -> T:
+    def compared(self, intent: Intent, host: Transport, collective: Callable[..., T], args: tuple = ()) -> T:
         """Runs a collective that compares intents, with a digest of the notes riding on it."""
         ledger, c10d = self.ledger, self._c10d
-        c10d.rider = self._enqueued << 32 | (ledger.digest() if ledger.notes else 0)
+        c10d.rider = self._enqueued << 32 | (
+            zlib.crc32(marshal.dumps(ledger.notes, MARSHAL_VERSION)) if ledger.notes else 0
+        )
         if (self.posts.unread or self.posts.difference) and self.posts.read(None if c10d.has_host else 0):
             c10d.rider ^= c10d.rank + 1  # the others may not have read it yet
         try:
@@ -72,7 +75,7 @@ class Checker:
         elif is_capturing():
             return
         elif host.meets_quickly or (host is not c10d and not c10d.has_nccl):
-            self.compared(host, host.meet, intent)
+            self.compared(intent, host, host.meet)
         else:
             self._enqueued = zlib.crc32(intent.digest.to_bytes(8, "little"), self._enqueued)
 
@@ -82,7 +85,7 @@ class Checker:
             self.ledger.name_those_on_device()
             self.post(intent)
         elif waits or self._c10d.has_host:
-            self.compared(host, host.meet, intent)
+            self.compared(intent, host, host.meet)
             self.post(intent, waits=waits)
         else:
             self._post_with_notes(intent)

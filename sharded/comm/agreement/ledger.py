@@ -2,10 +2,12 @@
 
 import marshal
 import math
+import struct
 import weakref
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from functools import partial
 from numbers import Integral, Number, Real
 from typing import Any, NamedTuple
 
@@ -25,10 +27,11 @@ Note = tuple[str, tuple, dict[str, Any] | None]
 
 _LARGEST_SMALL, _SAMPLES = 1024, 64  # as in csrc/sketch.h
 _MOST_NOTES = 4096
+MARSHAL_VERSION = 2  # later ones depend on which objects are shared
 _DTYPE_NAMES = {each: str(each) for each in vars(torch).values() if isinstance(each, torch.dtype)}
 _ROUNDINGS = {name: fingerprints.rounding_of(dtype) for dtype, name in _DTYPE_NAMES.items()}
 _FOLDING = "before a collective"
-_UNREAD = None, b""
+_UNREAD = (), b"", b""
 _FOLDED = "summary"  # in place of a dtype, where the sketch is a sum of points
 
 if native.cpu is not None:
@@ -49,10 +52,12 @@ class Ledger:
         self._eager, self._captured = DeviceNotes(), DeviceNotes()
         self._device_types, self._is_exact = device_types, is_exact
         self._is_native = native.cpu is not None and not is_exact and "cpu" not in device_types
-        # By storage: the state and the sketch of the large tensor that was last read in it.
-        self._read: weakref.WeakKeyDictionary[Any, tuple[tuple, bytes]] = weakref.WeakKeyDictionary()
+        # By storage: the state, the samples and the sketch of the large tensor that was last read in it.
+        self._read: weakref.WeakKeyDictionary[Any, tuple[tuple, bytes, bytes]] = weakref.WeakKeyDictionary()
         self._reused: dict[bytes, tuple[weakref.ref[Tensor], tuple]] = {}  # the sketches in the notes that were kept
         self._reads_all = False
+        if self._is_native:
+            vars(self)["note_one"] = partial(native.cpu.note_one, self)
 
     @property
     def on_device(self) -> DeviceNotes:
@@ -72,10 +77,16 @@ class Ledger:
             finally:
                 self._reads_all = False
 
+    def note_one(self, op: str, name: str, value: Any) -> None:
+        """For the layers of a decode step, to which each call in Python matters."""
+        self.note(op, {name: value})
+
     def add(self, op: str, args: tuple, kwargs: dict[str, Any]) -> None:
         describe = native.cpu.describe if self._is_native else Ledger.describe
         positional = describe(self, args) if args else ()
-        self.notes.append((op, positional, {name: describe(self, each) for name, each in kwargs.items()} or None))
+        self.notes.append(
+            (op, positional, dict(zip(kwargs, describe(self, tuple(kwargs.values())), strict=True)) or None)
+        )
         if len(self.notes) >= _MOST_NOTES:
             self.fold()
 
@@ -119,14 +130,14 @@ class Ledger:
 
     def sketch_of_large(self, tensor: Tensor, samples: bytes) -> bytes:
         """A weight is read once. Its samples still show most of the writes that torch doesn't count."""
-        storage, state = tensor.untyped_storage(), _state_of(tensor)
-        known, sketch = self._read.get(storage, _UNREAD)
-        is_uncounted = tensor.is_inference() and type(tensor) is Tensor  # torch counts no write to one
-        if known != (state, samples) or self._reads_all or is_uncounted:
+        storage, is_parameter = tensor.untyped_storage(), type(tensor) is not Tensor
+        state, (known, known_samples, sketch) = _state_of(tensor), self._read.get(storage, _UNREAD)
+        # Torch counts no write to an inference tensor.
+        if known != state or known_samples != samples or self._reads_all or not (state[-1] >= 0 or is_parameter):
             with compat.out_of_sight():
                 sketch = _sketch(tensor)
-            self._read[storage] = (state, samples), sketch
-        elif type(tensor) is Tensor:  # `Module.to` may refuse a parameter that has a weak reference
+            self._read[storage] = state, samples, sketch
+        elif not is_parameter:  # `Module.to` may refuse one that has a weak reference
             self._reused[sketch] = weakref.ref(tensor), state
         return sketch
 
@@ -141,9 +152,6 @@ class Ledger:
 
     def is_empty(self) -> bool:
         return not self.notes and not self.on_device.count
-
-    def digest(self) -> int:
-        return zlib.crc32(marshal.dumps(self.notes, 2))  # later versions depend on which objects are shared
 
     def fold(self) -> None:
         """Bounds the notes of a program that runs long without a collective."""
@@ -160,7 +168,7 @@ class Ledger:
         """A digest of all that must be equal, and a sum of the points of all that may be rounded."""
         exact = 0
         by_kind: dict[str, list[bytes]] = defaultdict(list)
-        for marshalled, count in Counter([marshal.dumps(note, 2) for note in self.notes]).items():
+        for marshalled, count in Counter([marshal.dumps(note, MARSHAL_VERSION) for note in self.notes]).items():
             op, *arguments = marshal.loads(marshalled)
             found = list(leaves(*arguments))
             exact += count * zlib.crc32(repr([op, *(each[:2] for each in found)]).encode())
@@ -186,7 +194,8 @@ class Ledger:
 
     def clear(self) -> None:
         """Once the ranks have compared the notes. Values on a device stay until they are posted."""
-        self.name_those_on_device()
+        if self._device_types:
+            self.name_those_on_device()
         self.notes.clear()
         self._reused.clear()
 
@@ -225,7 +234,7 @@ def _leaves(name: str, value: Any) -> Iterator[Leaf]:
         checksum = f" with checksum {zlib.crc32(sketch):08x}" if type(sketch) is bytes else ""
         yield Leaf(name, text, kind, sketch, text + checksum)
     elif type(value) is float:
-        yield Leaf(name, "a float", "float", marshal.dumps(value, 2)[1:].ljust(4 * SUMS, b"\0") * 2, value)
+        yield Leaf(name, "a float", "float", struct.pack("d", value).ljust(4 * SUMS, b"\0") * 2, value)
     elif value is not None:
         yield Leaf(name, value, shown=value)
 
@@ -239,7 +248,7 @@ def points_of(kind: str, sketches: bytes) -> Tensor:
 
 
 def _state_of(tensor: Tensor) -> tuple:
-    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.is_inference() or compat.version(tensor)
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), -1 if tensor.is_inference() else compat.version(tensor)
 
 
 def _has_values(tensor: Tensor) -> bool:

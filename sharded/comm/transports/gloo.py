@@ -8,6 +8,7 @@ import math
 import struct
 import sys
 from collections.abc import Sequence
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor
@@ -27,6 +28,11 @@ _MOST_FOR_A_PEER, _MOST_IN_ALL = (1 << 20, 16 << 20) if sys.platform == "linux" 
 _ONE_ROUND_BYTES = 128 * 1024
 
 
+def _view(box: Tensor, start: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    with torch.inference_mode(False):
+        return box[start : start + math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
+
+
 class GlooTransport(Transport):
     checks_sizes = True
 
@@ -39,9 +45,8 @@ class GlooTransport(Transport):
         self._starts = {peer: index * slot for index, peer in enumerate(self._peers)}
         self._outbox, self._inbox = bytearray(sum(self._slots)), bytearray(sum(self._slots))
         with torch.inference_mode(False):
-            self._sent, self._received = (
-                torch.frombuffer(box, dtype=torch.uint8) for box in (self._outbox, self._inbox)
-            )
+            sent, self._received = (torch.frombuffer(box, dtype=torch.uint8) for box in (self._outbox, self._inbox))
+        self._in_outbox, self._in_inbox = (lru_cache(256)(partial(_view, box)) for box in (sent, self._received))
 
     def name(self, device: torch.device) -> str:
         return "gloo"
@@ -60,12 +65,12 @@ class GlooTransport(Transport):
             _HEADER.pack_into(self._outbox, end, digest, sizes_term, fits)
             start, length = end + _HEADER.size, lengths[peer] if fits else 0
             if length and isinstance(piece := outgoing[peer], Tensor):  # type: ignore[index]
-                self._sent[start : start + length].view(piece.dtype).view(piece.shape).copy_(piece)
+                self._in_outbox(start, piece.shape, piece.dtype).copy_(piece)
             elif length:
                 self._outbox[start : start + length] = piece  # type: ignore[assignment]
             sizes[peer] = _HEADER.size + length + -length % _ALIGNMENT
             end += sizes[peer]
-        self._c10d.swap_bytes(self._received, self._sent[:end], self._slots, sizes)
+        self._c10d.swap_bytes(self._received, self._in_outbox(0, (end,), torch.uint8), self._slots, sizes)
         for start in self._starts.values():
             theirs, their_term, theirs_fits = _HEADER.unpack_from(self._inbox, start)
             if theirs != digest:
@@ -77,8 +82,7 @@ class GlooTransport(Transport):
 
     def _from(self, peer: int, shape: Sequence[int], like: Tensor) -> Tensor:
         """What that rank has sent, which the next collective overwrites."""
-        start = self._starts[peer] + _HEADER.size
-        return self._received[start : start + math.prod(shape) * like.itemsize].view(like.dtype).view(tuple(shape))
+        return self._in_inbox(self._starts[peer] + _HEADER.size, tuple(shape), like.dtype)
 
     def _terms(self, own: Tensor) -> list[Tensor]:
         return [own if peer == self.rank else self._from(peer, own.shape, own) for peer in range(self.size)]
