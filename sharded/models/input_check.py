@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from sharded import compat, dynamo
 from sharded.comm import Group
 from sharded.fx.library import define_check, group_named
+from sharded.models.decoding.joint import generation_of
 from sharded.models.inputs import Inputs, check_inputs, mark_caches, named_inputs
 from sharded.models.trust import is_trusted
 from sharded.nn.load_notes import compare_loads
@@ -90,7 +91,8 @@ class InputCheck:
         _check_op(list(tensors.values()), lines, self._op, self._group.name, self._is_transformers, model_key)
 
     def note_weights(self) -> None:
-        self._group.ledger.note(self._op, self._whole.by_name())
+        if not generation_of(self.model):  # which has compared them at its start
+            self._group.ledger.note(self._op, self._whole.by_name())
 
     def after_call(self, args: tuple, kwargs: dict[str, Any], output: Any) -> None:
         """Prepares the check of the caches at their next call, and that of the gradients which come back."""

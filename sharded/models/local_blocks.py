@@ -241,7 +241,10 @@ def _is_mask_for_each_head(name: str, tensor: Tensor) -> bool:
 
 
 def _any_is_sharded(values: Iterable[Any]) -> bool:
-    return any(type(each) is ShardedTensor for each in values)  # in torch 2.11, Dynamo can't compare types with `in`
+    for each in values:  # noqa: SIM110 (a generator would slow decoding, and Dynamo in torch 2.11 can't use `in` here)
+        if type(each) is ShardedTensor:
+            return True
+    return False
 
 
 def _plain(argument: Any) -> Any:
