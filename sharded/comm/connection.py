@@ -78,7 +78,7 @@ class Connection:
         """
         if torch.compiler.is_exporting():
             raise not_exportable(intent.text)
-        if is_observed():
+        if compat.dispatch_mode_count() and is_observed():
             return unobserved(self.run)(transport, collective, intent, *args)
         if compat.is_in_forward_mode():
             raise ShardingError(f"{intent.text} would drop its tangent: forward-mode derivatives are not offered")

@@ -41,20 +41,27 @@ struct Float16Bits {
 // Of at most kWeights elements.
 template <class Sum, class At>
 Sketch weighted_sums(int count, At at) {
-  Sum sums[2 * kSums] = {};
-  const auto add = [&](int lane, int index) {
-    const Sum value = at(index), above = value > Sum(-kClamp) ? value : Sum(-kClamp);
-    sums[lane] += value * sketch_weights[index];
-    sums[kSums + lane] += (above < Sum(kClamp) ? above : Sum(kClamp)) * sketch_weights[index];
+  constexpr int kWidth = 16 / sizeof(Sum), kVectors = kSums / kWidth;
+  typedef Sum Vector __attribute__((vector_size(16)));
+  const Vector highest = Vector{} + Sum(kClamp);
+  Vector sums[2 * kVectors] = {};
+  const auto add_lanes = [&](int first, auto value_at) {
+#pragma GCC unroll 8
+    for (int vector = 0; vector < kVectors; ++vector) {
+      Vector values, weights;
+      for (int lane = 0, index = first + vector * kWidth; lane < kWidth; ++lane) {
+        values[lane] = value_at(index + lane), weights[lane] = sketch_weights[index + lane];
+      }
+      const Vector above = values > -highest ? values : -highest;
+      sums[vector] += values * weights;
+      sums[kVectors + vector] += (above < highest ? above : highest) * weights;
+    }
   };
   int done = 0;
-  for (; done + kSums <= count; done += kSums) {
-#pragma omp simd
-    for (int lane = 0; lane < kSums; ++lane) add(lane, done + lane);
-  }
-  for (; done < count; ++done) add(done % kSums, done);
+  for (; done + kSums <= count; done += kSums) add_lanes(done, at);
+  if (done < count) add_lanes(done, [&](int index) { return index < count ? at(index) : 0; });
   Sketch sketch;
-  std::copy_n(sums, sketch.size(), sketch.begin());
+  for (int lane = 0; lane < 2 * kSums; ++lane) sketch[lane] = sums[lane / kWidth][lane % kWidth];
   return sketch;
 }
 

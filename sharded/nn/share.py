@@ -105,7 +105,7 @@ def row_linear(input: Tensor, weight: Tensor, bias: Tensor | None, share: Share,
         if bias is not None:
             note_plain(group, "linear", "the bias", bias)
     is_wide = product_is_half(input)
-    if is_recording((input, weight, bias)):
+    if torch.is_grad_enabled() and is_recording((input, weight, bias)):
         total = _recorded_row_linear(input, weight, bias, share, local, is_wide)
         return rounded(total, torch.float16, "linear") if is_wide else total
     if not local:

@@ -51,16 +51,20 @@ class Siblings:
         for layer in self._layers:
             weight, bias = compat.weight_and_bias(layer)
             parameters += weight, bias
-            weights.append(_shard(weight, layer._share.weight))
-            if bias is not None:
-                biases.append(_shard(bias, layer._share.bias))
-        if len(biases) not in (0, len(weights)) or any(each is None for each in weights + biases):
+            shard = _shard(weight, layer._share.weight)
+            own_bias = None if bias is None else _shard(bias, layer._share.bias)
+            if shard is None or (own_bias is None and bias is not None):
+                return ()
+            weights.append(shard)
+            if own_bias is not None:
+                biases.append(own_bias)
+        if biases and len(biases) != len(weights):
             return ()
         bias = torch.cat(biases) if biases else None
         if torch.compiler.is_compiling():
             product = traced.linear(traced.depending_on(input, parameters), weights, bias)
             return [product.narrow(-1, sum(self._sizes[:at]), size) for at, size in enumerate(self._sizes)]
-        if is_recording([input, *parameters]):
+        if torch.is_grad_enabled() and is_recording([input, *parameters]):
             return ()
         self._layers[0]._share.group.ledger.note_one("linear", "the input of a column layer", input)
         return linear_of_all(input, weights, bias).split_with_sizes(self._sizes, -1)

@@ -248,9 +248,9 @@ def normalize(op: str, x: Tensor, norm: Norm, gather: bool = False) -> Tensor:
     """The norm of any tensor. A pending sum is reduced, and a deferred add is finished, in the same step."""
     if type(x) is not ShardedTensor:
         return _plain_norm(op, x, None, norm)[0]
-    if is_recording((x, norm.weight, norm.bias)):
+    if torch.is_grad_enabled() and is_recording((x, norm.weight, norm.bias)):
         return recorded_norm(op, form_of(x).group, lambda: (normalize(op, x, norm, gather),), x, None, norm)[0]
-    if is_observed():  # the work differs once `x` has kept its sum
+    if compat.dispatch_mode_count() and is_observed():  # the work differs once `x` has kept its sum
         return unobserved(normalize)(op, x, norm, gather)
     local, form, deferred = contents_of(x)
     group, source = form.group, form.layout

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from sharded.comm.sequence import rows_layout
+from sharded.compat import dispatch_mode_count
 from sharded.dispatch.call import Call, Operand, Step
 from sharded.kernels.modes import is_observed, unobserved
 from sharded.tensor.form import Form
@@ -28,7 +29,7 @@ def residual_add(call: Call, a: Operand, b: Operand) -> Step:
     deferred, settled = Form(group, source), Form(group, target)
 
     def step(values: Sequence[Any]) -> Tensor:
-        if is_observed():
+        if dispatch_mode_count() and is_observed():
             return unobserved(step)(values)
         pending, residual = values[pending_slot], values[1 - pending_slot]
         rows = local_as(residual, target, group, op)
