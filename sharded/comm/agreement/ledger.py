@@ -248,7 +248,7 @@ def points_of(kind: str, sketches: bytes) -> Tensor:
 
 
 def _state_of(tensor: Tensor) -> tuple:
-    return tensor.data_ptr(), tensor.shape, tensor.stride(), -1 if tensor.is_inference() else compat.version(tensor)
+    return tensor.data_ptr(), tensor.numel(), -1 if tensor.is_inference() else compat.version(tensor)
 
 
 def _has_values(tensor: Tensor) -> bool:
