@@ -146,15 +146,7 @@ _TORCH = [
                 f"{_LOADER}:_load_state_dict",
                 "A tensor is not told which checkpoint it is filled from, and each rank may name another.",
                 checkpoint.load_from_one_save,
-            )
-        ],
-        module=_LOADER,
-        waits_for_group=True,
-        refuses=lambda args, kwargs: split_tensors_in((args, kwargs)),
-    ),
-    Integration(
-        Feature.CHECKPOINTS,
-        [
+            ),
             Patch(
                 f"{_SAVER}:_save_state_dict",
                 "A tensor is told neither which ranks save it nor with which writer, and some of those lose shards.",

@@ -26,7 +26,7 @@ def shard_tensor(
         tensor: The whole tensor. Ranks other than `src_rank` supply only its shape and dtype.
         sharding_spec: How to split it.
         src_rank: The rank whose values all ranks get. With None, each rank slices its own copy, and nothing is
-            communicated. The copies must be equal.
+            communicated.
         process_group: The ranks to split it over. It defaults to all of them.
 
     Example:
@@ -61,7 +61,6 @@ def scatter(
 
     if src_rank is None:
         (layout, device), _ = check_arguments()
-        group.ledger.note(op, {"the tensor": tensor, "the spec": layout.spans_text()})
         return _shard(tensor, Form(group, layout), None, device)
     layout, device = group.run_and_agree(op, check_arguments)
     kinds, recording = zip(*group.all_gather_json([device.type, is_recording([tensor])]), strict=True)

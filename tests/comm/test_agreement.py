@@ -404,12 +404,6 @@ def test_a_call_that_failed_leaves_no_notes_for_the_next():
     assert pool_of(3, "cpu").run(sum_three) == [3] * 3
 
 
-@on_ranks(3)
-def test_copies_that_each_rank_slices_for_itself():
-    with differs("shard_tensor: the tensor"):
-        shard(torch.full((5, 4), float(is_last())), 0).sum()
-
-
 @on_ranks(4)
 def test_replicas_get_one_draw_from_an_op_that_gathers():
     x = shard_tensor(-torch.ones(4, 6), MeshShardingSpec(Mesh((2, 2)), {0: 0}))

@@ -167,7 +167,9 @@ def test_a_group_without_nccl_leaves_cuda_alone():
 @on_ranks(2)
 def test_generate_in_a_thread_runs_on_the_models_gpu_with_rank_0s_random_state():
     generators = [torch.Generator().manual_seed(10 * rank() + index) for index in range(4)]
-    model = mock.Mock(nn.Module, parameters=lambda: [SimpleNamespace(device=gpu(1 + rank()), is_cuda=True)])
+    model = mock.Mock(
+        nn.Module, named_modules=list, parameters=lambda: [SimpleNamespace(device=gpu(1 + rank()), is_cuda=True)]
+    )
 
     def generate():
         return torch.cuda.current_device(), generators[1 + rank()].initial_seed()
