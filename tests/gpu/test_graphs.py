@@ -1,6 +1,7 @@
 """What CUDA graphs need of a compiled model, checked without a GPU on the library's NCCL path."""
 
 import gc
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partialmethod
 from unittest import mock
@@ -50,6 +51,9 @@ def test_the_check_of_inputs_keeps_no_tensor_that_it_makes():
 
     ids, before = torch.arange(5)[None], tensors()
     sharded.models.input_check._check_in_graph([ids], "input_ids", "a model", group_of(None).name, False, -1)
+    deadline = time.monotonic() + 10
+    while not tensors() <= before and time.monotonic() < deadline:
+        time.sleep(0.01)  # Gloo's own thread drops its buffers a moment after the collective has ended
     assert tensors() <= before
 
 
