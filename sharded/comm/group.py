@@ -206,12 +206,12 @@ class Group:
         if self.size > 1:
             self.connection.settle(to_gather_json(op), waits=waits)
 
-    def agree_on(self, op: str, facts: dict[str, Any], error_type: type[Exception] = ValueError) -> None:
+    def agree_on(self, op: str, facts: dict[str, Any]) -> None:
         """Raises on every rank unless these facts are the same on all."""
         if found := first_unequal(self.all_gather_json(facts, op), self.global_ranks):
             self.connection.count_when_all_raised = self.connection.count
             sides = f"{found.first} on rank {self.global_ranks[0]}, {found.other} on rank {found.rank}"
-            error_type = ShapeError if found.name == "shape" else error_type
+            error_type = ShapeError if found.name == "shape" else ValueError
             raise error_type(f"{op}: the {found.name} differs between ranks: {sides}")
 
     def run_on_all(self, op: str, function: Callable[[], T]) -> T:

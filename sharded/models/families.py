@@ -56,7 +56,3 @@ def first_count(owner: object, names: tuple[str, ...]) -> int | None:
     """The first of these attributes that is a positive integer."""
     values = (getattr(owner, name, None) for name in names)
     return next((value for value in values if type(value) is int and value > 0), None)
-
-
-# How the names of a model's inputs start, if they are floats that a user makes: embeddings, images and audio.
-FLOAT_PROMPTS = ("inputs_embeds", "decoder_inputs_embeds", "pixel_values", "input_features", "input_values")
