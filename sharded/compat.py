@@ -9,6 +9,7 @@ import sys
 import traceback
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from functools import cache, partial
 from pathlib import Path
 from types import CodeType, FrameType, ModuleType
 from typing import Any, NamedTuple
@@ -137,9 +138,18 @@ dispatch_mode_count: Callable[[], int] = torch._C._len_torch_dispatch_stack
 pop_dispatch_mode, push_dispatch_mode = _python_dispatch._pop_mode, _python_dispatch._push_mode
 
 
+current_dispatch_mode: Callable[[], Any] = _python_dispatch._get_current_dispatch_mode
+
+
+def has_modes() -> bool:
+    """Whether any torch function or dispatch mode is on, other than the one behind a default device."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    return dispatch_mode_count() > 0 or any(type(each).__module__ != "torch.utils._device" for each in modes)
+
+
 def has_users_dispatch_mode() -> bool:
     """A compiler's own modes lie below those of users."""
-    mode = _python_dispatch._get_current_dispatch_mode()
+    mode = current_dispatch_mode()
     return mode is not None and not mode.is_infra_mode()
 
 
@@ -174,6 +184,9 @@ def live_process_groups() -> Collection[dist.ProcessGroup]:
 def forward_hook_tables(module: torch.nn.Module) -> list[dict]:
     """The module's own dicts, which follow later changes."""
     return [module._forward_pre_hooks, module._forward_hooks]
+
+
+TABLES_BESIDE_FORWARD = tuple(name for name in vars(torch.nn.Module()) if "backward" in name or "state_dict" in name)
 
 
 def hook_tables(module: torch.nn.Module) -> list[dict]:
@@ -357,6 +370,45 @@ def op_name(packet: Any) -> str:
 
 def op_schema(overload: Any) -> torch.FunctionSchema:
     return overload._schema
+
+
+@cache
+def decomposition(op: Any) -> Callable[..., Any] | None:
+    """The kernel that writes an op in terms of others, if it has one."""
+    key = _Key.CompositeImplicitAutograd
+    is_known = torch._C._dispatch_has_kernel(op.name())  # some exist only for TorchScript
+    return (
+        partial(op._op_dk, key) if is_known and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key) else None
+    )
+
+
+def written_arguments(op: Any, args: tuple, kwargs: dict[str, Any]) -> list[Any]:
+    if not op._schema.is_mutable:
+        return []
+    given = dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs
+    return [given.get(each.name) for each in op._schema.arguments if each.alias_info and each.alias_info.is_write]
+
+
+@cache
+def out_variant(op: Any) -> tuple[Any, list[str]]:
+    """The overload that takes the same arguments and those for its results, and their names. Or None, and none."""
+    if isinstance(op, OpOverload):
+        wanted = [(each.name, each.type) for each in op._schema.arguments]
+        for other in (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads()):
+            names = [each.name for each in other._schema.arguments if each.is_out]
+            if names and wanted == [(each.name, each.type) for each in other._schema.arguments if not each.is_out]:
+                return other, names
+    return None, []
+
+
+def storage_at(address: int, device: torch.device, nbytes: int) -> torch.UntypedStorage:
+    """It doesn't own that memory."""
+    return torch._C._construct_storage_from_data_pointer(address, device, nbytes)  # type: ignore[return-value]
+
+
+def count_of_holders(tensor: torch.Tensor) -> int:
+    """It grows with each tensor that shares this one's memory."""
+    return torch._C._storage_Use_Count(storage_id(tensor))
 
 
 def storage_id(tensor: torch.Tensor) -> int:

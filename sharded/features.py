@@ -28,6 +28,8 @@ class Feature(Enum):
     SAVING = "save_pretrained"
     UPLOADING = "push_to_hub=True"
     GENERATING = "generate"
+    REPLAYING = "replaying the decode step"
+    CAPTURING = "capturing the decode step as a CUDA graph"
     COMPILED_DECODING = "compiling the decode step"
     BATCHING = "generate_batch"
     LOADING_ADAPTERS = "transformers' load_adapter"

@@ -18,7 +18,7 @@ from sharded.comm.transports.gloo import GlooTransport
 from sharded.comm.transports.protocol import Transport
 from sharded.comm.transports.shm import SharedMemoryTransport
 from sharded.errors import CollectiveError, ShardingError, not_exportable
-from sharded.kernels.modes import is_observed, unobserved
+from sharded.kernels.modes import is_observed, recorder, unobserved
 
 T = TypeVar("T")
 
@@ -78,8 +78,11 @@ class Connection:
         """
         if torch.compiler.is_exporting():
             raise not_exportable(intent.text)
-        if compat.dispatch_mode_count() and is_observed():
-            return unobserved(self.run)(transport, collective, intent, *args)
+        if compat.dispatch_mode_count():
+            if listing := recorder():
+                listing.refuse(intent.text)
+            if is_observed():
+                return unobserved(self.run)(transport, collective, intent, *args)
         if compat.is_in_forward_mode():
             raise ShardingError(f"{intent.text} would drop its tangent: forward-mode derivatives are not offered")
         if not self._lock.acquire(False):

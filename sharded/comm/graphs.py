@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -12,6 +13,7 @@ from sharded.dynamo import GraphTrees
 from sharded.features import Feature
 
 _trees: dict[str, GraphTrees] = {}  # by the name of each group that may be in a CUDA graph
+_captured: WeakKeyDictionary[Any, str] = WeakKeyDictionary()  # the name of each graph's group
 
 
 def note_compiled(group: Group) -> GraphTrees:
@@ -25,7 +27,16 @@ def graphs_of(group: Group) -> AbstractContextManager[None]:
     return note_compiled(group).in_this_thread()
 
 
+def release_with(group: Group, graph: Any) -> None:
+    """For a `torch.cuda.CUDAGraph` of our own."""
+    features.require(Feature.CAPTURING)
+    _captured[graph] = group.name
+
+
 def release_and_shut_down(shut_down: Callable[[Any], None], process_group: Any) -> None:
+    for graph, name in list(_captured.items()):
+        if name == process_group.group_name:
+            graph.reset()
     if _trees and process_group.group_name in _trees:
         while _trees:  # all of them, since the reset drops all compiled code
             _trees.popitem()[1].release()

@@ -24,6 +24,7 @@ from sharded.comm.transports.c10d import C10dTransport
 from sharded.comm.transports.protocol import Transport
 from sharded.comm.transports.slots import Slots
 from sharded.errors import ShapeError, ShardingError
+from sharded.kernels.modes import one_call
 from sharded.kernels.native import DTYPE_CODES, dense
 from sharded.kernels.norm import Norm, add_norm
 from sharded.layout import Span
@@ -95,12 +96,13 @@ class Group:
         for trace in tracing.active.get():
             trace.events.append(tracing.Event(kind, received, op, transport.name(like.device)))
 
-    def _record_sum(self, whole: Tensor, piece: Tensor | None, op: str, transport: Transport) -> None:
+    def record_sum(self, whole: Tensor, piece: Tensor | None, op: str, transport: Transport) -> None:
         if piece is None:  # an all-reduce counts as the reduce-scatter and all-gather that it amounts to
             self._record("all_reduce", 2 * whole.nbytes * (self.size - 1) // self.size, op, transport, whole)
         else:
             self._record("reduce_scatter", piece.nbytes * (self.size - 1), op, transport, whole)
 
+    @one_call
     def reduce(self, tensor: Tensor, op: str, dim: int = 0, spans: Sequence[Span] = ()) -> Tensor:
         """The sum over ranks: all of it, or with `spans` this rank's span of `dim`."""
         if self.size == 1:
@@ -115,9 +117,10 @@ class Group:
         intent = to_reduce(op, tensor.shape, tensor.dtype, dim, spans)
         total = self._run(transport, transport.reduce_scatter if spans else transport.all_reduce, intent, tensor)
         if tracing.active.get():
-            self._record_sum(tensor, total if spans else None, op, transport)
+            self.record_sum(tensor, total if spans else None, op, transport)
         return total
 
+    @one_call
     def all_gather(self, piece: Tensor, dim: int, spans: Sequence[Span], op: str) -> Tensor:
         if self.size == 1:
             return piece.clone(memory_format=torch.contiguous_format)
@@ -131,6 +134,7 @@ class Group:
         """Every rank's `tensor`, along a new first dim."""
         return self.all_gather(tensor.unsqueeze(0), 0, tuple((rank, rank + 1) for rank in range(self.size)), op)
 
+    @one_call
     def reduce_add_norm(
         self,
         partial: Tensor,
@@ -149,7 +153,7 @@ class Group:
             if intent.item_bytes <= transport.longest_fused_row:
                 normed, total = self._run(transport, transport.reduce_add_norm, intent, partial, residual, norm, gather)
                 if tracing.active.get():
-                    self._record_sum(partial, total if spans else None, op, transport)
+                    self.record_sum(partial, total if spans else None, op, transport)
                     if gather:
                         self._record("all_gather", normed.nbytes - total.nbytes, op, transport, partial)
                 return normed, total
@@ -167,6 +171,7 @@ class Group:
             normed = self.all_gather(normed, dim, spans, op)
         return normed, total
 
+    @one_call
     def exchange(
         self, outgoing: Sequence[Tensor | None], incoming: Sequence[Tensor | None], like: Tensor, kind: str, op: str
     ) -> None:
@@ -186,6 +191,7 @@ class Group:
             if slot is not None and piece is not None:
                 slot.copy_(piece)
 
+    @one_call
     def broadcast(self, tensor: Tensor, source: int, op: str) -> Tensor:
         if self.size == 1:
             return tensor.clone()

@@ -104,5 +104,6 @@ def checks_agreement(op: str) -> Callable[[Function], Function]:
 
 def note_plain(group: Group, op: str, name: str, tensor: Tensor | None) -> None:
     """For a tensor that meets shards outside any op, as a layer's input does."""
-    if group.ledger.notes is not None:
-        _note(group, op, (), {name: tensor})
+    group.ledger.note_one(op, name, tensor)
+    if CHECKING and tensor is not None and type(tensor) is not ShardedTensor:
+        group.settle(op, waits=True)

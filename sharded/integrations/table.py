@@ -13,7 +13,7 @@ from sharded.integrations.applying import Integration, split_groups
 from sharded.integrations.rows import Change, Patch, Read
 from sharded.models import traced_draws
 from sharded.models.adapters import peft_patches, quantizing
-from sharded.models.decoding import batches
+from sharded.models.decoding import batches, replaying
 from sharded.models.decoding import patches as decoding
 from sharded.models.files import lazy_loading, saving
 from sharded.nn.exporting import export_with_own_shards
@@ -37,6 +37,11 @@ _PEFT_TASKS = (
 _NO_SUBCLASS_HOOK = "Torch uses foreach ops by default only for the types on this list."
 _NO_LOOP_HOOK = "Ranks must choose one token and stop together, and only a caller can add to a decoding loop."
 _NO_PEFT_HOOK = "Ranks must end up with the same adapter or with none, and PEFT has no hook round its calls."
+_RELEASING_GRAPHS = Patch(
+    "torch.distributed:ProcessGroup.shutdown",
+    "NCCL can't shut down while a graph that captured it is alive, and destroy_process_group has no hook.",
+    graphs.release_and_shut_down,
+)
 _NO_EXPORT_HOOK = "Export makes a fake twin of each parameter, and has no hook that runs before it does."
 
 
@@ -225,14 +230,11 @@ _TORCH = [
         module="torch.export",
         waits_for_group=True,
     ),
+    Integration(Feature.CAPTURING, [_RELEASING_GRAPHS]),
     Integration(
         Feature.CUDA_GRAPHS,
         [
-            Patch(
-                "torch.distributed:ProcessGroup.shutdown",
-                "NCCL can't shut down while a graph that captured it is alive, and destroy_process_group has no hook.",
-                graphs.release_and_shut_down,
-            ),
+            _RELEASING_GRAPHS,
             Read(
                 "torch._inductor.cudagraph_trees:local",
                 "Inductor keeps its CUDA graphs by thread.",
@@ -323,6 +325,19 @@ _TRANSFORMERS = [
                 decoding.static_cache_shape,
                 since="5.13",
             ),
+        ],
+        module="transformers.generation.utils",
+    ),
+    Integration(
+        Feature.REPLAYING,
+        [
+            Patch(
+                f"{_MIXIN}._sample",
+                "The only hook for the step is for a compiler, and a static cache.",
+                replaying.sample,
+            ),
+            Read("torch._C:_construct_storage_from_data_pointer", "A recording must not keep old weights alive."),
+            Read("torch._C:_storage_Use_Count", "A cache's buffer is reused only if nobody has a view of it."),
         ],
         module="transformers.generation.utils",
     ),

@@ -79,10 +79,13 @@ def _new_like(x: Tensor) -> Tensor:
     return torch.empty_like(x, memory_format=torch.contiguous_format)
 
 
-def add_norm(x: Tensor, residual: Tensor | None, norm: Norm, out: Tensor | None = None) -> tuple[Tensor, Tensor]:
+def add_norm(
+    x: Tensor, residual: Tensor | None, norm: Norm, out: Tensor | None = None, total: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     if out is None:
         out = _new_like(x)
-    total = None if residual is None else _new_like(x)
+    if total is None and residual is not None:
+        total = _new_like(x)
     _launch(_WHOLE, x, norm, residual=residual, total=total, out=out)
     return out, x if total is None else total
 

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from sharded import compat
 from sharded.kernels import native
+from sharded.kernels.modes import one_call
 
 # With more tokens the arithmetic counts too, and BLAS is better at that.
-_MAX_TOKENS = 4
+MAX_TOKENS = 4
 _MAX_INT8_TOKENS = 8  # BLAS needs an int8 weight converted first
 
 
@@ -21,7 +22,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def linear_of_all(x: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
     """The products with several weights, side by side. It is one product if they lie end to end in one buffer."""
-    if (out := _run_kernel(x, tuple(weights), bias, None, _MAX_TOKENS)) is not None:
+    if (out := run_kernel(x, tuple(weights), bias, None, MAX_TOKENS)) is not None:
         return out
     if (weight := _as_one(weights)) is not None:
         return F.linear(x, weight, bias).contiguous()
@@ -31,7 +32,7 @@ def linear_of_all(x: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> 
 
 def few_tokens_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
     """None unless our own kernel takes the call."""
-    return _run_kernel(x, (weight,), bias, None, _MAX_TOKENS)
+    return run_kernel(x, (weight,), bias, None, MAX_TOKENS)
 
 
 def _as_one(weights: Sequence[Tensor]) -> Tensor | None:
@@ -52,14 +53,15 @@ def _as_one(weights: Sequence[Tensor]) -> Tensor | None:
 def scaled_linear(x: Tensor, values: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
     """`F.linear` for the weight `values * scale`, with int8 values and a float32 scale for each row, as in torchao."""
     needs_gradient = torch.is_grad_enabled() and compat.any_requires_grad(x, bias)
-    if not needs_gradient and (out := _run_kernel(x, (values,), bias, scale, _MAX_INT8_TOKENS)) is not None:
+    if not needs_gradient and (out := run_kernel(x, (values,), bias, scale, _MAX_INT8_TOKENS)) is not None:
         return out
     out = F.linear(x, values.to(x.dtype))
     out = out * scale.flatten().to(out.dtype)  # not in place, since selective checkpointing may have stored it
     return (out if bias is None else (out + bias).to(out.dtype)).to(x.dtype).contiguous()
 
 
-def _run_kernel(
+@one_call
+def run_kernel(
     x: Tensor, weights: tuple[Tensor, ...], bias: Tensor | None, scale: Tensor | None, max_tokens: int
 ) -> Tensor | None:
     """None for operands that the kernel doesn't take."""

@@ -21,6 +21,33 @@ from sharded.compat import dispatch_mode_count
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
+class RecordsCalls:
+    """A dispatch mode that lists a step's calls, as replay/recorder.py does."""
+
+    def record_call(self, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def refuse(self, what: str) -> None:
+        raise NotImplementedError
+
+
+def recorder() -> RecordsCalls | None:
+    mode = compat.current_dispatch_mode() if dispatch_mode_count() else None
+    return mode if isinstance(mode, RecordsCalls) else None
+
+
+def one_call(function: Function) -> Function:
+    """A recorder lists `function` itself, since its work is not all aten ops. It must not change its arguments."""
+
+    @wraps(function)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if dispatch_mode_count() and (listing := recorder()):
+            return listing.record_call(function, args, kwargs)
+        return function(*args, **kwargs)
+
+    return cast(Function, run)
+
+
 def is_observed() -> bool:
     return dispatch_mode_count() > 0 and compat.has_users_dispatch_mode()
 

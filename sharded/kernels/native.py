@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from sharded.kernels.modes import one_call
+
 # The numbering of DType in csrc/rows.h.
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64)
 DTYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
@@ -73,6 +75,7 @@ def prepared_norm(centered: bool, hidden: int, eps: float, dtype: torch.dtype) -
     """The CPU's norm kernel as `run(x, weight, bias)`, for a caller that has checked shapes, dtypes and devices."""
     code, add_norm, empty_like, thread_count = DTYPE_CODES[dtype], cpu.add_norm, torch.empty_like, torch.get_num_threads
 
+    @one_call
     def run(x: torch.Tensor, weight: torch.Tensor | None = None, bias: torch.Tensor | None = None) -> torch.Tensor:
         # As `dense` and `address`, whose calls would cost as much as a small norm. These dtypes have no conjugates.
         x = (x.resolve_neg() if x.is_neg() else x).contiguous()

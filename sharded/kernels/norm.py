@@ -5,11 +5,13 @@ choose differently still run the same collectives.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from sharded.kernels import cuda, cuda_check, native, reference
+from sharded.kernels.modes import one_call
 from sharded.kernels.native import address, checked_address, dense
 from sharded.kernels.norm_backward import run_kernel
 from sharded.kernels.reference import Norm, statistics_dtype
@@ -21,30 +23,40 @@ def _runs_on_cuda(x: Tensor, residual: Tensor | None, norm: Norm) -> bool:
     return cuda.accepts(x, residual, norm) and cuda_check.is_trusted(x.device, x.dtype)
 
 
-def add_norm(x: Tensor, residual: Tensor | None, norm: Norm, out: Tensor | None = None) -> tuple[Tensor, Tensor]:
+@one_call
+def add_norm(
+    x: Tensor, residual: Tensor | None, norm: Norm, out: Tensor | None = None, total: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """Returns (norm(x + residual), x + residual). Without a residual, the sum is `x` itself.
 
-    `out` receives the first. It is contiguous, like `x` in shape, dtype and device, and overlaps no input.
+    `out` receives the first, and `total` the sum with a residual. Each is contiguous, like `x` in shape, dtype and
+    device, and overlaps no input.
     """
     if residual is not None and residual.shape != x.shape:
         raise RuntimeError(f"a norm of {list(x.shape)} got a residual of {list(residual.shape)}")
     if norm.is_native(x, residual):
-        return _add_norm_on_cpu(x, residual, norm, out)
+        return _add_norm_on_cpu(x, residual, norm, out, total)
     if _runs_on_cuda(x, residual, norm):
-        return cuda.add_norm(x, residual, norm, out)
-    normed, total = reference.add_norm(x, residual, norm)
-    if out is None:
-        return normed, total
-    checked_address(out, normed.numel(), normed.dtype, normed.device)  # refuses what the kernels do
-    return out.copy_(normed), total
+        return cuda.add_norm(x, residual, norm, out, total)
+    normed, summed = reference.add_norm(x, residual, norm)
+    return _into(out, normed), _into(total, summed)
 
 
-def _add_norm_on_cpu(x: Tensor, residual: Tensor | None, norm: Norm, out: Tensor | None) -> tuple[Tensor, Tensor]:
-    rows, total = dense(x), x
+def _into(buffer: Tensor | None, result: Tensor) -> Tensor:
+    if buffer is None:
+        return result
+    checked_address(buffer, result.numel(), result.dtype, result.device)  # refuses what the kernels do
+    return buffer.copy_(result)
+
+
+def _add_norm_on_cpu(
+    x: Tensor, residual: Tensor | None, norm: Norm, out: Tensor | None, total: Any
+) -> tuple[Tensor, Tensor]:
+    rows = dense(x)
     if out is None:
         out = torch.empty_like(rows)
     if residual is not None:
-        residual, total = dense(residual), torch.empty_like(rows)
+        residual, total = dense(residual), torch.empty_like(rows) if total is None else total
     arguments, _alive = norm.for_native()
     count, dtype = x.numel(), x.dtype
     native.cpu.add_norm(
@@ -57,7 +69,7 @@ def _add_norm_on_cpu(x: Tensor, residual: Tensor | None, norm: Norm, out: Tensor
         checked_address(out, count, dtype, native.CPU),
         torch.get_num_threads(),
     )
-    return out, total
+    return out, x if residual is None else total
 
 
 def norm_gradients(
@@ -76,11 +88,13 @@ def norm_gradients(
     return reference.norm_gradients(*operands)
 
 
+@one_call
 def row_statistics(x: Tensor, norm: Norm) -> Tensor:
     """Of this rank's part of each row: its mean and variance stacked, or its mean square alone."""
     return (cuda if _runs_on_cuda(x, None, norm) else reference).row_statistics(x, norm)
 
 
+@one_call
 def apply_statistics(x: Tensor, statistics: Tensor, counts: Sequence[int], norm: Norm) -> Tensor:
     """Normalises this rank's part of each row, given every part's `row_statistics` and element count."""
     use_kernel = _runs_on_cuda(x, None, norm) and len(counts) <= native.cuda.MAX_PARTS

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from sharded import compat
 from sharded.comm import Group
 from sharded.models.decoding.compiling import CompiledStep
+from sharded.models.decoding.greedy import spared_logits
 from sharded.models.decoding.joint import generate_jointly
 from sharded.models.entry import guard_entry
 from sharded.models.files.saving import save_from_first_rank
@@ -66,7 +67,8 @@ def _plain_inputs(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tup
 
 
 def _plain_outputs(module: nn.Module, args: Any, output: Any) -> Any:
-    return _plain(output, split_logits(module, output))
+    for_loss = split_logits(module, output)
+    return _plain(output, spared_logits(module, output) if for_loss is None else for_loss)
 
 
 def _plain(value: Any, spared: Tensor | None = None) -> Any:

@@ -6,9 +6,11 @@ import re
 from torch import Tensor, nn
 
 from sharded.models.boundary import gives_plain_outputs
+from sharded.models.decoding.recordings import how_it_decodes
 from sharded.models.experts import OwnExperts
 from sharded.nn.int8 import stored_parts
 from sharded.nn.layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
+from sharded.nn.weights import group_of_model
 from sharded.tensor.sharded_tensor import ShardedTensor
 from sharded.tensor.state import form_of
 
@@ -22,6 +24,8 @@ class Table(str):
 
 def describe(model: nn.Module) -> str:
     """A table of how each weight is split, or why it is whole, and the bytes on each rank. It never communicates.
+
+    For a model that generates, a last line says whether its decode step is replayed, and if not, why.
 
     Args:
         model: Any `nn.Module`, split or not.
@@ -67,13 +71,15 @@ def describe(model: nn.Module) -> str:
     rows.append((f"{'others' if rows else 'all'} ({len(others)})", "", "whole", [sum(others) for _ in ranks]))
     totals = [sum(sum(row[3][rank : rank + 1]) for row in rows) for rank in ranks]
     size = sum(each.nbytes for each in aliases)
-    return _aligned(
+    table = _aligned(
         [
             ["parameter", "shape", "split", *(f"bytes on rank {rank}" for rank in ranks)],
             *([*row[:3], *(f"{each:,}" for each in row[3])] for row in [*rows, ("total", "", "", totals)]),
             [f"share of {size:,} bytes", "", "", *(f"{each / (size or 1):.1%}" for each in totals)],
         ]
     )
+    group = group_of_model(model) if callable(getattr(model, "generate", None)) else None
+    return Table(f"{table}\n{how_it_decodes(model, group)}" if group else table)
 
 
 def _style_of(module: nn.Module) -> str | None:
@@ -99,4 +105,4 @@ def _split(parameter: ShardedTensor) -> tuple[str, tuple[int, ...]]:
 def _aligned(rows: list[list[str]]) -> str:
     widths = [max(len(row[column]) for row in rows if column < len(row)) for column in range(len(rows[0]))]
     cells = [[(str.ljust if at < 3 else str.rjust)(cell, widths[at]) for at, cell in enumerate(row)] for row in rows]
-    return Table("\n".join("  ".join(row) for row in cells))
+    return "\n".join("  ".join(row) for row in cells)

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from sharded import compat, dynamo
 from sharded.comm import Group
 from sharded.fx.library import define_check, group_named
+from sharded.kernels.modes import recorder
 from sharded.models.decoding.joint import generation_of
 from sharded.models.inputs import Inputs, check_inputs, mark_caches, named_inputs
 from sharded.models.trust import is_trusted
@@ -73,7 +74,7 @@ class InputCheck:
         return bool(vars(self).pop("_is_traced", False))
 
     def __call__(self, model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
-        if not torch.compiler.is_compiling() and self._is_checked_by_caller():
+        if not torch.compiler.is_compiling() and (self._is_checked_by_caller() or recorder()):
             return
         names = self._names + [f"argument {index + 1}" for index in range(len(self._names), len(args))]
         given = dict(zip(names, args, strict=False)) | kwargs

@@ -12,7 +12,7 @@ from sharded.comm import Group
 Inputs = dict[str, Any]  # tensors and numbers, by the name that the user would write
 
 # A cache holds each rank's own heads, so ranks compare which call has last filled it.
-_FILLED_AT = "_sharded_filled_at"
+FILLED_AT = "_sharded_filled_at"
 
 
 def named_inputs(arguments: Iterable[tuple[str, Any]], with_numbers: bool = False) -> Inputs:
@@ -27,12 +27,12 @@ def named_inputs(arguments: Iterable[tuple[str, Any]], with_numbers: bool = Fals
             found |= named_inputs([(f"{name}[{key!r}]", each) for key, each in value.items()])
         elif isinstance(value, tuple | list):
             found |= named_inputs([(f"{name}[{index}]", each) for index, each in enumerate(value)])
-        elif not torch.compiler.is_compiling() and _is_cache(value):
+        elif not torch.compiler.is_compiling() and is_cache(value):
             found |= _facts_of_cache(name, value)
     return found
 
 
-def _is_cache(value: Any) -> bool:
+def is_cache(value: Any) -> bool:
     return hasattr(type(value), "get_seq_length")
 
 
@@ -42,13 +42,13 @@ def _facts_of_cache(name: str, cache: Any) -> Iterator[tuple[str, Any]]:
         if not isinstance(length, Tensor) and not length:
             return
         yield f"the length of {name}", length
-    yield f"the number of the call that filled {name}", getattr(cache, _FILLED_AT, None)
+    yield f"the number of the call that filled {name}", getattr(cache, FILLED_AT, None)
 
 
 def mark_caches(values: Iterable[Any], group: Group) -> None:
     """After a call that has taken or given these."""
-    for cache in filter(_is_cache, values):
-        setattr(cache, _FILLED_AT, group.connection.count)
+    for cache in filter(is_cache, values):
+        setattr(cache, FILLED_AT, group.connection.count)
 
 
 def check_inputs(group: Group, op: str, inputs: Inputs, *, waits: bool = False) -> None:

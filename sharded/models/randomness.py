@@ -40,6 +40,10 @@ def _gpu_of(model: nn.Module) -> torch.device | None:
     return next((each.device for each in model.parameters() if each.is_cuda), None)
 
 
+def state_of_generators(model: nn.Module) -> list[bytes]:
+    return _states(_generators(_gpu_of(model)))
+
+
 @contextmanager
 def first_ranks_random_numbers(group: Group, model: nn.Module) -> Iterator[None]:
     """A rank that was seeded as rank 0 stays in step with it. Any other gets its own state back afterwards."""

@@ -7,6 +7,7 @@ import weakref
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from numbers import Integral, Number, Real
 from typing import Any, NamedTuple
@@ -80,6 +81,22 @@ class Ledger:
     def note_one(self, op: str, name: str, value: Any) -> None:
         """For the layers of a decode step, to which each call in Python matters."""
         self.note(op, {name: value})
+
+    @contextmanager
+    def diverted(self) -> Iterator[list[Tensor]]:
+        """For a step that is only recorded. It notes nothing, but lists the plain tensors that `note_one` gets."""
+        tensors: list[Tensor] = []
+        notes, note_one = self.notes, self.note_one
+
+        def collect(op: str, name: str, value: Any) -> None:
+            if notes is not None and type(value) is Tensor and not (tensors and tensors[-1] is value):
+                tensors.append(value)
+
+        vars(self).update(notes=None, note_one=collect)
+        try:
+            yield tensors
+        finally:
+            vars(self).update(notes=notes, note_one=note_one)
 
     def add(self, op: str, args: tuple, kwargs: dict[str, Any]) -> None:
         describe = native.cpu.describe if self._is_native else Ledger.describe

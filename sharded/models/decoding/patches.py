@@ -92,5 +92,7 @@ def _vote(is_done: Tensor) -> Tensor:
 
 
 class _Unchanged:
+    leaves_scores_unchanged = True
+
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         return scores

@@ -1,0 +1,169 @@
+"""Notes the Python state that a step may read, and tells quickly whether any of it has changed."""
+
+import dataclasses
+import gc
+import weakref
+from collections.abc import Iterable, Mapping
+from enum import Enum
+from functools import partial
+from itertools import chain
+from numbers import Number
+from operator import is_
+from types import FunctionType, MethodType, SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sharded import compat
+from sharded.kernels import native
+from sharded.tensor.sharded_tensor import ShardedTensor
+from sharded.tensor.state import form_of, local_of
+
+ATOMS = (type(None), Number, str, bytes, torch.dtype, torch.device, Enum)
+_COMMONEST_ATOMS = {type(None), bool, int, float, str}
+# No step reads these attributes of a module.
+_IGNORED = {"generation_config", *compat.TABLES_BESIDE_FORWARD}
+
+
+class Contents:
+    """The very objects that some dicts, lists and sets hold."""
+
+    def __init__(self, containers: Iterable[Any]) -> None:
+        self._containers = tuple(containers)
+        self._contents = self._read()
+
+    def _read(self) -> tuple:
+        contents: list[Any] = []
+        for each in self._containers:
+            contents += chain.from_iterable(dict.items(each)) if isinstance(each, dict) else each
+            contents.append(each)
+        return tuple(contents)
+
+    def are_unchanged(self) -> bool:
+        if native.cpu is not None:
+            return native.cpu.same_contents(self._containers, self._contents)
+        now = self._read()
+        return len(now) == len(self._contents) and all(map(is_, now, self._contents))
+
+
+class Description:
+    """Equal for two states in which a step does the same to the same addresses. It keeps none of the state alive."""
+
+    def __init__(self, facts: list[Any]) -> None:
+        self._facts = tuple(facts)
+        self._hash = hash(self._facts)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Description) and self._facts == other._facts
+
+
+class Snapshot:
+    """Of modules, configs and containers, with their classes, and of where their tensors lie. It holds them all."""
+
+    def __init__(self, *roots: Any) -> None:
+        self._facts: list[Any] = []
+        self._numbers: dict[int, int] = {}  # of what has been seen, by its id
+        self._containers: list[Any] = []
+        self._objects: list[Any] = []
+        self._tensors: list[Tensor] = []
+        self._wrappers: list[Tensor] = []
+        for root in roots:
+            self._visit(root)
+        self.description, self._contents = Description(self._facts), Contents(self._containers)
+        self._types, self._fields = list(map(type, self._objects)), list(map(vars, self._wrappers))
+        self._aliases = [each.detach() for each in self._tensors]
+        self.addresses = {each.untyped_storage().data_ptr() for each in self._tensors}
+
+    def is_current(self) -> bool:
+        return (
+            self._contents.are_unchanged()
+            and self._types == list(map(type, self._objects))
+            and all(map(is_, map(vars, self._wrappers), self._fields))  # `Module.to` swaps them
+            and all(map(Tensor.is_set_to, self._tensors, self._aliases))
+        )
+
+    def _visit(self, value: Any) -> None:
+        add, kind = self._facts.append, type(value)
+        if kind in _COMMONEST_ATOMS:
+            return add(value)
+        if isinstance(value, dict | list | set) and self._is_new(value):
+            self._containers.append(value)
+            self._visit_all(list(chain.from_iterable(dict.items(value))) if isinstance(value, dict) else value)
+        elif isinstance(value, dict | list | set):
+            pass
+        elif isinstance(value, tuple | frozenset):
+            self._visit_all(value)
+        elif isinstance(value, Tensor):
+            self._visit_tensor(value)
+        elif isinstance(value, nn.Module) or _holds_settings(value):
+            self._visit_object(value)
+        elif kind is FunctionType:
+            add(weakref.ref(value))
+        elif kind is MethodType:
+            self._visit_all((value.__func__, value.__self__))
+        elif kind is partial:
+            self._visit_all((value.func, value.args, value.keywords))
+        elif isinstance(value, type):
+            self._visit_class(value)
+        else:
+            add(value if isinstance(value, ATOMS) else (weakref.ref(kind), id(value)))
+
+    def _is_new(self, value: Any) -> bool:
+        count = len(self._numbers)
+        self._facts.append(number := self._numbers.setdefault(id(value), count))
+        return number == count
+
+    def _visit_all(self, values: Any) -> None:
+        self._facts.append(len(values))
+        for each in values:
+            self._visit(each)
+
+    def _visit_object(self, value: Any) -> None:
+        if self._is_new(value):
+            self._objects.append(value)
+            self._containers.append(vars(value))
+            self._visit_class(type(value))
+            for name, each in vars(value).items():
+                if name not in _IGNORED:
+                    self._facts.append(name)
+                    self._visit(each)
+
+    def _visit_class(self, kind: type) -> None:
+        if not self._is_new(kind):
+            return
+        self._facts.append(weakref.ref(kind))
+        self._containers += gc.get_referents(vars(kind))  # the dict behind the read-only view
+        for name, each in vars(kind).items():
+            if type(each) is FunctionType or not (name.startswith("__") or isinstance(each, type)):
+                self._facts.append(name)
+                self._visit(each)
+        for base in kind.__bases__:
+            self._visit_class(base)
+
+    def _visit_tensor(self, tensor: Any) -> None:
+        if not self._is_new(tensor):
+            return
+        if hasattr(tensor, "__tensor_flatten__"):
+            self._wrappers.append(tensor)
+            self._containers.append(vars(tensor))
+            self._facts += type(tensor), tensor.dtype
+            if type(tensor) is ShardedTensor:
+                self._facts.append(form_of(tensor).layout)
+                self._visit_tensor(local_of(tensor))
+            else:
+                self._visit_all([getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]])
+        elif tensor.layout is torch.strided and not (tensor.is_meta or torch.nn.parameter.is_lazy(tensor)):
+            self._tensors.append(tensor)
+            self._facts += tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+
+
+def _holds_settings(value: Any) -> bool:
+    """Our own helpers are left out: what they keep follows from the modules, or changes at each call."""
+    kind = type(value)
+    if not hasattr(value, "__dict__") or isinstance(value, type) or kind.__module__.startswith("sharded."):
+        return False
+    return hasattr(kind, "to_dict") or dataclasses.is_dataclass(kind) or isinstance(value, Mapping | SimpleNamespace)
