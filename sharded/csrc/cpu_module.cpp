@@ -6,18 +6,19 @@
 #include <new>
 
 #include "arguments.h"
+#include "calls.h"
 #include "collectives.h"
+#include "contents.h"
 #include "dispatch.h"
 #include "notes.h"
 #include "pages.h"
-#include "tensors.h"
+#include "products.h"
+#include "views.h"
 
 namespace sharded {
 namespace {
 
 using namespace python;
-
-const RowKernels* kernels = nullptr;
 
 // Releases the GIL for as long as it lives, except to call `on_wait`.
 class Unlocked : public Watchdog {
@@ -73,75 +74,115 @@ int to_intent(PyObject* object, void* out) {
   return !PyErr_Occurred();
 }
 
-// Returns None, or True if the ranks' intents differ.
-template <class Collective>
-PyObject* run_collective(PyObject* endpoint, Intent intent, const Collective& collective) {
-  PyObject* on_wait = PyTuple_GetItem(endpoint, 3);  // after the memory's address, the rank and the group's size
-  if (!on_wait) return nullptr;
-  char* memory = static_cast<char*>(PyLong_AsVoidPtr(PyTuple_GetItem(endpoint, 0)));
-  const int rank = PyLong_AsLong(PyTuple_GetItem(endpoint, 1)), size = PyLong_AsLong(PyTuple_GetItem(endpoint, 2));
-  if (PyErr_Occurred()) return nullptr;
-  try {
-    Unlocked unlocked(on_wait);
-    Channel channel(memory, rank, size, intent, unlocked);
-    collective(channel);
-  } catch (const Disagreement&) {
-    Py_RETURN_TRUE;
-  } catch (const PythonError&) {
-    return nullptr;
-  } catch (const std::bad_alloc&) {
-    return PyErr_NoMemory();
-  }
-  Py_RETURN_NONE;
+// A rank's place in its group.
+struct Endpoint {
+  char* memory;
+  int rank, size;
+  PyObject* on_wait;
+};
+
+// A tuple of those four.
+int to_endpoint(PyObject* object, void* out) {
+  PyObject* on_wait = PyTuple_GetItem(object, 3);
+  if (!on_wait) return 0;
+  *static_cast<Endpoint*>(out) = {static_cast<char*>(PyLong_AsVoidPtr(PyTuple_GetItem(object, 0))), int(PyLong_AsLong(PyTuple_GetItem(object, 1))),
+                                  int(PyLong_AsLong(PyTuple_GetItem(object, 2))), on_wait};
+  return !PyErr_Occurred();
 }
 
-PyObject* py_all_gather(PyObject*, PyObject* args) {
-  PyObject* endpoint;
+// Runs `body(watchdog)` without the GIL. Returns None, or True if the ranks' intents differ.
+template <class Body>
+PyObject* run_unlocked(const Endpoint& endpoint, const Body& body) try {
+  {
+    Unlocked unlocked(endpoint.on_wait);
+    body(unlocked);
+  }
+  Py_RETURN_NONE;
+} catch (const Disagreement&) {
+  Py_RETURN_TRUE;
+}
+
+template <class Collective>
+auto on_channel(const Endpoint& endpoint, Intent intent, Collective collective) {
+  return [=, collective = std::move(collective)](Watchdog& watchdog) {
+    Channel channel(endpoint.memory, endpoint.rank, endpoint.size, intent, watchdog);
+    collective(channel);
+  };
+}
+
+template <class Collective>
+PyObject* run_collective(const Endpoint& endpoint, Intent intent, Collective collective) {
+  return run_unlocked(endpoint, on_channel(endpoint, intent, std::move(collective)));
+}
+
+PyObject* py_all_gather(PyObject* args) {
+  Endpoint endpoint;
   Intent intent{};
   Partition parts;
   char *piece, *whole;
-  if (!PyArg_ParseTuple(args, "OO&O&O&O&", &endpoint, to_intent, &intent, to_partition, &parts, to_address, &piece,
+  if (!PyArg_ParseTuple(args, "O&O&O&O&O&", to_endpoint, &endpoint, to_intent, &intent, to_partition, &parts, to_address, &piece,
                         to_address, &whole)) return nullptr;
   return run_collective(endpoint, intent, [&](Channel& channel) { all_gather(channel, parts, piece, whole); });
 }
 
-PyObject* py_all_to_all(PyObject*, PyObject* args) {
-  PyObject* endpoint;
+PyObject* py_all_to_all(PyObject* args) {
+  Endpoint endpoint;
   Intent intent{};
   std::vector<Buffer> outgoing, incoming;
   long long longest;
-  if (!PyArg_ParseTuple(args, "OO&O&O&L", &endpoint, to_intent, &intent, to_buffers, &outgoing, to_buffers, &incoming,
+  if (!PyArg_ParseTuple(args, "O&O&O&O&L", to_endpoint, &endpoint, to_intent, &intent, to_buffers, &outgoing, to_buffers, &incoming,
                         &longest)) return nullptr;
   return run_collective(endpoint, intent, [&](Channel& channel) { all_to_all(channel, outgoing, incoming, longest); });
 }
 
-PyObject* py_reduce(PyObject*, PyObject* args) {
-  PyObject* endpoint;
+PyObject* py_reduce(PyObject* args) {
+  Endpoint endpoint;
   Intent intent{};
   Partition parts;
   char *whole, *piece;
   int dtype;
-  if (!PyArg_ParseTuple(args, "OO&O&iO&O&", &endpoint, to_intent, &intent, to_partition, &parts, &dtype, to_address, &whole,
+  if (!PyArg_ParseTuple(args, "O&O&O&iO&O&", to_endpoint, &endpoint, to_intent, &intent, to_partition, &parts, &dtype, to_address, &whole,
                         to_address, &piece)) return nullptr;
   return run_collective(endpoint, intent, [&](Channel& channel) {
     reduce(channel, parts, *kernels, DType(dtype), whole, piece, nullptr);
   });
 }
 
+PyObject* py_prepare_all_reduce(PyObject* args) {
+  Endpoint endpoint;
+  Intent intent{};
+  Partition parts;
+  PyObject *tensor, *total;
+  int dtype;
+  if (!PyArg_ParseTuple(args, "O&O&O&iOO", to_endpoint, &endpoint, to_intent, &intent, to_partition, &parts, &dtype, &tensor, &total)) return nullptr;
+  const auto x = view_of(tensor), out = view_of(total);
+  for (const auto& each : {x, out}) {
+    if (!each || !each->is_contiguous() || each->extent().bytes != parts.outer * parts.length * parts.item_bytes) Py_RETURN_NONE;
+  }
+  if (out->extent().overlaps(x->extent())) Py_RETURN_NONE;
+  const auto collective = [parts, dtype, x = x->data, out = out->data](Channel& channel) {
+    reduce(channel, parts, *kernels, DType(dtype), x, out, nullptr);
+  };
+  return new_call(on_channel(endpoint, intent, collective), endpoint.memory);
+}
+
 // Takes tensors. Returns False, before any step, unless all are dense and fit the partition, whose items are rows.
-PyObject* py_reduce_norm(PyObject*, PyObject* args) try {
-  PyObject *endpoint, *partial, *residual, *weight, *bias, *total, *normed;
+// With kPrepare, it returns the call and doesn't run it.
+template <bool kPrepare>
+PyObject* py_reduce_norm(PyObject* args) {
+  Endpoint endpoint;
+  PyObject *partial, *residual, *weight, *bias, *total, *normed;
   Intent intent{};
   Partition parts;
   FusedNorm fused{};
   int centered, gather;
-  if (!PyArg_ParseTuple(args, "OO&O&OOOOOOpdfpi", &endpoint, to_intent, &intent, to_partition, &parts, &partial, &residual,
+  if (!PyArg_ParseTuple(args, "O&O&O&OOOOOOpdfpi", to_endpoint, &endpoint, to_intent, &intent, to_partition, &parts, &partial, &residual,
                         &weight, &bias, &total, &normed, &centered, &fused.norm.eps, &fused.norm.weight_offset, &gather,
                         &fused.threads)) return nullptr;
   const auto x = dense(partial);
   if (!x || x->dtype == kInt8 || total == Py_None || normed == Py_None) Py_RETURN_FALSE;
   const int64_t hidden = parts.item_bytes / element_bytes(x->dtype);
-  const Span mine = parts.spans.empty() ? Span{0, parts.length} : parts.spans[PyLong_AsLong(PyTuple_GetItem(endpoint, 1))];
+  const Span mine = parts.spans.empty() ? Span{0, parts.length} : parts.spans[endpoint.rank];
   const int64_t whole_count = parts.outer * parts.length * hidden, own_count = parts.outer * (mine.stop - mine.start) * hidden;
   const auto residuals = address_of(residual, x->dtype, own_count), totals = address_of(total, x->dtype, own_count);
   const auto weights = address_of(weight, x->dtype, hidden), biases = address_of(bias, x->dtype, hidden);
@@ -149,11 +190,34 @@ PyObject* py_reduce_norm(PyObject*, PyObject* args) try {
   if (x->count != whole_count || !hidden || !residuals || !totals || !weights || !biases || !out) Py_RETURN_FALSE;
   fused.norm.centered = centered, fused.norm.hidden = hidden, fused.norm.weight = *weights, fused.norm.bias = *biases;
   fused.residual = *residuals, fused.out = *out, fused.gather = gather;
-  return run_collective(endpoint, intent, [&](Channel& channel) {
-    reduce(channel, parts, *kernels, x->dtype, x->data, *totals, &fused);
+  auto collective = [parts = std::move(parts), fused, dtype = x->dtype, x = x->data, total = *totals](Channel& channel) {
+    reduce(channel, parts, *kernels, dtype, x, total, &fused);
+  };
+  if (!kPrepare) return run_collective(endpoint, intent, std::move(collective));
+  for (const Extent written : {extent_of(total), extent_of(normed)}) {
+    if (written.overlaps({extent_of(partial), extent_of(residual), extent_of(weight), extent_of(bias)})) Py_RETURN_FALSE;
+  }
+  if (extent_of(total).overlaps(extent_of(normed))) Py_RETURN_FALSE;
+  return new_call(on_channel(endpoint, intent, std::move(collective)), endpoint.memory);
+}
+
+// Runs a tuple of prepared calls, and returns as `run_unlocked` does. Collectives among them need their group's endpoint.
+PyObject* py_run(PyObject* args) {
+  PyObject* capsules;
+  Endpoint endpoint{};
+  if (!PyArg_ParseTuple(args, "O!|O&", &PyTuple_Type, &capsules, to_endpoint, &endpoint)) return nullptr;
+  std::vector<const Call*> calls(PyTuple_Size(capsules));
+  for (size_t at = 0; at < calls.size(); ++at) {
+    PyObject* capsule = PyTuple_GetItem(capsules, at);
+    if (!PyCapsule_IsValid(capsule, kCallName)) return PyErr_Format(PyExc_TypeError, "%R is not a prepared call", capsule);
+    calls[at] = static_cast<Call*>(PyCapsule_GetPointer(capsule, kCallName));
+    if (calls[at]->shared_memory && calls[at]->shared_memory != endpoint.memory) {
+      return PyErr_Format(PyExc_ValueError, "a collective runs only on the transport that prepared it");
+    }
+  }
+  return run_unlocked(endpoint, [&](Watchdog& watchdog) {
+    for (const Call* call : calls) call->run(watchdog);
   });
-} catch (const PythonError&) {
-  return nullptr;
 }
 
 PyObject* py_add_norm(PyObject*, PyObject* args) {
@@ -165,13 +229,7 @@ PyObject* py_add_norm(PyObject*, PyObject* args) {
                         to_address, &total, to_address, &out, &threads)) return nullptr;
   {
     Unlocked unlocked;
-    const int64_t bytes = rows * norm.hidden * element_bytes(DType(dtype));
-    prefer_huge_pages(out, bytes);
-    if (residual) prefer_huge_pages(total, bytes);
-    for_each_row(rows, norm.hidden, threads, [&](int64_t row) {
-      const int64_t at = row * norm.hidden * element_bytes(DType(dtype));
-      kernels->norm(DType(dtype), norm, x + at, residual ? residual + at : nullptr, residual ? total + at : nullptr, out + at);
-    });
+    add_norm(DType(dtype), norm, rows, x, residual, total, out, threads);
   }
   Py_RETURN_NONE;
 }
@@ -189,69 +247,53 @@ PyObject* py_norm_backward(PyObject*, PyObject* args) {
   Py_RETURN_NONE;
 }
 
-// Returns None for operands that the kernel doesn't take. With a scale, there is one weight, and it is int8.
-PyObject* py_linear(PyObject*, PyObject* args) try {
+// Returns None for operands that the kernel doesn't take.
+PyObject* py_linear(PyObject* args) {
   PyObject *input, *weights, *bias, *scale;
   int max_tokens, threads;
   if (!PyArg_ParseTuple(args, "OO!OOii", &input, &PyTuple_Type, &weights, &bias, &scale, &max_tokens, &threads)) return nullptr;
   const auto x = dense(input);
-  if (!x || x->dtype == kInt8 || !x->ndim || !x->count) Py_RETURN_NONE;
-  const int64_t in_features = x->shape[x->ndim - 1], tokens = x->count / in_features, item_bytes = element_bytes(x->dtype);
-  if (tokens > max_tokens) Py_RETURN_NONE;
-
-  std::vector<Linear> products;
-  int64_t out_features = 0;
-  for (Py_ssize_t index = 0; index < PyTuple_Size(weights); ++index) {
-    const auto weight = dense(PyTuple_GetItem(weights, index));
-    if (!weight || weight->dtype != (scale == Py_None ? x->dtype : kInt8)) Py_RETURN_NONE;
-    if (weight->ndim != 2 || weight->shape[1] != in_features) Py_RETURN_NONE;
-    const int64_t rows = weight->shape[0];
-    out_features += rows;
-    if (index && weight->data == products.back().weight + products.back().out_features * in_features * item_bytes) {
-      products.back().out_features += rows;  // it follows the last one in memory
-    } else {
-      products.push_back({tokens, in_features, rows, x->data, weight->data});
-    }
-  }
-  const auto biases = address_of(bias, x->dtype, out_features), scales = address_of(scale, kFloat32, out_features);
-  if (!biases || !scales || (scale != Py_None && PyTuple_Size(weights) != 1)) Py_RETURN_NONE;
-  Ref result = call(torch.new_empty, input, shape_with_last(*x, out_features));
-  const auto out = address_of(result, x->dtype, tokens * out_features);
+  if (!x || !x->ndim || x->count > max_tokens * x->shape.back()) Py_RETURN_NONE;
+  const auto products = products_of(*x, weights, bias, scale);
+  if (!products) Py_RETURN_NONE;
+  Ref result = call(torch.new_empty, input, shape_with_last(*x, products->out_features));
+  const auto out = address_of(result, x->dtype, products->tokens * products->out_features);
   if (!out) Py_RETURN_NONE;
-
   Unlocked unlocked;
-  int64_t done = 0;
-  for (Linear& op : products) {
-    op.bias = *biases ? *biases + done * item_bytes : nullptr;
-    op.out = *out + done * item_bytes, op.out_stride = out_features, op.scale = *scales;
-    for_each_row(op.stream_length(), kStreams * in_features, threads, [&](int64_t first) { kernels->linear(x->dtype, op, first); });
-    done += op.out_features;
-  }
+  products->run(*out, threads);
   return result.release();
-} catch (const PythonError&) {
-  return nullptr;
-} catch (const std::bad_alloc&) {
-  return PyErr_NoMemory();
 }
 
 PyObject* py_instruction_set(PyObject*, PyObject*) { return PyUnicode_FromString(kernels->name); }
 
 PyObject* py_use_portable(PyObject*, PyObject* portable) {
   kernels = portable == Py_True || !avx2_kernels() ? portable_kernels() : avx2_kernels();
+  strided = strided_kernels(portable == Py_True ? 128 : 512);
+  Py_RETURN_NONE;
+}
+
+PyObject* py_limit_vectors(PyObject*, PyObject* args) {
+  int bits;
+  if (!PyArg_ParseTuple(args, "i", &bits)) return nullptr;
+  strided = strided_kernels(bits);
   Py_RETURN_NONE;
 }
 
 PyMethodDef methods[] = {
     {"add_norm", py_add_norm, METH_VARARGS, "add_norm(dtype, norm, rows, x, residual, total, out, threads)"},
     {"norm_backward", py_norm_backward, METH_VARARGS, "norm_backward(dtype, job, threads)"},
-    {"linear", py_linear, METH_VARARGS, "linear(x, weights, bias, scale, max_tokens, threads)"},
-    {"all_gather", py_all_gather, METH_VARARGS, "all_gather(endpoint, intent, partition, piece, whole)"},
-    {"all_to_all", py_all_to_all, METH_VARARGS, "all_to_all(endpoint, intent, outgoing, incoming, longest)"},
-    {"reduce", py_reduce, METH_VARARGS, "reduce(endpoint, intent, partition, dtype, whole, piece)"},
-    {"reduce_norm", py_reduce_norm, METH_VARARGS,
+    {"linear", guarded<py_linear>, METH_VARARGS, "linear(x, weights, bias, scale, max_tokens, threads)"},
+    {"all_gather", guarded<py_all_gather>, METH_VARARGS, "all_gather(endpoint, intent, partition, piece, whole)"},
+    {"all_to_all", guarded<py_all_to_all>, METH_VARARGS, "all_to_all(endpoint, intent, outgoing, incoming, longest)"},
+    {"reduce", guarded<py_reduce>, METH_VARARGS, "reduce(endpoint, intent, partition, dtype, whole, piece)"},
+    {"reduce_norm", guarded<py_reduce_norm<false>>, METH_VARARGS,
      "reduce_norm(endpoint, intent, partition, partial, residual, weight, bias, total, normed, centered, eps, weight_offset, gather, threads)"},
+    {"prepare_reduce_norm", guarded<py_reduce_norm<true>>, METH_VARARGS, "Takes the arguments of reduce_norm."},
+    {"prepare_all_reduce", guarded<py_prepare_all_reduce>, METH_VARARGS, "prepare_all_reduce(endpoint, intent, partition, dtype, tensor, total)"},
+    {"run", guarded<py_run>, METH_VARARGS, "run(calls[, endpoint])"},
     {"instruction_set", py_instruction_set, METH_NOARGS, "The name of the kernels in use."},
     {"use_portable", py_use_portable, METH_O, "Lets tests run the portable kernels on any processor."},
+    {"limit_vectors", py_limit_vectors, METH_VARARGS, "Lets tests run the strided kernels with vectors of at most so many bits."},
     {nullptr, nullptr, 0, nullptr},
 };
 
@@ -274,8 +316,9 @@ PyMODINIT_FUNC PyInit__cpu() {
     return nullptr;
   }
   kernels = avx2_kernels() ? avx2_kernels() : portable_kernels();
+  strided = strided_kernels(512);
   PyObject* module = PyModule_Create(&definition);
-  if (!module || add_dispatch(module) || add_notes(module) ||
+  if (!module || add_dispatch(module) || add_notes(module) || add_calls(module) || add_contents(module) ||
       PyModule_AddIntConstant(module, "BOX_BYTES", kBoxBytes) ||
       PyModule_AddIntConstant(module, "RANK_BYTES", kRankBytes) || PyModule_AddIntConstant(module, "THREADED", kThreaded)) {
     Py_XDECREF(module);

@@ -24,7 +24,7 @@ struct DLExchange {
   void *earlier_version, *allocate, *export_owned, *import_owned;
   int (*describe)(void* tensor, DLTensor* out);
 };
-constexpr int kDLCpu = 1, kDLInt = 0, kDLFloat = 2, kDLBfloat = 4, kDLBool = 6;
+constexpr int kDLCpu = 1, kDLInt = 0, kDLFloat = 2, kDLBfloat = 4, kDLComplex = 5, kDLBool = 6;
 
 inline struct Torch {
   const DLExchange* exchange;

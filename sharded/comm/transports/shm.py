@@ -1,6 +1,7 @@
 """Collectives through shared memory, for CPU ranks on one host. They run in csrc/collectives.cpp."""
 
 import ctypes
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from sharded.errors import CollectiveError
 from sharded.kernels import native
 from sharded.kernels.native import CPU, checked_address, dense
 from sharded.kernels.norm import Norm
+from sharded.kernels.prepared import Call, fits_norm
 
 # Above this, reading every rank's whole tensor costs more than a second step does.
 _ONE_STEP_BYTES = 64 * 1024
@@ -89,10 +91,13 @@ class SharedMemoryTransport(Transport):
         count = intent.piece_counts[self.rank] if intent.spans else intent.count
         return checked_address(piece, count, intent.dtype, CPU)
 
+    def _takes_one_step(self, tensor: Tensor) -> bool:
+        return self.size == 2 or tensor.nbytes <= _ONE_STEP_BYTES
+
     def all_reduce(self, intent: TensorIntent, tensor: Tensor) -> Tensor:
         total, dtype = torch.empty_like(tensor), intent.dtype_code
         total_address = _whole_address(intent, total)
-        if self.size == 2 or tensor.nbytes <= _ONE_STEP_BYTES:
+        if self._takes_one_step(tensor):
             self._run(native.cpu.reduce, intent, intent.partition, dtype, tensor.data_ptr(), total_address)
             return total
         count = tensor.numel()
@@ -156,3 +161,42 @@ class SharedMemoryTransport(Transport):
             if not self._run(native.cpu.reduce_norm, intent, intent.partition, *copies, *others):
                 raise RuntimeError(f"{intent.text}: a kernel needs plain tensors of these sizes and of one dtype")
         return normed, total
+
+    def prepare_all_reduce(self, intent: TensorIntent, tensor: Tensor, total: Tensor) -> Call | None:
+        """`all_reduce` into `total`, as in kernels/prepared.py. A peer may run either form."""
+        if intent.spans or intent.dtype_code is None or not tensor.dtype is total.dtype is intent.dtype:
+            return None
+        arguments = intent.digest, intent.partition, intent.dtype_code, tensor, total
+        call = native.cpu.prepare_all_reduce(self._endpoint, *arguments)
+        return call if call and self._takes_one_step(tensor) else None
+
+    def prepare_reduce_add_norm(
+        self,
+        intent: TensorIntent,
+        partial: Tensor,
+        residual: Tensor | None,
+        norm: Norm,
+        gather: bool,
+        normed: Tensor,
+        total: Tensor,
+    ) -> Call | None:
+        """`reduce_add_norm` into `normed` and `total`, as in kernels/prepared.py. A peer may run either form."""
+        row_bytes = math.prod(norm.shape) * partial.itemsize
+        if partial.dtype is not intent.dtype or row_bytes != intent.item_bytes or row_bytes > self.longest_fused_row:
+            return None
+        if len(intent.spans) not in (0, self.size) or not fits_norm(partial, norm):
+            return None
+        operands = partial, residual, norm.weight, norm.bias, total, normed
+        others = norm.centered, norm.eps, norm.weight_offset, gather, torch.get_num_threads()
+        call = native.cpu.prepare_reduce_norm(self._endpoint, intent.digest, intent.partition, *operands, *others)
+        return call or None
+
+    def run_prepared(self, calls: tuple[Call, ...]) -> None:
+        """Runs local calls and this transport's collectives in turn. Their digests carry no rider."""
+        try:
+            disagrees = native.cpu.run(calls, self._endpoint)
+        except BaseException:
+            self._c10d.interrupted = True
+            raise
+        if disagrees:
+            raise Mismatch

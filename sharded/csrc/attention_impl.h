@@ -1,0 +1,222 @@
+// Attention of a few queries over a cache, where the time goes into reading it. Included by strided_impl.h.
+//
+// The positions in use are taken in blocks, with a running softmax. Queries work in teams of four, and each team
+// passes over a block while that is in the first-level cache. A vector of scores has a quad for each of a few keys,
+// and in it a lane for each query of the team.
+
+constexpr int kTeam = Attention::kTeam, kKeys = kWidth / kTeam, kBlock = 32;
+
+// The positions that some query attends to.
+struct Visible {
+  const int32_t* positions;  // the last is repeated, to fill a vector of scores
+  int64_t count;
+  bool is_biased;  // whether the mask has anything but zeros there
+};
+
+Visible find_visible(const Attention& op, int64_t batch, int64_t first_head, int32_t* positions) {
+  Integers lanes;
+  for (int lane = 0; lane < kWidth; ++lane) lanes[lane] = lane;
+  const int64_t heads = !op.mask.data ? 0 : op.mask.head ? op.group : 1, rows = op.mask.position ? op.length : 1;
+  const int64_t capacity = op.capacity, step = op.mask_step;
+  int64_t count = 0;
+  unsigned biased = 0;
+  for (int64_t at = 0; at < capacity; at += kWidth) {
+    const int width = lanes_for(capacity - at);
+    unsigned seen = heads ? 0 : ~0u, nonzero = 0;
+    for (int64_t head = 0; head < heads; ++head) {
+      for (int64_t row = 0; row < rows; ++row) {
+        const Vector mask = load_strided(op.mask_dtype, op.mask.row(batch, first_head + head, row) + at * step, step, width);
+        seen |= differing(mask, all(-kInfinity)), nonzero |= differing(mask, Vector{});
+      }
+    }
+    seen &= (1u << width) - 1, biased |= seen & nonzero;
+    if (seen == (1u << kWidth) - 1) {
+      write(reinterpret_cast<char*>(positions + count), lanes + int32_t(at));
+      count += kWidth;
+    } else {
+      for (; seen; seen &= seen - 1) positions[count++] = at + __builtin_ctz(seen);
+    }
+  }
+  for (int64_t at = count; count && at % kKeys; ++at) positions[at] = positions[count - 1];
+  return {positions, count, biased != 0};
+}
+
+// Fetches the keys and values of later positions, spread evenly over the arithmetic so that memory is never idle.
+struct Prefetcher {
+  const char *keys, *values;
+  int64_t key_step, value_step, key_bytes, value_bytes;
+  const int32_t *next, *end;
+  int64_t ticks_for_keys, credit = 0;  // kKeys positions are fetched in that many ticks
+
+  SHARDED_INLINE void fetch() {
+    if (next == end) return;
+    const char *key = keys + *next * key_step, *value = values + *next * value_step;
+    for (int64_t at = 0; at < key_bytes; at += 64) __builtin_prefetch(key + at, 0, 2);
+    for (int64_t at = 0; at < value_bytes; at += 64) __builtin_prefetch(value + at, 0, 2);
+    ++next;
+  }
+
+  SHARDED_INLINE void tick() {
+    for (credit += kKeys; credit >= ticks_for_keys; credit -= ticks_for_keys) fetch();
+  }
+};
+
+// A team's part of the working memory.
+struct Team {
+  Vector *peak, *total;    // the largest score so far, and sums of the weights, laid out as scores
+  Vector *queries, *sums;  // the team's vectors for the first features, then for the next, and so on
+
+  Team(const Attention& op, char* scratch, int64_t index) {
+    float* floats = reinterpret_cast<float*>(scratch) + index * op.floats_of_team();
+    peak = reinterpret_cast<Vector*>(floats), total = peak + 1;
+    queries = reinterpret_cast<Vector*>(floats + 2 * Attention::kPadding);
+    sums = queries + kTeam * Attention::padded(op.key_width) / kWidth;
+  }
+};
+
+// Of one KV head.
+struct Block {
+  const char *keys, *values;
+  const int32_t* positions;
+  int count;
+};
+
+template <DType kType, int kQueries>
+SHARDED_INLINE void add_products(Vector (&dots)[kKeys][kTeam], const Vector* queries, const char* const* keys, int64_t at, int count) {
+  for (int key = 0; key < kKeys; ++key) {
+    const Vector features = load_first(kType, keys[key] + at * element_bytes(kType), count);
+    for (int query = 0; query < kQueries; ++query) dots[key][query] = multiply_add(features, queries[query], dots[key][query]);
+  }
+}
+
+template <DType kType, int kQueries>
+SHARDED_INLINE Vector scores_of(const Attention& op, const Vector* queries, const char* first_key, const int32_t* positions) {
+  const char* keys[kKeys];
+  for (int key = 0; key < kKeys; ++key) keys[key] = first_key + positions[key] * op.key.position;
+  Vector dots[kKeys][kTeam] = {}, quads[kKeys];
+  int64_t at = 0;
+  for (; at + kWidth <= op.key_width; at += kWidth, queries += kTeam) add_products<kType, kQueries>(dots, queries, keys, at, kWidth);
+  if (at < op.key_width) add_products<kType, kQueries>(dots, queries, keys, at, op.key_width - at);
+  for (int key = 0; key < kKeys; ++key) quads[key] = add_pairs(add_pairs(dots[key][0], dots[key][1]), add_pairs(dots[key][2], dots[key][3]));
+  for (int left = kKeys / 2; left; left /= 2) {
+    for (int key = 0; key < left; ++key) quads[key] = add_quads(quads[2 * key], quads[2 * key + 1]);
+  }
+  return quads[0];
+}
+
+// Turns a block's scores into weights, and returns the factor by which the earlier weights have shrunk.
+SHARDED_INLINE Vector to_weights(const Team& team, Vector* scores, int vectors) {
+  Vector peak = *team.peak;
+  for (int at = 0; at < vectors; ++at) peak = larger(scores[at], peak);
+  peak = larger_of_quads(peak);
+  const Vector shrink = exponential(*team.peak - peak);
+  Vector total = {};
+  for (int at = 0; at < vectors; ++at) total += scores[at] = exponential(scores[at] - peak);
+  *team.peak = peak, *team.total = multiply_add(*team.total, shrink, total);
+  return shrink;
+}
+
+// For kVectors vectors of features from `at` on, each with `count` lanes.
+template <DType kType, int kQueries, int kVectors>
+SHARDED_INLINE void add_values(const Attention& op, const Team& team, const Block& block, const float* weights, Vector shrink,
+                               int64_t at, int count, Prefetcher& prefetcher) {
+  Vector fresh[kVectors][kQueries] = {}, *sums = team.sums + at / kWidth * kTeam;
+  const char* values = block.values + at * element_bytes(kType);
+  for (int key = 0; key < block.count; ++key) {
+    if (key % kKeys == 0) prefetcher.tick();
+    const char* value = values + block.positions[key] * op.value.position;
+    for (int vector = 0; vector < kVectors; ++vector) {
+      const Vector features = load_first(kType, value + vector * kWidth * element_bytes(kType), count);
+      for (int query = 0; query < kQueries; ++query) {
+        fresh[vector][query] = multiply_add(features, all(weights[key * kTeam + query]), fresh[vector][query]);
+      }
+    }
+  }
+  for (int vector = 0; vector < kVectors; ++vector) {
+    for (int query = 0; query < kQueries; ++query) {
+      sums[vector * kTeam + query] = multiply_add(sums[vector * kTeam + query], all(shrink[query]), fresh[vector][query]);
+    }
+  }
+}
+
+constexpr int kValueVectors = SHARDED_BITS == 512 ? 4 : 2;  // as many as leave the sums in registers
+
+// `masks` has the row of each query, or is null.
+template <DType kType, int kQueries>
+void attend(const Attention& op, const Team& team, const Block& block, const char* const* masks, Prefetcher& prefetcher) {
+  Vector scores[kBlock / kKeys];
+  float* each = reinterpret_cast<float*>(scores);
+  const int vectors = (block.count + kKeys - 1) / kKeys;
+  for (int at = 0; at < vectors; ++at) {
+    prefetcher.tick();
+    scores[at] = scores_of<kType, kQueries>(op, team.queries, block.keys, block.positions + at * kKeys);
+  }
+  for (int key = 0; masks && key < block.count; ++key) {
+    for (int query = 0; query < kQueries; ++query) {
+      const float bias = load_element(op.mask_dtype, masks[query] + block.positions[key] * op.mask_step);
+      each[key * kTeam + query] = bias == -kInfinity ? bias : each[key * kTeam + query] + bias;
+    }
+  }
+  for (int at = block.count * kTeam; at < vectors * kWidth; ++at) each[at] = -kInfinity;
+  const Vector shrink = to_weights(team, scores, vectors);
+  int64_t at = 0;
+  for (; at + kValueVectors * kWidth <= op.value_width; at += kValueVectors * kWidth) {
+    add_values<kType, kQueries, kValueVectors>(op, team, block, each, shrink, at, kWidth, prefetcher);
+  }
+  for (; at < op.value_width; at += kWidth) {
+    add_values<kType, kQueries, 1>(op, team, block, each, shrink, at, lanes_for(op.value_width - at), prefetcher);
+  }
+}
+
+template <DType kType>
+constexpr decltype(&attend<kType, 1>) kAttendByQueries[] = {attend<kType, 1>, attend<kType, 2>, attend<kType, 3>, attend<kType, 4>};
+
+void attention(const Attention& op, int64_t batch, int64_t kv_head, char* scratch) {
+  const int64_t queries = op.group * op.length, teams = op.teams(), first_head = kv_head * op.group, item = element_bytes(op.dtype);
+  const int64_t team_bytes = teams * op.floats_of_team() * sizeof(float);
+  const Visible visible = find_visible(op, batch, first_head, reinterpret_cast<int32_t*>(scratch + team_bytes));
+  const auto row_of = [&](const Attention::Operand& operand, int64_t query) {
+    return operand.row(batch, first_head + query / op.length, query % op.length);
+  };
+
+  const char *keys = op.key.row(batch, kv_head, 0), *values = op.value.row(batch, kv_head, 0);
+  constexpr int64_t kPass = kValueVectors * kWidth;
+  const int64_t passes = 1 + op.value_width / kPass + (op.value_width % kPass + kWidth - 1) / kWidth;
+  Prefetcher prefetcher{keys, values, op.key.position, op.value.position, op.key_width * item, op.value_width * item,
+                        visible.positions, visible.positions + visible.count, teams * passes};
+  for (int at = 0; at < kBlock; ++at) prefetcher.fetch();
+
+  std::memset(scratch, 0, team_bytes);
+  for (int64_t query = 0; query < queries; ++query) {
+    const Team team(op, scratch, query / kTeam);
+    const char* row = row_of(op.query, query);
+    *team.peak = all(-__FLT_MAX__);  // finite, so that a masked score less the peak is no NaN
+    for (int64_t at = 0; at < op.key_width; at += kWidth) {
+      team.queries[at / kWidth * kTeam + query % kTeam] = load_first(op.dtype, row + at * item, lanes_for(op.key_width - at)) * op.scale;
+    }
+  }
+
+  const auto* by_queries = op.dtype == kFloat32    ? kAttendByQueries<kFloat32>
+                           : op.dtype == kBFloat16 ? kAttendByQueries<kBFloat16>
+                                                   : kAttendByQueries<kFloat16>;
+  for (int64_t first = 0; first < visible.count; first += kBlock) {
+    const Block block{keys, values, visible.positions + first, int(std::min<int64_t>(kBlock, visible.count - first))};
+    for (int64_t index = 0; index < teams; ++index) {
+      const int members = std::min<int64_t>(kTeam, queries - index * kTeam);
+      const char* masks[kTeam];
+      for (int member = 0; visible.is_biased && member < members; ++member) masks[member] = row_of(op.mask, index * kTeam + member);
+      by_queries[members - 1](op, Team(op, scratch, index), block, visible.is_biased ? masks : nullptr, prefetcher);
+    }
+  }
+
+  for (int64_t query = 0; query < queries; ++query) {
+    const Team team(op, scratch, query / kTeam);
+    char* row = row_of(op.out, query);
+    float total = 0;
+    for (int lane = query % kTeam; lane < kWidth; lane += kTeam) total += (*team.total)[lane];
+    for (int64_t at = 0; at < op.value_width; at += kWidth) {
+      const Vector sum = team.sums[at / kWidth * kTeam + query % kTeam];
+      store_strided(op.dtype, row + at * item, item, lanes_for(op.value_width - at), total == 0 ? Vector{} : sum / total);
+    }
+  }
+}
