@@ -23,8 +23,8 @@ EXTENSIONS = {
         sources=sorted(glob("sharded/csrc/*.cpp")),
         depends=sorted(glob("sharded/csrc/*.h")),
         define_macros=[LIMITED_API],
-        # Without contraction, the AVX2 and portable kernels give the same bits. Dispatch makes many calls into Python,
-        # which are quicker without the PLT.
+        # Without contraction, norms and sums give the same bits on each instruction set. Dispatch makes many calls into
+        # Python, which are quicker without the PLT.
         extra_compile_args=[
             "-std=c++17",
             "-O3",

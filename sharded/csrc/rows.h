@@ -51,11 +51,13 @@ struct RowKernels {
   void (*norm)(DType, const Norm&, const char* x, const char* residual, char* total, char* out);
   void (*norm_backward)(DType, const NormBackward&, int64_t run);
   // out[token][feature] = x[token] · weight[feature] + bias[feature], for the feature `first` of each stream.
+  // Unlike the others, it rounds differently on each instruction set.
   void (*linear)(DType, const Linear&, int64_t first);
 };
 
 const RowKernels* portable_kernels();
-const RowKernels* avx2_kernels();  // null where the processor or the build lacks AVX2
+const RowKernels* avx2_kernels();  // null where the processor or the build lacks AVX2 or FMA
+void linear_avx512(DType, const Linear&, int64_t first);  // avx2_kernels() has it where the processor does
 
 template <class Body>
 void for_each_row(int64_t rows, int64_t hidden, int threads, const Body& body) {

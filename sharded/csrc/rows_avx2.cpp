@@ -1,3 +1,4 @@
+#include <cstdlib>
 #include <cstring>
 
 #include "rows.h"
@@ -10,20 +11,24 @@
 namespace sharded {
 namespace {
 #ifdef __clang__
-#pragma clang attribute push(__attribute__((target("avx2,f16c"))), apply_to = function)
+#pragma clang attribute push(__attribute__((target("avx2,f16c,fma"))), apply_to = function)
 #include "rows_impl.h"
 #pragma clang attribute pop
 #else
 #pragma GCC push_options
-#pragma GCC target("avx2,f16c")
+#pragma GCC target("avx2,f16c,fma")
 #include "rows_impl.h"
 #pragma GCC pop_options
 #endif
 }  // namespace
 
 const RowKernels* avx2_kernels() {
-  static const RowKernels kernels{"avx2", sum, norm, norm_backward, linear};
-  return __builtin_cpu_supports("avx2") ? &kernels : nullptr;  // every AVX2 processor has F16C
+  static const RowKernels narrow{"avx2", sum, norm, norm_backward, linear};
+  static const RowKernels wide{"avx512", sum, norm, norm_backward, linear_avx512};
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return nullptr;  // those imply F16C
+  // torch's setting keeps us from AVX-512 too.
+  const char* limit = std::getenv("ATEN_CPU_CAPABILITY");
+  return __builtin_cpu_supports("avx512bw") && (!limit || !std::strcmp(limit, "avx512")) ? &wide : &narrow;
 }
 
 }  // namespace sharded

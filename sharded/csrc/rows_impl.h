@@ -182,44 +182,4 @@ void sum(DType dtype, const char* const* sources, int ranks, int64_t offset, int
   }
 }
 
-// Reading rows that lie far apart keeps several streams from memory in flight: nearly twice as fast as one.
-template <class T, class Weight>
-void linear_rows(const Linear& op, int64_t first) {
-  constexpr int64_t kPrefetchBytes = 2048;
-  const int64_t row_bytes = op.in_features * T::kBytes;
-  int64_t features[kStreams];
-  const char* rows[kStreams];
-  for (int stream = 0; stream < kStreams; ++stream) {
-    const int64_t feature = first + stream * op.stream_length();
-    features[stream] = feature < op.out_features ? feature : first;  // past the end, the first is done again
-    rows[stream] = op.weight + features[stream] * op.in_features * Weight::kBytes;
-  }
-  for (int64_t token = 0; token < op.tokens; ++token) {
-    Lanes sums[kStreams] = {};
-    sweep(op.in_features, SHARDED_VISITOR({
-      const Lanes x = load<T>(op.x + token * row_bytes, at, count);
-      for (int stream = 0; stream < kStreams; ++stream) {
-        // The processor's own prefetcher stops at the end of each page.
-        __builtin_prefetch(rows[stream] + at * Weight::kBytes + kPrefetchBytes);
-        sums[stream] = sums[stream] + x * load<Weight>(rows[stream], at, count);
-      }
-    }));
-    for (int stream = 0; stream < kStreams; ++stream) {
-      Lanes out = {{sums[stream].sum()}, {}};
-      if (op.scale) out = out * load<Float32>(op.scale, features[stream], 1);
-      if (op.bias) out = out + load<T>(op.bias, features[stream], 1);
-      store<T>(op.out, token * op.out_stride + features[stream], 1, out);
-    }
-  }
-}
-
-template <class T>
-void linear_in(const Linear& op, int64_t first) {
-  op.scale ? linear_rows<T, Int8<T>>(op, first) : linear_rows<T, T>(op, first);
-}
-
-void linear(DType dtype, const Linear& op, int64_t first) {
-  if (dtype == kFloat32) return linear_in<Float32>(op, first);
-  if (dtype == kBFloat16) return linear_in<BFloat16>(op, first);
-  linear_in<Float16>(op, first);
-}
+#include "product_impl.h"

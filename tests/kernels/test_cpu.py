@@ -1,6 +1,7 @@
 """The native CPU kernels, against torch in fp64."""
 
 import itertools
+import os
 from functools import partial
 from unittest import mock
 
@@ -130,7 +131,48 @@ def test_linear_on_a_few_tokens(dtype):
         linear(x[..., 1:], weight, bias)
 
 
-@pytest.mark.parametrize("tokens", [1, 3, 9])
+@pytest.fixture(params=["avx512", "avx2"])
+def _vector_width(request):
+    torch.backends.cpu.get_cpu_capability()  # torch reads the variable once, and should not see ours
+    portable = native.cpu.instruction_set() == "portable"
+    with mock.patch.dict(os.environ, ATEN_CPU_CAPABILITY=request.param):
+        native.cpu.use_portable(portable)
+        assert request.param == "avx512" or native.cpu.instruction_set() != "avx512"
+        yield
+
+
+@pytest.mark.usefixtures("_vector_width")
+@pytest.mark.parametrize("quantized", [False, True], ids=["floats", "int8"])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_a_tokens_product_is_the_same_with_any_other_tokens_rows_and_threads(dtype, quantized):
+    def product(tokens, rows=slice(None), threads=1):
+        row_scale = scale[rows] if quantized else None
+        return native.cpu.linear(x[tokens], (weight[rows],), bias[rows], row_scale, len(x), threads)
+
+    torch.manual_seed(0)
+    for width in 1, 15, 16, 17, 31, 32, 33, 63, 288, 1001:
+        x, bias = (torch.randn(17, width) / width**0.5).to(dtype), torch.randn(37).to(dtype)
+        weight, scale = torch.randint(-128, 128, (37, width), dtype=torch.int8), torch.rand(37, 1) / 128
+        exact = weight * scale.double()
+        if not quantized:
+            weight = exact.to(dtype)
+            exact = weight.double()
+        whole = product(slice(None))
+        torch.testing.assert_close(whole, F.linear(x.double(), exact, bias.double()).to(dtype))
+        for count in range(1, 17):
+            assert torch.equal(product(slice(1, 1 + count)), whole[1 : 1 + count])
+        assert torch.equal(product(slice(None), slice(2, 9)), whole[:, 2:9])
+        assert torch.equal(product(slice(None), threads=2), whole)
+
+        # The end of a row must not meet the start of the next.
+        x[1] = torch.nan
+        (scale if quantized else weight)[1] = torch.inf
+        found = product(slice(None))
+        assert found[1].isnan().all() and not found[:, 1].isfinite().any()
+        assert torch.equal(found[::2, ::2], whole[::2, ::2])
+
+
+@pytest.mark.parametrize("tokens", [1, 3, 9, 99])
 def test_several_weights_in_one_buffer_or_apart(tokens):
     x, weight, bias = torch.randn(tokens, 7), torch.randn(11, 7), torch.randn(11)
     packed = weight.split([5, 0, 6])
