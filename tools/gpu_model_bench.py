@@ -9,8 +9,12 @@ With all 32 layers this needs 64 GiB on the GPU.
 import argparse
 import gc
 import os
+import statistics
+import time
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -24,7 +28,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 import sharded
 from tools.gpu_bench import captured, print_row, seconds_a_call
 
-CACHED_TOKENS, PREFILL_TOKENS, DECODE_STEPS = 128, 4096, 8
+CACHED_TOKENS, PREFILL_TOKENS, DECODE_STEPS, GENERATED_TOKENS = 128, 4096, 8, 64
 Work = Callable[[], Any]
 
 
@@ -95,6 +99,17 @@ def decode_from_a_graph(model: Any) -> Work:
     return steps
 
 
+def seconds_a_generated_token(model: Any) -> float:
+    """The median in plain `generate`, once its step is recorded."""
+    times: list[float] = []
+    streamer = SimpleNamespace(put=lambda _: times.append(time.perf_counter()), end=lambda: None)
+    for _ in range(2):
+        times.clear()
+        prompt = ids(model, CACHED_TOKENS)
+        model.generate(prompt, max_new_tokens=GENERATED_TOKENS, do_sample=False, eos_token_id=None, streamer=streamer)
+    return statistics.median(later - earlier for earlier, later in pairwise(times))
+
+
 def prefill(model: Any, tokens: int) -> Work:
     prompt = ids(model, tokens)
     return lambda: model(prompt, logits_to_keep=1, use_cache=False).logits.argmax()
@@ -111,6 +126,9 @@ def measure(args: argparse.Namespace, ranks: int) -> None:
         times = [f"{seconds[name] * 1e3:.2f}" for name in ("sharded", "plain", "DTensor")]
         ratios = [f"{seconds[name] / seconds['sharded']:.2f}x" for name in ("plain", "DTensor")]
         print_row(str(ranks), kind, *times, *ratios)
+    token = seconds_a_generated_token(models["sharded"])
+    print_row(str(ranks), "generate", f"{token * 1e3:.2f}", f"  {token / seconds['sharded']:.2f} times our {kind}")
+    print(sharded.describe(models["sharded"]).splitlines()[-1])
 
 
 def main() -> None:

@@ -16,7 +16,7 @@ import torch
 import transformers
 
 import sharded
-from sharded.models.decoding import fixed_cache
+from sharded.models.decoding import cache_outline
 from sharded.nn.weights import group_of_model
 from tools.tiny_models import KINDS, example_inputs, planned_types, tiny_model
 from tools.type_sweep import FAILS, NOT_PLAIN_EITHER, WRONG, parser_for, reason_of, sweep
@@ -39,7 +39,7 @@ def try_type(model_type: str, kind: str) -> tuple[str, str]:
         model = sharded.parallelize(untouched)
         if not group_of_model(model):
             return NOT_SPLIT, ""
-        with mock.patch.object(fixed_cache, "_FIRST_CAPACITY", FIRST_CAPACITY):
+        with mock.patch.object(cache_outline, "_FIRST_CAPACITY", FIRST_CAPACITY):
             found = _generate(model, inputs)
     except Exception as error:
         return FAILS, reason_of(error)

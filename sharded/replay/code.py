@@ -14,15 +14,17 @@ from sharded.replay.snapshot import Snapshot
 
 _PACKAGES = {"torch", "sharded", "transformers", "peft", "torchao", "huggingface_hub", "packaging", "typing_extensions"}
 _PACKAGES |= sys.stdlib_module_names - {"__main__", "random"}
+_MODULES = ("namedtuple_", "kernels._internals.", "kernels.layer.")  # the last two wrap layers that a hub could replace
 # Dumps write files, and compiled code runs kernels that a recorder doesn't see.
 _EXCEPTIONS = ("sharded.debug", "torch._inductor", "torch._functorch._aot_autograd", "torch.fx.graph_module")
-_BYSTANDERS = {"logging", "warnings", "importlib"}  # what they call is no part of the step
+# What these call is no part of the step, or runs again when its collective is replayed.
+_BYSTANDERS = ("logging", "warnings", "importlib", "sharded.comm.connection")
 _MODEL_CODE = ("transformers.", "peft.", "torch.nn.")
 
 
 def is_known(module_name: Any) -> bool:
     name = str(module_name)
-    return (name.partition(".")[0] in _PACKAGES or name.startswith("namedtuple_")) and not name.startswith(_EXCEPTIONS)
+    return (name.partition(".")[0] in _PACKAGES or name.startswith(_MODULES)) and not name.startswith(_EXCEPTIONS)
 
 
 class Code:
@@ -59,8 +61,8 @@ class Code:
         self._scopes[code] = scope
         if not self.foreign and not is_known(name := scope.get("__name__")):
             inside = takewhile(lambda each: each.f_code in self._scopes, (each for each, _ in walk_stack(frame)))
-            callers = {str(each.f_globals.get("__name__")).partition(".")[0] for each in inside}
-            if callers.isdisjoint(_BYSTANDERS):
+            callers = [str(each.f_globals.get("__name__")) for each in inside]
+            if not any(each in _BYSTANDERS or each.partition(".")[0] in _BYSTANDERS for each in callers):
                 self.foreign = f"{name}.{getattr(code, 'co_qualname', code.co_name)}"
 
     def _note_names(self, classes: tuple[type, ...]) -> None:

@@ -14,6 +14,7 @@ import traceback
 from contextlib import ExitStack, nullcontext
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -26,10 +27,13 @@ import sharded
 from sharded.comm import group_of
 from sharded.comm.graphs import graphs_of
 from sharded.kernels import cuda_check, native
+from sharded.models.decoding.recording import Recording
 from sharded.models.generation import compiled_decoding
+from sharded.replay.graph import Graph
+from sharded.replay.program import Program
 from tests import strict_nccl
 from tests.gpu.pools import start_gpu_ranks
-from tests.models.models import NINE_HEADS, padded_batch, tiny, with_twin
+from tests.models.models import NINE_HEADS, counting, padded_batch, tiny, with_twin
 from tests.oracle import assert_exact, assert_gradients_as_in_torch, assert_matches, pending, rank, shard, whole
 from tests.ranks import device
 
@@ -143,6 +147,38 @@ def generating(folder):
     expected = reference.generate(ids, max_new_tokens=6, do_sample=True)
     torch.manual_seed(rank())
     assert_exact(model.generate(ids, max_new_tokens=6, do_sample=True), expected)
+
+
+@check
+def replayed_generating(folder):
+    """With experts, in half precision, past a sliding window, and when one rank's capture fails."""
+    batch, options = padded_batch(2, 5), {"max_new_tokens": 14, "do_sample": False}
+    experts = {"num_local_experts": 5, "intermediate_size": 40, "experts_implementation": "batched_mm"}
+    for plain in tiny(**NINE_HEADS), tiny("mistral", sliding_window=9), tiny("mixtral", **experts):
+        model, reference = with_twin(plain)
+        with counting(Graph if on_gpu() else Recording, "run") as runs:
+            for _ in range(2):
+                assert_exact(model.generate(**batch, **options), reference.generate(**batch, **options))
+        assert len(runs) > 16, sharded.describe(model)
+    ids = batch["input_ids"][:1]
+    assert_exact(
+        torch.cat(list(sharded.stream(model, ids, **options))), reference.generate(ids, **options)[0, 5:].cpu()
+    )
+    model = llama()[0].bfloat16()
+    model.generate(**batch, max_new_tokens=8, do_sample=True)
+    assert sharded.describe(model).endswith("Decoding is replayed."), sharded.describe(model)
+    if on_gpu():
+        (model, reference), run = llama(), Program.run
+
+        def run_and_spoil_a_capture(program):
+            run(program)
+            if rank() == 1 and torch.cuda.is_current_stream_capturing():
+                program.outputs[0].sum().item()
+
+        with mock.patch.object(Program, "run", run_and_spoil_a_capture), counting(Graph, "run") as runs:
+            assert_exact(model.generate(**batch, **options), reference.generate(**batch, **options))
+        assert not runs and sharded.describe(model).endswith("Decoding is replayed.")
+        assert torch.randn(3).isfinite().all()  # a capture that was left open would refuse to draw
 
 
 @check

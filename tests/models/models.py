@@ -1,6 +1,7 @@
 """Models for the tests."""
 
 import copy
+from contextlib import contextmanager
 from functools import cache, partial
 from unittest import mock
 
@@ -95,3 +96,11 @@ def reference_on_device(folder, **options):
 def unchecked_weights():
     """For a test that makes a whole weight differ between ranks, in place of a difference in rounding."""
     return mock.patch.object(WholeTensors, "by_name", return_value={})
+
+
+@contextmanager
+def counting(owner, name):
+    """Gives a list that gets an item for each call of that method."""
+    calls, method = [], getattr(owner, name)
+    with mock.patch.object(owner, name, lambda *args, **kwargs: calls.append(None) or method(*args, **kwargs)):
+        yield calls

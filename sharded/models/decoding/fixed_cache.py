@@ -15,73 +15,55 @@ import torch
 from torch import Tensor
 
 from sharded import compat
-from sharded.models.inputs import FILLED_AT
+from sharded.models.decoding.cache_outline import (
+    CacheOutline,
+    Part,
+    items_of,
+    layers_of,
+    stored_count,
+    window_of,
+    with_length,
+)
 from sharded.replay.calls import CannotReplay
-from sharded.replay.snapshot import ATOMS, Contents
+from sharded.replay.snapshot import Contents
+from sharded.tensor.form import Form
+from sharded.tensor.sharded_tensor import ShardedTensor, local_as
+from sharded.tensor.state import local_of
 
-_FIRST_CAPACITY, _LAST_DOUBLING = 256, 4096
 # Unused values are large, so that a step which fails to mask them can't pass its check.
-_UNUSED_VALUE = 64.0
-_OF_GROWING_LAYERS = ("keys", "values", "cumulative_length")
+_UNUSED = {"keys": 0.0, "values": 64.0}
 
 
-class Room(NamedTuple):
-    """The lengths of a cache that one recording serves, before its step adds a token."""
+class _Stack(NamedTuple):
+    """The keys, or the values, of layers that are alike. One `unbind` makes the views of all."""
 
-    start: int
-    capacity: int
+    name: str
+    window: int
+    offset: int  # the position of the first place. A sliding layer needs none that has left its window.
+    form: Form | None
+    layers: list[int]
+    buffer: Tensor
 
-    @staticmethod
-    def around(length: int, windows: list[int]) -> "Room":
-        """A sliding window starts a new one, so that a step is checked once it has keys to leave out."""
-        start, capacity = 0, _FIRST_CAPACITY
-        while length + 1 >= capacity:  # a spare place keeps the capacity from passing for the length
-            start, capacity = capacity - 1, capacity + (capacity if capacity < _LAST_DOUBLING else capacity // 4)
-        start = max([start, *(each for each in windows if each <= length)])
-        return Room(start, min([capacity, *(each + 1 for each in windows if each > length)]))
+    def stored(self, length: int) -> tuple[Tensor, ...]:
+        count = stored_count(length, self.window)
+        return self.buffer.narrow(3, length - count - self.offset, count).unbind()
 
-    def has(self, length: int) -> bool:
-        return self.start <= length < self.capacity - 1
+    def parts_in(self, outline: CacheOutline) -> list[Tensor]:
+        return [Part.of(getattr(outline.growing[index], self.name)).local for index in self.layers]
 
 
-class CacheOutline:
-    """What a cache is made of. Two caches with equal `facts` fit one recording."""
-
-    def __init__(self, cache: Any) -> None:
-        self.cache, self.growing = cache, [each for each in _layers_of(cache) if _is_growing(each)]
-        self.length = self.growing[0].get_seq_length() if self.growing else 0
-        if any(each.get_seq_length() != self.length for each in self.growing):
-            raise CannotReplay("the layers of its cache hold different numbers of tokens")
-        self.room = Room.around(self.length, [window for each in self.growing if (window := _window(each))])
-        self.containers: list[Any] = []
-        self.states: list[tuple[Any, Any]] = []  # the holder and key of each tensor that keeps its shape
-        self.facts = (self.room, *map(self._facts_of_layer, self.growing), *self._facts_of(cache))
-
-    def _facts_of_layer(self, layer: Any) -> tuple:
-        stored = min(self.length, _window(layer) - 1) if _window(layer) else self.length
-        states = layer.keys, layer.values
-        if any(type(each) is not Tensor or each.ndim != 4 or each.shape[2] != stored for each in states):
-            raise CannotReplay("its cache holds split tensors, or more than the keys and values that it attends to")
-        return tuple((*each.shape[:2], each.shape[3], each.dtype, each.device) for each in states)
-
-    def _facts_of(self, value: Any) -> Iterator[Any]:
-        yield type(value)
-        holder = value if isinstance(value, dict | list) else vars(value)
-        self.containers.append(holder)
-        skipped = (FILLED_AT, *(_OF_GROWING_LAYERS if any(value is each for each in self.growing) else ()))
-        for key, each in holder.items() if isinstance(holder, dict) else enumerate(holder):
-            if key in skipped:
-                continue
-            yield key
-            if type(each) is Tensor:
-                self.states.append((holder, key))
-                yield each.shape, each.dtype, each.device
-            elif isinstance(each, (*ATOMS, type)) or (type(each) is tuple and all(isinstance(x, ATOMS) for x in each)):
-                yield each
-            elif isinstance(each, dict | list) or (hasattr(each, "__dict__") and not isinstance(each, Tensor)):
-                yield from self._facts_of(each)
-            else:
-                raise CannotReplay(f"its cache holds a {type(each).__name__}")
+def _stacks_for(outline: CacheOutline) -> Iterator[_Stack]:
+    alike = defaultdict(list)
+    for index, layer in enumerate(outline.growing):
+        for name in _UNUSED:
+            local, form = Part.of(getattr(layer, name))
+            alike[name, window_of(layer), form, local.shape, local.dtype, local.device].append(index)
+    for (name, window, form, (batch, heads, _, width), dtype, device), layers in alike.items():
+        offset = max(outline.room.start - window, 0) if window else 0
+        buffer = torch.empty(
+            len(layers), batch, heads, outline.room.capacity - offset, width, dtype=dtype, device=device
+        )
+        yield _Stack(name, window, offset, form, layers, buffer)
 
 
 class FixedCache:
@@ -89,49 +71,32 @@ class FixedCache:
 
     def __init__(self, outline: CacheOutline) -> None:
         self.room, self.length = outline.room, 0
-        self._outline: CacheOutline | None = None
+        self._outline: Any = None
         self._handed_out: Contents | None = None
-        # Alike layers share a stack, since one `unbind` makes all their views.
-        self._places: dict[tuple, list[tuple[int, str]]] = defaultdict(list)
-        for index, layer in enumerate(outline.growing):
-            for name in "keys", "values":
-                like = getattr(layer, name)
-                shape = (*like.shape[:2], self.room.capacity - self._offset(_window(layer)), like.shape[3])
-                self._places[name, _window(layer), shape, like.dtype, like.device].append((index, name))
         with torch.inference_mode(False):
-            self._stacks = {
-                key: torch.empty(len(places), *key[2], dtype=key[3], device=key[4])
-                for key, places in self._places.items()
-            }
-            self._states = [torch.empty_like(holder[key]) for holder, key in outline.states]
-            device = outline.growing[0].keys.device if outline.growing else "cpu"
-            self.position = torch.zeros((), dtype=torch.long, device=device)
-        self.tensors = [*self._stacks.values(), *self._states]
+            self._stacks = list(_stacks_for(outline))
+            self._states = [Part(torch.empty_like(local), form) for local, form in _states_in(outline)]
+            self.position = torch.zeros(
+                (), dtype=torch.long, device=self._stacks[0].buffer.device if self._stacks else "cpu"
+            )
+        self.tensors = [each.buffer for each in self._stacks] + [each.local for each in self._states]
         self.nbytes = sum(each.nbytes for each in self.tensors)
-
-    def _offset(self, window: int) -> int:
-        """The position of a layer's first place. A sliding layer needs none that has left its window."""
-        return max(self.room.start - window, 0) if window else 0
-
-    def _stored(self, stack: Tensor, window: int) -> Tensor:
-        count = min(self.length, window - 1) if window else self.length
-        return stack.narrow(3, self.length - count - self._offset(window), count)
 
     @contextmanager
     def twin(self, outline: CacheOutline) -> Iterator[Any]:
         """A copy of that cache on these buffers, for the length of a step that is recorded."""
-        known = {id(holder[key]): state for (holder, key), state in zip(outline.states, self._states, strict=True)}
-        if len(known) < len(self._states):
-            raise CannotReplay("its cache holds one tensor twice")
-        memo: dict[int, Any] = known | {id(x): x for layer in outline.growing for x in (layer.keys, layer.values)}
+        memo: dict[int, Any] = {id(each): each for layer in outline.growing for each in (layer.keys, layer.values)}
+        for (holder, key), state in zip(outline.states, self._states, strict=True):
+            if memo.setdefault(id(holder[key]), fixed := state.tensor()) is not fixed:
+                raise CannotReplay("its cache holds one tensor twice")
         twin = copy.deepcopy(outline.cache, memo)
-        for layer in _layers_of(twin):
+        for layer in layers_of(twin):
             vars(layer)["is_compileable"] = True  # or transformers would leave the mask out
-        for key, places in self._places.items():
-            for (index, name), buffer in zip(places, self._stacks[key], strict=True):
-                layer = memo[id(outline.growing[index])]
-                vars(layer).update({name: buffer}, _position=self.position, _offset=self._offset(key[1]), _added=0)
         layers = [memo[id(each)] for each in outline.growing]
+        for stack in self._stacks:
+            for index, buffer in zip(stack.layers, stack.buffer, strict=True):
+                fixed = Part(buffer, with_length(stack.form, buffer.shape[2])).tensor()
+                vars(layers[index]).update({stack.name: fixed}, _position=self.position, _offset=stack.offset, _added=0)
         for layer in layers:
             vars(layer).pop("cumulative_length", None)
             layer.__class__ = _fixed_class(type(layer))
@@ -150,56 +115,65 @@ class FixedCache:
 
     def load(self, outline: CacheOutline) -> None:
         self._outline, self._handed_out, self.length = outline, None, outline.length
-        for key, stack in self._stacks.items():
-            stack.fill_(_UNUSED_VALUE if key[0] == "values" else 0)
-            sources = [getattr(outline.growing[index], name) for index, name in self._places[key]]
-            compat.copy_each(self._stored(stack, key[1]).unbind(), sources)
-        for (holder, key), state in zip(outline.states, self._states, strict=True):
-            state.copy_(holder[key])
+        for stack in self._stacks:
+            stack.buffer.fill_(_UNUSED[stack.name])
+            compat.copy_each(stack.stored(self.length), stack.parts_in(outline))
+        for state, given in zip(self._states, _states_in(outline), strict=True):
+            state.local.copy_(given.local)
 
     def hand_out(self) -> None:
         """After a step has been replayed, it gives the cache its new contents."""
-        outline: Any = self._outline
-        self.length += bool(outline.growing)
-        for key, stack in self._stacks.items():
-            for (index, name), view in zip(self._places[key], self._stored(stack, key[1]).unbind(), strict=True):
-                vars(outline.growing[index])[name] = view
-            for index, _ in self._places[key] if key[1] else ():
-                outline.growing[index].cumulative_length = self.length
+        layers = self._outline.growing
+        self.length = length = self.length + bool(layers)
+        for stack in self._stacks:
+            name, views = stack.name, stack.stored(length)
+            if form := with_length(stack.form, stored_count(length, stack.window), stack.buffer.shape[3]):
+                views = tuple(Part(each, form).tensor() for each in views)
+            for index, view in zip(stack.layers, views, strict=True):
+                setattr(layers[index], name, view)
+            for index in stack.layers if stack.window else ():
+                layers[index].cumulative_length = length
         if self._handed_out is None:
-            for (holder, key), state in zip(outline.states, self._states, strict=True):
-                holder[key] = state
-        self._handed_out = Contents(outline.containers)
+            for (holder, key), state in zip(self._outline.states, self._states, strict=True):
+                holder[key] = Part(state.local.detach(), state.form).tensor()
+        self._handed_out = Contents(self._outline.containers)
 
-    def newest(self, outline: CacheOutline | None = None) -> list[Tensor]:
-        """What the last step has written: here, or in the cache of that outline."""
-        if outline:
-            layers = (getattr(outline.growing[index], name) for each in self._places.values() for index, name in each)
-            return [each[:, :, -1] for each in layers] + [holder[key] for holder, key in outline.states]
-        stacks = (stack[:, :, :, self.length - self._offset(key[1])] for key, stack in self._stacks.items())
-        return [each for stack in stacks for each in stack] + self._states
+    def newest(self) -> list[Tensor]:
+        """What the last run has written, before it is handed out."""
+        columns = [each for stack in self._stacks for each in stack.buffer[:, :, :, self.length - stack.offset]]
+        return columns + [each.local for each in self._states]
+
+    def newest_in(self, outline: CacheOutline) -> list[Tensor]:
+        """The same, in a cache on which the step has run eagerly."""
+        columns = [each[:, :, -1] for stack in self._stacks for each in stack.parts_in(outline)]
+        return columns + [each.local for each in _states_in(outline)]
 
     def holds(self, cache: Any) -> bool:
         """Whether that cache is just as the last replay has left it, and has room for another."""
-        is_ours = self._outline is not None and self._outline.cache is cache and self._handed_out is not None
-        return is_ours and self._handed_out.are_unchanged() and self.room.has(self.length)  # type: ignore[union-attr]
+        is_intact = self._handed_out is not None and self._handed_out.are_unchanged()
+        return is_intact and self._outline.cache is cache and self.room.has(self.length)
 
     def let_go(self, *, copies: bool) -> None:
         """Unless it `copies` them, the cache keeps its views of these buffers, which then serve no other."""
         outline, self._outline, self._handed_out = self._outline, None, None
         own = {compat.storage_id(each) for each in self.tensors}
         for holder in outline.containers if outline and copies else ():
-            for key, each in list(holder.items() if isinstance(holder, dict) else enumerate(holder)):
-                if type(each) is Tensor and compat.storage_id(each) in own:
-                    holder[key] = each.clone(memory_format=torch.contiguous_format)
+            for key, each in items_of(holder):
+                local = local_of(each) if type(each) is ShardedTensor else each
+                if type(local) is Tensor and compat.storage_id(local) in own:
+                    holder[key] = each.clone()
 
     def holders(self) -> list[int]:
         """How many tensors share each buffer."""
         return [compat.count_of_holders(each) for each in self.tensors]
 
 
+def _states_in(outline: CacheOutline) -> list[Part]:
+    return [Part.of(holder[key]) for holder, key in outline.states]
+
+
 class _FixedLayer:
-    """Goes in front of a layer's class. Its length is a tensor, so no number in a recording depends on it."""
+    """Its methods replace a layer's own. The length is a tensor, so no number in a recording depends on it."""
 
     keys: Tensor
     values: Tensor
@@ -210,7 +184,10 @@ class _FixedLayer:
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         place = (self._position - self._offset).view(1)
         self._added += keys.shape[2]
-        return self.keys.index_copy_(2, place, keys), self.values.index_copy_(2, place, values)
+        for (buffer, form), new in (Part.of(self.keys), keys), (Part.of(self.values), values):
+            of_token = with_length(form, 1)
+            buffer.index_copy_(2, place, local_as(new, of_token.layout, of_token.group, "cat") if of_token else new)
+        return self.keys, self.values
 
     def get_seq_length(self) -> Tensor:
         return self._position + self._added
@@ -221,23 +198,6 @@ class _FixedLayer:
 
 @cache
 def _fixed_class(kind: type) -> type:
-    return type(kind.__name__, (_FixedLayer, kind), {"_layer_type": None, "layer_type": None, "__module__": __name__})
-
-
-@cache
-def _growing_updates() -> tuple:
-    from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
-
-    return DynamicLayer.update, DynamicSlidingWindowLayer.update
-
-
-def _is_growing(layer: Any) -> bool:
-    return getattr(type(layer), "update", None) in _growing_updates() and bool(layer.get_seq_length())
-
-
-def _window(layer: Any) -> int:
-    return layer.sliding_window if type(layer).update is _growing_updates()[1] else 0
-
-
-def _layers_of(cache: Any) -> Any:
-    return getattr(getattr(cache, "self_attention_cache", cache), "layers", ())
+    methods = {name: vars(_FixedLayer)[name] for name in ("update", "get_seq_length", "get_mask_sizes", "__module__")}
+    # Transformers would register a subclass for its base's type of layer.
+    return type(kind.__name__, (kind,), methods | {"_layer_type": None, "layer_type": None})

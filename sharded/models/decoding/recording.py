@@ -9,7 +9,8 @@ from torch import Tensor
 
 from sharded.comm import Group
 from sharded.models import families
-from sharded.models.decoding.fixed_cache import CacheOutline, FixedCache
+from sharded.models.decoding.cache_outline import CacheOutline, Part
+from sharded.models.decoding.fixed_cache import FixedCache
 from sharded.models.inputs import is_cache, mark_caches
 from sharded.replay import simplifying
 from sharded.replay.calls import CannotReplay, found_in, mapped
@@ -18,8 +19,6 @@ from sharded.replay.program import Program, ValueChanged, are_close
 from sharded.replay.recorder import Recorder
 from sharded.replay.snapshot import ATOMS
 from sharded.tensor.form import Form
-from sharded.tensor.sharded_tensor import ShardedTensor, wrap
-from sharded.tensor.state import form_of, local_of
 
 _GROWING_MASKS = ("attention_mask", "decoder_attention_mask")
 
@@ -68,10 +67,9 @@ def _taken_apart(output: Any, cache: Any) -> tuple[Any, list[Tensor]]:
 
     def with_slots(value: Any) -> Any:
         if isinstance(value, Tensor):
-            if type(value) is ShardedTensor and form_of(value).layout.pending:
-                raise CannotReplay("a step returns a pending sum")
-            tensors.append(local_of(value) if type(value) is ShardedTensor else value)
-            return _Slot(len(tensors) - 1, form_of(value) if type(value) is ShardedTensor else None)
+            local, form = Part.of(value)
+            tensors.append(local)
+            return _Slot(len(tensors) - 1, form)
         if isinstance(value, dict):
             return {key: with_slots(each) for key, each in value.items()}
         if type(value) in (tuple, list):
@@ -169,8 +167,7 @@ class Recording:
         def filled(slot: _Slot) -> Any:
             if slot.number is None:
                 return cache
-            tensor = outputs[slot.number].clone()
-            return tensor if slot.form is None else wrap(tensor, slot.form)
+            return Part(outputs[slot.number].clone(), slot.form).tensor()
 
         return self._output_type(**mapped(self._template, _Slot, filled))
 
@@ -178,7 +175,7 @@ class Recording:
         """Compares the last run with an eager step from the same state."""
         template, expected = _taken_apart(output, cache)
         found = self._program.outputs[: self._output_count] + self.cache.newest()
-        expected += self.cache.newest(CacheOutline(cache))
+        expected += self.cache.newest_in(CacheOutline(cache))
         is_alike = template == self._template and len(found) == len(expected)
         return is_alike and are_close(found, expected, self._rounding)
 

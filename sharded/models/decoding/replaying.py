@@ -15,8 +15,8 @@ from sharded import compat
 from sharded.comm import Group, tracing
 from sharded.comm.intent import to_gather_json
 from sharded.kernels import autocast
+from sharded.models.decoding.cache_outline import CacheOutline, layers_of
 from sharded.models.decoding.choices import stop_sharing_choices
-from sharded.models.decoding.fixed_cache import CacheOutline
 from sharded.models.decoding.greedy import leaving_logits_split, only_the_best
 from sharded.models.decoding.recording import Recording, StepInputs
 from sharded.models.decoding.recordings import Entry, has_users_hook, is_known_function, obstacle, recordings_of
@@ -239,7 +239,7 @@ class _Steps:
         code, snapshot, generators = Code(), self._snapshot, state_of_generators(self._model)
         self._back_off()
         self._reason = "it is not recorded yet"
-        with code.watching(type(self._inputs.cache), *map(type, getattr(self._inputs.cache, "layers", ()))):
+        with code.watching(type(self._inputs.cache), *map(type, layers_of(self._inputs.cache))):
             output = self._call(**arguments)
         if code.foreign:
             self._fail(f"a step runs {code.foreign}, which may depend on Python state", code)
@@ -294,6 +294,10 @@ class _Steps:
         except CannotReplay as reason:
             own = str(reason)
         except Exception as error:
+            import os
+            import traceback
+
+            os.environ.get("TB") and traceback.print_exc()  # XXX
             own = f"recording it raised {type(error).__name__}: {error}".splitlines()[0]
         return next(filter(None, [own, *self._group.all_gather_json(own, _VOTING)]), "")
 
