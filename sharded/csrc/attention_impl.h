@@ -4,7 +4,8 @@
 // passes over a block while that is in the first-level cache. A vector of scores has a quad for each of a few keys,
 // and in it a lane for each query of the team.
 
-constexpr int kTeam = Attention::kTeam, kKeys = kWidth / kTeam, kBlock = 32;
+constexpr int kTeam = Attention::kTeam, kKeys = kWidth / kTeam, kLongestBlock = 64;
+constexpr int64_t kBlockBytes = 16384;  // so that a block and the next one fit the first-level cache
 
 // The positions that some query attends to.
 struct Visible {
@@ -51,8 +52,8 @@ struct Prefetcher {
   SHARDED_INLINE void fetch() {
     if (next == end) return;
     const char *key = keys + *next * key_step, *value = values + *next * value_step;
-    for (int64_t at = 0; at < key_bytes; at += 64) __builtin_prefetch(key + at, 0, 2);
-    for (int64_t at = 0; at < value_bytes; at += 64) __builtin_prefetch(value + at, 0, 2);
+    for (int64_t at = 0; at < key_bytes; at += 64) __builtin_prefetch(key + at);
+    for (int64_t at = 0; at < value_bytes; at += 64) __builtin_prefetch(value + at);
     ++next;
   }
 
@@ -122,13 +123,13 @@ SHARDED_INLINE void add_values(const Attention& op, const Team& team, const Bloc
                                int64_t at, int count, Prefetcher& prefetcher) {
   Vector fresh[kVectors][kQueries] = {}, *sums = team.sums + at / kWidth * kTeam;
   const char* values = block.values + at * element_bytes(kType);
-  for (int key = 0; key < block.count; ++key) {
+  for (int64_t key = 0; key < block.count; ++key) {
     if (key % kKeys == 0) prefetcher.tick();
     const char* value = values + block.positions[key] * op.value.position;
     for (int vector = 0; vector < kVectors; ++vector) {
       const Vector features = load_first(kType, value + vector * kWidth * element_bytes(kType), count);
       for (int query = 0; query < kQueries; ++query) {
-        fresh[vector][query] = multiply_add(features, all(weights[key * kTeam + query]), fresh[vector][query]);
+        fresh[vector][query] = multiply_add(features, all((weights + key * kTeam)[query]), fresh[vector][query]);
       }
     }
   }
@@ -144,7 +145,7 @@ constexpr int kValueVectors = SHARDED_BITS == 512 ? 4 : 2;  // as many as leave 
 // `masks` has the row of each query, or is null.
 template <DType kType, int kQueries>
 void attend(const Attention& op, const Team& team, const Block& block, const char* const* masks, Prefetcher& prefetcher) {
-  Vector scores[kBlock / kKeys];
+  Vector scores[kLongestBlock / kKeys];
   float* each = reinterpret_cast<float*>(scores);
   const int vectors = (block.count + kKeys - 1) / kKeys;
   for (int at = 0; at < vectors; ++at) {
@@ -184,7 +185,8 @@ void attention(const Attention& op, int64_t batch, int64_t kv_head, char* scratc
   const int64_t passes = 1 + op.value_width / kPass + (op.value_width % kPass + kWidth - 1) / kWidth;
   Prefetcher prefetcher{keys, values, op.key.position, op.value.position, op.key_width * item, op.value_width * item,
                         visible.positions, visible.positions + visible.count, teams * passes};
-  for (int at = 0; at < kBlock; ++at) prefetcher.fetch();
+  const int64_t block_length = std::clamp<int64_t>(kBlockBytes / ((op.key_width + op.value_width) * item) / 8 * 8, 8, kLongestBlock);
+  for (int at = 0; at < block_length; ++at) prefetcher.fetch();
 
   std::memset(scratch, 0, team_bytes);
   for (int64_t query = 0; query < queries; ++query) {
@@ -199,8 +201,8 @@ void attention(const Attention& op, int64_t batch, int64_t kv_head, char* scratc
   const auto* by_queries = op.dtype == kFloat32    ? kAttendByQueries<kFloat32>
                            : op.dtype == kBFloat16 ? kAttendByQueries<kBFloat16>
                                                    : kAttendByQueries<kFloat16>;
-  for (int64_t first = 0; first < visible.count; first += kBlock) {
-    const Block block{keys, values, visible.positions + first, int(std::min<int64_t>(kBlock, visible.count - first))};
+  for (int64_t first = 0; first < visible.count; first += block_length) {
+    const Block block{keys, values, visible.positions + first, int(std::min(block_length, visible.count - first))};
     for (int64_t index = 0; index < teams; ++index) {
       const int members = std::min<int64_t>(kTeam, queries - index * kTeam);
       const char* masks[kTeam];
