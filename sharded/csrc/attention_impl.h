@@ -14,7 +14,13 @@ struct Visible {
   bool is_biased;  // whether the mask has anything but zeros there
 };
 
+// A quick test of a stretch of the mask, since most of a large cache may be unused. It may miss a strided one.
+SHARDED_INLINE bool hides_all(const Attention& op, const char* mask, int64_t count) {
+  return load_element(op.mask_dtype, mask) == -kInfinity && !std::memcmp(mask, mask + op.mask_step, (count - 2) * op.mask_step + element_bytes(op.mask_dtype));
+}
+
 Visible find_visible(const Attention& op, int64_t batch, int64_t first_head, int32_t* positions) {
+  constexpr int64_t kStretch = 256;
   Integers lanes;
   for (int lane = 0; lane < kWidth; ++lane) lanes[lane] = lane;
   const int64_t heads = !op.mask.data ? 0 : op.mask.head ? op.group : 1, rows = op.mask.position ? op.length : 1;
@@ -22,6 +28,14 @@ Visible find_visible(const Attention& op, int64_t batch, int64_t first_head, int
   int64_t count = 0;
   unsigned biased = 0;
   for (int64_t at = 0; at < capacity; at += kWidth) {
+    bool skips = heads && at % kStretch == 0 && at + kStretch <= capacity;
+    for (int64_t row = 0; skips && row < heads * rows; ++row) {
+      skips = hides_all(op, op.mask.row(batch, first_head + row / rows, row % rows) + at * step, kStretch);
+    }
+    if (skips) {
+      at += kStretch - kWidth;
+      continue;
+    }
     const int width = lanes_for(capacity - at);
     unsigned seen = heads ? 0 : ~0u, nonzero = 0;
     for (int64_t head = 0; head < heads; ++head) {
@@ -82,27 +96,30 @@ struct Block {
   int count;
 };
 
-template <DType kType, int kQueries>
+// With kPairs, each lane holds two bf16 features of a query or key, which are moved about as one fp32.
+template <DType kType, bool kPairs, int kQueries>
 SHARDED_INLINE void add_products(Vector (&dots)[kKeys][kTeam], const Vector* queries, const char* const* keys, int64_t at, int count) {
+  constexpr DType kRead = kPairs ? kFloat32 : kType;
   for (int key = 0; key < kKeys; ++key) {
-    const Vector features = load_first(kType, keys[key] + at * element_bytes(kType), count);
-    for (int query = 0; query < kQueries; ++query) dots[key][query] = multiply_add(features, queries[query], dots[key][query]);
+    const Vector features = load_first(kRead, keys[key] + at * element_bytes(kRead), count);
+    for (int query = 0; query < kQueries; ++query) dots[key][query] = add_product<kPairs>(features, queries[query], dots[key][query]);
   }
 }
 
-template <DType kType, int kQueries>
+template <DType kType, bool kPairs, int kQueries>
 SHARDED_INLINE Vector scores_of(const Attention& op, const Vector* queries, const char* first_key, const int32_t* positions) {
   const char* keys[kKeys];
   for (int key = 0; key < kKeys; ++key) keys[key] = first_key + positions[key] * op.key.position;
   Vector dots[kKeys][kTeam] = {}, quads[kKeys];
+  const int64_t lanes = op.key_width >> kPairs;
   int64_t at = 0;
-  for (; at + kWidth <= op.key_width; at += kWidth, queries += kTeam) add_products<kType, kQueries>(dots, queries, keys, at, kWidth);
-  if (at < op.key_width) add_products<kType, kQueries>(dots, queries, keys, at, op.key_width - at);
+  for (; at + kWidth <= lanes; at += kWidth, queries += kTeam) add_products<kType, kPairs, kQueries>(dots, queries, keys, at, kWidth);
+  if (at < lanes) add_products<kType, kPairs, kQueries>(dots, queries, keys, at, lanes - at);
   for (int key = 0; key < kKeys; ++key) quads[key] = add_pairs(add_pairs(dots[key][0], dots[key][1]), add_pairs(dots[key][2], dots[key][3]));
   for (int left = kKeys / 2; left; left /= 2) {
     for (int key = 0; key < left; ++key) quads[key] = add_quads(quads[2 * key], quads[2 * key + 1]);
   }
-  return quads[0];
+  return quads[0] * op.scale;
 }
 
 // Turns a block's scores into weights, and returns the factor by which the earlier weights have shrunk.
@@ -143,14 +160,14 @@ SHARDED_INLINE void add_values(const Attention& op, const Team& team, const Bloc
 constexpr int kValueVectors = SHARDED_BITS == 512 ? 4 : 2;  // as many as leave the sums in registers
 
 // `masks` has the row of each query, or is null.
-template <DType kType, int kQueries>
+template <DType kType, bool kPairs, int kQueries>
 void attend(const Attention& op, const Team& team, const Block& block, const char* const* masks, Prefetcher& prefetcher) {
   Vector scores[kLongestBlock / kKeys];
   float* each = reinterpret_cast<float*>(scores);
   const int vectors = (block.count + kKeys - 1) / kKeys;
   for (int at = 0; at < vectors; ++at) {
     prefetcher.tick();
-    scores[at] = scores_of<kType, kQueries>(op, team.queries, block.keys, block.positions + at * kKeys);
+    scores[at] = scores_of<kType, kPairs, kQueries>(op, team.queries, block.keys, block.positions + at * kKeys);
   }
   for (int key = 0; masks && key < block.count; ++key) {
     for (int query = 0; query < kQueries; ++query) {
@@ -169,8 +186,9 @@ void attend(const Attention& op, const Team& team, const Block& block, const cha
   }
 }
 
-template <DType kType>
-constexpr decltype(&attend<kType, 1>) kAttendByQueries[] = {attend<kType, 1>, attend<kType, 2>, attend<kType, 3>, attend<kType, 4>};
+template <DType kType, bool kPairs = false>
+constexpr decltype(&attend<kType, kPairs, 1>) kAttendByQueries[] = {attend<kType, kPairs, 1>, attend<kType, kPairs, 2>,
+                                                                    attend<kType, kPairs, 3>, attend<kType, kPairs, 4>};
 
 void attention(const Attention& op, int64_t batch, int64_t kv_head, char* scratch) {
   const int64_t queries = op.group * op.length, teams = op.teams(), first_head = kv_head * op.group, item = element_bytes(op.dtype);
@@ -188,17 +206,20 @@ void attention(const Attention& op, int64_t batch, int64_t kv_head, char* scratc
   const int64_t block_length = std::clamp<int64_t>(kBlockBytes / ((op.key_width + op.value_width) * item) / 8 * 8, 8, kLongestBlock);
   for (int at = 0; at < block_length; ++at) prefetcher.fetch();
 
+  const bool pairs = op.dtype == kBFloat16 && op.key_width % 2 == 0 && multiplies_pairs();
+  const DType lane_dtype = pairs ? kFloat32 : op.dtype;
   std::memset(scratch, 0, team_bytes);
   for (int64_t query = 0; query < queries; ++query) {
     const Team team(op, scratch, query / kTeam);
     const char* row = row_of(op.query, query);
     *team.peak = all(-__FLT_MAX__);  // finite, so that a masked score less the peak is no NaN
-    for (int64_t at = 0; at < op.key_width; at += kWidth) {
-      team.queries[at / kWidth * kTeam + query % kTeam] = load_first(op.dtype, row + at * item, lanes_for(op.key_width - at)) * op.scale;
+    for (int64_t at = 0, lanes = op.key_width >> pairs; at < lanes; at += kWidth) {
+      team.queries[at / kWidth * kTeam + query % kTeam] = load_first(lane_dtype, row + at * element_bytes(lane_dtype), lanes_for(lanes - at));
     }
   }
 
-  const auto* by_queries = op.dtype == kFloat32    ? kAttendByQueries<kFloat32>
+  const auto* by_queries = pairs                   ? kAttendByQueries<kBFloat16, SHARDED_BITS == 512>
+                           : op.dtype == kFloat32  ? kAttendByQueries<kFloat32>
                            : op.dtype == kBFloat16 ? kAttendByQueries<kBFloat16>
                                                    : kAttendByQueries<kFloat16>;
   for (int64_t first = 0; first < visible.count; first += block_length) {

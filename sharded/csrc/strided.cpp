@@ -3,6 +3,11 @@
 #include <cstring>
 
 #ifdef __x86_64__
+// GCC 12 warns of the lanes that its own AVX-512 intrinsics leave undefined.
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
 #include <immintrin.h>
 #endif
 

@@ -61,6 +61,26 @@ inline Narrow to_fp16(Vector v) {
 }
 #endif
 
+// Whether one instruction multiplies the two bf16 in each lane. Intel's is no quicker than widening them.
+inline bool multiplies_pairs() {
+#if SHARDED_BITS == 512
+  return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
+template <bool kPairs>
+SHARDED_INLINE Vector add_product(Vector a, Vector b, Vector sum) {
+#if SHARDED_BITS == 512
+  if constexpr (kPairs) {
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));  // the intrinsic would need one more copy of all kernels
+    return sum;
+  }
+#endif
+  return multiply_add(a, b, sum);
+}
+
 SHARDED_INLINE Narrow to_bf16(Vector v) {
   const Bits nearest_even = ((Bits)v + 0x7fff + (((Bits)v >> 16) & 1)) >> 16;
   return __builtin_convertvector(v != v ? Bits{} + 0x7fc0 : nearest_even, Narrow);

@@ -229,7 +229,7 @@ def plain_attention(query, key, value, mask, scale):
 def test_attention_with_any_sizes_strides_and_masks(dtype):
     for kind in ["none", "range", "holes", "bias"] * 5:
         batch, kv_heads, group, length = (random.choice(each) for each in ([1, 2], [1, 3], [1, 2, 3, 7], [1, 1, 3]))
-        capacity, (width, value_width) = random.choice([1, 5, 33, 150]), random.choices([1, 9, 32, 64, 83, 128], k=2)
+        capacity, (width, value_width) = random.choice([1, 5, 33, 150]), random.choices([1, 6, 32, 64, 83, 128], k=2)
         query, out = (scattered([batch, kv_heads * group, length, last], dtype, True) for last in (width, value_width))
         key, value = (scattered([batch, kv_heads, capacity, last], dtype, True) for last in (width, value_width))
         shape = [random.choice([size, 1]) for size in query.shape[:3]] + [random.choice([capacity] * 5 + [1])]
@@ -247,11 +247,12 @@ def test_attention_with_any_sizes_strides_and_masks(dtype):
 
 @each_instruction_set
 def test_attention_ignores_what_all_queries_mask():
-    query, (key, value), out = torch.randn(3, 6, 1, 24), torch.randn(2, 3, 2, 100, 24), torch.empty(3, 6, 1, 24)
-    mask = torch.zeros(3, 6, 1, 100)
-    mask[0, :3, :, 11:30] = mask[0, ..., 77:] = mask[1, 4] = mask[1, ..., ::3] = mask[2] = -torch.inf
+    query, (key, value), out = torch.randn(3, 6, 1, 24), torch.randn(2, 3, 2, 1100, 24), torch.empty(3, 6, 1, 24)
+    mask = torch.zeros(3, 6, 1, 1100)
+    mask[0, :3, :, 11:] = mask[0, ..., 800:] = mask[0, 3:, :, :511] = mask[2] = -torch.inf
+    mask[1, 3:5] = mask[1, ..., ::3] = -torch.inf
     expected = plain_attention(query, key, value, mask, 0.2)
-    unused = mask.view(3, 2, 3, 100).isinf().all(2)
+    unused = mask.view(3, 2, 3, 1100).isinf().all(2)
     key[unused] = value[unused] = torch.nan
     run(prepared.attention(query, key, value, mask, 0.2, out))
     torch.testing.assert_close(out, expected)
