@@ -16,7 +16,8 @@ struct Visible {
 
 // A quick test of a stretch of the mask, since most of a large cache may be unused. It may miss a strided one.
 SHARDED_INLINE bool hides_all(const Attention& op, const char* mask, int64_t count) {
-  return load_element(op.mask_dtype, mask) == -kInfinity && !std::memcmp(mask, mask + op.mask_step, (count - 2) * op.mask_step + element_bytes(op.mask_dtype));
+  const int64_t all_but_last = (count - 2) * op.mask_step + element_bytes(op.mask_dtype);
+  return load_element(op.mask_dtype, mask) == -kInfinity && !std::memcmp(mask, mask + op.mask_step, all_but_last);
 }
 
 Visible find_visible(const Attention& op, int64_t batch, int64_t first_head, int32_t* positions) {
@@ -115,7 +116,9 @@ SHARDED_INLINE Vector scores_of(const Attention& op, const Vector* queries, cons
   int64_t at = 0;
   for (; at + kWidth <= lanes; at += kWidth, queries += kTeam) add_products<kType, kPairs, kQueries>(dots, queries, keys, at, kWidth);
   if (at < lanes) add_products<kType, kPairs, kQueries>(dots, queries, keys, at, lanes - at);
-  for (int key = 0; key < kKeys; ++key) quads[key] = add_pairs(add_pairs(dots[key][0], dots[key][1]), add_pairs(dots[key][2], dots[key][3]));
+  for (int key = 0; key < kKeys; ++key) {
+    quads[key] = add_pairs(add_pairs(dots[key][0], dots[key][1]), add_pairs(dots[key][2], dots[key][3]));
+  }
   for (int left = kKeys / 2; left; left /= 2) {
     for (int key = 0; key < left; ++key) quads[key] = add_quads(quads[2 * key], quads[2 * key + 1]);
   }
@@ -214,7 +217,8 @@ void attention(const Attention& op, int64_t batch, int64_t kv_head, char* scratc
     const char* row = row_of(op.query, query);
     *team.peak = all(-__FLT_MAX__);  // finite, so that a masked score less the peak is no NaN
     for (int64_t at = 0, lanes = op.key_width >> pairs; at < lanes; at += kWidth) {
-      team.queries[at / kWidth * kTeam + query % kTeam] = load_first(lane_dtype, row + at * element_bytes(lane_dtype), lanes_for(lanes - at));
+      const Vector features = load_first(lane_dtype, row + at * element_bytes(lane_dtype), lanes_for(lanes - at));
+      team.queries[at / kWidth * kTeam + query % kTeam] = features;
     }
   }
 

@@ -45,12 +45,13 @@ PyObject* prepare_grouped_linear(PyObject* args) {
   const int64_t item = x->item_bytes;
   if (weights->dtype != x->dtype || out->dtype != x->dtype || !offsets->has_type(kDLInt, 4) || !in_features) Py_RETURN_NONE;
   if (weights->shape[1] != in_features || offsets->shape != Sizes{experts} || out->shape != Sizes{rows, out_features}) Py_RETURN_NONE;
-  if (!x->is_contiguous() || !weights->steps_by(1, item) || !weights->steps_by(2, in_features * item) || !out->steps_by(1, item)) Py_RETURN_NONE;
-  if (!out->can_be_written_beside({x->extent(), weights->extent(), offsets->extent()})) Py_RETURN_NONE;
+  if (!x->is_contiguous() || !weights->steps_by(1, item) || !weights->steps_by(2, in_features * item)) Py_RETURN_NONE;
+  if (!out->steps_by(1, item) || !out->can_be_written_beside({x->extent(), weights->extent(), offsets->extent()})) Py_RETURN_NONE;
   if (!out->count) return new_call([](Watchdog&) {});
 
   const Linear whole{rows, in_features, out_features, x->data, weights->data, nullptr, out->data, out->strides[0] / item};
-  return new_call([=, dtype = *x->dtype, expert_step = weights->strides[0], ends = offsets->data, end_step = offsets->strides[0]](Watchdog&) {
+  return new_call([=, dtype = *x->dtype, expert_step = weights->strides[0],
+                   ends = offsets->data, end_step = offsets->strides[0]](Watchdog&) {
     int64_t done = 0;
     for (int64_t expert = 0; expert < experts; ++expert) {
       Linear op = whole;
@@ -82,7 +83,8 @@ PyObject* prepare_add_norm(PyObject* args) {
     if (written.overlaps({extent_of(weight), extent_of(bias)})) Py_RETURN_NONE;
   }
   norm.centered = centered, norm.hidden = hidden, norm.weight = *weights, norm.bias = *biases;
-  return new_call([=, dtype = x->dtype, rows = x->count / hidden, x = x->data, residual = *residuals, total = *totals, out = *out](Watchdog&) {
+  return new_call([=, dtype = x->dtype, rows = x->count / hidden, x = x->data,
+                   residual = *residuals, total = *totals, out = *out](Watchdog&) {
     if (total && !residual && total != x) std::memcpy(total, x, rows * norm.hidden * element_bytes(dtype));
     add_norm(dtype, norm, rows, x, residual, total ? total : out, out, threads);
   });
@@ -99,7 +101,8 @@ PyObject* prepare_pointwise(PyObject* args) {
   PyObject *output, *first, *second;
   int threads;
   if (!PyArg_ParseTuple(args, "sOOOi", &name, &output, &first, &second, &threads)) return nullptr;
-  const auto named = std::find_if(std::begin(kFormulaNames), std::end(kFormulaNames), [&](const char* each) { return !std::strcmp(each, name); });
+  const auto named = std::find_if(std::begin(kFormulaNames), std::end(kFormulaNames),
+                                  [&](const char* each) { return !std::strcmp(each, name); });
   const Formula formula = Formula(named - kFormulaNames);
   auto out = floats_of(output), a = floats_of(first), b = floats_of(second);
   const bool is_number = PyFloat_Check(second) || PyLong_Check(second);
@@ -144,7 +147,9 @@ void copy_items(const Grid& grid, int64_t item_bytes, int64_t to, int64_t from) 
   const int64_t runs = is_dense ? 1 : size, run_bytes = is_dense ? size * item_bytes : item_bytes;
   Cursor cursor(grid, 0);
   for (int64_t rows = grid.rows(); rows--; cursor.next_row()) {
-    for (int64_t run = 0; run < runs; ++run) std::memcpy(cursor.at[0] + to + run * steps[0], cursor.at[1] + from + run * steps[1], run_bytes);
+    for (int64_t run = 0; run < runs; ++run) {
+      std::memcpy(cursor.at[0] + to + run * steps[0], cursor.at[1] + from + run * steps[1], run_bytes);
+    }
   }
 }
 
@@ -196,7 +201,8 @@ PyObject* prepare_attention(PyObject* args) {
   }
   const int64_t batch = query->shape[0], heads = query->shape[1], length = query->shape[2], key_width = query->shape[3];
   const int64_t kv_heads = key->shape[1], capacity = key->shape[2], value_width = value->shape[3];
-  if (key->shape != Sizes{batch, kv_heads, capacity, key_width} || value->shape != Sizes{batch, kv_heads, capacity, value_width}) Py_RETURN_NONE;
+  if (key->shape != Sizes{batch, kv_heads, capacity, key_width}) Py_RETURN_NONE;
+  if (value->shape != Sizes{batch, kv_heads, capacity, value_width}) Py_RETURN_NONE;
   if (out->shape != Sizes{batch, heads, length, value_width} || !kv_heads || heads % kv_heads || capacity > INT32_MAX) Py_RETURN_NONE;
   if (mask ? mask->dtype != query->dtype && mask->dtype != kFloat32 : objects[3] != Py_None) Py_RETURN_NONE;
   if (!out->can_be_written_beside({query->extent(), key->extent(), value->extent(), extent_of(objects[3])})) Py_RETURN_NONE;

@@ -16,7 +16,7 @@ inline const RowKernels* kernels = nullptr;
 inline const StridedKernels* strided = nullptr;
 
 struct IndexOutOfRange {
-  int64_t index, size;
+  long long index, size;
 };
 
 struct Call {
@@ -53,7 +53,7 @@ PyObject* guarded(PyObject*, PyObject* args) try {
 } catch (const std::bad_alloc&) {
   return PyErr_NoMemory();
 } catch (const IndexOutOfRange& error) {
-  return PyErr_Format(PyExc_IndexError, "index %lld is out of range for a dim of size %lld", (long long)error.index, (long long)error.size);
+  return PyErr_Format(PyExc_IndexError, "index %lld is out of range for a dim of size %lld", error.index, error.size);
 }
 
 // Without a residual, `total` isn't written.

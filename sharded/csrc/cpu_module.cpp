@@ -85,8 +85,9 @@ struct Endpoint {
 int to_endpoint(PyObject* object, void* out) {
   PyObject* on_wait = PyTuple_GetItem(object, 3);
   if (!on_wait) return 0;
-  *static_cast<Endpoint*>(out) = {static_cast<char*>(PyLong_AsVoidPtr(PyTuple_GetItem(object, 0))), int(PyLong_AsLong(PyTuple_GetItem(object, 1))),
-                                  int(PyLong_AsLong(PyTuple_GetItem(object, 2))), on_wait};
+  char* memory = static_cast<char*>(PyLong_AsVoidPtr(PyTuple_GetItem(object, 0)));
+  const int rank = PyLong_AsLong(PyTuple_GetItem(object, 1)), size = PyLong_AsLong(PyTuple_GetItem(object, 2));
+  *static_cast<Endpoint*>(out) = {memory, rank, size, on_wait};
   return !PyErr_Occurred();
 }
 
@@ -154,7 +155,8 @@ PyObject* py_prepare_all_reduce(PyObject* args) {
   Partition parts;
   PyObject *tensor, *total;
   int dtype;
-  if (!PyArg_ParseTuple(args, "O&O&O&iOO", to_endpoint, &endpoint, to_intent, &intent, to_partition, &parts, &dtype, &tensor, &total)) return nullptr;
+  if (!PyArg_ParseTuple(args, "O&O&O&iOO", to_endpoint, &endpoint, to_intent, &intent, to_partition, &parts, &dtype, &tensor,
+                        &total)) return nullptr;
   const auto x = view_of(tensor), out = view_of(total);
   for (const auto& each : {x, out}) {
     if (!each || !each->is_contiguous() || each->extent().bytes != parts.outer * parts.length * parts.item_bytes) Py_RETURN_NONE;
@@ -289,11 +291,12 @@ PyMethodDef methods[] = {
     {"reduce_norm", guarded<py_reduce_norm<false>>, METH_VARARGS,
      "reduce_norm(endpoint, intent, partition, partial, residual, weight, bias, total, normed, centered, eps, weight_offset, gather, threads)"},
     {"prepare_reduce_norm", guarded<py_reduce_norm<true>>, METH_VARARGS, "Takes the arguments of reduce_norm."},
-    {"prepare_all_reduce", guarded<py_prepare_all_reduce>, METH_VARARGS, "prepare_all_reduce(endpoint, intent, partition, dtype, tensor, total)"},
+    {"prepare_all_reduce", guarded<py_prepare_all_reduce>, METH_VARARGS,
+     "prepare_all_reduce(endpoint, intent, partition, dtype, tensor, total)"},
     {"run", guarded<py_run>, METH_VARARGS, "run(calls[, endpoint])"},
     {"instruction_set", py_instruction_set, METH_NOARGS, "The name of the kernels in use."},
     {"use_portable", py_use_portable, METH_O, "Lets tests run the portable kernels on any processor."},
-    {"limit_vectors", py_limit_vectors, METH_VARARGS, "Lets tests run the strided kernels with vectors of at most so many bits."},
+    {"limit_vectors", py_limit_vectors, METH_VARARGS, "Lets tests run strided kernels of at most so many bits."},
     {nullptr, nullptr, 0, nullptr},
 };
 

@@ -3,7 +3,8 @@
 // Cephes' tanhf.
 SHARDED_INLINE Vector hyperbolic_tangent(Vector x) {
   const Vector size = magnitude(x), square = x * x;
-  const Vector series = polynomial(square, -5.70498872745e-3f, 2.06390887954e-2f, -5.37397155531e-2f, 1.33314422036e-1f, -3.33332819422e-1f);
+  const Vector series =
+      polynomial(square, -5.70498872745e-3f, 2.06390887954e-2f, -5.37397155531e-2f, 1.33314422036e-1f, -3.33332819422e-1f);
   const Vector positive = size < 0.625f ? multiply_add(series * square, size, size) : 1.f - 2.f / (exponential(size + size) + 1.f);
   return (Vector)((Bits)positive | ((Bits)x & 0x80000000));
 }

@@ -1,5 +1,6 @@
 #include "strided.h"
 
+#include <cstdlib>
 #include <cstring>
 
 #ifdef __x86_64__
@@ -53,6 +54,8 @@ SHARDED_END_TARGET
 
 const StridedKernels* strided_kernels([[maybe_unused]] int most_bits) {
 #ifdef __x86_64__
+  const char* torchs_limit = std::getenv("ATEN_CPU_CAPABILITY");
+  if (torchs_limit && std::strcmp(torchs_limit, "avx512")) most_bits = std::min(most_bits, 256);
   // Every processor with AVX-512's BW has its DQ and VL too.
   if (most_bits >= 512 && __builtin_cpu_supports("avx512bw")) return &avx512::kKernels;
   if (most_bits >= 256 && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return &avx2::kKernels;

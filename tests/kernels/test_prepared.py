@@ -43,9 +43,13 @@ each_instruction_set = pytest.mark.usefixtures("_each_instruction_set")
 
 
 @pytest.fixture(autouse=True)
-def _seeded():
+def _seeded_on_one_thread():
     random.seed(0)
     torch.manual_seed(0)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # on a busy machine, threads wait long for each other
+    yield
+    torch.set_num_threads(threads)
 
 
 def run(call):
