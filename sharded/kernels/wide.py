@@ -12,6 +12,7 @@ from torch import Tensor
 from sharded import compat
 from sharded.kernels import autocast
 from sharded.kernels.linear import few_tokens_linear
+from sharded.kernels.modes import one_call
 
 
 def overflows_easily(dtype: torch.dtype) -> bool:
@@ -37,6 +38,11 @@ def wide_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     if torch.is_grad_enabled() and compat.any_requires_grad(x, weight, bias):
         return _WideLinear.apply(x, weight, bias)
     x, weight, bias = x.half(), weight.half(), None if bias is None else bias.half()
+    return _linear_on_cpu(x, weight, bias) if x.is_cpu else _linear(x, weight, bias)
+
+
+@one_call
+def _linear_on_cpu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     # Widening the weight would take several times as long as this kernel, and an overflow is rare.
     if (out := few_tokens_linear(x, weight, bias)) is not None and out.isfinite().all():
         return out.float()

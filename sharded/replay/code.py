@@ -13,10 +13,18 @@ from typing import Any
 from sharded.replay.snapshot import Snapshot
 
 _PACKAGES = {"torch", "sharded", "transformers", "peft", "torchao", "huggingface_hub", "packaging", "typing_extensions"}
-_PACKAGES |= sys.stdlib_module_names - {"__main__", "random"}
+_PACKAGES |= {"_collections_abc", "_weakrefset", "abc", "collections", "contextlib", "copy", "copyreg", "dataclasses"}
+_PACKAGES |= {"enum", "functools", "inspect", "numbers", "os", "re", "threading", "types", "typing", "weakref"}
 _MODULES = ("namedtuple_", "kernels._internals.", "kernels.layer.")  # the last two wrap layers that a hub could replace
-# Dumps write files, and compiled code runs kernels that a recorder doesn't see.
-_EXCEPTIONS = ("sharded.debug", "torch._inductor", "torch._functorch._aot_autograd", "torch.fx.graph_module")
+# Debuggers keep what they see, and compiled code runs kernels that a recorder doesn't see.
+_EXCEPTIONS = (
+    "sharded.debug",
+    "transformers.debug",
+    "transformers.model_debug",
+    "torch._inductor",
+    "torch._functorch._aot_autograd",
+    "torch.fx.graph_module",
+)
 # What these call is no part of the step, or runs again when its collective is replayed.
 _BYSTANDERS = ("logging", "warnings", "importlib", "sharded.comm.connection")
 _MODEL_CODE = ("transformers.", "peft.", "torch.nn.")
@@ -35,6 +43,9 @@ class Code:
         self._scopes: dict[CodeType, dict[str, Any]] = {}
         self._namespaces: list[dict[str, Any]] = []
         self._names: list[str] = []
+        self._values: list[Any] = []
+        self._registries = Snapshot()
+        self._description = self._registries.description
 
     @contextmanager
     def watching(self, *classes: type) -> Iterator[None]:
@@ -51,8 +62,9 @@ class Code:
         self._note_names(classes)
 
     def is_current(self) -> bool:
+        self._registries = self._registries.renewed()
         values = map(dict.get, self._namespaces, self._names)
-        return all(map(is_, values, self._values)) and self._registries.is_current()
+        return all(map(is_, values, self._values)) and self._registries.description == self._description
 
     def _see(self, frame: FrameType, event: str, argument: Any) -> None:
         code, scope = frame.f_code, frame.f_globals
@@ -78,6 +90,7 @@ class Code:
         self._values = list(map(dict.get, self._namespaces, self._names))
         # Such as the table of attention functions.
         self._registries = Snapshot(*classes, *(each for each in self._values if _is_registry(each)))
+        self._description = self._registries.description
 
 
 def _is_among(namespace: dict[str, Any], namespaces: list[dict[str, Any]]) -> bool:

@@ -15,7 +15,8 @@ from sharded.kernels import native
 from sharded.kernels.norm import Norm, add_norm
 from sharded.layout import Span
 
-_REDUCE, _REDUCE_ADD_NORM, _EXCHANGE = map(inspect.unwrap, (Group.reduce, Group.reduce_add_norm, Group.exchange))
+_REDUCE, _REDUCE_ADD_NORM = inspect.unwrap(Group.reduce), inspect.unwrap(Group.reduce_add_norm)
+_EXCHANGE = inspect.unwrap(Group.exchange)
 
 
 def _reduce(group: Group, tensor: Tensor, op: str, dim: int = 0, spans: Sequence[Span] = ()) -> Tensor:

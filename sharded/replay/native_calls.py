@@ -105,6 +105,8 @@ _PREPARERS: dict[Any, Callable[..., Any]] = {
     aten.addmm.default: _product_with_bias,
     aten._grouped_mm.default: _grouped_product,
     ATTENTION: _attention,
-    ADD_NORM: lambda normed, total, *args: prepared.add_norm(*args, normed, total),
-    inspect.unwrap(linear.run_kernel): lambda out, *args: prepared.linear(*args[:4], out),
+    ADD_NORM: lambda normed, total, x, residual, norm: prepared.add_norm(x, residual, norm, normed, total),
+    inspect.unwrap(linear.run_kernel): lambda out, x, weights, bias, scale, _: prepared.linear(
+        x, weights, bias, scale, out
+    ),
 }

@@ -1,9 +1,10 @@
 """Turns recorded calls into something that runs: a flat list on the CPU, and a CUDA graph of that list on a GPU."""
 
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,7 +20,8 @@ from sharded.replay.native_calls import prepared_calls
 from sharded.replay.torch_calls import Run, as_recorded, without_copy
 
 
-class _Native(NamedTuple):
+@dataclass
+class _Native:
     calls: list[Any]
     sum: PreparedSum | None = None
 

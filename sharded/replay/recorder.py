@@ -64,7 +64,7 @@ class Recorder(RecordsCalls, TorchDispatchMode):
         if (buffer := self._buffers.get(storage)) is None:
             buffer = self._buffers[storage] = Buffer(storage.nbytes(), tensor.device, storage)
         buffer.nbytes = max(buffer.nbytes, storage.nbytes())  # `out=` may have resized it
-        return View(buffer, tensor.dtype, tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
+        return View(buffer, tensor.dtype, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

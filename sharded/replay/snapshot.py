@@ -58,13 +58,17 @@ class Description:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Description) and self._facts == other._facts
+        if not isinstance(other, Description) or (self._facts is not other._facts and self._facts != other._facts):
+            return False
+        self._facts = other._facts  # so that the next comparison is quick
+        return True
 
 
 class Snapshot:
     """Of modules, configs and containers, with their classes, and of where their tensors lie. It holds them all."""
 
     def __init__(self, *roots: Any) -> None:
+        self._roots = roots
         self._facts: list[Any] = []
         self._numbers: dict[int, int] = {}  # of what has been seen, by its id
         self._containers: list[Any] = []
@@ -76,25 +80,26 @@ class Snapshot:
         self.description, self._contents = Description(self._facts), Contents(self._containers)
         self._types, self._fields = list(map(type, self._objects)), list(map(vars, self._wrappers))
         self._aliases = [each.detach() for each in self._tensors]
+        self._starts = list(map(Tensor.data_ptr, self._tensors))
         self.addresses = {each.untyped_storage().data_ptr() for each in self._tensors}
 
-    def is_current(self) -> bool:
+    def renewed(self) -> "Snapshot":
+        """Itself, if all is as it was. Otherwise a new one, whose description may still be equal."""
+        return self if self._is_current() else Snapshot(*self._roots)
+
+    def _is_current(self) -> bool:
         return (
             self._contents.are_unchanged()
             and self._types == list(map(type, self._objects))
             and all(map(is_, map(vars, self._wrappers), self._fields))  # `Module.to` swaps them
             and all(map(Tensor.is_set_to, self._tensors, self._aliases))
+            and self._starts == list(map(Tensor.data_ptr, self._tensors))  # `share_memory_` moves a storage
         )
 
     def _visit(self, value: Any) -> None:
         add, kind = self._facts.append, type(value)
-        if kind in _COMMONEST_ATOMS:
-            return add(value)
-        if isinstance(value, dict | list | set) and self._is_new(value):
-            self._containers.append(value)
-            self._visit_all(list(chain.from_iterable(dict.items(value))) if isinstance(value, dict) else value)
-        elif isinstance(value, dict | list | set):
-            pass
+        if isinstance(value, dict | list | set):
+            self._visit_container(value)
         elif isinstance(value, tuple | frozenset):
             self._visit_all(value)
         elif isinstance(value, Tensor):
@@ -117,20 +122,25 @@ class Snapshot:
         self._facts.append(number := self._numbers.setdefault(id(value), count))
         return number == count
 
+    def _visit_container(self, value: Any) -> None:
+        if not value:  # as most are
+            self._containers.append(value)
+            self._facts.append(())
+        elif self._is_new(value):
+            self._containers.append(value)
+            self._visit_all(list(chain.from_iterable(dict.items(value))) if isinstance(value, dict) else value)
+
     def _visit_all(self, values: Any) -> None:
         self._facts.append(len(values))
         for each in values:
-            self._visit(each)
+            (self._facts.append if type(each) in _COMMONEST_ATOMS else self._visit)(each)
 
     def _visit_object(self, value: Any) -> None:
         if self._is_new(value):
             self._objects.append(value)
             self._containers.append(vars(value))
             self._visit_class(type(value))
-            for name, each in vars(value).items():
-                if name not in _IGNORED:
-                    self._facts.append(name)
-                    self._visit(each)
+            self._visit_all([each for item in vars(value).items() if item[0] not in _IGNORED for each in item])
 
     def _visit_class(self, kind: type) -> None:
         if not self._is_new(kind):

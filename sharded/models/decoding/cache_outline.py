@@ -61,7 +61,9 @@ def with_length(form: Form | None, length: int, capacity: int | None = None) -> 
         return None
     (batch, heads, _, width), layout = form.shape, form.layout
     strides = dense_strides((batch, heads, capacity or length, width))
-    return Form(form.group, Layout(layout.grid, (batch, heads, length, width), layout.splits, owner=layout.owner), strides)
+    return Form(
+        form.group, Layout(layout.grid, (batch, heads, length, width), layout.splits, owner=layout.owner), strides
+    )
 
 
 class CacheOutline:
@@ -75,7 +77,7 @@ class CacheOutline:
         self.room = Room.around(self.length, [window for each in self.growing if (window := window_of(each))])
         self.containers: list[Any] = []
         self.states: list[tuple[Any, Any]] = []  # the holder and key of each tensor that keeps its shape
-        self.facts = (self.room, *map(self._facts_of_layer, self.growing), *self._facts_of(cache))
+        self.facts = (*map(self._facts_of_layer, self.growing), *self._facts_of(cache))
 
     def _facts_of_layer(self, layer: Any) -> tuple:
         parts, stored = [Part.of(layer.keys), Part.of(layer.values)], stored_count(self.length, window_of(layer))

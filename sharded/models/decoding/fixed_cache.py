@@ -99,7 +99,7 @@ class FixedCache:
                 vars(layers[index]).update({stack.name: fixed}, _position=self.position, _offset=stack.offset, _added=0)
         for layer in layers:
             vars(layer).pop("cumulative_length", None)
-            layer.__class__ = _fixed_class(type(layer))
+            layer.__class__ = _fixed_class(layer.__class__)
         before = CacheOutline(twin)
         tensors = [holder[key] for holder, key in before.states]
         yield twin
@@ -148,10 +148,14 @@ class FixedCache:
         columns = [each[:, :, -1] for stack in self._stacks for each in stack.parts_in(outline)]
         return columns + [each.local for each in _states_in(outline)]
 
+    @property
+    def served(self) -> Any:
+        return self._outline.cache
+
     def holds(self, cache: Any) -> bool:
         """Whether that cache is just as the last replay has left it, and has room for another."""
         is_intact = self._handed_out is not None and self._handed_out.are_unchanged()
-        return is_intact and self._outline.cache is cache and self.room.has(self.length)
+        return is_intact and self.served is cache and self.room.has(self.length)
 
     def let_go(self, *, copies: bool) -> None:
         """Unless it `copies` them, the cache keeps its views of these buffers, which then serve no other."""
@@ -197,7 +201,7 @@ class _FixedLayer:
 
 
 @cache
-def _fixed_class(kind: type) -> type:
+def _fixed_class(kind: Any) -> type:
     methods = {name: vars(_FixedLayer)[name] for name in ("update", "get_seq_length", "get_mask_sizes", "__module__")}
     # Transformers would register a subclass for its base's type of layer.
     return type(kind.__name__, (kind,), methods | {"_layer_type": None, "layer_type": None})

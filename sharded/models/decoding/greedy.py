@@ -1,26 +1,50 @@
 """Spares greedy decoding the gathering of the logits. Each rank sends only its best token and that one's score."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from sharded import compat
+from sharded.models.decoding.model_state import has_users_hook, is_of_a_library
 from sharded.tensor.sharded_tensor import ShardedTensor
 from sharded.tensor.state import form_of, local_of
 
 _ends: ContextVar[tuple[nn.Module | None, nn.Module | None]] = ContextVar("model_and_head", default=(None, None))
 
 
-@contextmanager
-def leaving_logits_split(model: nn.Module, head: nn.Module) -> Iterator[None]:
-    token = _ends.set((model, head))
-    try:
-        yield
-    finally:
-        _ends.reset(token)
+class Logits:
+    """How the decode steps of one request give their logits. All ranks must set `stay_split` alike."""
+
+    def __init__(self, model: Any, config: Any, processors: Any) -> None:
+        wants_scores = config.return_dict_in_generate and (config.output_scores or config.output_logits)
+        has_processors = not all(hasattr(each, "leaves_scores_unchanged") for each in processors)
+        self._model = model
+        self._head = None if config.do_sample or wants_scores or has_processors else model.get_output_embeddings()
+        self.stay_split = self.may_stay_split()
+
+    def may_stay_split(self) -> bool:
+        """Only if no code of the user's could see them."""
+        if self._head is None:
+            return False
+        model, tables = self._model, compat.global_hook_tables()[:2]
+        tables += compat.forward_hook_tables(model) + compat.forward_hook_tables(self._head)
+        functions = type(model).forward, model.forward, model._update_model_kwargs_for_generation
+        is_stock = type(model).__call__ is nn.Module.__call__ and all(map(is_of_a_library, functions))
+        return is_stock and not has_users_hook(tables)
+
+    def call_model(self, **arguments: Any) -> Any:
+        token = _ends.set((self._model, self._head) if self.stay_split else (None, None))
+        try:
+            return self._model(**arguments)
+        finally:
+            _ends.reset(token)
+
+    def made_whole(self, output: Any) -> Any:
+        if self.stay_split and type(output.logits) is ShardedTensor:
+            output.logits = _only_the_best(output.logits)
+        return output
 
 
 def spared_logits(module: nn.Module, output: Any) -> Tensor | None:
@@ -28,15 +52,17 @@ def spared_logits(module: nn.Module, output: Any) -> Tensor | None:
     if torch.compiler.is_compiling():
         return None
     model, head = _ends.get()
-    return output if module is head else getattr(output, "logits", None) if module is model else None
+    if module is head:
+        return output
+    return getattr(output, "logits", None) if module is model else None
 
 
-def only_the_best(logits: ShardedTensor) -> Tensor:
+def _only_the_best(logits: ShardedTensor) -> Tensor:
     """Whole logits with the same `argmax`. All but each rank's largest are -inf."""
     form, last = form_of(logits), logits.ndim - 1
     group, layout = form.group, form.layout
     is_by_token = list(layout.split_dims) == [last] and not layout.pending and layout.grid == group.grid
-    spans = layout.splits[last].spans if is_by_token else ()  # type: ignore[union-attr]
+    spans = layout.splits[last].spans if is_by_token and group.size > 1 else ()  # type: ignore[union-attr]
     if not spans or any(start == stop for start, stop in spans):
         return logits.full_tensor()
     local = local_of(logits)

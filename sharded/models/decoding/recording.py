@@ -27,7 +27,7 @@ class StepInputs:
     """The arguments of a step. Two steps with equal `facts` fit one recording."""
 
     def __init__(self, arguments: dict[str, Any], is_encoder_decoder: bool) -> None:
-        self.arguments = dict(arguments)
+        self.all_arguments, self.arguments = arguments, dict(arguments)  # the second lacks the cache and the mask
         names = [name for name, each in arguments.items() if is_cache(each) or name in families.CACHE_ARGUMENTS]
         if len(names) != 1 or arguments[names[0]] is None:
             raise CannotReplay("its steps take no cache")
@@ -37,7 +37,7 @@ class StepInputs:
         self.mask_name = mask_name if type(mask) is Tensor and mask.ndim == 2 else None
         self.mask: Any = self.arguments.pop(mask_name) if self.mask_name else None  # it has a place for each token
         self.tensors = found_in(self.arguments, Tensor)
-        of_mask = self.mask_name and (len(self.mask), self.mask.dtype, self.mask.device)
+        of_mask = None if self.mask is None else (len(self.mask), self.mask.dtype, self.mask.device)
         self.facts = self.cache_name, of_mask, _facts_of(self.arguments)
 
 
@@ -95,7 +95,7 @@ class Recording:
         group: Group,
         weights: Collection[int],
     ) -> None:
-        self.facts, self._group, self.cache = inputs.facts, group, FixedCache(outline)
+        self._group, self.cache = group, FixedCache(outline)
         with torch.inference_mode(False):
             self._inputs = [torch.empty_like(each, memory_format=torch.contiguous_format) for each in inputs.tensors]
             self._mask = inputs.mask_name and inputs.mask.new_empty(len(inputs.mask), outline.room.capacity)
@@ -156,9 +156,9 @@ class Recording:
     def run(self) -> None:
         (self.graph or self._program).run()
 
-    def finish(self, cache: Any) -> Any:
+    def finish(self) -> Any:
         """Gives the model's outputs."""
-        outputs = self._program.outputs
+        outputs, cache = self._program.outputs, self.cache.served
         for noted in outputs[self._output_count :]:
             self._group.ledger.note("generate", {"the input of one of the layers": noted}, thorough=noted.is_cpu)
         mark_caches([cache], self._group)
