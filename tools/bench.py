@@ -8,7 +8,7 @@ import os
 import platform
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import sharded
 from sharded.launch import available_cores
-from tools.benchmarks import attention, checks, growth, models, ops, planning, plot, training
+from tools.benchmarks import attention, checks, decoding, growth, models, ops, planning, plot, training
 from tools.benchmarks.timing import RANKS, Row, device
 
 ON_RANKS = {
@@ -30,9 +30,9 @@ ON_RANKS = {
     "graph": planning.graph_pass,
     "checks": checks.cost_of_checks,
 }
-WITH_POOL = {"model": models.language_model, "compiled": models.compiled_model, "experts": models.model_with_experts}
+WITH_POOL = {"model": models.language_model, "experts": models.model_with_experts}
 WITH_POOL |= {"training": training.training, "attention": attention.attention}
-PARTS = [*ON_RANKS, *WITH_POOL, "growth", "attention-memory", "planner"]
+PARTS = [*ON_RANKS, *WITH_POOL, "decode", "growth", "attention-memory", "planner"]
 TRANSPORTS = {"auto": "default transport", "torch": "SHARDED_TRANSPORT=torch"}
 
 
@@ -47,19 +47,21 @@ def duration(*seconds: float) -> list[str]:
     return [*(f"{float(f'{each * scale:.3g}'):g}" for each in seconds), unit]
 
 
-def report(rows: list[Row]) -> list[Row]:
+def report(rows: Iterable[Row]) -> list[Row]:
+    reported = []
     for row in rows:
+        reported.append(row)
         cells, ratios = [], row.ratios()
         for name, samples in row.samples.items():
             median, low, high, unit = duration(row.median(name), min(samples), max(samples))
             cell = f"{name} {median} {unit} ({low} to {high})"
-            if name == models.READING:
+            if name in (models.READING, decoding.PLAIN):
                 cell += f": ours takes {1 / ratios[name]:.2f} times that"
             elif name in ratios:
                 cell += f" {ratios[name]:.2f}x"
             cells.append(cell)
         print(f"{row.work:50}" + "".join(f"{cell:42}  " for cell in cells).rstrip(), flush=True)
-    return rows
+    return reported
 
 
 def main() -> None:
@@ -78,9 +80,14 @@ def main() -> None:
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache.name
     results: dict[str, list[Row]] = {}
     points: dict[str, list[growth.Point]] = {}
-    for transport in args.transport:
+    if "decode" in args.only:
+        os.environ["SHARDED_TRANSPORT"] = args.transport[0]
+        print(f"\ndecoding, with SmolLM2-135M unless noted; {TRANSPORTS[args.transport[0]]}")
+        results[TRANSPORTS[args.transport[0]]] = report(decoding.decoding(args.rounds))
+    uses_pool = not {*ON_RANKS, *WITH_POOL, "growth"}.isdisjoint(args.only)
+    for transport in args.transport if uses_pool else []:
         os.environ["SHARDED_TRANSPORT"] = transport
-        rows = results[TRANSPORTS[transport]] = []
+        rows = results.setdefault(TRANSPORTS[transport], [])
         with sharded.Pool(RANKS, device=device().type) as pool:
             threads = f"{pool.run(torch.get_num_threads)} on the ranks, {torch.get_num_threads()} in one process"
             print(f"\n{TRANSPORTS[transport]}; threads: {threads}")
@@ -88,7 +95,7 @@ def main() -> None:
                 if name in args.only:
                     rows += report(pool.run(without_autograd, part, args.rounds)[0])
             for name, race in WITH_POOL.items():
-                if name in args.only and (name != "compiled" or transport == args.transport[0]):
+                if name in args.only:
                     rows += report(race(pool, args.rounds))
             if "growth" in args.only and not points:
                 points = pool.run(without_autograd, growth.growth, min(args.rounds, 5))[0]

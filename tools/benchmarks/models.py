@@ -1,16 +1,16 @@
 """Whole models beside Hugging Face's tensor parallelism, and beside one process that has all the cores."""
 
+import statistics
 import tempfile
 from collections.abc import Callable
 from functools import cache, partial
+from itertools import pairwise
 from typing import Any
 
 import torch
 
 import sharded
-from sharded.kernels.linear import linear
-from sharded.models.generation import compiled_decoding
-from tools.benchmarks.timing import OURS, RANKS, Row, Samples, device, now, turn
+from tools.benchmarks.timing import OURS, RANKS, Row, Samples, Timers, device, in_turns, now, turn
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT_TOKENS, NEW_TOKENS, PREFILL_TOKENS = 7, 24, 512
@@ -21,17 +21,23 @@ _HF_PLAN = {f"model.layers.*.self_attn.{name}_proj": "unit_colwise" for name in 
 _HF_PLAN["model.layers.*.self_attn.o_proj"] = "unit_rowwise"
 
 
-@cache
-def model(contender: str, name: str = MODEL) -> Any:
+def load(contender: str, name: str = MODEL, dtype: torch.dtype = torch.float32) -> Any:
     import transformers
     from transformers.distributed import DistributedConfig
 
     transformers.logging.disable_progress_bar()
-    load = sharded.from_pretrained if contender == OURS else transformers.AutoModelForCausalLM.from_pretrained
+    loader = sharded.from_pretrained if contender == OURS else transformers.AutoModelForCausalLM.from_pretrained
     if contender == HUGGING_FACE:
         settings = DistributedConfig(tp_size=RANKS, tp_plan=_HF_PLAN if name == MODEL else None)
-        return load(name, dtype=torch.float32, distributed_config=settings)
-    return load(name, dtype=torch.float32).to(device())
+        return loader(name, dtype=dtype, distributed_config=settings)
+    return loader(name, dtype=dtype).to(device())
+
+
+_loaded = cache(load)
+
+
+def model(contender: str, name: str = MODEL, dtype: torch.dtype = torch.float32) -> Any:
+    return _loaded(contender, name, dtype)  # with all arguments, so that equal calls share one model
 
 
 class Clock:
@@ -47,15 +53,20 @@ class Clock:
         pass
 
 
-@torch.no_grad()
-def decode(contender: str, name: str = MODEL, compiles: bool = False) -> tuple[torch.Tensor, float]:
-    """The tokens, and seconds for each after the first."""
-    ids, clock = torch.arange(100, 100 + PROMPT_TOKENS, device=device())[None], Clock()
-    options = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS, "do_sample": False, "streamer": clock}
-    if compiles:
-        options |= compiled_decoding(fullgraph=True)
-    tokens = model(contender, name).generate(ids, attention_mask=torch.ones_like(ids), **options)
-    return tokens.cpu(), (clock.times[-1] - clock.times[1]) / (NEW_TOKENS - 1)
+def generate(
+    model: Any, batch: int = 1, prompt_tokens: int = PROMPT_TOKENS, **options: Any
+) -> tuple[torch.Tensor, float]:
+    """The tokens, and the median seconds of the steps after the prefill."""
+    ids, clock = torch.arange(100, 100 + batch * prompt_tokens, device=device()).view(batch, -1), Clock()
+    options |= {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS, "do_sample": False, "streamer": clock}
+    tokens = model.generate(ids, attention_mask=torch.ones_like(ids), **options)
+    return tokens.cpu(), statistics.median(end - start for start, end in pairwise(clock.times[1:]))
+
+
+def decode(
+    contender: str, name: str = MODEL, dtype: torch.dtype = torch.float32, **options: Any
+) -> tuple[torch.Tensor, float]:
+    return generate(model(contender, name, dtype), **options)
 
 
 @torch.no_grad()
@@ -71,13 +82,17 @@ def prefill(contender: str) -> tuple[torch.Tensor, float]:
 def _as_large_as_own_weights(name: str) -> torch.Tensor:
     parameters = model(OURS, name).parameters()
     count = sum((each.local_tensor() if hasattr(each, "local_tensor") else each).numel() for each in parameters)
-    return torch.ones(count // 1024, 1024, device=device())
+    return torch.ones(2, count // 2, device=device())
 
 
-def read_weights(name: str) -> float:
-    """The seconds for one product with as many numbers as this rank's weights have, on all ranks at once."""
+def _read_weights(name: str) -> float:
+    """On all ranks at once, by the faster of torch's sum, which reads one stream, and its dot, which reads two."""
     weights = _as_large_as_own_weights(name)
-    return turn(partial(linear, weights[:1].clone(), weights, None), 5)
+    return min(turn(read, 5) for read in (weights.sum, partial(torch.dot, *weights)))
+
+
+def reading(pool: sharded.Pool, name: str) -> Timers:
+    return {READING: lambda: pool.run(_read_weights, name)[0]}
 
 
 Work = Callable[[str], tuple[torch.Tensor, float]]
@@ -88,38 +103,22 @@ def _run(pool: sharded.Pool, work: Work, contender: str) -> tuple[torch.Tensor, 
     return max(results, key=lambda result: result[1])
 
 
-def race(pool: sharded.Pool, work: Work, contenders: list[str], rounds: int, reads: str | None = None) -> Samples:
-    """With `reads`, reading that model's weights takes turns too."""
-    *others, expected = (_run(pool, work, contender)[0] for contender in contenders)
-    for result in others:
+def race(
+    pool: sharded.Pool, work: Work, contenders: list[str], rounds: int, others: Timers | None = None, oracle: str = ""
+) -> Samples:
+    """All must agree with `oracle`, or without one, with the last contender. `others` take turns too."""
+    *results, expected = (_run(pool, work, each)[0] for each in [*contenders, oracle] if each)
+    for result in results:
         torch.testing.assert_close(result, expected, rtol=0, atol=1e-3)
-    samples: Samples = {contender: [] for contender in contenders}
-    for _ in range(rounds):
-        for contender in contenders:
-            samples[contender].append(_run(pool, work, contender)[1])
-        if reads:
-            samples.setdefault(READING, []).append(pool.run(read_weights, reads)[0])
-    return samples
+    timers: Timers = {each: lambda each=each: _run(pool, work, each)[1] for each in contenders}
+    return in_turns(timers | (others or {}), rounds)
 
 
 def language_model(pool: sharded.Pool, rounds: int) -> list[Row]:
     contenders = [OURS, HUGGING_FACE, ONE_PROCESS]
     return [
-        Row("SmolLM2-135M decode, a token", race(pool, decode, contenders, rounds, MODEL)),
+        Row("SmolLM2-135M decode, a token", race(pool, decode, [OURS, HUGGING_FACE], rounds)),
         Row(f"SmolLM2-135M prefill of {PREFILL_TOKENS} tokens", race(pool, prefill, contenders, rounds)),
-    ]
-
-
-def compiled_model(pool: sharded.Pool, rounds: int) -> list[Row]:
-    work, contenders, compile_times = partial(decode, compiles=True), [OURS, ONE_PROCESS], {}
-    for contender in contenders:
-        _run(pool, decode, contender)  # which loads the model
-        start = now()
-        _run(pool, work, contender)
-        compile_times[contender] = [now() - start]
-    return [
-        Row("SmolLM2-135M compiling the decode step", compile_times),
-        Row("SmolLM2-135M compiled decode, a token", race(pool, work, contenders, rounds, MODEL)),
     ]
 
 
@@ -132,5 +131,6 @@ def model_with_experts(pool: sharded.Pool, rounds: int) -> list[Row]:
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as folder:
         transformers.MixtralForCausalLM(config).save_pretrained(folder)
-        samples = race(pool, partial(decode, name=folder), [OURS, HUGGING_FACE, ONE_PROCESS], rounds, folder)
+        contenders = [OURS, HUGGING_FACE, ONE_PROCESS]
+        samples = race(pool, partial(decode, name=folder), contenders, rounds, reading(pool, folder))
     return [Row("a small Mixtral's decode, a token", samples)]

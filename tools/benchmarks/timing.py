@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +15,7 @@ RANKS = 2
 OURS = "sharded"
 
 Contenders = dict[str, Callable[[], Any]]
+Timers = dict[str, Callable[[], float]]  # each does its work once, and returns the seconds
 Samples = dict[str, list[float]]
 
 
@@ -68,11 +69,15 @@ def check(contenders: Contenders, expected: Any, **tolerances: float) -> None:
         torch.testing.assert_close(whole(contender()), expected, msg=lambda text: f"{name}: {text}", **tolerances)  # noqa: B023
 
 
+def in_turns(timers: Timers, rounds: int) -> Samples:
+    samples: Samples = {name: [] for name in timers}
+    for _ in range(rounds):
+        for name, timer in timers.items():
+            samples[name].append(timer())
+    return samples
+
+
 def take_turns(contenders: Contenders, rounds: int, turn_seconds: float = 0.1) -> Samples:
     """Every rank must call this."""
     calls = {name: max(2, int(turn_seconds / turn(contender, 3))) for name, contender in contenders.items()}
-    samples: Samples = {name: [] for name in contenders}
-    for _ in range(rounds):
-        for name, contender in contenders.items():
-            samples[name].append(turn(contender, calls[name]))
-    return samples
+    return in_turns({name: partial(turn, contender, calls[name]) for name, contender in contenders.items()}, rounds)
