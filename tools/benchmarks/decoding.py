@@ -15,7 +15,7 @@ from tools.benchmarks.timing import OURS, RANKS, Row, Samples, Timers, device, i
 EAGER = "eager"
 PLAIN = "plain transformers"  # on a model that is all overhead, so it is a yardstick too
 LONG_PROMPT_TOKENS, BATCH = 2048, 8
-_SLOW_ROUNDS = 3  # for work whose every round starts with a long prefill, or loads a model
+_SLOW_ROUNDS = 2  # for work whose every round starts with a long prefill, or loads a model
 
 
 def _first_request_extra() -> float:
@@ -76,7 +76,7 @@ def decoding(rounds: int) -> Iterator[Row]:
             yield Row("bf16 decode, a token", _bfloat16(pool, rounds))
             for name, batch, prompt_tokens, count in [
                 (f"fp32 decode after {LONG_PROMPT_TOKENS} tokens, a token", 1, LONG_PROMPT_TOKENS, slow_rounds),
-                (f"fp32 decode of a batch of {BATCH}, a step", BATCH, PROMPT_TOKENS, min(rounds, 5)),
+                (f"fp32 decode of a batch of {BATCH}, a step", BATCH, PROMPT_TOKENS, min(rounds, 3)),
             ]:
                 work = partial(decode, batch=batch, prompt_tokens=prompt_tokens)
                 yield Row(name, race(pool, work, [OURS], count, peer(batch, prompt_tokens), oracle=ONE_PROCESS))

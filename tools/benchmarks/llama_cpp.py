@@ -1,4 +1,7 @@
-"""llama.cpp as a peer, timed by its own benchmark programs."""
+"""llama.cpp as a peer, timed by its own benchmark programs.
+
+conda-forge's build 9222 for x86-64 has no AVX kernels. A build from source is the stronger peer.
+"""
 
 import importlib.util
 import json
