@@ -11,8 +11,9 @@ from sharded.kernels import native
 from sharded.kernels.modes import one_call
 
 # With more tokens the arithmetic counts too, and BLAS is better at that.
-MAX_TOKENS = 4
-_MAX_INT8_TOKENS = 8  # BLAS needs an int8 weight converted first
+_IS_VECTORISED = native.cpu is not None and native.cpu.instruction_set() != "portable"
+MAX_TOKENS = 16 if _IS_VECTORISED else 4
+_MAX_INT8_TOKENS = 16 if _IS_VECTORISED else 8  # BLAS needs an int8 weight converted first
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
