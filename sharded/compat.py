@@ -5,6 +5,7 @@ Those of compilers are in `dynamo.py`. Only a name that tensors need may be look
 
 import importlib
 import json
+import re
 import sys
 import traceback
 from collections.abc import Callable, Collection, Iterator
@@ -186,7 +187,10 @@ def forward_hook_tables(module: torch.nn.Module) -> list[dict]:
     return [module._forward_pre_hooks, module._forward_hooks]
 
 
-TABLES_BESIDE_FORWARD = tuple(name for name in vars(torch.nn.Module()) if "backward" in name or "state_dict" in name)
+# A module's tables that no forward pass reads, or that change only along with those of its forward hooks.
+TABLES_BESIDE_FORWARD = tuple(
+    name for name in vars(torch.nn.Module()) if re.search("backward|state_dict|persistent|forward.*_hooks_", name)
+)
 
 
 def hook_tables(module: torch.nn.Module) -> list[dict]:

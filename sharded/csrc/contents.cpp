@@ -1,8 +1,9 @@
 #include "contents.h"
 
 #include <cstring>
+#include <new>
 
-#include "objects.h"
+#include "tensors.h"
 
 namespace sharded {
 namespace {
@@ -70,7 +71,28 @@ PyObject* py_same_contents(PyObject*, PyObject* args) try {
   return nullptr;
 }
 
+// Bytes that change with any tensor's address, device, dtype, sizes or strides. None if DLPack can't describe one.
+PyObject* py_places_of(PyObject*, PyObject* tensors) try {
+  std::vector<int64_t> facts;
+  const Py_ssize_t count = PyList_Size(tensors);
+  for (Py_ssize_t at = 0; at < count; ++at) {
+    DLTensor tensor;
+    if (torch.exchange->describe(PyList_GetItem(tensors, at), &tensor)) {
+      PyErr_Clear();
+      Py_RETURN_NONE;
+    }
+    facts.insert(facts.end(), {int64_t(intptr_t(tensor.data + tensor.byte_offset)), tensor.device_type, tensor.device_id,
+                               tensor.type_code, tensor.bits, tensor.ndim});
+    facts.insert(facts.end(), tensor.shape, tensor.shape + tensor.ndim);
+    if (tensor.strides) facts.insert(facts.end(), tensor.strides, tensor.strides + tensor.ndim);
+  }
+  return count < 0 ? nullptr : PyBytes_FromStringAndSize(reinterpret_cast<char*>(facts.data()), facts.size() * sizeof(int64_t));
+} catch (const std::bad_alloc&) {
+  return PyErr_NoMemory();
+}
+
 PyMethodDef methods[] = {
+    {"places_of", py_places_of, METH_O, "places_of(tensors): where the plain tensors in this list lie, as bytes."},
     {"same_contents", py_same_contents, METH_VARARGS,
      "same_contents(containers, contents): whether `contents` is each container's objects and then the container itself. "
      "A dict's objects are its keys and values in turns."},

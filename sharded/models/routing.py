@@ -35,7 +35,11 @@ class Rounding:
 
 
 def _cpu_arithmetic() -> list[Any]:
-    return [torch.backends.cpu.get_cpu_capability(), torch.get_num_threads(), native.cpu and native.cpu.instruction_set()]
+    return [
+        torch.backends.cpu.get_cpu_capability(),
+        torch.get_num_threads(),
+        native.cpu and native.cpu.instruction_set(),
+    ]
 
 
 def _is_on_gpu(tensor: Tensor) -> bool:

@@ -79,8 +79,7 @@ class Snapshot:
             self._visit(root)
         self.description, self._contents = Description(self._facts), Contents(self._containers)
         self._types, self._fields = list(map(type, self._objects)), list(map(vars, self._wrappers))
-        self._aliases = [each.detach() for each in self._tensors]
-        self._starts = list(map(Tensor.data_ptr, self._tensors))
+        self._places = _places_of(self._tensors)
         self.addresses = {each.untyped_storage().data_ptr() for each in self._tensors}
 
     def renewed(self) -> "Snapshot":
@@ -92,8 +91,7 @@ class Snapshot:
             self._contents.are_unchanged()
             and self._types == list(map(type, self._objects))
             and all(map(is_, map(vars, self._wrappers), self._fields))  # `Module.to` swaps them
-            and all(map(Tensor.is_set_to, self._tensors, self._aliases))
-            and self._starts == list(map(Tensor.data_ptr, self._tensors))  # `share_memory_` moves a storage
+            and self._places == _places_of(self._tensors)
         )
 
     def _visit(self, value: Any) -> None:
@@ -168,7 +166,15 @@ class Snapshot:
                 self._visit_all([getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]])
         elif tensor.layout is torch.strided and not (tensor.is_meta or torch.nn.parameter.is_lazy(tensor)):
             self._tensors.append(tensor)
-            self._facts += tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+            self._facts += _place_of(tensor)
+
+
+def _place_of(tensor: Tensor) -> tuple:
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+
+
+def _places_of(tensors: list[Tensor]) -> Any:
+    return (native.cpu and native.cpu.places_of(tensors)) or list(map(_place_of, tensors))
 
 
 def _holds_settings(value: Any) -> bool:

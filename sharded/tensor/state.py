@@ -177,8 +177,17 @@ def value_form(tensor: StatefulTensor) -> Form:
 
 
 def following_form(tensor: Any) -> Callable[[], Form]:
-    """Gives the tensor's form at any later time. `Module.to` refuses a parameter with a weak reference to it."""
-    return partial(vars(tensor).__getitem__, "_form")
+    """Gives the tensor's form at any later time, without keeping its shard alive.
+
+    `Module.to` refuses a parameter with a weak reference to it.
+    """
+    return partial(vars(tensor).setdefault("_latest_form", [tensor._form]).__getitem__, 0)
+
+
+def _change_form(tensor: StatefulTensor, form: Form) -> None:
+    tensor._form = form
+    if "_latest_form" in vars(tensor):
+        vars(tensor)["_latest_form"][0] = form
 
 
 def loose_views(tensor: StatefulTensor) -> list[Any]:
@@ -406,7 +415,8 @@ def move_in_place(tensor: StatefulTensor, layout: Layout, device: torch.device, 
 
 def take_over(tensor: StatefulTensor, copy: StatefulTensor) -> None:
     """Gives a tensor that shares its buffer with nothing the buffer, the layout and the views of a copy of it."""
-    tensor._local, tensor._form, tensor._aliases = copy._local, copy._form, copy._aliases
+    tensor._local, tensor._aliases = copy._local, copy._aliases
+    _change_form(tensor, copy._form)
     for view in loose_views(copy):
         if view._origin[0] is copy:
             view._origin = tensor, *view._origin[1:]
@@ -490,7 +500,7 @@ def _reduce_in_place(tensor: StatefulTensor, op: str) -> None:
         if form.layout.holds_elements(group.rank):  # other ranks have a placeholder, which is no view
             offset = old.storage_offset() - base.storage_offset()
             member._local = total.as_strided(old.shape, old.stride(), offset)
-        member._form = Form(form.group, form.layout.summed(), form.strides)
+        _change_form(member, Form(form.group, form.layout.summed(), form.strides))
     aliases.partial = total
     aliases.members = None
     aliases.exposed = False
@@ -499,7 +509,7 @@ def _reduce_in_place(tensor: StatefulTensor, op: str) -> None:
 def _replace_buffer(tensor: StatefulTensor, local: Tensor, layout: Layout) -> None:
     """Moves to a new, contiguous buffer that holds the same value."""
     tensor._local = _as_writable_as(tensor, local)
-    tensor._form = contiguous_form(tensor._form.group, layout)
+    _change_form(tensor, contiguous_form(tensor._form.group, layout))
     watch = tensor._aliases and tensor._aliases.watch
     tensor._aliases = tensor._residual = None
     if watch:
