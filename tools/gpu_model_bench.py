@@ -128,7 +128,7 @@ def measure(args: argparse.Namespace, ranks: int) -> None:
         print_row(str(ranks), kind, *times, *ratios)
     token = seconds_a_generated_token(models["sharded"])
     print_row(str(ranks), "generate", f"{token * 1e3:.2f}", f"  {token / seconds['sharded']:.2f} times our {kind}")
-    print(sharded.describe(models["sharded"]).splitlines()[-1])
+    print(sharded.describe(models["sharded"]).splitlines()[0])
 
 
 def main() -> None:

@@ -48,7 +48,7 @@ def try_type(model_type: str, kind: str) -> tuple[str, str]:
         error = (found[name] - result)[~is_masked].abs().max() / result[~is_masked].abs().max()
         if not error <= (TOLERANCE if result.is_floating_point() else 0) or not found[name][is_masked].lt(-1e9).all():
             return WRONG, f"the {name} differ by {error:.1e} of the largest"
-    how = sharded.describe(model).splitlines()[-1]
+    how = sharded.describe(model).splitlines()[0]
     return (REPLAYS, "") if how == "Decoding is replayed." else (EAGER, how.partition("because ")[2] or how)
 
 

@@ -29,8 +29,7 @@ bool holds(PyObject* container, Expected& expected) {
       if (!expected.next_is(PyList_GetItem(container, at))) return false;
     }
   } else if (!PyAnySet_Check(container)) {
-    PyErr_SetString(PyExc_TypeError, "a container must be a dict, a list or a set");
-    throw PythonError{};
+    if (!expected.next_is(type_of(container)) || !expected.next_is(Ref(PyObject_GenericGetDict(container, nullptr)))) return false;
   } else if (PySet_Size(container)) {
     static const auto iterate = reinterpret_cast<getiterfunc>(PyType_GetSlot(&PySet_Type, Py_tp_iter));  // not a subclass's
     const Ref items(iterate(container));
@@ -95,7 +94,7 @@ PyMethodDef methods[] = {
     {"places_of", py_places_of, METH_O, "places_of(tensors): where the plain tensors in this list lie, as bytes."},
     {"same_contents", py_same_contents, METH_VARARGS,
      "same_contents(containers, contents): whether `contents` is each container's objects and then the container itself. "
-     "A dict's objects are its keys and values in turns."},
+     "A dict's objects are its keys and values in turns. Those of what is no list or set either are its type and its dict."},
     {nullptr, nullptr, 0, nullptr},
 };
 

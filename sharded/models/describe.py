@@ -25,7 +25,7 @@ class Table(str):
 def describe(model: nn.Module) -> str:
     """A table of how each weight is split, or why it is whole, and the bytes on each rank. It never communicates.
 
-    For a model that generates, a last line says whether its decode step is replayed, and if not, why.
+    For a model that generates, a first line says whether its decode step is replayed, and if not, why.
 
     Args:
         model: Any `nn.Module`, split or not.
@@ -79,7 +79,7 @@ def describe(model: nn.Module) -> str:
         ]
     )
     group = group_of_model(model) if callable(getattr(model, "generate", None)) else None
-    return Table(f"{table}\n{how_it_decodes(model, group)}" if group else table)
+    return Table(f"{how_it_decodes(model, group)}\n{table}" if group else table)
 
 
 def _style_of(module: nn.Module) -> str | None:

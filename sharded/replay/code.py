@@ -13,8 +13,7 @@ from typing import Any
 from sharded.replay.snapshot import Snapshot
 
 _PACKAGES = {"torch", "sharded", "transformers", "peft", "torchao", "huggingface_hub", "packaging", "typing_extensions"}
-_PACKAGES |= {"_collections_abc", "_weakrefset", "abc", "collections", "contextlib", "copy", "copyreg", "dataclasses"}
-_PACKAGES |= {"enum", "functools", "inspect", "numbers", "os", "re", "threading", "types", "typing", "weakref"}
+_PACKAGES |= sys.stdlib_module_names - {"random", "unittest"}
 _MODULES = ("namedtuple_", "kernels._internals.", "kernels.layer.")  # the last two wrap layers that a hub could replace
 # Debuggers keep what they see, and compiled code runs kernels that a recorder doesn't see.
 _EXCEPTIONS = (

@@ -27,7 +27,7 @@ _IGNORED = {"generation_config", *compat.TABLES_BESIDE_FORWARD}
 
 
 class Contents:
-    """The very objects that some dicts, lists and sets hold."""
+    """The very objects that some dicts, lists and sets hold. Any other object holds its class and its `__dict__`."""
 
     def __init__(self, containers: Iterable[Any]) -> None:
         self._containers = tuple(containers)
@@ -36,7 +36,10 @@ class Contents:
     def _read(self) -> tuple:
         contents: list[Any] = []
         for each in self._containers:
-            contents += chain.from_iterable(dict.items(each)) if isinstance(each, dict) else each
+            if isinstance(each, dict):
+                contents += chain.from_iterable(dict.items(each))
+            else:
+                contents += each if isinstance(each, list | set) else (type(each), vars(each))
             contents.append(each)
         return tuple(contents)
 
@@ -72,27 +75,17 @@ class Snapshot:
         self._facts: list[Any] = []
         self._numbers: dict[int, int] = {}  # of what has been seen, by its id
         self._containers: list[Any] = []
-        self._objects: list[Any] = []
         self._tensors: list[Tensor] = []
-        self._wrappers: list[Tensor] = []
         for root in roots:
             self._visit(root)
         self.description, self._contents = Description(self._facts), Contents(self._containers)
-        self._types, self._fields = list(map(type, self._objects)), list(map(vars, self._wrappers))
         self._places = _places_of(self._tensors)
         self.addresses = {each.untyped_storage().data_ptr() for each in self._tensors}
 
     def renewed(self) -> "Snapshot":
         """Itself, if all is as it was. Otherwise a new one, whose description may still be equal."""
-        return self if self._is_current() else Snapshot(*self._roots)
-
-    def _is_current(self) -> bool:
-        return (
-            self._contents.are_unchanged()
-            and self._types == list(map(type, self._objects))
-            and all(map(is_, map(vars, self._wrappers), self._fields))  # `Module.to` swaps them
-            and self._places == _places_of(self._tensors)
-        )
+        is_current = self._contents.are_unchanged() and self._places == _places_of(self._tensors)
+        return self if is_current else Snapshot(*self._roots)
 
     def _visit(self, value: Any) -> None:
         add, kind = self._facts.append, type(value)
@@ -135,8 +128,7 @@ class Snapshot:
 
     def _visit_object(self, value: Any) -> None:
         if self._is_new(value):
-            self._objects.append(value)
-            self._containers.append(vars(value))
+            self._containers += value, vars(value)
             self._visit_class(type(value))
             self._visit_all([each for item in vars(value).items() if item[0] not in _IGNORED for each in item])
 
@@ -156,8 +148,7 @@ class Snapshot:
         if not self._is_new(tensor):
             return
         if hasattr(tensor, "__tensor_flatten__"):
-            self._wrappers.append(tensor)
-            self._containers.append(vars(tensor))
+            self._containers += tensor, vars(tensor)  # `Module.to` gives it another dict
             self._facts += type(tensor), tensor.dtype
             if type(tensor) is ShardedTensor:
                 self._facts.append(form_of(tensor).layout)

@@ -166,7 +166,7 @@ def replayed_generating(folder):
     )
     model = llama()[0].bfloat16()
     model.generate(**batch, max_new_tokens=8, do_sample=True)
-    assert sharded.describe(model).endswith("Decoding is replayed."), sharded.describe(model)
+    assert sharded.describe(model).startswith("Decoding is replayed."), sharded.describe(model)
     if on_gpu():
         (model, reference), run = llama(), Program.run
 
@@ -177,7 +177,7 @@ def replayed_generating(folder):
 
         with mock.patch.object(Program, "run", run_and_spoil_a_capture), counting(Graph, "run") as runs:
             assert_exact(model.generate(**batch, **options), reference.generate(**batch, **options))
-        assert not runs and sharded.describe(model).endswith("Decoding is replayed.")
+        assert not runs and sharded.describe(model).startswith("Decoding is replayed.")
         assert torch.randn(3).isfinite().all()  # a capture that was left open would refuse to draw
 
 

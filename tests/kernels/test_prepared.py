@@ -382,5 +382,8 @@ def test_same_contents_sees_any_change():
         assert not native.cpu.same_contents(containers, (*contents, None))
         change(*changing)
         assert not native.cpu.same_contents(containers, contents)
-    with pytest.raises(TypeError, match="a dict, a list or a set"):
-        native.cpu.same_contents(((),), ())
+    module = torch.nn.Identity()
+    assert native.cpu.same_contents((module,), (torch.nn.Identity, vars(module), module))
+    assert not native.cpu.same_contents((module,), (torch.nn.Identity, dict(vars(module)), module))
+    with pytest.raises(AttributeError, match="__dict__"):
+        native.cpu.same_contents(((),), (tuple,))

@@ -458,7 +458,7 @@ def test_a_compiled_function_calls_the_methods_of_its_arguments():
 def test_siblings_share_one_product_eagerly_too():
     model, reference = one_layer(attention_bias=True)
     with mock.patch.object(nn.functional, "linear", wraps=nn.functional.linear) as linear:
-        logits = model(**(batch := padded_batch(2, 7))).logits
+        logits = model(**(batch := padded_batch(3, 7))).logits  # more tokens than our own kernel takes
     assert linear.call_count == 4 + 1
     torch.testing.assert_close(logits, reference(**batch).logits, **CLOSE)
     for each in model, reference:  # which gives each weight a buffer of its own

@@ -22,8 +22,10 @@ from tests.models.models import (
     FAMILIES,
     IS_TRANSFORMERS_5_0,
     NINE_HEADS,
+    SMOLLM,
     counting,
     padded_batch,
+    reference_on_device,
     tiny,
     with_twin,
 )
@@ -39,7 +41,7 @@ REPLAYED = "Decoding is replayed."
 
 
 def how_it_decodes(model):
-    return describe(model).splitlines()[-1]
+    return describe(model).splitlines()[0]
 
 
 def prompt(first=5):
@@ -94,6 +96,16 @@ def test_sampling_processors_streams_and_inference_mode_replay():
             torch.cat(list(stream(model, prompt(), **GREEDY))), plain.generate(prompt(), **GREEDY)[0, 4:].cpu()
         )
     assert len(replays) == 5
+
+
+@pytest.mark.slow
+@on_cpus(2)
+def test_a_pipeline_replays_with_real_weights():
+    models = sharded.from_pretrained(SMOLLM, dtype="float32"), reference_on_device(SMOLLM, dtype="float32")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM)
+    pipes = [transformers.pipeline("text-generation", each, tokenizer=tokenizer) for each in models]
+    found, expected = (each("The capital of France is", max_new_tokens=12, do_sample=False) for each in pipes)
+    assert found == expected and how_it_decodes(models[0]) == REPLAYED
 
 
 @on_ranks(2, 3, kind=["lora", "int8", "experts", "recurrent", "split cache"])
@@ -212,7 +224,6 @@ def test_recordings_are_bounded_and_keep_neither_weights_nor_the_model():
     assert len(idle) == 1
     old = weakref.ref(model.lm_head.weight.local_tensor().untyped_storage())
     model.double()
-    gc.collect()
     assert old() is None
     model, idle = weakref.ref(model), weakref.ref(idle[0].recording)
     gc.collect()

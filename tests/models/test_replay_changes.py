@@ -67,12 +67,17 @@ class Changes:
         weight.data.copy_(self._values(weight) + 1)
 
     def replace_data(self):
-        weight = self.random.choice([self._layer().self_attn.k_proj, self.model.model.norm]).weight
+        weight = self.model.model.norm.weight
         weight.data = weight.detach() * 0.8
 
     def replace_parameter(self):
         norm = self._layer().post_attention_layernorm
         norm.weight = nn.Parameter(self._values(norm.weight) + 1)
+
+    def replace_split_parameter(self):
+        layer = self._layer().mlp.gate_proj
+        layer = getattr(layer, "base_layer", layer)
+        layer.weight = nn.Parameter(layer.weight.detach() * 0.8)
 
     def replace_buffer(self):
         self.model.model.rotary_emb.inv_freq = self.model.model.rotary_emb.inv_freq * 0.7

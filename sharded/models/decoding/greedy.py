@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from sharded import compat
+from sharded.models.decoding.joint import generation_of
 from sharded.models.decoding.model_state import has_users_hook, is_of_a_library
 from sharded.tensor.sharded_tensor import ShardedTensor
 from sharded.tensor.state import form_of, local_of
@@ -44,6 +45,8 @@ class Logits:
     def made_whole(self, output: Any) -> Any:
         if self.stay_split and type(output.logits) is ShardedTensor:
             output.logits = _only_the_best(output.logits)
+            if generation := generation_of(self._model):
+                generation.has_equal_scores = True
         return output
 
 
@@ -67,6 +70,6 @@ def _only_the_best(logits: ShardedTensor) -> Tensor:
         return logits.full_tensor()
     local = local_of(logits)
     best, index = local.max(-1, keepdim=True)
-    pairs = torch.stack([best.double(), (index + spans[group.rank][0]).double()])
+    pairs = torch.stack([best.double(), index.add_(spans[group.rank][0])])
     scores, tokens = group.all_gather(pairs, last + 1, tuple((rank, rank + 1) for rank in range(group.size)), "argmax")
     return local.new_full(logits.shape, -torch.inf).scatter_(-1, tokens.long(), scores.to(local.dtype))

@@ -26,6 +26,7 @@ class JointGeneration:
     group: Group
     assistant: Any
     shares_scores: bool = False  # whether the loop decides more from the scores than one token for each row
+    has_equal_scores: bool = False  # whether all ranks have the same bits for the next greedy choice
     streamer_error: Exception | None = None
 
 

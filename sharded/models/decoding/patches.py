@@ -78,7 +78,9 @@ def _before_choosing(scores: Tensor) -> Tensor:
     if generation := current.get():
         if generation.shares_scores:
             scores = generation.group.broadcast(scores, 0, "choosing a token")
-        share_next_choice(generation.group)
+        if not generation.has_equal_scores:
+            share_next_choice(generation.group)
+        generation.has_equal_scores = False
     return scores
 
 

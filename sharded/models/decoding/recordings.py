@@ -10,7 +10,7 @@ from torch import nn
 
 from sharded.comm import Group
 from sharded.models.decoding.cache_outline import Room
-from sharded.models.decoding.model_state import obstacle
+from sharded.models.decoding.model_state import is_of_a_library, obstacle
 from sharded.models.decoding.recording import Recording
 from sharded.replay.code import Code
 from sharded.replay.snapshot import Description
@@ -103,7 +103,10 @@ def _clear(reference: weakref.ref[Recordings]) -> None:
 
 def how_it_decodes(model: nn.Module, group: Group) -> str:
     """A sentence for `describe`. A wrapper, such as PEFT's, generates with the model inside it."""
-    decoder = next((each for each in model.modules() if each in _of_models), model)
+    loops = [each for each in model.modules() if is_of_a_library(getattr(type(each), "_sample", None))]
+    if not loops:
+        return "Decoding can't be replayed, because its loop is not transformers'."
+    decoder = next((each for each in loops if each in _of_models), loops[0])
     latest = _of_models[decoder].latest if decoder in _of_models else None
     if reason := obstacle(decoder, group):
         return f"Decoding can't be replayed, because {reason}."
