@@ -248,9 +248,13 @@ def buffer_table(module: torch.nn.Module) -> dict:
     return module._buffers
 
 
+def global_forward_hook_tables() -> list[dict]:
+    return [torch.nn.modules.module._global_forward_pre_hooks, torch.nn.modules.module._global_forward_hooks]
+
+
 def global_hook_tables() -> list[dict]:
-    kinds = "forward_pre", "forward", "backward_pre", "backward"
-    return [getattr(torch.nn.modules.module, f"_global_{kind}_hooks") for kind in kinds]
+    owner = torch.nn.modules.module
+    return [*global_forward_hook_tables(), owner._global_backward_pre_hooks, owner._global_backward_hooks]
 
 
 def weight_and_bias(module: Any) -> tuple[Any, Any]:
@@ -272,6 +276,11 @@ reduce_scatter_single: Callable[..., Any] = getattr(dist, "reduce_scatter_single
 def current_cuda_stream(device_index: int) -> int:
     """The stream's handle, without the cost of making a `torch.cuda.Stream`."""
     return torch._C._cuda_getCurrentRawStream(device_index)
+
+
+def stop_allocating_to_pool(device: torch.device, pool: Any) -> None:
+    """A capture that fails leaves that undone in torch 2.11."""
+    torch._C._cuda_endAllocateToPool(device.index, pool)
 
 
 def has_cuda_context(device_index: int) -> bool:

@@ -28,8 +28,7 @@ def graphs_of(group: Group) -> AbstractContextManager[None]:
 
 
 def release_with(group: Group, graph: Any) -> None:
-    """For a `torch.cuda.CUDAGraph` of our own."""
-    features.require(Feature.CAPTURING)
+    """For a `torch.cuda.CUDAGraph` of our own. It needs `Feature.CAPTURING`."""
     _captured[graph] = group.name
 
 

@@ -20,6 +20,7 @@ from sharded import compat, dynamo
 from sharded.comm import Group
 from sharded.dispatch.noting import checks_agreement
 from sharded.errors import FallbackWarning
+from sharded.kernels.modes import recorder
 from sharded.layout import Layout, Span, Split
 from sharded.layout.spans import end_to_end
 from sharded.models.heads import shares
@@ -161,7 +162,8 @@ class OwnExperts:
             return forward(
                 module, tokens, indices.masked_fill(is_foreign, self._count), weights.masked_fill(is_foreign, 0)
             )
-        if is_compiling():  # a graph can't count the rows, so a foreign expert's row is zeros, and its result dropped
+        # A graph or a recording can't count the rows, so a foreign expert's row is zeros, and its result dropped.
+        if is_compiling() or recorder():
             foreign = is_foreign.reshape(-1, 1)
             each_slot = tokens.repeat_interleave(indices.shape[1], 0).masked_fill(foreign, 0)
             results = forward(module, each_slot, indices.reshape(-1, 1).masked_fill(foreign, 0), weights.reshape(-1, 1))

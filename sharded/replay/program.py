@@ -53,17 +53,22 @@ class Program:
                 as_recorded(call)()
             runs = [self._quickest(*pair) for pair in zip(always, bound, strict=True)]
         self._runs = self._joined(runs)
+        self._local_runs = [
+            _stand_in(call) if call.communicates else run for run, call in zip(runs, bound, strict=True)
+        ]
 
     def run(self) -> None:
-        with torch.inference_mode(), compat.without_autocast():  # autocast's own casts are among the calls
-            for run in self._runs:
-                run()
+        _run_all(self._runs)
+
+    def rehearse(self) -> None:
+        """Runs it on this rank alone, with stand-ins for the collectives."""
+        _run_all(self._local_runs)
 
     def _quickest(self, recorded: Call, call: Call) -> Run:
         if call.value is not None:
             return partial(_expect, call)
         if call.communicates:
-            as_recorded(call, collectives.STAND_INS[call.function])()
+            _stand_in(call)()
             found = collectives.prepared_sum(call.function, call.args, call.kwargs, call.results)
             return _Native([found.call], found) if found and call.args[0] is self._group else as_recorded(call)
         plain = as_recorded(call)
@@ -90,6 +95,16 @@ class Program:
             calls, sums = tuple(call for each in alike for call in each.calls), [each.sum for each in alike if each.sum]
             joined.append(collectives.RunWithSums(self._group, calls, sums) if sums else partial(prepared.run, calls))
         return joined
+
+
+def _run_all(runs: list[Run]) -> None:
+    with torch.inference_mode(), compat.without_autocast():  # autocast's own casts are among the calls
+        for run in runs:
+            run()
+
+
+def _stand_in(call: Call) -> Run:
+    return as_recorded(call, collectives.STAND_INS[call.function])
 
 
 def _native(call: Call) -> Run | None:

@@ -164,9 +164,10 @@ def replayed_generating(folder):
     assert_exact(
         torch.cat(list(sharded.stream(model, ids, **options))), reference.generate(ids, **options)[0, 5:].cpu()
     )
-    model = llama()[0].bfloat16()
-    model.generate(**batch, max_new_tokens=8, do_sample=True)
-    assert sharded.describe(model).startswith("Decoding is replayed."), sharded.describe(model)
+    del experts["experts_implementation"]  # the default's kernel may wait for the GPU, and then can't be captured
+    for plain in tiny(**NINE_HEADS).bfloat16(), tiny("mixtral", **experts), tiny("mixtral", **experts).bfloat16():
+        sharded.parallelize(plain).generate(**batch, max_new_tokens=8, do_sample=True)
+        assert sharded.describe(plain).startswith("Decoding is replayed."), sharded.describe(plain)
     if on_gpu():
         (model, reference), run = llama(), Program.run
 

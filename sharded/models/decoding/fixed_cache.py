@@ -190,7 +190,8 @@ class _FixedLayer:
         self._added += keys.shape[2]
         for (buffer, form), new in (Part.of(self.keys), keys), (Part.of(self.values), values):
             of_token = with_length(form, 1)
-            buffer.index_copy_(2, place, local_as(new, of_token.layout, of_token.group, "cat") if of_token else new)
+            own = local_as(new, of_token.layout, of_token.group, "cat") if of_token else new
+            buffer.index_copy_(2, place, own.to(buffer.dtype))
         return self.keys, self.values
 
     def get_seq_length(self) -> Tensor:

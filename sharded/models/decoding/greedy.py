@@ -29,7 +29,7 @@ class Logits:
         """Only if no code of the user's could see them."""
         if self._head is None:
             return False
-        model, tables = self._model, compat.global_hook_tables()[:2]
+        model, tables = self._model, compat.global_forward_hook_tables()
         tables += compat.forward_hook_tables(model) + compat.forward_hook_tables(self._head)
         functions = type(model).forward, model.forward, model._update_model_kwargs_for_generation
         is_stock = type(model).__call__ is nn.Module.__call__ and all(map(is_of_a_library, functions))

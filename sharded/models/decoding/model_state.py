@@ -18,7 +18,7 @@ from sharded.replay.snapshot import Snapshot
 
 class ModelState:
     def __init__(self, model: Any, group: Group) -> None:
-        self.snapshot, self.obstacle = Snapshot(model), obstacle(model, group)
+        self.snapshot, self.obstacle = Snapshot(model, *compat.global_forward_hook_tables()), obstacle(model, group)
         whole = WholeTensors(model).by_name().values() if group.size > 1 else ()
         self._whole: list[Tensor] = [each for each in whole if not each.is_inference()]
         self.note_eager_step()
@@ -57,7 +57,7 @@ def obstacle(model: Any, group: Group) -> str:
         return refusal
     if group.connection.checks:
         return "SHARDED_CHECK=1 compares the operands of every op"
-    if has_users_hook(compat.global_hook_tables()[:2]):
+    if has_users_hook(compat.global_forward_hook_tables()):
         return "there is a forward hook for all modules"
     for name, module in model.named_modules():
         name, forward = name or "the model", vars(module).get("forward") or type(module).forward

@@ -128,9 +128,12 @@ class Recording:
             by_dtype = {each.dtype: [x.flatten() for x in noted if x.dtype == each.dtype] for each in noted}
             return tensors + [torch.cat(each) for each in by_dtype.values()]
 
+    def check_capturable(self) -> None:
+        if not is_capturable(self._program, self._group):
+            raise CannotReplay("it is not all on one GPU")
+
     def capture(self) -> None:
-        if is_capturable(self._program, self._group):
-            self.graph = Graph(self._program, self._group)
+        self.graph = Graph(self._program, self._group)
 
     def _take(self, inputs: StepInputs, position: int) -> None:
         for fixed, given in zip(self._inputs, inputs.tensors, strict=True):

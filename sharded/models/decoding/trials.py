@@ -54,6 +54,8 @@ def record(step: Step, watched: StepInputs, group: Group) -> tuple[Any, Recordin
         recording = Recording(step.call, watched, step.outline, group, step.state.snapshot.addresses)
         if not step.state.is_unchanged():
             raise CannotReplay(_CHANGES_STATE)
+
+    def prepare() -> None:
         recording.cache.load(step.outline)
         recording.prepare(step.inputs)
 
@@ -61,11 +63,13 @@ def record(step: Step, watched: StepInputs, group: Group) -> tuple[Any, Recordin
         if not recording.gave_the_same_as(output, step.inputs.cache):
             raise CannotReplay("a replay gave other results than the eager step")
 
-    if reason := _why_any_rank_fails(group, make):
+    if not (reason := _why_any_rank_fails(group, make)):
+        if _why_any_rank_fails(group, recording.check_capturable) or _why_any_rank_fails(group, recording.capture):
+            recording.graph = None  # all ranks then run their lists
+        reason = _why_any_rank_fails(group, prepare)
+    if reason:
         recording = None  # so that the eager step has its memory
         return step.run_eagerly(), reason
-    if _why_any_rank_fails(group, recording.capture):
-        recording.graph = None  # all ranks then run their lists
     with tracing.paused():
         recording.run()
     output = step.run_eagerly()
