@@ -71,7 +71,7 @@ def _waits_for_the_gpu(run: Callable[[], None], device: torch.device) -> bool:
     return any("called a synchronizing" in str(each.message) for each in caught)
 
 
-def _capture(run: Callable[[], Any], device: torch.device, is_repair: bool = False) -> Any:
+def _capture(run: Callable[[], Any], device: torch.device, *, is_repair: bool = False) -> Any:
     graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
     try:
         # `torch.cuda.graph` stays on its stream if the capture fails. Other threads, as NCCL's, may go on using CUDA.
