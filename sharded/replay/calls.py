@@ -11,7 +11,7 @@ from torch import Tensor
 
 
 class CannotReplay(Exception):
-    """Its text completes the sentence "The step runs eagerly, because ..."."""
+    """Its text completes the sentence "The step is not replayed, because ...", or that it has no CUDA graph."""
 
 
 class Buffer:

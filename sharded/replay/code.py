@@ -1,14 +1,17 @@
 """Sees whose Python code a step runs. A replay runs none, so it must all be code that does nothing but compute."""
 
 import gc
+import inspect
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from itertools import takewhile
-from operator import is_
+from itertools import chain, takewhile
+from operator import attrgetter, is_
 from traceback import walk_stack
 from types import CodeType, FrameType, ModuleType
 from typing import Any
+
+from torch import Tensor
 
 from sharded.replay.snapshot import Snapshot
 
@@ -42,6 +45,7 @@ class Code:
         self._scopes: dict[CodeType, dict[str, Any]] = {}
         self._namespaces: list[dict[str, Any]] = []
         self._names: list[str] = []
+        self._functions: list[Any] = []
         self._values: list[Any] = []
         self._registries = Snapshot()
         self._description = self._registries.description
@@ -50,9 +54,9 @@ class Code:
     def watching(self, *classes: type) -> Iterator[None]:
         """It also notes the methods of these classes."""
         tracer, collects = sys.gettrace(), gc.isenabled()
-        gc.disable()  # or any object's finalizer might run
-        sys.settrace(self._see)
         try:
+            gc.disable()  # or any object's finalizer might run
+            sys.settrace(self._see)
             yield
         finally:
             sys.settrace(tracer)
@@ -62,8 +66,11 @@ class Code:
 
     def is_current(self) -> bool:
         self._registries = self._registries.renewed()
-        values = map(dict.get, self._namespaces, self._names)
-        return all(map(is_, values, self._values)) and self._registries.description == self._description
+        return all(map(is_, self._read(), self._values)) and self._registries.description == self._description
+
+    def _read(self) -> Iterator[Any]:
+        """IPython's autoreload gives a function new code."""
+        return chain(map(dict.get, self._namespaces, self._names), map(attrgetter("__code__"), self._functions))
 
     def _see(self, frame: FrameType, event: str, argument: Any) -> None:
         code, scope = frame.f_code, frame.f_globals
@@ -86,9 +93,11 @@ class Code:
                     if isinstance(value := namespace[name], ModuleType) and not _is_among(vars(value), namespaces):
                         namespaces.append(vars(value))
         self._namespaces, self._names, self._scopes = list(found.values()), [name for _, name in found], {}
-        self._values = list(map(dict.get, self._namespaces, self._names))
+        self._functions = [inspect.unwrap(each) for each in self._read() if inspect.isfunction(each)]
+        self._functions = list(filter(inspect.isfunction, self._functions))
+        self._values = list(self._read())
         # Such as the table of attention functions.
-        self._registries = Snapshot(*classes, *(each for each in self._values if _is_registry(each)))
+        self._registries = Snapshot(Tensor, *classes, *(each for each in self._values if _is_registry(each)))
         self._description = self._registries.description
 
 

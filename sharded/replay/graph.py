@@ -12,19 +12,23 @@ from sharded import compat, features
 from sharded.comm import Group, graphs, tracing
 from sharded.comm.intent import Intent
 from sharded.features import Feature
+from sharded.replay.calls import CannotReplay
 from sharded.replay.program import Program
 
 _REPLAYING = Intent("generate", "a replayed step")
 _failed: list[Any] = []  # the allocator of torch 2.11 keeps pointers to these graphs
 
 
-def is_capturable(program: Program, group: Group) -> bool:
-    """Whether all its work is on one GPU, and none of it goes through the host. It may run the program's rehearsal."""
-    if [each.type for each in program.devices] != ["cuda"] or features.prepare(Feature.CAPTURING):
-        return False
+def check_capturable(program: Program, group: Group) -> None:
+    """It may run the program's rehearsal."""
+    if [each.type for each in program.devices] != ["cuda"]:
+        raise CannotReplay("its work is not all on one GPU")
+    features.require(Feature.CAPTURING)
     (device,) = program.devices
-    has_nccl = group.size == 1 or group.connection.c10d.name(device) == "nccl"
-    return has_nccl and not _waits_for_the_gpu(program.rehearse, device)
+    if group.size > 1 and group.connection.c10d.name(device) != "nccl":
+        raise CannotReplay("the group has no NCCL")
+    if _waits_for_the_gpu(program.rehearse, device):
+        raise CannotReplay("one of its kernels waits for the GPU")
 
 
 class Graph:

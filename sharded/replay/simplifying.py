@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 
+from sharded import compat
 from sharded.replay.calls import Buffer, Call, CannotReplay, View
 
 aten = torch.ops.aten
@@ -73,8 +74,8 @@ def _needed(calls: list[Call], effects: set[Call], outputs: Iterable[View]) -> l
             continue
         if getattr(call.function, "overloadpacket", None) in _ALLOCATIONS:
             continue
-        if call.function is ATTENTION and (sums := call.results[1]) and sums.buffer not in read:
-            call = replace(call, results=[call.results[0], None])  # only a backward pass reads them
+        if isinstance(call.function, compat.OpOverload):  # attention also gives what a backward pass would need
+            call = replace(call, results=[each if each and each.buffer in read else None for each in call.results])
         read.update(each.buffer for each in call.operands)
         kept.append(call)
     return kept[::-1]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import inspect
 import weakref
 from collections.abc import Iterable, Mapping
 from enum import Enum
@@ -22,6 +23,7 @@ from sharded.tensor.state import form_of, local_of
 
 ATOMS = (type(None), Number, str, bytes, torch.dtype, torch.device, Enum)
 _COMMONEST_ATOMS = {type(None), bool, int, float, str}
+_HEAP_TYPE = 1 << 9
 # No step reads these attributes of a module.
 _IGNORED = {"generation_config", *compat.TABLES_BESIDE_FORWARD}
 
@@ -98,7 +100,7 @@ class Snapshot:
         elif isinstance(value, nn.Module) or _holds_settings(value):
             self._visit_object(value)
         elif kind is FunctionType:
-            add(weakref.ref(value))
+            self._facts += weakref.ref(value), weakref.ref(getattr(inspect.unwrap(value), "__code__", value))
         elif kind is MethodType:
             self._visit_all((value.__func__, value.__self__))
         elif kind is partial:
@@ -136,6 +138,8 @@ class Snapshot:
         if not self._is_new(kind):
             return
         self._facts.append(weakref.ref(kind))
+        if not kind.__flags__ & _HEAP_TYPE:  # it can't change
+            return
         self._containers += gc.get_referents(vars(kind))  # the dict behind the read-only view
         for name, each in vars(kind).items():
             if type(each) is FunctionType or not (name.startswith("__") or isinstance(each, type)):

@@ -2,8 +2,10 @@
 
 import gc
 import random
+import sys
 import weakref
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from unittest import mock
 
@@ -11,12 +13,14 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from transformers.models.llama.modeling_llama import rotate_half
 
 import sharded
 from sharded import CollectiveError, describe, stream, trace
 from sharded.models.decoding import cache_outline, recording, recordings
 from sharded.models.decoding.recording import Recording
 from sharded.replay import graph
+from sharded.replay.calls import CannotReplay
 from tests.models.models import (
     CLOSE,
     FAMILIES,
@@ -230,6 +234,84 @@ def test_recordings_are_bounded_and_keep_neither_weights_nor_the_model():
     assert model() is None and idle() is None
 
 
+@on_ranks(2)
+def test_a_recording_that_is_too_large_to_keep_serves_its_own_request():
+    model, plain = with_twin(tiny())
+    writing = between_tokens(lambda number: number == 4 and model.model.norm.weight.detach().mul_(1))
+    with mock.patch.object(recordings, "_MOST_BYTES", 0), counting(Recording, "finish") as replays:
+        assert_exact(model.generate(prompt(), **GREEDY, **writing), plain.generate(prompt(), **GREEDY))
+    assert len(replays) == 4 and not recordings._of_models[model]._idle
+
+
+@on_ranks(2)
+def test_a_wide_batch_gets_less_room_and_recordings_that_do_not_pay_stop():
+    model = with_twin(tiny(num_hidden_layers=1))[0]
+    model.generate(prompt().repeat(100, 1), **GREEDY)
+    assert recordings._of_models[model]._idle[0].recording.cache.room.capacity == 16
+    with counting(Recording, "__init__") as made:
+        for rows in range(1, 20):
+            model.generate(prompt().repeat(rows, 1), max_new_tokens=4)
+    assert 10 <= len(made) <= 13
+
+
+@on_ranks(2)
+def test_a_static_cache_keeps_its_own_tensors():
+    name, keys = "past_key_values" if IS_TRANSFORMERS_5_0 else "cache", []
+    for model in with_twin(tiny(num_key_value_heads=1))[::-1]:
+        cache = transformers.StaticCache(model.config, max_cache_len=16)
+        model.generate(prompt(), max_new_tokens=2, **{name: cache}, disable_compile=True)
+        keys.append(cache.layers[0].keys)
+        cache.reset()
+        with torch.inference_mode(), mock.patch.object(model, "_valid_auto_compile_criteria", return_value=False):
+            model.generate(prompt(), **GREEDY, **{name: cache})
+            assert cache.layers[0].keys is keys[-1]
+        keys[-1] = keys[-1].clone()
+        cache.reset()
+    assert_matches(*keys, **CLOSE)
+    assert how_it_decodes(model) == REPLAYED
+
+
+@on_ranks(2)
+def test_what_cannot_be_outlined_runs_eagerly():
+    (model, plain), name = with_twin(tiny()), "past_key_values" if IS_TRANSFORMERS_5_0 else "cache"
+    cache = transformers.DynamicCache(config=model.config)
+    cache.itself = [cache]
+    assert_exact(model.generate(prompt(), **GREEDY, **{name: cache}), plain.generate(prompt(), **GREEDY))
+
+
+@on_cpus(1)
+def test_threads_on_one_rank_take_turns():
+    (model, plain), prompts = with_twin(tiny()), [prompt(first) for first in range(5, 45)]
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(4) as threads:
+            found = list(threads.map(lambda ids: model.generate(ids, **GREEDY), prompts))
+    finally:
+        sys.setswitchinterval(interval)
+    assert_exact(torch.cat(found), plain.generate(torch.cat(prompts), **GREEDY))
+
+
+@on_cpus(2, patch=["a global hook", "a method of tensors", "new code"])
+def test_a_patch_takes_effect_at_the_next_token(patch):
+    def apply(undoing):
+        if patch == "a global hook":
+            hook = nn.modules.module.register_module_forward_hook
+            undoing.enter_context(hook(lambda module, _, out: out / 2 if "Norm" in type(module).__name__ else None))
+        elif patch == "a method of tensors":
+            undoing.enter_context(mock.patch.object(torch.Tensor, "cos", torch.Tensor.sin))
+        else:
+            undoing.callback(setattr, rotate_half, "__code__", rotate_half.__code__)
+            rotate_half.__code__ = (lambda x: -x).__code__
+
+    logits = []
+    for model in with_twin(tiny()):
+        with ExitStack() as undoing:
+            patching = between_tokens(lambda number, undoing=undoing: number == 4 and apply(undoing))
+            logits.append(torch.stack(model.generate(prompt(), **GREEDY, **WITH_LOGITS, **patching).logits))
+    assert_matches(*logits, **CLOSE)
+
+
 @on_ranks(2, 3, PURE_TORCH, options=[{}, {"do_sample": True}])
 def test_a_trace_shows_eager_modes_collectives(options):
     model, events = with_twin(tiny(vocab_size=1001))[0], []
@@ -342,6 +424,10 @@ def imitated_graphs(fault):
     """A capture that runs nothing, and a replay that no trace sees."""
     replays = []
 
+    def check_capturable(program, group):
+        if fault == "a kernel" and rank() == 1:
+            raise CannotReplay("one of its kernels waits for the GPU")
+
     class Captured:
         def __init__(self, run, device):
             if fault == "capture" and rank() == 1:
@@ -362,18 +448,18 @@ def imitated_graphs(fault):
             pass
 
     with (
-        mock.patch.object(recording, "is_capturable", return_value=True),
+        mock.patch.object(recording, "check_capturable", check_capturable),
         mock.patch.object(graph, "_capture", Captured),
     ):
         yield replays
 
 
-@on_cpus(PURE_TORCH, fault=[None, "capture", "result"])
+@on_cpus(PURE_TORCH, fault=[None, "a kernel", "capture", "result"])
 def test_all_ranks_use_their_graphs_or_none(fault):
     model, plain = with_twin(tiny())
     with imitated_graphs(fault) as replays:
         assert_generates_alike(model, plain, input_ids=prompt())
-    assert len(replays) == {None: 6, "capture": 0, "result": 2}[fault]
+    assert len(replays) == {None: 6, "a kernel": 0, "capture": 0, "result": 2}[fault]
     assert ("other results" if fault == "result" else REPLAYED) in how_it_decodes(model)
 
 

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 from transformers.models.llama import modeling_llama
 
-from sharded.models.decoding import replaying
+from sharded.models.decoding import recordings, replaying
 from sharded.models.decoding.recording import Recording
 from tests.models.models import CLOSE, NINE_HEADS, counting, tiny, with_twin
 from tests.models.test_adapters import lora
@@ -135,6 +135,11 @@ def test_random_changes_take_effect_at_the_next_token(seed):
     model, plain = with_twin(tiny(**NINE_HEADS))
     expected = logits_under_changes(plain, seed)
     tireless = mock.patch.object(replaying._Patience, "_FREE_TRIES", 100)
-    with small_caches(), tireless, counting(Recording, "finish") as replays:
+    with (
+        small_caches(),
+        tireless,
+        mock.patch.object(recordings.Recordings, "have_paid", return_value=True),
+        counting(Recording, "finish") as replays,
+    ):
         assert_matches(logits_under_changes(model, seed), expected, **CLOSE)
     assert replays

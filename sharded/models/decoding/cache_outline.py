@@ -15,6 +15,7 @@ from sharded.tensor.sharded_tensor import ShardedTensor, wrap
 from sharded.tensor.state import form_of, local_of
 
 _FIRST_CAPACITY, _LAST_DOUBLING = 256, 4096
+_MOST_FIRST_PLACES = 2048  # over all rows of a batch
 _OF_GROWING_LAYERS = ("keys", "values", "cumulative_length")
 
 
@@ -25,9 +26,11 @@ class Room(NamedTuple):
     capacity: int
 
     @staticmethod
-    def around(length: int, windows: list[int]) -> "Room":
+    def around(length: int, rows: int, windows: list[int]) -> "Room":
         """A sliding window starts a new one, so that a step is checked once it has keys to leave out."""
         start, capacity = 0, _FIRST_CAPACITY
+        while capacity * rows > _MOST_FIRST_PLACES and capacity > 16:
+            capacity //= 2
         while length + 1 >= capacity:  # a spare place keeps the capacity from passing for the length
             start, capacity = capacity - 1, capacity + (capacity if capacity < _LAST_DOUBLING else capacity // 4)
         start = max([start, *(each for each in windows if each <= length)])
@@ -74,7 +77,8 @@ class CacheOutline:
         self.length = self.growing[0].get_seq_length() if self.growing else 0
         if any(each.get_seq_length() != self.length for each in self.growing):
             raise CannotReplay("the layers of its cache hold different numbers of tokens")
-        self.room = Room.around(self.length, [window for each in self.growing if (window := window_of(each))])
+        rows = len(self.growing[0].keys) if self.growing else 1
+        self.room = Room.around(self.length, rows, [window for each in self.growing if (window := window_of(each))])
         self.containers: list[Any] = []
         self.states: list[tuple[Any, Any]] = []  # the holder and key of each tensor that keeps its shape
         self.facts = (*map(self._facts_of_layer, self.growing), *self._facts_of(cache))

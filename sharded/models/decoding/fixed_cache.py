@@ -73,6 +73,8 @@ class FixedCache:
         self.room, self.length = outline.room, 0
         self._outline: Any = None
         self._handed_out: Contents | None = None
+        self._swapped: list[tuple[Any, Any, Tensor, Tensor]] = []  # a holder and key, the cache's own state, and ours
+        self._replaced: set[int] = set()  # the ids of the states that an eager step would not write in place
         with torch.inference_mode(False):
             self._stacks = list(_stacks_for(outline))
             self._states = [Part(torch.empty_like(local), form) for local, form in _states_in(outline)]
@@ -112,6 +114,7 @@ class FixedCache:
         for (holder, key), fixed in zip(after.states, tensors, strict=True):
             if holder[key] is not fixed:  # a replay can only overwrite it
                 fixed.copy_(holder[key])
+                self._replaced.add(id(Part.of(fixed).local))
 
     def load(self, outline: CacheOutline) -> None:
         self._outline, self._handed_out, self.length = outline, None, outline.length
@@ -135,7 +138,9 @@ class FixedCache:
                 layers[index].cumulative_length = length
         if self._handed_out is None:
             for (holder, key), state in zip(self._outline.states, self._states, strict=True):
-                holder[key] = Part(state.local.detach(), state.form).tensor()
+                own, holder[key] = holder[key], Part(state.local.detach(), state.form).tensor()
+                if id(state.local) not in self._replaced:
+                    self._swapped.append((holder, key, own, holder[key]))
         self._handed_out = Contents(self._outline.containers)
 
     def newest(self) -> list[Tensor]:
@@ -160,12 +165,21 @@ class FixedCache:
     def let_go(self, *, copies: bool) -> None:
         """Unless it `copies` them, the cache keeps its views of these buffers, which then serve no other."""
         outline, self._outline, self._handed_out = self._outline, None, None
+        self._put_states_back()
         own = {compat.storage_id(each) for each in self.tensors}
         for holder in outline.containers if outline and copies else ():
             for key, each in items_of(holder):
                 local = local_of(each) if type(each) is ShardedTensor else each
                 if type(local) is Tensor and compat.storage_id(local) in own:
                     holder[key] = each.clone()
+
+    def _put_states_back(self) -> None:
+        """Users may hold them, or write them in place later, as `StaticCache.reset` does."""
+        swapped, self._swapped = self._swapped, []
+        for holder, key, own, ours in swapped:
+            if dict(items_of(holder)).get(key) is ours:
+                with torch.inference_mode(own.is_inference()), torch.no_grad():
+                    holder[key] = own.copy_(ours)
 
     def holders(self) -> list[int]:
         """How many tensors share each buffer."""

@@ -14,7 +14,7 @@ from sharded.models.decoding.fixed_cache import FixedCache
 from sharded.models.inputs import is_cache, mark_caches
 from sharded.replay import simplifying
 from sharded.replay.calls import CannotReplay, found_in, mapped
-from sharded.replay.graph import Graph, is_capturable
+from sharded.replay.graph import Graph, check_capturable
 from sharded.replay.program import Program, ValueChanged, are_close
 from sharded.replay.recorder import Recorder
 from sharded.replay.snapshot import ATOMS
@@ -107,7 +107,8 @@ class Recording:
         calls, outputs = simplifying.for_outputs(recorder.calls, outputs)
         self._guard = Program(guard, [], group, weights) if guard else None
         self._program = Program(calls, outputs, group, weights)
-        self.graph: Graph | None = None
+        self._graph: Graph | None = None
+        self.why_no_graph = ""
         dtypes = {view.dtype for each in calls for view in each.outputs if view.dtype.is_floating_point}
         self._rounding = max(torch.finfo(each).eps for each in dtypes)
         self.nbytes = self.cache.nbytes + self._program.nbytes
@@ -129,11 +130,14 @@ class Recording:
             return tensors + [torch.cat(each) for each in by_dtype.values()]
 
     def check_capturable(self) -> None:
-        if not is_capturable(self._program, self._group):
-            raise CannotReplay("it is not all on one GPU")
+        check_capturable(self._program, self._group)
 
     def capture(self) -> None:
-        self.graph = Graph(self._program, self._group)
+        self._graph = Graph(self._program, self._group)
+
+    def do_without_graph(self, reason: str) -> None:
+        is_on_gpu = any(each.type == "cuda" for each in self._program.devices)
+        self._graph, self.why_no_graph = None, reason if is_on_gpu else ""
 
     def _take(self, inputs: StepInputs, position: int) -> None:
         for fixed, given in zip(self._inputs, inputs.tensors, strict=True):
@@ -157,7 +161,7 @@ class Recording:
             raise CannotReplay("a step reads on the host a value that changes from token to token") from None
 
     def run(self) -> None:
-        (self.graph or self._program).run()
+        (self._graph or self._program).run()
 
     def finish(self) -> Any:
         """Gives the model's outputs."""

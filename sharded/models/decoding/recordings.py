@@ -1,5 +1,6 @@
 """Keeps a model's recordings between requests, and remembers which steps could not be recorded."""
 
+import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Hashable
@@ -17,6 +18,7 @@ from sharded.replay.snapshot import Description
 
 _MOST_RECORDINGS, _MOST_FAILURES = 8, 32
 _MOST_BYTES = 512 << 20  # of recordings that no request is using. Most of that is their caches.
+_COST_OF_RECORDING, _MOST_CREDIT = 10, 100.0  # in what one replay saves
 _TRIES = 2  # rounding alone may fail a check, if it sends a token to another expert
 
 
@@ -39,6 +41,9 @@ class Entry:
     def still_serves(self, cache: Any) -> bool:
         return self.recording.cache.holds(cache) and self.code.is_current()
 
+    def may_load_again(self, key: Key) -> bool:
+        return self.key == key and self.code.is_current() and self.recording.let_go(is_kept=True)
+
 
 @dataclass
 class _Failure:
@@ -53,7 +58,23 @@ class Recordings:
     def __init__(self) -> None:
         self._idle: list[Entry] = []  # the one that was used last comes last
         self._failures: OrderedDict[Key, _Failure] = OrderedDict()
-        self.latest: str | None = None  # why the latest step was eager, or "" if it was replayed
+        self._credit = _MOST_CREDIT
+        self.lock = threading.RLock()
+        self.latest = "Decoding will be replayed, unless recording its step shows a reason not to."
+
+    def note_step(self, why_eager: str, entry: Entry | None, *, was_recorded: bool) -> None:
+        gain = -_COST_OF_RECORDING if was_recorded else 1 / _COST_OF_RECORDING if why_eager else 1
+        self._credit = min(self._credit + gain, _MOST_CREDIT)
+        if why_eager or not entry:
+            self.latest = f"The latest decode step was not replayed, because {why_eager}."
+        elif why_no_graph := entry.recording.why_no_graph:
+            self.latest = f"Decoding is replayed. It has no CUDA graph, because {why_no_graph}."
+        else:
+            self.latest = "Decoding is replayed."
+
+    def have_paid(self) -> bool:
+        """Whether replays have lately saved the time that recording took."""
+        return self._credit > 0
 
     def take(self, key: Key) -> Entry | None:
         self._idle = [each for each in self._idle if each.code.is_current()]
@@ -90,7 +111,7 @@ _of_models: weakref.WeakKeyDictionary[nn.Module, Recordings] = weakref.WeakKeyDi
 
 def recordings_of(model: nn.Module, group: Group) -> Recordings:
     if model not in _of_models:
-        _of_models[model] = recordings = Recordings()
+        recordings = _of_models.setdefault(model, Recordings())
         # They hold the group's shared memory.
         weakref.finalize(group.process_group, _clear, weakref.ref(recordings))
     return _of_models[model]
@@ -107,9 +128,6 @@ def how_it_decodes(model: nn.Module, group: Group) -> str:
     if not loops:
         return "Decoding can't be replayed, because its loop is not transformers'."
     decoder = next((each for each in loops if each in _of_models), loops[0])
-    latest = _of_models[decoder].latest if decoder in _of_models else None
     if reason := obstacle(decoder, group):
         return f"Decoding can't be replayed, because {reason}."
-    if latest is None:
-        return "Decoding will be replayed, unless recording its step shows a reason not to."
-    return f"The latest decode step was not replayed, because {latest}." if latest else "Decoding is replayed."
+    return _of_models.get(decoder, Recordings()).latest

@@ -1,6 +1,7 @@
 """Decides at each token, on all ranks alike, whether the decode step is replayed, tried or simply run eagerly."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -34,7 +35,8 @@ def sample(original: Callable[..., Any], model: Any, input_ids: Tensor, *args: A
     try:
         return original(_AsTheLoopSeesIt(model, request), input_ids, **kwargs)
     finally:
-        request.give_back()
+        with request.turn:
+            request.give_back()
 
 
 class _AsTheLoopSeesIt:
@@ -44,7 +46,12 @@ class _AsTheLoopSeesIt:
         vars(self).update(_model=model, _request=request)
 
     def __call__(self, **arguments: Any) -> Any:
-        return self._request.step(arguments)
+        with self._request.turn:
+            return self._request.step(arguments)
+
+    def _prefill(self, *args: Any, **kwargs: Any) -> Any:
+        with self._request.turn:
+            return self._model._prefill(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
@@ -58,10 +65,9 @@ class _Patience:
 
     _FREE_TRIES, _LONGEST_REST = 3, 64
 
-    def __init__(self, steps: int, has_encoder: bool) -> None:
+    def __init__(self, steps: int, is_wary: bool) -> None:
         self._steps_left, self._tries, self._replays_in_a_row = steps, 0, 0
-        # Each length of an encoder's input needs its own recording, which only a longer text pays for.
-        self._first_rest, self._rest = 16 if has_encoder else 0, 0
+        self._first_rest, self._rest = 16 if is_wary else 0, 0
 
     @property
     def is_resting(self) -> bool:
@@ -94,7 +100,11 @@ class _Request:
         self._model, self._group, self._is_off = model, group, config.disable_compile
         self._has_encoder = bool(model.config.is_encoder_decoder)
         self._recordings, self._logits = recordings_of(model, group), Logits(model, config, processors)
-        self._patience = _Patience(config.max_length - prompt_length - 1, self._has_encoder)
+        # Only a longer text pays for a recording that won't be reused, as one for the length of an encoder's input.
+        is_wary = self._has_encoder or not self._recordings.have_paid()
+        self._patience = _Patience(config.max_length - prompt_length - 1, is_wary)
+        # On one rank, no collective refuses a second thread, so threads take turns.
+        self.turn: Any = self._recordings.lock if group.size == 1 else nullcontext()
         self._state: ModelState | None = None
         self._entry: Entry | None = None  # the recording that is loaded with this request's cache
         self._watched: _Watched | None = None  # the step before this one, if it was
@@ -106,12 +116,12 @@ class _Request:
         stop_sharing_choices()
         try:
             own = self._plan(arguments)
-        except CannotReplay as reason:
-            own, self._reason = _EAGER, str(reason)
+        except Exception as error:  # nothing has run yet
+            own, self._reason = _EAGER, trials.reason_in(error)
         plan = self._vote(own, arguments)
         output = self._replay() if isinstance(plan, int) else self._run_eagerly(plan, arguments)
         self._patience.note_step(isinstance(plan, int))
-        self._recordings.latest = self._reason
+        self._recordings.note_step(self._reason, self._entry, was_recorded=plan == _RECORD)
         self._step = None  # or it would keep a cache that has been replaced
         return self._logits.made_whole(output)
 
@@ -130,14 +140,13 @@ class _Request:
         state = self._current_state()
         inputs = StepInputs(arguments, self._has_encoder)
         facts = settings_of_torch(self._group), self._logits.stay_split, inputs.facts
-        entry = self._entry
-        if entry and (entry.key.facts != facts or not entry.still_serves(inputs.cache)):
-            self.give_back()
-        if not self._entry:
+        if not (self._entry and self._entry.key.facts == facts and self._entry.still_serves(inputs.cache)):
             outline = CacheOutline(inputs.cache)
             self._key = Key(state.snapshot.description, facts, outline.room, outline.facts)
             self._step = trials.Step(self._logits.call_model, inputs, outline, state)
-            self._entry = self._recordings.take(self._key)
+            if not (self._entry and self._entry.may_load_again(self._key)):
+                self.give_back()
+                self._entry = self._recordings.take(self._key)
             if not self._entry:
                 return self._plan_trial()
             self._entry.recording.cache.load(outline)
@@ -195,9 +204,11 @@ class _Request:
                 self._reason = self._reason if own == _EAGER else f"on rank {rank}, {reason}"
                 return _EAGER
         if logits.stay_split != planned:
+            self._reason = "the ranks had yet to agree on whether to gather the logits"
             return _EAGER
         if any(plan != own for plan, _, _ in votes):
             self._drop()  # a recording is of no use without its peers
+            self._reason = self._reason or _NOT_YET
             return _WATCH if self._step else _EAGER
         return own
 
@@ -211,7 +222,6 @@ class _Request:
 
     def _run_eagerly(self, plan: Any, arguments: dict[str, Any]) -> Any:
         watched, self._watched = self._watched, None
-        self.give_back()
         if plan == _WATCH:
             output = self._watch()
         elif plan == _RECORD and watched:

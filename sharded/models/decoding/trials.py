@@ -64,8 +64,9 @@ def record(step: Step, watched: StepInputs, group: Group) -> tuple[Any, Recordin
             raise CannotReplay("a replay gave other results than the eager step")
 
     if not (reason := _why_any_rank_fails(group, make)):
-        if _why_any_rank_fails(group, recording.check_capturable) or _why_any_rank_fails(group, recording.capture):
-            recording.graph = None  # all ranks then run their lists
+        why_not = _why_any_rank_fails(group, recording.check_capturable)
+        if why_not := why_not or _why_any_rank_fails(group, recording.capture):
+            recording.do_without_graph(why_not)
         reason = _why_any_rank_fails(group, prepare)
     if reason:
         recording = None  # so that the eager step has its memory
@@ -81,11 +82,15 @@ def _why_any_rank_fails(group: Group, attempt: Callable[[], None]) -> str:
     try:
         attempt()
         own = ""
-    except CannotReplay as reason:
-        own = str(reason)
     except Exception as error:
-        own = f"recording it raised {type(error).__name__}: {error}".splitlines()[0]
+        own = reason_in(error)
     return next(filter(None, [own, *group.all_gather_json(own, "recording a decode step")]), "")
+
+
+def reason_in(error: Exception) -> str:
+    if isinstance(error, CannotReplay):
+        return str(error)
+    return f"preparing a replay raised {type(error).__name__}: {error}".splitlines()[0]
 
 
 def _check_memory(outline: CacheOutline) -> None:
@@ -94,5 +99,6 @@ def _check_memory(outline: CacheOutline) -> None:
     if parts and parts[0].is_cuda:
         device = parts[0].device
         unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        if 4 * sum(each.nbytes for each in parts) > torch.cuda.mem_get_info(device)[0] + unused:
+        size = sum(each.nbytes for each in parts)
+        if size * (2 + outline.room.capacity / outline.length) > torch.cuda.mem_get_info(device)[0] + unused:
             raise CannotReplay("the GPU has no room for a second copy of the cache")
