@@ -10,6 +10,8 @@ namespace {
 
 using namespace python;
 
+constexpr Py_ssize_t kAhead = 16;  // the caches are cold, and the objects lie all over the heap
+
 // The objects that are expected, in turn.
 struct Expected {
   PyObject* objects;
@@ -52,8 +54,16 @@ void prefetch_table(PyObject* container) {
   for (int64_t at = 0; at < 128 + size * kBytesPerItem && at < kMostBytes; at += 64) __builtin_prefetch(table + at);
 }
 
+// Likewise, torch keeps a pointer to a tensor's body in one of the first two words.
+void prefetch_body(PyObject* tensor) {
+  const char* words[2];
+  std::memcpy(words, reinterpret_cast<char*>(tensor) + sizeof(PyObject), sizeof words);
+  for (const char* body : words) {
+    for (int at = 0; at < 192; at += 64) __builtin_prefetch(body + at);
+  }
+}
+
 PyObject* py_same_contents(PyObject*, PyObject* args) try {
-  constexpr Py_ssize_t kAhead = 16;  // the caches are cold, and the containers lie all over the heap
   PyObject *containers, *contents;
   if (!PyArg_ParseTuple(args, "O!O!", &PyTuple_Type, &containers, &PyTuple_Type, &contents)) return nullptr;
   Expected expected{contents, PyTuple_Size(contents)};
@@ -75,6 +85,10 @@ PyObject* py_places_of(PyObject*, PyObject* tensors) try {
   std::vector<int64_t> facts;
   const Py_ssize_t count = PyList_Size(tensors);
   for (Py_ssize_t at = 0; at < count; ++at) {
+    if (at + 2 * kAhead < count) {
+      __builtin_prefetch(PyList_GetItem(tensors, at + 2 * kAhead));
+      prefetch_body(PyList_GetItem(tensors, at + kAhead));
+    }
     DLTensor tensor;
     if (torch.exchange->describe(PyList_GetItem(tensors, at), &tensor)) {
       PyErr_Clear();

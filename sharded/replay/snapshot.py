@@ -82,7 +82,9 @@ class Snapshot:
             self._visit(root)
         self.description, self._contents = Description(self._facts), Contents(self._containers)
         self._places = _places_of(self._tensors)
-        self.addresses = {each.untyped_storage().data_ptr() for each in self._tensors}
+        # Another thread may give a tensor new memory in the middle of a replay.
+        self._storages = [each.untyped_storage() for each in self._tensors]
+        self.addresses = {each.data_ptr() for each in self._storages}
 
     def renewed(self) -> "Snapshot":
         """Itself, if all is as it was. Otherwise a new one, whose description may still be equal."""

@@ -133,7 +133,7 @@ class FixedCache:
             if form := with_length(stack.form, stored_count(length, stack.window), stack.buffer.shape[3]):
                 views = tuple(Part(each, form).tensor() for each in views)
             for index, view in zip(stack.layers, views, strict=True):
-                setattr(layers[index], name, view)
+                layers[index].__dict__[name] = view
             for index in stack.layers if stack.window else ():
                 layers[index].cumulative_length = length
         if self._handed_out is None:

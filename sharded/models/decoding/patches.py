@@ -28,7 +28,8 @@ def _joint_lists() -> tuple[type, type]:
     class JointProcessors(transformers.LogitsProcessorList):
         def __call__(self, input_ids: Tensor, scores: Tensor, **kwargs: Any) -> Tensor:
             stop_sharing_choices()
-            return _before_choosing(super().__call__(input_ids, scores, **kwargs))
+            is_empty = all(type(each) is _Unchanged for each in self)  # transformers inspects each one at each call
+            return _before_choosing(scores if is_empty else super().__call__(input_ids, scores, **kwargs))
 
     class JointCriteria(transformers.StoppingCriteriaList):
         def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Tensor:
