@@ -4,8 +4,9 @@ It patches the class, since a plain model may hold a split one, assist one, or h
 have nothing to do with a split one run as before.
 """
 
+import inspect
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
 from types import MethodType
 from typing import Any
 
@@ -28,8 +29,11 @@ def _joint_lists() -> tuple[type, type]:
     class JointProcessors(transformers.LogitsProcessorList):
         def __call__(self, input_ids: Tensor, scores: Tensor, **kwargs: Any) -> Tensor:
             stop_sharing_choices()
-            is_empty = all(type(each) is _Unchanged for each in self)  # transformers inspects each one at each call
-            return _before_choosing(scores if is_empty else super().__call__(input_ids, scores, **kwargs))
+            if not all(_takes_only_ids_and_scores(type(each).__call__) for each in self):
+                return _before_choosing(super().__call__(input_ids, scores, **kwargs))
+            for processor in self:
+                scores = processor(input_ids, scores)
+            return _before_choosing(scores)
 
     class JointCriteria(transformers.StoppingCriteriaList):
         def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Tensor:
@@ -37,6 +41,12 @@ def _joint_lists() -> tuple[type, type]:
             return _vote(super().__call__(input_ids, scores, **kwargs))
 
     return JointProcessors, JointCriteria
+
+
+@lru_cache(maxsize=64)
+def _takes_only_ids_and_scores(method: Callable[..., Any]) -> bool:
+    """Transformers' list asks that anew at each token, which is slow beside a replayed step."""
+    return len(inspect.signature(method).parameters) <= len(("self", "input_ids", "scores"))
 
 
 def get_processors(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
