@@ -163,10 +163,9 @@ class _Request:
         if torch.is_grad_enabled() or compat.has_modes():
             raise CannotReplay("autograd or a torch function or dispatch mode is on")
         if self._state and not self._state.is_unchanged():
-            self._state, self._reason = (
-                None,
-                "the model keeps changing" if self._reason in ("", _NOT_YET) else self._reason,
-            )
+            self._state = None
+            if self._reason in ("", _NOT_YET):
+                self._reason = "the model keeps changing"
             self.give_back()
             self._patience.note_try()
         if not self._state:
