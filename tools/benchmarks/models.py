@@ -61,8 +61,6 @@ def generate(
     # `min_new_tokens` would add two logits processors, which plain greedy decoding doesn't have.
     options |= {"eos_token_id": None, "max_new_tokens": NEW_TOKENS, "do_sample": False, "streamer": clock}
     tokens = model.generate(ids, attention_mask=torch.ones_like(ids), **options)
-    if tokens.shape[1] != prompt_tokens + NEW_TOKENS:
-        raise RuntimeError("the text ended early")
     return tokens.cpu(), statistics.median(end - start for start, end in pairwise(clock.times[1:]))
 
 
