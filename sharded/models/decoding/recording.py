@@ -126,7 +126,9 @@ class Recording:
             self._template, tensors = _taken_apart(output, twin)
             self._output_count = len(tensors)
             # Eager layers have the ranks compare their inputs one by one. A replay has them compared all at once.
-            by_dtype = {each.dtype: [x.flatten() for x in noted if x.dtype == each.dtype] for each in noted}
+            by_dtype: dict[torch.dtype, list[Tensor]] = {}
+            for each in noted:
+                by_dtype.setdefault(each.dtype, []).append(each.flatten())
             return tensors + [torch.cat(each) for each in by_dtype.values()]
 
     def check_capturable(self) -> None:
