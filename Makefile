@@ -23,7 +23,7 @@ test-all: test
 	$(BIN)/python -m pytest -rfEs -m slow
 
 test-versions:
-	PYTHON=$(PYTHON) tools/version_check.sh
+	PYTHON=$(PYTHON) tools/checks/version_check.sh
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

@@ -82,9 +82,9 @@ ranks3() {
     tests/ops/test_{attention,matmul,norm,reduction,softmax}.py
 }
 
-bandwidth() { step "the kernels' bandwidth" "$python" -m tools.gpu_bench; }
+bandwidth() { step "the kernels' bandwidth" "$python" -m tools.benchmarks.gpu_bench; }
 
-llama() { step "one rank of Llama-3-8B" "$python" -m tools.gpu_model_bench; }
+llama() { step "one rank of Llama-3-8B" "$python" -m tools.benchmarks.gpu_model_bench; }
 
 if [[ ${1:-} == --rehearse ]]; then
   if [[ ${*:2} != "" && ${*:2} != smoke ]]; then

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.ranks import pool_of
-from tools import soak
+from tools.checks import soak
 
 
 @pytest.mark.slow

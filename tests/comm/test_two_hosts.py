@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from sharded.comm.transports import shared_file
-from tools import scaling_table
+from tools.tables import scaling_table
 
 ROOT = Path(__file__).parents[2]
 
@@ -21,7 +21,7 @@ def can_make_hosts():
 @pytest.mark.skipif(not can_make_hosts(), reason="this needs root, iproute2 and shared memory")
 @pytest.mark.timeout(600)
 def test_a_mesh_spans_two_hosts_until_the_link_is_cut():
-    command = [sys.executable, ROOT / "tools/two_hosts.py", "--mesh-only"]
+    command = [sys.executable, ROOT / "tools/checks/two_hosts.py", "--mesh-only"]
     result = subprocess.run(command, capture_output=True, text=True, timeout=590)
     assert result.returncode == 0, result.stderr
     assert "core axis used shm" in result.stdout and "host axis used gloo" in result.stdout

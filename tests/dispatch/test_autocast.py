@@ -18,7 +18,7 @@ from tests.gpu.toolkit import needs_gpu
 from tests.models.models import FAMILIES, padded_batch, with_twin
 from tests.oracle import assert_exact, assert_matches, even, layouts, rank, shard, without_fallback, world
 from tests.ranks import PURE_TORCH, device, on_ranks, pool_of
-from tools import op_sweep
+from tools.sweeps import op_sweep
 
 WORLDS = 1, 2, 3, PURE_TORCH
 HALF = {"rtol": 2e-2, "atol": 2e-2}

@@ -17,7 +17,7 @@ from tests.fx.cases import CASES, name_groups, norm, ops, reduced
 from tests.fx.harness import EPS, HIDDEN, assert_same_results, by_make_fx, calls, collectives, inputs, naming, rewrite
 from tests.oracle import rank, world
 from tests.ranks import on_ranks
-from tools import llama_block
+from tools.benchmarks import llama_block
 
 ROUNDED = {"rtol": 0.03, "atol": 0.03}  # bf16: the kernel rounds once where the spelled-out norm rounds twice
 

@@ -51,14 +51,18 @@ def test_an_unknown_part_is_refused():
 
 @pytest.mark.slow
 def test_the_model_benchmark_prints_its_table():
-    table = run(sys.executable, "-m", "tools.gpu_model_bench", "--device=cpu", "--layers=1", "--ranks=8", cwd=ROOT)
+    table = run(
+        sys.executable, "-m", "tools.benchmarks.gpu_model_bench", "--device=cpu", "--layers=1", "--ranks=8", cwd=ROOT
+    )
     rows = [line.split() for line in table.splitlines() if line.endswith("x")]
     assert [row[:2] for row in rows] == [["8", "decode"], ["8", "prefill"]] and all(len(row) == 7 for row in rows)
 
 
 @pytest.mark.slow
 def test_the_benchmark_prints_its_table():
-    table = run(sys.executable, ROOT / "tools/gpu_bench.py", "--device=cpu", "--no-compile", "--sizes", "4x64")
+    table = run(
+        sys.executable, "-m", "tools.benchmarks.gpu_bench", "--device=cpu", "--no-compile", "--sizes", "4x64", cwd=ROOT
+    )
     assert (
         "torch.compile" in table and [line.split()[0] for line in table.splitlines() if "eager" in line] == ["4x64"] * 2
     )

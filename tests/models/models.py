@@ -12,7 +12,7 @@ from sharded import parallelize
 from sharded.integrations.rows import is_older
 from sharded.nn.whole_tensors import WholeTensors
 from tests.ranks import device
-from tools.tiny_models import tiny_model
+from tools.tiny.models import tiny_model
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # The oldest release lacks some models and options, and has faults of its own, which a test can't compare with.

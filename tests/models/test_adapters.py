@@ -18,7 +18,7 @@ from sharded import CollectiveError, ShardedTensor, ShardingError, parallelize, 
 from tests.models.models import CLOSE, FAMILIES, IS_TRANSFORMERS_5_0, tiny
 from tests.oracle import assert_exact, assert_matches, communicates, rank, refused, without_fallback
 from tests.ranks import on_ranks
-from tools.tiny_models import tiny_model
+from tools.tiny.models import tiny_model
 
 GREEDY = {"max_new_tokens": 3, "do_sample": False}
 

@@ -36,8 +36,8 @@ from tests.models.models import (
 from tests.models.test_adapters import adapted, lora
 from tests.oracle import assert_exact, assert_matches, rank
 from tests.ranks import GLOO, PURE_TORCH, on_cpus, on_ranks, pool_of
-from tools import replay_sweep
-from tools.tiny_models import planned_types
+from tools.sweeps import replay_sweep
+from tools.tiny.models import planned_types
 
 GREEDY = {"max_new_tokens": 8, "do_sample": False}
 WITH_LOGITS = {"output_logits": True, "return_dict_in_generate": True}

@@ -1,4 +1,4 @@
-"""A seeded part of tools/model_sweep.py, and four models with their real weights."""
+"""A seeded part of tools/sweeps/model_sweep.py, and four models with their real weights."""
 
 import random
 
@@ -10,9 +10,9 @@ from sharded import from_pretrained
 from tests.models.models import IS_TRANSFORMERS_5_0
 from tests.oracle import assert_matches, without_fallback
 from tests.ranks import device, on_ranks, pool_of
-from tools.model_sweep import sweep
-from tools.model_verdicts import GATHERS, NO_PLAIN_MODEL, PASSES
-from tools.tiny_models import planned_types
+from tools.sweeps.model_sweep import sweep
+from tools.sweeps.model_verdicts import GATHERS, NO_PLAIN_MODEL, PASSES
+from tools.tiny.models import planned_types
 
 # Its 4-bit rounding of the keys uses `searchsorted`, which has no rule.
 FALLS_BACK = {"kolibri1_1"}

@@ -16,7 +16,7 @@ from tests.models.models import FAMILIES, NINE_HEADS, tiny, twins, with_twin
 from tests.models.test_training import CLOSE, assert_same_gradients, assert_trains_alike, labelled
 from tests.oracle import assert_gradient_matches, assert_matches, rank, without_fallback
 from tests.ranks import on_cpus, on_ranks, pool_of
-from tools.tiny_models import tiny_model
+from tools.tiny.models import tiny_model
 
 aten = torch.ops.aten
 

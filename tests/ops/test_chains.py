@@ -13,7 +13,7 @@ from sharded import Mesh, MeshShardingSpec, ShardedTensor, ShardingError
 from sharded.tensor import state
 from tests.oracle import assert_gradient_matches, assert_matches, leaf, rank, shard, specs, world
 from tests.ranks import EVERY_WORLD, device, one_is_quick, pool_of
-from tools.op_sweep import in_segments
+from tools.sweeps.op_sweep import in_segments
 
 
 def dim_of(x, n):

@@ -1,4 +1,4 @@
-"""A seeded part of tools/op_sweep.py, and a check that every registered op has a sample."""
+"""A seeded part of tools/sweeps/op_sweep.py, and a check that every registered op has a sample."""
 
 import copy
 import operator
@@ -15,7 +15,8 @@ from sharded.dispatch.registry import REGISTRY
 from tests.commands import ROOT
 from tests.oracle import assert_as_in_torch
 from tests.ranks import EXHAUSTIVE, on_ranks, pool_of
-from tools import op_sweep, ops_table
+from tools.sweeps import op_sweep
+from tools.tables import ops_table
 
 # In-place forms that would change a tensor's shape, which a ShardedTensor refuses.
 RESHAPE_IN_PLACE = {
@@ -211,4 +212,4 @@ def test_every_registered_op_has_a_sample():
 
 
 def test_the_table_of_ops_is_current():
-    assert (ROOT / "docs/ops.md").read_text() == ops_table.render(), "run tools/ops_table.py"
+    assert (ROOT / "docs/ops.md").read_text() == ops_table.render(), "run tools/tables/ops_table.py"

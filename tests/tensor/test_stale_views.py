@@ -14,7 +14,7 @@ from sharded import ShardedTensor, ShardingError, Signature
 from sharded.tensor import state
 from tests.oracle import assert_exact, even, layouts, pending, refused, shard, whole
 from tests.ranks import EVERY_WORLD, on_cpus, on_ranks
-from tools.op_sweep import in_segments
+from tools.sweeps.op_sweep import in_segments
 
 STALE = r"take the view again, or \.clone\(\) it"
 

@@ -8,7 +8,7 @@ import torch
 import sharded
 from sharded.layout import moves, planner
 from sharded.tensor import plans
-from tools import llama_block
+from tools.benchmarks import llama_block
 from tools.benchmarks.timing import OURS, Row, check, device, take_turns
 
 

@@ -1,6 +1,6 @@
 """Compiles each transformers model type, tiny and split over ranks, as one graph, and compares it with eager mode.
 
-Usage: python -m tools.compile_sweep [TYPE ...] [--kind KIND] [--ranks N] [--backend NAME]
+Usage: python -m tools.sweeps.compile_sweep [TYPE ...] [--kind KIND] [--ranks N] [--backend NAME]
 It exits with 1 if a type gives a wrong answer, or fails to compile although the plain model does.
 """
 
@@ -16,9 +16,9 @@ import torch
 import transformers
 
 import sharded
-from tools.model_runs import LONG, SHORT
-from tools.tiny_models import KINDS, example_inputs, tiny_model
-from tools.type_sweep import FAILS, NOT_PLAIN_EITHER, WRONG, parser_for, reason_of, sweep
+from tools.sweeps.model_runs import LONG, SHORT
+from tools.sweeps.type_sweep import FAILS, NOT_PLAIN_EITHER, WRONG, parser_for, reason_of, sweep
+from tools.tiny.models import KINDS, example_inputs, tiny_model
 
 SAME, SAME_WITHOUT_CACHE = "passes", "passes, and gathers its cache"
 NO_MORE, MORE = "passes with other collectives", "passes with more collectives"

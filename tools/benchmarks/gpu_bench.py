@@ -1,6 +1,6 @@
 """Prints the norm kernel's GB/s in bf16 beside a device copy, `F.rms_norm` and `torch.compile`.
 
-Usage: python tools/gpu_bench.py [--sizes ROWSxHIDDEN ...] [--no-compile] [--device cpu]
+Usage: python -m tools.benchmarks.gpu_bench [--sizes ROWSxHIDDEN ...] [--no-compile] [--device cpu]
 Bytes are those that must move: each input read once and each output written once. "eager" includes the cost of each
 Python call, and "graph" replays the same calls from a CUDA graph. Calls cycle through up to 64 inputs, so that large
 sizes miss the L2 cache.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from tools.tiny_configs import FIRST_SPECIAL_TOKEN, PATCH, PATCHES_ACROSS
+from tools.tiny.configs import FIRST_SPECIAL_TOKEN, PATCH, PATCHES_ACROSS
 
 BATCH, PADDING = 2, 2
 SAMPLES_PER_TOKEN, FRAMES_PER_TOKEN = 330, 8

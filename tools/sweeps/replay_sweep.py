@@ -1,6 +1,6 @@
 """Generates with each transformers model type, tiny and split over ranks, and compares that with the plain model.
 
-Usage: python -m tools.replay_sweep [TYPE ...] [--kind KIND] [--ranks N] [--planned]
+Usage: python -m tools.sweeps.replay_sweep [TYPE ...] [--kind KIND] [--ranks N] [--planned]
 The texts pass the sliding window and outgrow the cache's first buffers. It exits with 1 if a result is wrong, or raises
 although the plain model's does not.
 """
@@ -18,8 +18,8 @@ import transformers
 import sharded
 from sharded.models.decoding import cache_outline
 from sharded.nn.weights import group_of_model
-from tools.tiny_models import KINDS, example_inputs, planned_types, tiny_model
-from tools.type_sweep import FAILS, NOT_PLAIN_EITHER, WRONG, parser_for, reason_of, sweep
+from tools.sweeps.type_sweep import FAILS, NOT_PLAIN_EITHER, WRONG, parser_for, reason_of, sweep
+from tools.tiny.models import KINDS, example_inputs, planned_types, tiny_model
 
 REPLAYS, EAGER, NOT_SPLIT = "replays", "runs eagerly", "has nothing to split"
 PROMPT_TOKENS, NEW_TOKENS, FIRST_CAPACITY = 3, 24, 16  # tiny models have a window of 8

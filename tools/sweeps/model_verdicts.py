@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from tools.model_runs import Run
+from tools.sweeps.model_runs import Run
 
 VERDICTS = PASSES, FALLS_BACK, GATHERS, RAISES, WRONG, HANGS, NO_PLAIN_MODEL = (
     "passes",

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs the committed HEAD in each way that users do, in a new environment outside the checkout, and runs it there.
 #
-# Usage: tools/install_check.sh [--torch VERSION] [WAY...]
+# Usage: tools/checks/install_check.sh [--torch VERSION] [WAY...]
 #   WAY       wheel, sdist, git or no-compiler; by default all four
 #   --torch   the version of torch to install (2.13.0)
 # PYTHON picks the interpreter, and PIP_INDEX_URL or PIP_EXTRA_INDEX_URL a CPU build of torch.

@@ -9,8 +9,8 @@ import transformers
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
-from tools.tiny_configs import EXPERTS, tiny_config
-from tools.tiny_inputs import example_inputs
+from tools.tiny.configs import EXPERTS, tiny_config
+from tools.tiny.inputs import example_inputs
 
 __all__ = ["KINDS", "causal_types", "example_inputs", "planned_types", "tiny_model", "types_of"]
 

@@ -1,6 +1,6 @@
 """Runs PyTorch's own OpInfo samples with each tensor operand split in turn, and compares with one process.
 
-Usage: python tools/op_sweep.py [--library NAME] [--ranks 3] [--samples N] [--dtype D] [--only PATTERN]
+Usage: python -m tools.sweeps.op_sweep [--library NAME] [--ranks 3] [--samples N] [--dtype D] [--only PATTERN]
 With --gradients, it compares the gradients of all float operands too.
 With "pending", operands are also pending sums.
 With "segments", operands lie as fused weights and as weights with repeated heads do.

@@ -1,6 +1,6 @@
 """Prints one rank's time for a Llama-3-8B of random weights in bf16, beside plain transformers and DTensor.
 
-Usage: python -m tools.gpu_model_bench [--ranks 1 2 4 8] [--layers 32] [--device cpu]
+Usage: python -m tools.benchmarks.gpu_model_bench [--ranks 1 2 4 8] [--layers 32] [--device cpu]
 Torch's fake process group stands in for the other ranks. Its collectives cost almost nothing, so each time is a lower
 bound on the real one. "plain" is an unsplit model with the widths of one rank: the same products, and no library.
 With all 32 layers this needs 64 GiB on the GPU.
@@ -26,7 +26,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import sharded
-from tools.gpu_bench import captured, print_row, seconds_a_call
+from tools.benchmarks.gpu_bench import captured, print_row, seconds_a_call
 
 CACHED_TOKENS, PREFILL_TOKENS, DECODE_STEPS, GENERATED_TOKENS = 128, 4096, 8, 64
 Work = Callable[[], Any]

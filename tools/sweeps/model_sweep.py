@@ -1,7 +1,7 @@
 """Builds each transformers model type tiny, splits it over ranks, and compares it with the plain model.
 
-Usage: python -m tools.model_sweep [TYPE ...] [--kind KIND ...] [--ranks 2 3] [--sample N --seed S] [--in-memory]
-It exits with 1 if any type gives a wrong answer or hangs. tools/model_table.py explains the verdicts.
+Usage: python -m tools.sweeps.model_sweep [TYPE ...] [--kind KIND ...] [--ranks 2 3] [--sample N --seed S] [--in-memory]
+It exits with 1 if any type gives a wrong answer or hangs. tools/tables/model_table.py explains the verdicts.
 """
 
 import argparse
@@ -26,9 +26,8 @@ import torch.distributed as dist
 import transformers
 
 import sharded
-from tools import model_table
-from tools.model_runs import LONG, SHORT, Inputs, Run, decodes_from_cache, run_model
-from tools.model_verdicts import (
+from tools.sweeps.model_runs import LONG, SHORT, Inputs, Run, decodes_from_cache, run_model
+from tools.sweeps.model_verdicts import (
     HANGS,
     NO_PLAIN_MODEL,
     PASSES,
@@ -40,9 +39,10 @@ from tools.model_verdicts import (
     difference,
     judge,
 )
-from tools.tiny_models import KINDS, example_inputs, planned_types, tiny_model, types_of
+from tools.tables import model_table
+from tools.tiny.models import KINDS, example_inputs, planned_types, tiny_model, types_of
 
-PAGE = Path(__file__).parent.parent / "docs/model-table.md"
+PAGE = Path(__file__).parents[2] / "docs/model-table.md"
 TIMEOUT_SECONDS = 30
 # How the pool reports a rank that its alarm ended, and a collective that timed out.
 HANG = re.compile(rf"exited with code -{signal.SIGALRM:d}\b|timed? ?out|did not arrive", re.IGNORECASE)

@@ -1,4 +1,4 @@
-"""Sums up the reports of tools/model_sweep.py: as counts, and as the page docs/model-table.md."""
+"""Sums up the reports of tools/sweeps/model_sweep.py: as counts, and as the page docs/model-table.md."""
 
 import textwrap
 from collections import Counter
@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 import transformers
 
-from tools.model_verdicts import NO_PLAIN_MODEL, PASSES, VERDICTS, Outcome, Report
-from tools.tiny_models import planned_types
+from tools.sweeps.model_verdicts import NO_PLAIN_MODEL, PASSES, VERDICTS, Outcome, Report
+from tools.tiny.models import planned_types
 
 INTRODUCTION = """\
 # Model types
 
-<!-- Written by `python -m tools.model_sweep --kind all --write-docs`. -->
+<!-- Written by `python -m tools.sweeps.model_sweep --kind all --write-docs`. -->
 
 This page says which model types of transformers {version} can be [split](models.md). Each type is built tiny with
 random weights, saved, loaded with `sharded.from_pretrained`, and compared with the plain model in fp32 on the CPU.

@@ -1,11 +1,11 @@
 #!/usr/bin/env bash
 # Installs the package beside the oldest and the newest releases that setup.cfg allows, and runs it outside the checkout.
 #
-# Usage: tools/version_check.sh [oldest|newest] [PYTEST_ARGUMENT...]
+# Usage: tools/checks/version_check.sh [oldest|newest] [PYTEST_ARGUMENT...]
 # By default it does both ends, and runs a part of each area's tests. Name `tests` to run them all.
 # PYTHON picks the interpreter. The environments stay in .versions, and take about 6 GB each.
 set -euo pipefail
-cd "$(dirname "$0")/.."
+cd "$(dirname "$0")/../.."
 checkout=$PWD ends=(oldest newest)
 case ${1:-} in
   oldest | newest) ends=("$1") && shift ;;

@@ -1,4 +1,4 @@
-"""Writes docs/ops.md from the registry. Usage: python tools/ops_table.py"""
+"""Writes docs/ops.md from the registry. Usage: python -m tools.tables.ops_table"""
 
 import sys
 from pathlib import Path
@@ -9,7 +9,7 @@ from sharded.dispatch.registry import REGISTRY
 INTRODUCTION = """\
 # Ops
 
-<!-- Written by tools/ops_table.py from the registry. -->
+<!-- Written by tools/tables/ops_table.py from the registry. -->
 
 This page lists the ops that have a sharding rule, and says what each one communicates. [Concepts](concepts.md) defines
 its terms.
@@ -73,4 +73,4 @@ def render() -> str:
 
 
 if __name__ == "__main__":
-    (Path(__file__).parent.parent / "docs/ops.md").write_text(render())
+    (Path(__file__).parents[2] / "docs/ops.md").write_text(render())

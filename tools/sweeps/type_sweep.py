@@ -6,7 +6,7 @@ from collections.abc import Callable
 from datetime import timedelta
 
 import sharded
-from tools.tiny_models import KINDS, types_of
+from tools.tiny.models import KINDS, types_of
 
 NOT_PLAIN_EITHER, FAILS, WRONG = "the plain model fails too", "FAILS", "WRONG"
 

@@ -1,6 +1,6 @@
 """Compares the gradients of each transformers model type, tiny and split over ranks, with those of the plain model.
 
-Usage: python -m tools.gradient_sweep [TYPE ...] [--kind KIND] [--ranks N]
+Usage: python -m tools.sweeps.gradient_sweep [TYPE ...] [--kind KIND] [--ranks N]
 It exits with 1 if a gradient is wrong, or raises although the plain model's does not.
 """
 
@@ -17,9 +17,9 @@ import transformers
 import sharded
 from sharded.nn.weights import group_of_model
 from tools.benchmarks.timing import whole
-from tools.model_runs import LONG, SHORT
-from tools.tiny_models import KINDS, example_inputs, tiny_model
-from tools.type_sweep import FAILS, NOT_PLAIN_EITHER, WRONG, parser_for, reason_of, sweep
+from tools.sweeps.model_runs import LONG, SHORT
+from tools.sweeps.type_sweep import FAILS, NOT_PLAIN_EITHER, WRONG, parser_for, reason_of, sweep
+from tools.tiny.models import KINDS, example_inputs, tiny_model
 
 PASSES, FALLS_BACK, NOT_SPLIT = "passes", "passes with a fallback", "has nothing to split"
 TOLERANCE = 1e-3  # as a share of a gradient's largest element

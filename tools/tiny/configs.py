@@ -10,7 +10,7 @@ from typing import Any
 import transformers
 from transformers import PreTrainedConfig
 
-from tools.tiny_overrides import OVERRIDES
+from tools.tiny.overrides import OVERRIDES
 
 VOCABULARY, HIDDEN, INTERMEDIATE, HEADS, EXPERTS = 101, 64, 88, 4, 5
 HEAD_DIM, ROTARY_DIM = HIDDEN // HEADS, 8
