@@ -18,7 +18,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import sharded
 from sharded.launch import available_cores
-from tools.benchmarks import attention, checks, decoding, growth, models, ops, planning, plot, training
+from tools.benchmarks import attention, checks, decoding, growth, host_time, models, ops, planning, plot, training
 from tools.benchmarks.timing import RANKS, Row, device
 
 ON_RANKS = {
@@ -32,7 +32,7 @@ ON_RANKS = {
 }
 WITH_POOL = {"model": models.language_model, "experts": models.model_with_experts}
 WITH_POOL |= {"training": training.training, "attention": attention.attention}
-PARTS = [*ON_RANKS, *WITH_POOL, "decode", "growth", "attention-memory", "planner"]
+PARTS = [*ON_RANKS, *WITH_POOL, "decode", "host", "growth", "attention-memory", "planner"]
 TRANSPORTS = {"auto": "default transport", "torch": "SHARDED_TRANSPORT=torch"}
 
 
@@ -107,6 +107,9 @@ def main() -> None:
             print(f"  {point.rows:6} rows {ours:>10}, {peak}; a clone of that, {clone}")
     if "attention-memory" in args.only and device().type == "cpu":  # it starts up to 8 ranks
         attention.report_memory()
+    if "host" in args.only:
+        print(f"\nthe host's time on the NCCL path, as one of {host_time.RANKS} ranks")
+        report(host_time.host_time(args.rounds))
     if "planner" in args.only:
         print()
         report(planning.reshard_planner())
