@@ -205,13 +205,6 @@ def state_dict_hooks(module: torch.nn.Module) -> list[Any]:
     return list(module._state_dict_hooks.values())
 
 
-def order_pre_hooks(module: torch.nn.Module) -> None:
-    """Moves those that say `runs_last` to the end. Dynamo in torch 2.11 would not see the effect of `move_to_end`."""
-    hooks = module._forward_pre_hooks
-    for key in [key for key, hook in list(hooks.items())[:-1] if hasattr(hook, "runs_last")]:
-        hooks[key] = hooks.pop(key)
-
-
 def call_with_hooks(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return type(module)._call_impl(module, *args, **kwargs)
 

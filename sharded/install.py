@@ -9,7 +9,7 @@ from sharded import checkpoint, features, ops
 from sharded.dispatch import aten, registry
 from sharded.integrations.table import TABLE
 from sharded.models import families
-from sharded.nn import layers, loading, state_owners, whole_tensors
+from sharded.nn import loading, state_owners, transposed, whole_tensors
 from sharded.tensor.sharded_tensor import ShardedTensor
 
 _TABLES: list[dict[str, Any]] = [
@@ -30,7 +30,7 @@ def _watch_modules() -> None:
 
 
 def install() -> None:
-    layers.TRANSPOSED_LINEARS.add(families.CONV1D)
+    transposed.TRANSPOSED_LINEARS.add(families.CONV1D)
     features.ON_FIRST_GROUP.append(_watch_modules)
     for integration in TABLE:
         integration.install()

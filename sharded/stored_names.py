@@ -14,7 +14,7 @@ import torch
 
 from sharded import nn
 from sharded.layout import Layout, Owner, Split, grid, moves, signatures
-from sharded.models import describe
+from sharded.models import describe, outputs
 from sharded.nn import load_notes, loading, state_owners
 from sharded.ops import pickling
 from sharded.specs import mesh, mesh_spec, metadata, spec
@@ -33,6 +33,7 @@ STORED_NAMES: dict[str, Any] = {
     "sharded.metadata.ShardMetadata": metadata.ShardMetadata,
     "sharded.metadata.ShardedTensorMetadata": metadata.ShardedTensorMetadata,
     "sharded.metadata.TensorProperties": metadata.TensorProperties,
+    "sharded.models.boundary._plain_outputs": outputs.plain_outputs,
     "sharded.moves.Costs": moves.Costs,
     "sharded.moves.Move": moves.Move,
     "sharded.nn.describe._Table": describe.Table,

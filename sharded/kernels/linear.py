@@ -18,37 +18,21 @@ _MAX_INT8_TOKENS = 16 if _IS_VECTORISED else 8  # BLAS needs an int8 weight conv
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`F.linear`, for a 2-D weight. The result is contiguous."""
-    return linear_of_all(x, (weight,), bias)
+    out = run_kernel(x, (weight,), bias, None, MAX_TOKENS)
+    return F.linear(x, weight, bias).contiguous() if out is None else out
 
 
 def linear_of_all(x: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
-    """The products with several weights, side by side. It is one product if they lie end to end in one buffer."""
-    if (out := run_kernel(x, tuple(weights), bias, None, MAX_TOKENS)) is not None:
-        return out
-    if (weight := _as_one(weights)) is not None:
-        return F.linear(x, weight, bias).contiguous()
+    """The products with several weights, side by side, as stored programs ask for them."""
+    if len(weights) == 1:
+        return linear(x, weights[0], bias)
     biases = [None] * len(weights) if bias is None else bias.split([len(each) for each in weights])
-    return torch.cat([F.linear(x, *pair) for pair in zip(weights, biases, strict=True)], -1)
+    return torch.cat([linear(x, *pair) for pair in zip(weights, biases, strict=True)], -1)
 
 
 def few_tokens_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
     """None unless our own kernel takes the call."""
     return run_kernel(x, (weight,), bias, None, MAX_TOKENS)
-
-
-def _as_one(weights: Sequence[Tensor]) -> Tensor | None:
-    first = weights[0]
-    if len(weights) == 1:
-        return first
-    end, rows, dtype, columns = first.data_ptr(), 0, first.dtype, first.shape[1]
-    for weight in weights:
-        shape = weight.shape
-        if weight.data_ptr() != end or weight.dtype is not dtype or shape[1] != columns or not weight.is_contiguous():
-            return None
-        end += weight.nbytes
-        rows += shape[0]
-    storage = first.untyped_storage()  # separate buffers may happen to be neighbours
-    return first.as_strided((rows, columns), (columns, 1)) if end <= storage.data_ptr() + storage.nbytes() else None
 
 
 def scaled_linear(x: Tensor, values: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:

@@ -5,9 +5,9 @@ import re
 
 from torch import Tensor, nn
 
-from sharded.models.boundary import gives_plain_outputs
+from sharded.models.blocks.experts import OwnExperts
 from sharded.models.decoding.recordings import how_it_decodes
-from sharded.models.experts import OwnExperts
+from sharded.models.outputs import gives_plain_outputs
 from sharded.nn.int8 import stored_parts
 from sharded.nn.layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
 from sharded.nn.weights import group_of_model

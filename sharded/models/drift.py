@@ -6,7 +6,8 @@ nothing: it may be a term that the user is about to sum.
 """
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
@@ -17,7 +18,9 @@ from torch import Tensor, nn
 from sharded import compat
 from sharded.comm import Group
 from sharded.kernels.modes import unobserved
+from sharded.nn.weights import in_order_of_names
 from sharded.tensor.autograd import BACKWARD
+from sharded.tensor.terms import is_pooling, pooling
 
 _BUCKET_BYTES = 1 << 25
 _ROUNDING, _ROUNDING_16_BITS = 0.01, 0.05  # as a share of a gradient's largest element
@@ -27,7 +30,20 @@ _NOISE = 1e-5  # as a share of the largest gradient. One that is 0 in theory is 
 _queued: "WeakValueDictionary[int, Any]" = WeakValueDictionary()
 
 
-class WholeGradients:
+@contextmanager
+def whole_gradients(model: nn.Module, group: Group, output: Callable[[], Any]) -> Iterator[None]:
+    """Goes round a call of the model. Small gradients are summed together, and all are then made equal."""
+    if is_pooling() or not torch.is_grad_enabled():  # the call of a model that holds this one has seen to them
+        yield
+        return
+    parameters = in_order_of_names(model.named_parameters(remove_duplicate=False))
+    gradients = _WholeGradients(model, parameters, group)
+    with pooling(parameters, group) as slots:
+        yield
+    gradients.follow([output(), list(slots.values())[:1]])  # a slot serves a loss on what a hook has kept
+
+
+class _WholeGradients:
     """Serves the backward passes through one call of a model."""
 
     def __init__(self, model: nn.Module, parameters: Sequence[Tensor], group: Group) -> None:

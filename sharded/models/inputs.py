@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from sharded.comm import Group
@@ -15,7 +14,7 @@ Inputs = dict[str, Any]  # tensors and numbers, by the name that the user would 
 FILLED_AT = "_sharded_filled_at"
 
 
-def named_inputs(arguments: Iterable[tuple[str, Any]], with_numbers: bool = False) -> Inputs:
+def named_inputs(arguments: Iterable[tuple[str, Any]], with_numbers: bool = False, with_caches: bool = True) -> Inputs:
     """The tensors in these arguments, also in lists and dicts, and what tells one cache from another."""
     found: Inputs = {}
     for name, value in arguments:
@@ -24,10 +23,10 @@ def named_inputs(arguments: Iterable[tuple[str, Any]], with_numbers: bool = Fals
         elif name == "adapter_names" and value:  # PEFT's choice of weights for each row
             found[name] = ", ".join(value)
         elif isinstance(value, Mapping):
-            found |= named_inputs([(f"{name}[{key!r}]", each) for key, each in value.items()])
+            found |= named_inputs([(f"{name}[{key!r}]", each) for key, each in value.items()], False, with_caches)
         elif isinstance(value, tuple | list):
-            found |= named_inputs([(f"{name}[{index}]", each) for index, each in enumerate(value)])
-        elif not torch.compiler.is_compiling() and is_cache(value):
+            found |= named_inputs([(f"{name}[{index}]", each) for index, each in enumerate(value)], False, with_caches)
+        elif with_caches and is_cache(value):
             found |= _facts_of_cache(name, value)
     return found
 

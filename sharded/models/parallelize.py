@@ -10,18 +10,18 @@ from torch.distributed import ProcessGroup
 from sharded import features
 from sharded.comm import Group, group_of
 from sharded.features import Feature
-from sharded.models import boundary
 from sharded.models.adapters.wrappers import keeps_adapters
+from sharded.models.blocks.experts import OwnExperts
+from sharded.models.blocks.local import localize
+from sharded.models.blocks.scans import unfuse_scans
 from sharded.models.describe import WHY_WHOLE
-from sharded.models.experts import OwnExperts
-from sharded.models.local_blocks import localize, pack_siblings
-from sharded.models.planning.inference import Plan, infer_plan, sharded_ways
+from sharded.models.planning.inference import Plan, infer_plan, sharded_styles
 from sharded.models.planning.plans import users_plan
 from sharded.models.planning.structure import join
-from sharded.models.scans import unfuse_scans
 from sharded.models.styles import Cut, Style
 from sharded.models.trust import is_transformers_model
 from sharded.models.weight_changes import keep_initialized, note_original
+from sharded.models.wrapping import wrap_models
 from sharded.nn.layers import ParallelLayer
 from sharded.nn.weights import Weights, assign, device_facts, digest, in_order_of_names
 from sharded.specs.placing import device_for
@@ -67,12 +67,11 @@ def parallelize(
     _apply(model, found.styles, weights)
     unfuse_scans(model)
     localize(model, found.local_blocks, group)
-    pack_siblings(model)
     for name, reason in found.why_whole.items():
         module = model.get_submodule(name)
         if any(each.ndim > 1 and not isinstance(each, ShardedTensor) for each in module.parameters(recurse=False)):
             vars(module)[WHY_WHOLE] = reason
-    boundary.close(model, group)
+    wrap_models(model, group)
     return model
 
 
@@ -138,7 +137,7 @@ def _check_model(model: Any) -> None:
 def _plan_from(model: nn.Module, plan: Mapping[str, str], group: Group) -> Plan:
     styles, theirs = users_plan(model, plan)
     # Transformers' styles take for granted that no head is cut in two.
-    by_head = sharded_ways(model, group) if theirs else {}
+    by_head = sharded_styles(model, group) if theirs else {}
     return Plan(styles | {name: by_head[name] for name in theirs if type(by_head.get(name)) is type(styles[name])})
 
 
@@ -164,7 +163,7 @@ def _settle_ties(model: nn.Module, plan: Plan, group: Group, may_change: bool) -
         plan.styles = {name: style for name, style in plan.styles.items() if name not in owners}
         plan.why_whole |= dict.fromkeys(owners, "tied to a weight that would be split in another way")
         plan.local_blocks = [
-            each for each in plan.local_blocks if owners.isdisjoint([*each.shown.way.columns, each.pairing.row])
+            each for each in plan.local_blocks if owners.isdisjoint([*each.findings.split.columns, each.pairing.row])
         ]
 
 

@@ -7,7 +7,6 @@ from those differ, the ranks notice that in the tensors.
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from contextvars import ContextVar
 
 import torch
 from torch import nn
@@ -17,8 +16,7 @@ from sharded.comm import Group, joint_call
 from sharded.comm.agreement.fingerprints import bytes_of
 from sharded.comm.agreement.on_device import is_capturing
 from sharded.errors import DifferentInputs
-
-_is_in_step = ContextVar("is_in_step", default=False)
+from sharded.models import context
 
 
 def _generators(gpu: torch.device | None) -> list[torch.Generator]:
@@ -55,24 +53,14 @@ def first_ranks_random_numbers(group: Group, model: nn.Module) -> Iterator[None]
     for generator, _, first in different:
         _set_state(generator, first)
     try:
-        with _in_step(), torch.cuda.device(gpu) if gpu else nullcontext():  # a new thread's current GPU is the first
+        with (
+            context.changed(draws_in_step=True),
+            torch.cuda.device(gpu) if gpu else nullcontext(),
+        ):  # a new thread's current GPU is the first
             yield
     finally:
         for generator, mine, _ in different:
             _set_state(generator, mine)
-
-
-@contextmanager
-def _in_step() -> Iterator[None]:
-    token = _is_in_step.set(True)
-    try:
-        yield
-    finally:
-        _is_in_step.reset(token)
-
-
-def is_in_step() -> bool:
-    return _is_in_step.get()
 
 
 class Draws:
@@ -89,7 +77,7 @@ class Draws:
     @contextmanager
     def joint_call(self) -> Iterator[None]:
         group, op = self._group, type(self._model).__name__
-        if is_in_step() or is_capturing():
+        if context.current().draws_in_step or is_capturing():
             with joint_call(group, op):
                 yield
             return
@@ -103,7 +91,7 @@ class Draws:
         self._has_drawn.pop(self._model.training, None)  # a call that raises leaves that unknown
         with (
             joint_call(group, op) as ending,
-            first_ranks_random_numbers(group, self._model) if is_new else _in_step(),
+            first_ranks_random_numbers(group, self._model) if is_new else context.changed(draws_in_step=True),
         ):
             before = _states(generators)
             yield

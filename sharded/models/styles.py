@@ -10,8 +10,9 @@ from torch import nn
 
 from sharded.comm import Group
 from sharded.layout import Split
-from sharded.models import boundary, experts, routing
-from sharded.models.heads import by_head
+from sharded.models import outputs
+from sharded.models.blocks import experts, routing
+from sharded.models.blocks.heads import by_head
 from sharded.nn.layers import (
     ColumnParallelLinear,
     ParallelLinear,
@@ -77,7 +78,7 @@ class GatheredColumn(Column):
 
     def apply(self, module: Any, weights: Weights) -> nn.Module:
         layer = super().apply(module, weights)
-        boundary.make_outputs_plain(layer)
+        outputs.make_outputs_plain(layer)
         return layer
 
 
@@ -97,8 +98,8 @@ class OwnHead(Style):
         return dict.fromkeys(names, (0, even_split(group, module.weight.shape[0])))
 
     def apply(self, module: Any, weights: Weights) -> nn.Module:
-        boundary.make_outputs_plain(module)
-        vars(module)["forward"] = ReadsSplitWeights(module)
+        outputs.make_outputs_plain(module)
+        ReadsSplitWeights(module)
         return super().apply(module, weights)
 
 
@@ -124,7 +125,7 @@ class OwnVocab(Style):
         return {"weight": (0, even_split(group, module.weight.shape[0]))}
 
     def apply(self, module: Any, weights: Weights) -> nn.Module:
-        vars(module)["forward"] = ReadsSplitWeights(module)
+        ReadsSplitWeights(module)
         return super().apply(module, weights)
 
 
@@ -177,11 +178,11 @@ class Experts(Style):
         splits = {name: split for name, (_, split) in self.cuts(module, weights.group).items()}
         super().apply(module, weights)
         if experts.is_routed(module):
-            vars(module)["forward"] = experts.OwnExperts(module, splits, weights.group)
+            experts.OwnExperts(module, splits, weights.group)
             return module
-        vars(module)["forward"] = ReadsSplitWeights(module)
+        ReadsSplitWeights(module)
         if experts.split_dim(module) == 1:
-            boundary.make_outputs_plain(module)
+            outputs.make_outputs_plain(module)
         return module
 
 
@@ -192,7 +193,7 @@ class GatedSharedExpert(Style):
     name = "experts"
 
     def apply(self, module: Any, weights: Weights) -> nn.Module:
-        vars(module)["forward"] = experts.GatesSharedExpert(module)
+        experts.GatesSharedExpert(module)
         return module
 
 
@@ -215,7 +216,7 @@ class PlainInputs(Style):
         return None
 
     def apply(self, module: Any, weights: Weights) -> nn.Module:
-        boundary.make_inputs_plain(module)
+        outputs.make_inputs_plain(module)
         return module
 
 

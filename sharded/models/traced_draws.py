@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from sharded.comm import Group
-from sharded.nn import traced
+from sharded.nn.traced import Traced
 
 _ALWAYS_RANDOM = re.compile(
     r"rand(n|int|perm)?(_like)?|multinomial|poisson|binomial|bernoulli_?|normal_?|gumbel_softmax"
@@ -63,4 +63,4 @@ class FirstRanksDraws(TorchFunctionMode):
         return self._first_ranks(result)
 
     def _first_ranks(self, tensor: Tensor) -> Tensor:
-        return traced.first_ranks(tensor, self._group, "drawing random numbers")
+        return Traced(self._group, "drawing random numbers").first_ranks(tensor)

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Callable
-from functools import partial, update_wrapper
 from typing import Any
 
 from torch import nn
@@ -11,8 +10,6 @@ from torch.overrides import TorchFunctionMode
 from sharded.comm import Group
 from sharded.errors import ShardingError
 from sharded.models.randomness import first_ranks_random_numbers
-from sharded.models.trust import is_transformers_model
-from sharded.nn.load_notes import compare_at_each_call
 from sharded.tensor.sharded_tensor import ShardedTensor
 
 _ORIGINAL_CLASS = "_original_class"
@@ -30,27 +27,14 @@ def keep_initialized(new: Any, old: Any) -> None:
         vars(new)[_IS_INITIALIZED] = vars(old)[_IS_INITIALIZED]
 
 
-def guard_weights(model: Any, group: Group) -> None:
-    compare_at_each_call(model)
-    if not is_transformers_model(model):
-        return
-    wrappers: dict[str, Callable[..., Any]] = {
-        "resize_token_embeddings": partial(_resize, group, model),
-        "initialize_weights": partial(_initialize, group, model),
-        "_init_weights": _initialize_module,
-        "_adjust_bias": _adjust_bias,
-    }
-    for name, wrapper in wrappers.items():
-        method = getattr(model, name)
-        vars(model)[name] = update_wrapper(partial(wrapper, method), method, updated=())
-
-
 def _initialize(group: Group, model: Any, initialize: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     with first_ranks_random_numbers(group, model):
         return initialize(*args, **kwargs)
 
 
-def _initialize_module(initialize: Callable[..., Any], /, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+def _initialize_module(
+    group: Group, model: Any, initialize: Callable[..., Any], /, module: nn.Module, *args: Any, **kwargs: Any
+) -> Any:
     """A model's code picks the values by a layer's class, so a parallel layer passes for the one that it replaced."""
     if kind := vars(module).get(_ORIGINAL_CLASS):
         twin, module = module, object.__new__(kind)
@@ -69,7 +53,7 @@ class _TorchsInitializers(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _adjust_bias(adjust: Callable[..., Any], /, head: Any, *args: Any, **kwargs: Any) -> None:
+def _adjust_bias(group: Group, model: Any, adjust: Callable[..., Any], /, head: Any, *args: Any, **kwargs: Any) -> None:
     """Tying pads a head's bias to the length of its weight. A split one has that length, or its layer will raise."""
     if not isinstance(getattr(head, "bias", None), ShardedTensor):
         adjust(head, *args, **kwargs)
@@ -93,3 +77,12 @@ def _resize(
             raise ShardingError("a split embedding can't be resized; call resize_token_embeddings before parallelize")
     with first_ranks_random_numbers(group, model):
         return resize(new_num_tokens, pad_to_multiple_of, *args, **kwargs)
+
+
+# What replaces these methods of a transformers model, as in wrapping.py.
+METHODS: dict[str, Any] = {
+    "resize_token_embeddings": _resize,
+    "initialize_weights": _initialize,
+    "_init_weights": _initialize_module,
+    "_adjust_bias": _adjust_bias,
+}

@@ -26,8 +26,6 @@ def export_with_own_shards(export: Callable[..., Any], /, mod: Any, *args: Any, 
         return export(model, *args, **kwargs)
     dynamo.require_compiling()
     compare_loads(model)
-    for module in model.modules():
-        compat.order_pre_hooks(module)
     rank, size, name = group.rank, group.size, group.name
     with (
         model.register_forward_pre_hook(lambda *_: _check_exporter(FORMAT_VERSION, rank, size, name)),

@@ -11,7 +11,9 @@ from torch import Tensor
 
 from sharded import compat
 from sharded.errors import ShardingError
+from sharded.kernels import autocast
 from sharded.kernels.linear import scaled_linear
+from sharded.kernels.wide import wide_linear
 from sharded.layout import Layout
 from sharded.tensor.sharded_tensor import ShardedTensor, local_as
 from sharded.tensor.state import form_of, local_of
@@ -51,9 +53,9 @@ class Int8Weight(Tensor):
         form = form_of(self.qdata)
         if form.layout is layout:
             scale = local_of(self.scale) if type(self.scale) is ShardedTensor else self.scale
-            return Int8Shard(local_of(self.qdata), scale, self.dtype)
+            return Int8Shard(local_of(self.qdata), scale)
         values = local_as(self.qdata, layout, form.group, "linear")
-        return Int8Shard(values, local_as(self.scale, layout_of_scale(layout), form.group, "linear"), self.dtype)
+        return Int8Shard(values, local_as(self.scale, layout_of_scale(layout), form.group, "linear"))
 
     def _converted(self, convert: Callable[[Any], Any], dtype: torch.dtype | None = None) -> Int8Weight:
         return Int8Weight(convert(self.qdata), convert(self.scale), dtype or self.dtype)
@@ -125,15 +127,15 @@ def _refuse(what: str) -> NoReturn:
 
 
 class Int8Shard(NamedTuple):
-    """A rank's part of such a weight, which answers what a layer asks of a float shard."""
+    """A rank's part of such a weight."""
 
     values: Tensor
     scale: Tensor
-    dtype: torch.dtype
-
-    def numel(self) -> int:
-        return self.values.numel()
 
 
-def int8_linear(input: Tensor, weight: Int8Shard, bias: Tensor | None) -> Tensor:
-    return scaled_linear(input, weight.values, weight.scale, bias)
+@autocast.blind
+def wide_product(input: Tensor, weight: Tensor | Int8Shard, bias: Tensor | None) -> Tensor:
+    """As `wide_linear`, for either kind of shard."""
+    if isinstance(weight, Int8Shard):
+        return scaled_linear(input.float(), weight.values, weight.scale, None if bias is None else bias.float())
+    return wide_linear(input, weight, bias).contiguous()

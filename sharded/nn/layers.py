@@ -5,31 +5,33 @@ from __future__ import annotations
 from abc import ABCMeta
 from typing import Any, ClassVar, TypeVar
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.compiler import is_compiling
 from torch.distributed import ProcessGroup
 
-from sharded import compat, dynamo
+from sharded import compat
 from sharded.errors import ShapeError
 from sharded.layout import Layout, Split
-from sharded.nn import traced
-from sharded.nn.blocks import BlockLayer
-from sharded.nn.kinship import sibling_of
-from sharded.nn.share import Share, column_linear, row_linear
-from sharded.nn.splits import even_split, layout_along, own_buffer
-from sharded.nn.trials import computes_linear
+from sharded.nn import local, traced
+from sharded.nn.int8 import Int8Shard
+from sharded.nn.local import Boundary, Execution, Recorded
+from sharded.nn.probing import computes_linear
+from sharded.nn.splits import even_split, layout_along
+from sharded.nn.transposed import is_transposed, transposed_variant
 from sharded.nn.weights import Weights, device_facts
+from sharded.tensor.autograd import is_local
 from sharded.tensor.sharded_tensor import ShardedTensor
 from sharded.tensor.state import form_of
 
 Layer = TypeVar("Layer", bound="ParallelLayer")
 
 
-class ParallelLayer(traced.Traceable):
+class ParallelLayer(nn.Module):
     """Has the `state_dict` keys of the module that it was made from."""
 
     _replaces: ClassVar[type[nn.Module]]
+    _is_traced = False  # whether a compiler gets its work, as `local.may_trace` explains
 
     def __init__(self, module: Any, weights: Weights) -> None:
         nn.Module.__init__(self)  # and not the stock class's, which would make weights
@@ -89,15 +91,7 @@ def check_float(module: nn.Module) -> None:
             raise ValueError(f"its {name} is quantised, lazy or sharded already; it must be a plain float parameter")
 
 
-# Other libraries' linear layers whose weight is [in, out], by module and class name. `sharded.install` fills it.
-TRANSPOSED_LINEARS: set[tuple[str, str]] = set()
-
-
-def is_transposed(module: nn.Module) -> bool:
-    return (type(module).__module__, type(module).__name__) in TRANSPOSED_LINEARS
-
-
-class ParallelLinear(ParallelLayer, BlockLayer, metaclass=ABCMeta):
+class ParallelLinear(ParallelLayer, metaclass=ABCMeta):
     _replaces = nn.Linear
     _splits_input: ClassVar[bool]
     weight: Any  # a ShardedTensor, unless the user has replaced or quantised it
@@ -116,11 +110,12 @@ class ParallelLinear(ParallelLayer, BlockLayer, metaclass=ABCMeta):
         else:
             self.register_parameter("bias", weights.split(module.bias, 0, features))
             bias_layout = layout_along(group, (self.out_features,), 0, features)
-        layouts, has_features = (form_of(self.weight).layout, bias_layout), features.sizes[group.rank] > 0
-        self._share = Share(group, features, *layouts, self.in_features, transposed, has_features)
+        self._layouts = form_of(self.weight).layout, bias_layout
+        self._features, self._is_transposed = features, transposed
+        self._boundary, self._keeps_segments = Boundary(group, "linear"), False
         if transposed:
             classes: Any = type(self), type(module)
-            self.__class__ = sibling_of(*classes)
+            self.__class__ = transposed_variant(*classes)
             self.nx, self.nf = self.in_features, self.out_features  # Conv1D's names for them
 
     @classmethod
@@ -134,16 +129,38 @@ class ParallelLinear(ParallelLayer, BlockLayer, metaclass=ABCMeta):
             return True
         return isinstance(module, nn.Linear) and computes_linear(module)
 
-    def _traced_operands(self, input: Tensor) -> tuple[Tensor, Any, Any] | None:
-        """The input, and this rank's weight and bias. None means that the graph must break here."""
-        parameters, share = compat.weight_and_bias(self), self._share
-        if not self._may_trace(input):
-            return None
-        weight = traced.buffer_of(parameters[0], share.weight)
-        bias = None if parameters[1] is None else traced.buffer_of(parameters[1], share.bias)
-        if weight is None or (bias is None and parameters[1] is not None):
-            return None
-        return traced.depending_on(input, parameters), weight, bias
+    def _check_input(self, input: Tensor, weight: Tensor) -> None:
+        if input.shape[-1:] != (self.in_features,):
+            shapes = f"input is {list(input.shape)}, weight is {list(self._layouts[0].shape)}"
+            raise ShapeError(f"linear: in_features sizes differ: {shapes}")
+        if input.dtype != weight.dtype and not torch.is_autocast_enabled(input.device.type):
+            raise RuntimeError(f"linear: input is {input.dtype}, but weight is {weight.dtype}")
+
+    def _product(self, how: Execution, input: Any, weight: Any, bias: Any, is_wide: bool) -> Tensor:
+        """This rank's product. If it `is_wide`, its result is in fp32."""
+        input, weight, bias = how.enter(
+            input,
+            how.shard(weight, self._layouts[0], is_factor=True),
+            None if bias is None else how.shard(bias, self._layouts[1], is_added_once=self._splits_input),
+        )
+        if self._is_transposed:
+            weight = weight.T
+        if is_wide:
+            return how.wide_linear(input, weight, bias)
+        if type(weight) is Int8Shard:
+            return how.scaled_linear(input, weight.values, weight.scale, bias)
+        return how.linear(input, weight, bias)
+
+    def _in_block(self, input: Tensor, is_new: bool) -> Tensor:
+        """`forward`, for a block that passes local tensors from its column layers to its row layer.
+
+        An input that `is_new` has not been compared between the ranks yet.
+        """
+        raise NotImplementedError
+
+    def _in_block_through(self, wrapper: nn.Module, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """Takes and gives what `_in_block` does, but runs `wrapper`, which sees no local tensor."""
+        raise NotImplementedError
 
     def extra_repr(self) -> str:
         """The text between the brackets when the layer is printed.
@@ -177,31 +194,36 @@ class ColumnParallelLinear(ParallelLinear, nn.Linear):
             >>> layer(torch.ones(5, 4)).local_tensor().shape
             torch.Size([5, 3])
         """
-        block, index = self._block, self._sibling_index
-        if index is not None and block is not None and block.shares_products and type(input) is Tensor:
-            result = block.siblings.result(index, input)
-            if result is not None:
-                return result
-        if is_compiling():
-            return self._traced_forward(input)
-        return column_linear(input, *compat.weight_and_bias(self), self._share, block)
+        return self._boundary.run(self._joined, self._is_traced, input, *compat.weight_and_bias(self))
 
-    def _traced_forward(self, input: Tensor) -> Tensor:
-        share, block = self._share, self._block
-        if not (operands := self._traced_operands(input)):
-            return dynamo.eagerly(column_linear, input, *compat.weight_and_bias(self), share, block)
-        input, weight, bias = operands
-        share.check(input, weight)
-        out = traced.linear(input, [weight.T if share.transposed else weight], bias)
-        return out if block is not None and block.local else _traced_features(out, share)
+    def _joined(self, how: Execution, input: Tensor, weight: Any, bias: Any) -> Tensor:
+        self._check_input(input, weight)
+        own = self._of_new_input(how, input, weight, bias)
+        return how.joined(own, -1, self._features, _read_by_backward(input, weight), self._keeps_segments)
 
-    def _call_wrapper(self, wrapper: nn.Module, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        share, result = self._share, wrapper(input, *args, **kwargs)
-        if not isinstance(result, Tensor) or result.shape[-1:] != (share.features.length,):
+    def _of_new_input(self, how: Execution, input: Tensor, weight: Any, bias: Any) -> Tensor:
+        how.compare(input, "the input of a column layer")
+        return self._own_features(how, input, weight, bias)
+
+    def _own_features(self, how: Execution, input: Tensor, weight: Any, bias: Any) -> Tensor:
+        # The input's gradient is a sum over ranks, whose terms could overflow in fp16.
+        is_wide = type(how) is Recorded and input.requires_grad and not is_local(input) and how.is_half(input)
+        own = self._product(how, how.shared(input.float() if is_wide else input), weight, bias, is_wide)
+        return how.kept(own.half() if is_wide else own)
+
+    def _in_block(self, input: Tensor, is_new: bool) -> Tensor:
+        work = self._of_new_input if is_new else self._own_features
+        return self._boundary.run(work, True, input, *compat.weight_and_bias(self))
+
+    def _in_block_through(self, wrapper: nn.Module, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        try:
+            self.__dict__["_keeps_segments"] = True  # the block wants these very features back, so none may travel
+            result = wrapper(input, *args, **kwargs)
+        finally:
+            self.__dict__["_keeps_segments"] = False
+        if not isinstance(result, Tensor) or result.shape[-1:] != (self.out_features,):
             raise ShapeError(f"a wrapper around a column layer must give a tensor with {self.out_features} features")
-        if is_compiling() and self._may_trace(result):
-            return traced.own_part(result, -1, share.features, share.group)
-        return own_buffer(share.group, result, result.ndim - 1, share.features, "linear").contiguous()
+        return self._boundary.part(result, -1, self._features).contiguous()
 
 
 class RowParallelLinear(ParallelLinear, nn.Linear):
@@ -226,35 +248,39 @@ class RowParallelLinear(ParallelLinear, nn.Linear):
             >>> layer(torch.ones(5, 4))
             ShardedTensor([5, 6] with a pending sum, torch.float32, cpu)
         """
-        local = self._block is not None and self._block.local
-        if is_compiling():
-            return self._traced_forward(input, local)
-        return row_linear(input, *compat.weight_and_bias(self), self._share, local)
+        return self._boundary.run(self._sum_for_whole, self._is_traced, input, *compat.weight_and_bias(self))
 
-    def _traced_forward(self, input: Tensor, local: bool) -> Tensor:
-        share, group = self._share, self._share.group
-        if not (operands := self._traced_operands(input)):
-            return dynamo.eagerly(row_linear, input, *compat.weight_and_bias(self), share, local)
-        input, weight, bias = operands
-        if not local:
-            share.check(input, weight)
-            input = traced.own_part(input, -1, share.features, group)
-        else:
-            input = share.owned(input)
-        weight = weight.T if share.transposed else weight
-        return traced.summed_linear(input, weight, bias if group.rank == 0 else None, group)
+    def _sum_for_whole(self, how: Execution, input: Tensor, weight: Any, bias: Any) -> Tensor:
+        self._check_input(input, weight)
+        how.compare(input, "the input of a row layer")
+        if bias is not None:
+            how.compare(bias, "the bias")
+        return self._sum(how, input, weight, bias, how.part(input, -1, self._features))
 
-    def _call_wrapper(self, wrapper: nn.Module, input: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling() and self._may_trace(input):
-            input = _traced_features(input, self._share)
-        elif type(input) is Tensor:
-            input = self._share.all_features(input)
+    def _sum(self, how: Execution, input: Tensor, weight: Any, bias: Any, part: Any = None) -> Tensor:
+        is_wide = how.is_half(input)  # a term could overflow in fp16, so only the sum is rounded
+        term = self._product(how, input if part is None else part, weight, bias, is_wide)
+        return how.summed(term, _read_by_backward(input, weight), is_wide)
+
+    def _in_block(self, input: Tensor, is_new: bool) -> Tensor:
+        if type(input) is ShardedTensor:
+            return self(input)
+        return self._boundary.run(self._sum, True, self._owned(input), *compat.weight_and_bias(self))
+
+    def _in_block_through(self, wrapper: nn.Module, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if type(input) is not ShardedTensor:
+            input = self._boundary.joined(self._owned(input), -1, self._features, keeps_segments=True)
         return wrapper(input, *args, **kwargs)
 
+    def _owned(self, input: Tensor) -> Tensor:
+        """A rank that owns no head has computed a repeated one."""
+        return input if self._features.sizes[self._boundary.group.rank] else input[..., :0]
 
-def _traced_features(local: Tensor, share: Share) -> Tensor:
-    """As `Share.all_features`, but whole."""
-    return traced.joined(share.owned(local), local.ndim - 1, share.features, share.group, "full_tensor")
+
+def _read_by_backward(input: Tensor, weight: Tensor) -> list[Tensor]:
+    if not local.may_be_recorded():
+        return []
+    return [each for each, other in ((input, weight), (weight, input)) if other.requires_grad]
 
 
 _EMBEDDING_OPTIONS = {"max_norm": None, "norm_type": 2.0, "scale_grad_by_freq": False, "sparse": False}
@@ -298,7 +324,7 @@ class VocabParallelEmbedding(ParallelLayer, nn.Embedding):
             >>> layer(torch.tensor([1, 7, 9]))
             ShardedTensor([3, 4] with a pending sum, torch.float32, cpu)
         """
-        if is_compiling() and self._may_trace(input) and isinstance(self.weight, ShardedTensor):
+        if local.may_trace(self._is_traced, input) and isinstance(self.weight, ShardedTensor):
             return traced.embedding(input, self.weight)
         ids = input.full_tensor() if isinstance(input, ShardedTensor) else input
         return F.embedding(ids, self.weight, self.padding_idx, scale_grad_by_freq=self.scale_grad_by_freq)

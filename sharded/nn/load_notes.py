@@ -6,7 +6,6 @@ the modules that it reaches, and the ranks compare those when the model is next 
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from sharded.comm import Group
@@ -27,8 +26,8 @@ def note(module: nn.Module, name: str, value: str = "") -> None:
     _latest_note = object()
 
 
-def compare_at_each_call(model: nn.Module) -> None:
-    model.register_forward_pre_hook(compare_loads)
+def mark_as_compared(model: nn.Module) -> None:
+    """For a model that calls `compare_loads` at each of its own calls."""
     for module in model.modules():
         vars(module)[_IS_WATCHED] = True
 
@@ -46,8 +45,11 @@ def fingerprint(tensor: Tensor) -> str:
 
 
 def compare_loads(model: nn.Module, *_: Any) -> None:
-    """Raises on every rank, at each call, for as long as the ranks' last loads differ. It serves as a pre-hook."""
-    if torch.compiler.is_compiling() or vars(model).get(_CHECKED_AT) is _latest_note:
+    """Raises on every rank, at each call, for as long as the ranks' last loads differ.
+
+    Stored models have it as a pre-hook.
+    """
+    if vars(model).get(_CHECKED_AT) is _latest_note:
         return
     latest = _latest_note
     noted = {name: vars(module)[_NOTES] for name, module in model.named_modules() if vars(module).get(_NOTES)}

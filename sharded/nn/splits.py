@@ -2,19 +2,13 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
 
-import torch
 from torch import Tensor
 
 from sharded.comm import Group
-from sharded.comm.reshard import reshard
 from sharded.layout import Layout, Span, Split, chunk_sizes
 from sharded.layout.spans import end_to_end
-from sharded.tensor.autograd import is_local
-from sharded.tensor.form import contiguous_form
-from sharded.tensor.regions import Need, Results, enter, leave
-from sharded.tensor.sharded_tensor import local_as, wrap
+from sharded.tensor.sharded_tensor import local_as
 
 
 def split_of_parts(parts: Sequence[Sequence[Span]]) -> Split:
@@ -42,31 +36,3 @@ def layout_along(group: Group, shape: Sequence[int], dim: int, split: Split) -> 
 def own_part(group: Group, tensor: Tensor, dim: int, split: Split, op: str) -> Tensor:
     """This rank's buffer of a plain or sharded tensor."""
     return local_as(tensor, layout_along(group, tensor.shape, dim, split), group, op)
-
-
-def own_buffer(group: Group, tensor: Tensor, dim: int, split: Split, op: str) -> Tensor:
-    """As `own_part`, but under autograd it starts a region."""
-    if not torch.is_grad_enabled():
-        return own_part(group, tensor, dim, split, op).detach()
-    return enter(group, op, [Need(tensor, layout_along(group, tensor.shape, dim, split))])[1][0]
-
-
-def with_segments(group: Group, local: Tensor, dim: int, split: Split, op: str, saved: Sequence[Tensor] = ()) -> Any:
-    """The tensor of which `local` is this rank's buffer. Under autograd it ends a region, which has `saved` these."""
-    layout = layout_along(group, local.shape, dim, split)
-    return _assembled(group, local, layout, layout, op, saved)
-
-
-def joined_from(group: Group, local: Tensor, dim: int, split: Split, op: str, saved: Sequence[Tensor] = ()) -> Any:
-    """The same without segments. It is gathered if a rank has several."""
-    layout = layout_along(group, local.shape, dim, split)
-    return _assembled(group, local, layout, layout.joined(), op, saved)
-
-
-def _assembled(group: Group, local: Tensor, layout: Layout, target: Layout, op: str, saved: Sequence[Tensor]) -> Tensor:
-    def build(part: Tensor) -> list[Tensor]:
-        return [wrap(reshard(group, part, layout, target, op).contiguous(), contiguous_form(group, target))]
-
-    if local.requires_grad or is_local(local):
-        return leave(group, op, None, Results([local], [layout], build, saved))[0]
-    return build(local)[0]

@@ -9,28 +9,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from sharded import compat, dynamo
-from sharded.nn import traced
-from sharded.nn.blocks import forward_of
+from sharded import compat
+from sharded.nn import local, traced
+from sharded.nn.forwards import Forward
 from sharded.tensor.sharded_tensor import ShardedTensor
 from sharded.tensor.traced import shard_and_form
 
 
-class ReadsSplitWeights:
-    """Stands in for the module's `forward`."""
-
+class ReadsSplitWeights(Forward):
     def __init__(self, module: nn.Module) -> None:
-        self._module, self._forward = module, forward_of(module)
+        super().__init__(module)
         self._places = [name.rpartition(".")[::2] for name, _ in module.named_parameters()]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling():
-            return self._forward(*args, **kwargs)
-        if traced.must_run_eagerly():
-            return dynamo.eagerly(self._forward, *args, **kwargs)
+        if not local.may_trace():
+            return local.untraced(self.original, *args, **kwargs)
         split = []
         for owner, name in self._places:
-            module = self._module.get_submodule(owner)
+            module = self.module.get_submodule(owner)
             parameters = compat.parameter_table(module)
             table = parameters if name in parameters else module.__dict__  # where an export has moved it
             if isinstance(table.get(name), ShardedTensor):
@@ -38,7 +34,7 @@ class ReadsSplitWeights:
         try:
             for table, name, weight in split:
                 table[name] = _Weight(weight)
-            return self._forward(*args, **kwargs)
+            return self.original(*args, **kwargs)
         finally:
             for table, name, weight in split:
                 table[name] = weight
@@ -48,8 +44,8 @@ class _Weight:
     """A look-up and a product use this rank's part. Any other use gets the whole weight."""
 
     def __init__(self, weight: ShardedTensor) -> None:
-        local, form = shard_and_form(weight)
-        self.tensor, self.dtype, self.device, self.shape = weight, local.dtype, local.device, form.layout.shape
+        own, form = shard_and_form(weight)
+        self.tensor, self.dtype, self.device, self.shape = weight, own.dtype, own.device, form.layout.shape
 
     def __getattr__(self, name: str) -> Any:
         return getattr(traced.whole(self.tensor), name)
@@ -70,14 +66,12 @@ class _Weight:
 
 
 def _product(func: Callable[..., Any], input: Tensor, weight: ShardedTensor, bias: Any = None) -> Tensor:
-    local, form = shard_and_form(weight)
+    own, form = shard_and_form(weight)
     split: Any = form.layout.splits[0]
-    input = traced.depending_on(input, [weight])
+    how = traced.Traced(form.group, "linear", [weight])
     if func is torch.bmm:
-        return traced.joined(
-            torch.bmm(traced.own_part(input, 0, split, form.group), local), 0, split, form.group, "bmm"
-        )
-    product = traced.joined(traced.linear(input, [local], None), input.ndim - 1, split, form.group, "full_tensor")
+        return how.joined(torch.bmm(how.part(input, 0, split), own), 0, split)
+    product = how.joined(how.linear(input, own, None), -1, split)
     return product if bias is None else product + _whole(bias).to(product.dtype)
 
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import sharded
 from sharded.comm import group_of
 from sharded.layout import Split
-from sharded.nn import traced
+from sharded.nn.traced import Traced
 from tests.oracle import world
 from tests.ranks import on_ranks
 
@@ -91,8 +91,9 @@ def test_only_the_joins_that_are_needed_stay(case):
     split = Split.from_sizes((0,), world(), [2, 0, 1], [3 * WIDTH, 2 * WIDTH, WIDTH])
 
     def block(x, y, plain):
-        x, y = (traced.joined(traced.own_part(each, 2, split, group), 2, split, group, "test") for each in (x, y))
-        return traced.joined(traced.own_part(function(x, y, plain), 2, split, group), 2, split, group, "test")
+        how = Traced(group, "test")
+        x, y = (how.joined(how.part(each, 2, split), 2, split) for each in (x, y))
+        return how.joined(how.part(function(x, y, plain), 2, split), 2, split)
 
     torch.compiler.reset()
     compiled = torch.compile(block, fullgraph=True, backend="eager")

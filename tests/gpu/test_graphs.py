@@ -16,8 +16,8 @@ from sharded.comm import group_of
 from sharded.fx.library import COLLECTIVES, TWINS
 from sharded.models.decoding.addresses import CacheAddresses
 from sharded.models.generation import compiled_decoding
-from sharded.nn import traced
 from sharded.nn.splits import even_split
+from sharded.nn.traced import Traced
 from tests.models.models import tiny, with_twin
 from tests.models.test_compile import Recorder, one_layer
 from tests.oracle import rank
@@ -134,7 +134,11 @@ def test_collectives_that_go_through_the_host_stay_out_of_graphs():
         return lambda *inputs: [None]
 
     torch.compiler.reset()
-    layers = lambda x: traced.joined(traced.summed(x, group).sin(), 0, even_split(group, 6), group, "a layer")  # noqa: E731
+
+    def layers(x):
+        how = Traced(group, "a layer")
+        return how.joined(how.summed(x).sin(), 0, even_split(group, 6))
+
     with inductor_config.patch(custom_should_partition_ops=[]):
         torch.compile(layers, backend=backend, fullgraph=True)(torch.empty(2, 4, device="meta"))
     has_nccl = group.connection.c10d.has_nccl

@@ -9,7 +9,7 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import sharded
-from sharded.models import routing
+from sharded.models.blocks import routing
 from tests.commands import python
 from tests.models.models import CLOSE, NINE_HEADS, tiny, twins, unchecked_weights, with_twin
 from tests.oracle import assert_matches, rank, shard

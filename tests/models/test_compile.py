@@ -5,7 +5,6 @@ import io
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from unittest import mock
 
 import pytest
 import torch
@@ -451,20 +450,6 @@ def test_a_compiled_function_calls_the_methods_of_its_arguments():
     for function in bound, through_the_class, with_attributes:
         found = torch.compile(function, backend=Recorder())(*(sharded.shard_tensor(each, spec) for each in wholes))
         torch.testing.assert_close(found.full_tensor(), function(*wholes))
-
-
-@on_ranks(3)
-@torch.no_grad()
-def test_siblings_share_one_product_eagerly_too():
-    model, reference = one_layer(attention_bias=True)
-    with mock.patch.object(nn.functional, "linear", wraps=nn.functional.linear) as linear:
-        logits = model(**(batch := padded_batch(3, 7))).logits  # more tokens than our own kernel takes
-    assert linear.call_count == 4 + 1
-    torch.testing.assert_close(logits, reference(**batch).logits, **CLOSE)
-    for each in model, reference:  # which gives each weight a buffer of its own
-        each.double().float()
-    for batch in padded_batch(2, 7), padded_batch(1, 3):
-        torch.testing.assert_close(model(**batch).logits, reference(**batch).logits, **CLOSE)
 
 
 @pytest.mark.slow

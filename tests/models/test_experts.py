@@ -9,7 +9,7 @@ import transformers
 from torch import nn
 
 from sharded import FallbackWarning, ShardedTensor, describe, parallelize, trace
-from sharded.models import routing
+from sharded.models.blocks import routing
 from tests.models.models import CLOSE, IS_TRANSFORMERS_5_0, padded_batch, tiny, twins, unchecked_weights, with_twin
 from tests.oracle import assert_matches, pending, rank, refused, without_fallback, world
 from tests.ranks import on_ranks

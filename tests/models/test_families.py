@@ -8,8 +8,8 @@ import transformers
 from torch import nn
 
 from sharded import ShardedTensor
-from sharded.models.heads import Heads
-from sharded.nn import share
+from sharded.models.blocks.heads import Heads
+from sharded.nn.local import Eager
 from tests.models.models import CLOSE, FAMILIES, padded_batch, tiny, with_twin
 from tests.oracle import assert_matches, communicates, without_fallback, world
 from tests.ranks import on_ranks
@@ -74,7 +74,7 @@ def test_each_familys_blocks_pass_plain_local_tensors():
     """Losing this path would cost speed alone, so no other test would notice."""
     for family, make in FAMILIES.items():
         model, _ = with_twin(make())
-        with mock.patch.object(share, "own_part", side_effect=AssertionError(f"{family} left the fast path")):
+        with mock.patch.object(Eager, "part", side_effect=AssertionError(f"{family} passes ShardedTensors")):
             assert model(torch.tensor([[3, 4]])).logits.shape == (1, 2, 101)
 
 

@@ -11,7 +11,9 @@ from torch import nn
 from transformers.models.llama import modeling_llama
 
 from sharded import ShardedTensor, describe, parallelize, shard_parameter
-from sharded.nn import LayerNorm, RMSNorm, share
+from sharded.models.blocks.local import LocalBlock
+from sharded.nn import LayerNorm, RMSNorm
+from sharded.nn.local import Eager
 from tests.models.models import CLOSE, FAMILIES, IS_TRANSFORMERS_5_0, padded_batch, tiny, twins, with_twin
 from tests.oracle import assert_matches, communicates, even, rank, without_fallback, world
 from tests.ranks import on_ranks
@@ -30,7 +32,7 @@ def assert_same_text(model, reference, **options):
 @on_ranks(2, 3, 4, kind=["gpt_neox", "falcon", "gpt_oss", "deepseek_v3", "glm4", "opt", "bloom", "mpt"])
 def test_other_decoders_pass_plain_local_tensors(kind):
     model, reference = twins(kind)
-    with mock.patch.object(share, "own_part", side_effect=AssertionError(f"{kind} left the fast path")):
+    with mock.patch.object(Eager, "part", side_effect=AssertionError(f"{kind} passes ShardedTensors")):
         assert_same_text(model, reference)
 
 
@@ -52,9 +54,9 @@ def centred_across_heads(q, k, cos, sin):
 def test_the_trial_finds_code_that_mixes_heads():
     with mock.patch.object(modeling_llama, "apply_rotary_pos_emb", centred_across_heads):
         assert_same_text(*with_twin(tiny()))
-    # The rest of the model keeps its fast path.
-    model = parallelize(tiny("olmo2"))
-    assert model.model.layers[0].mlp.up_proj._block and not model.model.layers[0].self_attn.q_proj._block
+    # The rest of the model stays local.
+    layer = parallelize(tiny("olmo2")).model.layers[0]
+    assert isinstance(layer.mlp.forward, LocalBlock) and not isinstance(layer.self_attn.forward, LocalBlock)
 
 
 @on_ranks(2)

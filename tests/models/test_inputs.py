@@ -145,11 +145,11 @@ def test_over_nccl_values_are_compared_on_the_device():
 @pytest.mark.slow
 @on_cpus(2, backend=["aot_eager", "inductor"])
 def test_the_check_is_part_of_a_compiled_graph(backend):
-    from sharded.models.entry import guard_entry
+    from sharded.models.call import ModelWrapper
 
     reference = Embedder()
     model = copy.deepcopy(reference)
-    guard_entry(model, group_of(None))
+    ModelWrapper(model, group_of(None))
     compiled = torch.compile(model, backend=backend, fullgraph=True)
     same = {"ids": torch.tensor([1, 2])}
     with torch.no_grad():

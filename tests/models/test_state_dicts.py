@@ -47,7 +47,7 @@ def assert_same_model(model, reference):
         found = model.get_parameter(name)
         assert found.requires_grad == expected.requires_grad
         assert_exact(found.detach(), expected.detach())
-    # No shard keeps a whole tensor alive. Those of Q, K and V share one buffer.
+    # No shard keeps a whole tensor alive.
     shards = [each.local_tensor() for each in model.parameters() if isinstance(each, ShardedTensor)]
     buffers = {each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in shards}
     assert sum(buffers.values()) == sum(each.nbytes for each in shards)

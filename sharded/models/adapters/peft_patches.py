@@ -14,9 +14,10 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from sharded import compat
 from sharded.comm import Group
 from sharded.comm.agreement.fingerprints import checksum, digest
-from sharded.models import boundary
 from sharded.models.adapters.all_or_none import all_or_none, meet
+from sharded.models.outputs import make_outputs_plain
 from sharded.models.randomness import first_ranks_random_numbers
+from sharded.models.wrapping import wrap_model
 from sharded.nn import load_notes
 from sharded.nn.int8 import Int8Weight
 from sharded.nn.loading import own_copy
@@ -168,17 +169,17 @@ def adapters_in_order(
 
 
 def close_wrappers(model: nn.Module, group: Group) -> None:
-    """Does for PEFT's models what `boundary.close` has done for the model inside them."""
+    """Does for PEFT's models what `wrap_models` has done for the model inside them."""
     peft = sys.modules["peft"]
     for module in model.modules():
         if isinstance(module, peft.PeftModel) and "save_pretrained" not in vars(module):
-            boundary.close_one(module, group)
+            wrap_model(module, group)
         is_adapted = isinstance(module, peft.tuners.tuners_utils.BaseTunerLayer | peft.PeftModel)
         if is_adapted and _note_load not in compat.load_hooks(module):
             module.register_load_state_dict_pre_hook(_note_load)
         # A tuner calls its model's `forward` directly, which skips that model's own hook.
         if isinstance(module, peft.tuners.tuners_utils.BaseTuner) and not compat.has_forward_hooks(module):
-            boundary.make_outputs_plain(module)
+            make_outputs_plain(module)
 
 
 def tensors_of(model: nn.Module) -> dict[str, Tensor]:

@@ -17,8 +17,8 @@ from torch.distributed import DeviceMesh
 from sharded.comm import joint_call
 from sharded.comm.agreement.fingerprints import digest
 from sharded.errors import ShardingError
-from sharded.models.decoding.joint import current
-from sharded.models.files.seams import Seam
+from sharded.models.context import forget_generation
+from sharded.models.files.patch_points import PatchPoint
 from sharded.models.inputs import check_inputs
 from sharded.nn.weights import group_of_model
 
@@ -26,7 +26,7 @@ from sharded.nn.weights import group_of_model
 _MUST_BE_EQUAL = ("num_return_sequences", "max_new_tokens", "max_length", "eos_token_id")
 _GROUP = "_sharded_group"  # the attribute of a manager, and of its runner, whose model is split
 
-GROUP_NAME = Seam()
+GROUP_NAME = PatchPoint()
 
 
 def generate_batch(original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -54,7 +54,7 @@ def make_manager(original: Callable[..., Any], model: Any, *args: Any, **kwargs:
     try:
         with GROUP_NAME.through(name_group):
             context = contextvars.copy_context()
-        context.run(current.set, None)  # `generate` may have called this, but its processors aren't used
+        context.run(forget_generation)  # `generate` may have called this, but its processors aren't used
         manager = context.run(original, model, *args, **kwargs)
     finally:
         del model._device_mesh  # or transformers would save and load the model as one that it has split

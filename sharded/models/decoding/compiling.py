@@ -16,31 +16,24 @@ from sharded.models.decoding.addresses import CacheAddresses
 _LENGTHS = r".*\.max_cache_len$,.*\.cumulative_length_int$"
 
 
-class CompiledStep:
-    """Stands in for a model's `get_compiled_call`."""
+def compiled_step(group: Group, model: Any, get_compiled_call: Any, /, compile_config: Any) -> Callable[..., Any]:
+    call, has_nccl = get_compiled_call(compile_config), group.connection.c10d.has_nccl
+    addresses = vars(model).setdefault("_cache_addresses", CacheAddresses(group))
+    is_first_step = True
 
-    def __init__(self, model: Any, group: Group) -> None:
-        self._model, self._group, self._get_compiled_call = model, group, model.get_compiled_call
-        self._addresses = CacheAddresses(group)
+    def step(*args: Any, **kwargs: Any) -> Any:
+        nonlocal is_first_step
+        with ExitStack() as stack:
+            if has_nccl or model.device.type == "cuda":
+                stack.enter_context(graphs_of(group))
+            if is_first_step and has_nccl:
+                addresses.align(_cache_layers(kwargs))
+            if is_first_step and getattr(compile_config, "dynamic", None) is None:
+                stack.enter_context(_for_any_length(kwargs))
+            is_first_step = False
+            return call(*args, **kwargs)
 
-    def __call__(self, compile_config: Any) -> Callable[..., Any]:
-        call, has_nccl = self._get_compiled_call(compile_config), self._group.connection.c10d.has_nccl
-        may_be_captured = has_nccl or self._model.device.type == "cuda"
-        is_first_step = True
-
-        def step(*args: Any, **kwargs: Any) -> Any:
-            nonlocal is_first_step
-            with ExitStack() as stack:
-                if may_be_captured:
-                    stack.enter_context(graphs_of(self._group))
-                if is_first_step and has_nccl:
-                    self._addresses.align(_cache_layers(kwargs))
-                if is_first_step and getattr(compile_config, "dynamic", None) is None:
-                    stack.enter_context(_for_any_length(kwargs))
-                is_first_step = False
-                return call(*args, **kwargs)
-
-        return step
+    return step
 
 
 def _for_any_length(inputs: dict[str, Any]) -> AbstractContextManager:

@@ -1,18 +1,16 @@
 """Spares greedy decoding the gathering of the logits. Each rank sends only its best token and that one's score."""
 
-from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from sharded import compat
+from sharded.models import context
 from sharded.models.decoding.joint import generation_of
 from sharded.models.decoding.model_state import has_users_hook, is_of_a_library
 from sharded.tensor.sharded_tensor import ShardedTensor
 from sharded.tensor.state import form_of, local_of
-
-_ends: ContextVar[tuple[nn.Module | None, nn.Module | None]] = ContextVar("model_and_head", default=(None, None))
 
 
 class Logits:
@@ -36,11 +34,8 @@ class Logits:
         return is_stock and not has_users_hook(tables)
 
     def call_model(self, **arguments: Any) -> Any:
-        token = _ends.set((self._model, self._head) if self.stay_split else (None, None))
-        try:
+        with context.changed(keep_logits_split=(self._model, self._head) if self.stay_split else ()):
             return self._model(**arguments)
-        finally:
-            _ends.reset(token)
 
     def made_whole(self, output: Any) -> Any:
         if self.stay_split and type(output.logits) is ShardedTensor:
@@ -48,16 +43,6 @@ class Logits:
             if generation := generation_of(self._model):
                 generation.has_equal_scores = True
         return output
-
-
-def spared_logits(module: nn.Module, output: Any) -> Tensor | None:
-    """The logits in a module's output, if they are to stay split."""
-    if torch.compiler.is_compiling():
-        return None
-    model, head = _ends.get()
-    if module is head:
-        return output
-    return getattr(output, "logits", None) if module is model else None
 
 
 def _only_the_best(logits: ShardedTensor) -> Tensor:

@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Callable
 from contextlib import suppress
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +12,7 @@ from sharded.comm import Group, joint_call
 from sharded.comm.agreement.fingerprints import checksum
 from sharded.comm.intent import to_raise
 from sharded.errors import CollectiveError
+from sharded.models import context
 from sharded.models.decoding.choices import stop_sharing_choices
 from sharded.models.inputs import check_inputs, named_inputs
 from sharded.models.randomness import first_ranks_random_numbers
@@ -30,12 +30,9 @@ class JointGeneration:
     streamer_error: Exception | None = None
 
 
-current: ContextVar[JointGeneration | None] = ContextVar("generation", default=None)
-
-
 def generation_of(model: Any) -> JointGeneration | None:
     """A plain model that a user's callback runs on one rank has none, even in the middle of another's."""
-    generation = current.get()
+    generation = context.current().generation
     return generation if generation and generation.model is model else None
 
 
@@ -47,9 +44,8 @@ def generate_jointly(group: Group, model: Any, generate: Callable[..., Any], /, 
     is_transformers = is_transformers_model(model)
     if is_transformers and kwargs.get("streamer") is not None:
         kwargs["streamer"] = _StopsOnError(kwargs["streamer"], generation)
-    token = current.set(generation)
     try:
-        with joint_call(group, "generate"):
+        with context.changed(generation=generation), joint_call(group, "generate"):
             prompt = _tensors_among(model, generate, args, kwargs)
             group.ledger.note("generate", WholeTensors(model).by_name(), thorough=True)
             check_inputs(group, "generate", prompt, waits=True)
@@ -60,7 +56,6 @@ def generate_jointly(group: Group, model: Any, generate: Callable[..., Any], /, 
             return result
     finally:
         stop_sharing_choices()
-        current.reset(token)
 
 
 def _tensors_among(model: Any, generate: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -16,8 +16,9 @@ from torch import Tensor
 from sharded import features
 from sharded.comm import tracing
 from sharded.features import Feature
+from sharded.models import context
 from sharded.models.decoding.choices import share_next_choice, stop_sharing_choices
-from sharded.models.decoding.joint import current, generate_jointly, generation_of
+from sharded.models.decoding.joint import generate_jointly, generation_of
 from sharded.models.decoding.settings import agree_on_settings
 from sharded.nn.weights import group_of_model
 
@@ -68,7 +69,7 @@ def static_cache_shape(original: Callable[..., Any], model: Any, *args: Any, **k
 def generate(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not generation_of(model):
         group = group_of_model(model) or group_of_model(kwargs.get("assistant_model"))
-        if not group and (outer := current.get()) and outer.assistant is model:
+        if not group and (outer := context.current().generation) and outer.assistant is model:
             group = outer.group
         if group:
             return generate_jointly(group, model, MethodType(original, model), *args, **kwargs)
@@ -86,7 +87,7 @@ def prepare_length(original: Callable[..., Any], model: Any, *args: Any, **kwarg
 
 
 def _before_choosing(scores: Tensor) -> Tensor:
-    if generation := current.get():
+    if generation := context.current().generation:
         if generation.shares_scores:
             scores = generation.group.broadcast(scores, 0, "choosing a token")
         if not generation.has_equal_scores:
@@ -97,7 +98,7 @@ def _before_choosing(scores: Tensor) -> Tensor:
 
 def _vote(is_done: Tensor) -> Tensor:
     """A sequence is done if it is on any rank. The votes stay on the GPU."""
-    if not (generation := current.get()):
+    if not (generation := context.current().generation):
         return is_done
     own = torch.ones_like(is_done, dtype=torch.bool) if generation.streamer_error else is_done.bool()
     with tracing.paused():

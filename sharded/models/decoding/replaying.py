@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sharded import compat
 from sharded.comm import Group
-from sharded.models.decoding import trials
+from sharded.models.decoding import first_steps
 from sharded.models.decoding.cache_outline import CacheOutline
 from sharded.models.decoding.choices import stop_sharing_choices
 from sharded.models.decoding.greedy import Logits
@@ -115,13 +115,13 @@ class _Request:
     def step(self, arguments: dict[str, Any]) -> Any:
         stop_sharing_choices()
         try:
-            own = self._plan(arguments)
+            own = self._own_vote(arguments)
         except Exception as error:  # nothing has run yet
-            own, self._reason = _EAGER, trials.reason_in(error)
-        plan = self._vote(own, arguments)
-        output = self._replay() if isinstance(plan, int) else self._run_eagerly(plan, arguments)
-        self._patience.note_step(isinstance(plan, int))
-        self._recordings.note_step(self._reason, self._entry, was_recorded=plan == _RECORD)
+            own, self._reason = _EAGER, first_steps.reason_in(error)
+        choice = self._vote(own, arguments)
+        output = self._replay() if isinstance(choice, int) else self._run_eagerly(choice, arguments)
+        self._patience.note_step(isinstance(choice, int))
+        self._recordings.note_step(self._reason, self._entry, was_recorded=choice == _RECORD)
         self._step = None  # or it would keep a cache that has been replaced
         return self._logits.made_whole(output)
 
@@ -135,7 +135,7 @@ class _Request:
             self._entry = None
             entry.recording.let_go(is_kept=False)
 
-    def _plan(self, arguments: dict[str, Any]) -> str | int:
+    def _own_vote(self, arguments: dict[str, Any]) -> str | int:
         """This rank's vote. If that is for a replay, the recording is ready to run."""
         state = self._current_state()
         inputs = StepInputs(arguments, self._has_encoder)
@@ -143,12 +143,12 @@ class _Request:
         if not (self._entry and self._entry.key.facts == facts and self._entry.still_serves(inputs.cache)):
             outline = CacheOutline(inputs.cache)
             self._key = Key(state.snapshot.description, facts, outline.room, outline.facts)
-            self._step = trials.Step(self._logits.call_model, inputs, outline, state)
+            self._step = first_steps.Step(self._logits.call_model, inputs, outline, state)
             if not (self._entry and self._entry.may_load_again(self._key)):
                 self.give_back()
                 self._entry = self._recordings.take(self._key)
             if not self._entry:
-                return self._plan_trial()
+                return self._vote_for_first_step()
             self._entry.recording.cache.load(outline)
         try:
             self._entry.recording.prepare(inputs)
@@ -178,7 +178,7 @@ class _Request:
             raise CannotReplay("a weight had just been written")
         return self._state
 
-    def _plan_trial(self) -> str:
+    def _vote_for_first_step(self) -> str:
         if reason := self._recordings.why_given_up(self._key):
             raise CannotReplay(reason)
         if watched := self._watched:
@@ -192,20 +192,20 @@ class _Request:
 
     def _vote(self, own: str | int, arguments: dict[str, Any]) -> str | int:
         """The ranks compare the step's inputs with the same message."""
-        group, logits, planned = self._group, self._logits, self._logits.stay_split
+        group, logits, expected = self._group, self._logits, self._logits.stay_split
         votes = [[own, logits.may_stay_split(), self._reason[:200] if own == _EAGER else ""]]
         if group.size > 1:
             group.ledger.note(type(self._model).__name__, named_inputs(arguments.items(), True), thorough=True)
             votes = group.all_gather_json(votes[0], _VOTING)
         logits.stay_split = all(may_stay_split for _, may_stay_split, _ in votes)
-        for rank, (plan, _, reason) in zip(group.global_ranks, votes, strict=True):
-            if plan == _EAGER:
+        for rank, (choice, _, reason) in zip(group.global_ranks, votes, strict=True):
+            if choice == _EAGER:
                 self._reason = self._reason if own == _EAGER else f"on rank {rank}, {reason}"
                 return _EAGER
-        if logits.stay_split != planned:
+        if logits.stay_split != expected:
             self._reason = "the ranks had yet to agree on whether to gather the logits"
             return _EAGER
-        if any(plan != own for plan, _, _ in votes):
+        if any(choice != own for choice, _, _ in votes):
             self._drop()  # a recording is of no use without its peers
             self._reason = self._reason or _NOT_YET
             return _WATCH if self._step else _EAGER
@@ -219,11 +219,11 @@ class _Request:
             self._group.settle(_VOTING)
         return output
 
-    def _run_eagerly(self, plan: Any, arguments: dict[str, Any]) -> Any:
+    def _run_eagerly(self, choice: Any, arguments: dict[str, Any]) -> Any:
         watched, self._watched = self._watched, None
-        if plan == _WATCH:
+        if choice == _WATCH:
             output = self._watch()
-        elif plan == _RECORD and watched:
+        elif choice == _RECORD and watched:
             output = self._record(watched)
         else:
             output = self._logits.call_model(**arguments)
@@ -233,7 +233,7 @@ class _Request:
 
     def _watch(self) -> Any:
         self._patience.note_try()
-        output, reason = trials.watch(self._step, self._model, code := Code())
+        output, reason = first_steps.watch(self._step, self._model, code := Code())
         if reason:
             self._fail(reason, code)
         else:
@@ -241,7 +241,7 @@ class _Request:
         return output
 
     def _record(self, watched: _Watched) -> Any:
-        output, outcome = trials.record(self._step, watched.inputs, self._group)
+        output, outcome = first_steps.record(self._step, watched.inputs, self._group)
         if isinstance(outcome, str):
             self._fail(outcome, watched.code)
         else:

@@ -18,7 +18,7 @@ from sharded.errors import ShapeError
 from sharded.features import Feature
 from sharded.models.files.fp8 import check_scales, is_fp8, scales_of_equal_blocks
 from sharded.models.files.lazy import LazyTensor, lazy_view
-from sharded.models.files.seams import Seam, import_transformers, lazy_mode
+from sharded.models.files.patch_points import PatchPoint, import_transformers, lazy_mode
 from sharded.models.files.weight_files import read_file
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
@@ -36,7 +36,7 @@ _REPORTERS = ("transformers.modeling_utils", "transformers.integrations.peft")
 # Transformers' loader sets the process's default dtype for a while, so two of them must not run at once.
 _one_at_a_time = threading.RLock()
 
-LOAD_WEIGHTS = Seam()
+LOAD_WEIGHTS = PatchPoint()
 
 
 class StoredWeights:

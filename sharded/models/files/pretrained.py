@@ -12,8 +12,7 @@ from sharded.comm import Group, group_of
 from sharded.comm.agreement.fingerprints import digest
 from sharded.models.files.lazy import LazyTensor
 from sharded.models.files.lazy_loading import StoredWeights, load_lazily
-from sharded.models.files.seams import import_transformers
-from sharded.models.local_blocks import pack_siblings
+from sharded.models.files.patch_points import import_transformers
 from sharded.models.parallelize import parallelize
 from sharded.nn.weights import assign
 from sharded.specs.placing import usable_gpu
@@ -104,7 +103,6 @@ def _read_slices(model: nn.Module, unread: dict[str, LazyTensor], device: torch.
         local = torch.empty(local.shape, dtype=local.dtype, device=device) if local.is_meta else local.to(device)
         held = wrap(local, form_of(parameter)) if isinstance(parameter, ShardedTensor) else local
         _assign(model, names, nn.Parameter(held, parameter.requires_grad))
-    pack_siblings(model)
     for buffer in model.buffers():
         buffer.data = buffer.to(device)
     to_read = list(unread)

@@ -21,7 +21,7 @@ from sharded.errors import ShardingError
 from sharded.features import Feature
 from sharded.models.files.fetching import Fetch, run_on_first_rank
 from sharded.models.files.lazy import lazy, lazy_view
-from sharded.models.files.seams import Seam, lazy_mode
+from sharded.models.files.patch_points import PatchPoint, lazy_mode
 from sharded.models.files.staging import staged
 from sharded.models.files.weight_files import write_file
 from sharded.models.trust import is_transformers_model
@@ -38,7 +38,7 @@ _REFUSED = {
 _OP = "save_pretrained"
 _is_writing = ContextVar("is_writing", default=False)
 
-WRITE_FILE, SHOULD_SAVE, UPLOAD = Seam(), Seam(), Seam()
+WRITE_FILE, SHOULD_SAVE, UPLOAD = PatchPoint(), PatchPoint(), PatchPoint()
 
 
 def save_from_first_rank(group: Group, model: nn.Module, save: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

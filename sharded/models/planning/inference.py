@@ -9,8 +9,8 @@ from typing import Any
 from torch import nn
 
 from sharded.comm import Group
-from sharded.models import experts, families
-from sharded.models.local_blocks import LocalBlock
+from sharded.models import families
+from sharded.models.blocks import experts
 from sharded.models.planning import trial
 from sharded.models.planning.plans import shipped_plan
 from sharded.models.planning.structure import Pairing, Structure, features_of, is_attention, is_linear, join
@@ -38,7 +38,7 @@ class Plan:
     """Each key is a module's name."""
 
     styles: dict[str, Style] = field(default_factory=dict)
-    local_blocks: list[LocalBlock] = field(default_factory=list)
+    local_blocks: list[trial.TriedBlock] = field(default_factory=list)
     why_whole: dict[str, str] = field(default_factory=dict)  # for those of a module's weights that are not split
 
 
@@ -46,10 +46,10 @@ def infer_plan(model: nn.Module, group: Group) -> Plan:
     return _Inference(model, group).plan()
 
 
-def sharded_ways(model: nn.Module, group: Group) -> dict[str, Style]:
+def sharded_styles(model: nn.Module, group: Group) -> dict[str, Style]:
     """The styles that keep heads whole in blocks whose code gets ShardedTensors."""
     pairings = _Inference(model, group).pairings()
-    return {name: style for pairing in pairings for name, style in pairing.sharded_way.items()}
+    return {name: style for pairing in pairings for name, style in pairing.sharded_styles.items()}
 
 
 class _Inference:
@@ -119,27 +119,27 @@ class _Inference:
         return True
 
     def _add_blocks(self, pairings: list[Pairing]) -> None:
-        pairings = [each for each in pairings if self._add(each.sharded_way)]
+        pairings = [each for each in pairings if self._add(each.sharded_styles)]
         holders = {name for each in pairings for name in _ancestors(each.block)}
         holders |= {name for each in self._in_layers if self._is_split_otherwise(each) for name in _ancestors(each)}
-        verdicts: dict[tuple, tuple[int, trial.Shown] | None] = {}
+        verdicts: dict[tuple, tuple[int, trial.Findings] | None] = {}
         blocks, failed = [], set()
         for pairing in pairings:
-            module, shown = self._modules[pairing.block], None
-            if pairing.local_ways and all(map(runs_trusted_code, module.modules())):
-                shown = _tried_once(module, pairing, pairing.block in holders, verdicts)
-            if shown:
-                blocks.append(LocalBlock(pairing, shown, pairing.block in holders))
-            elif pairing.local_ways:
+            module, findings = self._modules[pairing.block], None
+            if pairing.local_splits and all(map(runs_trusted_code, module.modules())):
+                findings = _tried_once(module, pairing, pairing.block in holders, verdicts)
+            if findings:
+                blocks.append(trial.TriedBlock(pairing, findings, pairing.block in holders))
+            elif pairing.local_splits:
                 failed.add(type(module))
         # A layer that failed may read another layer's cache, and would take its local heads for all heads.
         reads_caches = any({"layers", "keys"} <= names_in_code(kind) for kind in failed)
         for block in blocks:
-            way = block.shown.way
-            if block.shown.cached_heads and (reads_caches or type(self._modules[block.pairing.block]) in failed):
+            split = block.findings.split
+            if block.findings.cached_heads and (reads_caches or type(self._modules[block.pairing.block]) in failed):
                 continue
-            if self._add({name: Column(split) for name, split in way.columns.items()}):
-                self._plan.styles[block.pairing.row] = Row(way.row)
+            if self._add({name: Column(features) for name, features in split.columns.items()}):
+                self._plan.styles[block.pairing.row] = Row(split.row)
                 self._plan.local_blocks.append(block)
         for name in self._bare_blocks(pairings):
             self._plan.why_whole.setdefault(name, "all heads or features of its block need it")
@@ -240,16 +240,16 @@ class _Inference:
                 self._plan.styles[name] = first_that_fits(module, Norm(gather=not only_added and parent not in owners))
 
 
-def _tried_once(module: nn.Module, pairing: Pairing, holds_blocks: bool, verdicts: dict) -> trial.Shown | None:
+def _tried_once(module: nn.Module, pairing: Pairing, holds_blocks: bool, verdicts: dict) -> trial.Findings | None:
     """Layers that differ only in their index share a trial."""
     key = pairing.row.removeprefix(pairing.block), holds_blocks, *map(_facts, module.modules())
     if key not in verdicts:
-        shown = trial.first_that_passes(module, pairing, holds_blocks)
-        verdicts[key] = shown and (pairing.local_ways.index(shown.way), shown)
+        findings = trial.first_that_passes(module, pairing, holds_blocks)
+        verdicts[key] = findings and (pairing.local_splits.index(findings.split), findings)
     if verdicts[key] is None:
         return None
-    index, shown = verdicts[key]
-    return shown._replace(way=pairing.local_ways[index])
+    index, findings = verdicts[key]
+    return findings._replace(split=pairing.local_splits[index])
 
 
 def _facts(module: nn.Module) -> tuple:

@@ -14,13 +14,13 @@ from sharded.comm import Group
 from sharded.layout import Split
 from sharded.layout.spans import end_to_end
 from sharded.models import families
+from sharded.models.blocks.heads import Heads, by_head, shares
 from sharded.models.families import first_count
-from sharded.models.heads import Heads, by_head, shares
 from sharded.models.styles import Column, GatheredColumn, Row, Style
 from sharded.models.trust import names_in_code
-from sharded.nn.blocks import BlockLayer
-from sharded.nn.layers import is_transposed
+from sharded.nn.layers import ParallelLinear
 from sharded.nn.splits import even_split
+from sharded.nn.transposed import is_transposed
 
 
 class Linear(NamedTuple):
@@ -33,7 +33,7 @@ class Linear(NamedTuple):
         return bool(pattern.fullmatch(self.name.rpartition(".")[2].lower()))
 
 
-class Way(NamedTuple):
+class LocalSplit(NamedTuple):
     """How a block would be split if its code ran on each rank's own features."""
 
     columns: dict[str, Split]
@@ -47,12 +47,12 @@ class Pairing(NamedTuple):
     block: str  # the smallest module that holds them all
     owner: str  # the module that holds the column layers
     row: str
-    local_ways: list[Way]  # the best first
-    sharded_way: dict[str, Style]  # for a block whose code has to get ShardedTensors
+    local_splits: list[LocalSplit]  # the best first
+    sharded_styles: dict[str, Style]  # for a block whose code has to get ShardedTensors
 
 
 def is_linear(module: nn.Module) -> bool:
-    return isinstance(module, nn.Linear | BlockLayer) or is_transposed(module)
+    return isinstance(module, nn.Linear | ParallelLinear) or is_transposed(module)
 
 
 def is_attention(module: nn.Module) -> bool:
@@ -62,7 +62,7 @@ def is_attention(module: nn.Module) -> bool:
 
 def features_of(layer: Any) -> tuple[int, int]:
     """A linear layer's inputs and outputs."""
-    if isinstance(layer, BlockLayer):
+    if isinstance(layer, ParallelLinear):
         return layer.in_features, layer.out_features
     rows, columns = layer.weight.shape
     return (rows, columns) if is_transposed(layer) else (columns, rows)
@@ -146,14 +146,14 @@ class Structure:
         if not sizes or count % kv_count:
             return None
 
-        ways = []
+        splits = []
         for heads in Heads.deals(count, kv_count, self._group.size):
             for fused in (heads.fused_by_kind, heads.fused_by_group)[: 1 + ("fused" in roles.values())]:
                 columns = {
                     each.name: fused(size) if roles[each] == "fused" else by_head(getattr(heads, roles[each]), size)
                     for each, size in sizes.items()
                 }
-                ways.append(Way(columns, by_head(heads.owned, row.inputs // count), heads))
+                splits.append(LocalSplit(columns, by_head(heads.owned, row.inputs // count), heads))
 
         # ShardedTensors can't repeat a KV head, so each group stays on one rank. A single KV head stays whole.
         groups = kv_count if kv_count > 1 else count
@@ -167,7 +167,7 @@ class Structure:
                 styles[each.name] = Column(by_head(spans, each.outputs // groups))
         # Cross-attention reads its cache directly, so that has to hold ShardedTensors.
         is_cross = getattr(module, "is_cross_attention", False) or families.CROSS_ATTENTION.search(name)
-        return Pairing(block, name, row.name, [] if is_cross else ways, styles)
+        return Pairing(block, name, row.name, [] if is_cross else splits, styles)
 
     def _feed_forward(self, name: str) -> Pairing | None:
         linears = self.linears(name)
@@ -182,13 +182,13 @@ class Structure:
             return None
         columns = {each.name: even_split(self._group, each.outputs, count) for each, count in parts.items()}
         features = even_split(self._group, row.inputs)
-        ways = [Way(columns, features)]
+        splits = [LocalSplit(columns, features)]
         if 2 in parts.values():  # gate and up may also take turns
-            ways.append(
-                Way({each.name: by_head(list(features.spans), count) for each, count in parts.items()}, features)
+            splits.append(
+                LocalSplit({each.name: by_head(list(features.spans), count) for each, count in parts.items()}, features)
             )
         styles: dict[str, Style] = {column: Column(split) for column, split in columns.items()}
-        return Pairing(block, name, row.name, ways, styles | {row.name: Row()})
+        return Pairing(block, name, row.name, splits, styles | {row.name: Row()})
 
 
 def _row_among(linears: list[Linear]) -> Linear | None:

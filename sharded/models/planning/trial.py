@@ -22,43 +22,48 @@ from sharded.kernels import autocast
 from sharded.kernels.modes import unobserved
 from sharded.layout import Span
 from sharded.models import families
-from sharded.models.attention import Overridden, OwnHeads
-from sharded.models.heads import Heads, scaled
-from sharded.models.planning.structure import Pairing, Way, features_of, is_linear, join
+from sharded.models.blocks.attention import Overridden, OwnHeads
+from sharded.models.blocks.heads import Heads, scaled
+from sharded.models.planning.structure import LocalSplit, Pairing, features_of, is_linear, join
 
 _BATCH, _STEPS = 2, (3, 1)  # a prompt, and then one new token
 _LARGEST_PARAMETER = 1 << 24
 
 
-class Shown(NamedTuple):
-    """A way that passed its trial, and what the trial saw."""
+class Findings(NamedTuple):
+    """A split that passed its trial, and what the trial saw."""
 
-    way: Way
+    split: LocalSplit
     tried: frozenset[str]  # the arguments that it passed
     untried: dict[str, Any]  # the other arguments, and the values that they had
     alibi: str | None  # the argument that has ALiBi's biases, if the block takes them
     cached_heads: str | None  # "queries" or "keys", if the cache holds such heads
     outputs_by_head: frozenset[int]  # the positions of results, such as attention weights, that have heads in dim 1
-    siblings: tuple[str, ...]  # the column layers that may share one product, by their names in the block
+
+
+class TriedBlock(NamedTuple):
+    pairing: Pairing
+    findings: Findings
+    holds_blocks: bool
 
 
 @unobserved
 @autocast.blind
 @torch.inference_mode(False)
 @torch.no_grad()
-def first_that_passes(block: nn.Module, pairing: Pairing, holds_blocks: bool) -> Shown | None:
+def first_that_passes(block: nn.Module, pairing: Pairing, holds_blocks: bool) -> Findings | None:
     """A block that holds other blocks lets ShardedTensors in, so they must not meet its local features."""
     with torch.device("cpu"), torch.random.fork_rng(devices=[]):
         trial, before = _Trial(block, pairing), torch.get_rng_state()
         references = trial.whole_runs()
         if not references or not torch.equal(torch.get_rng_state(), before):
             return None
-        for way in pairing.local_ways:
+        for split in pairing.local_splits:
             # Untried arguments would make it pass ShardedTensors, which have to gather a KV head that is repeated.
-            if trial.untried and way.heads and way.heads.cuts_a_group and way.heads.kv_count > 1:
+            if trial.untried and split.heads and split.heads.cuts_a_group and split.heads.kv_count > 1:
                 continue
-            if trial.passes(way, references, holds_blocks):
-                return trial.shown(way, references)
+            if trial.passes(split, references, holds_blocks):
+                return trial.findings(split, references)
     return None
 
 
@@ -86,8 +91,6 @@ class _Seen(NamedTuple):
     place: str  # "row", "layer", "cache" or "output"
     tensor: Tensor
     position: int = 0  # among the outputs
-    layer: str = ""  # that got it
-    identity: tuple[int, int] = (0, 0)  # the same if two layers got one tensor, with no write in between
 
 
 class _Trial:
@@ -105,7 +108,7 @@ class _Trial:
             for each in parameters
             if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
         }
-        self._heads = pairing.local_ways[0].heads
+        self._heads = pairing.local_splits[0].heads
         self._alibi = next((name for name in families.ALIBI_ARGUMENTS if self._heads and name in self._defaults), None)
         self._tried = frozenset(self._arguments(_Setting("eager"), 0, 1, None))
         self.untried = {name: value for name, value in self._defaults.items() if name not in self._tried}
@@ -126,57 +129,37 @@ class _Trial:
                     break
         return runs
 
-    def passes(self, way: Way, references: dict[_Setting, list[_Seen]], holds_blocks: bool) -> bool:
+    def passes(self, split: LocalSplit, references: dict[_Setting, list[_Seen]], holds_blocks: bool) -> bool:
         for setting, whole in references.items():
-            for rank in range(len(way.row.held)):
-                expected = [each._replace(tensor=self._own_part(each, way, rank)) for each in whole]
-                if not _same(self._run(setting, way, rank), expected):
+            for rank in range(len(split.row.held)):
+                expected = [each._replace(tensor=self._own_part(each, split, rank)) for each in whole]
+                if not _same(self._run(setting, split, rank), expected):
                     return False
-                if holds_blocks and not _same(self._run(setting, way, rank, poisoned=True), expected, only="row"):
+                if holds_blocks and not _same(self._run(setting, split, rank, poisoned=True), expected, only="row"):
                     return False
-        return len(_cached_heads(way, references)) <= 1
+        return len(_cached_heads(split, references)) <= 1
 
-    def shown(self, way: Way, references: dict[_Setting, list[_Seen]]) -> Shown:
+    def findings(self, split: LocalSplit, references: dict[_Setting, list[_Seen]]) -> Findings:
         outputs = [each for run in references.values() for each in run if each.place == "output"]
-        by_head = frozenset(each.position for each in outputs if _heads_in(each, way.heads))
+        by_head = frozenset(each.position for each in outputs if _heads_in(each, split.heads))
         alibi = self._alibi if any(setting.alibi_sequences for setting in references) else None
-        cached = next(iter(_cached_heads(way, references)), None)
-        return Shown(way, self._tried, self.untried, alibi, cached, by_head, self._siblings(way, references))
+        cached = next(iter(_cached_heads(split, references)), None)
+        return Findings(split, self._tried, self.untried, alibi, cached, by_head)
 
-    def _siblings(self, way: Way, references: dict[_Setting, list[_Seen]]) -> tuple[str, ...]:
-        """The column layers that are each called once on the first one's input, and whose results may be views."""
-        found = set()
-        for setting, whole in references.items():
-            expected = [each._replace(tensor=self._own_part(each, way, 0)) for each in whole]
-            seen = self._run(setting, way, gives_views=True)
-            calls = [each for each in seen if each.layer in way.columns]
-            calls = calls[: len(calls) // len(_STEPS)]
-            names = tuple(each.layer for each in calls if each.identity == calls[0].identity)
-            found.add(names if _same(seen, expected) and len({each.layer for each in calls}) == len(calls) else ())
-        names = tuple(_relative(name, self._pairing.block) for name in found.pop())
-        are_plain = all(isinstance(self._block.get_submodule(name), nn.Linear) for name in names)
-        return names if are_plain and len(names) > 1 and not found else ()
-
-    def _own_part(self, seen: _Seen, way: Way, rank: int) -> Tensor:
-        if seen.place == "row" and way.heads:
-            return _part(seen.tensor, -1, scaled([way.heads.queries[rank]], self._row_inputs // way.heads.count))
+    def _own_part(self, seen: _Seen, split: LocalSplit, rank: int) -> Tensor:
+        if seen.place == "row" and split.heads:
+            return _part(seen.tensor, -1, scaled([split.heads.queries[rank]], self._row_inputs // split.heads.count))
         if seen.place == "row":
-            return _part(seen.tensor, -1, list(way.row.held[rank]))
-        heads = _heads_in(seen, way.heads)
-        return _part(seen.tensor, 1, [getattr(way.heads, heads)[rank]]) if heads else seen.tensor
+            return _part(seen.tensor, -1, list(split.row.held[rank]))
+        heads = _heads_in(seen, split.heads)
+        return _part(seen.tensor, 1, [getattr(split.heads, heads)[rank]]) if heads else seen.tensor
 
     def _run(
-        self,
-        setting: _Setting,
-        way: Way | None = None,
-        rank: int = 0,
-        poisoned: bool = False,
-        gives_views: bool = False,
+        self, setting: _Setting, split: LocalSplit | None = None, rank: int = 0, poisoned: bool = False
     ) -> list[_Seen]:
         """Runs the block whole, or as one rank would. It has seen nothing if the code raised.
 
-        In a poisoned run, all that doesn't come from a column layer is NaN. With `gives_views`, the results of column
-        layers are parts of wider tensors.
+        In a poisoned run, all that doesn't come from a column layer is NaN.
         """
         seen: list[_Seen] = []
         cache = _Cache(seen, getattr(self._block, "config", None))
@@ -184,18 +167,21 @@ class _Trial:
             block = self._stubbed(self._block, self._pairing.block, setting)
             for stub in (each for each in block.modules() if isinstance(each, _Stub)):
                 stub.seen, stub.is_row = seen, stub.name == self._pairing.row
-                stub.spans = list(way.columns[stub.name].held[rank]) if way and stub.name in way.columns else None
-                stub.gives_views = gives_views
+                stub.spans = list(split.columns[stub.name].held[rank]) if split and stub.name in split.columns else None
                 stub.poisoned = poisoned and stub.spans is None
             owner = block.get_submodule(self._owner)
-            own_heads = OwnHeads(owner, way.heads, self._row_inputs, rank) if way and way.heads else None
+            own_heads = OwnHeads(owner, split.heads, self._row_inputs, rank) if split and split.heads else None
             for step, tokens in enumerate(_STEPS):
                 past = sum(_STEPS[:step])
                 arguments = self._arguments(setting, past, tokens, cache, poisoned) | self.untried
                 if self._heads and self._alibi and setting.alibi_sequences:
                     alibi = self.values("alibi", setting.alibi_sequences * self._heads.count, 1, past + tokens)
                     arguments[self._alibi] = own_heads.own_alibi(alibi) if own_heads else alibi
-                output = own_heads.run(block.forward, (), arguments) if own_heads else block.forward(**arguments)
+                output = (
+                    own_heads.run(block.forward, (), arguments, Tensor.detach)
+                    if own_heads
+                    else block.forward(**arguments)
+                )
                 for position, item in enumerate(output if isinstance(output, tuple) else [output]):
                     seen += _outputs(item, position, cache)
         except Exception:  # the model's code may raise anything for inputs that it doesn't expect
@@ -269,27 +255,22 @@ class _Stub(nn.Module):
     spans: list[Span] | None  # the features that it gives, if not all
     is_row: bool
     poisoned: bool
-    gives_views: bool
 
     def __init__(self, layer: Any, name: str, trial: _Trial) -> None:
         super().__init__()
         self.name, self._trial = name, trial
-        self._inputs: list[Tensor] = []  # kept, so that their ids are not reused
         self.in_features, self.out_features = features_of(layer)
         self.weight = torch.empty(layer.weight.shape, dtype=torch.float32, device="meta")
         self.bias = None if layer.bias is None else self.weight.new_empty(self.out_features)
 
     def forward(self, input: Tensor) -> Tensor:
-        self._inputs.append(input)
-        identity = id(input), compat.version(input)
-        self.seen.append(_Seen("row" if self.is_row else "layer", input.clone(), layer=self.name, identity=identity))
+        self.seen.append(_Seen("row" if self.is_row else "layer", input.clone()))
         output = self._trial.values(f"{self.name} {len(self.seen)}", *input.shape[:-1], self.out_features)
         if self.poisoned:
             return output * math.nan
         if self.spans is None:
             return output
-        output = _part(output, -1, self.spans).contiguous()
-        return torch.cat([output, output], -1).chunk(2, -1)[1] if self.gives_views else output
+        return _part(output, -1, self.spans).contiguous()
 
 
 class _Cache:
@@ -343,8 +324,8 @@ def _heads_in(seen: _Seen, heads: Heads | None) -> str | None:
     return "queries" if is_cached_or_extra and seen.tensor.shape[1] == heads.count else None
 
 
-def _cached_heads(way: Way, references: dict[_Setting, list[_Seen]]) -> set[str | None]:
-    return {_heads_in(each, way.heads) for run in references.values() for each in run if each.place == "cache"}
+def _cached_heads(split: LocalSplit, references: dict[_Setting, list[_Seen]]) -> set[str | None]:
+    return {_heads_in(each, split.heads) for run in references.values() for each in run if each.place == "cache"}
 
 
 def _same(found: list[_Seen], expected: list[_Seen], only: str | None = None) -> bool:

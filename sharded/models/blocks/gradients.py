@@ -5,7 +5,6 @@ all ranks. Where one of those meets a local tensor, this rank computes only a te
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,11 +12,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from sharded import compat
-from sharded.comm import Group
 from sharded.dispatch.call import flatten
-from sharded.layout import Layout
+from sharded.nn.local import Boundary
 from sharded.tensor.autograd import is_local, mark_local
-from sharded.tensor.regions import Need, enter
 
 # These take only a shape, a dtype or a device from their other operands.
 _READ_THE_FIRST = {Tensor.to, Tensor.type_as, Tensor.view_as, Tensor.reshape_as, Tensor.expand_as}
@@ -26,19 +23,12 @@ _REPEAT = {Tensor.expand, Tensor.expand_as, Tensor.broadcast_to, Tensor.repeat, 
 _REPEAT |= {torch.broadcast_to, torch.repeat_interleave, torch.tile}
 
 
-def for_own_use(tensor: Tensor, group: Group) -> Tensor:
-    """A tensor that all ranks hold, for work that differs between them."""
-    if torch.compiler.is_compiling() or is_local(tensor) or not (tensor.requires_grad and torch.is_grad_enabled()):
-        return tensor
-    return enter(group, "block", [Need(tensor, Layout(group.grid, tensor.shape), group.grid.axes)])[1][0]
-
-
 class FollowsLocalTensors(TorchFunctionMode):
     """Marks all that is computed from a local tensor as local too."""
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, boundary: Boundary) -> None:
         super().__init__()
-        self._for_own_use = partial(for_own_use, group=group)
+        self._boundary = boundary
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -53,3 +43,6 @@ class FollowsLocalTensors(TorchFunctionMode):
             if isinstance(each, Tensor):
                 mark_local(each)
         return result
+
+    def _for_own_use(self, tensor: Tensor) -> Tensor:
+        return self._boundary.shared(tensor) if tensor.requires_grad and torch.is_grad_enabled() else tensor

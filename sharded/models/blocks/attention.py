@@ -11,19 +11,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling
 
 from sharded import compat
-from sharded.comm import Group
 from sharded.fx.sizes import is_known_below
 from sharded.layout import Split
 from sharded.models import families
-from sharded.models.heads import Heads
-from sharded.nn import traced
-from sharded.nn.local_gradients import for_own_use
-from sharded.nn.splits import joined_from, own_buffer
+from sharded.models.blocks.heads import Heads
+from sharded.nn import local
 from sharded.tensor.autograd import is_recording, mark_local
-from sharded.tensor.sharded_tensor import ShardedTensor
 
 _UNEVEN_GROUPS = "sharded_uneven_groups"
 
@@ -33,7 +28,7 @@ class OwnHeads:
 
     def __init__(self, module: nn.Module, heads: Heads, width: int, rank: int) -> None:
         self._module = module
-        self._count = heads.count
+        self.count = heads.count
         self._queries = slice(*heads.queries[rank])
         keys_by_query = heads.keys_by_query(rank)
         queries, keys = len(keys_by_query), keys_by_query[-1] + 1
@@ -52,10 +47,10 @@ class OwnHeads:
         self._per_head = [name for name, each in module.named_parameters(recurse=False) if each.shape == (heads.count,)]
 
     def own_alibi(self, alibi: Tensor) -> Tensor:
-        return alibi.unflatten(0, (-1, self._count))[:, self._queries].flatten(0, 1)
+        return alibi.unflatten(0, (-1, self.count))[:, self._queries].flatten(0, 1)
 
-    def run(self, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any], group: Group | None = None) -> Any:
-        """A trial has no `group`."""
+    def run(self, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any], shared: Callable[..., Any]) -> Any:
+        """A parameter with an element for each head goes through `shared`, which sees to its gradient."""
         state, parameters = self._module.__dict__, compat.parameter_table(self._module)
         settings = {name: state[name] for name in self._attributes}
         per_head = {name: parameters[name] for name in self._per_head}
@@ -63,7 +58,7 @@ class OwnHeads:
             for name, own in self._attributes.items():  # torch 2.11 can't trace `update` on a module's dict
                 state[name] = own
             for name, whole in per_head.items():
-                parameters[name] = (for_own_use(whole, group) if group else whole)[self._queries]
+                parameters[name] = shared(whole)[self._queries]
             return forward(*args, **kwargs)
         finally:
             for name, setting in settings.items():
@@ -71,14 +66,16 @@ class OwnHeads:
             parameters.update(per_head)
 
 
-def cache_of_own_heads(argument: Any, group: Group, heads: Split) -> Any:
+def cache_of_own_heads(argument: Any, boundary: local.Boundary, heads: Split) -> Any:
     """Lets code that works on all heads use a cache that holds this rank's. Other arguments pass unchanged."""
 
     def update(cache: Any, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
-        cached = cache.update(own_heads(keys, group, heads), own_heads(values, group, heads), *args, **kwargs)
-        if heads.length == 1 and (is_compiling() or not is_recording(cached)):  # every rank holds the one head
+        cached = cache.update(boundary.part(keys, 1, heads), boundary.part(values, 1, heads), *args, **kwargs)
+        if heads.length == 1 and not (
+            local.may_be_recorded() and is_recording(cached)
+        ):  # every rank holds the one head
             return cached
-        return tuple(all_heads(each, group, heads) for each in cached)
+        return tuple(boundary.joined(each, 1, heads) for each in cached)
 
     return _with_update(argument, update)
 
@@ -105,18 +102,6 @@ def _with_update(argument: Any, update: Callable[..., Any]) -> Any:
     return Overridden(argument, update=partial(update, argument))
 
 
-def all_heads(local: Tensor, group: Group, heads: Split) -> Tensor:
-    if is_compiling():
-        return traced.joined(local, 1, heads, group, "attention")
-    return joined_from(group, local, 1, heads, "attention")
-
-
-def own_heads(tensor: Tensor, group: Group, heads: Split) -> Tensor:
-    if is_compiling() and not isinstance(tensor, ShardedTensor):
-        return traced.own_part(tensor, 1, heads, group)
-    return own_buffer(group, tensor, 1, heads, "attention")
-
-
 class Overridden:
     """An object with some of its attributes replaced."""
 
@@ -141,13 +126,10 @@ class _UnevenGroups:
         from transformers import AttentionInterface
 
         AttentionInterface.register(_UNEVEN_GROUPS, _attend_unevenly)
-        counts, last = Counter(keys_by_query), len(keys_by_query) - 1
-        self._group = max(counts.values())
-        # Only the first and last groups can be short, so the padding lies at the ends.
-        before = self._group - counts[0]
-        padded = [min(max(slot - before, 0), last) for slot in range(self._group * len(counts))]
-        self._unpadded = before, last + 1
-        self._keys_by_query, self._padded = _Heads(keys_by_query), _Heads(padded)
+        counts = Counter(keys_by_query)
+        self._group, self._count = max(counts.values()), len(keys_by_query)
+        # Only the first and last groups can be short, so padding them lies at the ends.
+        self._before, self._after = self._group - counts[0], self._group - counts[len(counts) - 1]
 
     def attend(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> tuple:
         state = vars(module)
@@ -159,25 +141,15 @@ class _UnevenGroups:
         is_paged = any(kwargs.get(name) is not None for name in families.PAGED_CACHE_ARGUMENTS)
         if not is_paged and not is_known_below(query.shape[2], 16):
             state["num_key_value_groups"] = 1
-            key, value = self._keys_by_query.of(key), self._keys_by_query.of(value)
+            key, value = (self._unpadded(each.repeat_interleave(self._group, 1), 1) for each in (key, value))
             return kernel(module, query, key, value, *args, **kwargs)
         state["num_key_value_groups"] = self._group
-        output, weights = kernel(module, self._padded.of(query), key, value, *args, **kwargs)
-        return output.narrow(2, *self._unpadded), None if weights is None else weights.narrow(1, *self._unpadded)
+        padded = torch.cat([query[:, :1]] * self._before + [query] + [query[:, -1:]] * self._after, 1)
+        output, weights = kernel(module, padded, key, value, *args, **kwargs)
+        return self._unpadded(output, 2), None if weights is None else self._unpadded(weights, 1)
 
-
-class _Heads:
-    """Picks heads by their numbers."""
-
-    def __init__(self, numbers: list[int]) -> None:
-        self._numbers, self._index = numbers, torch.tensor(numbers, device="cpu")
-
-    def of(self, tensor: Tensor) -> Tensor:
-        if is_compiling():  # a CUDA graph can't copy the index from the host
-            return torch.stack([tensor[:, number] for number in self._numbers], 1)
-        if self._index.device != tensor.device:
-            self._index = self._index.to(tensor.device)
-        return tensor.index_select(1, self._index)
+    def _unpadded(self, tensor: Tensor, dim: int) -> Tensor:
+        return tensor.narrow(dim, self._before, self._count)
 
 
 def _attend_unevenly(module: Any, *args: Any, **kwargs: Any) -> tuple:

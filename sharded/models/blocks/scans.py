@@ -12,7 +12,7 @@ from torch import nn
 
 from sharded.models import families
 from sharded.models.trust import functions_of, runs_trusted_code
-from sharded.nn.blocks import forward_of
+from sharded.nn.forwards import Forward
 from sharded.nn.weights import group_of_model
 
 
@@ -20,7 +20,7 @@ def unfuse_scans(model: nn.Module) -> None:
     for module in model.modules():
         is_scan = hasattr(module, families.DECAY_RATES) and runs_trusted_code(module)
         if is_scan and group_of_model(getattr(module, "out_proj", None)) and _reads_that_weight(type(module)):
-            vars(module)["forward"] = _Unfused(module)
+            _Unfused(module)
 
 
 def _reads_that_weight(kind: type) -> bool:
@@ -29,17 +29,14 @@ def _reads_that_weight(kind: type) -> bool:
     return ("out_proj", "weight") in pairwise(each for each in operands if isinstance(each, str))
 
 
-class _Unfused:
-    """Stands in for the module's `forward`. The modules inside it stay in their own mode."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self._module, self._forward = module, forward_of(module)
+class _Unfused(Forward):
+    """The modules inside it stay in their own mode."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not self._module.training:
-            return self._forward(*args, **kwargs)
-        self._module.training = False
+        if not self.module.training:
+            return self.original(*args, **kwargs)
+        self.module.training = False
         try:
-            return self._forward(*args, **kwargs)
+            return self.original(*args, **kwargs)
         finally:
-            self._module.training = True
+            self.module.training = True

@@ -16,7 +16,7 @@ def import_transformers() -> Any:
     return transformers
 
 
-class Seam:
+class PatchPoint:
     """A patch that does nothing but for one thread, and for the length of one block."""
 
     def __init__(self) -> None:

@@ -8,8 +8,7 @@ from torch import Tensor, nn
 
 from sharded.comm import Group
 from sharded.kernels import native
-from sharded.nn import traced
-from sharded.tensor.autograd import converted
+from sharded.nn.local import Boundary
 
 
 class Rounding:
@@ -46,31 +45,21 @@ def _is_on_gpu(tensor: Tensor) -> bool:
     return tensor.is_cuda
 
 
-def first_ranks_routing(tensor: Tensor, group: Group) -> Tensor:
-    if torch.compiler.is_compiling():
-        return traced.first_ranks(tensor, group, "experts")
-    return converted(
-        tensor,
-        lambda: group.broadcast(tensor.detach(), 0, "experts"),
-        lambda gradient: gradient,
-        takes_any_gradient=False,
-    )
-
-
 def follow_first_rank(router: nn.Module, group: Group) -> None:
     """For a router whose experts aren't called with their routing, and so can't take rank 0's themselves."""
-    router.register_forward_hook(partial(_after_router, group, Rounding(group)))
+    router.register_forward_hook(partial(_after_router, Boundary(group, "experts"), Rounding(group)))
 
 
-def _after_router(group: Group, rounding: Rounding, router: nn.Module, args: Any, result: Any) -> Any:
+def _after_router(boundary: Boundary, rounding: Rounding, router: nn.Module, args: Any, result: Any) -> Any:
     if rounding.may_differ(next(router.parameters())):
-        return _first_ranks_result(group, result)
+        return _first_ranks_result(boundary, result)
     return result
 
 
-def _first_ranks_result(group: Group, result: Any) -> Any:
+def _first_ranks_result(boundary: Boundary, result: Any) -> Any:
     if isinstance(result, tuple):
-        return tuple(_first_ranks_result(group, each) for each in result)
+        return tuple(_first_ranks_result(boundary, each) for each in result)
     if type(result) is Tensor:
-        return first_ranks_routing(result, group)
-    return group.all_gather_json(result)[0] if isinstance(result, list) else result  # each expert's count of tokens
+        return boundary.first_ranks(result)
+    is_count_of_tokens = isinstance(result, list)  # for each expert
+    return boundary.group.all_gather_json(result)[0] if is_count_of_tokens else result

@@ -14,25 +14,19 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling
 
 from sharded import compat, dynamo
 from sharded.comm import Group
-from sharded.dispatch.noting import checks_agreement
 from sharded.errors import FallbackWarning
-from sharded.kernels.modes import recorder
-from sharded.layout import Layout, Span, Split
+from sharded.layout import Span, Split
 from sharded.layout.spans import end_to_end
-from sharded.models.heads import shares
-from sharded.models.routing import Rounding, first_ranks_routing
+from sharded.models.blocks.heads import shares
+from sharded.models.blocks.routing import Rounding
 from sharded.models.trust import is_trusted, runs_trusted_code
-from sharded.nn import traced
-from sharded.nn.blocks import forward_of
+from sharded.nn import local
+from sharded.nn.forwards import Forward
 from sharded.ops.pointwise import PLAIN_FACTORS_ARE_FINITE
-from sharded.tensor.autograd import is_recording
-from sharded.tensor.form import pending_form
-from sharded.tensor.regions import Need, Results, enter, leave
-from sharded.tensor.sharded_tensor import ShardedTensor, local_as, wrap
+from sharded.tensor.sharded_tensor import ShardedTensor
 from sharded.tensor.state import form_of
 
 _METHODS = ("forward", "_apply_gate", "_apply_post_expert_norm")
@@ -88,54 +82,42 @@ def _has_trusted_methods(kind: type) -> bool:
     return all(is_trusted(getattr(kind, name)) for name in _METHODS if hasattr(kind, name))
 
 
-class OwnExperts:
-    """Stands in for the module's `forward`."""
-
+class OwnExperts(Forward):
     def __init__(self, module: Any, splits: dict[str, Split], group: Group) -> None:
-        self._module, self._group = module, group
         self._names = list(inspect.signature(module.forward).parameters)
+        super().__init__(module)
         self._layouts = [form_of(module.get_parameter(name)).layout for name in splits]
         self._first, stop = dealt(module, group)[group.rank]
         self._count = stop - self._first
         # Parametrizing a weight changes its module's class, so the classes are noted now.
         self._classes = {name: type(each) for name, each in module.named_modules()}
-        self._stacked = [name.rpartition(".")[::2] for name in splits]
-        self._shared = [name.rpartition(".")[::2] for name, _ in module.named_parameters() if name not in splits]
-        self._rounding = Rounding(group)
+        others = [name for name, _ in module.named_parameters() if name not in splits]
+        self._places = [name.rpartition(".")[::2] for name in (*splits, *others)]
+        self._rounding, self._boundary = Rounding(group), local.Boundary(group, "experts")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         if kwargs:
             args = (*args, *(kwargs[name] for name in self._names[len(args) :]))
-        tokens, indices, weights = (each.full_tensor() if type(each) is ShardedTensor else each for each in args)
+        tokens, indices, weights = map(_whole, args)
         if indices.shape != weights.shape:
             raise ValueError(f"experts: the indices are {list(indices.shape)}, but the weights {list(weights.shape)}")
         # Routers add noise in training, and other rounding could break a near tie the other way.
-        if self._module.training or self._rounding.may_differ(tokens):
-            indices, weights = (first_ranks_routing(each, self._group) for each in (indices, weights))
-        parameters = self._parameters(self._stacked)
-        if not is_compiling():
-            return self._run(tokens, indices, weights, parameters)
-        own = [traced.buffer_of(*pair) for pair in zip(parameters, self._layouts, strict=True)]
-        if any(each is None for each in own) or not self._is_private() or traced.must_run_eagerly():
-            return dynamo.eagerly(self._run, tokens, indices, weights, parameters)
-        partial = self.partial_sum(tokens, indices, weights, own)
-        return traced.summed(traced.depending_on(partial, parameters), self._group)
-
-    def _parameters(self, places: list[tuple[str, str]]) -> list[Tensor]:
-        return [getattr(self._module.get_submodule(owner), name) for owner, name in places]
-
-    def _run(self, tokens: Tensor, indices: Tensor, weights: Tensor, parameters: list[Tensor]) -> Tensor:
+        if self.module.training or self._rounding.may_differ(tokens):
+            indices, weights = map(self._boundary.first_ranks, (indices, weights))
+        parameters = [getattr(self.module.get_submodule(owner), name) for owner, name in self._places]
         if self._is_private():
-            return _experts(tokens, indices, weights, parameters, self)
+            return self._boundary.run(self._sum, True, tokens, indices, weights, *parameters)
+        return local.untraced(self._run_all, tokens, indices, weights, parameters)
+
+    def _run_all(self, tokens: Tensor, indices: Tensor, weights: Tensor, parameters: list[Tensor]) -> Tensor:
         message = "the experts have a hook or code of your own, so every rank gathers and runs them all"
         warnings.warn(message, FallbackWarning, stacklevel=2)
-        whole = [each.full_tensor() if type(each) is ShardedTensor else each for each in parameters]
-        return self._holding(whole).forward(tokens, indices, weights)
+        return self._holding(list(map(_whole, parameters[: len(self._layouts)]))).forward(tokens, indices, weights)
 
     @dynamo.constant_in_graphs
     def _is_private(self) -> bool:
         """Whether no user's code would see this rank's rows, or its renumbered experts."""
-        module = self._module
+        module = self.module
         if not _has_trusted_methods(self._classes[""]) or any(name in vars(module) for name in _METHODS[1:]):
             return False
         implementation = getattr(vars(module).get("config"), "_experts_implementation", None)
@@ -146,12 +128,18 @@ class OwnExperts:
         inner = [module.get_submodule(name) for name in self._classes if name]
         return all(runs_trusted_code(each) and not compat.has_forward_hooks(each) for each in inner)
 
-    def partial_sum(self, tokens: Tensor, indices: Tensor, weights: Tensor, own: list[Tensor]) -> Tensor:
-        """What this rank's experts, whose weights are `own`, add to `tokens`."""
-        rows = [each.flatten(0, -2) for each in (tokens, indices, weights)]
-        return self._sum_for_rows(rows[0], rows[1], rows[2], own).to(tokens.dtype).reshape(tokens.shape)
+    def _sum(self, how: local.Execution, tokens: Tensor, indices: Tensor, weights: Tensor, *parameters: Any) -> Tensor:
+        for name, each in ("the tokens", tokens), ("the choice of experts", indices), ("their weights", weights):
+            how.compare(each, name)
+        shards = [how.shard(each, layout) for each, layout in zip(parameters, self._layouts, strict=False)]
+        others = [how.shared(each) for each in parameters[len(shards) :]]  # as a norm's weight, they serve all experts
+        own_tokens, own_weights, *own = how.enter(how.shared(tokens), how.shared(weights), *shards, *others)
+        rows = [each.flatten(0, -2) for each in (own_tokens, indices, own_weights)]
+        term = self._own_term(rows[0], rows[1], rows[2], own, how.needs_fixed_shapes)
+        return how.summed(term.to(tokens.dtype).reshape(tokens.shape), parameters)
 
-    def _sum_for_rows(self, tokens: Tensor, indices: Tensor, weights: Tensor, own: list[Tensor]) -> Tensor:
+    def _own_term(self, tokens: Tensor, indices: Tensor, weights: Tensor, own: list[Tensor], is_fixed: bool) -> Tensor:
+        """What this rank's experts, whose weights are `own`, add to `tokens`."""
         if not self._count:
             return torch.zeros_like(tokens)
         module = self._holding(own, num_experts=self._count, _is_expert_parallel=True)
@@ -163,7 +151,7 @@ class OwnExperts:
                 module, tokens, indices.masked_fill(is_foreign, self._count), weights.masked_fill(is_foreign, 0)
             )
         # A graph or a recording can't count the rows, so a foreign expert's row is zeros, and its result dropped.
-        if is_compiling() or recorder():
+        if is_fixed:
             foreign = is_foreign.reshape(-1, 1)
             each_slot = tokens.repeat_interleave(indices.shape[1], 0).masked_fill(foreign, 0)
             results = forward(module, each_slot, indices.reshape(-1, 1).masked_fill(foreign, 0), weights.reshape(-1, 1))
@@ -176,14 +164,14 @@ class OwnExperts:
 
     def _skips_foreign_experts(self) -> bool:
         """Transformers' grouped and batched code can skip the index after the last, with no read on the host."""
-        if not hasattr(self._module, "_is_expert_parallel"):
+        if not hasattr(self.module, "_is_expert_parallel"):
             return False
-        return self._module.config._experts_implementation in ("auto", "grouped_mm", "batched_mm")
+        return self.module.config._experts_implementation in ("auto", "grouped_mm", "batched_mm")
 
     def _holding(self, weights: list[Tensor], **attributes: Any) -> Any:
         """A shallow copy of the module, with these plain tensors as its stacked weights and then its others."""
         copies: dict[str, Any] = {}
-        for (owner, name), tensor in zip(self._stacked + self._shared, weights, strict=False):
+        for (owner, name), tensor in zip(self._places, weights, strict=False):
             self._copy(owner, copies).__dict__[name] = tensor
         for name, value in attributes.items():
             copies[""].__dict__[name] = value
@@ -192,7 +180,7 @@ class OwnExperts:
     def _copy(self, name: str, copies: dict[str, Any]) -> nn.Module:
         """It goes key by key, since torch 2.11 can trace nothing else on a module's dict."""
         if name not in copies:
-            copies[name], module = object.__new__(self._classes[name]), self._module.get_submodule(name)
+            copies[name], module = object.__new__(self._classes[name]), self.module.get_submodule(name)
             for key in self._attributes_to_copy(name):
                 copies[name].__dict__[key] = module.__dict__[key]
             if name:
@@ -202,44 +190,27 @@ class OwnExperts:
 
     @dynamo.constant_in_graphs
     def _attributes_to_copy(self, name: str) -> tuple[str, ...]:
-        return tuple(key for key in vars(self._module.get_submodule(name)) if name or key != "forward")
+        return tuple(key for key in vars(self.module.get_submodule(name)) if name or key != "forward")
 
 
-class GatesSharedExpert:
-    """Stands in for the `forward` of a module that scales its shared expert's pending sum by a gate for each token.
+class GatesSharedExpert(Forward):
+    """For a module that scales its shared expert's pending sum by a gate for each token.
 
     Gates are finite, so the product may stay pending, and be reduced along with the routed experts' sum.
     """
 
-    def __init__(self, module: nn.Module) -> None:
-        self._forward = forward_of(module)
-
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling():  # the graph shows where the gate comes from
-            return self._forward(*args, **kwargs)
+        if local.may_trace():  # the graph shows where the gate comes from
+            return self.original(*args, **kwargs)
+        return local.untraced(self._with_finite_factors, args, kwargs)
+
+    def _with_finite_factors(self, args: tuple, kwargs: dict[str, Any]) -> Any:
         token = PLAIN_FACTORS_ARE_FINITE.set(True)
         try:
-            return self._forward(*args, **kwargs)
+            return self.original(*args, **kwargs)
         finally:
             PLAIN_FACTORS_ARE_FINITE.reset(token)
 
 
-@checks_agreement("experts")
-def _experts(tokens: Tensor, indices: Tensor, weights: Tensor, parameters: list[Tensor], own: OwnExperts) -> Tensor:
-    group, form = own._group, pending_form(own._group, tokens.shape)
-    shared = own._parameters(own._shared)  # they serve all experts, as a norm's weight does
-    if not is_recording((tokens, weights, parameters, shared)):
-        shards = [
-            local_as(each, layout, group, "experts") for each, layout in zip(parameters, own._layouts, strict=True)
-        ]
-        return wrap(own.partial_sum(tokens, indices, weights, shards).contiguous(), form)
-    needs = [Need(each, Layout(group.grid, each.shape), group.grid.axes) for each in (tokens, weights, *shared)]
-    needs[2:2] = map(Need, parameters, own._layouts)
-    token, (own_tokens, own_weights, *shards) = enter(group, "experts", needs)
-    partial = own.partial_sum(own_tokens, indices, own_weights, shards)
-    return leave(
-        group,
-        "experts",
-        token,
-        Results([partial], [form.layout], lambda part: [wrap(part.contiguous(), form)], [*parameters, *shared]),
-    )[0]
+def _whole(tensor: Tensor) -> Tensor:
+    return tensor.full_tensor() if type(tensor) is ShardedTensor else tensor

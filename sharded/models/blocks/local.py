@@ -1,0 +1,199 @@
+"""Lets a block that passed its trial hand plain local tensors from its column layers to its row layer.
+
+That saves dispatching, and lets ranks repeat a KV head. It is right only while the block is as it was in the trial, and
+no other code can see those tensors. So each call looks, and otherwise passes ShardedTensors. Either way, transformers'
+KV caches hold this rank's heads.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterable
+from contextlib import nullcontext
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sharded import compat, dynamo
+from sharded.comm import Group
+from sharded.models import families
+from sharded.models.blocks.attention import OwnHeads, cache_of_local_tensors, cache_of_own_heads
+from sharded.models.blocks.gradients import FollowsLocalTensors
+from sharded.models.blocks.heads import by_head
+from sharded.models.blocks.watch import BlockWatch, is_users_cache
+from sharded.models.planning.trial import TriedBlock
+from sharded.nn import local
+from sharded.nn.forwards import Forward
+from sharded.tensor.autograd import is_recording
+from sharded.tensor.sharded_tensor import ShardedTensor
+
+
+def localize(model: nn.Module, blocks: list[TriedBlock], group: Group) -> None:
+    # A block notes the code of the modules inside it, so the inner ones come first.
+    for tried in sorted(blocks, key=lambda each: -each.pairing.block.count(".")):
+        if "forward" not in vars(model.get_submodule(tried.pairing.block)):  # a module may have several names
+            LocalBlock(model, tried, group)
+
+
+class LocalBlock(Forward):
+    is_local = False  # true only while its own code runs in a local call
+    last_input: Tensor | None = None  # of a column layer. The ranks compare one that Q, K and V share only once.
+
+    def __init__(self, model: nn.Module, tried: TriedBlock, group: Group) -> None:
+        pairing, findings, split = tried.pairing, tried.findings, tried.findings.split
+        module, owner = model.get_submodule(pairing.block), model.get_submodule(pairing.owner)
+        self._names = list(inspect.signature(module.forward).parameters)
+        super().__init__(module)
+        self._findings, self._needs_plain_inputs = findings, not tried.holds_blocks
+        self.boundary = local.Boundary(group, "attention" if split.heads else "block")
+        # The column layers and then the row layer, each with the table and the name under which it is found.
+        self.layers: list[tuple[dict[str, Any], str, Any]] = []
+        for name in (*split.columns, pairing.row):
+            parent, _, attribute = name.rpartition(".")
+            self.layers.append((compat.child_table(model.get_submodule(parent)), attribute, model.get_submodule(name)))
+        self.own_heads: Any = None
+        self._cached_heads = None
+        if heads := split.heads:
+            self.own_heads, self._queries = OwnHeads(owner, heads, split.row.length, group.rank), by_head(heads.queries)
+            self._cached_heads = findings.cached_heads and by_head(getattr(heads, findings.cached_heads))
+            if owner is not module:
+                _InnerAttention(owner, self)
+        self._watch = BlockWatch(module, owner if heads else None, pairing, [each[2] for each in self.layers])
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if local.must_leave_graph():
+            return dynamo.eagerly(self, *args, **kwargs)
+        if not (self._watch.is_as_in_trial() and self._are_as_in_trial(args, kwargs)):
+            return self._run_on_sharded_tensors(args, kwargs)
+        if self._needs_plain_inputs and _any_is_sharded(chain(args, kwargs.values())):
+            args, kwargs = tuple(map(_plain, args)), {key: _plain(arg) for key, arg in kwargs.items()}
+        if local.may_be_recorded() and is_recording([*compat.tree_leaves((args, kwargs)), *self.module.parameters()]):
+            return dynamo.eagerly(self._run_recorded, args, kwargs)
+        return self._run_locally(args, kwargs)
+
+    def _are_as_in_trial(self, args: tuple, kwargs: dict[str, Any]) -> bool:
+        tried, untried, alibi = self._findings.tried, self._findings.untried, self._findings.alibi
+        for name, value in chain(zip(self._names, args, strict=False), kwargs.items()):
+            if name in untried:
+                is_alibi = name == alibi and name in kwargs and getattr(value, "ndim", 0) == 3
+                if value is not untried[name] and not is_alibi:
+                    return False
+            elif isinstance(value, Tensor):
+                if value.ndim > 2 and (name not in tried or _is_mask_for_each_head(name, value)):
+                    return False
+            elif type(value) is tuple:
+                if _any_is_sharded(value):
+                    return False
+            elif name in families.CACHE_ARGUMENTS and self._cached_heads and is_users_cache(value):
+                return False
+        return True
+
+    def _run_on_sharded_tensors(self, args: tuple, kwargs: dict[str, Any]) -> Any:
+        return self.original(*map(self._adapted, args), **{key: self._adapted(arg) for key, arg in kwargs.items()})
+
+    def _adapted(self, argument: Any) -> Any:
+        if not self._cached_heads or is_users_cache(argument):
+            return argument
+        return cache_of_own_heads(argument, self.boundary, self._cached_heads)
+
+    def _run_recorded(self, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """Compiled code would hide which tensors are local, so it runs eagerly. Only flex attention needs it."""
+        config = self._watch.attention_config()
+        needs_compiler = getattr(config, "_attn_implementation", None) == "flex_attention"
+        # Attention weights that a local block returns are a copy, which its own gradient would miss.
+        returns_weights = self.own_heads and (
+            kwargs.get("output_attentions") or getattr(config, "output_attentions", 0)
+        )
+        if returns_weights or (needs_compiler and any(map(compat.is_compiled, self._watch.inner))):
+            return self._run_on_sharded_tensors(args, kwargs)
+        if self._cached_heads:
+            args = tuple(map(cache_of_local_tensors, args))
+            kwargs = {key: cache_of_local_tensors(arg) for key, arg in kwargs.items()}
+        stance = nullcontext() if needs_compiler else torch.compiler.set_stance("force_eager")
+        with stance, FollowsLocalTensors(self.boundary):
+            return self._run_locally(args, kwargs)
+
+    def _run_locally(self, args: tuple, kwargs: dict[str, Any]) -> Any:
+        is_watched = self._watch.has_layer_hooks()
+        edges = [_Edge(self, layer, table[name], is_watched) for table, name, layer in self.layers]
+        try:
+            self.is_local = True
+            for (table, name, _), edge in zip(self.layers, edges, strict=True):
+                table[name] = edge
+            if self.own_heads is None:
+                return self.original(*args, **kwargs)
+            if (alibi := self._findings.alibi) and kwargs.get(alibi) is not None:
+                kwargs[alibi] = self.own_heads.own_alibi(self.boundary.shared(kwargs[alibi]))
+            output = self.own_heads.run(self.original, args, kwargs, self.boundary.shared)
+            return self.with_all_heads(output, self._findings.outputs_by_head)
+        finally:
+            self.is_local, self.last_input = False, None
+            for (table, name, _), edge in zip(self.layers, edges, strict=True):
+                table[name] = edge.replaced
+
+    def with_all_heads(self, output: Any, positions: Iterable[int]) -> Any:
+        """Attention weights cover this rank's heads alone, and must not pass for all of them."""
+        for position in positions:
+            if position < len(output) and type(output[position]) is Tensor:
+                weights = self.boundary.joined(output[position], 1, self._queries)
+                output = *output[:position], weights, *output[position + 1 :]
+        return output
+
+
+class _Edge:
+    """Takes the place of a column or row layer during a local call, or that of a wrapper round one, such as an adapter.
+
+    So the layers themselves know nothing of blocks, and neither a wrapper nor a hook ever gets a local tensor.
+    """
+
+    def __init__(self, block: LocalBlock, layer: Any, module: Any, is_watched: bool) -> None:
+        self.replaced: Any = module.replaced if type(module) is _Edge else module  # a lone rank may have threads
+        self._block, self._layer, self._is_direct = block, layer, module is layer and not is_watched
+
+    def __call__(self, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+        block = self._block
+        if self._is_direct:
+            is_new, block.last_input = input is not block.last_input, input
+            return self._layer._in_block(input, is_new)
+        try:
+            block.is_local = False
+            return self._layer._in_block_through(self.replaced, input, *args, **kwargs)
+        finally:
+            block.is_local = True
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):  # a copy is still empty when `copy` looks for its methods
+            raise AttributeError(name)
+        return getattr(self.replaced, name)
+
+
+class _InnerAttention(Forward):
+    """Where the attention is a module inside the block, transformers' hooks collect its weights there."""
+
+    def __init__(self, module: nn.Module, block: LocalBlock) -> None:
+        super().__init__(module)
+        self._block = block
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        output = self.original(*args, **kwargs)
+        if not (self._block.is_local and isinstance(output, tuple)):
+            return output
+        by_head = [at for at, each in enumerate(output) if at and getattr(each, "ndim", 0) == 4]
+        return self._block.with_all_heads(output, by_head)
+
+
+def _is_mask_for_each_head(name: str, tensor: Tensor) -> bool:
+    return name in families.MASK_ARGUMENTS and (tensor.ndim != 4 or tensor.shape[1] > 1)
+
+
+def _any_is_sharded(values: Iterable[Any]) -> bool:
+    for each in values:  # noqa: SIM110 (a generator is slower, and Dynamo in torch 2.11 can't use `in` here)
+        if type(each) is ShardedTensor:
+            return True
+    return False
+
+
+def _plain(argument: Any) -> Any:
+    return argument.full_tensor() if type(argument) is ShardedTensor else argument

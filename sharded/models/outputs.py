@@ -1,0 +1,63 @@
+"""Gathers the ShardedTensors that leave a model or a module, or enter one whose code needs whole tensors."""
+
+import copy
+import dataclasses
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sharded import compat
+from sharded.models import context
+from sharded.models.gathered_outputs import gathered
+from sharded.nn import local
+from sharded.tensor.sharded_tensor import ShardedTensor
+
+
+def make_outputs_plain(module: nn.Module) -> None:
+    module.register_forward_hook(plain_outputs)
+
+
+def gives_plain_outputs(module: nn.Module) -> bool:
+    return any(plain_outputs in table.values() for table in compat.forward_hook_tables(module))
+
+
+def make_inputs_plain(module: nn.Module) -> None:
+    module.register_forward_pre_hook(_plain_inputs, with_kwargs=True)
+
+
+def _plain_inputs(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+    return _plain((args, kwargs))
+
+
+def plain_outputs(module: nn.Module, args: Any, output: Any) -> Any:
+    return _plain(output, partial(_gathered_unless_logits, module, output))
+
+
+def _gathered_unless_logits(module: nn.Module, output: Any, tensor: ShardedTensor) -> Tensor:
+    are_logits = tensor is output or tensor is getattr(output, "logits", None)
+    is_frozen = torch.is_grad_enabled() and not tensor.requires_grad
+    return (
+        tensor if are_logits and not is_frozen and module in context.current().keep_logits_split else gathered(tensor)
+    )
+
+
+def _plain(value: Any, gather: Callable[[Any], Tensor] = gathered) -> Any:
+    """`value` itself, if it holds no ShardedTensor."""
+    if isinstance(value, Tensor):
+        return local.untraced(gather, value) if isinstance(value, ShardedTensor) else value
+    leaves = compat.tree_leaves(value)
+    if len(leaves) != 1 or leaves[0] is not value:
+        plain = [_plain(leaf, gather) for leaf in leaves]
+        if all(new is old for new, old in zip(plain, leaves, strict=True)):
+            return value
+        return compat.tree_map_only(object, lambda _: plain.pop(0), value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        original = value
+        for field in dataclasses.fields(value):
+            if (new := _plain(old := getattr(value, field.name, None), gather)) is not old:
+                value = copy.copy(value) if value is original else value
+                object.__setattr__(value, field.name, new)
+    return value

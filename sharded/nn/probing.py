@@ -1,0 +1,87 @@
+"""Finds out what a model's own linear layer or norm computes, by running its code on small weights."""
+
+import copy
+import inspect
+from itertools import product
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from sharded.kernels import autocast
+from sharded.kernels.modes import unobserved
+
+_IN_FEATURES, _OUT_FEATURES = 12, 8
+_MAGNITUDES = (1e-6, 1.0, 1e6)  # a clamp or a threshold shows only at the extremes
+
+
+@unobserved
+@autocast.blind
+@torch.no_grad()
+def computes_linear(module: nn.Linear) -> bool:
+    """Whether its `forward` is `F.linear` and no more. The module's own weights are not read, so they may be meta."""
+    if [*module.children(), *module.buffers()] or len(inspect.signature(module.forward).parameters) != 1:
+        return False
+    generator = torch.Generator().manual_seed(0)
+
+    def draw(magnitude: float, *shape: int) -> Tensor:
+        # In float64, so that rounding to any other dtype shows.
+        return magnitude * torch.randn(shape, generator=generator, dtype=torch.float64, device="cpu")
+
+    small = copy.copy(module)
+    small.in_features, small.out_features = _IN_FEATURES, _OUT_FEATURES
+    with torch.random.fork_rng(devices=[]):  # its code may draw numbers
+        for training, magnitude, batch in product((False, True), _MAGNITUDES, [(5,), (2, 3)]):
+            x, weight = draw(magnitude, *batch, _IN_FEATURES), draw(magnitude, _OUT_FEATURES, _IN_FEATURES)
+            bias = None if module.bias is None else draw(magnitude**2, _OUT_FEATURES)
+            vars(small).update(training=training, _parameters={"weight": weight, "bias": bias})
+            try:
+                torch.testing.assert_close(
+                    small.forward(x), F.linear(x, weight, bias), rtol=0, atol=1e-12 * magnitude**2
+                )
+            except Exception:  # it is someone else's code, on sizes that it may not expect
+                return False
+    return True
+
+
+def shape_and_eps(module: Any) -> tuple[tuple[int, ...], float | None]:
+    shape = module.normalized_shape if hasattr(module, "normalized_shape") else module.weight.shape
+    eps = module.variance_epsilon if hasattr(module, "variance_epsilon") else module.eps
+    return tuple(shape), eps
+
+
+@unobserved
+@autocast.blind
+def weight_offset(module: nn.Module, centered: bool) -> float | None:
+    """Models define their own norms, and some differ (Gemma's uses 1 + weight), so try it out.
+
+    The result is None if the module computes something else.
+    """
+    generator = torch.Generator().manual_seed(0)
+    has_bias = getattr(module, "bias", None) is not None
+    if has_bias and not centered:
+        return None
+    try:
+        shape, eps = shape_and_eps(module)
+        weight, bias, *rows = torch.randn(5, *shape, generator=generator, dtype=torch.float32, device="cpu")
+        spike = torch.zeros_like(weight)
+        spike.view(-1)[0] = 1
+        # The second row shows eps. The last two and the large weight show a clamp, wherever it is applied.
+        x = torch.stack([rows[0] + 1, rows[1] * (eps or 1e-7) ** 0.5, rows[2] * 1e6, spike]).unsqueeze(0)
+        others = {"bias": bias} if has_bias else {}
+
+        def matches(offset: float, scale: float) -> bool:
+            found = torch.func.functional_call(module, {"weight": weight * scale} | others, x)
+            if centered:
+                expected = F.layer_norm(x, shape, weight * scale, others.get("bias"), 1e-5 if eps is None else eps)
+            else:
+                expected = F.rms_norm(x, list(shape), weight * scale + offset, eps)
+            return found.shape == expected.shape and torch.allclose(found, expected, 1e-4, 1e-5 * scale)
+
+        for offset in (0.0,) if centered else (0.0, 1.0):
+            if matches(offset, 1) and matches(offset, 1e6):
+                return offset
+    except (AttributeError, TypeError, ValueError, RuntimeError):
+        pass
+    return None
