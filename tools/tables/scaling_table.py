@@ -1,4 +1,4 @@
-"""Prints the table of docs/scaling.md. Its figures come from the planner's model, and none is measured."""
+"""Prints the last table of docs/performance.md. Its figures come from the planner's model, and none is measured."""
 
 import torch
 
