@@ -1,4 +1,4 @@
-"""Our part of a dump's meta, under "sharded": exact spans and terms. docs/debugging.md describes the format."""
+"""Our part of a dump's meta, under "sharded": exact spans and terms. docs/contributing.md has the format."""
 
 from typing import Any
 

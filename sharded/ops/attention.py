@@ -39,7 +39,8 @@ def attention(
     enable_gqa: bool = False,
 ) -> Step:
     """A split by batch, or by head in whole KV groups, needs no communication. A split by token takes the
-    [cheapest of three ways](long-sequences.md). With dropout, it communicates as its products and its softmax do.
+    [cheapest of three ways](tensors.md#long-sequences). With dropout, it communicates as its products and its
+    softmax do.
     """
     if len(call.operands) != 3 + (attn_mask is not None):
         raise NoRule

@@ -30,4 +30,4 @@ def test_a_mesh_spans_two_hosts_until_the_link_is_cut():
 
 
 def test_the_modelled_table_is_current():
-    assert scaling_table.table() in (ROOT / "docs/scaling.md").read_text()
+    assert scaling_table.table() in (ROOT / "docs/performance.md").read_text()

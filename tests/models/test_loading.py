@@ -312,7 +312,7 @@ def memory_of_loading_and_saving(folder):
 
 @pytest.mark.slow
 def test_peak_memory_with_experts(tmp_path):
-    """With -s, this prints the figures in docs/loading.md."""
+    """With -s, this prints the figures in docs/performance.md."""
     tiny("mixtral").save_pretrained(tmp_path / "small")
     sizes = {"hidden_size": 384, "intermediate_size": 1024, "num_local_experts": 12, "num_hidden_layers": 8}
     tiny("mixtral", **sizes).save_pretrained(tmp_path / "large")

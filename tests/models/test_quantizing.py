@@ -70,7 +70,7 @@ def resident_bytes():
 @pytest.mark.slow
 @on_ranks(3)
 def test_the_system_gets_the_memory_back():
-    """With -s, this prints the figures in docs/adapters.md."""
+    """With -s, this prints the figures in docs/performance.md."""
     quantized(parallelize(tiny()))  # imports
     model = from_pretrained(SMOLLM, dtype=torch.float32, device="cpu")
     gc.collect()
