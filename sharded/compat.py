@@ -142,6 +142,12 @@ pop_dispatch_mode, push_dispatch_mode = _python_dispatch._pop_mode, _python_disp
 current_dispatch_mode: Callable[[], Any] = _python_dispatch._get_current_dispatch_mode
 
 
+def is_unwatched() -> bool:
+    """Whether no mode or transform would see an op on a plain tensor, so that `out_of_sight` is needless."""
+    has_modes = dispatch_mode_count() or torch._C._len_torch_function_stack()
+    return not has_modes and not torch._C._are_functorch_transforms_active()
+
+
 def has_modes() -> bool:
     """Whether any torch function or dispatch mode is on, other than the one behind a default device."""
     modes = torch.overrides._get_current_function_mode_stack()

@@ -17,7 +17,7 @@ class LocalOutputs:
 
     def __init__(self, model: nn.Module) -> None:
         blocks: list[Any] = [each.forward for each in model.modules() if hasattr(each.forward, "is_local")]
-        self._blocks = {layer: block for block in blocks for _, _, layer in block.layers}
+        self._blocks = {edge.layer: block for block in blocks for edge in block.edges}
         self._column: ColumnParallelLinear | None = None  # the last to run, until its row layer has
 
     def placed(self, module: nn.Module, output: Tensor) -> Tensor | None:
@@ -27,7 +27,7 @@ class LocalOutputs:
         block = self._blocks.get(self._column)
         if isinstance(output, ShardedTensor) or not (self._column and block and block.is_local):
             return output
-        group, split, dim = block.boundary.group, block.layers[-1][2]._features, output.ndim - 1
+        group, split, dim = block.boundary.group, block.edges[-1].layer._features, output.ndim - 1
         if isinstance(module, RMSNorm | LayerNorm):  # of each head, as [..., heads, size]
             split, dim = _in_units(self._column._features, output.shape[-1]), dim - 1
         elif isinstance(module, nn.Dropout) and block.own_heads:  # of [batch, heads, queries, keys]

@@ -111,7 +111,7 @@ class ParallelLinear(ParallelLayer, metaclass=ABCMeta):
             self.register_parameter("bias", weights.split(module.bias, 0, features))
             bias_layout = layout_along(group, (self.out_features,), 0, features)
         self._layouts = form_of(self.weight).layout, bias_layout
-        self._features, self._is_transposed = features, transposed
+        self._features, self._has_features, self._is_transposed = features, features.sizes[group.rank] > 0, transposed
         self._boundary, self._keeps_segments = Boundary(group, "linear"), False
         if transposed:
             classes: Any = type(self), type(module)
@@ -274,7 +274,7 @@ class RowParallelLinear(ParallelLinear, nn.Linear):
 
     def _owned(self, input: Tensor) -> Tensor:
         """A rank that owns no head has computed a repeated one."""
-        return input if self._features.sizes[self._boundary.group.rank] else input[..., :0]
+        return input if self._has_features else input[..., :0]
 
 
 def _read_by_backward(input: Tensor, weight: Tensor) -> list[Tensor]:

@@ -327,7 +327,7 @@ def test_points_are_made_without_reading_a_value():
     for shape in (3,), (3,), (300, 200):
         notes.add(torch.empty(shape, device="meta"), reads_all=False)
     points, names = notes.take_slots(torch.device("meta"))
-    assert points.is_meta and len(names) == 3 and not notes.count
+    assert points.is_meta and len(names()) == 3 and not notes.count
 
 
 def test_a_checksum_covers_every_bit():

@@ -109,7 +109,7 @@ class Checker:
             exact_point = point.new_tensor([2.0 * each for each in digests] + [0.0] * (len(point) - len(digests)))
             slots, names = self.ledger.on_device.take_slots(self._c10d.device)
             own = torch.cat([torch.stack([exact_point, point]).to(slots.device, non_blocking=True), slots])
-            self.posts.post(own, subjects + names, partial(self._c10d.stack, intent))
+            self.posts.post(own, lambda: subjects + names(), partial(self._c10d.stack, intent))
         self._raise_difference(_POSTS_IN_FLIGHT)
 
     def _raise_difference(self, leaving: int) -> None:

@@ -98,11 +98,11 @@ def points(sketches: Tensor, rounding: float) -> Tensor:
     halves = sketches.unflatten(-1, (2, _LANES))
     largest = halves.abs().amax(-1, keepdim=True).clamp(1e-300)  # or squares could overflow
     scaled = halves / largest
-    length = scaled.norm(dim=-1, keepdim=True).clamp(1)
+    length = torch.linalg.vector_norm(scaled, dim=-1, keepdim=True).clamp(1)
     return torch.cat([scaled / length, (length * largest).log()], -1).flatten(-2).nan_to_num(0, 0, 0) / (
         rounding * 2**0.5
     )
 
 
 def are_apart(first: Tensor, others: Tensor) -> Tensor:
-    return (others - first).norm(dim=-1) > 1
+    return torch.linalg.vector_norm(others - first, dim=-1) > 1

@@ -8,7 +8,8 @@ import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import lru_cache, partial
+from itertools import chain
 from numbers import Integral, Number, Real
 from typing import Any, NamedTuple
 
@@ -22,7 +23,7 @@ from sharded.comm.agreement.on_device import DeviceNotes, is_capturing
 from sharded.kernels import native
 
 # An op, its positional arguments, and its named ones or None. A described argument holds only numbers, strings, tuples
-# and, for each tensor, a list: its dtype, its shape, and its sketch, or its number on a device. That is
+# and, for each tensor, a list: its dtype, its shape, and its sketch, or _ON_DEVICE. That is
 # quick to marshal.
 Note = tuple[str, tuple, dict[str, Any] | None]
 
@@ -31,8 +32,10 @@ _MOST_NOTES = 4096
 MARSHAL_VERSION = 2  # later ones depend on which objects are shared
 _DTYPE_NAMES = {each: str(each) for each in vars(torch).values() if isinstance(each, torch.dtype)}
 _ROUNDINGS = {name: fingerprints.rounding_of(dtype) for dtype, name in _DTYPE_NAMES.items()}
+_PLAIN_TYPES = Tensor, torch.nn.Parameter
 _FOLDING = "before a collective"
 _UNREAD = (), b"", b""
+_ON_DEVICE = True
 _FOLDED = "summary"  # in place of a dtype, where the sketch is a sum of points
 
 if native.cpu is not None:
@@ -80,7 +83,8 @@ class Ledger:
 
     def note_one(self, op: str, name: str, value: Any) -> None:
         """For the layers of a decode step, to which each call in Python matters."""
-        self.note(op, {name: value})
+        if self.notes is not None:
+            self._append((op, (), {name: self.describe(value)}))
 
     @contextmanager
     def diverted(self) -> Iterator[list[Tensor]]:
@@ -101,14 +105,17 @@ class Ledger:
     def add(self, op: str, args: tuple, kwargs: dict[str, Any]) -> None:
         describe = native.cpu.describe if self._is_native else Ledger.describe
         positional = describe(self, args) if args else ()
-        self.notes.append(
-            (op, positional, dict(zip(kwargs, describe(self, tuple(kwargs.values())), strict=True)) or None)
-        )
+        self._append((op, positional, dict(zip(kwargs, describe(self, tuple(kwargs.values())), strict=True)) or None))
+
+    def _append(self, note: Note) -> None:
+        self.notes.append(note)
         if len(self.notes) >= _MOST_NOTES:
             self.fold()
 
     def describe(self, value: Any) -> Any:
         if isinstance(value, Tensor):
+            if type(value) in _PLAIN_TYPES and compat.is_unwatched():
+                return self._describe_plain(value)
             with compat.out_of_sight():
                 return self._describe_tensor(value)
         if isinstance(value, slice):
@@ -125,6 +132,15 @@ class Ledger:
             return self.describe(torch.as_tensor(value.copy(), device="cpu"))
         return None
 
+    def _describe_plain(self, tensor: Tensor) -> Any:
+        """A model notes two such tensors for each layer, and on a GPU each call in Python delays a kernel."""
+        is_dense = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
+        if is_dense and not self._is_exact and tensor.device.type in self._device_types and tensor.numel():
+            self.on_device.add(tensor, self._reads_all)
+            return [_DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), _ON_DEVICE]
+        with compat.out_of_sight():
+            return self._describe_tensor(tensor)
+
     def _describe_tensor(self, tensor: Tensor) -> Any:
         if hasattr(tensor, "__tensor_flatten__") or tensor.is_nested or torch.nn.parameter.is_lazy(tensor):
             return None  # as for a ShardedTensor
@@ -138,7 +154,7 @@ class Ledger:
             described[0] += f" with checksum {fingerprints.checksum(tensor)}"
         elif tensor.device.type in self._device_types:
             self.on_device.add(tensor, self._reads_all)
-            described[2] = self.on_device.count  # by which an error finds its name
+            described[2] = _ON_DEVICE
         elif tensor.numel() <= _LARGEST_SMALL:
             described[2] = _sketch(tensor)
         else:
@@ -186,12 +202,10 @@ class Ledger:
         exact = 0
         by_kind: dict[str, list[bytes]] = defaultdict(list)
         for marshalled, count in Counter([marshal.dumps(note, MARSHAL_VERSION) for note in self.notes]).items():
-            op, *arguments = marshal.loads(marshalled)
-            found = list(leaves(*arguments))
-            exact += count * zlib.crc32(repr([op, *(each[:2] for each in found)]).encode())
-            for leaf in found:
-                if type(leaf.sketch) is bytes:
-                    by_kind[leaf.kind] += [leaf.sketch] * count
+            digest, sketched = _summary_of_note(marshalled)
+            exact += count * digest
+            for leaf in sketched:
+                by_kind[leaf.kind] += [leaf.sketch] * count
         with compat.out_of_sight():
             total = torch.zeros(POINT, dtype=torch.float64, device="cpu")
             for kind, sketches in by_kind.items():  # the roundings of many add up as a random walk does
@@ -204,10 +218,8 @@ class Ledger:
         return ", ".join(list(dict.fromkeys(names))[:6])
 
     def name_those_on_device(self) -> None:
-        for op, *arguments in self.notes if self.on_device.count else ():
-            for leaf in leaves(*arguments):
-                if type(leaf.sketch) is int:
-                    self.on_device.names[leaf.sketch] = f"{op}: {leaf.name}"
+        if self.on_device.count:
+            self.on_device.names.append(partial(_names_on_device, list(self.notes)))
 
     def clear(self) -> None:
         """Once the ranks have compared the notes. Values on a device stay until they are posted."""
@@ -232,6 +244,22 @@ class Leaf(NamedTuple):
     kind: str = ""  # which says how far its sketches may be apart
     sketch: Any = None
     shown: Any = None
+
+
+@lru_cache(maxsize=256)
+def _summary_of_note(marshalled: bytes) -> tuple[int, list[Leaf]]:
+    """A digest of what must be equal, and the values that may be rounded."""
+    op, *arguments = marshal.loads(marshalled)
+    found = list(leaves(*arguments))
+    digest = zlib.crc32(repr([op, *(each[:2] for each in found)]).encode())
+    return digest, [each for each in found if type(each.sketch) is bytes]
+
+
+def _names_on_device(notes: list[Note]) -> Iterator[str]:
+    """In the order in which the tensors were described."""
+    for op, positional, named in notes:
+        found = chain(leaves(positional, None), *(_leaves(*item) for item in (named or {}).items()))
+        yield from (f"{op}: {leaf.name}" for leaf in found if leaf.sketch is _ON_DEVICE)
 
 
 def leaves(positional: tuple, named: dict[str, Any] | None) -> Iterator[Leaf]:

@@ -1,7 +1,8 @@
 """Compares values that lie on a GPU, without waiting for it. The result is read once it has reached the host."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +19,8 @@ _SAMPLES = 16384
 _MOST_COPIES = 256
 _LONGEST_ASSERTION = 250  # torch's limit on a GPU
 
+Names = Callable[[], list[list[str]]]  # lists what the points in each slot are of, which only an error needs
+
 
 class DeviceNotes:
     """Keeps copies, and sketches those of one size together. A sketch of each by itself would take a dozen kernels."""
@@ -30,14 +33,14 @@ class DeviceNotes:
         self._copies: list[tuple[int, Tensor]] = []
         self._points: list[Tensor] = []
         self._order: list[int] = []  # the number of the tensor in each row of the points
-        self.names: dict[int, str] = {}
+        self.names: list[Callable[[], Iterable[str]]] = []  # each gives those of the next tensors
 
     def add(self, tensor: Tensor, reads_all: bool) -> None:
         self.count += 1
-        kept = tensor.detach()
+        kept = tensor.detach() if tensor.requires_grad else tensor
         if tensor.numel() > _SAMPLES and not reads_all:
             kept = fingerprints.sample(kept, _SAMPLES)
-        elif not (reads_all or isinstance(tensor, torch.nn.Parameter)):
+        elif not reads_all and type(tensor) is not torch.nn.Parameter:
             # What is read whole is compared at once. Whatever writes a parameter meanwhile writes it on all ranks.
             kept = kept.clone()
         self._copies.append((self.count, kept))
@@ -48,23 +51,30 @@ class DeviceNotes:
         alike: dict[tuple, list[tuple[int, Tensor]]] = {}
         for number, tensor in self._copies:
             alike.setdefault((tensor.shape, tensor.dtype, tensor.device), []).append((number, tensor))
-        for (_, dtype, _), pairs in alike.items():
-            numbers, tensors = zip(*pairs, strict=True)
-            rows = (torch.stack(tensors) if len(tensors) > 1 else tensors[0]).reshape(len(tensors), -1)
-            self._points.append(fingerprints.points(fingerprints.sketches(rows), fingerprints.rounding_of(dtype)))
-            self._order += numbers
+        with compat.out_of_sight():
+            for (_, dtype, _), pairs in alike.items():
+                numbers, tensors = zip(*pairs, strict=True)
+                rows = (torch.stack(tensors) if len(tensors) > 1 else tensors[0]).reshape(len(tensors), -1)
+                self._points.append(fingerprints.points(fingerprints.sketches(rows), fingerprints.rounding_of(dtype)))
+                self._order += numbers
         self._copies = []
 
-    def take_slots(self, device: torch.device) -> tuple[Tensor, list[list[str]]]:
+    def take_slots(self, device: torch.device) -> tuple[Tensor, Names]:
         """The sum of the points in each slot, and what they are of."""
         self._sketch()
-        kept, names = self._points, [self.names.get(number, "a plain tensor") for number in self._order]
+        kept, count, names = self._points, self.count, partial(_names_by_slot, self.names, self._order)
         self._empty()
-        if not names:
-            return torch.zeros(_SLOTS, POINT, dtype=torch.float64, device=device), []
-        points = F.pad(torch.cat([each.to(device) for each in kept]), (0, 0, 0, -len(names) % _SLOTS))
-        sums = points.view(-1, _SLOTS, POINT).sum(0) if len(names) > _SLOTS else points
-        return sums, [names[slot::_SLOTS] for slot in range(min(len(names), _SLOTS))]
+        if not count:
+            return torch.zeros(_SLOTS, POINT, dtype=torch.float64, device=device), names
+        points = F.pad(torch.cat([each.to(device) for each in kept]), (0, 0, 0, -count % _SLOTS))
+        return points.view(-1, _SLOTS, POINT).sum(0) if count > _SLOTS else points, names
+
+
+def _names_by_slot(sources: list[Callable[[], Iterable[str]]], order: list[int]) -> list[list[str]]:
+    """`order` has the number of the tensor in each row of the points. A capture may have left older names in front."""
+    known = ["a plain tensor"] * len(order) + [name for source in sources for name in source()]
+    names = [known[number - len(order) - 1] for number in order]
+    return [names[slot::_SLOTS] for slot in range(min(len(names), _SLOTS))]
 
 
 class Difference(NamedTuple):
@@ -75,7 +85,7 @@ class Difference(NamedTuple):
 class _Post(NamedTuple):
     points: Tensor  # by rank and slot, on their way to the host
     arrival: Any  # a CUDA event, or None if they are there
-    names: list[list[str]]
+    names: Names
 
 
 class Posts:
@@ -85,10 +95,10 @@ class Posts:
         self.unread: deque[_Post] = deque()
         self.difference: Difference | None = None  # the first that was read, until it is raised
 
-    def post(self, own: Tensor, names: list[list[str]], gather: Callable[[Tensor], Tensor]) -> None:
+    def post(self, own: Tensor, names: Names, gather: Callable[[Tensor], Tensor]) -> None:
         points = gather(own)
         if is_capturing():  # a replay runs no Python that could read them
-            subjects = "; ".join(each[0] for each in names)[: _LONGEST_ASSERTION // 2]
+            subjects = "; ".join(each[0] for each in names())[: _LONGEST_ASSERTION // 2]
             message = (
                 f"A plain tensor differs between ranks. Give all the same batch and seed. It is one of: {subjects}"
             )
@@ -107,7 +117,7 @@ class Posts:
             self.unread.popleft()
             with compat.out_of_sight():
                 for slot, rank in fingerprints.are_apart(points[0], points).T.nonzero()[:1].tolist():
-                    subjects = dict.fromkeys(names[slot] if slot < len(names) else ["a plain tensor"])
+                    subjects = dict.fromkeys((names()[slot:] or [["a plain tensor"]])[0])
                     self.difference = Difference(" or ".join(list(subjects)[:3]), rank)
         return self.difference
 

@@ -30,13 +30,13 @@ _SIGNAL_PERIOD = timedelta(milliseconds=100)
 _UNUSED_TAG = 0x5AADED
 
 
-def _widened(tensor: Tensor) -> torch.dtype:
-    return torch.promote_types(tensor.dtype, torch.float32) if tensor.is_floating_point() else tensor.dtype
+def _widened(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
 
 
 def sum_in_order(terms: Sequence[Tensor], like: Tensor) -> Tensor:
     """It has the same bits on every rank, and is rounded once."""
-    total = terms[0].to(_widened(like), memory_format=torch.contiguous_format, copy=True)
+    total = terms[0].to(_widened(like.dtype), memory_format=torch.contiguous_format, copy=True)
     for term in terms[1:]:
         total += term
     return total.to(like.device, like.dtype)
@@ -66,6 +66,7 @@ class C10dTransport(Transport):
         if self.names.get("cuda") == "gloo":
             del self.names["cuda"]
             self.names.setdefault("cpu", "gloo")
+        self._wires: dict[torch.device, torch.device] = {}
         self.has_nccl = "nccl" in self.names.values()
         self.has_host = self.names.get("cpu", "nccl") != "nccl"  # whether messages can travel without a GPU
         self.patience: float | None = None  # seconds, while they replace the group's timeout on the host
@@ -85,6 +86,9 @@ class C10dTransport(Transport):
 
     def wire(self, device: torch.device) -> torch.device:
         """Where data from `device` must lie to travel."""
+        return self._wires.get(device) or self._wires.setdefault(device, self._find_wire(device))
+
+    def _find_wire(self, device: torch.device) -> torch.device:
         if device.type == "cuda" and "cuda" in self.names:
             # From a second GPU, NCCL would connect anew, and wait for peers that see no reason to.
             return rank_gpu(self.process_group, device)
@@ -102,7 +106,7 @@ class C10dTransport(Transport):
 
     def _run(self, collective: Callable[..., Any], buffer: Tensor, *args: Any, **kwargs: Any) -> None:
         process_group = self.process_group
-        waits = self.names.get(buffer.device.type) == "gloo"  # NCCL only enqueues
+        waits = buffer.is_cpu and self.names.get("cpu") == "gloo"  # NCCL only enqueues
         try:
             if waits:
                 _wait_interruptibly(
@@ -155,9 +159,10 @@ class C10dTransport(Transport):
             process_group.abort()
 
     def all_reduce(self, intent: Intent, tensor: Tensor) -> Tensor:
-        total = tensor.to(self.wire(tensor.device), _widened(tensor), copy=True)
+        device = tensor.device
+        total = tensor.to(self.wire(device), _widened(tensor.dtype), False, True)  # positional arguments are quicker
         self._run(dist.all_reduce, total)
-        return total.to(tensor.device, tensor.dtype)
+        return total.to(device, tensor.dtype)
 
     def reduce_scatter(self, intent: TensorIntent, tensor: Tensor) -> Tensor:
         dim, spans = intent.dim, intent.spans
@@ -172,22 +177,21 @@ class C10dTransport(Transport):
         return sum_in_order([mine if piece is None else piece for piece in received], tensor)
 
     def _reduce_scatter_slots(self, tensor: Tensor, dim: int, spans: Sequence[Span]) -> Tensor:
-        slots = Slots.cut_from(tensor, dim, spans)
-        terms = slots.buffer.to(self.wire(tensor.device))
-        if not terms.numel():
-            return tensor.new_empty(slots.piece_shape(self.rank))
-        if self.size == 2 or terms.dtype is _widened(terms):
-            total = terms.new_empty(terms.shape[1])
+        slots, device = Slots.cut_from(tensor, dim, spans), tensor.device
+        terms, (shape, count) = slots.buffer.to(self.wire(device)), slots.cut.pieces[self.rank]
+        if not slots.cut.room:
+            return tensor.new_empty(shape)
+        if self.size == 2 or terms.dtype is _widened(terms.dtype):
+            total = terms.new_empty(slots.cut.room)
             self._run(compat.reduce_scatter_single, total, terms.view(-1))
         else:
             # NCCL would round to half precision at every hop. This moves the same bytes, and rounds once.
             received = torch.empty_like(terms)
             self._run(dist.all_to_all_single, as_bytes(received), as_bytes(terms))
             total = received.sum(0, dtype=received.dtype)  # torch adds in fp32
-        shape = slots.piece_shape(self.rank)
-        if math.prod(shape) < total.numel():
-            total = total[: math.prod(shape)].clone()  # a shard must not keep its padding alive
-        return total.resize_(shape).to(tensor.device)
+        if count < slots.cut.room:
+            total = total[:count].clone()  # a shard must not keep its padding alive
+        return total.resize_(shape).to(device)
 
     def all_gather(self, intent: TensorIntent, piece: Tensor) -> Tensor:
         slots = Slots.empty(piece, intent.shape, intent.dim, intent.spans)
@@ -195,10 +199,12 @@ class C10dTransport(Transport):
         return self.all_gather_slots(intent, slots)
 
     def all_gather_slots(self, intent: Intent, slots: Slots) -> Tensor:
-        buffer = slots.buffer.to(self.wire(slots.buffer.device))
-        if buffer.numel():
-            self._run(compat.all_gather_single, as_bytes(buffer), as_bytes(buffer[self.rank]))
-        return slots._replace(buffer=buffer.to(slots.buffer.device)).joined()
+        device = slots.buffer.device
+        buffer = slots.buffer.to(self.wire(device))
+        if slots.cut.room:
+            rows = buffer.view(torch.uint8)
+            self._run(compat.all_gather_single, rows.view(-1), rows[self.rank])
+        return Slots(buffer.to(device), slots.cut).joined()
 
     def stack(self, intent: Intent, tensor: Tensor) -> Tensor:
         """Every rank's `tensor`, which is contiguous and ready to travel, along a new first dim."""

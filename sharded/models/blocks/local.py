@@ -38,21 +38,16 @@ def localize(model: nn.Module, blocks: list[TriedBlock], group: Group) -> None:
 
 
 class LocalBlock(Forward):
-    is_local = False  # true only while its own code runs in a local call
-    last_input: Tensor | None = None  # of a column layer. The ranks compare one that Q, K and V share only once.
-
     def __init__(self, model: nn.Module, tried: TriedBlock, group: Group) -> None:
         pairing, findings, split = tried.pairing, tried.findings, tried.findings.split
         module, owner = model.get_submodule(pairing.block), model.get_submodule(pairing.owner)
         self._names = list(inspect.signature(module.forward).parameters)
         super().__init__(module)
         self._findings, self._needs_plain_inputs = findings, not tried.holds_blocks
+        self.is_local = False  # true only while its own code runs in a local call
+        self.last_input: Tensor | None = None  # of a column layer. The ranks compare one that Q, K and V share once.
         self.boundary = local.Boundary(group, "attention" if split.heads else "block")
-        # The column layers and then the row layer, each with the table and the name under which it is found.
-        self.layers: list[tuple[dict[str, Any], str, Any]] = []
-        for name in (*split.columns, pairing.row):
-            parent, _, attribute = name.rpartition(".")
-            self.layers.append((compat.child_table(model.get_submodule(parent)), attribute, model.get_submodule(name)))
+        self.edges = [_Edge(self, model, name) for name in (*split.columns, pairing.row)]
         self.own_heads: Any = None
         self._cached_heads = None
         if heads := split.heads:
@@ -60,7 +55,7 @@ class LocalBlock(Forward):
             self._cached_heads = findings.cached_heads and by_head(getattr(heads, findings.cached_heads))
             if owner is not module:
                 _InnerAttention(owner, self)
-        self._watch = BlockWatch(module, owner if heads else None, pairing, [each[2] for each in self.layers])
+        self._watch = BlockWatch(module, owner if heads else None, pairing, [each.layer for each in self.edges])
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if local.must_leave_graph():
@@ -117,11 +112,10 @@ class LocalBlock(Forward):
 
     def _run_locally(self, args: tuple, kwargs: dict[str, Any]) -> Any:
         is_watched = self._watch.has_layer_hooks()
-        edges = [_Edge(self, layer, table[name], is_watched) for table, name, layer in self.layers]
         try:
             self.is_local = True
-            for (table, name, _), edge in zip(self.layers, edges, strict=True):
-                table[name] = edge
+            for edge in self.edges:
+                edge.stand_in(is_watched)
             if self.own_heads is None:
                 return self.original(*args, **kwargs)
             if (alibi := self._findings.alibi) and kwargs.get(alibi) is not None:
@@ -130,8 +124,8 @@ class LocalBlock(Forward):
             return self.with_all_heads(output, self._findings.outputs_by_head)
         finally:
             self.is_local, self.last_input = False, None
-            for (table, name, _), edge in zip(self.layers, edges, strict=True):
-                table[name] = edge.replaced
+            for edge in self.edges:
+                edge.step_back()
 
     def with_all_heads(self, output: Any, positions: Iterable[int]) -> Any:
         """Attention weights cover this rank's heads alone, and must not pass for all of them."""
@@ -148,25 +142,36 @@ class _Edge:
     So the layers themselves know nothing of blocks, and neither a wrapper nor a hook ever gets a local tensor.
     """
 
-    def __init__(self, block: LocalBlock, layer: Any, module: Any, is_watched: bool) -> None:
-        self.replaced: Any = module.replaced if type(module) is _Edge else module  # a lone rank may have threads
-        self._block, self._layer, self._is_direct = block, layer, module is layer and not is_watched
+    def __init__(self, block: LocalBlock, model: nn.Module, name: str) -> None:
+        parent, _, self._name = name.rpartition(".")
+        self._block, self._table = block, compat.child_table(model.get_submodule(parent))
+        self.layer = self._replaced = self._table[self._name]
+        self._is_direct = True
+
+    def stand_in(self, is_watched: bool) -> None:
+        if (module := self._table[self._name]) is not self:  # on one rank, another thread may be in the block
+            self._replaced, self._is_direct = module, module is self.layer and not is_watched
+            self._table[self._name] = self
+
+    def step_back(self) -> None:
+        if self._table[self._name] is self:
+            self._table[self._name] = self._replaced
 
     def __call__(self, input: Tensor, *args: Any, **kwargs: Any) -> Any:
         block = self._block
         if self._is_direct:
             is_new, block.last_input = input is not block.last_input, input
-            return self._layer._in_block(input, is_new)
+            return self.layer._in_block(input, is_new)
         try:
             block.is_local = False
-            return self._layer._in_block_through(self.replaced, input, *args, **kwargs)
+            return self.layer._in_block_through(self._replaced, input, *args, **kwargs)
         finally:
             block.is_local = True
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):  # a copy is still empty when `copy` looks for its methods
             raise AttributeError(name)
-        return getattr(self.replaced, name)
+        return getattr(self._replaced, name)
 
 
 class _InnerAttention(Forward):
