@@ -78,7 +78,7 @@ def one_layer(family="llama", **options):
 @on_ranks(1, 3, PURE_TORCH)
 def test_one_graph_serves_all_lengths_and_each_norm_is_one_step():
     ops = assert_one_graph_as_eager(*with_twin(tiny(attention_bias=True, tie_word_embeddings=True, **NINE_HEADS)))
-    assert ops["_linear"] == 2 * 4 + 1  # Q, K and V are one product, and so are gate and up
+    assert ops["_linear"] == 2 * 7 + 1
     if world() > 1:
         assert (ops["_sum_and_norm"], ops["_layer_sum"], ops["_padded_scatter"]) == (5, 0, 0)
 

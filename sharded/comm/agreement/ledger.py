@@ -209,7 +209,7 @@ class Ledger:
         with compat.out_of_sight():
             total = torch.zeros(POINT, dtype=torch.float64, device="cpu")
             for kind, sketches in by_kind.items():  # the roundings of many add up as a random walk does
-                total += points_of(kind, b"".join(sketches)).sum(0) / math.sqrt(len(sketches))
+                total.add_(_sum_of_points(kind, b"".join(sketches)), alpha=1 / math.sqrt(len(sketches)))
         return exact % (1 << 32), total
 
     def subjects(self) -> str:
@@ -290,6 +290,12 @@ def points_of(kind: str, sketches: bytes) -> Tensor:
     if kind == _FOLDED:
         return numbers.view(-1, POINT)
     return fingerprints.points(numbers.view(-1, SUMS), _ROUNDINGS.get(kind, fingerprints.ROUNDING_OF_NUMBERS))
+
+
+@lru_cache(maxsize=16)
+def _sum_of_points(kind: str, sketches: bytes) -> Tensor:
+    """Each call of a model notes the same few numbers."""
+    return points_of(kind, sketches).sum(0)
 
 
 def _state_of(tensor: Tensor) -> tuple:

@@ -31,8 +31,9 @@ class DeviceNotes:
     def _empty(self) -> None:
         self.count = 0
         self._copies: list[tuple[int, Tensor]] = []
-        self._points: list[Tensor] = []
-        self._order: list[int] = []  # the number of the tensor in each row of the points
+        self._sketches: list[Tensor] = []
+        self._roundings: list[float] = []  # of each of those
+        self._order: list[int] = []  # the number of the tensor in each of their rows
         self.names: list[Callable[[], Iterable[str]]] = []  # each gives those of the next tensors
 
     def add(self, tensor: Tensor, reads_all: bool) -> None:
@@ -55,18 +56,23 @@ class DeviceNotes:
             for (_, dtype, _), pairs in alike.items():
                 numbers, tensors = zip(*pairs, strict=True)
                 rows = (torch.stack(tensors) if len(tensors) > 1 else tensors[0]).reshape(len(tensors), -1)
-                self._points.append(fingerprints.points(fingerprints.sketches(rows), fingerprints.rounding_of(dtype)))
+                self._sketches.append(fingerprints.sketches(rows))
+                self._roundings.append(fingerprints.rounding_of(dtype))
                 self._order += numbers
         self._copies = []
 
     def take_slots(self, device: torch.device) -> tuple[Tensor, Names]:
         """The sum of the points in each slot, and what they are of."""
         self._sketch()
-        kept, count, names = self._points, self.count, partial(_names_by_slot, self.names, self._order)
+        kept, roundings, count = self._sketches, self._roundings, self.count
+        names = partial(_names_by_slot, self.names, self._order)
         self._empty()
         if not count:
             return torch.zeros(_SLOTS, POINT, dtype=torch.float64, device=device), names
-        points = F.pad(torch.cat([each.to(device) for each in kept]), (0, 0, 0, -count % _SLOTS))
+        points = fingerprints.points(torch.cat([each.to(device) for each in kept]), 1.0)
+        for alike, rounding in zip(points.split_with_sizes([len(each) for each in kept]), roundings, strict=True):
+            alike.div_(rounding)
+        points = F.pad(points, (0, 0, 0, -count % _SLOTS))
         return points.view(-1, _SLOTS, POINT).sum(0) if count > _SLOTS else points, names
 
 
