@@ -209,11 +209,11 @@ class ColumnParallelLinear(ParallelLinear, nn.Linear):
         # The input's gradient is a sum over ranks, whose terms could overflow in fp16.
         is_wide = type(how) is Recorded and input.requires_grad and not is_local(input) and how.is_half(input)
         own = self._product(how, how.shared(input.float() if is_wide else input), weight, bias, is_wide)
-        return how.kept(own.half() if is_wide else own)
+        return own.half() if is_wide else own
 
     def _in_block(self, input: Tensor, is_new: bool) -> Tensor:
         work = self._of_new_input if is_new else self._own_features
-        return self._boundary.run(work, True, input, *compat.weight_and_bias(self))
+        return local.kept(self._boundary.run(work, True, input, *compat.weight_and_bias(self)))
 
     def _in_block_through(self, wrapper: nn.Module, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         try:

@@ -75,10 +75,6 @@ class Eager:
         """The local tensors for what the three methods above have returned. Any other value is local already."""
         return operands
 
-    def kept(self, local: Tensor) -> Tensor:
-        """A result that stays local."""
-        return mark_local(local) if torch.is_grad_enabled() else local
-
     def joined(
         self, local: Tensor, dim: int, split: Split, saved: Sequence[Tensor] = (), keeps_segments: bool = False
     ) -> Tensor:
@@ -171,7 +167,7 @@ class Boundary:
         return dynamo.eagerly(self.run, work, is_traced, input, *others)
 
     def part(self, tensor: Tensor, dim: int, split: Split) -> Tensor:
-        return self.run(lambda how, whole: how.kept(*how.enter(how.part(whole, dim, split))), True, tensor)
+        return kept(self.run(lambda how, whole: how.enter(how.part(whole, dim, split))[0], True, tensor))
 
     def shared(self, tensor: Tensor) -> Tensor:
         return self.run(lambda how, whole: how.enter(how.shared(whole))[0], True, tensor)
@@ -207,6 +203,11 @@ def must_leave_graph() -> bool:
 
 def may_be_recorded() -> bool:
     return torch.is_grad_enabled() and not is_compiling()
+
+
+def kept(local: Tensor) -> Tensor:
+    """For a result that stays local. Autograd must know that its gradient is this rank's own."""
+    return mark_local(local) if may_be_recorded() else local
 
 
 @dynamo.constant_in_graphs

@@ -72,9 +72,6 @@ class Traced:
     def is_half(self, input: Tensor) -> bool:
         return _autocast(input).dtype is torch.float16
 
-    def kept(self, local: Tensor) -> Tensor:
-        return local
-
     def joined(self, local: Tensor, dim: int, split: Split, saved: Any = (), keeps_segments: bool = False) -> Tensor:
         spans = layer_ops.flat_spans(split)
         return layer_ops.join(self._dependent(local), dim % local.ndim, spans, "full_tensor", self.group.name)
