@@ -1,6 +1,5 @@
 """The step cache. A rule runs once for each kind of call, and later calls of that kind reuse its step."""
 
-import inspect
 from functools import partial
 from typing import Any
 
@@ -9,7 +8,7 @@ from torch import Tensor, get_default_dtype, is_grad_enabled
 
 from sharded.compat import any_requires_grad, is_autocast_on
 from sharded.dispatch import fast_path
-from sharded.dispatch.call import Call, Entry, Step, apply_source, flatten, is_operator_variant, op_name
+from sharded.dispatch.call import Call, Entry, Step, apply_source, flatten, is_operator_variant, op_name, parameters_of
 from sharded.dispatch.fallback import run_gathered, run_joined, with_snapshots_read
 from sharded.dispatch.out_argument import run_with_out
 from sharded.dispatch.recording import through_torch
@@ -70,8 +69,7 @@ def cached_entry(
     """
     op = op_name(name)
     always_writes = is_operator_variant(name, "i") or (name.endswith("_") and not name.endswith("__"))
-    declared = inspect.signature(source).parameters.values()
-    parameters = [each.name for each in declared if each.kind is each.POSITIONAL_OR_KEYWORD][1:]
+    parameters = parameters_of(source)
 
     def make_step(args: tuple, kwargs: dict[str, Any], writes: bool) -> Step | None:
         try:

@@ -16,6 +16,7 @@ from sharded.errors import NoRule, ShardingError
 from sharded.kernels.modes import is_observed, unobserved
 from sharded.layout import Layout
 from sharded.layout.grid import finest
+from sharded.layout.signatures import Solution
 from sharded.tensor.form import dim_order
 from sharded.tensor.sharded_tensor import ShardedTensor
 from sharded.tensor.state import form_of, local_of
@@ -41,6 +42,12 @@ def op_name(name: str) -> str:
 def is_operator_variant(name: str, prefix: str) -> bool:
     """Whether `name` is the reflected ("r") or in-place ("i") form of an operator."""
     return name.startswith(f"__{prefix}") and hasattr(Tensor, f"__{name[3:]}")
+
+
+def parameters_of(rule: Callable[..., Any]) -> list[str]:
+    """The names that a rule gives to its op's positional arguments."""
+    declared = inspect.signature(rule).parameters.values()
+    return [each.name for each in declared if each.kind is each.POSITIONAL_OR_KEYWORD][1:]
 
 
 def apply_source(source: Callable[..., Any], func: Any, first: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -154,17 +161,20 @@ class Call:
             self.names = _spread_names(names, self._lengths)
             values = flatten(given)
         self.has_lists = any(self._lengths)
+        self._find_ranks(values)
+        self.values = [self._describe(value) if isinstance(value, Tensor) else value for value in values]
+        self.operands = {name: v for name, v in zip(self.names, self.values, strict=True) if isinstance(v, Operand)}
+
+    def _find_ranks(self, values: Sequence[Any]) -> None:
         forms = [form_of(value) for value in values if type(value) is ShardedTensor]
         groups = {form.group for form in forms}
         if len(groups) > 1:
-            raise ShardingError(f"{op}: the operands belong to different process groups")
+            raise ShardingError(f"{self.op}: the operands belong to different process groups")
         if not groups:
             raise NoRule
         self.group: Group = groups.pop()
         self.grid = finest([form.layout.grid for form in forms])
         self.has_segments = any(form.layout.segmented_dim is not None for form in forms)
-        self.values = [self._describe(value) if isinstance(value, Tensor) else value for value in values]
-        self.operands = {name: v for name, v in zip(self.names, self.values, strict=True) if isinstance(v, Operand)}
 
     def _describe(self, tensor: Tensor) -> Operand:
         if isinstance(tensor, ShardedTensor):
@@ -184,6 +194,12 @@ class Call:
     def across(self, layout: Layout, *dims: int) -> Subgroup:
         """The ranks that share `dims` with this one, and hold the same part of the others."""
         return subgroup_of(self.group, layout.grid, layout.axes_of(dims))
+
+    def runs_on_shards(self, solution: Solution) -> None:
+        """A rule says here that torch's own op is right on operands that lie so. `questions.py` listens.
+
+        For a view, that holds once the sizes among its arguments are those of the shard.
+        """
 
     @property
     def mutates(self) -> str:

@@ -36,6 +36,7 @@ class Registration(NamedTuple):
 
 
 REGISTRY: list[Registration] = []
+RULES: dict[Any, Registration] = {}  # those that are rules, by torch's function
 # What runs in place of each of torch's functions.
 HANDLERS: dict[Callable[..., Any], Entry] = {}
 # Those of them that also become methods of ShardedTensor, which saves the detour through `__torch_function__`.
@@ -141,9 +142,12 @@ def rule(
         segments: The rule is right for operands with segments, of which several ranks may hold the same element. So
             it must not sum or merge over a dim that has them. Other rules get copies that have none.
     """
-    return _registrar(
-        names, partial(cached_entry, first_operand_only=first_operand_only, lists=lists, segments=segments)
-    )
+
+    def make_entry(name: str, func: Any, source: Any) -> Entry:
+        RULES[func] = Registration(name, func, source)
+        return cached_entry(name, func, source, first_operand_only=first_operand_only, lists=lists, segments=segments)
+
+    return _registrar(names, make_entry)
 
 
 def internal(

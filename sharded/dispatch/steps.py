@@ -82,6 +82,8 @@ def by_signature(
             result in fp32 more quickly than widening all operands would.
     """
     solution = solution or solve_call(call, signature)
+    if not (local or may_fail):
+        call.runs_on_shards(solution)
     stand_in = rehearse if callable(rehearse) else miniature_of
     result, arguments = call.rehearse(stand_in) if rehearse else (None, {})
     if result is NotImplemented:

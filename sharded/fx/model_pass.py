@@ -13,17 +13,15 @@ from torch.fx import Graph, GraphModule, Node
 
 from sharded import compat, dynamo, features
 from sharded.features import Feature
-from sharded.fx.flow import is_idle_dropout
 from sharded.fx.fusion import MOVES_TOKENS, fused
 from sharded.fx.layer_ops import join, layer_sum
 from sharded.fx.library import COLLECTIVES, NOT_CAPTURED, TWINS, group_named
-from sharded.fx.nodes import first, group_name, is_size_query, kind_of, name_of, recorded, second, tensor_of
+from sharded.fx.nodes import first, group_name, is_size_query, name_of, recorded, tensor_of
 from sharded.fx.padded_ops import PADDED
 from sharded.fx.parts import keep_parts_split
 from sharded.fx.passes import rewrite_only
-from sharded.fx.sizes import same_shape
-from sharded.kernels.wide import overflows_easily
-from sharded.ops.pointwise import is_modest
+from sharded.fx.rules import keeps_pending
+from sharded.fx.sizes import memory_order
 
 _NUMBER = "sharded_join_number"  # which tells joins of one shape apart
 
@@ -90,20 +88,10 @@ def _sums_through(node: Node) -> list[Node]:
     """The sums among a node's operands, if it may as well run on their terms."""
     sums = [each for each in node.all_input_nodes if each.target is layer_sum]
     result = tensor_of(node)
-    if not sums or result is None or name_of(node).endswith("_") or node.kwargs:
+    if len(set(map(group_name, sums))) != 1 or result is None or memory_order(result):  # a sum is contiguous
         return []
     for each in sums:
         is_read_elsewhere = any(user is not node and not is_size_query(user) for user in each.users)
         if is_read_elsewhere or tensor_of(each).dtype is not result.dtype:
             return []
-    kind = kind_of(node)
-    if kind == "view" or is_idle_dropout(node):
-        return sums if sums == [first(node)] else []
-    if overflows_easily(result.dtype) or not all(same_shape(tensor_of(each).shape, result.shape) for each in sums):
-        return []
-    if kind == "add" and len(sums) == 2 and group_name(sums[0]) == group_name(sums[1]):
-        return sums
-    if kind == "mul" and len(sums) == 1:
-        factor = second(node) if first(node) is sums[0] else first(node)
-        return sums if kind_of(factor) == "sigmoid" or is_modest(factor) else []
-    return []
+    return sums if keeps_pending(node, sums) else []

@@ -16,7 +16,7 @@ from sharded.fx.aliases import Aliases
 from sharded.fx.layer_ops import join, norm_of_part, own_part, spans_of_rank
 from sharded.fx.nodes import argument, first, group_name, kind_of, tensor_of
 from sharded.fx.norms import whole_norm
-from sharded.fx.part_rules import NORMS, Part, Parts, operand_parts, resize
+from sharded.fx.rules import Part, Parts, operand_parts, resize
 from sharded.fx.sizes import without_guards
 
 
@@ -103,8 +103,8 @@ def _compute_part(node: Node, takers: list[Node]) -> None:
 
 def _split_norm(node: Node, part: Part) -> Parts:
     """A norm over the part's own dim exchanges statistics instead, if its input was split as in eager mode."""
-    norm = whole_norm(node) if kind_of(node) in NORMS else None
-    if not norm or norm.dims != 1 or tensor_of(norm.x).dtype is not tensor_of(node).dtype:
+    norm = whole_norm(node)
+    if not norm or norm.is_fused or norm.dims != 1 or tensor_of(norm.x).dtype is not tensor_of(node).dtype:
         return None
     joined = _join_before(norm.x, part)
     if joined is None:

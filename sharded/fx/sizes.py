@@ -1,6 +1,8 @@
 """Questions about sizes that may be symbolic. Only `at_least` adds a guard, so one graph still serves every length."""
 
-from collections.abc import Sequence
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -26,6 +28,27 @@ def same_size(a: Any, b: Any) -> bool:
 def fixed_size(size: Any) -> int | None:
     """Its value, if that is the same for every input."""
     return size if isinstance(size, int) else size.node.maybe_as_int()
+
+
+def stand_in_sizes(sizes: Sequence[Any]) -> Callable[[Any], int]:
+    """Makes the function that gives each size a fixed value, for code that takes no symbols.
+
+    Each symbolic factor gets a prime of its own that divides none of the fixed `sizes`. So two products of sizes come
+    out equal only if they are equal for every input.
+    """
+    import sympy
+
+    fixed = list(filter(None, map(fixed_size, sizes)))
+    primes = (prime for prime in sympy.primerange(1000, 10_000) if all(size % prime for size in fixed))
+    prime_of: dict[Any, int] = defaultdict(lambda: next(primes))
+
+    def stand_in(size: Any) -> int:
+        if isinstance(size, int):
+            return size
+        factors = size.node.expr.factor().as_powers_dict()
+        return int(math.prod((base if base.is_number else prime_of[base]) ** power for base, power in factors.items()))
+
+    return stand_in
 
 
 def same_shape(a: Sequence[Any], b: Sequence[Any]) -> bool:

@@ -122,19 +122,20 @@ def _in_rounds(call: Call, heads: int, cuts: Sequence[int], layout: Layout) -> S
 
 def _local_op(call: Call, problem: Attention, solution: Solution, options: dict[str, Any]) -> LocalOp | None:
     """None if torch's own op is right on the shards."""
-    rank, (output,), keys = call.group.rank, solution.outputs, solution.inputs["key"]
-    box, shape, size = output.box(rank), output.local_shape(rank), problem.group_size
-    slots = [call.slot(name) for name in ("query", "key", "value")]
+    (output,), keys, size = solution.outputs, solution.inputs["key"], problem.group_size
     straddles = size > 1 and output.splits[HEAD] and not keys.splits[HEAD]
+    has_later_queries = problem.is_causal and output.splits[TOKEN]
+    if not (keys.splits[TOKEN] or has_later_queries or (straddles and keys.shape[HEAD] > 1)):
+        return None
+    rank, slots = call.group.rank, [call.slot(name) for name in ("query", "key", "value")]
+    box, shape = output.box(rank), output.local_shape(rank)
     if keys.splits[TOKEN]:
         offset = box[TOKEN][0] - keys.box(rank)[TOKEN][0] if problem.is_causal else None
         attend = _on_own_keys(call, keys, slots, offset, options["scale"])
-    elif problem.is_causal and output.splits[TOKEN]:
+    elif has_later_queries:
         attend = lambda shards: causal_from(box[TOKEN][0], *(shards[slot] for slot in slots), **options)  # noqa: E731
-    elif straddles:
-        attend = call.bind(call.func)
     else:
-        return None
+        attend = call.bind(call.func)
 
     def on_shards(shards: list[Any]) -> Tensor:
         query = shards[slots[0]]

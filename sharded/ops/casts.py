@@ -6,7 +6,7 @@ from torch import Tensor
 
 from sharded.dispatch.call import Call, Operand, Step
 from sharded.dispatch.registry import rule
-from sharded.dispatch.steps import by_signature
+from sharded.dispatch.steps import by_signature, solve_call
 from sharded.layout.signatures import OpSignature
 from sharded.tensor.state import local_of
 
@@ -17,7 +17,10 @@ def _copying(call: Call, linear: str = "") -> Step:
         # The whole tensor needs a copy here, even if this rank's shard happens to be contiguous already.
         return result.clone() if result is input else result
 
-    return by_signature(call, OpSignature({"input": "..."}, ["..."], linear=linear), lambda solution: convert)
+    signature = OpSignature({"input": "..."}, ["..."], linear=linear)
+    solution = solve_call(call, signature)
+    call.runs_on_shards(solution)
+    return by_signature(call, signature, lambda solution: convert, solution=solution)
 
 
 @rule("clone contiguous", segments=True)

@@ -127,7 +127,8 @@ def mul(call: Call, input: Any, other: Any) -> OpSignature | Step:
     if _is_inexact(input) and _is_inexact(other) and input.sharded != other.sharded and not call.writes:
         name = "input" if input.sharded else "other"
         if call.operands[name].layout.pending:
-            keeping, reducing = (by_signature(call, elementwise(call, linear)) for linear in (name, ""))
+            # The step that is always right comes first, since a question takes the first as its answer.
+            reducing, keeping = (by_signature(call, elementwise(call, linear)) for linear in ("", name))
             return lambda values: (keeping if PLAIN_FACTORS_ARE_FINITE.get() else reducing)(values)
     if _is_inexact(input) and is_modest(other):
         return elementwise(call, "input")

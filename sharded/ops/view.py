@@ -16,6 +16,7 @@ from sharded.errors import NoRule, ShapeError
 from sharded.kernels.modes import unobserved
 from sharded.layout import Layout
 from sharded.layout.moves import is_local
+from sharded.layout.signatures import Solution
 from sharded.layout.spans import offset_in
 from sharded.layout.views import Walk, keeps_segments, permuted, reshaped, strided
 from sharded.tensor.form import Form, dense_strides
@@ -62,6 +63,7 @@ def reshape(call: Call, input: Operand, *args: Any, **kwargs: Any) -> Step:
     if not keeps_segments(input.layout, result.shape):
         raise NoRule
     source, target = reshaped(input.layout, result.shape)
+    call.runs_on_shards(Solution({"input": source}, [target]))
     form, local_shape = Form(call.group, target, result.stride()), target.local_shape(call.group.rank)
     # Ranks that don't own a scalar hold a placeholder, which has an element that an empty shard has not.
     needs_placeholder = math.prod(local_shape) != math.prod(source.local_shape(call.group.rank))
@@ -109,6 +111,7 @@ def permute(call: Call, input: Operand, *args: Any, **kwargs: Any) -> Step:
     numbered, _ = _on_meta(call, torch.empty_strided([1] * input.ndim, list(range(input.ndim)), device="meta"))
     order, slot = numbered.stride(), call.slot("input")
     layout = permuted(input.layout, order) if order else input.layout
+    call.runs_on_shards(Solution({"input": input.layout}, [layout]))
     form = Form(call.group, layout, tuple(input.strides[dim] for dim in order))
     moved = [dim for dim, old in enumerate(order) if dim != old]
     remake = partial(Tensor.permute, dims=order)
@@ -192,7 +195,7 @@ def _part(
     call: Call, input: Operand, tags: Sequence[int], part: Tensor, strides: tuple[int, ...], remake: Remake
 ) -> Callable[[Any], Tensor]:
     """Makes the function that takes this view of a base."""
-    layout, rank = input.layout, call.group.rank
+    layout = input.layout
     starts, walks = _path_in_base(input, tags, part)
     for length, dim, step in walks:
         split = None if dim is None else layout.splits[dim]
@@ -202,6 +205,8 @@ def _part(
         result = Layout(layout.grid, part.shape)
     else:
         result = strided(layout, starts, walks)
+    call.runs_on_shards(Solution({"input": layout}, [result]))
+    rank = call.group.rank
     form, shape = Form(call.group, result, strides), result.local_shape(rank)
     if not result.holds_elements(rank):
         return lambda base: view_of(base, placeholder(base, shape), form, remake)
