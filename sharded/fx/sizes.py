@@ -57,8 +57,6 @@ def same_shape(a: Sequence[Any], b: Sequence[Any]) -> bool:
 
 def is_known_below(size: Any, bound: int) -> bool:
     """Whether `size < bound` for every input. Dynamo can trace it."""
-    if not torch.compiler.is_compiling():
-        return size < bound
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
     return statically_known_true(size < bound)
