@@ -10,6 +10,8 @@ from sharded.dispatch import aten, registry
 from sharded.integrations.table import TABLE
 from sharded.models import families
 from sharded.nn import layers, loading, state_owners, whole_tensors
+from sharded.specs.spec import BuiltInSpec
+from sharded.tensor.scatter import scatter
 from sharded.tensor.sharded_tensor import ShardedTensor
 
 _TABLES: list[dict[str, Any]] = [
@@ -30,6 +32,7 @@ def _watch_modules() -> None:
 
 
 def install() -> None:
+    BuiltInSpec._scatter = scatter
     layers.TRANSPOSED_LINEARS.add(families.CONV1D)
     features.ON_FIRST_GROUP.append(_watch_modules)
     for integration in TABLE:

@@ -2,10 +2,10 @@
 
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch.distributed import ProcessGroup
@@ -58,6 +58,8 @@ class ShardingSpec(ABC):
 
 
 class BuiltInSpec(ShardingSpec):
+    _scatter: ClassVar[Callable[..., Any]]  # makes the tensor, which this layer can't; `install.py` supplies it
+
     def shard(self, tensor: torch.Tensor, src_rank: int | None = 0, process_group: ProcessGroup | None = None) -> Any:
         """Splits a tensor as this spec says, and returns the ShardedTensor. `shard_tensor` calls this.
 
@@ -70,9 +72,7 @@ class BuiltInSpec(ShardingSpec):
             >>> sharded.ChunkShardingSpec(0, [0, 1]).shard(torch.ones(4, 3)).local_tensor().shape
             torch.Size([2, 3])
         """
-        from sharded.tensor.scatter import scatter
-
-        return scatter(tensor, self, src_rank, process_group)
+        return BuiltInSpec._scatter(tensor, self, src_rank, process_group)
 
 
 @dataclass(init=False)
