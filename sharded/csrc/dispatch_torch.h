@@ -5,7 +5,7 @@
 
 namespace sharded::python {
 
-// What dispatch/fast_path.py hands over. It stays for the life of the process.
+// What dispatch/native_entry.py hands over. It stays for the life of the process.
 #define GIVEN(X)                                                                                                    \
   X(step_cache) X(recipe_of) X(ShardedTensor) X(AliasState) X(Tensor) X(Parameter) X(MethodType) X(strided) X(cpu)  \
   X(copy) X(is_grad_enabled) X(any_requires_grad) X(is_autocast_on) X(autocast_state) X(get_default_dtype)          \

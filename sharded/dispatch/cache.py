@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, get_default_dtype, is_grad_enabled
 
 from sharded.compat import any_requires_grad, is_autocast_on
-from sharded.dispatch import fast_path
+from sharded.dispatch import native_entry
 from sharded.dispatch.call import Call, Entry, Step, apply_source, flatten, is_operator_variant, op_name, parameters_of
 from sharded.dispatch.fallback import run_gathered, run_joined, with_snapshots_read
 from sharded.dispatch.out_argument import run_with_out
@@ -20,9 +20,9 @@ from sharded.tensor.sharded_tensor import ShardedTensor
 from sharded.tensor.state import before_write, contents_of, finish_add, has_segments, has_snapshots
 
 MAX_CACHED_STEPS = 4096
-step_cache = fast_path.StepCache()
+step_cache = native_entry.StepCache()
 find_step = step_cache.get
-fast_path.configure(step_cache)
+native_entry.configure(step_cache)
 # Marks the key of a call that writes. Native code never adds it, so it can't run such a step without `before_write`.
 WRITES = object()
 
@@ -152,4 +152,4 @@ def cached_entry(
         return through_torch(func, args, kwargs, values, target)
 
     entry.__name__ = name
-    return entry if always_writes or lists else fast_path.with_fast_path(entry)
+    return entry if always_writes or lists else native_entry.with_native_entry(entry)

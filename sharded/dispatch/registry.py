@@ -21,7 +21,7 @@ from torch import Tensor
 from sharded.dispatch.cache import cached_entry
 from sharded.dispatch.call import Entry, Step, apply_source, is_operator_variant, op_name
 from sharded.dispatch.fallback import run_gathered
-from sharded.dispatch.fast_path import apply, as_method, named_as
+from sharded.dispatch.native_entry import apply, as_method, named_as
 from sharded.dispatch.noting import noting
 from sharded.dispatch.out_argument import run_with_out
 from sharded.errors import NoRule

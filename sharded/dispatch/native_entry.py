@@ -63,7 +63,7 @@ def _apply(entry: Entry, args: tuple, kwargs: dict[str, Any] | None) -> Any:
 apply = _apply if native.cpu is None else native.cpu.apply
 
 
-def with_fast_path(entry: Entry) -> Entry:
+def with_native_entry(entry: Entry) -> Entry:
     """Does what `entry` does, under its names. Without the extension it is `entry` itself."""
     return entry if native.cpu is None else named_as(entry, native.cpu.FastEntry(entry))
 
