@@ -12,7 +12,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from sharded import compat
 from sharded.errors import ShardingError
-from sharded.tensor.autograd import BACKWARD, STANDS_FOR, Home
+from sharded.tensor.autograd import BACKWARD, STANDS_FOR, GradientTarget
 from sharded.tensor.sharded_tensor import ShardedTensor
 
 
@@ -28,7 +28,7 @@ def gathered(tensor: ShardedTensor) -> Tensor:
 
 class _Watcher:
     def __init__(self, copy: Tensor, place: int) -> None:
-        self._copy, self._home, self._place = weakref.ref(copy), Home.of(copy), place
+        self._copy, self._target, self._place = weakref.ref(copy), GradientTarget.of(copy), place
         with copy.register_hook(torch.clone):  # so that the table exists, which outlives the copy
             self._hooks = compat.tensor_hooks(copy)
         self._through_copy: Tensor | None = None
@@ -52,7 +52,7 @@ class _Watcher:
                 "a hook on one of the model's outputs has seen only a part of its gradient, since both the loss and "
                 "later layers use it; register the hook on the tensor that a forward hook on its layer gets"
             )
-        rest = self._home.receive(total if seen is None else total - seen, BACKWARD)
+        rest = self._target.receive(total if seen is None else total - seen, BACKWARD)
         for hook in hooks:
             rest = rest if (changed := hook(rest)) is None else changed
         for copy in retaining:
@@ -60,5 +60,5 @@ class _Watcher:
         if not hooks:
             return None
         if isinstance(total, ShardedTensor):  # the node may be torch's, and take it to lie as before
-            rest = Home.of(total).receive(rest, BACKWARD)
+            rest = GradientTarget.of(total).receive(rest, BACKWARD)
         return *gradients[: self._place], rest, *gradients[self._place + 1 :]

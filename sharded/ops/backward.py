@@ -14,7 +14,7 @@ from sharded.comm import Group
 from sharded.comm.calls import joint_call_of_any
 from sharded.dispatch.registry import composite, route
 from sharded.features import Feature
-from sharded.tensor.autograd import BACKWARD, STANDS_FOR, Home, expect_gradient
+from sharded.tensor.autograd import BACKWARD, STANDS_FOR, GradientTarget, expect_gradient
 from sharded.tensor.sharded_tensor import ShardedTensor
 from sharded.tensor.state import form_of
 
@@ -79,7 +79,7 @@ def run_engine(
     # Torch may take the gradient of an intermediate result before that tensor's hooks have run.
     with torch.set_grad_enabled(kwargs.get("create_graph", len(args) > 1 and args[1])):
         return tuple(
-            Home.of(input).receive(gradient, BACKWARD)
+            GradientTarget.of(input).receive(gradient, BACKWARD)
             if gradient is not None and isinstance(input, Tensor)
             else gradient
             for input, gradient in zip(inputs, found, strict=True)

@@ -81,15 +81,15 @@ def local_gradient(gradient: Tensor, layout: Layout, group: Group, op: str, *, c
     return reshard(group, gradient.to_dense(), layout.whole(), layout, op, copy=copy)
 
 
-class Home(NamedTuple):
+class GradientTarget(NamedTuple):
     """Where a tensor's gradient is to lie."""
 
     kind: Any
     form: Form | None  # None for a plain tensor
 
     @staticmethod
-    def of(tensor: Tensor) -> Home:
-        return Home(type(tensor), value_form(tensor) if isinstance(tensor, StatefulTensor) else None)
+    def of(tensor: Tensor) -> GradientTarget:
+        return GradientTarget(type(tensor), value_form(tensor) if isinstance(tensor, StatefulTensor) else None)
 
     def receive(self, gradient: Tensor, op: str, *, copy: bool = False) -> Tensor:
         form = self.form
@@ -115,7 +115,7 @@ class _Receiver:
     hooks: Callable[[], Any]  # a weak reference to the table that holds it, since a cycle would keep the shard alive
 
     def __init__(self, tensor: Tensor) -> None:
-        self._home = Home.of(tensor)
+        self._target = GradientTarget.of(tensor)
         is_sharded_leaf = isinstance(tensor, StatefulTensor) and tensor.is_leaf
         self._current_form = following_form(tensor) if is_sharded_leaf else None  # which `reshard` may change
         self._tensor = weakref.ref(tensor) if getattr(tensor.grad_fn, "takes_any_gradient", False) else None
@@ -124,10 +124,10 @@ class _Receiver:
         if gradient is None or self._is_unseen():
             return None
         if self._current_form is None:
-            return self._home.receive(gradient, BACKWARD)
+            return self._target.receive(gradient, BACKWARD)
         # Autograd can't see that two gradients share a buffer, and it adds to a leaf's in place.
         may_take = vars(gradient).pop(_IS_SOLE_OWNER, False) and not is_shared(cast(StatefulTensor, gradient))
-        return self._home._replace(form=self._current_form()).receive(gradient, BACKWARD, copy=not may_take)
+        return self._target._replace(form=self._current_form()).receive(gradient, BACKWARD, copy=not may_take)
 
     def _is_unseen(self) -> bool:
         """Whether only a node of ours gets the gradient. That may need just a part of a sum, which costs less."""
@@ -186,6 +186,6 @@ def keeps_value(function: Function) -> Function:
         if not is_recording(values := (*args, *kwargs.values())):
             return function(*args, **kwargs)
         source = next(each for each in values if isinstance(each, Tensor))
-        return converted(source, partial(function, *args, **kwargs), partial(Home.of(source).receive, op=op))
+        return converted(source, partial(function, *args, **kwargs), partial(GradientTarget.of(source).receive, op=op))
 
     return cast(Function, run)

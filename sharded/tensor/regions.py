@@ -27,7 +27,7 @@ from sharded.layout import Layout
 from sharded.layout.grid import Axes
 from sharded.layout.split import without_repeats
 from sharded.tensor.autograd import (
-    Home,
+    GradientTarget,
     check_backward,
     expect_gradient,
     local_gradient,
@@ -83,8 +83,8 @@ def _source_of(need: Need, group: Group) -> tuple[Tensor, Layout | None]:
     if layout.is_whole and need.summed_over and (slot := pooled_slot(tensor, layout, group)) is not None:
         return slot, None
     layout = Layout(layout.grid, layout.shape, layout.splits, need.summed_over)
-    home = Home.of(tensor).form
-    if not (layout.is_whole if home is None else home.layout is layout):
+    form = GradientTarget.of(tensor).form
+    if not (layout.is_whole if form is None else form.layout is layout):
         expect_gradient(tensor)
     return tensor, layout
 

@@ -20,7 +20,14 @@ from sharded.specs.metadata import Shard, ShardedTensorMetadata, TensorPropertie
 from sharded.specs.placing import check_plain, check_rank, group_for, place, place_shards, placements_of, spec_for
 from sharded.specs.spec import ShardingSpec, shards_of
 from sharded.tensor import dtensors, state
-from sharded.tensor.autograd import Home, converted, is_recording, keeps_value, local_gradient, refuse_backward
+from sharded.tensor.autograd import (
+    GradientTarget,
+    converted,
+    is_recording,
+    keeps_value,
+    local_gradient,
+    refuse_backward,
+)
 from sharded.tensor.form import Form, pending_form
 from sharded.tensor.state import StatefulTensor, finish_add, form_of, has_segments, local_of, moved_local
 
@@ -293,7 +300,7 @@ class ShardedTensor(StatefulTensor):
             state.move_in_place(self, layout, device, "reshard")
             if self.is_leaf and self.grad is not None:
                 with torch.no_grad():
-                    self.grad = Home.of(self).receive(self.grad, "reshard").to(device)
+                    self.grad = GradientTarget.of(self).receive(self.grad, "reshard").to(device)
         return self
 
     def __repr__(self) -> str:  # type: ignore[override]

@@ -10,11 +10,11 @@ from typing import Any
 from torch.autograd.function import BackwardCFunction
 
 from sharded import compat
-from sharded.tensor.autograd import BACKWARD, Home
+from sharded.tensor.autograd import BACKWARD, GradientTarget
 from sharded.tensor.sharded_tensor import ShardedTensor
 
 _HAS_SPLIT_RESULTS = "sharded_has_split_results"
-_PLAIN = Home(None, None)
+_PLAIN = GradientTarget(None, None)
 
 
 def note_split_results(results: Any) -> None:
