@@ -15,13 +15,15 @@ from sharded.layout.planner import find_moves
 MIN_TOKENS = 16
 
 
+def token_dim(ndim: int, normalized_dims: int) -> int:
+    """Tokens are dim 0 of [tokens, hidden], and dim 1 of [batch, tokens, ..., hidden]."""
+    return min(1, ndim - normalized_dims - 1)
+
+
 @lru_cache(maxsize=1024)
 def token_layout(pending: Layout, normalized_dims: int = 1, min_tokens: int = MIN_TOKENS) -> Layout:
-    """Where a pending sum goes to be normalised: split by token, or with few tokens left whole.
-
-    Tokens are dim 0 of [tokens, hidden], and dim 1 of [batch, tokens, ..., hidden].
-    """
-    dim = min(1, len(pending.shape) - normalized_dims - 1)
+    """Where a pending sum goes to be normalised: split by token, or with few tokens left whole."""
+    dim = token_dim(len(pending.shape), normalized_dims)
     if dim < 0 or pending.shape[dim] < min_tokens:
         return pending.summed()
     return pending.summed().with_split(

@@ -4,7 +4,7 @@ The graph keeps the separate ops, which later rewrites and other tools can read.
 """
 
 import operator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -13,7 +13,7 @@ from torch.fx import Graph, Node
 from sharded import compat, dynamo
 from sharded.fx import ops
 from sharded.fx.aliases import Aliases
-from sharded.fx.nodes import first, group_name, kind_of, results, second, tensor_of
+from sharded.fx.nodes import first, follow_with, group_name, kind_of, results, second, tensor_of
 from sharded.fx.norms import NormNodes, whole_norm
 
 MARK = "sequence_parallel"  # in the `meta` of the norms and gathers that the pass made, whose shapes are known to fit
@@ -31,32 +31,18 @@ def in_torchs_dtype(normed: Tensor, centered: bool) -> Tensor:
 
 def _settle_dtype(result: Node, norm: NormNodes, is_ours: bool, replaces_torchs: bool) -> None:
     """Under any autocast, gives a norm's result the dtype that the norm which it replaces would have."""
-    users = list(result.users)
-    graph = result.graph
-    with graph.inserting_after(result):
-        if is_ours and replaces_torchs:
-            cast = graph.call_function(in_torchs_dtype, (result, norm.centered))
-        elif not is_ours and not replaces_torchs:
-            cast = graph.call_method("to", (result, tensor_of(result).dtype))
-        else:
-            return
-    cast.meta = {"val": tensor_of(result)}
-    for user in users:
-        user.replace_input_with(result, cast)
+    if is_ours and replaces_torchs:
+        follow_with(result, in_torchs_dtype, norm.centered)
+    elif not is_ours and not replaces_torchs:
+        follow_with(result, "to", tensor_of(result).dtype)
 
 
-class _Operands(NamedTuple):
-    add: Node  # the node that has the sum: the reduce-scatter itself, if there is no residual
-    scatter: Node  # the reduce-scatter, which only the sum reads
-    residual: Node | None
-
-
-def _operands(norm: NormNodes) -> _Operands | None:
-    """The nodes that make the norm's input, if one call can do their work."""
+def _operands(norm: NormNodes) -> tuple[Node, Node, Node | None] | None:
+    """The nodes of the norm's input, of the reduce-scatter and of the residual, if one call can do their work."""
     if norm.is_fused:
         add = norm.last
     elif norm.x.target is ops.reduce_scatter:
-        return _Operands(add=norm.x, scatter=norm.x, residual=None)
+        return norm.x, norm.x, None
     elif kind_of(norm.x) == "add" and not norm.x.kwargs:
         add = norm.x
     else:
@@ -65,7 +51,7 @@ def _operands(norm: NormNodes) -> _Operands | None:
     if early is not late and tensor_of(early).dtype is tensor_of(late).dtype:
         for scatter, residual in (late, early), (early, late):
             if scatter.target is ops.reduce_scatter and len(scatter.users) == 1:
-                return _Operands(add, scatter, residual)
+                return add, scatter, residual
     return None
 
 

@@ -16,10 +16,10 @@ from sharded.features import Feature
 from sharded.fx.fusion import MOVES_TOKENS, fused
 from sharded.fx.layer_ops import join, layer_sum
 from sharded.fx.library import COLLECTIVES, NOT_CAPTURED, TWINS, group_named
-from sharded.fx.nodes import first, group_name, is_size_query, name_of, recorded, tensor_of
+from sharded.fx.nodes import first, follow_with, group_name, is_size_query, name_of, recorded, replace, tensor_of
 from sharded.fx.padded_ops import PADDED
 from sharded.fx.parts import keep_parts_split
-from sharded.fx.passes import rewrite_only
+from sharded.fx.passes import rewrite
 from sharded.fx.rules import keeps_pending
 from sharded.fx.sizes import memory_order
 
@@ -31,7 +31,8 @@ def fuse_model(module: GraphModule) -> None:
         node.meta[_NUMBER] = number
     keep_parts_split(module.graph)
     _put_off_sums(module.graph)
-    rewrite_only(module.graph, layer_sum)
+    for pattern in 1, 3:
+        rewrite(module.graph, pattern, min_tokens=0, only=layer_sum)
     graph = fused(module.graph)
     for node in graph.nodes:
         if node.meta.get(MOVES_TOKENS):
@@ -73,15 +74,10 @@ def _let_ranks_compare(graph: Graph) -> None:
 def _put_off_sums(graph: Graph) -> None:
     """Moves each sum past the linear ops that alone read it, so that two sums which are added become one."""
     for node in graph.nodes:
-        if node.op == "output" or not (sums := _sums_through(node)):
-            continue
-        with graph.inserting_after(node):
-            later = graph.call_function(layer_sum, (node, group_name(sums[0])))
-        later.meta = dict(node.meta)
-        node.replace_all_uses_with(later, lambda user: user is not later)  # noqa: B023
-        for earlier in sums:
-            earlier.replace_all_uses_with(first(earlier))
-            graph.erase_node(earlier)
+        if sums := _sums_through(node):
+            follow_with(node, layer_sum, group_name(sums[0]))
+            for earlier in sums:
+                replace(earlier, first(earlier))
 
 
 def _sums_through(node: Node) -> list[Node]:

@@ -7,28 +7,25 @@ from torch import Tensor
 from torch.fx import Node
 
 from sharded import compat, dynamo
+from sharded.dispatch.registry import RULES
+from sharded.ops import casts, pointwise, view
 
 _OPERATORS = ("add", "sub", "mul", "matmul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
 _OPERATORS_IN_PLACE = {f"i{name}": f"{name}_" for name in (*_OPERATORS, "lshift", "rshift")}
+# The ops that share a rule in eager mode are of one kind.
+_KINDS = {casts.cast: "to", casts.clone: "clone", view.reshape: "view", pointwise.mul: "mul", pointwise.div: "div"}
 _SYNONYMS = {
-    "all_reduce": "",  # somebody's method, not one of the ops below
-    "wait": "",
+    **{each.name: _KINDS[each.source] for each in RULES.values() if each.source in _KINDS},
+    **dict.fromkeys(["all_reduce", "wait"], ""),  # somebody's methods, not the ops below
+    **dict.fromkeys(["_c10d_functional::all_reduce", "sharded::all_reduce", "sharded::_layer_sum"], "all_reduce"),
+    **dict.fromkeys(["_to_copy", "prims::convert_element_type"], "to"),
+    **dict.fromkeys(["detach", "alias", "sharded::_restride"], "clone"),
+    **dict.fromkeys(["_unsafe_view", "squeeze", "unsqueeze"], "view"),
+    "_c10d_functional::wait_tensor": "wait",
     "truediv": "div",
-    "true_divide": "div",
-    "divide": "div",
-    "multiply": "mul",
     "subtract": "sub",
     "_fused_rms_norm": "rms_norm",
     "native_layer_norm": "layer_norm",
-    "_c10d_functional::all_reduce": "all_reduce",
-    "_c10d_functional::wait_tensor": "wait",
-    "sharded::all_reduce": "all_reduce",
-    "sharded::_layer_sum": "all_reduce",
-    "prims::convert_element_type": "to",
-    **dict.fromkeys(["_to_copy", "type", "type_as", "float", "double", "half", "bfloat16"], "to"),
-    **dict.fromkeys(["contiguous", "detach", "alias", "sharded::_restride"], "clone"),
-    **dict.fromkeys(["reshape", "_unsafe_view", "flatten", "unflatten", "squeeze", "unsqueeze"], "view"),
-    **dict.fromkeys(["view_as", "reshape_as"], "view"),
 }
 
 
@@ -132,3 +129,23 @@ def holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
 def is_size_query(node: Node) -> bool:
     kind = kind_of(node)
     return kind in ("size", "sym_size", "numel", "sym_numel") or (kind == "getattr" and node.args[1] == "shape")
+
+
+def insert(before: Node, op: Any, *args: Any, value: Any, **kwargs: Any) -> Node:
+    """Inserts a call in front of `before`, with `value` as its recorded result. A string is the name of a method."""
+    with before.graph.inserting_before(before):
+        node = before.graph.create_node("call_method" if isinstance(op, str) else "call_function", op, args, kwargs)
+    node.meta["val"] = value
+    return node
+
+
+def follow_with(node: Node, op: Any, *args: Any) -> Node:
+    """Gives the users of `node` the result of `op(node, *args)`, which is like its own."""
+    later = insert(node.next, op, node, *args, value=tensor_of(node))
+    node.replace_all_uses_with(later, lambda user: user is not later)
+    return later
+
+
+def replace(old: Node, new: Node) -> None:
+    old.replace_all_uses_with(new)
+    old.graph.erase_node(old)

@@ -5,14 +5,13 @@ Results are contiguous, and never alias an input. They have their input's dtype,
 
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from sharded.comm import group_of
-from sharded.comm.sequence import sequence_norm, token_layout
+from sharded.comm.sequence import sequence_norm, token_dim, token_layout
 from sharded.comm.transports.slots import resized
 from sharded.dispatch.noting import note_plain
 from sharded.errors import ShapeError
@@ -20,6 +19,7 @@ from sharded.fx.library import define, group_named, process_group
 from sharded.kernels.norm import Norm, add_norm
 from sharded.layout import Layout, Span, chunk_sizes
 from sharded.layout.grid import Grid
+from sharded.layout.spans import end_to_end
 from sharded.ops.norm import validated_norm
 
 
@@ -39,7 +39,7 @@ def piece_shape(shape: Sequence[Any], dim: int, group_name: str) -> list[Any]:
 
 @lru_cache(maxsize=1024)
 def _spans(length: int, ranks: int) -> tuple[Span, ...]:
-    return tuple(pairwise(accumulate(chunk_sizes(length, ranks), initial=0)))
+    return tuple(end_to_end(chunk_sizes(length, ranks)))
 
 
 def _checked_dim(x: Tensor, dim: int) -> int:
@@ -220,9 +220,7 @@ def _add_rms_norm2(x: Tensor, residual: Tensor | None, weight: Tensor | None, ep
         x = x + residual  # torch's broadcasting and promotion, unfused
         residual = None
     normed, total = add_norm(x, residual, _checked_rms_norm(x, weight, eps))
-    if not total.is_contiguous():
-        total = total.contiguous()
-    return normed.contiguous(), total
+    return normed.contiguous(), total.contiguous()
 
 
 def _fake_add_rms_norm2(x: Tensor, residual: Tensor | None, weight: Tensor | None, eps: float | None) -> tuple:
@@ -233,10 +231,10 @@ def _fake_add_rms_norm2(x: Tensor, residual: Tensor | None, weight: Tensor | Non
 
 
 @lru_cache(maxsize=1024)
-def _layouts(grid: Grid, shape: Sequence[int], dims: int, min_tokens: int) -> tuple[Layout, Layout]:
+def _layouts(grid: Grid, shape: Sequence[int], dims: int) -> tuple[Layout, Layout]:
     """The layout of a pending sum, and that of its tokens once they are scattered."""
     pending = Layout(grid, shape, pending=(0,))
-    return pending, token_layout(pending, dims, min_tokens)
+    return pending, token_layout(pending, dims, min_tokens=0)
 
 
 def sum_and_norm(
@@ -250,12 +248,10 @@ def sum_and_norm(
     gather: bool,
     group_name: str,
     weight_offset: float = 0.0,
-    *,
-    min_tokens: int = 0,
 ) -> tuple[Tensor, Tensor]:
     """Runs reduce-scatter, add, norm and perhaps all-gather. Returns the norm, and this rank's tokens of the sum."""
     group = group_named(group_name)
-    source, rows = _layouts(group.grid, x.shape, dims, min_tokens)
+    source, rows = _layouts(group.grid, x.shape, dims)
     if residual is not None and (residual.shape != rows.local_shape(group.rank) or residual.dtype is not x.dtype):
         raise ShapeError(f"the residual no longer fits the sum of {list(x.shape)} in {x.dtype}: trace the model again")
     norm = validated_norm(x, centered, x.shape[-dims:], weight, bias, eps)._replace(
@@ -272,10 +268,6 @@ def _noted_sum_and_norm(x: Tensor, residual: Tensor | None, *others: Any) -> tup
     for name, tensor in ("the weight", weight), ("the bias", bias):
         note_plain(group_named(group_name), "layer_norm" if centered else "rms_norm", name, tensor)
     return sum_and_norm(x, residual, *others)
-
-
-def token_dim(ndim: int, normalized_dims: int) -> int:
-    return min(1, ndim - normalized_dims - 1)
 
 
 def _fake_reduce_scatter_norm(x: Tensor, *others: Any) -> tuple[Tensor, Tensor]:

@@ -11,10 +11,11 @@ from typing import Any
 
 from torch import Tensor
 
-from sharded.comm.sequence import MIN_TOKENS
+from sharded.comm.sequence import MIN_TOKENS, token_dim
 from sharded.fx import ops
 from sharded.fx.library import define, group_named
 from sharded.kernels.norm import Norm
+from sharded.ops.norm import default_eps
 
 
 def _padded(rows: Tensor, shape: Sequence[int]) -> Tensor:
@@ -49,14 +50,12 @@ def _gather(x: Tensor, dim: int, size: int, group_name: str) -> Tensor:
 def _sum_and_norm(x: Tensor, residual: Tensor | None, *others: Any) -> tuple[Tensor, Tensor]:
     weight, bias, eps, centered, dims, gather, group_name, *offset = others  # torch leaves a default value out
     shape = x.shape
-    dim = ops.token_dim(len(shape), dims)
+    dim = token_dim(len(shape), dims)
     if shape[dim] >= MIN_TOKENS:
         normed, total = ops.sum_and_norm(x, None if residual is None else _unpadded(residual, dim, group_name), *others)
         return normed if gather else _padded(normed, shape), _padded(total, shape)
-    if eps is None:
-        return ops.sum_and_norm(x, residual, *others, min_tokens=MIN_TOKENS)
     # Tracing has validated the norm.
-    norm = Norm(centered, shape[-dims:], weight, bias, eps, *offset)
+    norm = Norm(centered, shape[-dims:], weight, bias, default_eps(x.dtype) if eps is None else eps, *offset)
     return group_named(group_name).reduce_add_norm(
         x, 0, (), residual, norm, False, "layer_norm" if centered else "rms_norm"
     )

@@ -14,7 +14,7 @@ from torch.fx import Graph, Node
 from sharded.comm.transports.slots import resized
 from sharded.fx.aliases import Aliases
 from sharded.fx.layer_ops import join, norm_of_part, own_part, spans_of_rank
-from sharded.fx.nodes import argument, first, group_name, kind_of, tensor_of
+from sharded.fx.nodes import argument, first, follow_with, group_name, insert, kind_of, replace, tensor_of
 from sharded.fx.norms import whole_norm
 from sharded.fx.rules import Part, Parts, operand_parts, resize
 from sharded.fx.sizes import without_guards
@@ -28,11 +28,7 @@ def keep_parts_split(graph: Graph) -> None:
 
     for taker in graph.find_nodes(op="call_function", target=own_part):
         if is_rewritten(taker, taker):  # the op gives a copy, but it is about to become a view
-            with graph.inserting_after(taker):
-                copy = graph.call_method("clone", (taker,))
-            copy.meta = dict(taker.meta)
-            aliases.join(copy, taker)
-            taker.replace_all_uses_with(copy, lambda user: user is not copy)  # noqa: B023
+            aliases.join(follow_with(taker, "clone"), taker)
     for node in reversed(graph.nodes):
         takers = [user for user in node.users if user.target is own_part]
         if node.target is join:
@@ -63,19 +59,14 @@ def _needs_whole(user: Node, value: Node, dim: int) -> bool:
     return any(not isinstance(each, int) or each % tensor_of(value).ndim == dim for each in dims)
 
 
-def _replace(taker: Node, local: Node) -> None:
-    taker.replace_all_uses_with(local)
-    taker.graph.erase_node(taker)
-
-
 def _cancel(joined: Node, takers: list[Node]) -> None:
     """A join that nothing reads goes too, such as that of attention weights which nobody asked for."""
     part, local = _part_of(joined), first(joined)
     for taker in takers:
         if _part_of(taker) == part:
-            _replace(taker, local)
+            replace(taker, local)
     if not any(_needs_whole(user, joined, part.dim) for user in joined.users):
-        _replace(joined, local)
+        replace(joined, local)
 
 
 def _compute_part(node: Node, takers: list[Node]) -> None:
@@ -90,15 +81,14 @@ def _compute_part(node: Node, takers: list[Node]) -> None:
     if parts is None:
         return
     for operand, operand_part in parts.items():
-        with node.graph.inserting_before(node):
-            taker = node.graph.call_function(own_part, (operand, operand_part.dim, list(operand_part.spans), rank))
-        taker.meta["val"] = _recorded_part(operand, operand_part, rank)
+        arguments = operand, operand_part.dim, list(operand_part.spans), rank
+        taker = insert(node, own_part, *arguments, value=_recorded_part(operand, operand_part, rank))
         node.replace_input_with(operand, taker)
     value = _recorded_part(node, part, rank)
     resize(node, part.dim, value.shape[part.dim])
     node.meta["val"] = node.meta["example_value"] = value
     for taker in takers:
-        _replace(taker, node)
+        replace(taker, node)
 
 
 def _split_norm(node: Node, part: Part) -> Parts:
@@ -142,4 +132,4 @@ def _as_slices(taker: Node, must_copy: bool) -> None:
         ]
         local = graph.call_function(torch.cat, (parts, dim)) if must_copy or len(parts) > 1 else parts[0]
     local.meta = dict(taker.meta)
-    _replace(taker, local)
+    replace(taker, local)

@@ -41,25 +41,37 @@ def _norms(flow: Flow) -> Iterator[NormNodes]:
             yield norm
 
 
-def _checked_min_tokens(min_tokens: int | None) -> int | None:
-    if min_tokens is not None and (type(min_tokens) is not int or min_tokens < 0):
-        raise ValueError(f"min_tokens must be None or an integer that is not negative, not {min_tokens!r}")
-    return min_tokens
+def rewrite(
+    graph: Graph, pattern: int, min_tokens: int | None, transparent_ops: tuple = (), only: Any = None
+) -> list[tuple[str, list[Node]]]:
+    """Rewrites each match of a pattern. Returns the name of each norm, and the all-reduces that it read.
+
+    With `only`, it takes no other all-reduce than that op.
+    """
+    matcher, done = Matcher(Flow(graph, transparent_ops), min_tokens, only), []
+    for norm in _norms(matcher.flow):
+        match = matcher.match(norm)
+        if isinstance(match, Match) and match.pattern == pattern:
+            done.append((norm.last.name, match.root.all_reduces()))
+            Rewrite(matcher, match).run()
+    if done:
+        keep_residuals_split(Flow(graph, transparent_ops))
+        graph.__class__ = FusingGraph
+    return done
 
 
-def _checked_transparent_ops(transparent_ops: Iterable[Any]) -> tuple:
-    markers = (transparent_ops,) if callable(transparent_ops) else tuple(transparent_ops)
-    if not all(map(callable, markers)):
-        raise ValueError(f"transparent_ops must hold ops or functions, as nodes do, not {transparent_ops!r}")
-    return markers
-
-
-class _Rewriter:
-    _pattern: ClassVar[int]
-
+class _Options:
     def __init__(self, min_tokens: int | None = None, transparent_ops: Iterable[Any] = ()) -> None:
-        self.min_tokens = _checked_min_tokens(min_tokens)
-        self.transparent_ops = _checked_transparent_ops(transparent_ops)
+        self.min_tokens = min_tokens
+        self.transparent_ops = (transparent_ops,) if callable(transparent_ops) else tuple(transparent_ops)
+        if min_tokens is not None and (type(min_tokens) is not int or min_tokens < 0):
+            raise ValueError(f"min_tokens must be None or an integer that is not negative, not {min_tokens!r}")
+        if not all(map(callable, self.transparent_ops)):
+            raise ValueError(f"transparent_ops must hold ops or functions, as nodes do, not {transparent_ops!r}")
+
+
+class _Rewriter(_Options):
+    _pattern: ClassVar[int]
 
     def apply(self, graph: Graph) -> int:
         """Rewrites each match of this rewriter's pattern, in place.
@@ -85,23 +97,7 @@ class _Rewriter:
         """
         if not isinstance(graph, Graph):
             raise TypeError(f"apply takes a torch.fx.Graph, such as `module.graph`, not {type(graph).__name__}")
-        return self._rewrite(graph, {})
-
-    def _rewrite(self, graph: Graph, fates: dict[Node, Candidate], only: Any = None) -> int:
-        """As `apply`, and notes in `fates` each all-reduce that it rewrites."""
-        matcher = Matcher(Flow(graph, self.transparent_ops), self.min_tokens, only)
-        count = 0
-        for norm in _norms(matcher.flow):
-            match = matcher.match(norm)
-            if isinstance(match, Match) and match.pattern == self._pattern:
-                for node in match.root.all_reduces():
-                    fates[node] = Candidate(node.name, "rewritten", f"pattern {self._pattern}, with {norm.last.name}")
-                Rewrite(matcher, match).run()
-                count += 1
-        if count:
-            keep_residuals_split(Flow(graph, self.transparent_ops))
-            graph.__class__ = FusingGraph
-        return count
+        return len(rewrite(graph, self._pattern, self.min_tokens, self.transparent_ops))
 
 
 class Pattern1Rewriter(_Rewriter):
@@ -180,7 +176,7 @@ class Pattern3Rewriter(_Rewriter):
     _pattern = 3
 
 
-class SequenceParallelPass:
+class SequenceParallelPass(_Options):
     """Turns all-reduce → (add) → norm into reduce-scatter → norm → all-gather, and keeps the residual split.
 
     Each rank then normalises only its own tokens. Call the pass on a traced module, or give it to `torch.compile` as
@@ -212,8 +208,7 @@ class SequenceParallelPass:
     """
 
     def __init__(self, min_tokens: int | None = None, transparent_ops: Iterable[Any] = ()) -> None:
-        self.min_tokens = _checked_min_tokens(min_tokens)
-        self.transparent_ops = _checked_transparent_ops(transparent_ops)
+        super().__init__(min_tokens, transparent_ops)
         self.report = Report()  # of the last call
 
     def __call__(self, module: GraphModule, example_inputs: Sequence[Any] = ()) -> GraphModule:
@@ -242,8 +237,10 @@ class SequenceParallelPass:
     def _rewrite(self, graph: Graph) -> list[Candidate]:
         flow = Flow(graph, self.transparent_ops)
         fates = {node: Candidate(node.name, "removed", "nothing reads it") for node in remove_dead_all_reduces(flow)}
-        for rewriter in Pattern1Rewriter, Pattern2Rewriter, Pattern3Rewriter:
-            rewriter(self.min_tokens, self.transparent_ops)._rewrite(graph, fates)
+        for pattern in 1, 2, 3:
+            for norm_name, nodes in rewrite(graph, pattern, self.min_tokens, self.transparent_ops):
+                for node in nodes:
+                    fates[node] = Candidate(node.name, "rewritten", f"pattern {pattern}, with {norm_name}")
         # Matches once more, only to learn why the rest were left alone.
         matcher = Matcher(Flow(graph, self.transparent_ops), self.min_tokens)
         for norm in _norms(matcher.flow):
@@ -255,13 +252,6 @@ class SequenceParallelPass:
         return [fates[node] for node in sorted(fates)]
 
 
-def rewrite_only(graph: Graph, all_reduce: Any) -> None:
-    """Rewrites the norms after one kind of all-reduce, whatever their numbers of tokens."""
-    for rewriter in Pattern1Rewriter, Pattern3Rewriter:
-        rewriter(min_tokens=0)._rewrite(graph, {}, all_reduce)
-
-
 def backend(module: GraphModule, example_inputs: Sequence[Any], options: dict[str, Any] | None = None) -> Callable:
     """`torch.compile(model, backend="sharded_sp", options=...)`, where `options` are the pass's arguments."""
-    graph_pass = SequenceParallelPass(**options) if options else SequenceParallelPass()
-    return graph_pass(module).forward
+    return SequenceParallelPass(**options or {})(module).forward

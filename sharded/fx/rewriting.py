@@ -15,18 +15,26 @@ from sharded.fx import ops
 from sharded.fx.flow import Flow
 from sharded.fx.fusion import MARK, MOVES_TOKENS, REPLACES_TORCHS
 from sharded.fx.matching import Match, Matcher, Term
-from sharded.fx.nodes import argument, first, group_name, is_size_query, kind_of, recorded, results, tensor_of
+from sharded.fx.nodes import (
+    argument,
+    first,
+    group_name,
+    insert,
+    is_size_query,
+    kind_of,
+    recorded,
+    replace,
+    results,
+    tensor_of,
+)
 from sharded.fx.sizes import memory_order, same_shape, same_size, without_guards
 
 aten = torch.ops.aten
 
 
-def _emit(before: Node, op: Any, *args: Any, value: Any, **kwargs: Any) -> Node:
-    """Inserts a call of `op` in front of `before`, with `value` as its recorded result."""
-    with before.graph.inserting_before(before):
-        node = before.graph.call_function(op, args, kwargs)
-    node.meta["val"] = value
-    node.meta[MOVES_TOKENS] = op in (ops.reduce_scatter, ops.slice_tokens, ops.all_gather)
+def _move(before: Node, op: Any, *args: Any, value: Any) -> Node:
+    node = insert(before, op, *args, value=value)
+    node.meta[MOVES_TOKENS] = True
     return node
 
 
@@ -42,11 +50,11 @@ def _like(node: Node, shape: Any = None, dtype: torch.dtype | None = None) -> An
 def _cast(before: Node, node: Node, dtype: torch.dtype) -> Node:
     if tensor_of(node).dtype is dtype:
         return node
-    return _emit(before, aten._to_copy.default, node, dtype=dtype, value=_like(node, dtype=dtype))
+    return insert(before, aten._to_copy.default, node, dtype=dtype, value=_like(node, dtype=dtype))
 
 
 def _pick(before: Node, node: Node, index: int, value: Any) -> Node:
-    return _emit(before, operator.getitem, node, index, value=value)
+    return insert(before, operator.getitem, node, index, value=value)
 
 
 class _Rows(NamedTuple):
@@ -99,17 +107,11 @@ class Rewrite:
             like = node
         if same_shape(tensor_of(like).shape, shape):
             return node
-        sources = self.matcher.view_sizes(shape)
-        if sources is None:  # too many sizes are unknown, so the strict zip below raises
-            sources = []
-        sizes: list[int | Node] = []
-        for source, length in zip(sources, shape, strict=True):
-            if isinstance(source, int):
-                sizes.append(source)
-            else:
-                graph_input, dim = source
-                sizes.append(_emit(before, aten.sym_size.int, graph_input, dim, value=length))
-        return _emit(before, aten.reshape.default, node, sizes, value=_like(like, shape))
+        sizes = [
+            source if isinstance(source, int) else insert(before, aten.sym_size.int, *source, value=length)
+            for source, length in zip(self.matcher.view_sizes(shape) or (), shape, strict=True)
+        ]
+        return insert(before, aten.reshape.default, node, sizes, value=_like(like, shape))
 
     def _rows(self, term: Term) -> _Rows:
         """This rank's tokens of a term that holds an all-reduce."""
@@ -126,32 +128,29 @@ class Rewrite:
         match = self.match
         # A view after a sum is the sum of the views, so any view on the way moves in front.
         whole = self._view(all_reduce, first(all_reduce), match.shape, like=all_reduce)
-        tokens = _emit(all_reduce, aten.sym_size.int, whole, match.dim, value=match.shape[match.dim])
+        tokens = insert(all_reduce, aten.sym_size.int, whole, match.dim, value=match.shape[match.dim])
         value = _like(all_reduce, self.local_shape)
-        local = _emit(all_reduce, ops.reduce_scatter, whole, match.dim, match.group_name, value=value)
+        local = _move(all_reduce, ops.reduce_scatter, whole, match.dim, match.group_name, value=value)
         return _Rows(local, whole, tokens)
 
     def _add(self, add: Node, addends: list[Term]) -> _Rows:
         """Emits `add` on this rank's tokens. At least one addend holds an all-reduce, and any other is sliced."""
         addend_rows = [self._rows(term) if term.all_reduces() else None for term in addends]
         reduced_rows = next(rows for rows in addend_rows if rows is not None)
-        operands = []
-        for term, rows in zip(addends, addend_rows, strict=True):
-            if rows is None:
-                operands.append(self._slice(add, term, reduced_rows.tokens))
-            else:
-                operands.append(rows.local)
-        left, right = operands
+        left, right = (
+            rows.local if rows else self._slice(add, term, reduced_rows.tokens)
+            for term, rows in zip(addends, addend_rows, strict=True)
+        )
         alpha = argument(add, 2, "alpha", default=1) if kind_of(add) == "add" else 1
         options = {} if alpha == 1 else {"alpha": alpha}
         value = _like(left, dtype=torch.promote_types(tensor_of(left).dtype, tensor_of(right).dtype))
-        return reduced_rows._replace(local=_emit(add, aten.add.Tensor, left, right, value=value, **options))
+        return reduced_rows._replace(local=insert(add, aten.add.Tensor, left, right, value=value, **options))
 
     def _slice(self, add: Node, residual: Term, tokens: Node) -> Node:
         """Emits this rank's tokens of a residual that every rank holds whole."""
         whole = self._view(add, residual.trail.start, self.match.shape)
         arguments = whole, self.match.dim, tokens, self.match.group_name
-        return _emit(add, ops.slice_tokens, *arguments, value=_like(whole, self.local_shape))
+        return _move(add, ops.slice_tokens, *arguments, value=_like(whole, self.local_shape))
 
     def _norm_dtype(self, local: Node) -> torch.dtype | None:
         """The dtype to which the norm's operands must be cast, or None if they can stay as they are."""
@@ -169,26 +168,18 @@ class Rewrite:
 
     def _normalized_shape(self, local: Node) -> list[int | Node]:
         """The sizes of the dims that the norm covers, as torch's norms take them."""
-        sizes: list[int | Node] = []
-        for dim, size in list(enumerate(self.local_shape))[-self.norm.dims :]:
-            if isinstance(size, int):
-                sizes.append(size)
-            else:
-                sizes.append(_emit(self.norm.last, aten.sym_size.int, local, dim, value=size))
-        return sizes
+        return [
+            size if isinstance(size, int) else insert(self.norm.last, aten.sym_size.int, local, dim, value=size)
+            for dim, size in list(enumerate(self.local_shape))[-self.norm.dims :]
+        ]
 
     def _normalize(self, local: Node) -> Node:
         """Emits the norm of this rank's tokens, as a single op."""
         norm = self.norm
-        weight = norm.weight
-        bias = norm.bias
-        dtype = self._norm_dtype(local)
-        if dtype is not None:
-            local = _cast(norm.last, local, dtype)
-            if weight is not None:
-                weight = _cast(norm.last, weight, dtype)
-            if bias is not None:
-                bias = _cast(norm.last, bias, dtype)
+        operands: list[Any] = [local, norm.weight, norm.bias]
+        if dtype := self._norm_dtype(local):
+            operands = [each and _cast(norm.last, each, dtype) for each in operands]
+        local, weight, bias = operands
         arguments: tuple
         if norm.centered:
             op = aten.layer_norm.default
@@ -202,7 +193,7 @@ class Rewrite:
         else:
             op = ops.rms_norm
             arguments = weight, norm.eps
-        normed = _emit(norm.last, op, local, *arguments, value=_like(local))
+        normed = insert(norm.last, op, local, *arguments, value=_like(local))
         normed.meta[MARK] = True
         normed.meta[REPLACES_TORCHS] = kind_of(norm.last) in ("layer_norm", "rms_norm")
         return normed
@@ -250,12 +241,12 @@ class Rewrite:
         match = self.match
         old_value = tensor_of(old)
         arguments = rows.local, match.dim, rows.tokens, match.group_name
-        new = _emit(before, ops.all_gather, *arguments, value=_like(rows.local, match.shape))
+        new = _move(before, ops.all_gather, *arguments, value=_like(rows.local, match.shape))
         new.meta[MARK] = True
         if old_value is not None:
             new = self._view(before, new, old_value.shape)
             if order := memory_order(old_value):
-                new = _emit(before, ops.restride, new, order, value=old_value)
+                new = insert(before, ops.restride, new, order, value=old_value)
         self.flow.aliases.join(new, old)
         old.replace_all_uses_with(new)
 
@@ -284,16 +275,15 @@ class Rewrite:
         _, weight, eps = normed.args
         value = tensor_of(normed)
         if len(add.users) == 1 and not keep_sum:
-            fused = _emit(normed, ops.add_rms_norm, x, residual, weight, eps, value=value)
+            fused = insert(normed, ops.add_rms_norm, x, residual, weight, eps, value=value)
             result = fused
         else:
-            fused = _emit(normed, ops.add_rms_norm2, x, residual, weight, eps, value=(value, tensor_of(add)))
+            fused = insert(normed, ops.add_rms_norm2, x, residual, weight, eps, value=(value, tensor_of(add)))
             result = _pick(normed, fused, 0, value)
             add.replace_all_uses_with(_pick(normed, fused, 1, tensor_of(add)))
         fused.meta[MARK] = True
         fused.meta[REPLACES_TORCHS] = normed.meta[REPLACES_TORCHS]
-        normed.replace_all_uses_with(result)
-        self.flow.graph.erase_node(normed)
+        replace(normed, result)
         self.flow.graph.erase_node(add)
 
 
@@ -315,7 +305,7 @@ def _rows_of_gather(node: Node, gather: Node) -> Node | None:
     sizes = [-1 if dim == sliced_dim else size for dim, size in enumerate(local_shape)]
     if not all(isinstance(size, int) and size != 0 for size in sizes):  # the -1 could not be inferred
         return None
-    return _emit(node, aten.reshape.default, local, sizes, value=_like(local, local_shape))
+    return insert(node, aten.reshape.default, local, sizes, value=_like(local, local_shape))
 
 
 def keep_residuals_split(flow: Flow) -> None:
@@ -336,8 +326,7 @@ def keep_residuals_split(flow: Flow) -> None:
             continue
         for dtype in trail.casts():
             local = _cast(node, local, dtype)
-        node.replace_all_uses_with(local)
-        flow.graph.erase_node(node)
+        replace(node, local)
         flow.erase_if_unused(gather)
 
 

@@ -66,7 +66,7 @@ def _local_norm(call: Call, centered: bool, shape: Any, weight: Any, bias: Any, 
         if not is_plain or (each.shape, each.dtype, each.device) != (shape, x.dtype, x.device):
             return None
     if eps is None and not centered:
-        eps = _default_eps(x.dtype)
+        eps = default_eps(x.dtype)
     if type(eps) not in (int, float):
         return None
     return _norm_step(call, x, Norm(centered, shape, None, None, float(eps)), list(parameters))
@@ -179,7 +179,7 @@ def validated_norm(
     if not usual or compat.is_autocast_on():
         result_dtype = _result_dtype(centered, autocast.state(), *map(_kind, (local, weight, bias)))
     if eps is None and not centered:
-        eps = _default_eps(dtype)
+        eps = default_eps(dtype)
     return Norm(centered, shape, weight, bias, float(eps), 0.0, result_dtype)  # type: ignore[arg-type]
 
 
@@ -198,7 +198,7 @@ def _check_shape(whole: torch.Size, shape: tuple[int, ...]) -> None:
 
 @cache
 @unobserved
-def _default_eps(dtype: torch.dtype) -> float:
+def default_eps(dtype: torch.dtype) -> float:
     return torch.finfo(statistics_dtype(dtype)).eps
 
 
