@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any
 
 import torch
@@ -14,6 +15,24 @@ from sharded.fx.nodes import argument, first, holds, kind_of, recorded, second, 
 from sharded.fx.sizes import same_shape
 
 FUSED_KINDS = ("sharded::add_rms_norm", "sharded::add_rms_norm2")
+
+# The ways to spell each step of a norm: a kind of op, and its operands. Those are other steps, numbers, "x" or "eps".
+_Spellings = dict[str, list[tuple]]
+_SCALING: _Spellings = {
+    "norm": [("mul", "rows", "scale"), ("mul", "scale", "rows"), ("div", "rows", "root")],
+    "scale": [("rsqrt", "sum"), ("pow", "sum", -0.5), ("reciprocal", "root"), ("div", 1, "root"), ("mul", "scale", 1)],
+    "root": [("sqrt", "sum"), ("pow", "sum", 0.5)],
+    "sum": [("add", "variance", "eps"), ("add", "eps", "variance")],
+    "squares": [("square", "rows"), ("pow", "rows", 2), ("mul", "rows", "rows")],
+}
+_RMS_NORM: _Spellings = {**_SCALING, "variance": [("mean", "squares")]}  # its rows are x
+_LAYER_NORM: _Spellings = {
+    **_SCALING,
+    "rows": [("sub", "x", "mean")],
+    "mean": [("mean", "x"), ("getitem", "statistics", 1)],
+    "variance": [("mean", "squares"), ("var", "x"), ("getitem", "statistics", 0)],
+    "statistics": [("var_mean", "x")],
+}
 
 
 @dataclass
@@ -72,175 +91,85 @@ def _value_of(operand: Any) -> Any:
     return recorded(operand) if isinstance(operand, Node) else operand
 
 
-class _Mismatch(Exception):
-    """The nodes being parsed are not a norm."""
-
-
-def _require(condition: Any) -> None:
-    if not condition:
-        raise _Mismatch
-
-
 def _is_constant(value: Any, number: float) -> bool:
     return isinstance(value, int | float) and value == number
 
 
-def _is_power(node: Node, exponent: float) -> bool:
-    return kind_of(node) == "pow" and _is_constant(second(node), exponent)
+def _is_plain(node: Node, kind: str) -> bool:
+    """Whether `node` is of that kind, with no `alpha`, no rounding and no correction of a variance."""
+    if kind_of(node) != kind or node.kwargs.get("rounding_mode") is not None:
+        return False
+    if kind in ("var", "var_mean"):
+        return _is_constant(argument(node, 2, "correction", "unbiased"), 0)
+    return kind == "mean" or _is_constant(argument(node, 2, "alpha", default=1), 1)
 
 
-def _operands(node: Any, kind: str) -> tuple[Any, Any]:
-    """The operands of `node`, which must be a plain `kind`: one with no `alpha` and no rounding."""
-    _require(kind_of(node) == kind and _is_constant(argument(node, 2, "alpha", default=1), 1))
-    _require(node.kwargs.get("rounding_mode") is None)
-    return first(node), second(node)
-
-
-class _Spelling:
-    """Parses `x / sqrt(mean(x²) + eps)` backwards from its last node, where `x` may be centred first.
-
-    Its methods raise `_Mismatch` where the nodes compute something else.
-    """
-
-    def __init__(self, flow: Flow) -> None:
-        self.flow = flow
-        self.nodes: list[Node] = []  # all that have been parsed so far
-        self.dims = 0
-
-    def read(self, value: Any, reader: Node) -> Node:
-        """Follows `value` back past any copies and widening casts, and counts them and `reader` as part of the norm."""
-        _require(tensor_of(value) is not None)
-        trail = self.flow.trail(value, reader, exact=True)
-        self.nodes += [reader, *trail.between]
-        return trail.origin
-
-    def parse(self, node: Node, numerator: Any, factor: Any) -> NormNodes:
-        """`node` is `numerator * factor` or `numerator / factor`."""
-        scaled = self.read(numerator, node)
-        root = self._root(self.read(factor, node), is_divisor=kind_of(node) == "div")
-        variance, eps = self._variance_and_eps(self.read(first(root), root))
-        if kind_of(variance) == "mean":
-            squared = self._squared(self._reduced(variance))
-            uncentered = self._uncentered(scaled)
-            _require(squared is scaled or (uncentered is not None and self._uncentered(squared) is uncentered))
-        else:
-            measured = self._variance_of(variance)
-            uncentered = self._uncentered(scaled)
-            _require(uncentered is measured)
-        x = scaled if uncentered is None else uncentered
-
-        inner = sorted(set(self.nodes) - {node})
-        _require(tensor_of(node) is not None and same_shape(tensor_of(node).shape, tensor_of(x).shape))
-        for each in inner:
-            _require(tensor_of(each) is None or holds(tensor_of(each).dtype, tensor_of(x).dtype))
-        _require(tensor_of(x).is_floating_point())
-        reader = next(each for each in inner if x in each.all_input_nodes)
-        self._require_no_writes(x, reader, inner, node)
-        centered = uncentered is not None
-        return NormNodes(x, reader, node, centered=centered, dims=self.dims, eps=eps, inner=inner)
-
-    def _require_no_writes(self, x: Node, reader: Node, inner: list[Node], last: Node) -> None:
-        """One op can't stand for these nodes if one writes what others see, or if a write falls between them."""
-        aliases = self.flow.aliases
-        for user in *inner, last:
-            _require(not aliases.writes_visibly(user))
-            for value in {x, *inner}.intersection(user.all_input_nodes):
-                since = reader if value is x else value
-                _require(not aliases.is_written(value, since, user))
-
-    def _root(self, factor: Node, is_divisor: bool) -> Node:
-        """The node that takes the square root, or its reciprocal, on the way to `factor`."""
-        divisor = factor if is_divisor else self._inverted(factor)
-        if divisor is None:
-            _require(kind_of(factor) == "rsqrt" or _is_power(factor, -0.5))
-            return factor
-        _require(kind_of(divisor) == "sqrt" or _is_power(divisor, 0.5))
-        return divisor
-
-    def _variance_and_eps(self, add: Node) -> tuple[Node, Any]:
-        variance, eps = _operands(add, "add")
-        if tensor_of(variance) is None:
-            variance, eps = eps, variance
-        _require(isinstance(_value_of(eps), int | float | torch.SymFloat))
-        return self.read(variance, add), eps
-
-    def _inverted(self, node: Node) -> Node | None:
-        """`x`, if `node` is `1 / x`."""
-        if kind_of(node) == "mul" and _is_constant(second(node), 1):  # aten spells it `reciprocal(x) * 1`
-            return self._inverted(self.read(first(node), node))
-        if kind_of(node) == "div" and _is_constant(_operands(node, "div")[0], 1):
-            return self.read(second(node), node)
-        if kind_of(node) == "reciprocal":
-            return self.read(first(node), node)
+def _parse(flow: Flow, spellings: _Spellings, step: Any, value: Any, reader: Node) -> list[tuple[str, Any]] | None:
+    """If `value` spells that step: each node in it, as "inner", and what stands for each "x" and for "eps"."""
+    if not isinstance(step, str):
+        return [] if _is_constant(value, step) else None
+    if step == "eps":
+        return [("eps", value)] if isinstance(_value_of(value), int | float | torch.SymFloat) else None
+    if tensor_of(value) is None and step != "statistics":
         return None
+    trail = flow.trail(value, reader, exact=True)  # past any copies and widening casts
+    node, copies = trail.origin, [("inner", each) for each in trail.between]
+    if step not in spellings:
+        return [*copies, ("x", node)]
+    for kind, *steps in spellings[step]:
+        if _is_plain(node, kind):
+            operands = zip(steps, (first(node), second(node)), strict=False)
+            parsed: list[Any] = [_parse(flow, spellings, *operand, node) for operand in operands]
+            if None not in parsed:
+                return [*copies, ("inner", node), *chain(*parsed)]
+    return None
 
-    def _squared(self, node: Node) -> Node:
-        """`x`, where `node` must be `x²`."""
-        base = self.read(first(node), node)
-        is_product = kind_of(node) == "mul" and self.read(second(node), node) is base
-        _require(is_product or kind_of(node) == "square" or _is_power(node, 2))
-        return base
 
-    def _reduced(self, node: Node, result: Node | None = None) -> Node:
-        """The input of a reduction that keeps its dims, which must be the last ones.
+def _reduced_dims(reduction: Node, shape: torch.Size) -> int:
+    """How many of the last dims of `shape` it reduces and keeps, or 0 if it does anything else."""
+    dims = argument(reduction, 1, "dim", "axis")
+    if not isinstance(dims, list | tuple):
+        dims = [dims]
+    if not shape or not all(type(dim) is int for dim in dims):
+        return 0
+    count, result = len(dims), reduction if kind_of(reduction) != "var_mean" else next(iter(reduction.users))
+    are_last = sorted(dim % len(shape) for dim in dims) == list(range(len(shape) - count, len(shape)))
+    is_kept = tensor_of(result) is not None and same_shape(tensor_of(result).shape, [*shape[:-count], *[1] * count])
+    return count if are_last and is_kept else 0
 
-        If the reduction returns a tuple, `result` is the item to check.
-        """
-        if result is None:
-            result = node
-        source = self.read(first(node), node)
-        dims = argument(node, 1, "dim", "axis")
-        if not isinstance(dims, list | tuple):
-            dims = [dims]
-        shape = tensor_of(source).shape
-        count = len(dims)
-        _require(shape and dims and all(type(dim) is int for dim in dims))
-        _require(self.dims in (0, count))  # all of a norm's reductions cover the same dims
-        last_dims = list(range(len(shape) - count, len(shape)))
-        _require(sorted(dim % len(shape) for dim in dims) == last_dims)
-        kept_shape = list(shape[:-count]) + [1] * count
-        _require(same_shape(tensor_of(result).shape, kept_shape))
-        self.dims = count
-        return source
 
-    def _statistic(self, node: Node, kind: str, index: int) -> tuple[Node, Node]:
-        """The reduction that gives `node`, and its input. `node` must be a `kind`, or item `index` of a `var_mean`."""
-        if kind_of(node) == "getitem" and second(node) == index:
-            reduction = first(node)
-            _require(kind_of(reduction) == "var_mean")
-        else:
-            reduction = node
-            _require(kind_of(reduction) == kind)
-        self.nodes.append(node)
-        return reduction, self._reduced(reduction, node)
-
-    def _variance_of(self, node: Node) -> Node:
-        """`x`, where `node` must be its biased variance."""
-        reduction, source = self._statistic(node, "var", 0)
-        _require(_is_constant(argument(reduction, 2, "correction", "unbiased"), 0))
-        return source
-
-    def _uncentered(self, node: Node) -> Node | None:
-        """`x`, if `node` is `x - mean(x)`."""
-        parsed_before = len(self.nodes)
-        try:
-            x, mean = (self.read(operand, node) for operand in _operands(node, "sub"))
-            _, averaged = self._statistic(mean, "mean", 1)
-            _require(averaged is x)
-        except _Mismatch:
-            del self.nodes[parsed_before:]
+def _spelled_norm(flow: Flow, last: Node, spellings: _Spellings) -> NormNodes | None:
+    """The norm without a weight in which `last` divides by the root, if one op can stand for its nodes."""
+    parsed = _parse(flow, spellings, "norm", last, last)
+    if parsed is None:
+        return None
+    (x, *others), nodes = ({each for role, each in parsed if role == name} for name in ("x", "inner"))
+    input, inner = tensor_of(x), sorted(nodes - {last})
+    dims, *other_dims = {
+        _reduced_dims(each, input.shape) for each in inner if kind_of(each) in ("mean", "var", "var_mean")
+    }
+    if others or other_dims or not dims or not input.is_floating_point():
+        return None
+    if not all(tensor_of(each) is None or holds(tensor_of(each).dtype, input.dtype) for each in inner):
+        return None
+    reader = next(each for each in inner if x in each.all_input_nodes)
+    for user in nodes:  # none may write what others see, and no write may fall between them
+        if flow.aliases.writes_visibly(user):
             return None
-        return x
+        for value in {x, *inner}.intersection(user.all_input_nodes):
+            if flow.aliases.is_written(value, reader if value is x else value, user):
+                return None
+    eps = dict(parsed)["eps"]
+    return NormNodes(x, reader, last, centered=spellings is _LAYER_NORM, dims=dims, eps=eps, inner=inner)
 
 
 def _parameter(flow: Flow, node: Node, kind: str, value: Node, norm: NormNodes) -> Node | None:
     """What `node` multiplies `value` by or adds to it, if that is one number for each element of a row."""
-    try:
-        left, right = _operands(node, kind)
-        other = right if left is value else left
-        _require(tensor_of(other) is not None and tensor_of(other).device == tensor_of(value).device)
-        _require(same_shape(tensor_of(other).shape, tensor_of(value).shape[-norm.dims :]))
-    except _Mismatch:
+    other = second(node) if first(node) is value else first(node)
+    parameter, rows = tensor_of(other), tensor_of(value)
+    if not _is_plain(node, kind) or parameter is None or parameter.device != rows.device:
+        return None
+    if not same_shape(parameter.shape, rows.shape[-norm.dims :]):
         return None
     trail = flow.trail(other, node, exact=True)
     if trail.between:
@@ -304,16 +233,7 @@ def _longest_form(flow: Flow, core: NormNodes) -> NormNodes | None:
 
 def norm_at(flow: Flow, node: Node) -> NormNodes | None:
     """The norm that `node` computes as one op, or the spelled-out norm in which `node` divides by the root."""
-    kind = kind_of(node)
-    if kind not in ("mul", "div"):
+    if kind_of(node) not in ("mul", "div"):
         return whole_norm(node)
-    orders = [(first(node), second(node))]
-    if kind == "mul":
-        orders.append((second(node), first(node)))
-    for numerator, factor in orders:
-        try:
-            _operands(node, kind)  # refuses a division that rounds
-            return _longest_form(flow, _Spelling(flow).parse(node, numerator, factor))
-        except _Mismatch:
-            continue
-    return None
+    core = _spelled_norm(flow, node, _LAYER_NORM) or _spelled_norm(flow, node, _RMS_NORM)
+    return core and _longest_form(flow, core)
