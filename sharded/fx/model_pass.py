@@ -13,6 +13,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from sharded import compat, dynamo, features
 from sharded.features import Feature
+from sharded.fx.flow import is_idle_dropout
 from sharded.fx.fusion import MOVES_TOKENS, fused
 from sharded.fx.layer_ops import join, layer_sum
 from sharded.fx.library import COLLECTIVES, NOT_CAPTURED, TWINS, group_named
@@ -29,6 +30,8 @@ _NUMBER = "sharded_join_number"  # which tells joins of one shape apart
 def fuse_model(module: GraphModule) -> None:
     for number, node in enumerate(module.graph.find_nodes(op="call_function", target=join)):
         node.meta[_NUMBER] = number
+    for dropout in filter(is_idle_dropout, module.graph.nodes):
+        replace(dropout, first(dropout))
     keep_parts_split(module.graph)
     _put_off_sums(module.graph)
     for pattern in 1, 3:

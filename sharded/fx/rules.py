@@ -11,7 +11,6 @@ from torch.fx import Node
 
 from sharded.dispatch.questions import ask
 from sharded.dispatch.registry import RULES, Registration
-from sharded.fx.flow import is_idle_dropout
 from sharded.fx.nodes import first, kind_of, name_of, recorded, second, tensor_of
 from sharded.fx.norms import whole_norm
 from sharded.fx.sizes import fixed_size, stand_in_sizes
@@ -78,6 +77,8 @@ def _rule_of(node: Node) -> Registration | None:
     if name == "getitem":
         items = second(node) if isinstance(second(node), tuple) else [second(node)]
         return _SUBSCRIPT if all(each is None or each is ... or type(each) is slice for each in items) else None
+    if name == "detach":  # as good as a copy, since these graphs have no backward
+        return RULES[Tensor.clone]
     if node.op == "call_method":
         return RULES.get(getattr(Tensor, str(node.target), None))
     is_operator = node.target is getattr(operator, name, None)
@@ -85,9 +86,7 @@ def _rule_of(node: Node) -> Registration | None:
 
 
 def _call_of(node: Node) -> _Call | None:
-    rule, args, kwargs = _rule_of(node), node.args, node.kwargs
-    if name_of(node) == "detach" or (is_idle_dropout(node) and not name_of(node).endswith("_")):
-        rule, args, kwargs = RULES[Tensor.clone], (first(node),), {}
+    rule = _rule_of(node)
     shapes = {each: tensor.shape for each in node.all_input_nodes if (tensor := tensor_of(each)) is not None}
     if rule is None or any(isinstance(recorded(each), Tensor | None) for each in {*node.all_input_nodes} - {*shapes}):
         return None
@@ -106,7 +105,7 @@ def _call_of(node: Node) -> _Call | None:
             return slice(*map(stand_in, (value.start, value.stop, value.step)))
         return tuple(map(stand_in, value)) if isinstance(value, list | tuple) else value
 
-    return _Call(rule, stand_in(args), {name: stand_in(each) for name, each in kwargs.items()}, tensors)
+    return _Call(rule, stand_in(node.args), {name: stand_in(each) for name, each in node.kwargs.items()}, tensors)
 
 
 def keeps_pending(node: Node, sums: list[Node]) -> bool:
