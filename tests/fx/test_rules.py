@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from sharded.fx.rules import Part, keeps_pending, operand_parts
+from sharded.fx.compiling.rules import Part, keeps_pending, operand_parts
 
 
 def last_node(function, *shapes):

@@ -48,7 +48,7 @@ def _join(local: Tensor, dim: int, spans: list[int], op: str, group_name: str) -
 
 
 def _own_part(whole: Tensor, dim: int, spans: list[int], rank: int) -> Tensor:
-    """A copy of one rank's spans of `dim`. The other ranks' spans are there for `fx/parts.py`."""
+    """A copy of one rank's spans of `dim`. The other ranks' spans are there for `parts.py`."""
     parts = [whole.narrow(dim, start, stop - start) for start, stop in spans_of_rank(spans, rank)]
     return torch.cat(parts, dim).contiguous()
 

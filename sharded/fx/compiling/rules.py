@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from sharded import compat
 from sharded.dispatch.questions import ask
 from sharded.dispatch.registry import RULES, Registration
 from sharded.fx.nodes import first, kind_of, name_of, recorded, second, tensor_of
@@ -20,6 +21,7 @@ from sharded.ops import view
 from sharded.ops.norm_backward import keeps_rows_whole
 
 _TWO_RANKS = Grid((2,))
+_MAX_ELEMENTS = 2**58  # torch counts even the bytes of a meta tensor in 64 bits
 _SUBSCRIPT = Registration("getitem", Tensor.__getitem__, view.parts)
 # A view's arguments may hold sizes of the whole. These have none, or `resize` corrects them.
 _VIEWS_WITH_SIZES = "view", "reshape", "expand"
@@ -88,9 +90,12 @@ def _rule_of(node: Node) -> Registration | None:
 def _call_of(node: Node) -> _Call | None:
     rule = _rule_of(node)
     shapes = {each: tensor.shape for each in node.all_input_nodes if (tensor := tensor_of(each)) is not None}
-    if rule is None or any(isinstance(recorded(each), Tensor | None) for each in {*node.all_input_nodes} - {*shapes}):
+    others = compat.tree_leaves([recorded(each) for each in node.all_input_nodes if each not in shapes])
+    if rule is None or any(isinstance(each, Tensor | None) for each in others):
         return None
     fixed = stand_in_sizes([size for shape in shapes.values() for size in shape])
+    if any(math.prod(map(fixed, shape)) > _MAX_ELEMENTS for shape in shapes.values()):
+        return None
     tensors = {
         each: torch.empty(list(map(fixed, shape)), dtype=tensor_of(each).dtype, device="meta")
         for each, shape in shapes.items()

@@ -13,10 +13,10 @@ from torch.fx import Graph, Node
 
 from sharded.comm.transports.slots import resized
 from sharded.fx.aliases import Aliases
-from sharded.fx.layer_ops import join, norm_of_part, own_part, spans_of_rank
+from sharded.fx.compiling.layer_ops import join, norm_of_part, own_part, spans_of_rank
+from sharded.fx.compiling.rules import Part, Parts, operand_parts, resize
 from sharded.fx.nodes import argument, first, follow_with, group_name, insert, kind_of, replace, tensor_of
 from sharded.fx.norms import whole_norm
-from sharded.fx.rules import Part, Parts, operand_parts, resize
 from sharded.fx.sizes import without_guards
 
 

@@ -13,15 +13,15 @@ from torch.fx import Graph, GraphModule, Node
 
 from sharded import compat, dynamo, features
 from sharded.features import Feature
+from sharded.fx.compiling.layer_ops import join, layer_sum
+from sharded.fx.compiling.padded_ops import PADDED
+from sharded.fx.compiling.parts import keep_parts_split
+from sharded.fx.compiling.rules import keeps_pending
 from sharded.fx.flow import is_idle_dropout
 from sharded.fx.fusion import MOVES_TOKENS, fused
-from sharded.fx.layer_ops import join, layer_sum
 from sharded.fx.library import COLLECTIVES, NOT_CAPTURED, TWINS, group_named
 from sharded.fx.nodes import first, follow_with, group_name, is_size_query, name_of, recorded, replace, tensor_of
-from sharded.fx.padded_ops import PADDED
-from sharded.fx.parts import keep_parts_split
 from sharded.fx.passes import rewrite
-from sharded.fx.rules import keeps_pending
 from sharded.fx.sizes import memory_order
 
 _NUMBER = "sharded_join_number"  # which tells joins of one shape apart
