@@ -1,6 +1,6 @@
-"""What parallel layers are made of while a compiler traces them: plain tensors, and the ops of `fx/layer_ops.py`.
+"""What parallel layers are made of while a compiler traces them: plain tensors, and the ops of `fx/compiling/`.
 
-Such a layer gives a whole tensor where it would give a ShardedTensor, and `fx/model_pass.py` then restores the
+Such a layer gives a whole tensor where it would give a ShardedTensor, and `fuse_model` then restores the
 collectives of eager mode. Either kind of layer takes what the other gives, so a graph may break anywhere.
 """
 
@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from sharded import compat, dynamo
 from sharded.comm import Group
 from sharded.comm.graphs import note_compiled
-from sharded.fx import layer_ops
+from sharded.fx.compiling import layer_ops
+from sharded.fx.compiling.model_pass import fuse_model
 from sharded.fx.library import group_named
-from sharded.fx.model_pass import fuse_model
 from sharded.layout import Layout, Split
 from sharded.nn.int8 import Int8Shard, Int8Weight
 from sharded.tensor.sharded_tensor import ShardedTensor
