@@ -104,10 +104,8 @@ def _is_plain(node: Node, kind: str) -> bool:
     return kind == "mean" or _is_constant(argument(node, 2, "alpha", default=1), 1)
 
 
-def _parse(flow: Flow, spellings: _Spellings, step: Any, value: Any, reader: Node) -> list[tuple[str, Any]] | None:
+def _parse(flow: Flow, spellings: _Spellings, step: str, value: Any, reader: Node) -> list[tuple[str, Any]] | None:
     """If `value` spells that step: each node in it, as "inner", and what stands for each "x" and for "eps"."""
-    if not isinstance(step, str):
-        return [] if _is_constant(value, step) else None
     if step == "eps":
         return [("eps", value)] if isinstance(_value_of(value), int | float | torch.SymFloat) else None
     if tensor_of(value) is None and step != "statistics":
@@ -117,9 +115,10 @@ def _parse(flow: Flow, spellings: _Spellings, step: Any, value: Any, reader: Nod
     if step not in spellings:
         return [*copies, ("x", node)]
     for kind, *steps in spellings[step]:
-        if _is_plain(node, kind):
-            operands = zip(steps, (first(node), second(node)), strict=False)
-            parsed: list[Any] = [_parse(flow, spellings, *operand, node) for operand in operands]
+        operands = list(zip(steps, (first(node), second(node)), strict=False))
+        has_numbers = all(_is_constant(given, each) for each, given in operands if not isinstance(each, str))
+        if _is_plain(node, kind) and has_numbers:
+            parsed: list[Any] = [_parse(flow, spellings, *each, node) for each in operands if isinstance(each[0], str)]
             if None not in parsed:
                 return [*copies, ("inner", node), *chain(*parsed)]
     return None
