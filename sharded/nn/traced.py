@@ -1,6 +1,6 @@
-"""Split work while a compiler traces it: plain tensors, and the ops of `fx/layer_ops.py`.
+"""Split work while a compiler traces it: plain tensors, and the ops of `fx/compiling/`.
 
-It gives a whole tensor where eager work gives a ShardedTensor, and `fx/model_pass.py` then restores the collectives of
+It gives a whole tensor where eager work gives a ShardedTensor, and `fuse_model` then restores the collectives of
 eager mode. Either kind takes what the other gives, so a graph may break anywhere.
 """
 
@@ -14,9 +14,9 @@ from torch import Tensor
 from sharded import dynamo
 from sharded.comm import Group
 from sharded.comm.graphs import note_compiled
-from sharded.fx import layer_ops
+from sharded.fx.compiling import layer_ops
 from sharded.fx.library import group_named
-from sharded.fx.model_pass import fuse_model
+from sharded.fx.compiling.model_pass import fuse_model
 from sharded.layout import Layout, Split
 from sharded.nn.int8 import Int8Shard, Int8Weight
 from sharded.tensor.sharded_tensor import ShardedTensor, local_as

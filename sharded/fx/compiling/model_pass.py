@@ -13,17 +13,16 @@ from torch.fx import Graph, GraphModule, Node
 
 from sharded import compat, dynamo, features
 from sharded.features import Feature
+from sharded.fx.compiling.layer_ops import join, layer_sum
+from sharded.fx.compiling.padded_ops import PADDED
+from sharded.fx.compiling.parts import keep_parts_split
+from sharded.fx.compiling.rules import keeps_pending
 from sharded.fx.flow import is_idle_dropout
 from sharded.fx.fusion import MOVES_TOKENS, fused
-from sharded.fx.layer_ops import join, layer_sum
 from sharded.fx.library import COLLECTIVES, NOT_CAPTURED, TWINS, group_named
-from sharded.fx.nodes import first, group_name, is_size_query, kind_of, name_of, recorded, second, tensor_of
-from sharded.fx.padded_ops import PADDED
-from sharded.fx.parts import keep_parts_split
-from sharded.fx.passes import rewrite_only
-from sharded.fx.sizes import same_shape
-from sharded.kernels.wide import overflows_easily
-from sharded.ops.pointwise import is_modest
+from sharded.fx.nodes import first, follow_with, group_name, is_size_query, name_of, recorded, replace, tensor_of
+from sharded.fx.passes import rewrite
+from sharded.fx.sizes import memory_order
 
 _NUMBER = "sharded_join_number"  # which tells joins of one shape apart
 
@@ -31,9 +30,12 @@ _NUMBER = "sharded_join_number"  # which tells joins of one shape apart
 def fuse_model(module: GraphModule) -> None:
     for number, node in enumerate(module.graph.find_nodes(op="call_function", target=join)):
         node.meta[_NUMBER] = number
+    for dropout in filter(is_idle_dropout, module.graph.nodes):
+        replace(dropout, first(dropout))
     keep_parts_split(module.graph)
     _put_off_sums(module.graph)
-    rewrite_only(module.graph, layer_sum)
+    for pattern in 1, 3:
+        rewrite(module.graph, pattern, min_tokens=0, only=layer_sum)
     graph = fused(module.graph)
     for node in graph.nodes:
         if node.meta.get(MOVES_TOKENS):
@@ -75,35 +77,20 @@ def _let_ranks_compare(graph: Graph) -> None:
 def _put_off_sums(graph: Graph) -> None:
     """Moves each sum past the linear ops that alone read it, so that two sums which are added become one."""
     for node in graph.nodes:
-        if node.op == "output" or not (sums := _sums_through(node)):
-            continue
-        with graph.inserting_after(node):
-            later = graph.call_function(layer_sum, (node, group_name(sums[0])))
-        later.meta = dict(node.meta)
-        node.replace_all_uses_with(later, lambda user: user is not later)  # noqa: B023
-        for earlier in sums:
-            earlier.replace_all_uses_with(first(earlier))
-            graph.erase_node(earlier)
+        if sums := _sums_through(node):
+            follow_with(node, layer_sum, group_name(sums[0]))
+            for earlier in sums:
+                replace(earlier, first(earlier))
 
 
 def _sums_through(node: Node) -> list[Node]:
     """The sums among a node's operands, if it may as well run on their terms."""
     sums = [each for each in node.all_input_nodes if each.target is layer_sum]
     result = tensor_of(node)
-    if not sums or result is None or name_of(node).endswith("_") or node.kwargs:
+    if len(set(map(group_name, sums))) != 1 or result is None or memory_order(result):  # a sum is contiguous
         return []
     for each in sums:
         is_read_elsewhere = any(user is not node and not is_size_query(user) for user in each.users)
         if is_read_elsewhere or tensor_of(each).dtype is not result.dtype:
             return []
-    kind = kind_of(node)
-    if kind == "view" or is_idle_dropout(node):
-        return sums if sums == [first(node)] else []
-    if overflows_easily(result.dtype) or not all(same_shape(tensor_of(each).shape, result.shape) for each in sums):
-        return []
-    if kind == "add" and len(sums) == 2 and group_name(sums[0]) == group_name(sums[1]):
-        return sums
-    if kind == "mul" and len(sums) == 1:
-        factor = second(node) if first(node) is sums[0] else first(node)
-        return sums if kind_of(factor) == "sigmoid" or is_modest(factor) else []
-    return []
+    return sums if keeps_pending(node, sums) else []
