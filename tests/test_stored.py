@@ -104,6 +104,12 @@ def test_new_pickles_name_no_module_that_may_move():
     assert "sharded.ChunkShardingSpec" in ours and ours <= public | sharded.stored_names.STORED_NAMES.keys()
 
 
+def test_a_pickle_of_a_model_with_only_norms_loads_with_its_hooks():
+    """A model with any other parallel layer can't be pickled."""
+    model, output = pickle.loads((FIXTURES / "model-of-norms-660ae75.pickle").read_bytes())
+    assert_matches(model(torch.ones(2, 4)).detach(), output)
+
+
 def test_a_pickle_of_a_public_function_loads():
     assert pickle.loads(b"csharded.scatter\nshard_tensor\n.") is sharded.shard_tensor
     assert pickle.loads(b"csharded.nn.parallelize\nparallelize\n.") is sharded.parallelize

@@ -21,7 +21,7 @@ from sharded.layout.signatures import OpSignature, Solution
 from sharded.tensor.autograd import expect_gradient
 from sharded.tensor.form import Form
 from sharded.tensor.linking import link_all_views
-from sharded.tensor.regions import Need, Results, enter, leave
+from sharded.tensor.regions import RegionInput, Results, enter, leave
 from sharded.tensor.sharded_tensor import ShardedTensor, wrap_result
 from sharded.tensor.state import form_of, note_use_of_sum
 from sharded.tensor.user_functions import note_split_results
@@ -60,14 +60,14 @@ def in_terms_of_other_ops(step: Any) -> Step:
 
 def needs_of(
     operands: dict[str, Any], solution: Solution, rank: int, added: Sequence[str] = (), factors: Sequence[str] = ()
-) -> list[Need]:
+) -> list[RegionInput]:
     """Work is split along each axis that splits an operand. The `added` ones are added to a pending sum once."""
     used = {axis for layout in solution.inputs.values() for axis in layout.axes_of(layout.split_dims)}
     needs = []
     for name, tensor in operands.items():
         layout, once = solution.inputs[name], solution.summed_axes if name in added else ()
         summed_over = tuple(axis for axis in layout.replica_axes if axis in used and axis not in once)
-        needs.append(Need(tensor, layout, summed_over, layout.grid.position(rank, once) > 0, name in factors))
+        needs.append(RegionInput(tensor, layout, summed_over, layout.grid.position(rank, once) > 0, name in factors))
     return needs
 
 

@@ -26,7 +26,7 @@ from sharded.nn.splits import layout_along, own_part
 from sharded.nn.traced import Traced
 from sharded.tensor.autograd import converted, is_local, mark_local
 from sharded.tensor.form import contiguous_form, pending_form
-from sharded.tensor.regions import Need, Results, enter, leave
+from sharded.tensor.regions import RegionInput, Results, enter, leave
 from sharded.tensor.sharded_tensor import ShardedTensor, local_as, rounded, wrap
 from sharded.tensor.state import form_of, local_of
 from sharded.tensor.terms import is_pooling
@@ -121,20 +121,20 @@ class Recorded(Eager):
     def shared(self, tensor: Tensor) -> Any:
         if is_local(tensor):
             return tensor
-        return Need(tensor, Layout(self.group.grid, tensor.shape), self.group.grid.axes)
+        return RegionInput(tensor, Layout(self.group.grid, tensor.shape), self.group.grid.axes)
 
     def part(self, tensor: Tensor, dim: int, split: Split) -> Any:
-        return Need(tensor, layout_along(self.group, tensor.shape, dim % tensor.ndim, split))
+        return RegionInput(tensor, layout_along(self.group, tensor.shape, dim % tensor.ndim, split))
 
     def shard(self, parameter: Any, layout: Layout, *, is_factor: bool = False, is_added_once: bool = False) -> Any:
         if parameter is None or type(parameter) is Int8Weight:
             return super().shard(parameter, layout)
         is_zero = is_added_once and self.group.rank > 0
-        return Need(_fitting(parameter, layout), layout, is_zero=is_zero, is_factor=is_factor)
+        return RegionInput(_fitting(parameter, layout), layout, is_zero=is_zero, is_factor=is_factor)
 
     def enter(self, *operands: Any) -> Sequence[Any]:
-        self._token, parts = enter(self.group, self.op, [each for each in operands if type(each) is Need])
-        return [parts.pop(0) if type(each) is Need else each for each in operands]
+        self._token, parts = enter(self.group, self.op, [each for each in operands if type(each) is RegionInput])
+        return [parts.pop(0) if type(each) is RegionInput else each for each in operands]
 
     def _leave(self, local: Tensor, layout: Layout, build: Callable[[Tensor], Tensor], saved: Sequence[Tensor]) -> Any:
         results = Results([local], [layout], lambda part: [build(part)], saved)

@@ -15,8 +15,8 @@ from sharded import dynamo
 from sharded.comm import Group
 from sharded.comm.graphs import note_compiled
 from sharded.fx.compiling import layer_ops
-from sharded.fx.library import group_named
 from sharded.fx.compiling.model_pass import fuse_model
+from sharded.fx.library import group_named
 from sharded.layout import Layout, Split
 from sharded.nn.int8 import Int8Shard, Int8Weight
 from sharded.tensor.sharded_tensor import ShardedTensor, local_as

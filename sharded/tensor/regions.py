@@ -39,7 +39,7 @@ from sharded.tensor.sharded_tensor import local_as, wrap_result
 from sharded.tensor.terms import common_parts, pooled_slot, slot_for
 
 
-class Need(NamedTuple):
+class RegionInput(NamedTuple):
     """An operand of a region."""
 
     tensor: Any  # or None
@@ -49,7 +49,7 @@ class Need(NamedTuple):
     is_factor: bool = False  # of a product, so its gradient lies in new memory
 
 
-def enter(group: Group, op: str, needs: Sequence[Need]) -> tuple[Tensor | None, list[Any]]:
+def enter(group: Group, op: str, needs: Sequence[RegionInput]) -> tuple[Tensor | None, list[Any]]:
     """The token, and this rank's part of each operand."""
     with torch.no_grad():
         parts = [
@@ -62,7 +62,7 @@ def enter(group: Group, op: str, needs: Sequence[Need]) -> tuple[Tensor | None, 
     return enter_with(group, needs, parts)
 
 
-def enter_with(group: Group, needs: Sequence[Need], parts: list[Any]) -> tuple[Tensor | None, list[Any]]:
+def enter_with(group: Group, needs: Sequence[RegionInput], parts: list[Any]) -> tuple[Tensor | None, list[Any]]:
     """As `enter`, given the parts as new tensors that autograd doesn't know."""
     wanted = [at for at, need in enumerate(needs) if need.tensor is not None and need.tensor.requires_grad]
     token = None
@@ -75,7 +75,7 @@ def enter_with(group: Group, needs: Sequence[Need], parts: list[Any]) -> tuple[T
     return token, [mark_local(part) if part is not None and torch.is_grad_enabled() else part for part in parts]
 
 
-def _source_of(need: Need, group: Group) -> tuple[Tensor, Layout | None]:
+def _source_of(need: RegionInput, group: Group) -> tuple[Tensor, Layout | None]:
     """What gets the operand's gradient, and how that lies. A slot takes it as it is."""
     tensor, layout = need.tensor, need.layout
     if layout.has_repeats:

@@ -452,6 +452,31 @@ def test_a_compiled_function_calls_the_methods_of_its_arguments():
         torch.testing.assert_close(found.full_tensor(), function(*wholes))
 
 
+class Doubled(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x):
+        return 2 * self.layer(x)
+
+
+@pytest.mark.slow
+@on_cpus(2)
+@torch.no_grad()
+def test_a_layer_that_is_wrapped_after_compiling_takes_effect_and_stays():
+    (model, reference), batch = one_layer(), padded_batch(2, 7)
+    compiled = torch.compile(model, fullgraph=True, backend=Recorder())
+    for change in Doubled, Doubled, lambda wrapper: wrapper.layer.layer, copy.deepcopy:
+        compiled(**batch)
+        for each in model, reference:
+            mlp = each.model.layers[0].mlp
+            mlp.up_proj = change(mlp.up_proj)
+        new = model.model.layers[0].mlp.up_proj
+        torch.testing.assert_close(compiled(**batch).logits, reference(**batch).logits, **CLOSE)
+        assert model.model.layers[0].mlp.up_proj is new
+
+
 @pytest.mark.slow
 @on_cpus(2)
 def test_a_model_compiles_in_any_thread():

@@ -154,6 +154,16 @@ def test_global_hooks_and_direct_calls_see_no_local_features():
     assert widths == [74, 37, 24, 24] * 2
 
 
+@on_ranks(2)
+def test_a_block_that_raises_keeps_its_layers():
+    model, reference = with_twin(tiny(num_hidden_layers=1))
+    modules, x = list(model.modules()), torch.randn(1, 3, 24)
+    with pytest.raises(RuntimeError):
+        model.model.layers[0].mlp(x[..., :5])
+    assert list(model.modules()) == modules
+    assert_matches(model.model.layers[0].mlp(x), reference.model.layers[0].mlp(x), **CLOSE)
+
+
 @on_ranks(3)
 def test_other_heads_cross_attention_and_a_mask_for_each_head():
     ids, memory = torch.randint(2, 101, (2, 20)), {"encoder_hidden_states": torch.randn(2, 5, 24)}

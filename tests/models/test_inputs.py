@@ -11,6 +11,7 @@ from torch import nn
 from sharded import CollectiveError, ReplicatedTensor, parallelize
 from sharded.comm import group_of
 from sharded.models.inputs import check_inputs
+from sharded.nn import ColumnParallelLinear
 from tests import strict_nccl
 from tests.comm.groups import ONE_QUICK_TRANSPORT, new_group
 from tests.models.models import CLOSE, padded_batch, tiny, with_twin
@@ -103,6 +104,24 @@ def test_a_model_of_ones_own_its_copy_and_its_hooks():
         torch.testing.assert_close(model({"ids": ReplicatedTensor(own["ids"])}), reference(same))
     with model.register_forward_pre_hook(lambda module, args: (own,)), names("ids"):
         model(same)
+
+
+@on_cpus(2)
+def test_a_forward_that_the_user_has_replaced_is_checked_too():
+    model, reference = with_twin(Embedder(), plan=EMBEDDER_PLAN)
+    model.forward = lambda batch: Embedder.forward(model, batch)
+    same = {"ids": torch.tensor([1, 2])}
+    torch.testing.assert_close(model(same), reference(same), **CLOSE)
+    with names(r"batch\['unread'\]"):
+        model(same | {"unread": torch.tensor(rank())})
+
+
+@on_cpus(2)
+def test_a_frozen_layers_own_features_are_compared_as_any_plain_input():
+    first, second = (ColumnParallelLinear.from_module(nn.Linear(*sizes)) for sizes in [(3, 8), (4, 6)])
+    own = first.requires_grad_(False)(torch.ones(2, 3)).local_tensor()
+    with names("the input of a column layer"):
+        second(own).full_tensor()
 
 
 @on_cpus(2)
