@@ -3,6 +3,7 @@
 import copy
 from unittest import mock
 
+import pytest
 import torch
 import transformers
 from torch import nn
