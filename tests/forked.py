@@ -1,9 +1,14 @@
-"""Pools for tests that break them. Their ranks fork from one process that has imported torch, and so start at once."""
+"""Pools whose ranks fork from a process that has done their imports, and so start at once."""
 
 import multiprocessing
+import os
 import time
+from functools import cache
+from multiprocessing import forkserver
 from pathlib import Path
 from unittest import mock
+
+import torch
 
 from sharded import Pool
 from sharded.launch import pool
@@ -13,8 +18,26 @@ CONTEXT.set_forkserver_preload(["pytest", "sharded"])
 
 
 def forked_pool(size, **options):
+    """For a test that breaks its pool."""
     with mock.patch.object(pool, "_PROCESSES", CONTEXT):
         return Pool(size, **{"device": "cpu"} | options)
+
+
+@cache
+def _server_for(**settings):
+    """One for each environment, since the package reads its settings as it is imported."""
+    server = forkserver.ForkServer()
+    server.set_forkserver_preload(["tests.preloaded"])
+    return server
+
+
+def preloaded_pool(size, **settings):
+    """For the tests that share a pool. The settings are environment variables."""
+    with mock.patch.dict(os.environ, settings):
+        if torch.cuda.is_available():  # an import may start CUDA, which a fork then can't use
+            return Pool(size, device="cpu")
+        with mock.patch.object(forkserver, "connect_to_new_process", _server_for(**settings).connect_to_new_process):
+            return forked_pool(size)
 
 
 def is_running(pid):

@@ -1,10 +1,8 @@
 """Runs test functions on ranks that stay alive across tests: on the CPU, or with `--device cuda` on GPUs."""
 
 import importlib
-import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +10,7 @@ import torch
 from sharded import Pool
 from sharded.comm import group_of
 from tests import strict_nccl
+from tests.forked import preloaded_pool
 from tests.gpu.pools import start_gpu_ranks
 from tests.gpu.toolkit import needs_gpu
 
@@ -29,9 +28,8 @@ def _start(world, device):
     if device == "cuda":
         return start_gpu_ranks(world)
     if isinstance(world, int):
-        return Pool(world, device="cpu")
-    with mock.patch.dict(os.environ, SHARDED_KERNELS="0"):
-        pool = Pool(3, device="cpu")
+        return preloaded_pool(world)
+    pool = preloaded_pool(3, SHARDED_KERNELS="0")
     if world == PURE_TORCH:
         pool.run(strict_nccl.install)
     return pool
@@ -45,7 +43,7 @@ def pool_of(world, device=None):
 
 
 def close_pools():
-    with ThreadPoolExecutor() as threads:  # each takes seconds to exit
+    with ThreadPoolExecutor() as threads:  # ranks that didn't fork take seconds to exit
         list(threads.map(Pool.close, _pools.values()))
     _pools.clear()
 
