@@ -1,8 +1,9 @@
+import gc
 from pathlib import Path
 
 import pytest
 
-from tests import ranks
+from tests import ranks, sample
 from tests.gpu.toolkit import has_gpu
 
 
@@ -10,10 +11,16 @@ def pytest_addoption(parser):
     parser.addoption("--device", choices=["cpu", "cuda"], default="cpu", help="of the ranks, which may share a GPU")
     parser.addoption("--world", type=int, help="run only the tests on this many ranks")
     parser.addoption("--each-area", action="store_true", help="run only the tests that each-area.txt names")
+    parser.addoption("--sample", metavar="SEED", help="of the exhaustive tests, run only those that this text picks")
 
 
 def pytest_configure(config):
     ranks.options["device"] = config.getoption("device")
+
+
+def pytest_report_header(config):
+    if seed := config.getoption("sample"):
+        return f"a sample of the exhaustive tests: repeat it with the same paths and --sample {seed}"
 
 
 def pytest_markeval_namespace():
@@ -25,6 +32,13 @@ def pytest_collection_modifyitems(config, items):
         _keep(config, items, lambda item: hasattr(item, "callspec") and item.callspec.params.get("world") == world)
     if config.getoption("each_area"):
         _keep(config, items, _of_each_area(items).__contains__)
+    if seed := config.getoption("sample"):
+        left_out = sample.left_out(items, seed)
+        _keep(config, items, lambda item: item not in left_out)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would take half a second to go through what the tests have imported
 
 
 def _keep(config, items, is_chosen):

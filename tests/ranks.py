@@ -19,6 +19,7 @@ PURE_TORCH = "3-pure-torch"
 GLOO = "3-gloo"  # the same on the library's Gloo path, which differs in its reduce-scatter
 EVERY_WORLD = (1, 2, 3, 4, PURE_TORCH)
 EXHAUSTIVE = (pytest.mark.slow, pytest.mark.exhaustive)
+LONG = (*EXHAUSTIVE, pytest.mark.long)
 
 options = {"device": "cpu"}  # conftest.py sets it
 _pools = {}

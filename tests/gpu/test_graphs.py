@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partialmethod
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch._inductor import config as inductor_config

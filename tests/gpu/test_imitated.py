@@ -3,6 +3,7 @@
 import sys
 from unittest import mock
 
+import pytest
 import torch
 import torch.nn.functional as F
 import transformers
