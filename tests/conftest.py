@@ -27,7 +27,11 @@ def pytest_markeval_namespace():
     return {"has_gpu": has_gpu}
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` reads the markers
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if len(list(item.iter_markers("slow"))) > 1:  # a slow test or case, on a further number of ranks
+            item.add_marker(pytest.mark.exhaustive)
     if world := config.getoption("world"):
         _keep(config, items, lambda item: hasattr(item, "callspec") and item.callspec.params.get("world") == world)
     if config.getoption("each_area"):

@@ -70,6 +70,21 @@ def one_is_quick(*worlds):
     return [pytest.param(world, marks=marks.get(world, ())) for world in worlds]
 
 
+def _marked_except(marks, values, kept):
+    assert all(each in values for each in kept), f"{kept} are not all among the test's values"
+    return [pytest.param(value, marks=() if value in kept else marks) for value in values]
+
+
+def slow_except(values, *quick):
+    """For a parameter whose other values repeat the test. `make test` leaves those out."""
+    return _marked_except(pytest.mark.slow, values, quick)
+
+
+def exhaustive_except(values, *always):
+    """The same for a slow test. CI runs only a sample of its other values."""
+    return _marked_except(EXHAUSTIVE, values, always)
+
+
 def _on(device, worlds, cases):
     def decorate(body):
         def test(world, request):

@@ -52,6 +52,7 @@ def test_a_required_extension_must_build(build):
     assert result.returncode != 0 and "no-such-compiler" in result.stdout + result.stderr
 
 
+@pytest.mark.slow
 def test_required_cuda_kernels_need_nvcc(build):
     result = build("cuda")
     assert result.returncode != 0 and "the CUDA extension needs nvcc" in result.stdout + result.stderr

@@ -90,6 +90,7 @@ def test_exported_programs():
         torch.ops.sharded._check_exporter(1 + rank(), rank(), 2, torch.distributed.group.WORLD.group_name)
 
 
+@pytest.mark.slow
 def test_a_pickle_loads_before_the_package_is_imported():
     path = FIXTURES / RELEASES[0] / "descriptions.pickle"
     result = python("-c", "import pickle, sys; print(pickle.load(open(sys.argv[1], 'rb'))['mesh'])", path)

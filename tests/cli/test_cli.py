@@ -69,8 +69,12 @@ def test_bad_flags(flags, capsys):
     assert flags[0] in capsys.readouterr().err.splitlines()[-1]
 
 
-def test_info_says_what_is_active_and_why(capsys, monkeypatch):
+@pytest.mark.slow
+def test_info_says_why_the_kernels_are_off():
     assert "pure torch, because SHARDED_KERNELS=0" in python("-m", "sharded", "info", SHARDED_KERNELS="0").stdout
+
+
+def test_info_says_what_is_active_and_why(capsys, monkeypatch):
     monkeypatch.setenv("SHARDED_TRANSPORT", "torch")
     assert main(["info"]) == 0
     report = capsys.readouterr().out

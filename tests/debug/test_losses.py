@@ -103,6 +103,7 @@ def test_each_replica_that_lost_a_part_is_blamed(runs):
 @pytest.mark.slow
 @pytest.mark.timeout(600)
 @pytest.mark.exhaustive
+@pytest.mark.long
 def test_a_real_model_in_bfloat16(tmp_path):
     real_models.run(SMOLLM, "bfloat16", tmp_path / "one", False)
     pool_of(2, "cpu").run(real_models.run, SMOLLM, "bfloat16", tmp_path / "two", True)

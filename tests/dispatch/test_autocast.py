@@ -17,7 +17,7 @@ from tests.fx import harness
 from tests.gpu.toolkit import needs_gpu
 from tests.models.models import FAMILIES, padded_batch, with_twin
 from tests.oracle import assert_exact, assert_matches, even, layouts, rank, shard, without_fallback, world
-from tests.ranks import PURE_TORCH, device, on_ranks, pool_of
+from tests.ranks import LONG, PURE_TORCH, device, on_ranks, pool_of
 from tools.sweeps import op_sweep
 
 WORLDS = 1, 2, 3, PURE_TORCH
@@ -82,8 +82,8 @@ def sweep(lists, dtype):
     ("lists", "dtype"),
     [
         ("imitated", torch.bfloat16),
-        pytest.param("imitated", torch.float32, marks=pytest.mark.exhaustive),
-        pytest.param("cpu", torch.float16, marks=pytest.mark.exhaustive),
+        pytest.param("imitated", torch.float32, marks=LONG),
+        pytest.param("cpu", torch.float16, marks=LONG),
         *(pytest.param("real", dtype, marks=needs_gpu) for dtype in (torch.bfloat16, torch.float32)),
     ],
     ids=str,

@@ -58,6 +58,7 @@ def test_the_check_of_inputs_keeps_no_tensor_that_it_makes():
     assert tensors() <= before
 
 
+@pytest.mark.slow
 @on_cpus(PURE_TORCH)
 def test_requests_in_new_threads_share_graphs_which_go_before_their_group():
     process_group, homes, order = dist.new_group(), [], []

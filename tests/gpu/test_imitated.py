@@ -136,6 +136,7 @@ print(in_caller, x.grad.tolist(), torch.autograd.is_multithreading_enabled())
 """
 
 
+@pytest.mark.slow
 def test_a_backward_pass_over_two_devices_runs_in_one_thread():
     result = python("-c", SECOND_DEVICE)
     assert result.stdout == "[False, True] [2.0, 2.0, 2.0] True\n", result.stderr

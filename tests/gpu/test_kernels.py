@@ -73,7 +73,7 @@ def test_every_combination_of_options(dtype, hidden):
         check_backward(residual, None if shift is None else x, x, norm, (scale is not None, shift is not None))
 
 
-@pytest.mark.parametrize("rows", [0, 1, 127, 129, 70001])
+@pytest.mark.parametrize("rows", [0, 1, 127, 129, pytest.param(70001, marks=pytest.mark.slow)])
 def test_any_number_of_rows(rows):
     check_size(rows, 4, torch.float32)
 

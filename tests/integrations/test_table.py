@@ -75,15 +75,15 @@ def test_torch_is_patched_only_once_something_can_be_split():
     assert result.returncode == 0, result.stderr
 
 
+@pytest.mark.slow
 def test_a_users_module_that_has_a_packages_name_still_imports(tmp_path):
     (tmp_path / "peft.py").write_text("VALUE = 3")
     result = python("-c", "import sharded, peft; print(peft.VALUE)", PYTHONPATH=str(tmp_path))
     assert result.stdout == "3\n", result.stderr
 
 
-@pytest.mark.parametrize(
-    "scenario", ["torch", "others", *(pytest.param(each, marks=pytest.mark.slow) for each in ("dynamo", "details"))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("scenario", ["torch", "others", "dynamo", "details"])
 def test_a_release_that_has_renamed_our_targets(scenario, tmp_path):
     result = python("-m", "tests.integrations.renamed", scenario, tmp_path)
     assert result.returncode == 0 and result.stdout.endswith("all is as expected\n"), result.stderr

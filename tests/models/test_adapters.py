@@ -17,7 +17,7 @@ from torch import nn
 from sharded import CollectiveError, ShardedTensor, ShardingError, parallelize, trace
 from tests.models.models import CLOSE, FAMILIES, IS_TRANSFORMERS_5_0, tiny
 from tests.oracle import assert_exact, assert_matches, communicates, rank, refused, without_fallback
-from tests.ranks import on_ranks
+from tests.ranks import exhaustive_except, on_ranks, slow_except
 from tools.tiny.models import tiny_model
 
 GREEDY = {"max_new_tokens": 3, "do_sample": False}
@@ -94,13 +94,13 @@ def lora_in_both_orders(family):
     assert all(len(split_names(model)) == count for model in models)
 
 
-@on_ranks(3, family=["llama, 2 heads", "gpt2"])
+@on_ranks(3, family=slow_except(["llama, 2 heads", "gpt2"], "llama, 2 heads"))
 def test_lora_on_every_layer_in_both_orders(family):
     lora_in_both_orders(family)
 
 
 @pytest.mark.slow
-@on_ranks(2, family=["llama", "phi3", "qwen3", "gemma2", "bert"])
+@on_ranks(2, family=exhaustive_except(["llama", "phi3", "qwen3", "gemma2", "bert"], "phi3", "bert"))
 def test_lora_on_other_families(family):
     lora_in_both_orders(family)
 

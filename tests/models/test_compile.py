@@ -18,7 +18,7 @@ import sharded
 from sharded.models.generation import compiled_decoding
 from tests.models.models import CLOSE, FAMILIES, IS_TRANSFORMERS_5_0, NINE_HEADS, padded_batch, tiny, twins, with_twin
 from tests.oracle import rank, refused, world
-from tests.ranks import GLOO, PURE_TORCH, on_cpus, on_gpus, on_ranks
+from tests.ranks import GLOO, PURE_TORCH, exhaustive_except, on_cpus, on_gpus, on_ranks
 
 # In transformers 5.0, Qwen2 adds its shared expert in place, where eager mode and a graph reduce at different points.
 WITH_EXPERTS = "qwen3_moe" if IS_TRANSFORMERS_5_0 else "qwen2_moe"
@@ -100,6 +100,7 @@ def test_attention_with_a_parameter_for_each_head():
     torch.testing.assert_close(compiled(**batch).logits, reference(**batch).logits, **CLOSE)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_experts_compile_as_one_graph():
     model, reference = with_twin(tiny("mixtral", num_hidden_layers=1, num_local_experts=5, intermediate_size=40))
@@ -129,7 +130,7 @@ NOT_LOCAL = {
 
 
 @pytest.mark.slow
-@on_cpus(2, block=list(NOT_LOCAL))
+@on_cpus(2, block=exhaustive_except(NOT_LOCAL, "a norm across heads", "LoRA"))
 @torch.no_grad()
 def test_blocks_that_pass_sharded_tensors_stay_split(block):
     model, reference = NOT_LOCAL[block]()
@@ -143,6 +144,7 @@ def test_blocks_that_pass_sharded_tensors_stay_split(block):
 
 @pytest.mark.slow
 @pytest.mark.exhaustive
+@pytest.mark.long
 @on_ranks(4)
 def test_ranks_without_heads_or_features():
     assert_one_graph_as_eager(*one_layer(num_attention_heads=2, num_key_value_heads=1, intermediate_size=3))
@@ -251,7 +253,7 @@ def test_an_exported_program_runs_only_on_its_own_rank(strict):
 
 
 @pytest.mark.slow
-@on_cpus(2, change=["add_lora", "quantize", "mix_heads"], strict=[False, True])
+@on_cpus(2, change=["add_lora", "quantize", "mix_heads"], strict=exhaustive_except([False, True], False))
 def test_export_of_a_model_that_was_changed_after_the_split(change, strict):
     model, reference = map(CHANGES[change], one_layer())
     batch = padded_batch(2, 19) | {"use_cache": False}
@@ -303,7 +305,7 @@ CHANGES = {each.__name__: each for each in (add_lora, quantize, mix_heads, vmap_
 
 
 @pytest.mark.slow
-@on_cpus(2, change=list(CHANGES))
+@on_cpus(2, change=exhaustive_except(CHANGES, "quantize", "mix_heads", "break_graph"))
 @torch.no_grad()
 def test_a_model_that_was_changed_after_the_split(change):
     model, reference = map(CHANGES[change], one_layer(**NINE_HEADS))

@@ -12,7 +12,7 @@ from sharded import FallbackWarning, ShardedTensor, describe, parallelize, trace
 from sharded.models import routing
 from tests.models.models import CLOSE, IS_TRANSFORMERS_5_0, padded_batch, tiny, twins, unchecked_weights, with_twin
 from tests.oracle import assert_matches, pending, rank, refused, without_fallback, world
-from tests.ranks import on_ranks
+from tests.ranks import on_ranks, slow_except
 
 SIZES = {"intermediate_size": 16, "num_experts_per_tok": 2}
 SHARED = {"moe_intermediate_size": 16, "shared_expert_intermediate_size": 11}
@@ -29,7 +29,7 @@ def collectives(model, tokens):
     return [event.kind for event in traced.events]
 
 
-@on_ranks(kind=MODELS)
+@on_ranks(kind=slow_except(MODELS, "qwen2_moe"))
 def test_any_number_of_experts_matches_one_process(kind):
     for count in 2, 5:
         model, reference = with_twin(MODELS[kind](count))
@@ -46,7 +46,7 @@ def test_any_number_of_experts_matches_one_process(kind):
                 assert_matches(found.aux_loss, expected.aux_loss, **CLOSE)
 
 
-@on_ranks(2, 3, kind=MODELS)
+@on_ranks(2, 3, kind=slow_except(MODELS, "mixtral"))
 def test_an_expert_layer_costs_what_a_dense_one_does(kind):
     model, dense = parallelize(MODELS[kind]()), parallelize(tiny())
     for tokens in 1, 40:

@@ -12,12 +12,12 @@ from sharded.models.heads import Heads
 from sharded.nn import share
 from tests.models.models import CLOSE, FAMILIES, padded_batch, tiny, with_twin
 from tests.oracle import assert_matches, communicates, without_fallback, world
-from tests.ranks import on_ranks
+from tests.ranks import on_ranks, slow_except
 
 GREEDY = {"max_new_tokens": 3, "do_sample": False}
 
 
-@on_ranks(family=FAMILIES)
+@on_ranks(family=slow_except(FAMILIES, "llama", "llama, 9 heads", "llama, 2 heads", "gpt2", "bert"))
 def test_weights_logits_and_text_match_one_process(family):
     model, reference = with_twin(FAMILIES[family]())
     assert [name for name, _ in model.named_parameters()] == [name for name, _ in reference.named_parameters()]
@@ -35,7 +35,7 @@ def test_weights_logits_and_text_match_one_process(family):
             assert torch.equal(model.generate(**inputs, **GREEDY), reference.generate(**inputs, **GREEDY))
 
 
-@on_ranks(2, 4, family=FAMILIES)
+@on_ranks(2, 4, family=slow_except(FAMILIES, "llama", "gpt2", "bert"))
 def test_every_output_is_whole_and_plain(family):
     reference, options = FAMILIES[family](attention="eager"), {"output_hidden_states": True, "output_attentions": True}
     if world() == 2:

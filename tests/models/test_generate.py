@@ -3,7 +3,7 @@ import torch
 from sharded import ReplicatedTensor, parallelize
 from tests.models.models import FAMILIES, IS_TRANSFORMERS_5_0, padded_batch, tiny, with_twin
 from tests.oracle import rank
-from tests.ranks import on_ranks
+from tests.ranks import on_ranks, slow_except
 
 MODES = [
     {"num_beams": 3, "num_return_sequences": 2},
@@ -41,7 +41,7 @@ def test_ranks_with_different_seeds_hold_one_model_and_sample_alike():
     assert torch.equal(model.generate(ids, **options), expected)
 
 
-@on_ranks(2, attention=["sdpa", "eager"])
+@on_ranks(2, attention=slow_except(["sdpa", "eager"], "sdpa"))
 def test_bf16_is_as_close_to_fp32_as_one_process_is(attention):
     inputs = padded_batch(3, 30)
     for family, make in FAMILIES.items():

@@ -17,7 +17,7 @@ from sharded.integrations.rows import is_older
 from tests.comm.groups import ONE_QUICK_TRANSPORT, new_group
 from tests.models.models import NINE_HEADS, padded_batch, tiny, with_twin
 from tests.oracle import rank, world
-from tests.ranks import GLOO, PURE_TORCH, on_cpus, on_ranks
+from tests.ranks import GLOO, PURE_TORCH, exhaustive_except, on_cpus, on_ranks
 
 PROMPT = [[5, 6, 7, 5, 6, 7, 5]]
 SAMPLING = {"do_sample": True, "max_new_tokens": 6}
@@ -236,7 +236,7 @@ def generate_batch(model, prompts, do_sample=False, **settings):
 
 @pytest.mark.slow
 @needs_batching
-@on_cpus(2, 3, heads=[{}, NINE_HEADS])
+@on_cpus(2, 3, heads=exhaustive_except([{}, NINE_HEADS], NINE_HEADS))
 def test_generate_batch(heads):
     model, reference = with_twin(tiny(**heads))
     prompts, threads = [[5, 6, 7], [9, 8], [3] * 70], threading.active_count()

@@ -14,7 +14,7 @@ from sharded import ShardedTensor, describe, parallelize, shard_parameter
 from sharded.nn import LayerNorm, RMSNorm, share
 from tests.models.models import CLOSE, FAMILIES, IS_TRANSFORMERS_5_0, padded_batch, tiny, twins, with_twin
 from tests.oracle import assert_matches, communicates, even, rank, without_fallback, world
-from tests.ranks import on_ranks
+from tests.ranks import on_ranks, slow_except
 
 GREEDY = {"max_new_tokens": 3, "do_sample": False}
 
@@ -27,14 +27,26 @@ def assert_same_text(model, reference, **options):
         assert torch.equal(*(each.generate(**inputs, **GREEDY, **options) for each in (model, reference)))
 
 
-@on_ranks(2, 3, 4, kind=["gpt_neox", "falcon", "gpt_oss", "deepseek_v3", "glm4", "opt", "bloom", "mpt"])
+@on_ranks(
+    2,
+    3,
+    4,
+    kind=slow_except(
+        ["gpt_neox", "falcon", "gpt_oss", "deepseek_v3", "glm4", "opt", "bloom", "mpt"],
+        "falcon",
+        "deepseek_v3",
+        "bloom",
+    ),
+)
 def test_other_decoders_pass_plain_local_tensors(kind):
     model, reference = twins(kind)
     with mock.patch.object(share, "own_part", side_effect=AssertionError(f"{kind} left the fast path")):
         assert_same_text(model, reference)
 
 
-@on_ranks(2, 3, kind=["olmo2", "gpt_neox", "gemma3_text" if IS_TRANSFORMERS_5_0 else "gemma4_text"])
+@on_ranks(
+    2, 3, kind=slow_except(["olmo2", "gpt_neox", "gemma3_text" if IS_TRANSFORMERS_5_0 else "gemma4_text"], "olmo2")
+)
 def test_a_rank_caches_only_its_own_heads(kind):
     model, reference = twins(kind)
     for options in {"num_beams": 2}, {"cache_implementation": "static"}:
@@ -110,7 +122,7 @@ def test_a_new_architecture_needs_no_plan():
     assert_matches(logits, reference(ids), **CLOSE)
 
 
-@on_ranks(2, 3, kind=["qwen3", "olmo2", "deepseek_v3"])
+@on_ranks(2, 3, kind=slow_except(["qwen3", "olmo2", "deepseek_v3"], "qwen3"))
 def test_transformers_own_plan_is_a_valid_plan(kind):
     reference = twins(kind)[1]
     model, _ = with_twin(reference, plan=reference.config.base_model_tp_plan)

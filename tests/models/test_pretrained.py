@@ -20,7 +20,7 @@ from tests.models.models import (
     with_twin,
 )
 from tests.oracle import assert_matches, rank, whole, world
-from tests.ranks import PURE_TORCH, pool_of
+from tests.ranks import LONG, PURE_TORCH, pool_of
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +65,7 @@ def check_smollm(expected):
 
 @pytest.mark.slow
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.parametrize("ranks", [*(pytest.param(each, marks=LONG) for each in (1, 2)), 3])
 def test_smollm_matches_one_process(one_process, ranks):
     pool_of(ranks).run(check_smollm, one_process)
 

@@ -15,7 +15,7 @@ from sharded.errors import DifferentInputs
 from tests.models.models import CLOSE, FAMILIES, NINE_HEADS, tiny, twins, with_twin
 from tests.models.test_training import assert_same_gradients, labelled
 from tests.oracle import assert_gradient_matches, assert_matches, rank
-from tests.ranks import GLOO, PURE_TORCH, on_cpus
+from tests.ranks import GLOO, PURE_TORCH, exhaustive_except, on_cpus
 
 DRAWS = {"torch": lambda: torch.rand(()).item(), "numpy": lambda: numpy.random.rand(), "python": random.random}
 
@@ -148,7 +148,7 @@ def test_a_block_is_local_just_while_it_draws_nothing():
 
 
 @pytest.mark.slow
-@on_cpus(2, family=["gpt2", "llama"])
+@on_cpus(2, family=exhaustive_except(["gpt2", "llama"], "gpt2"))
 @torch.no_grad()
 def test_dropout_in_one_graph(family):
     torch.compiler.reset()

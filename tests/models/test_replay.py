@@ -35,7 +35,7 @@ from tests.models.models import (
 )
 from tests.models.test_adapters import adapted, lora
 from tests.oracle import assert_exact, assert_matches, rank
-from tests.ranks import GLOO, PURE_TORCH, on_cpus, on_ranks, pool_of
+from tests.ranks import GLOO, PURE_TORCH, exhaustive_except, on_cpus, on_ranks, pool_of, slow_except
 from tools.sweeps import replay_sweep
 from tools.tiny.models import planned_types
 
@@ -74,7 +74,15 @@ def small_caches():
     return mock.patch.object(cache_outline, "_FIRST_CAPACITY", 16)
 
 
-@on_ranks(1, 2, 3, PURE_TORCH, family=["llama", "llama, 9 heads", "llama, 2 heads", "gemma2", "phi3", "gpt2"])
+@on_ranks(
+    1,
+    2,
+    3,
+    PURE_TORCH,
+    family=slow_except(
+        ["llama", "llama, 9 heads", "llama, 2 heads", "gemma2", "phi3", "gpt2"], "llama, 9 heads", "gpt2"
+    ),
+)
 def test_a_padded_batch_replays(family):
     model, plain = with_twin(FAMILIES[family]())
     assert how_it_decodes(model).startswith("Decoding will be replayed")
@@ -454,7 +462,7 @@ def imitated_graphs(fault):
         yield replays
 
 
-@on_cpus(PURE_TORCH, fault=[None, "a kernel", "capture", "result"])
+@on_cpus(PURE_TORCH, fault=slow_except([None, "a kernel", "capture", "result"], None, "result"))
 def test_all_ranks_use_their_graphs_or_none(fault):
     model, plain = with_twin(tiny())
     with imitated_graphs(fault) as replays:
@@ -464,7 +472,7 @@ def test_all_ranks_use_their_graphs_or_none(fault):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("ranks", exhaustive_except([2, 3], 3))
 def test_a_sample_of_the_types_that_transformers_has_a_plan_for(ranks):
     verdicts = {}
     for model_type in random.Random(ranks).sample(planned_types(), 8):

@@ -127,6 +127,7 @@ def threads_and_new_steps():
     return threading.active_count(), count
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("world", one_is_quick(2, GLOO))
 def test_a_pool_serves_on_after_200_cancelled_requests(world):
     pool, ids = pool_of(world), torch.tensor([[5, 6]])

@@ -9,7 +9,7 @@ import transformers
 from sharded import from_pretrained
 from tests.models.models import IS_TRANSFORMERS_5_0
 from tests.oracle import assert_matches, without_fallback
-from tests.ranks import device, on_ranks, pool_of
+from tests.ranks import device, exhaustive_except, on_ranks, pool_of
 from tools.sweeps.model_sweep import sweep
 from tools.sweeps.model_verdicts import GATHERS, NO_PLAIN_MODEL, PASSES
 from tools.tiny.models import planned_types
@@ -39,6 +39,7 @@ def assert_all_pass(model_types, kind="causal"):
 
 @pytest.mark.slow
 @pytest.mark.exhaustive
+@pytest.mark.long
 def test_a_sample_of_the_types_that_transformers_has_a_plan_for():
     assert_all_pass(random.Random(0).sample(sorted(set(planned_types()) - FALLS_BACK), 16))
 
@@ -68,7 +69,7 @@ REAL = {
 
 
 @pytest.mark.slow
-@on_ranks(3, name=REAL)
+@on_ranks(3, name=exhaustive_except(REAL, "google-t5/t5-small"))
 @torch.no_grad()
 def test_real_weights_match_one_process(name):
     model, inputs = from_pretrained(name, auto_class=REAL[name]), real_inputs(name)

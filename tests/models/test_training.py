@@ -15,7 +15,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 import sharded
 from tests.models.models import FAMILIES, NINE_HEADS, SMOLLM, padded_batch, reference_on_device, tiny, twins, with_twin
 from tests.oracle import assert_gradient_matches, assert_matches, communicates, rank, whole, without_fallback
-from tests.ranks import GLOO, PURE_TORCH, on_cpus, on_ranks, pool_of
+from tests.ranks import GLOO, PURE_TORCH, on_cpus, on_ranks, pool_of, slow_except
 
 CLOSE = {"rtol": 1e-3, "atol": 1e-4}
 
@@ -41,7 +41,20 @@ def assert_same_gradients(model, reference, batch, seed=0):
             raise AssertionError(f"{name}: {error}") from None
 
 
-@on_ranks(1, 2, 3, 4, PURE_TORCH, GLOO, family=["llama", "llama, 9 heads", "llama, 2 heads", "qwen3", "phi3", "gpt2"])
+@on_ranks(
+    1,
+    2,
+    3,
+    4,
+    PURE_TORCH,
+    GLOO,
+    family=slow_except(
+        ["llama", "llama, 9 heads", "llama, 2 heads", "qwen3", "phi3", "gpt2"],
+        "llama, 9 heads",
+        "llama, 2 heads",
+        "gpt2",
+    ),
+)
 def test_gradients_accumulate_over_short_and_long_batches(family):
     """GPT-2 has dropout, and each rank has another seed."""
     model, reference = with_twin(FAMILIES[family]())
@@ -49,7 +62,13 @@ def test_gradients_accumulate_over_short_and_long_batches(family):
         assert_same_gradients(model, reference, labelled(2, tokens), seed=tokens)
 
 
-@on_ranks(2, 3, family=["gemma2", "bert", "mixtral", "qwen2_moe", "deepseek_v3", "gpt_oss", "olmo2", "bloom"])
+@on_ranks(
+    2,
+    3,
+    family=slow_except(
+        ["gemma2", "bert", "mixtral", "qwen2_moe", "deepseek_v3", "gpt_oss", "olmo2", "bloom"], "bert", "mixtral"
+    ),
+)
 def test_other_families(family):
     model, reference = with_twin(FAMILIES[family]()) if family in FAMILIES else twins(family)
     assert_same_gradients(model, reference, labelled(2, 19))
@@ -302,6 +321,8 @@ def adamw_losses(is_split):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.long
 @pytest.mark.timeout(400)
 def test_twenty_steps_of_a_real_model():
     expected = pool_of(1, "cpu").run(adamw_losses, False)[0]

@@ -15,7 +15,7 @@ import sharded
 from tests.models.models import FAMILIES, NINE_HEADS, tiny, twins, with_twin
 from tests.models.test_training import CLOSE, assert_same_gradients, assert_trains_alike, labelled
 from tests.oracle import assert_gradient_matches, assert_matches, rank, without_fallback
-from tests.ranks import on_cpus, on_ranks, pool_of
+from tests.ranks import exhaustive_except, on_cpus, on_ranks, pool_of
 from tools.tiny.models import tiny_model
 
 aten = torch.ops.aten
@@ -62,7 +62,7 @@ def test_selective_checkpointing():
 
 
 @pytest.mark.slow
-@on_ranks(2, family=["qwen3", "gpt2", "bert", "mixtral"], saved=list(POLICIES))
+@on_ranks(2, family=exhaustive_except(["qwen3", "gpt2", "bert", "mixtral"], "qwen3", "mixtral"), saved=list(POLICIES))
 def test_selective_checkpointing_of_other_families(family, saved):
     assert_selective_checkpointing_works(with_twin(FAMILIES[family]()) if family in FAMILIES else twins(family), saved)
 
@@ -105,7 +105,15 @@ def test_a_dispatch_mode_sees_no_trial():
 
 
 @pytest.mark.slow
-@on_cpus(2, name=["0.self_attn.q_norm", "0.self_attn.q_proj", "0.mlp", "0.input_layernorm", "0"])
+@on_cpus(
+    2,
+    name=exhaustive_except(
+        ["0.self_attn.q_norm", "0.self_attn.q_proj", "0.mlp", "0.input_layernorm", "0"],
+        "0.self_attn.q_norm",
+        "0.mlp",
+        "0",
+    ),
+)
 def test_a_compiled_submodule(name):
     torch.compiler.reset()
     models = with_twin(tiny("qwen3", num_hidden_layers=1, **NINE_HEADS))

@@ -23,7 +23,7 @@ from tests.oracle import (
     without_fallback,
     world,
 )
-from tests.ranks import GLOO, on_cpus, on_ranks
+from tests.ranks import GLOO, on_cpus, on_ranks, slow_except
 from tools.benchmarks.growth import peak_bytes
 
 attend = partial(F.scaled_dot_product_attention, enable_gqa=True)
@@ -44,7 +44,7 @@ def masks(heads, queries, keys):
     yield from ({"attn_mask": each} for each in (sees, padding, torch.randn(heads, queries, keys)))
 
 
-@on_ranks(1, 2, 3, 4, GLOO, heads=[(6, 6), (5, 5), (1, 1), (6, 2), (10, 5), (4, 1)])
+@on_ranks(1, 2, 3, 4, GLOO, heads=slow_except([(6, 6), (5, 5), (1, 1), (6, 2), (10, 5), (4, 1)], (5, 5), (6, 2)))
 def test_any_lengths_heads_and_masks(heads):
     for lengths in (13, 13), (2, 2), (11, 5), (7, 19), (1, 40):
         tensors = operands(*heads, *lengths)
@@ -169,7 +169,7 @@ def test_other_numbers_of_dims(dims):
         assert_gradients_as_in_torch(partial(F.scaled_dot_product_attention, is_causal=is_causal), inputs, **CLOSE)
 
 
-@on_ranks(4, heads=[(8, 4), (6, 3), (3, 3)])
+@on_ranks(4, heads=slow_except([(8, 4), (6, 3), (3, 3)], (6, 3)))
 def test_on_a_mesh(heads):
     splits = [{2: (0, 1)}, {0: 0, 2: 1}, {1: 0, 2: 1}, {2: 0}, {2: 1}]
     for lengths, of_query, of_keys in product([(12, 12), (2, 50)], splits, splits):

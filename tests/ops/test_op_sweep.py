@@ -14,7 +14,7 @@ from sharded import saving_shards
 from sharded.dispatch.registry import REGISTRY
 from tests.commands import ROOT
 from tests.oracle import assert_as_in_torch
-from tests.ranks import EXHAUSTIVE, on_ranks, pool_of
+from tests.ranks import LONG, on_ranks, pool_of
 from tools.sweeps import op_sweep
 from tools.tables import ops_table
 
@@ -64,7 +64,7 @@ def worst_of_ranks(function, *args):
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize(("kind", "samples"), [("sharded", 2), pytest.param("segments", 1, marks=EXHAUSTIVE)])
+@pytest.mark.parametrize(("kind", "samples"), [("sharded", 2), pytest.param("segments", 1, marks=LONG)])
 def test_opinfo_samples_give_torchs_answer(kind, samples):
     outcomes = worst_of_ranks(sweep, kind, samples)
     for name, (verdict, detail, _) in outcomes.items():
@@ -189,6 +189,7 @@ OF_TRAINING |= {"_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_
 OF_TRAINING |= {"_amp_foreach_non_finite_check_and_unscale_"}
 
 
+@pytest.mark.slow
 @on_ranks(3)
 def test_ops_that_opinfo_lacks():
     for sample in SAMPLES.values():

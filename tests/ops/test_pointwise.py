@@ -19,7 +19,7 @@ from tests.oracle import (
     refused,
     shard,
 )
-from tests.ranks import on_ranks
+from tests.ranks import on_ranks, slow_except
 
 ARITHMETIC = {"add": "add", "sub": "sub", "mul": "mul", "div": "truediv"}
 
@@ -29,7 +29,7 @@ def forms(name):
     return getattr(torch, name), lambda a, b: getattr(a, name)(b), getattr(operator, ARITHMETIC[name])
 
 
-@on_ranks(name=ARITHMETIC)
+@on_ranks(name=slow_except(ARITHMETIC, "sub"))
 def test_with_scalars_and_replicated_operands(name):
     a, b = torch.rand(5, 2) + 1, torch.rand(3, 5, 2) + 1
     others = [2, 0.5, b[0, 0, 0], b[0], b[0, 0], b[0, :, :1], b[:1, :1, :1], b]
@@ -45,7 +45,7 @@ def test_with_scalars_and_replicated_operands(name):
             assert_exact(result, op(a, plain))
 
 
-@on_ranks(name=ARITHMETIC)
+@on_ranks(name=slow_except(ARITHMETIC, "sub", "mul"))
 def test_across_layouts(name):
     a, b = torch.rand(5, 2) + 1, torch.rand(5, 2) + 1
     for other in b, b[:1], b[:, :1], b[0]:

@@ -25,7 +25,7 @@ from tests.oracle import (
     shard,
     without_fallback,
 )
-from tests.ranks import device, on_ranks
+from tests.ranks import device, exhaustive_except, on_ranks, slow_except
 
 
 def most_on_any_rank(counts):
@@ -35,7 +35,7 @@ def most_on_any_rank(counts):
 
 
 @pytest.mark.slow
-@on_ranks(4, shape=[(4, 8, 4), (5, 1, 3)])
+@on_ranks(4, shape=exhaustive_except([(4, 8, 4), (5, 1, 3)], (5, 1, 3)))
 def test_every_pair_of_layouts_moves_what_its_plan_says(shape):
     values, mesh, traced, planned = torch.randn(shape), square(), [], []
     with mock.patch("torch.distributed.distributed_c10d._new_process_group_helper", side_effect=AssertionError):
@@ -109,7 +109,7 @@ OPS = [
 ]
 
 
-@on_ranks(4, shape=[(5, 3), (3, 1)])
+@on_ranks(4, shape=slow_except([(5, 3), (3, 1)], (3, 1)))
 def test_ops_under_every_layout(shape):
     values = torch.randn(shape, dtype=torch.float32)
     for op in OPS:
