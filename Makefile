@@ -16,6 +16,9 @@ endif
 demo: $(VENV)/installed
 	@$(BIN)/sharded generate
 
+# Without cached bytecode, each process that the tests start would spend half a second on compiling ours.
+test test-all: export PYTHONDONTWRITEBYTECODE :=
+
 test: $(VENV)/installed
 	$(BIN)/python -m pytest -rfEs -m "not slow"
 

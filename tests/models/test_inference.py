@@ -27,26 +27,20 @@ def assert_same_text(model, reference, **options):
         assert torch.equal(*(each.generate(**inputs, **GREEDY, **options) for each in (model, reference)))
 
 
-@on_ranks(
-    2,
-    3,
-    4,
-    kind=slow_except(
-        ["gpt_neox", "falcon", "gpt_oss", "deepseek_v3", "glm4", "opt", "bloom", "mpt"],
-        "falcon",
-        "deepseek_v3",
-        "bloom",
-    ),
-)
+DECODERS = ["gpt_neox", "falcon", "gpt_oss", "deepseek_v3", "glm4", "opt", "bloom", "mpt"]
+
+
+@on_ranks(2, 3, 4, kind=slow_except(DECODERS, "falcon", "deepseek_v3", "bloom"))
 def test_other_decoders_pass_plain_local_tensors(kind):
     model, reference = twins(kind)
     with mock.patch.object(share, "own_part", side_effect=AssertionError(f"{kind} left the fast path")):
         assert_same_text(model, reference)
 
 
-@on_ranks(
-    2, 3, kind=slow_except(["olmo2", "gpt_neox", "gemma3_text" if IS_TRANSFORMERS_5_0 else "gemma4_text"], "olmo2")
-)
+CACHING = ["olmo2", "gpt_neox", "gemma3_text" if IS_TRANSFORMERS_5_0 else "gemma4_text"]
+
+
+@on_ranks(2, 3, kind=slow_except(CACHING, "olmo2"))
 def test_a_rank_caches_only_its_own_heads(kind):
     model, reference = twins(kind)
     for options in {"num_beams": 2}, {"cache_implementation": "static"}:

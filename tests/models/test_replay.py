@@ -74,15 +74,10 @@ def small_caches():
     return mock.patch.object(cache_outline, "_FIRST_CAPACITY", 16)
 
 
-@on_ranks(
-    1,
-    2,
-    3,
-    PURE_TORCH,
-    family=slow_except(
-        ["llama", "llama, 9 heads", "llama, 2 heads", "gemma2", "phi3", "gpt2"], "llama, 9 heads", "gpt2"
-    ),
-)
+DECODERS = ["llama", "llama, 9 heads", "llama, 2 heads", "gemma2", "phi3", "gpt2"]
+
+
+@on_ranks(1, 2, 3, PURE_TORCH, family=slow_except(DECODERS, "llama, 9 heads", "gpt2"))
 def test_a_padded_batch_replays(family):
     model, plain = with_twin(FAMILIES[family]())
     assert how_it_decodes(model).startswith("Decoding will be replayed")

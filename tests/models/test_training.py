@@ -41,20 +41,10 @@ def assert_same_gradients(model, reference, batch, seed=0):
             raise AssertionError(f"{name}: {error}") from None
 
 
-@on_ranks(
-    1,
-    2,
-    3,
-    4,
-    PURE_TORCH,
-    GLOO,
-    family=slow_except(
-        ["llama", "llama, 9 heads", "llama, 2 heads", "qwen3", "phi3", "gpt2"],
-        "llama, 9 heads",
-        "llama, 2 heads",
-        "gpt2",
-    ),
-)
+TRAINED = ["llama", "llama, 9 heads", "llama, 2 heads", "qwen3", "phi3", "gpt2"]
+
+
+@on_ranks(1, 2, 3, 4, PURE_TORCH, GLOO, family=slow_except(TRAINED, "llama, 9 heads", "llama, 2 heads", "gpt2"))
 def test_gradients_accumulate_over_short_and_long_batches(family):
     """GPT-2 has dropout, and each rank has another seed."""
     model, reference = with_twin(FAMILIES[family]())
@@ -62,13 +52,10 @@ def test_gradients_accumulate_over_short_and_long_batches(family):
         assert_same_gradients(model, reference, labelled(2, tokens), seed=tokens)
 
 
-@on_ranks(
-    2,
-    3,
-    family=slow_except(
-        ["gemma2", "bert", "mixtral", "qwen2_moe", "deepseek_v3", "gpt_oss", "olmo2", "bloom"], "bert", "mixtral"
-    ),
-)
+OTHERS = ["gemma2", "bert", "mixtral", "qwen2_moe", "deepseek_v3", "gpt_oss", "olmo2", "bloom"]
+
+
+@on_ranks(2, 3, family=slow_except(OTHERS, "bert", "mixtral"))
 def test_other_families(family):
     model, reference = with_twin(FAMILIES[family]()) if family in FAMILIES else twins(family)
     assert_same_gradients(model, reference, labelled(2, 19))

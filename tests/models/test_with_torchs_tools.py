@@ -104,16 +104,11 @@ def test_a_dispatch_mode_sees_no_trial():
     assert calls[0].seen == calls[1].seen
 
 
+SUBMODULES = ["0.self_attn.q_norm", "0.self_attn.q_proj", "0.mlp", "0.input_layernorm", "0"]
+
+
 @pytest.mark.slow
-@on_cpus(
-    2,
-    name=exhaustive_except(
-        ["0.self_attn.q_norm", "0.self_attn.q_proj", "0.mlp", "0.input_layernorm", "0"],
-        "0.self_attn.q_norm",
-        "0.mlp",
-        "0",
-    ),
-)
+@on_cpus(2, name=exhaustive_except(SUBMODULES, "0.self_attn.q_norm", "0.mlp", "0"))
 def test_a_compiled_submodule(name):
     torch.compiler.reset()
     models = with_twin(tiny("qwen3", num_hidden_layers=1, **NINE_HEADS))
