@@ -63,7 +63,7 @@ def _run_body(module, name, arguments):
 
 def one_is_quick(*worlds):
     """For `parametrize`. `make test` runs each test on 3 ranks if it can, whose shards are uneven, or else on one
-    other world. CI adds the last of the others, and `make test-all` adds them all."""
+    other world. CI adds the last of the others, unless the test or its case is slow. `make test-all` adds them all."""
     quick = 3 if 3 in worlds else next((world for world in worlds if world != 1), 1)
     others = [world for world in worlds if world != quick]
     marks = dict.fromkeys(others, EXHAUSTIVE) | dict.fromkeys(others[-1:], pytest.mark.slow)

@@ -53,7 +53,7 @@ def outlive_a_peer(transport, fault, folder):
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
-@pytest.mark.parametrize("fault", ["exits", "is killed", "is killed mid-stream"])
+@pytest.mark.parametrize("fault", ["exits", pytest.param("is killed", marks=pytest.mark.slow), "is killed mid-stream"])
 def test_the_others_name_a_dead_rank_and_the_op(transport, fault, tmp_path, monkeypatch):
     monkeypatch.setattr("sharded.launch.pool._GRACE_SECONDS", 20)
     code = 3 if fault == "exits" else -signal.SIGKILL

@@ -17,7 +17,7 @@ from tests.fx import harness
 from tests.gpu.toolkit import needs_gpu
 from tests.models.models import FAMILIES, padded_batch, with_twin
 from tests.oracle import assert_exact, assert_matches, even, layouts, rank, shard, without_fallback, world
-from tests.ranks import LONG, PURE_TORCH, device, on_ranks, pool_of
+from tests.ranks import LONG, PURE_TORCH, device, on_ranks, pool_of, slow_except
 from tools.sweeps import op_sweep
 
 WORLDS = 1, 2, 3, PURE_TORCH
@@ -209,7 +209,7 @@ NORMS = {
 }
 
 
-@on_ranks(2, norm=NORMS, fits_one_step=[True, False])
+@on_ranks(2, norm=slow_except(NORMS, "rms_norm", "spelled out"), fits_one_step=[True, False])
 def test_the_graph_pass_keeps_a_norms_dtype(norm, fits_one_step):
     group, arguments = dist.group.WORLD.group_name, harness.inputs(dtype=torch.bfloat16)
 

@@ -81,6 +81,7 @@ def test_requests_in_new_threads_share_graphs_which_go_before_their_group():
     assert order == [("graphs", process_group.group_name), ("code", True)]
 
 
+@pytest.mark.slow
 @on_cpus(PURE_TORCH)
 def test_all_ranks_record_a_step_together_or_replay_what_they_recorded_together():
     (model, reference), recordings, used = one_layer(), {}, []

@@ -70,6 +70,7 @@ assert all(new != old for new, old in zip(watched(), before))
 """
 
 
+@pytest.mark.slow
 def test_torch_is_patched_only_once_something_can_be_split():
     result = python("-c", IMPORT_ALONE)
     assert result.returncode == 0, result.stderr

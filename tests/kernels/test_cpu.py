@@ -38,7 +38,9 @@ def check(x, residual, norm):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("hidden", [1, 2, 7, 8, 9, 15, 16, 17, 111, 576, 1023, 1025, 4097, 131072])
+@pytest.mark.parametrize(
+    "hidden", [1, 2, 7, 8, 9, 15, 16, 17, 111, 576, 1023, 1025, 4097, pytest.param(131072, marks=pytest.mark.slow)]
+)
 def test_any_hidden_size(dtype, hidden):
     torch.manual_seed(hidden)
     x, residual, (weight, bias, _) = torch.randn(3, 3, hidden).to(dtype)
@@ -49,7 +51,10 @@ def test_any_hidden_size(dtype, hidden):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize(("rows", "hidden"), [(0, 8), (3, 1), (5, 7), (300, 17), (9, 111), (2, 4097), (1, 131072)])
+@pytest.mark.parametrize(
+    ("rows", "hidden"),
+    [(0, 8), (3, 1), (5, 7), (300, 17), (9, 111), (2, 4097), pytest.param(1, 131072, marks=pytest.mark.slow)],
+)
 def test_the_backward_of_any_size(dtype, rows, hidden):
     torch.manual_seed(hidden)
     (x, gradient, of_total), weight = torch.randn(3, rows, hidden).to(dtype), torch.randn(hidden).to(dtype)

@@ -15,7 +15,7 @@ MODES = [
 ]
 
 
-@on_ranks(2, 4, attention=["sdpa", "eager"])
+@on_ranks(2, 4, attention=slow_except(["sdpa", "eager"], "sdpa"))
 def test_every_mode_gives_one_process_tokens(attention):
     inputs = padded_batch(2, 18) | {"max_new_tokens": 3}
     for family in "gemma2" if attention == "eager" else "qwen3", "phi3", "gpt2":

@@ -124,6 +124,7 @@ def save_and_load_each_family(folder):
         model.save_pretrained(folder / family / "config.json" / "model")
 
 
+@pytest.mark.slow
 def test_each_family_is_saved_whole_and_loaded_in_slices(tmp_path):
     pool_of(2).run(save_and_load_each_family, tmp_path)
 

@@ -83,7 +83,7 @@ def test_only_a_norm_inside_a_block_is_trained():
     assert_same_gradients(*models, labelled(2, 19))
 
 
-@on_ranks(2, 3, tokens=[7, 19])
+@on_ranks(2, 3, tokens=slow_except([7, 19], 19))
 def test_a_block_takes_as_many_collectives_back_as_forth(tokens):
     """Norms' weights and repeated KV heads travel together, so more layers add nothing for them."""
 

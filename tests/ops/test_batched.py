@@ -20,7 +20,7 @@ from tests.oracle import (
     without_fallback,
     world,
 )
-from tests.ranks import on_ranks
+from tests.ranks import on_ranks, slow_except
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 
@@ -56,7 +56,7 @@ def test_values_and_gradients_without_communication(name):
         assert isinstance(result, ShardedTensor)
 
 
-@on_ranks(2, 3, 4, transposed=[False, True], groups=[1, 2, 6])
+@on_ranks(2, 3, 4, transposed=[False, True], groups=slow_except([1, 2, 6], 2))
 def test_convolutions(transposed, groups):
     x, weight, bias = torch.randn(3, 6, 5, 5), torch.randn(6, 6 // groups, 3, 3), torch.randn(6)
     convolve = partial(F.conv_transpose2d if transposed else F.conv2d, padding=1, groups=groups)

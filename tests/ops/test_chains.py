@@ -219,6 +219,7 @@ def test_chains_with_segments(world, shape, inputs, steps):
     pool_of(world).run(run_chain, shape, inputs, steps)
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(400)
 @pytest.mark.parametrize("world", one_is_quick(2, 3, 4))
 @settings(max_examples=150, derandomize=True, deadline=None, database=None)
