@@ -45,6 +45,10 @@ def pytest_collection_finish():
     gc.freeze()  # or each full collection would take half a second to go through what the tests have imported
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton reports leaks as Python exits
+
+
 def _keep(config, items, is_chosen):
     config.hook.pytest_deselected(items=[item for item in items if not is_chosen(item)])
     items[:] = filter(is_chosen, list(items))

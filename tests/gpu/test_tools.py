@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch.distributed as dist
 
-from tests.forked import forked_pool
+from tests.forked import preloaded_pool
 from tests.gpu import smoke
 from tests.gpu.toolkit import ROOT, run
 
@@ -39,7 +39,7 @@ def act(name, folder):
 
 @pytest.mark.slow
 def test_the_smoke_part_goes_on_after_a_failure(capsys, monkeypatch):
-    monkeypatch.setattr("sharded.Pool", forked_pool)
+    monkeypatch.setattr("sharded.Pool", lambda size, **options: preloaded_pool(size))
     assert smoke.run_all(["fails", "passes", "exits", "passes"], rehearses=True, run=act) == 2
     verdicts = [line.split(": ")[1:3] for line in capsys.readouterr().out.splitlines()]
     assert verdicts == [["FAILED", "AssertionError"], ["passed"], ["FAILED", "CollectiveError"], ["passed"]]
