@@ -1,10 +1,8 @@
 """Runs test functions on ranks that stay alive across tests: on the CPU, or with `--device cuda` on GPUs."""
 
 import importlib
-import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +10,7 @@ import torch
 from sharded import Pool
 from sharded.comm import group_of
 from tests import strict_nccl
+from tests.forked import preloaded_pool
 from tests.gpu.pools import start_gpu_ranks
 from tests.gpu.toolkit import needs_gpu
 
@@ -20,6 +19,7 @@ PURE_TORCH = "3-pure-torch"
 GLOO = "3-gloo"  # the same on the library's Gloo path, which differs in its reduce-scatter
 EVERY_WORLD = (1, 2, 3, 4, PURE_TORCH)
 EXHAUSTIVE = (pytest.mark.slow, pytest.mark.exhaustive)
+LONG = (*EXHAUSTIVE, pytest.mark.long)
 
 options = {"device": "cpu"}  # conftest.py sets it
 _pools = {}
@@ -29,9 +29,8 @@ def _start(world, device):
     if device == "cuda":
         return start_gpu_ranks(world)
     if isinstance(world, int):
-        return Pool(world, device="cpu")
-    with mock.patch.dict(os.environ, SHARDED_KERNELS="0"):
-        pool = Pool(3, device="cpu")
+        return preloaded_pool(world)
+    pool = preloaded_pool(3, SHARDED_KERNELS="0")
     if world == PURE_TORCH:
         pool.run(strict_nccl.install)
     return pool
@@ -45,7 +44,7 @@ def pool_of(world, device=None):
 
 
 def close_pools():
-    with ThreadPoolExecutor() as threads:  # each takes seconds to exit
+    with ThreadPoolExecutor() as threads:  # ranks that didn't fork take seconds to exit
         list(threads.map(Pool.close, _pools.values()))
     _pools.clear()
 
@@ -64,11 +63,26 @@ def _run_body(module, name, arguments):
 
 def one_is_quick(*worlds):
     """For `parametrize`. `make test` runs each test on 3 ranks if it can, whose shards are uneven, or else on one
-    other world. CI adds the last of the others, and `make test-all` adds them all."""
+    other world. CI adds the last of the others, unless the test or its case is slow. `make test-all` adds them all."""
     quick = 3 if 3 in worlds else next((world for world in worlds if world != 1), 1)
     others = [world for world in worlds if world != quick]
     marks = dict.fromkeys(others, EXHAUSTIVE) | dict.fromkeys(others[-1:], pytest.mark.slow)
     return [pytest.param(world, marks=marks.get(world, ())) for world in worlds]
+
+
+def _marked_except(marks, values, kept):
+    assert all(each in values for each in kept), f"{kept} are not all among the test's values"
+    return [pytest.param(value, marks=() if value in kept else marks) for value in values]
+
+
+def slow_except(values, *quick):
+    """For a parameter whose other values repeat the test. `make test` leaves those out."""
+    return _marked_except(pytest.mark.slow, values, quick)
+
+
+def exhaustive_except(values, *always):
+    """The same for a slow test. CI runs only a sample of its other values."""
+    return _marked_except(EXHAUSTIVE, values, always)
 
 
 def _on(device, worlds, cases):

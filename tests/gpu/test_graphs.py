@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partialmethod
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch._inductor import config as inductor_config
@@ -57,6 +58,7 @@ def test_the_check_of_inputs_keeps_no_tensor_that_it_makes():
     assert tensors() <= before
 
 
+@pytest.mark.slow
 @on_cpus(PURE_TORCH)
 def test_requests_in_new_threads_share_graphs_which_go_before_their_group():
     process_group, homes, order = dist.new_group(), [], []
@@ -79,6 +81,7 @@ def test_requests_in_new_threads_share_graphs_which_go_before_their_group():
     assert order == [("graphs", process_group.group_name), ("code", True)]
 
 
+@pytest.mark.slow
 @on_cpus(PURE_TORCH)
 def test_all_ranks_record_a_step_together_or_replay_what_they_recorded_together():
     (model, reference), recordings, used = one_layer(), {}, []
