@@ -61,7 +61,7 @@ def functions_run(op, *args):
 
 
 @on_both_paths
-def test_a_repeated_call_takes_the_fast_path():
+def test_a_repeated_call_stays_in_native_code():
     values, weight = torch.randn(6, 4, 4), torch.randn(4)
     x = shard(values, 0)
     for op in LOCAL_OPS:
