@@ -62,10 +62,11 @@ class ModelWrapper(Forward):
             if not self._is_in_place():
                 self._inputs.compare_in_graph(args, kwargs)
             return compat.call_with_hooks(model, *args, **kwargs)
-        with self._joint_call(args, kwargs, self._before_loss(kwargs)) as call:
+        with self._joint_call(args, kwargs, self._before_loss(kwargs)) as call, ExitStack() as hooks:
+            if not self._is_in_place():  # the user's `forward` may never call this one
+                start = model.register_forward_pre_hook(lambda _, *given: self._start(call, *given), with_kwargs=True)
+                hooks.enter_context(start)
             call.output = compat.call_with_hooks(model, *args, **kwargs)
-            if not call.has_started:  # the user has replaced `forward`
-                self._start(call, args, kwargs)
         return call.output
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -114,7 +115,7 @@ class ModelWrapper(Forward):
         """The block must set the call's output."""
         stop_sharing_choices()
         outer = context.current()
-        call = _Call(self, outer.call is not None and outer.call.wrapper._vouches_for(self))
+        call = _Call(self, outer.call is not None and outer.call.has_started and outer.call.wrapper._vouches_for(self))
         with (
             self._draws.joint_call(),
             context.changed(call=call, keep_logits_split=outer.keep_logits_split + split_logits),
@@ -126,7 +127,8 @@ class ModelWrapper(Forward):
 
     def _vouches_for(self, inner: "ModelWrapper") -> bool:
         """Transformers' code passes equal inputs on to the base model. A user's code might sample in between."""
-        return inner._group is self._group and is_trusted(inspect.unwrap(type(self.module).forward))
+        is_stock = self._is_in_place() and is_trusted(inspect.unwrap(type(self.module).forward))
+        return is_stock and inner._group is self._group
 
     def _start(self, call: _Call, args: tuple, kwargs: dict[str, Any]) -> None:
         call.has_started = True

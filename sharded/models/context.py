@@ -12,7 +12,7 @@ class Context(NamedTuple):
     call: Any = None  # the innermost model's, as in call.py
     generation: Any = None  # as in decoding/joint.py
     draws_in_step: bool = False  # an outer call has seen to the random generators
-    keep_logits_split: tuple[nn.Module, ...] = ()  # the modules that don't gather theirs
+    keep_logits_split: tuple[nn.Module, ...] = ()  # the models that don't gather theirs, and last their head
 
 
 _OUTSIDE = Context()

@@ -37,11 +37,11 @@ def plain_outputs(module: nn.Module, args: Any, output: Any) -> Any:
 
 
 def _gathered_unless_logits(module: nn.Module, output: Any, tensor: ShardedTensor) -> Tensor:
-    are_logits = tensor is output or tensor is getattr(output, "logits", None)
-    is_frozen = torch.is_grad_enabled() and not tensor.requires_grad
-    return (
-        tensor if are_logits and not is_frozen and module in context.current().keep_logits_split else gathered(tensor)
-    )
+    spared = context.current().keep_logits_split
+    if module not in spared or (torch.is_grad_enabled() and not tensor.requires_grad):
+        return gathered(tensor)
+    logits = output if module is spared[-1] else getattr(output, "logits", None)
+    return tensor if tensor is logits else gathered(tensor)
 
 
 def _plain(value: Any, gather: Callable[[Any], Tensor] = gathered) -> Any:

@@ -1,6 +1,7 @@
 """The commonest architectures against one process, in depth."""
 
 import copy
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -153,6 +154,29 @@ def test_global_hooks_and_direct_calls_see_no_local_features():
     with nn.modules.module.register_module_forward_hook(lambda _, __, output: widths.append(output.shape[-1])):
         assert_matches(ours(x), theirs(x), **CLOSE)
     assert widths == [74, 37, 24, 24] * 2
+
+
+class ScaledByAnother(nn.Module):
+    def __init__(self, layer, other):
+        super().__init__()
+        self.layer, self.other = layer, other
+
+    def forward(self, x):
+        return self.layer(x) * self.other()(x).abs().mean(-1, keepdim=True)
+
+
+@on_ranks(3)
+def test_a_wrapper_that_calls_another_layer_gets_no_local_features():
+    ids = torch.randint(2, 101, (2, 7))
+    for family, wrapped, other in [
+        ("llama", "model.layers.0.mlp.gate_proj", "model.layers.0.mlp.up_proj"),
+        ("bert", "bert.encoder.layer.0.attention.self.query", "bert.encoder.layer.0.intermediate.dense"),
+    ]:
+        models = with_twin(tiny(family))
+        for each in models:
+            find = partial(each.get_submodule, other)
+            each.set_submodule(wrapped, ScaledByAnother(each.get_submodule(wrapped), find))
+        assert_matches(*(each(ids).logits for each in models), **CLOSE)
 
 
 @on_ranks(2)

@@ -109,11 +109,13 @@ def test_a_model_of_ones_own_its_copy_and_its_hooks():
 @on_cpus(2)
 def test_a_forward_that_the_user_has_replaced_is_checked_too():
     model, reference = with_twin(Embedder(), plan=EMBEDDER_PLAN)
-    model.forward = lambda batch: Embedder.forward(model, batch)
+    model.forward = lambda batch: Embedder.forward(model, batch, batch.pop("scale", 1.0))
     same = {"ids": torch.tensor([1, 2])}
     torch.testing.assert_close(model(same), reference(same), **CLOSE)
-    with names(r"batch\['unread'\]"):
-        model(same | {"unread": torch.tensor(rank())})
+    with names(r"batch\['scale'\]"):
+        model(same | {"scale": torch.tensor(rank() + 1.0)})
+    with model.register_forward_pre_hook(lambda module, args: (same,)):
+        torch.testing.assert_close(model({"ids": torch.tensor([1, rank()])}), reference(same), **CLOSE)
 
 
 @on_cpus(2)
@@ -122,6 +124,23 @@ def test_a_frozen_layers_own_features_are_compared_as_any_plain_input():
     own = first.requires_grad_(False)(torch.ones(2, 3)).local_tensor()
     with names("the input of a column layer"):
         second(own).full_tensor()
+
+
+@on_cpus(2)
+def test_bare_logits_are_whole_even_with_labels():
+    class Scorer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.head = nn.Linear(4, 6)
+
+        def get_output_embeddings(self):
+            return self.head
+
+        def forward(self, x, labels):
+            return self.head(x)
+
+    model = parallelize(Scorer(), {"head": "column"})
+    assert type(model(torch.ones(2, 4), labels=torch.ones(2))) is torch.Tensor
 
 
 @on_cpus(2)

@@ -86,7 +86,10 @@ class LocalBlock(Forward):
         return True
 
     def _run_on_sharded_tensors(self, args: tuple, kwargs: dict[str, Any]) -> Any:
-        return self.original(*map(self._adapted, args), **{key: self._adapted(arg) for key, arg in kwargs.items()})
+        try:
+            return self.original(*map(self._adapted, args), **{key: self._adapted(arg) for key, arg in kwargs.items()})
+        finally:
+            self.end()  # on one rank, this call may have run an edge of another thread's
 
     def _adapted(self, argument: Any) -> Any:
         if not self._cached_heads or is_users_cache(argument):
@@ -111,11 +114,8 @@ class LocalBlock(Forward):
             return self._run_locally(args, kwargs)
 
     def _run_locally(self, args: tuple, kwargs: dict[str, Any]) -> Any:
-        is_watched = self._watch.has_layer_hooks()
         try:
-            self.is_local = True
-            for edge in self.edges:
-                edge.stand_in(is_watched)
+            self.begin()
             if self.own_heads is None:
                 return self.original(*args, **kwargs)
             if (alibi := self._findings.alibi) and kwargs.get(alibi) is not None:
@@ -123,9 +123,17 @@ class LocalBlock(Forward):
             output = self.own_heads.run(self.original, args, kwargs, self.boundary.shared)
             return self.with_all_heads(output, self._findings.outputs_by_head)
         finally:
-            self.is_local, self.last_input = False, None
-            for edge in self.edges:
-                edge.step_back()
+            self.end()
+
+    def begin(self) -> None:
+        self.is_local, is_watched = True, self._watch.has_layer_hooks()
+        for edge in self.edges:
+            edge.stand_in(is_watched)
+
+    def end(self) -> None:
+        self.is_local, self.last_input = False, None
+        for edge in self.edges:
+            edge.step_back()
 
     def with_all_heads(self, output: Any, positions: Iterable[int]) -> Any:
         """Attention weights cover this rank's heads alone, and must not pass for all of them."""
@@ -163,10 +171,10 @@ class _Edge:
             is_new, block.last_input = input is not block.last_input, input
             return self.layer._in_block(input, is_new)
         try:
-            block.is_local = False
+            block.end()  # the wrapper or its hooks may call the block's other layers
             return self.layer._in_block_through(self._replaced, input, *args, **kwargs)
         finally:
-            block.is_local = True
+            block.begin()
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):  # a copy is still empty when `copy` looks for its methods

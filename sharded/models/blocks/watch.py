@@ -16,6 +16,7 @@ from sharded.models.trust import Helpers, is_trusted
 from sharded.nn.layers import ParallelLayer, ParallelLinear
 from sharded.tensor.sharded_tensor import ShardedTensor
 
+_LIBRARIES = "peft.", "sharded.", "torch.nn.", "transformers."
 _global_hooks = cache(compat.global_hook_tables)
 _code_of, _mode_of = attrgetter("__class__", "forward"), attrgetter("training")
 
@@ -24,10 +25,11 @@ class BlockWatch:
     """`layers` are the block's column and row layers."""
 
     def __init__(self, block: nn.Module, attention: nn.Module | None, pairing: Pairing, layers: list[Any]) -> None:
-        self._block, self._attention, self._pairing = block, attention, pairing
+        self._block, self._attention, self._pairing, self._layers = block, attention, pairing, layers
         self._modules = list(block.modules())
         self.inner = self._modules[1:]
         self._hooks = [table for each in self.inner for table in compat.hook_tables(each)]
+        self._wrapper_hooks: list[dict] = []
         self._layer_hooks = [table for each in layers for table in compat.hook_tables(each)]
         self._known_code, self._helpers = self._code(), Helpers({type(block), type(attention or block)})
         self._children = [compat.child_table(each) for each in self._modules]
@@ -47,7 +49,7 @@ class BlockWatch:
             return False
         if self._code() != self._known_code or not self._helpers.are_unchanged():
             return False
-        tables = self._hooks + _global_hooks()
+        tables = self._hooks + self._wrapper_hooks + _global_hooks()
         if any(tables) and not all(is_trusted(hook) for table in tables for hook in table.values()):
             return False
         for table in self._whole_parameters:
@@ -63,9 +65,18 @@ class BlockWatch:
         return any(self._layer_hooks) or any(_global_hooks())
 
     def _has_only_new_wrappers(self) -> bool:
+        """An edge shields one round the block's own layers. Any other could call those, so it must be a library's."""
+        unshielded = []
         for table, known in zip(self._children, self._known_children, strict=True):
             if table.keys() != known.keys() or not all(_is_or_wraps(table[name], known[name]) for name in known):
                 return False
+            wrappers = (
+                table[name] for name, old in known.items() if table[name] is not old and old not in self._layers
+            )
+            unshielded += [each for wrapper in wrappers for each in wrapper.modules()]
+        if not all(type(each).__module__.startswith(_LIBRARIES) for each in unshielded):
+            return False
+        self._wrapper_hooks = [table for each in unshielded for table in compat.hook_tables(each)]
         self._accepted_children = [dict(table) for table in self._children]
         return True
 
