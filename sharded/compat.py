@@ -41,6 +41,11 @@ tree_map_only = _pytree.tree_map_only
 all_gather_single: Callable[..., Any] = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
 
+def tree_items(tree: Any) -> list[tuple[str, Any]]:
+    """Each leaf, with the keys that lead to it."""
+    return [(_pytree.keystr(path), leaf) for path, leaf in _pytree.tree_leaves_with_path(tree)]
+
+
 def is_in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 

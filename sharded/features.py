@@ -1,6 +1,6 @@
 """The features that rest on a patch or a private name of another package, and so may be refused on a release of it.
 
-`integrations/table.py` says what each one needs. This module lets the layers below that ask.
+`integrations/table/` says what each one needs. This module lets the layers below that ask.
 """
 
 from collections.abc import Callable
@@ -16,6 +16,11 @@ class Feature(Enum):
     GRADIENTS = "the backward pass"
     ASSIGNING = "the check of what is assigned to .data"
     FOREACH = "foreach as the default of optimizers"
+    OPTIMIZER_STATE = "loading an optimizer's state"
+    MUON = "Muon"
+    DDP = "DistributedDataParallel"
+    ZERO = "ZeroRedundancyOptimizer"
+    FSDP = "fully_shard"
     FULL_STATE_DICT = "full_state_dict=True"
     TORCH_SAVE = "keeping the older file if torch.save is refused"
     CHECKPOINTS = "saving with torch.distributed.checkpoint"

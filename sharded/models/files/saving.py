@@ -4,50 +4,42 @@ import inspect
 import math
 import os
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from sharded import compat, features
+from sharded import features
 from sharded.comm import Group
 from sharded.errors import ShardingError
 from sharded.features import Feature
-from sharded.models.files.fetching import Fetch, run_on_first_rank
-from sharded.models.files.lazy import lazy, lazy_view
-from sharded.models.files.patch_points import PatchPoint, lazy_mode
+from sharded.models.files.one_writer import is_writing, write_on_first_rank
+from sharded.models.files.patch_points import PatchPoint
 from sharded.models.files.staging import staged
-from sharded.models.files.weight_files import write_file
 from sharded.models.trust import is_transformers_model
-from sharded.nn.load_notes import compare_before_saving
-from sharded.nn.weights import digest_of_tensors, group_of_model
+from sharded.nn.weights import group_of_model
 from sharded.ops.saving_shards import split_tensors_in
-from sharded.tensor.sharded_tensor import ShardedTensor
-from sharded.tensor.state import local_of
 
 _REFUSED = {
     "distributed_checkpoint": "use torch.distributed.checkpoint",
     "path_initial_model_for_weight_conversion": "save the adapter as it is, and convert it on a plain model",
 }
 _OP = "save_pretrained"
-_is_writing = ContextVar("is_writing", default=False)
 
-WRITE_FILE, SHOULD_SAVE, UPLOAD = PatchPoint(), PatchPoint(), PatchPoint()
+UPLOAD = PatchPoint()
 
 
 def save_from_first_rank(group: Group, model: nn.Module, save: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Every rank calls this."""
     args, kwargs = _by_name(save, args, kwargs)
-    if _is_writing.get():  # a wrapper's method has called that of the model inside it
+    if is_writing.get():  # a wrapper's method has called that of the model inside it
         return _save_staged(model, save, args, kwargs)
 
-    def check() -> tuple[list[Any], dict[str, Any]]:
+    def check() -> None:
         if any(map(is_transformers_model, model.modules())):
             features.require(Feature.SAVING)
             if kwargs.get("push_to_hub"):
@@ -55,30 +47,18 @@ def save_from_first_rank(group: Group, model: nn.Module, save: Callable[..., Any
         for option, advice in _REFUSED.items():
             if kwargs.get(option):
                 raise TypeError(f"save_pretrained doesn't take {option}; {advice}")
-        state = [*model.state_dict().items(), *(kwargs.get("state_dict") or {}).items()]
-        split = [(name, each.detach()) for name, each in state if isinstance(each, ShardedTensor)]
-        if empty := [name for name, each in split if each.is_meta]:
-            raise ValueError(f"{empty[0]} is on the meta device, so it has no values to save")
-        return [each for _, each in split], {"state dict": digest_of_tensors(split)}
 
-    compare_before_saving(model, _OP)
-    split = group.run_and_agree(_OP, check)
+    def write(state: Any) -> None:
+        _save_staged(model, save, args, kwargs | ({"state_dict": state} if state else {}))
+
+    group.run_on_all(_OP, check)
     _let_first_rank_be_main(group, kwargs)
-
-    def write(fetch: Fetch) -> None:
-        with lazy_mode(), torch.no_grad():
-            stand_ins = {_identity(t): lazy(t.shape, t.dtype, partial(fetch, i)) for i, t in enumerate(split)}
-            if given := kwargs.get("state_dict"):
-                kwargs["state_dict"] = _lazy_state(given, stand_ins)
-            with _writing(model, stand_ins):
-                _save_staged(model, save, args, kwargs)
-
-    return run_on_first_rank(group, _OP, split, write)
+    return write_on_first_rank(group, _OP, [model], write, kwargs.get("state_dict"))
 
 
 def refuse_shards(original: Callable[..., Any], model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """For a model of which only parts were split. Transformers would fail too, but after it has replaced the config."""
-    if not _is_writing.get() and group_of_model(model):
+    if not is_writing.get() and group_of_model(model):
         state = inspect.signature(original).bind(model, *args, **kwargs).arguments.get("state_dict")
         if split_tensors_in(model.state_dict() if state is None else state):
             raise ShardingError(
@@ -144,45 +124,3 @@ def _refuse_older_adapter(stage: Path, folder: Path) -> None:
                 f"save_pretrained: {(folder / adapter).parent} holds an adapter, which loading would apply on top of "
                 "this model; save the model in another folder, or remove the adapter first"
             )
-
-
-def _identity(tensor: Tensor) -> tuple:
-    """Equal for tied weights."""
-    local = local_of(tensor) if isinstance(tensor, ShardedTensor) else tensor
-    return compat.storage_id(local), local.storage_offset(), local.stride(), tensor.shape, tensor.dtype
-
-
-def _lazy_state(state: dict[str, Any], stand_ins: dict[tuple, Any]) -> dict[str, Any]:
-    def stand_in(value: Any) -> Any:
-        if isinstance(value, ShardedTensor):
-            return stand_ins[_identity(value)]
-        if type(value) in (Tensor, nn.Parameter):  # so that transformers' conversions don't copy these either
-            return stand_ins.setdefault(_identity(value), lazy_view(value))
-        return value
-
-    return {name: stand_in(value) for name, value in state.items()}
-
-
-@contextmanager
-def _writing(model: nn.Module, stand_ins: dict[tuple, Any]) -> Iterator[None]:
-    """In this thread, state dicts hold lazy tensors, and transformers writes those in pieces.
-
-    Any other library fetches whole the tensors that it writes, such as an adapter's.
-    """
-
-    def make_lazy(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
-        if _is_writing.get() and not prefix:
-            state.update(_lazy_state(state, stand_ins))
-
-    with ExitStack() as stack:
-        stack.callback(_is_writing.reset, _is_writing.set(True))
-        inner = [module for module in model.modules() if is_transformers_model(module)]
-        for module in {model, *inner}:
-            stack.enter_context(module.register_state_dict_post_hook(make_lazy))
-        stack.enter_context(SHOULD_SAVE.through(lambda original, model, is_main_process: bool(is_main_process)))
-        stack.enter_context(WRITE_FILE.through(_write_weights))
-        yield
-
-
-def _write_weights(original: Any, tensors: dict[str, Tensor], name: str, metadata: Any = None) -> None:
-    write_file(tensors, Path(name), metadata)

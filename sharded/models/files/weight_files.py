@@ -7,8 +7,9 @@ import json
 import math
 import mmap
 import os
+import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -39,6 +40,7 @@ _DTYPES = {
     "U64": torch.uint64,
 }
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_ALIGNMENT = 16
 
 
 def read_file(file: str) -> dict[str, LazyTensor]:
@@ -110,6 +112,25 @@ def write_file(tensors: dict[str, Tensor], file: Path, metadata: dict[str, str] 
         draft.replace(file)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def spilled(tensors: Iterable[LazyTensor], folder: Path) -> dict[Tensor, Tensor]:
+    """A real tensor for each, mapped from a file in `folder` that goes when they do."""
+    with tempfile.TemporaryFile(dir=folder) as stream:
+        starts = {}
+        for tensor in tensors:
+            starts[tensor] = stream.tell()
+            for _, values in tensor.pieces():
+                stream.write(as_bytes(values))
+            stream.write(bytes(_ALIGNMENT - stream.tell() % _ALIGNMENT))
+        stream.flush()
+        pages = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_COPY) if starts else None
+    return {
+        each: torch.frombuffer(pages, dtype=each.dtype, count=each.numel(), offset=start).view(each.shape)
+        if each.numel()
+        else each.read()
+        for each, start in starts.items()
+    }
 
 
 def as_bytes(tensor: Tensor) -> memoryview:

@@ -1,7 +1,4 @@
-"""Every patch of another package, and every private name that only some features use, with the reason for each.
-
-`compat.py` has the private names of torch that tensors and collectives can't do without.
-"""
+"""What tensors, gradients, checkpoints and compilers need of torch."""
 
 from typing import Any
 
@@ -12,31 +9,18 @@ from sharded.integrations import untraced
 from sharded.integrations.applying import Integration, split_groups
 from sharded.integrations.rows import Change, Patch, Read
 from sharded.models import traced_draws
-from sharded.models.adapters import peft_patches, quantizing
-from sharded.models.decoding import batches, replaying
-from sharded.models.decoding import patches as decoding
-from sharded.models.files import lazy_loading, saving
+from sharded.models.files import one_writer
 from sharded.nn.exporting import export_with_own_shards
 from sharded.ops.backward import run_engine
-from sharded.ops.saving_shards import save_or_keep_file, split_tensors_in
+from sharded.ops.saving_shards import split_tensors_in
 from sharded.tensor import assigning, offloading, user_functions
 from sharded.tensor.sharded_tensor import ShardedTensor
 
 _STATE_DICT = "torch.distributed.checkpoint.state_dict"
 _LOADER = "torch.distributed.checkpoint.state_dict_loader"
 _SAVER = "torch.distributed.checkpoint.state_dict_saver"
-_MODEL = "transformers.modeling_utils:PreTrainedModel"
-_MIXIN = "transformers.generation.utils:GenerationMixin"
-_BATCHING = "transformers.generation.continuous_batching.continuous_api"
-_TUNER = "peft.tuners.tuners_utils:BaseTuner"
-_PEFT_TASKS = (
-    *("", "ForCausalLM", "ForSeq2SeqLM", "ForFeatureExtraction"),
-    *("ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering"),
-)
 
 _NO_SUBCLASS_HOOK = "Torch uses foreach ops by default only for the types on this list."
-_NO_LOOP_HOOK = "Ranks must choose one token and stop together, and only a caller can add to a decoding loop."
-_NO_PEFT_HOOK = "Ranks must end up with the same adapter or with none, and PEFT has no hook round its calls."
 _RELEASING_GRAPHS = Patch(
     "torch.distributed:ProcessGroup.shutdown",
     "NCCL can't shut down while a graph that captured it is alive, and destroy_process_group has no hook.",
@@ -49,19 +33,11 @@ def _wants_whole_state(args: tuple, kwargs: dict[str, Any]) -> bool:
     return getattr(kwargs.get("options"), "full_state_dict", False) and bool(split_groups(args, kwargs))
 
 
-def _names_adapters(args: tuple, kwargs: dict[str, Any]) -> bool:
-    return kwargs.get("adapter_names") is not None and bool(split_groups(args, kwargs))
-
-
-def _has_several_ranks(args: tuple, kwargs: dict[str, Any]) -> bool:
-    return any(group.size > 1 for group in split_groups(args, kwargs))
-
-
 def _add_sharded_tensor(kinds: list[type]) -> None:
     kinds.append(ShardedTensor)
 
 
-_TORCH = [
+INTEGRATIONS = [
     Integration(
         Feature.SPLITTING,
         [
@@ -137,7 +113,7 @@ _TORCH = [
             Patch(
                 "torch.serialization:save",
                 "Torch empties the file before it pickles, which is the first that a tensor hears of a save.",
-                save_or_keep_file,
+                one_writer.save_pickle,
                 imported_by_name=True,
             )
         ],
@@ -248,200 +224,3 @@ _TORCH = [
         ],
     ),
 ]
-
-_TRANSFORMERS = [
-    Integration(
-        Feature.TRANSFORMERS_MODELS,
-        [
-            Read(
-                f"transformers:PreTrainedConfig._{kind}_implementation",
-                "No function says whose code would see a rank's own heads or experts.",
-            )
-            for kind in ("attn", "experts")
-        ]
-        + [
-            Read(f"{_MODEL}._adjust_bias", "A split model overrides it, since it assigns a split bias's .data."),
-            Read(f"{_MODEL}._init_weights", "A split model overrides it, since it goes by the classes of layers."),
-        ],
-    ),
-    Integration(
-        Feature.LOADING,
-        [
-            Patch(
-                f"{_MODEL}._load_pretrained_model",
-                "Only here can the loader be given lazy tensors for the files that it has found.",
-                lazy_loading.LOAD_WEIGHTS,
-            )
-        ],
-    ),
-    Integration(
-        Feature.SAVING,
-        [
-            Patch(
-                "transformers.modeling_utils:safe_save_file",
-                "The writer can't be chosen, and this one needs all tensors of a file whole.",
-                saving.WRITE_FILE,
-            ),
-            Patch(
-                f"{_MODEL}.should_save_on_this_rank",
-                "Transformers writes only on the world's rank 0, which need not be in the model's group.",
-                saving.SHOULD_SAVE,
-                since="5.15",
-            ),
-            Patch(
-                f"{_MODEL}.save_pretrained",
-                "A model that holds split weights may never have been given to us, and no hook runs before it writes.",
-                saving.refuse_shards,
-            ),
-        ],
-        module="transformers.modeling_utils",
-    ),
-    Integration(
-        Feature.UPLOADING,
-        [
-            Patch(
-                f"{_MODEL}._upload_modified_files",
-                "The upload must wait until the files are in place, so that its failure doesn't cost them.",
-                saving.UPLOAD,
-            )
-        ],
-    ),
-    Integration(
-        Feature.GENERATING,
-        [
-            Patch(
-                f"{_MIXIN}.generate", "A plain model may hold a split one, or be assisted by one.", decoding.generate
-            ),
-            Patch(f"{_MIXIN}._get_logits_processor", _NO_LOOP_HOOK, decoding.get_processors),
-            Patch(f"{_MIXIN}._get_stopping_criteria", _NO_LOOP_HOOK, decoding.get_criteria),
-            Patch(
-                f"{_MIXIN}._prepare_generated_length",
-                "Ranks compare their settings, and no hook sees those once they are complete.",
-                decoding.prepare_length,
-            ),
-            Patch(
-                f"{_MIXIN}._get_static_cache_init_shape",
-                "Transformers would size a static cache for all heads.",
-                decoding.static_cache_shape,
-                since="5.13",
-            ),
-        ],
-        module="transformers.generation.utils",
-    ),
-    Integration(
-        Feature.REPLAYING,
-        [
-            Patch(
-                f"{_MIXIN}._sample",
-                "The only hook for the step is for a compiler, and a static cache.",
-                replaying.sample,
-            ),
-            Read("torch._C:_construct_storage_from_data_pointer", "A recording must not keep old weights alive."),
-            Read("torch._C:_storage_Use_Count", "A cache's buffer is reused only if nobody has a view of it."),
-        ],
-        module="transformers.generation.utils",
-    ),
-    Integration(
-        Feature.COMPILED_DECODING,
-        [
-            Read(f"{_MODEL}.get_compiled_call", "A split model overrides it, since no hook encloses a compiled step."),
-            Read("transformers:CompileConfig._compile_all_devices", "Nothing else has the step compiled on a CPU."),
-        ],
-    ),
-    Integration(
-        Feature.BATCHING,
-        [
-            Patch(f"{_MIXIN}.generate_batch", "Ranks compare their prompts first.", batches.generate_batch),
-            Patch(
-                f"{_MIXIN}.init_continuous_batching",
-                "Transformers lets one rank drive the others only for a model that it has split itself.",
-                batches.make_manager,
-            ),
-            Read(f"{_BATCHING}:DistributedHelper", "It is that driver."),
-            Patch(
-                "torch.distributed.distributed_c10d:_process_group_name",
-                "The driver makes a group, and can't be told its name.",
-                batches.GROUP_NAME,
-            ),
-            Patch(f"{_BATCHING}:ContinuousBatchingManager._get_batch_processor", _NO_LOOP_HOOK, batches.get_processor),
-            Patch(f"{_BATCHING}:ModelRunner._sample", _NO_LOOP_HOOK, batches.sample),
-            Patch(f"{_BATCHING}:ModelRunner.compute_batch", "An error must reach all ranks.", batches.compute_batch),
-        ],
-        module="transformers.generation.utils",
-        waits_for_group=True,
-        needs="5.27",
-        refuses=_has_several_ranks,
-    ),
-    Integration(
-        Feature.LOADING_ADAPTERS,
-        [Patch(f"{_MODEL}.load_adapter", _NO_PEFT_HOOK, peft_patches.load_into_shards)],
-        module="transformers.modeling_utils",
-    ),
-]
-
-_PEFT = [
-    Integration(
-        Feature.ADAPTERS,
-        [
-            Patch("peft:PeftModel.__init__", _NO_PEFT_HOOK, peft_patches.add_one_adapter),
-            Patch("peft:PeftModel.add_adapter", _NO_PEFT_HOOK, peft_patches.add_one_adapter),
-            Patch("peft:LoraModel.add_weighted_adapter", _NO_PEFT_HOOK, peft_patches.add_one_adapter),
-            Patch(f"{_TUNER}.inject_adapter", _NO_PEFT_HOOK, peft_patches.add_one_adapter),
-            Patch("peft:PeftModel.load_adapter", _NO_PEFT_HOOK, peft_patches.load_into_shards),
-            Patch("peft:PeftModel.from_pretrained", _NO_PEFT_HOOK, peft_patches.on_all_or_none),
-            Patch("peft:PeftMixedModel.from_pretrained", _NO_PEFT_HOOK, peft_patches.on_all_or_none),
-            Patch(
-                f"{_TUNER}.merge_and_unload",
-                "PEFT compares addresses to see whether the head is tied, and a split weight has none.",
-                peft_patches.merge_and_unload,
-            ),
-        ],
-        module="peft",
-        entries=["peft:inject_adapter_in_model"],
-    ),
-    Integration(
-        Feature.MIXED_ADAPTERS,
-        [
-            Patch(
-                "peft.tuners.lora:LoraLayer._mixed_batch_forward",
-                "PEFT runs a batch's adapters in the order of a set, which differs between ranks.",
-                peft_patches.adapters_in_order,
-                other_owners=peft_patches.layer_classes,
-            )
-        ],
-        module="peft",
-        entries=[f"peft:PeftModel{task}.{method}" for task in _PEFT_TASKS for method in ("forward", "generate")],
-        refuses=_names_adapters,
-    ),
-    Integration(
-        Feature.HOTSWAPPING,
-        [
-            Patch(
-                "peft.utils.hotswap:hotswap_adapter_from_state_dict",
-                "Ranks compare what they have loaded, and a swap runs no hook of load_state_dict.",
-                peft_patches.note_swap,
-                imported_by_name=True,
-            )
-        ],
-        module="peft.utils.hotswap",
-        entries=["peft.utils.hotswap:hotswap_adapter"],
-    ),
-]
-
-_TORCHAO = [
-    Integration(
-        Feature.QUANTIZING,
-        [
-            Patch(
-                "torchao.quantization:quantize_",
-                "Ranks must agree before any layer changes, and a config's handler sees one layer at a time.",
-                quantizing.quantize,
-                imported_by_name=True,
-            )
-        ],
-        module="torchao.quantization",
-        needs="0.18",
-    )
-]
-
-TABLE = [*_TORCH, *_TRANSFORMERS, *_PEFT, *_TORCHAO]

@@ -1,0 +1,5 @@
+"""What training tools need of accelerate, transformers and TRL."""
+
+from sharded.integrations.applying import Integration
+
+INTEGRATIONS: list[Integration] = []

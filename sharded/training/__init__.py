@@ -1,0 +1,1 @@
+"""Lets the training tools of other packages work on split models."""
