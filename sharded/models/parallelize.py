@@ -15,13 +15,13 @@ from sharded.models.blocks.experts import OwnExperts
 from sharded.models.blocks.local import localize
 from sharded.models.blocks.scans import unfuse_scans
 from sharded.models.describe import WHY_WHOLE
+from sharded.models.facade import wrap_models
 from sharded.models.planning.inference import Plan, infer_plan, sharded_styles
 from sharded.models.planning.plans import users_plan
 from sharded.models.planning.structure import join
 from sharded.models.styles import Cut, Style
 from sharded.models.trust import is_transformers_model
 from sharded.models.weight_changes import keep_initialized, note_original
-from sharded.models.wrapping import wrap_models
 from sharded.nn.layers import ParallelLayer
 from sharded.nn.weights import Weights, assign, device_facts, digest, in_order_of_names
 from sharded.specs.placing import device_for

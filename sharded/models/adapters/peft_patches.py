@@ -15,9 +15,9 @@ from sharded import compat
 from sharded.comm import Group
 from sharded.comm.agreement.fingerprints import checksum, digest
 from sharded.models.adapters.all_or_none import all_or_none, meet
+from sharded.models.facade import wrap_model
 from sharded.models.outputs import make_outputs_plain
 from sharded.models.randomness import first_ranks_random_numbers
-from sharded.models.wrapping import wrap_model
 from sharded.nn import load_notes
 from sharded.nn.int8 import Int8Weight
 from sharded.nn.loading import own_copy
