@@ -17,7 +17,7 @@ import torch.distributed as dist
 from transformers import AutoModel, AutoModelForCausalLM
 
 from sharded import CollectiveError, ShardedTensor, ShardingError, from_pretrained, parallelize, shard_parameter
-from sharded.models.files import lazy, saving, staging
+from sharded.models.files import lazy, one_writer, staging
 from tests.models.models import IS_TRANSFORMERS_5_0, tiny, with_twin
 from tests.models.test_adapters import adapted, lora
 from tests.oracle import even, rank
@@ -146,7 +146,7 @@ def assert_loads_as(folder, reference):
 
 
 def save_over_an_older_model(folder, size):
-    model, write_file = from_pretrained(folder, rms_norm_eps=0.5), saving.write_file
+    model, write_file = from_pretrained(folder, rms_norm_eps=0.5), one_writer.write_file
     names, older = sorted(folder.iterdir()), contents(folder)
 
     def fill_the_disk(tensors, file, metadata):
@@ -154,7 +154,7 @@ def save_over_an_older_model(folder, size):
             raise OSError("no space left")
         write_file(tensors, file, metadata)
 
-    with mock.patch.object(saving, "write_file", fill_the_disk), pytest.raises(OSError, match="no space left"):
+    with mock.patch.object(one_writer, "write_file", fill_the_disk), pytest.raises(OSError, match="no space left"):
         model.save_pretrained(folder, max_shard_size=size)
     assert sorted(folder.iterdir()) == names and (folder / "config.json").read_text() == older["config.json"]
     with pytest.raises(ValueError, match="meta device"):
@@ -279,7 +279,7 @@ def test_a_save_of_an_adapter_that_is_killed_at_any_moment_leaves_no_mix(tmp_pat
 
 def save_slowly(folder):
     torch.manual_seed(0)
-    reference, write_file = tiny(num_hidden_layers=1), saving.write_file
+    reference, write_file = tiny(num_hidden_layers=1), one_writer.write_file
     dist.barrier()
     group = dist.new_group(timeout=timedelta(seconds=3))
     model = parallelize(copy.deepcopy(reference), process_group=group)
@@ -288,7 +288,7 @@ def save_slowly(folder):
         time.sleep(4)
         write_file(*args)
 
-    with mock.patch.object(saving, "write_file", stall_and_write):
+    with mock.patch.object(one_writer, "write_file", stall_and_write):
         model.save_pretrained(folder)
     dist.destroy_process_group(group)
     assert_loads_as(folder, reference)
