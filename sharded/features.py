@@ -42,6 +42,11 @@ class Feature(Enum):
     MIXED_ADAPTERS = "adapter_names"
     HOTSWAPPING = "hotswap_adapter"
     QUANTIZING = "quantize_"
+    ACCELERATOR = "Accelerator"
+    TRAINING_ARGUMENTS = "TrainingArguments"
+    TRAINER = "Trainer"
+    DPO = "DPOTrainer"
+    GRPO = "GRPOTrainer"
 
 
 # `install.py` fills these.

@@ -8,11 +8,12 @@ from torch.nn.modules import module
 from sharded import checkpoint, features, ops
 from sharded.dispatch import aten, registry
 from sharded.integrations.table import TABLE
-from sharded.models import families
+from sharded.models import facade, families
 from sharded.nn import loading, state_owners, transposed, whole_tensors
 from sharded.specs.spec import BuiltInSpec
 from sharded.tensor.scatter import scatter
 from sharded.tensor.sharded_tensor import ShardedTensor
+from sharded.training import world
 
 _TABLES: list[dict[str, Any]] = [
     registry.METHODS,  # each registered op that torch has as a method or an operator
@@ -35,6 +36,7 @@ def install() -> None:
     BuiltInSpec._scatter = scatter
     transposed.TRANSPOSED_LINEARS.add(families.CONV1D)
     features.ON_FIRST_GROUP.append(_watch_modules)
+    facade.ON_SPLIT.append(world.note_split)
     for integration in TABLE:
         integration.install()
     ShardedTensor.__torch_function__ = classmethod(registry.torch_function)  # type: ignore[assignment, method-assign]

@@ -14,6 +14,7 @@ MODULES = [
     "transformers.models.auto.modeling_auto",
     "transformers.models.llama.modeling_llama",
     "peft",
+    "transformers.trainer",
 ]
 
 gc.disable()

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import torch
 
-from sharded.cli.ranks import count_of_ranks, is_launched, run_on_ranks
+from sharded.cli.ranks import count_of_ranks, run_on_ranks
 from sharded.comm import group_of, trace
-from sharded.launch.joining import DEVICES
+from sharded.launch.joining import DEVICES, is_launched
 from sharded.models.generation import Generation, read_prompt
 from sharded.tensor.sharded_tensor import ShardedTensor
 

@@ -1,6 +1,5 @@
 """Starts a command's ranks, or joins those of torchrun, and says where they run."""
 
-import os
 import sys
 import warnings
 from collections.abc import Callable
@@ -11,7 +10,8 @@ import torch.distributed as dist
 
 from sharded.cli.info import cpu_kernels, cuda_kernels
 from sharded.comm import group_of
-from sharded.launch import Pool, join_group
+from sharded.launch import Pool
+from sharded.launch.joining import is_launched, join_launchers_group
 
 _TRANSPORTS = {"shm": "shared memory", "gloo": "Gloo", "nccl": "NCCL"}
 _ONE_GPU = "there is one GPU, so nothing is split; --ranks 2 splits the model on the CPU"
@@ -19,11 +19,6 @@ _ONE_GPU = "there is one GPU, so nothing is split; --ranks 2 splits the model on
 
 def count_of_ranks(count: int) -> str:
     return "1 rank" if count == 1 else f"{count} ranks"
-
-
-def is_launched() -> bool:
-    """Whether a launcher such as torchrun started this process as a rank."""
-    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
 
 
 def run_on_ranks(main: Callable[[Any], int], args: Any, ranks: int | None, device: str | None) -> int:
@@ -50,18 +45,7 @@ def _start(ranks: int | None, device: str | None) -> tuple[Pool, str]:
 
 
 def _run_as_launched(main: Callable[[Any], int], args: Any, device: str | None) -> int:
-    store, rank, world_size = next(dist.rendezvous("env://"))
-    local_rank = int(os.environ.get("LOCAL_RANK", 0))
-    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", local_rank + 1))
-    why_on_cpu = join_group(
-        store,
-        rank,
-        world_size,
-        local_rank=local_rank,
-        local_ranks=local_ranks,
-        device=device,
-        timeout=dist.default_pg_timeout,
-    )
+    why_on_cpu = join_launchers_group(device)
     try:
         return _report_and_run(_cpu_note(why_on_cpu), main, args)
     finally:

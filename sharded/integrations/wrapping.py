@@ -12,14 +12,15 @@ _REPLACEMENT = "_sharded_replacement"
 
 
 def replacement_of(owner: Any, name: str) -> Any:
-    return getattr(getattr(owner, name), _REPLACEMENT, None)
+    target = getattr(owner, name)
+    return getattr(target.fget if isinstance(target, property) else target, _REPLACEMENT, None)
 
 
 def around(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
-    """Calls of a module's function, or of a class's method, go to `replacement(original, ...)`."""
+    """Calls of a module's function, or of a class's method or property, go to `replacement(original, ...)`."""
     stored = inspect.getattr_static(owner, name)
-    kind = type(stored) if isinstance(stored, classmethod | staticmethod) else None
-    original = stored.__func__ if kind else getattr(owner, name)
+    kind = type(stored) if isinstance(stored, classmethod | staticmethod | property) else None
+    original = stored.fget if kind is property else stored.__func__ if kind else getattr(owner, name)
 
     @wraps(original)
     def call(*args: Any, **kwargs: Any) -> Any:

@@ -1,7 +1,6 @@
 """Starts ranks on this host, without a launcher."""
 
 from sharded.launch.cores import available_cores
-from sharded.launch.joining import join_group
 from sharded.launch.pool import Pool, spawn
 
-__all__ = ["Pool", "available_cores", "join_group", "spawn"]
+__all__ = ["Pool", "available_cores", "spawn"]

@@ -1,5 +1,7 @@
 """Makes the default process group, on GPUs if every rank can use one."""
 
+import atexit
+import os
 import warnings
 from datetime import timedelta
 from typing import Any
@@ -8,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from sharded.comm.device import rank_gpu
+from sharded.comm.group import raise_unread_differences
 
 DEVICES = ("cpu", "cuda")
 # With both, CPU tensors and the library's own short messages never wait for a GPU.
@@ -113,3 +116,29 @@ def join_group(
     if on_gpus:
         rank_gpu(dist.group.WORLD, torch.device("cuda", local_rank))  # type: ignore[arg-type]
     return obstacle
+
+
+def is_launched() -> bool:
+    """Whether a launcher such as torchrun started this process as a rank."""
+    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def join_launchers_group(device: str | None) -> str:
+    """As `join_group`, with what the launcher has told this process."""
+    store, rank, world_size = next(dist.rendezvous("env://"))
+    local_rank = int(os.environ.get("LOCAL_RANK", 0))
+    place = {"local_rank": local_rank, "local_ranks": int(os.environ.get("LOCAL_WORLD_SIZE", local_rank + 1))}
+    return join_group(store, rank, world_size, **place, device=device, timeout=dist.default_pg_timeout)
+
+
+def join_if_launched() -> None:
+    """A script that was written for one process, or for a trainer, makes no group before it loads its model."""
+    if is_launched() and not dist.is_initialized():
+        join_launchers_group(None)
+        atexit.register(_leave)
+
+
+def _leave() -> None:
+    if dist.is_initialized():
+        raise_unread_differences()
+        dist.destroy_process_group()

@@ -1,5 +1,6 @@
 """Makes a parallelized model look like a plain one from outside."""
 
+from collections.abc import Callable
 from functools import partial, update_wrapper
 from typing import Any
 
@@ -24,6 +25,7 @@ _METHODS: dict[str, Any] = {
     "save_pretrained": save_from_first_rank,
     "get_compiled_call": compiled_step,
 }
+ON_SPLIT: list[Callable[[nn.Module], None]] = []  # `install.py` fills it
 
 
 def wrap_models(model: nn.Module, group: Group) -> None:
@@ -34,6 +36,8 @@ def wrap_models(model: nn.Module, group: Group) -> None:
         for layer in module.modules() if is_transformers_model(module) else ():
             if isinstance(layer, ParallelLayer):
                 layer._is_traced = True
+    for react in ON_SPLIT:
+        react(model)
 
 
 def wrap_model(model: nn.Module, group: Group) -> None:

@@ -10,6 +10,7 @@ from torch.distributed import ProcessGroup
 from sharded import features
 from sharded.comm import Group, group_of
 from sharded.features import Feature
+from sharded.launch.joining import join_if_launched
 from sharded.models.adapters.wrappers import keeps_adapters
 from sharded.models.blocks.experts import OwnExperts
 from sharded.models.blocks.local import localize
@@ -53,6 +54,7 @@ def parallelize(
         >>> mlp[0].weight.local_tensor().shape, mlp(torch.ones(3, 4)).shape
         (torch.Size([8, 4]), torch.Size([3, 4]))
     """
+    join_if_launched()
     weights = Weights(process_group)
     group = weights.group
 

@@ -1,29 +1,48 @@
 """The data axis: when a model is split over a part of the world, the other ranks hold replicas of it."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
-from weakref import WeakKeyDictionary
+from typing import Any
+from weakref import WeakKeyDictionary, ref
 
 import torch.distributed as dist
 
 from sharded import compat
 from sharded.comm import Group, group_of
+from sharded.comm.failing import telling_others
 from sharded.errors import ShardingError
 
 
 class Replicas:
     """Their `count`, and the `index` of this rank's, follow from the model's group without communication."""
 
-    def __init__(self, ranks: list[int]) -> None:
-        self._ranks = ranks
-        stride = ranks[1] - ranks[0] if len(ranks) > 1 else 1
-        outer, inner = divmod(ranks[0], stride * len(ranks))
-        self.count, self.index = dist.get_world_size() // len(ranks), outer * stride + inner
+    def __init__(self, group: Group) -> None:
+        self._group, ranks = ref(group), group.global_ranks
+        stride = ranks[1] - ranks[0] if group.size > 1 else 1
+        outer, inner = divmod(ranks[0], stride * group.size)
+        self.count, self.index = dist.get_world_size() // group.size, outer * stride + inner
+
+    @property
+    def group(self) -> Group:
+        """The ranks of this replica."""
+        group = self._group()
+        assert group is not None
+        return group
 
     @cached_property
     def across(self) -> Group:
         """The ranks that hold the same part as this one, one in each replica. All ranks must first ask together."""
+        return self._new_data_axis()
+
+    @cached_property
+    def _across_for_messages(self) -> Group:
+        """Torch's own collectives run on `across`, and might take the notice of an error for their data."""
+        return self._new_data_axis()
+
+    def _new_data_axis(self) -> Group:
         world = group_of(None)
-        reports = world.all_gather_json([self.index, self._ranks], "finding a model's replicas")
+        reports = world.all_gather_json([self.index, self.group.global_ranks], "finding a model's replicas")
         groups = sorted({(index, tuple(ranks)) for index, ranks in reports})
         is_numbered = [index for index, _ in groups] == list(range(self.count))
         if not is_numbered or len({len(ranks) for _, ranks in groups}) > 1:
@@ -36,9 +55,27 @@ class Replicas:
         compat.copy_timeout(world.process_group, own, world.default_device)
         return group_of(own)
 
+    def meet(self, op: str, value: Any = None) -> list[Any]:
+        """Waits for all ranks of all replicas, and returns each one's small JSON value."""
+        values = self.group.all_gather_json(value, op)
+        if self.group.size == dist.get_world_size():
+            return values
+        return [each for replica in self._across_for_messages.all_gather_json(values, op) for each in replica]
+
+    @contextmanager
+    def together(self, op: str) -> Iterator[None]:
+        """If the block raises on any rank, the others raise at their next collective or meeting."""
+        with ExitStack() as stack:
+            if self.group.size < dist.get_world_size():
+                # Another replica may be in a collective of torch's, so there is no long wait for it.
+                stack.enter_context(telling_others(self._across_for_messages.connection, is_patient=False))
+            stack.enter_context(telling_others(self.group.connection, is_patient=False, may_lag=True))
+            yield
+            self.meet(f"the end of {op}")
+
 
 _known: WeakKeyDictionary[Group, Replicas] = WeakKeyDictionary()
 
 
 def replicas_of(group: Group) -> Replicas:
-    return _known.setdefault(group, Replicas(list(group.global_ranks)))
+    return _known.setdefault(group, Replicas(group))

@@ -99,8 +99,8 @@ def _writing(owners: Sequence[Owner], stand_ins: dict[tuple, Any]) -> Iterator[N
         yield
 
 
-def _write_weights(original: Any, tensors: dict[str, Tensor], name: str, metadata: Any = None) -> None:
-    write_file(tensors, Path(name), metadata)
+def _write_weights(original: Any, tensors: dict[str, Tensor], filename: str, metadata: Any = None) -> None:
+    write_file(tensors, Path(filename), metadata)
 
 
 def save_pickle(original: Callable[..., Any], /, obj: Any, f: Any, *args: Any, **kwargs: Any) -> Any:

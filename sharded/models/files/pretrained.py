@@ -10,6 +10,7 @@ from torch.distributed import ProcessGroup
 
 from sharded.comm import Group, group_of
 from sharded.comm.agreement.fingerprints import digest
+from sharded.launch.joining import join_if_launched
 from sharded.models.files.lazy import LazyTensor
 from sharded.models.files.lazy_loading import StoredWeights, load_lazily
 from sharded.models.files.patch_points import import_transformers
@@ -48,6 +49,7 @@ def from_pretrained(
         >>> model(torch.tensor([[1, 2, 3]], device=model.device)).logits.shape
         torch.Size([1, 3, 49152])
     """
+    join_if_launched()
     group, returns_info = group_of(process_group), kwargs.pop("output_loading_info", False)
     # This comes first, since the first message settles the GPU that all messages travel from.
     target = group.run_on_all("from_pretrained", lambda: _usable_device(device, group))

@@ -10,24 +10,29 @@ from pathlib import Path
 from typing import IO
 
 _WEIGHTS = re.compile(r"(?P<stem>.+?)(-\d{5}-of-\d{5})?\.(safetensors|bin)")
-_CONFIGS = ("config.json", "adapter_config.json")
+# Nothing loads or resumes from a folder in which one of these is unreadable.
+_CONFIGS = ("config.json", "adapter_config.json", "trainer_state.json", "optimizer.bin")
 # A save's scratch folder has its files, a file that it locks while it lives, and a mark once all are on the disk.
 _SCRATCH, _STAGE, _OWNER, _COMPLETE = ".saving-", "new", "owner", "complete"
 
 
 @contextmanager
 def staged(folder: Path) -> Iterator[Path]:
-    """Gives a place to write to. Its files move into `folder` if the block succeeds."""
-    folder.mkdir(parents=True, exist_ok=True)
+    """Gives a place to write to. Its files move into `folder` if the block succeeds. A new folder appears whole."""
+    home = folder if os.path.lexists(folder) else folder.parent
+    home.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
-        with _alone_in(folder):
-            _sweep(folder, replaced=None)
-            scratch = Path(tempfile.mkdtemp(prefix=_SCRATCH, dir=folder))  # on the folder's own file system
+        with _alone_in(home):
+            _sweep(home, replaced=None)
+            scratch = Path(tempfile.mkdtemp(prefix=_SCRATCH, dir=home))  # on the folder's own file system
             _lock(stack.enter_context((scratch / _OWNER).open("a")), waits=False)
         stage = scratch / _STAGE
         try:
             stage.mkdir()
             yield stage
+            if home != folder and _rename_unless_taken(stage, folder):
+                stack.callback(shutil.rmtree, scratch, ignore_errors=True)
+                return
             files = sorted(_files_in(stage), key=_turn_to_move)
             # Without any config.json, a model's class would take its defaults, and an adapter would be passed over.
             blockers = {
@@ -47,6 +52,18 @@ def staged(folder: Path) -> Iterator[Path]:
             _move_in(stage, folder, files, blockers)
             _sweep(folder, replaced=files)
     shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _rename_unless_taken(stage: Path, folder: Path) -> bool:
+    _flush([*stage.rglob("*"), stage])
+    try:
+        stage.rename(folder)
+    except OSError:
+        if folder.is_dir():  # another save has made it meanwhile
+            return False
+        raise
+    _flush([folder.parent])
+    return True
 
 
 def _files_in(stage: Path) -> list[Path]:

@@ -1,0 +1,142 @@
+"""Lets `transformers.Trainer` and its subclasses train split models. `world.py` has what they share with accelerate."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils.serialization import config as serialization
+
+from sharded.models.files.one_writer import is_writing, write_on_first_rank
+from sharded.nn.weights import group_of_model
+from sharded.training import trl, world
+from sharded.training.checkpoints import Checkpoint
+
+_REFUSED = ("deepspeed", "fsdp", "use_liger_kernel", "use_vllm")
+_WRITERS = ("save_model", "_save_optimizer_and_scheduler", "_save_scaler", "_save_rng_state")
+_DECISIONS = ("should_training_stop", "should_epoch_stop", "should_save", "should_evaluate", "should_log")
+# All ranks pass these. A program may log on one rank alone.
+_JOINT_EVENTS = {
+    *("on_train_begin", "on_epoch_begin", "on_step_begin", "on_substep_end", "on_step_end", "on_epoch_end"),
+    *("on_evaluate", "on_save"),
+}
+
+
+def set_up_arguments(original: Callable[..., None], args: Any) -> None:
+    world.set_up(original, args)
+    trl.note_generation_sizes(args)
+
+
+def start(
+    original: Callable[..., None], trainer: Any, /, model: Any = None, args: Any = None, *more: Any, **options: Any
+) -> None:
+    _adopt([model, *vars(trainer).values()], args)
+    with world.using([model, *vars(trainer).values()]):
+        original(trainer, model, args, *more, **options)
+    _adopt(list(vars(trainer).values()), trainer.args)
+
+
+def make_model(original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    _adopt([model := original(trainer, *args, **kwargs)], trainer.args)
+    return model
+
+
+def _adopt(objects: list[Any], args: Any) -> None:
+    for name in _REFUSED if any(map(group_of_model, objects)) else ():
+        if getattr(args, name, None):
+            world.refuse(f"the argument {name}")
+    is_followed = world.give(objects)
+    if args is not None and is_followed:
+        state = args.distributed_state = world.state()  # a copy of the arguments has a copy of the state
+        vars(args).update(_setup_devices=state.device, _n_gpu=min(args.n_gpu, 1))
+    trl.fit_generation_sizes(args)
+
+
+def run(original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Goes round training, evaluating and predicting. A trainer may also hold a teacher or a reference model."""
+    _adopt([trainer.model, *vars(trainer).values()], trainer.args)
+    if not (replicas := world.followed()):
+        return original(trainer, *args, **kwargs)
+    with world.using(vars(trainer).values()), replicas.together(original.__name__):
+        return original(trainer, *args, **kwargs)
+
+
+def call_event(original: Callable[..., Any], handler: Any, event: str, /, *args: Any, **kwargs: Any) -> Any:
+    """A callback may decide by the clock, or only on the main process. What one rank asks for, all do."""
+    control = original(handler, event, *args, **kwargs)
+    if event in _JOINT_EVENTS and world.is_in_use() and (replicas := world.followed()):
+        for asked in replicas.meet(event, [name for name in _DECISIONS if getattr(control, name)]):
+            vars(control).update(dict.fromkeys(asked, True))
+    return control
+
+
+def save_model(original: Callable[..., None], trainer: Any, /, *args: Any, **kwargs: Any) -> None:
+    if not (group := group_of_model(trainer.model)):
+        return original(trainer, *args, **kwargs)
+    if not is_writing.get():
+        _adopt([trainer.model], trainer.args)
+    model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
+    write_on_first_rank(group, "save_model", [model], lambda _: original(trainer, *args, **kwargs))
+
+
+def save_optimizer(original: Callable[..., None], trainer: Any, folder: str) -> None:
+    if not (group := group_of_model(trainer.model)):
+        return original(trainer, folder)
+    optimizer = trainer.optimizer
+    while hasattr(optimizer, "optimizer"):  # accelerate wraps it at each run
+        optimizer = optimizer.optimizer
+    write_on_first_rank(group, "saving the optimizer", [optimizer], lambda _: original(trainer, folder))
+
+
+def save_random_state(original: Callable[..., None], trainer: Any, folder: str) -> None:
+    """Each replica has one file."""
+    if not (replicas := world.followed()) or replicas.group.rank == 0:
+        original(trainer, folder)
+
+
+def save_checkpoint(original: Callable[..., None], trainer: Any, model: Any, trial: Any, *args: Any, **kw: Any) -> None:
+    """Trainer writes in place, and its state last. After that it removes the older checkpoints."""
+    if not (replicas := world.followed()):
+        return original(trainer, model, trial, *args, **kw)
+    state = trainer.state
+    folder = Path(trainer._get_output_dir(trial), f"checkpoint-{state.global_step}")
+
+    def write(method: Callable[..., None], _: str, *args: Any, **kwargs: Any) -> None:
+        method(str(checkpoint.stage), *args, **kwargs)
+        checkpoint.wait_for_files()
+
+    def write_state(method: Callable[[str], None], path: str) -> None:
+        method(str(checkpoint.stage / Path(path).name))
+        checkpoint.put_in_place()
+
+    with ExitStack() as stack:
+        stack.enter_context(replicas.together("saving a checkpoint"))
+        checkpoint = stack.enter_context(Checkpoint(folder, replicas, trainer.args.should_save))
+        for name in _WRITERS:
+            stack.enter_context(_replaced(trainer, name, partial(write, getattr(trainer, name))))
+        stack.enter_context(_replaced(state, "save_to_json", partial(write_state, state.save_to_json)))
+        if state.best_global_step == state.global_step:  # Trainer would look for a folder that isn't there yet
+            state.best_model_checkpoint = str(folder)
+        original(trainer, model, trial, *args, **kw)
+
+
+def load_optimizer(original: Callable[..., None], trainer: Any, folder: Any) -> None:
+    """The file holds whole tensors, so it is mapped and not moved, and a rank reads only its slices."""
+    if not group_of_model(trainer.model):
+        return original(trainer, folder)
+    with serialization.patch("load.mmap", True), _replaced(trainer.args, "_setup_devices", torch.device("cpu")):
+        original(trainer, folder)
+
+
+@contextmanager
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    own = vars(owner)
+    before = {name: own[name]} if name in own else {}
+    own[name] = value
+    try:
+        yield
+    finally:
+        del own[name]
+        own.update(before)
