@@ -1,0 +1,101 @@
+"""TRL's trainers, unchanged."""
+
+import peft
+import pytest
+import tokenizers
+import torch
+import transformers
+
+from sharded.nn.weights import group_of_model
+from sharded.replay.program import Program
+from tests.models.models import counting
+from tests.training.runs import (
+    MESH,
+    assert_same_curves,
+    assert_same_weights,
+    curve,
+    output_of,
+    rows,
+    run_plain,
+    run_split,
+    save_base,
+)
+
+pytestmark = pytest.mark.slow
+
+
+def tokenizer():
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{each}": each for each in range(101)}, "w1"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0", eos_token="w1")
+
+
+def dataset(*columns):
+    import datasets
+
+    datasets.disable_progress_bars()
+    texts = ["".join(f" w{each}" for each in row["input_ids"][: 3 + at % 4]) for at, row in enumerate(rows(48))]
+    return datasets.Dataset.from_dict({name: texts[at * 16 : at * 16 + 16] for at, name in enumerate(columns)})
+
+
+def finish(kind, place, arguments, data, lora, **options):
+    adapter = peft.LoraConfig(target_modules="all-linear", r=2) if lora else None
+    model = place.load()
+    torch.manual_seed(0)
+    trainer = kind(
+        model, args=arguments, train_dataset=data, processing_class=tokenizer(), peft_config=adapter, **options
+    )
+    trainer.train()
+    trainer.save_model()
+    if place.shape and getattr(trainer, "ref_model", None):
+        assert group_of_model(trainer.ref_model) is group_of_model(model)
+    return curve(trainer)
+
+
+def sft(place, lora):
+    import trl
+
+    arguments = place.arguments(trl.SFTConfig, gradient_accumulation_steps=2, save_strategy="steps", save_steps=4)
+    return finish(trl.SFTTrainer, place, arguments, dataset("prompt", "completion"), lora)
+
+
+def dpo(place, lora):
+    import trl
+
+    return finish(trl.DPOTrainer, place, place.arguments(trl.DPOConfig), dataset("prompt", "chosen", "rejected"), lora)
+
+
+def count_threes(completions, **_):
+    return [float(each.count("3")) for each in completions]
+
+
+def grpo(place, lora):
+    import trl
+
+    arguments = place.arguments(trl.GRPOConfig, num_generations=2, max_completion_length=12, beta=0.1, max_steps=3)
+    with counting(Program, "run") as replays:
+        history = finish(trl.GRPOTrainer, place, arguments, dataset("prompt"), lora, reward_funcs=count_threes)
+    assert len(replays) > 20 or not place.shape
+    return history
+
+
+@pytest.mark.parametrize(
+    "script, lora, world",
+    [
+        (sft, False, MESH),
+        (sft, True, 3),
+        (dpo, False, 3),
+        (dpo, True, MESH),
+        (grpo, False, 3),
+        (grpo, True, 2),
+        *(
+            pytest.param(*each, marks=pytest.mark.exhaustive)
+            for each in [(sft, False, 2), (sft, False, 3), (dpo, False, 2), (dpo, False, MESH), (grpo, False, 2)]
+        ),
+    ],
+)
+def test_the_curve_and_the_weights_are_the_plain_models(script, lora, world, tmp_path):
+    save_base(tmp_path)
+    assert_same_curves(run_split(script, tmp_path, world, lora=lora), run_plain(script, tmp_path, lora=lora))
+    name = "adapter_model.safetensors" if lora else "model.safetensors"
+    assert_same_weights(output_of(tmp_path, world), output_of(tmp_path), name)
