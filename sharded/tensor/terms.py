@@ -23,7 +23,7 @@ from sharded.layout.split import without_repeats
 from sharded.tensor.autograd import BACKWARD, check_backward, expect_gradient
 from sharded.tensor.form import contiguous_form
 from sharded.tensor.sharded_tensor import ShardedTensor, wrap_result
-from sharded.tensor.state import form_of
+from sharded.tensor.state import form_of, local_of
 
 _LARGEST_POOLED = 1 << 16  # elements of a plain parameter
 
@@ -49,6 +49,11 @@ def pooling(parameters: Iterable[Tensor], group: Group) -> Iterator[Slots]:
 def is_pooling() -> bool:
     """Whether eager code has called a model, and autograd sees that call."""
     return _pool.get() is not None
+
+
+def is_pooled(parameter: Tensor, group: Group) -> bool:
+    """Whether it gets its gradient only at the end of a model's backward pass."""
+    return _layout_of_terms(parameter, group) is not None
 
 
 def _layout_of_terms(parameter: Tensor, group: Group) -> Layout | None:
@@ -157,10 +162,36 @@ def _shared_part(term: Tensor, layout: Layout, rank: int) -> Tensor:
     return shared
 
 
+@unobserved
+def align_repeats(gradients: Sequence[ShardedTensor], group: Group) -> None:
+    """Gives each copy of a repeated head the bits of its first holder, in place."""
+    for kind in dict.fromkeys((each.dtype, each.device) for each in gradients):
+        alike = [(local_of(each), form_of(each).layout) for each in gradients if (each.dtype, each.device) == kind]
+        firsts = [_part_held_first(local, layout, group.rank) for local, layout in alike]
+        totals = group.reduce(torch.cat([each.flatten() for each in firsts]), BACKWARD)
+        totals_apart = totals.split([each.numel() for each in firsts])
+        for (local, layout), first, total in zip(alike, firsts, totals_apart, strict=True):
+            _write_shared(local, total.view(first.shape), layout, group.rank)
+
+
+def _part_held_first(local: Tensor, layout: Layout, rank: int) -> Tensor:
+    shared, dim = _shared_part(local, layout, rank), layout.split_dims[0]
+    first = layout.with_split(dim, without_repeats(layout.splits[dim]))  # type: ignore[arg-type]
+    spans = _repeated_spans(layout)
+    for start, stop in without(spans, first.held(rank, dim)):
+        shared.narrow(dim, offset_in(spans, start), stop - start).zero_()
+    return shared
+
+
+def _write_shared(local: Tensor, shared: Tensor, layout: Layout, rank: int) -> None:
+    dim = layout.split_dims[0]
+    for target, source in common_parts(dim, (local, layout.held(rank, dim)), (shared, _repeated_spans(layout))):
+        target.copy_(source)
+
+
 def _completed(term: Tensor, total: Tensor, layout: Layout, group: Group) -> Any:
-    if (dim := layout.segmented_dim) is None:
+    if layout.segmented_dim is None:
         return total.clone()  # so that no two gradients share a buffer
     local = term.clone(memory_format=torch.contiguous_format)
-    for target, source in common_parts(dim, (local, layout.held(group.rank, dim)), (total, _repeated_spans(layout))):
-        target.copy_(source)
+    _write_shared(local, total, layout, group.rank)
     return wrap_result(local, contiguous_form(group, layout))
