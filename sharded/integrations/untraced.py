@@ -15,10 +15,10 @@ TENSORS = (ShardedTensor, Int8Weight)
 
 # Their code works on real tensors and real ranks, so a graph breaks where it is called.
 _MODULES = re.compile(
-    r"sharded\.(checkpoint|comm|debug|dispatch|features|kernels|launch|ops|specs|tensor(?!\.traced)|training"
-    r"|nn\.weights"
+    r"sharded\.(checkpoint|comm|debug|dispatch|features|kernels|launch|ops|specs|tensor(?!\.traced)"
+    r"|training(?!\.muon)|nn\.weights"
     r"|integrations\.(applying|rows)|models\.(context|decoding\.joint|describe|drift|files|parallelize|planning"
-    r"|randomness))\b"
+    r"|randomness|replaced))\b"
 )
 
 

@@ -19,6 +19,7 @@ from sharded.models.facade import wrap_models
 from sharded.models.planning.inference import Plan, infer_plan, sharded_styles
 from sharded.models.planning.plans import users_plan
 from sharded.models.planning.structure import join
+from sharded.models.replaced import replaces_parameters
 from sharded.models.styles import Cut, Style
 from sharded.models.trust import is_transformers_model
 from sharded.models.weight_changes import keep_initialized, note_original
@@ -32,6 +33,7 @@ from sharded.tensor.sharded_tensor import ShardedTensor
 Model = TypeVar("Model", bound=nn.Module)
 
 
+@replaces_parameters
 @keeps_adapters
 def parallelize(
     model: Model, plan: Mapping[str, str] | None = None, *, process_group: ProcessGroup | None = None
@@ -75,6 +77,7 @@ def parallelize(
     return model
 
 
+@replaces_parameters
 def shard_parameter(
     module: nn.Module,
     name: str,
