@@ -17,6 +17,7 @@ class Feature(Enum):
     ASSIGNING = "the check of what is assigned to .data"
     FOREACH = "foreach as the default of optimizers"
     OPTIMIZER_STATE = "loading an optimizer's state"
+    FULL_OPTIMIZER_STATE = "loading an optimizer's full state dict"
     MUON = "Muon"
     DDP = "DistributedDataParallel"
     ZERO = "ZeroRedundancyOptimizer"

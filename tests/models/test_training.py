@@ -284,7 +284,7 @@ def test_data_and_tensor_parallelism_together(joined_by):
             dist.all_reduce(local.div_(2), group=mesh.get_group("data"))
     else:
         wrapped = nn.parallel.DistributedDataParallel(model, process_group=mesh.get_group("data"))
-        with pytest.warns(sharded.FallbackWarning):  # its buckets are whole
+        with without_fallback():
             wrapped(own, labels=own).loss.backward()
     reference(ids, labels=ids).loss.backward()
     for pair in zip(model.parameters(), reference.parameters(), strict=True):

@@ -29,7 +29,7 @@ _RELEASING_GRAPHS = Patch(
 _NO_EXPORT_HOOK = "Export makes a fake twin of each parameter, and has no hook that runs before it does."
 
 
-def _wants_whole_state(args: tuple, kwargs: dict[str, Any]) -> bool:
+def wants_whole_state(args: tuple, kwargs: dict[str, Any]) -> bool:
     return getattr(kwargs.get("options"), "full_state_dict", False) and bool(split_groups(args, kwargs))
 
 
@@ -105,7 +105,7 @@ INTEGRATIONS = [
         module=_STATE_DICT,
         waits_for_group=True,
         entries=[f"{_STATE_DICT}:get_{kind}state_dict" for kind in ("", "model_", "optimizer_")],
-        refuses=_wants_whole_state,
+        refuses=wants_whole_state,
     ),
     Integration(
         Feature.TORCH_SAVE,
