@@ -18,7 +18,19 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import sharded
 from sharded.launch import available_cores
-from tools.benchmarks import attention, checks, decoding, growth, host_time, models, ops, planning, plot, training
+from tools.benchmarks import (
+    attention,
+    checks,
+    decoding,
+    growth,
+    host_time,
+    models,
+    ops,
+    planning,
+    plot,
+    trainer,
+    training,
+)
 from tools.benchmarks.timing import RANKS, Row, device
 
 ON_RANKS = {
@@ -31,7 +43,7 @@ ON_RANKS = {
     "checks": checks.cost_of_checks,
 }
 WITH_POOL = {"model": models.language_model, "experts": models.model_with_experts}
-WITH_POOL |= {"training": training.training, "attention": attention.attention}
+WITH_POOL |= {"training": training.training, "trainer": trainer.cost_of_trainer, "attention": attention.attention}
 PARTS = [*ON_RANKS, *WITH_POOL, "decode", "host", "growth", "attention-memory", "planner"]
 TRANSPORTS = {"auto": "default transport", "torch": "SHARDED_TRANSPORT=torch"}
 

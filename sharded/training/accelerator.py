@@ -15,7 +15,7 @@ from sharded.models.files.staging import staged
 from sharded.nn.weights import group_of_model
 from sharded.ops.saving_shards import split_tensors_in
 from sharded.training import exchanges, world
-from sharded.training.checkpoints import Checkpoint
+from sharded.training.checkpoints import Checkpoint, may_map
 
 
 def prepare(original: Callable[..., Any], accelerator: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -122,10 +122,9 @@ def load_state(
         # Accelerate would take the remains of a killed save for a checkpoint.
         folders = Path(accelerator.project_dir, "checkpoints").glob("checkpoint_*")
         input_dir = max(folders, key=lambda each: int(each.name.partition("_")[2]), default=None)
+    load_kwargs = {"mmap": may_map(accelerator._optimizers), **(load_kwargs or {})}
     with replicas.together("load_state"):
-        return original(
-            accelerator, input_dir, {"mmap": True, **(load_kwargs or {})}, **kwargs | {"map_location": "cpu"}
-        )
+        return original(accelerator, input_dir, load_kwargs, **kwargs | {"map_location": "cpu"})
 
 
 def load_weights(original: Callable[..., Any], /, model: nn.Module, filename: Any, **options: Any) -> Any:

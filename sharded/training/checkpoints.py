@@ -1,11 +1,15 @@
 """A checkpoint's folder, into which several ranks write, and which changes only once they all have."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from torch.optim import Optimizer
+
 from sharded.errors import ShardingError
 from sharded.models.files.staging import staged
+from sharded.tensor.sharded_tensor import ShardedTensor
 from sharded.training.replicas import Replicas
 
 _OP = "saving a checkpoint"
@@ -39,3 +43,9 @@ class Checkpoint:
 
     def __exit__(self, *error: Any) -> None:
         self._staging.__exit__(*error)
+
+
+def may_map(optimizers: Sequence[Optimizer]) -> bool:
+    """Whether their files may be mapped. One without split parameters would keep the very tensors that it loads."""
+    parameters = ([each for group in optimizer.param_groups for each in group["params"]] for optimizer in optimizers)
+    return all(any(isinstance(each, ShardedTensor) for each in own) for own in parameters)

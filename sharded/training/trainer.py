@@ -12,7 +12,7 @@ from torch.utils.serialization import config as serialization
 from sharded.models.files.one_writer import is_writing, write_on_first_rank
 from sharded.nn.weights import group_of_model
 from sharded.training import trl, world
-from sharded.training.checkpoints import Checkpoint
+from sharded.training.checkpoints import Checkpoint, may_map
 
 _REFUSED = ("deepspeed", "fsdp", "use_liger_kernel", "use_vllm")
 _WRITERS = ("save_model", "_save_optimizer_and_scheduler", "_save_scaler", "_save_rng_state")
@@ -126,7 +126,8 @@ def load_optimizer(original: Callable[..., None], trainer: Any, folder: Any) -> 
     """The file holds whole tensors, so it is mapped and not moved, and a rank reads only its slices."""
     if not group_of_model(trainer.model):
         return original(trainer, folder)
-    with serialization.patch("load.mmap", True), _replaced(trainer.args, "_setup_devices", torch.device("cpu")):
+    is_mapped = may_map([trainer.optimizer])
+    with serialization.patch("load.mmap", is_mapped), _replaced(trainer.args, "_setup_devices", torch.device("cpu")):
         original(trainer, folder)
 
 

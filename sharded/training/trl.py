@@ -22,6 +22,13 @@ def start(original: Callable[..., None], trainer: Any, /, model: Any, *args: Any
         return original(trainer, model, *args, **kwargs)
     with LOAD_MODEL.through(partial(_load_split, group)):
         original(trainer, model, *args, **kwargs)
+    _let_rollouts_replay(getattr(trainer, "generation_config", None), model)
+
+
+def _let_rollouts_replay(settings: Any, model: Any) -> None:
+    """TRL sets `disable_compile`, which stops replays too. With the default cache, nothing would compile anyway."""
+    if settings and not (settings.cache_implementation or model.generation_config.cache_implementation):
+        settings.disable_compile = False
 
 
 def _load_split(group: Group, original: Callable[..., Any], name: str, architecture: Any = None, **kwargs: Any) -> Any:

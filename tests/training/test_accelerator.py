@@ -81,8 +81,8 @@ def number_checkpoints(place):
     accelerator.save_state()
     with accelerator.register_save_state_pre_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
         accelerator.save_state()
-    assert os.listdir(place.output / "checkpoints") == ["checkpoint_0"]
     accelerator.wait_for_everyone()
+    assert os.listdir(place.output / "checkpoints") == ["checkpoint_0"]
     with torch.no_grad():
         model.lm_head.weight.fill_(3)
         assert accelerator.save_state().name == "checkpoint_1"

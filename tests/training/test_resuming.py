@@ -87,7 +87,7 @@ def test_on_other_ranks_and_to_and_from_a_plain_run(source, world, tmp_path):
     ],
 )
 def test_other_weights_and_layouts_resume(model_type, kind, source, world, tmp_path):
-    save_base(tmp_path, model_type)
+    save_base(tmp_path, model_type, intermediate_size=40)
     expected = run_plain(train, tmp_path, kind=kind)
     assert_same_curves(run_split(train, tmp_path, source, kind=kind), expected)
     curves, output = resumed(tmp_path, world, source, kind=kind)

@@ -98,6 +98,8 @@ def test_mixed_precision_is_as_near_to_fp32_as_the_plain_models(world, tmp_path)
 def summarize(place):
     arguments = place.arguments(transformers.Seq2SeqTrainingArguments, predict_with_generate=True, max_steps=2)
     arguments.generation_max_length = 6
+    # T5's loss ignores the count of tokens, so Trainer would scale it up by the number of processes, split or not.
+    arguments.average_tokens_across_devices = False
     data = [{"input_ids": each["input_ids"], "labels": each["input_ids"][:5].clone()} for each in rows(8)]
     trainer = transformers.Seq2SeqTrainer(place.load(transformers.AutoModelForSeq2SeqLM), arguments, train_dataset=data)
     trainer.train()

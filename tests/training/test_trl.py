@@ -6,6 +6,7 @@ import tokenizers
 import torch
 import transformers
 
+import sharded
 from sharded.nn.weights import group_of_model
 from sharded.replay.program import Program
 from tests.models.models import counting
@@ -40,7 +41,7 @@ def dataset(*columns):
 
 def finish(kind, place, arguments, data, lora, **options):
     adapter = peft.LoraConfig(target_modules="all-linear", r=2) if lora else None
-    model = place.load()
+    model = place.model = place.load()
     torch.manual_seed(0)
     trainer = kind(
         model, args=arguments, train_dataset=data, processing_class=tokenizer(), peft_config=adapter, **options
@@ -49,7 +50,9 @@ def finish(kind, place, arguments, data, lora, **options):
     trainer.save_model()
     if place.shape and getattr(trainer, "ref_model", None):
         assert group_of_model(trainer.ref_model) is group_of_model(model)
-    return curve(trainer)
+    history = curve(trainer)
+    del history[-1]["total_flos"]  # it counts padding, of which a replica's smaller batch has less
+    return history
 
 
 def sft(place, lora):
@@ -75,7 +78,7 @@ def grpo(place, lora):
     arguments = place.arguments(trl.GRPOConfig, num_generations=2, max_completion_length=12, beta=0.1, max_steps=3)
     with counting(Program, "run") as replays:
         history = finish(trl.GRPOTrainer, place, arguments, dataset("prompt"), lora, reward_funcs=count_threes)
-    assert len(replays) > 20 or not place.shape
+    assert len(replays) > 20 or not place.shape, sharded.describe(place.model)
     return history
 
 
