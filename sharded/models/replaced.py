@@ -1,12 +1,13 @@
 """Splitting replaces parameters. An optimizer that holds the old ones would go on without a word, and train nothing."""
 
 from collections.abc import Callable
-from functools import cache, partial, wraps
+from functools import partial, wraps
 from typing import Any, NamedTuple, TypeVar, cast
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary, WeakIdRef
 
 from sharded.errors import ShardingError
@@ -21,6 +22,7 @@ class _Replacement(NamedTuple):
 
 
 _replaced = WeakIdKeyDictionary()  # by the old parameter, until that dies or gets a gradient
+_hooks: list[RemovableHandle] = []
 
 
 def replaces_parameters(split: Function) -> Function:
@@ -33,8 +35,7 @@ def replaces_parameters(split: Function) -> Function:
         result = split(*args, **kwargs)
         _note(before, dict(cast(nn.Module, module).named_parameters(remove_duplicate=False)))
         before.clear()
-        if _replaced:  # something still holds one. Usually nothing does, and optimizers get no hook.
-            _watch_optimizers()
+        _watch_optimizers_if_needed()
         return result
 
     return cast(Function, run)
@@ -61,10 +62,13 @@ class _Forget:
             _replaced.pop(old, None)
 
 
-@cache
-def _watch_optimizers() -> None:
-    register_optimizer_step_pre_hook(partial(_check, False))
-    register_optimizer_step_post_hook(partial(_check, True))
+def _watch_optimizers_if_needed() -> None:
+    """Usually no old parameter outlives the split, and optimizers get no hook."""
+    while _hooks:
+        _hooks.pop().remove()
+    if _replaced:
+        _hooks.append(register_optimizer_step_pre_hook(partial(_check, False)))
+        _hooks.append(register_optimizer_step_post_hook(partial(_check, True)))
 
 
 def _check(has_closure: bool, optimizer: Optimizer, args: tuple, kwargs: dict[str, Any]) -> None:

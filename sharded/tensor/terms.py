@@ -176,7 +176,7 @@ def align_repeats(gradients: Sequence[ShardedTensor], group: Group) -> None:
 
 def _part_held_first(local: Tensor, layout: Layout, rank: int) -> Tensor:
     shared, dim = _shared_part(local, layout, rank), layout.split_dims[0]
-    first = layout.with_split(dim, without_repeats(layout.splits[dim]))  # type: ignore[arg-type]
+    first = layout.with_split(dim, without_repeats(layout.splits[dim]))
     spans = _repeated_spans(layout)
     for start, stop in without(spans, first.held(rank, dim)):
         shared.narrow(dim, offset_in(spans, start), stop - start).zero_()

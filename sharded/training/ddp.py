@@ -135,6 +135,8 @@ class _Relay:
 
     def after_forward(self, output: Any) -> Any:
         ddp: Any = self._ddp()
+        if self._pairs and getattr(ddp, "require_manual_backward_finalization", False):  # which newer releases have
+            raise ShardingError(f"{_TOOL}: manual finalization is not offered for split parameters; leave it off")
         output = type(ddp)._post_forward(ddp, output)
         if torch.is_grad_enabled():
             # A sum of three terms rounds by an element's place in its bucket, and a comm hook may do anything.
@@ -155,8 +157,8 @@ class _Relay:
 
         Unlike a tensor's hooks, an accumulator's also run when it gets no gradient, and the reducer counts on that.
         """
-        reach = _Reach.apply(*self._parameters).grad_fn
-        for at, (node, _) in enumerate(reach.next_functions if reach else ()):
+        reach = _Reach.apply(*self._parameters)  # in torch 2.11, its node dies with it
+        for at, (node, _) in enumerate(reach.grad_fn.next_functions if reach.grad_fn else ()):
             if node is not None and node is not self._accumulators[at]:
                 self._accumulators[at] = node
                 node.register_prehook(_weakly(self._begin))  # a loss may lead here past the outputs

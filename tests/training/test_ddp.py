@@ -100,7 +100,7 @@ OPTIONS = {
 }
 
 
-@on_cpus(4, options=list(OPTIONS))
+@on_cpus(4, options=slow_except(list(OPTIONS), "default", "unused, views", "static"))
 def test_a_model_with_only_split_parameters(options):
     model, reference = branches()
     wrapped = DistributedDataParallel(model, process_group=mesh().get_group("data"), **OPTIONS[options])
@@ -193,6 +193,7 @@ def test_buckets_hold_shards_and_leave_during_the_backward_pass(options):
     assert events.index(0) >= 2, events
 
 
+@pytest.mark.slow
 @on_cpus(4)
 def test_copies_of_a_head_get_the_same_bits():
     """A sum over three or more replicas rounds by an element's place in its bucket. The hook stands in for that."""
@@ -209,6 +210,7 @@ def test_copies_of_a_head_get_the_same_bits():
         assert_matches(gradient, gradient.full_tensor(), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @on_cpus(4)
 def test_replicas_start_with_the_first_ones_parameters_and_buffers():
     torch.manual_seed(replica())
@@ -245,6 +247,15 @@ def test_lora_over_int8_weights_that_differ_between_replicas():
     backward_on_both(wrapped, models[1], language_loss, tokens())
     for found, expected in zip(*(each.parameters() for each in models), strict=True):
         assert_gradient_matches(found, expected, **CLOSE)
+
+
+@pytest.mark.skipif(not hasattr(DistributedDataParallel, "finalize_backward"), reason="this torch lacks the option")
+@on_cpus(4)
+def test_manual_finalization_is_refused():
+    wrapped = DistributedDataParallel(branches()[0])
+    wrapped.require_manual_backward_finalization = True
+    with pytest.raises(sharded.ShardingError, match="manual finalization is not offered"):
+        wrapped(torch.randn(5, 4))
 
 
 @pytest.mark.slow

@@ -18,7 +18,7 @@ from sharded.errors import DifferentInputs
 from sharded.tensor.state import form_of, local_of
 from tests.models.models import FAMILIES
 from tests.oracle import assert_exact, assert_matches, communicates, even, rank, whole, without_fallback
-from tests.ranks import on_cpus, slow_except
+from tests.ranks import exhaustive_except, on_cpus, slow_except
 from tests.training.test_ddp import Branches, backward_on_both, branches, mesh, split_twin
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-5}
@@ -59,7 +59,7 @@ def after_a_step(make, family="phi3"):
 WAYS = ["load_state_dict", "by name", "full_state_dict", "broadcast_from_rank0"]
 
 
-@on_cpus(2, 3, 4, way=WAYS, family=slow_except(["phi3", "llama, 2 heads"], "phi3"))
+@on_cpus(2, 3, 4, way=WAYS, family=exhaustive_except(["phi3", "llama, 2 heads"], "phi3"))
 def test_whole_state_is_split_as_it_is_loaded(way, family):
     model, reference, theirs = after_a_step(ADAMW, family)
     ours = ADAMW(model.parameters(), fused=True)
