@@ -103,7 +103,7 @@ def summarize(place):
     data = [{"input_ids": each["input_ids"], "labels": each["input_ids"][:5].clone()} for each in rows(8)]
     trainer = transformers.Seq2SeqTrainer(place.load(transformers.AutoModelForSeq2SeqLM), arguments, train_dataset=data)
     trainer.train()
-    return curve(trainer), torch.as_tensor(trainer.predict(data[:7]).predictions)
+    return curve(trainer), torch.as_tensor(trainer.predict(data).predictions)
 
 
 @pytest.mark.slow
