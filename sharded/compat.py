@@ -428,6 +428,24 @@ def count_of_holders(tensor: torch.Tensor) -> int:
     return torch._C._storage_Use_Count(storage_id(tensor))
 
 
+def is_held_by_at_most(tensor: torch.Tensor, count: int) -> bool:
+    """Whether no more tensors than that have its memory. The storage's own Python object is one more holder."""
+    return count_of_holders(tensor) <= count + 1
+
+
+def mark_copy_on_write(tensor: torch.Tensor) -> bool:
+    """Whether its memory takes that mark. The clone dies at once, so a later write copies nothing."""
+    try:
+        torch._lazy_clone(tensor)
+    except RuntimeError:
+        return False
+    return True
+
+
+def is_copy_on_write(tensor: torch.Tensor) -> bool:
+    return torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
+
+
 def storage_id(tensor: torch.Tensor) -> int:
     """Equal for views of one tensor, even a fake one."""
     return torch.func.debug_unwrap(tensor).untyped_storage()._cdata  # vmap's wrappers have no storage

@@ -17,7 +17,7 @@ from sharded.errors import NoRule, ShardingError
 from sharded.kernels import autocast
 from sharded.layout.signatures import OpSignature
 from sharded.tensor.sharded_tensor import ShardedTensor
-from sharded.tensor.state import before_write, contents_of, finish_add, has_segments, has_snapshots
+from sharded.tensor.state import before_write, contents_of, finish_add, has_segments, has_snapshots, unguarded
 
 MAX_CACHED_STEPS = 4096
 step_cache = native_entry.StepCache()
@@ -116,7 +116,12 @@ def cached_entry(
         for value in values:
             kind = type(value)
             if kind is ShardedTensor:
-                local, form, residual = contents_of(value)
+                try:
+                    local, form, residual = contents_of(value)
+                except ShardingError:  # it is stale, which is no matter to `x.view_as(value)`
+                    if not first_operand_only or len(args) != 2 or value is not args[1] or value is args[0]:
+                        raise
+                    return entry(args[0], unguarded(value), **kwargs)
                 if residual is not None:
                     if handler:
                         return handler(*args, **kwargs)

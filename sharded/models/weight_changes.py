@@ -2,15 +2,24 @@
 
 import sys
 from collections.abc import Callable
-from typing import Any
+from operator import itemgetter
+from typing import Any, cast
 
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from sharded import compat
 from sharded.comm import Group
-from sharded.errors import ShardingError
+from sharded.comm.failing import telling_others
+from sharded.layout import Split
+from sharded.models.outputs import gives_plain_outputs
 from sharded.models.randomness import first_ranks_random_numbers
+from sharded.models.styles import Column, GatheredColumn, OwnHead, Row, Style
+from sharded.nn import load_notes
+from sharded.nn.layers import ParallelLinear, RowParallelLinear
+from sharded.nn.weights import Weights, assign, digest_of_tensors
 from sharded.tensor.sharded_tensor import ShardedTensor
+from sharded.tensor.state import form_of
 
 _ORIGINAL_CLASS = "_original_class"
 _IS_INITIALIZED = "_is_hf_initialized"  # transformers' mark, without which `init_weights` draws a weight anew
@@ -53,30 +62,49 @@ class _TorchsInitializers(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _adjust_bias(group: Group, model: Any, adjust: Callable[..., Any], /, head: Any, *args: Any, **kwargs: Any) -> None:
-    """Tying pads a head's bias to the length of its weight. A split one has that length, or its layer will raise."""
-    if not isinstance(getattr(head, "bias", None), ShardedTensor):
-        adjust(head, *args, **kwargs)
+def _resize(group: Group, model: Any, resize: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Transformers assigns an embedding's `.data`, so that stays split. But it makes a whole head anew."""
+    heads = {name: each for name, each in model.named_modules() if _is_split_linear(each)}
+    shapes = {name: each.weight.shape for name, each in heads.items()}
+    with telling_others(group.connection, is_patient=True), first_ranks_random_numbers(group, model):
+        result = resize(*args, **kwargs)
+        group.agree_on("resize_token_embeddings", {"the new size": digest_of_tensors(_by_name(model))})
+    weights, parameters = Weights(group.process_group), _by_name(model)
+    for name, old in heads.items():
+        new = model.get_submodule(name)
+        if not _is_split_linear(new):
+            model.set_submodule(name, _split_like(old, new, weights))
+        elif isinstance(new, ParallelLinear) and new.weight.shape != shapes[name]:  # it is tied to the embedding
+            layout = form_of(new.weight).layout
+            new._fit_to_weight(cast(Split, layout.splits[layout.split_dims[0]]))
+    # Another module may share a parameter with the head, as BERT's does the bias.
+    successors = {old: new for name, old in parameters if (new := model.get_parameter(name)) is not old}
+    for old, new in successors.items():
+        keep_initialized(new, old)
+    for name, old in parameters:
+        if old in successors:
+            assign(model, name, successors[old])
+    return result
 
 
-def _resize(
-    group: Group,
-    model: Any,
-    resize: Callable[..., Any],
-    /,
-    new_num_tokens: int | None = None,
-    pad_to_multiple_of: int | None = None,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    """The new rows are random, and must be the same on every rank."""
-    weight = getattr(model.get_input_embeddings(), "weight", None)
-    if isinstance(weight, ShardedTensor):
-        rows = len(weight)
-        if new_num_tokens not in (None, rows) or rows % (pad_to_multiple_of or 1):
-            raise ShardingError("a split embedding can't be resized; call resize_token_embeddings before parallelize")
-    with first_ranks_random_numbers(group, model):
-        return resize(new_num_tokens, pad_to_multiple_of, *args, **kwargs)
+def _by_name(model: nn.Module) -> list[tuple[str, nn.Parameter]]:
+    return sorted(model.named_parameters(remove_duplicate=False), key=itemgetter(0))
+
+
+def _is_split_linear(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear) and isinstance(compat.parameter_table(module).get("weight"), ShardedTensor)
+
+
+def _split_like(old: nn.Module, new: nn.Module, weights: Weights) -> nn.Module:
+    if new is old:  # a head with its own code, which has got a whole weight
+        return Style.apply(OwnHead(), new, weights)
+    style = Row() if isinstance(old, RowParallelLinear) else GatheredColumn() if gives_plain_outputs(old) else Column()
+    twin: Any = style.apply(new, weights)
+    twin._is_traced = True
+    note_original(twin, new)
+    if load_notes.is_compared(old):
+        load_notes.mark_as_compared(twin)
+    return twin
 
 
 # What replaces these methods of a transformers model, as in wrapping.py.
@@ -84,5 +112,4 @@ METHODS: dict[str, Any] = {
     "resize_token_embeddings": _resize,
     "initialize_weights": _initialize,
     "_init_weights": _initialize_module,
-    "_adjust_bias": _adjust_bias,
 }

@@ -100,22 +100,29 @@ class ParallelLinear(ParallelLayer, metaclass=ABCMeta):
     def __init__(self, module: Any, weights: Weights, features: Split | None = None) -> None:
         super().__init__(module, weights)
         group, transposed, dim = weights.group, is_transposed(module), self._split_dim(module)
-        rows, columns = module.weight.shape
-        self.in_features, self.out_features = (rows, columns) if transposed else (columns, rows)
         features = features or even_split(group, module.weight.shape[dim])
         self.weight = weights.split(module.weight, dim, features)
         if self._splits_input:
             self.register_parameter("bias", weights.whole(module.bias))
-            bias_layout = Layout(group.grid, (self.out_features,))
         else:
             self.register_parameter("bias", weights.split(module.bias, 0, features))
-            bias_layout = layout_along(group, (self.out_features,), 0, features)
-        self._layouts = form_of(self.weight).layout, bias_layout
-        self._features, self._has_features, self._is_transposed = features, features.sizes[group.rank] > 0, transposed
-        self._boundary, self._keeps_segments = Boundary(group, "linear"), False
+        self._boundary, self._keeps_segments, self._is_transposed = Boundary(group, "linear"), False, transposed
+        self._fit_to_weight(features)
         if transposed:
             classes: Any = type(self), type(module)
             self.__class__ = transposed_variant(*classes)
+
+    def _fit_to_weight(self, features: Split) -> None:
+        """For a weight that is new or has been resized, and whose split dim lies as `features` says."""
+        group, (rows, columns) = self._boundary.group, self.weight.shape
+        self.in_features, self.out_features = (rows, columns) if self._is_transposed else (columns, rows)
+        bias_layout = Layout(group.grid, (self.out_features,))
+        self._layouts = (
+            form_of(self.weight).layout,
+            bias_layout if self._splits_input else layout_along(group, (self.out_features,), 0, features),
+        )
+        self._features, self._has_features = features, features.sizes[group.rank] > 0
+        if self._is_transposed:
             self.nx, self.nf = self.in_features, self.out_features  # Conv1D's names for them
 
     @classmethod

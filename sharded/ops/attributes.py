@@ -10,6 +10,7 @@ from torch import Tensor
 from sharded import compat
 from sharded.dispatch.registry import composite, handler, route
 from sharded.errors import ShardingError
+from sharded.tensor.assigning import assign_data
 from sharded.tensor.linking import link
 from sharded.tensor.sharded_tensor import ShardedTensor
 from sharded.tensor.state import finish_add, form_of, is_view, local_of, origin_of, tie_version, view_of
@@ -116,12 +117,6 @@ def module_load(tensor: Tensor, other: Tensor, assign: bool = False) -> Tensor:
     return (other if assign else tensor.copy_(other)).detach()
 
 
-def _set_data(tensor: ShardedTensor, value: Tensor) -> None:
-    if isinstance(value, ShardedTensor) and local_of(value) is local_of(tensor):  # as `x.data += 1` assigns
-        return
-    raise ShardingError("the .data of a ShardedTensor can't be assigned; replace the tensor or parameter instead")
-
-
 def _no_array_interface(tensor: ShardedTensor) -> NoReturn:
     raise AttributeError("a ShardedTensor has no single buffer to describe")
 
@@ -131,6 +126,6 @@ PROPERTIES = {
     **{name: property_of_local(name) for name in ("dtype", "device", "ndim", "layout", "itemsize")},
     **{name: property_of_local(name) for name in ("is_cpu", "is_cuda", "is_meta")},
     "is_floating_point": is_floating_point,
-    "data": property(data, _set_data),
+    "data": property(data, assign_data),
     "__cuda_array_interface__": property(_no_array_interface),
 }

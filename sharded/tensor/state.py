@@ -13,7 +13,8 @@ Two duties go with that. The buffer and the form are the tensor's whole value on
 `local_as` and the dispatcher see to. And whoever writes the buffer calls `before_write` first.
 
 A snapshot keeps its buffer in another field. So each `local_of` first checks that its base has not been written, and
-native dispatch, which doesn't find the buffer, leaves the call to Python. Other tensors pay nothing for that.
+native dispatch, which doesn't find the buffer, leaves the call to Python. Other tensors pay nothing for that. A
+tensor that could only copy what was assigned to its `.data` is guarded too, for as long as that can be written.
 """
 
 from __future__ import annotations
@@ -64,7 +65,7 @@ class AliasState:
     borrowers: list[weakref.ref[DeferredResidual]] | None = None  # deferred adds that read the buffer
 
     watch: weakref.ref[Watch] | None = None  # if snapshots have been taken of the buffer since its last write
-    sources: tuple[Watch, ...] = ()  # if it is a snapshot's buffer itself
+    sources: tuple[Watch, ...] = ()  # if it is a snapshot's buffer itself, or lies on either side of a copied `.data`
 
     # For a pending sum with views: its whole buffer, and the tensors to repoint when it is reduced.
     partial: Tensor
@@ -81,12 +82,25 @@ class _GuardedBuffer:
         if tensor is None:
             return self
         buffer, aliases = tensor._guarded, tensor._aliases
-        if any(watch.is_stale() for watch in aliases.sources):
+        if not any(watch.is_stale() for watch in aliases.sources):
+            if not aliases.read_only:
+                aliases.sources = _unfinished(aliases.sources)
+                if not aliases.sources:
+                    tensor._local = vars(tensor).pop("_guarded")
+            return buffer
+        if aliases.read_only:
             raise ShardingError(
                 f"this tensor is a snapshot, as {aliases.read_only}, and its base has been written since; "
                 "take the view again, or .clone() it before the write to keep the old values"
             )
-        return buffer
+        raise ShardingError(
+            "an assignment to .data has made this tensor one with another that is not split as it is, so they can't "
+            "share memory, and the other has been written since; assign it again, or assign a .clone() of it"
+        )
+
+
+def _unfinished(watches: tuple[Watch, ...]) -> tuple[Watch, ...]:
+    return tuple(each for each in watches if not each.is_over() or each.is_stale())
 
 
 class StatefulTensor(Tensor):
@@ -279,7 +293,7 @@ def _watches_on(base: Tensor) -> tuple[Watch, ...]:
     aliases = _aliases_of(base)
     if aliases.read_only:
         return aliases.sources
-    watch = (aliases.watch and aliases.watch()) or Watch()
+    watch = (aliases.watch and aliases.watch()) or Watch(aliases)
     aliases.watch = weakref.ref(watch)
     if aliases.exposed:
         watch.follow(base._local)
@@ -292,12 +306,17 @@ def guard(snapshot: StatefulTensor) -> None:
         snapshot._guarded = vars(snapshot).pop("_local")
 
 
+def unguarded(tensor: T) -> T:
+    """For an op that needs only the tensor's shape, dtype or device, which even a stale buffer has."""
+    return new_tensor(type(tensor), tensor._guarded, tensor._form) if "_local" not in vars(tensor) else tensor
+
+
 def has_snapshots(tensor: StatefulTensor) -> bool:
     """Whether any have been taken since its last write. They may have died since, on some ranks."""
     return tensor._aliases is not None and tensor._aliases.watch is not None
 
 
-# The aliases of views that became snapshots when their base was resharded, and that have no guard yet.
+# Aliases that have got sources since their views were made, as when their base was resharded. Those have no guard yet.
 _left_behind: weakref.WeakSet[AliasState] = weakref.WeakSet()
 
 
@@ -420,6 +439,41 @@ def take_over(tensor: StatefulTensor, copy: StatefulTensor) -> None:
     for view in loose_views(copy):
         if view._origin[0] is copy:
             view._origin = tensor, *view._origin[1:]
+
+
+# Assigning `.data`. The tensor leaves its old buffer to its earlier views, as in torch.
+
+
+def share_buffer(tensor: StatefulTensor, value: StatefulTensor) -> None:
+    """For a value that is no snapshot, and has no pending sum."""
+    aliases = _aliases_of(value)
+    _rebind(tensor, value._local, value._form, aliases)
+    aliases.viewed = True
+
+
+def take_copy(tensor: StatefulTensor, local: Tensor, form: Form, source: StatefulTensor | Watch) -> None:
+    """After a write to either the tensor or the `source` of its new buffer, a read of the other raises."""
+    aliases = AliasState()
+    aliases.sources = (source,) if isinstance(source, Watch) else _watches_on(source)
+    own = Watch(aliases)
+    for other in filter(None, (watch.owner() for watch in aliases.sources)):
+        aliases.watch = weakref.ref(own)
+        other.sources = (*_unfinished(other.sources), own)
+        _left_behind.add(other)
+    _rebind(tensor, local, form, aliases)
+
+
+def _rebind(tensor: StatefulTensor, local: Tensor, form: Form, aliases: AliasState) -> None:
+    with compat.without_subclasses():
+        with torch.inference_mode(Tensor.is_inference(tensor)):
+            wrapper = new_tensor(type(tensor), local, form)
+        Tensor.data.__set__(tensor, wrapper)  # type: ignore[attr-defined]  # autograd learns the shape and dtype
+    vars(tensor).pop("_guarded", None)
+    tensor._local, tensor._aliases, tensor._residual = local, aliases, None
+    tensor._has_base, tensor._origin = False, None
+    _change_form(tensor, form)
+    if aliases.sources:
+        guard(tensor)
 
 
 # Pending sums and the deferred add.

@@ -15,7 +15,7 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict, set_model_state_dict
 from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
-from sharded import CollectiveError, ShardedTensor, ShardingError, parallelize, saving_shards, shard_parameter
+from sharded import CollectiveError, ShardedTensor, parallelize, saving_shards, shard_parameter
 from sharded.nn.load_notes import compare_loads, fingerprint, note
 from sharded.tensor.state import form_of
 from tests.models.models import CLOSE, FAMILIES, tiny, with_twin
@@ -170,11 +170,6 @@ def test_other_ways_to_change_weights():
     model.model.rotary_emb = reference.model.rotary_emb
     assert forms(model) == before
     new = torch.randn(37, 24)
-    with refused(ShardingError, "can't be assigned"):
-        model.model.layers[0].mlp.up_proj.weight.data = new
-    for options in {"new_num_tokens": 104}, {"new_num_tokens": 99}, {"pad_to_multiple_of": 8}:
-        with refused(ShardingError, "before parallelize"):
-            model.resize_token_embeddings(**options)
     assert model.resize_token_embeddings(101) is model.model.embed_tokens
     for each in model, reference:
         each.model.layers[0].mlp.up_proj.weight = nn.Parameter(new)

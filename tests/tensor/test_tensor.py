@@ -138,8 +138,6 @@ def test_it_has_no_memory_of_its_own():
     assert tensor in [None, tensor] and not hasattr(tensor, "__cuda_array_interface__")
     with refused(RuntimeError):
         torch.utils.dlpack.to_dlpack(tensor)
-    with refused(ShardingError, "can't be assigned"):
-        tensor.data = torch.zeros(4, 4)
     with refused(TypeError, "shard_tensor"):
         ShardedTensor(torch.zeros(4))
 

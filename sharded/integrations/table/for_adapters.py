@@ -5,7 +5,7 @@ from typing import Any
 from sharded.features import Feature
 from sharded.integrations.applying import Integration, split_groups
 from sharded.integrations.rows import Patch
-from sharded.models.adapters import peft_patches, quantizing
+from sharded.models.adapters import auto_classes, peft_patches, quantizing
 
 _MODEL = "transformers.modeling_utils:PreTrainedModel"
 _TUNER = "peft.tuners.tuners_utils:BaseTuner"
@@ -23,7 +23,14 @@ def _names_adapters(args: tuple, kwargs: dict[str, Any]) -> bool:
 INTEGRATIONS = [
     Integration(
         Feature.LOADING_ADAPTERS,
-        [Patch(f"{_MODEL}.load_adapter", _NO_PEFT_HOOK, peft_patches.load_into_shards)],
+        [
+            Patch(f"{_MODEL}.load_adapter", _NO_PEFT_HOOK, peft_patches.load_into_shards),
+            Patch(
+                f"{_MODEL}.from_pretrained",
+                "PEFT's auto classes pick the base model's class themselves, and can't be given a loader.",
+                auto_classes.LOAD_BASE,
+            ),
+        ],
         module="transformers.modeling_utils",
     ),
     Integration(

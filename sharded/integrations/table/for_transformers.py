@@ -30,7 +30,6 @@ INTEGRATIONS = [
             for kind in ("attn", "experts")
         ]
         + [
-            Read(f"{_MODEL}._adjust_bias", "A split model overrides it, since it assigns a split bias's .data."),
             Read(f"{_MODEL}._init_weights", "A split model overrides it, since it goes by the classes of layers."),
         ],
     ),

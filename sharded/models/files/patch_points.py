@@ -27,7 +27,7 @@ class PatchPoint:
         return replacement(original, *args, **kwargs) if replacement else original(*args, **kwargs)
 
     @contextmanager
-    def through(self, replacement: Callable[..., Any]) -> Iterator[None]:
+    def through(self, replacement: Callable[..., Any] | None) -> Iterator[None]:
         token = self._replacement.set(replacement)
         try:
             yield

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch.distributed import ProcessGroup
 
 from sharded.comm import Group, group_of
 from sharded.comm.agreement.fingerprints import digest
+from sharded.models.adapters.auto_classes import is_auto_peft_class, load_with_adapter
 from sharded.models.files.lazy import LazyTensor
 from sharded.models.files.lazy_loading import StoredWeights, load_lazily
 from sharded.models.files.patch_points import import_transformers
@@ -34,7 +36,8 @@ def from_pretrained(
     Args:
         name_or_folder: The model's name on the hub, or a folder.
         auto_class: The transformers class to load. It defaults to `AutoModelForCausalLM`, or for a checkpoint that is
-            no causal model, to the class that its configuration names.
+            no causal model, to the class that its configuration names. With one of PEFT's `AutoPeftModel` classes,
+            the name is an adapter's, and the result is a `PeftModel`.
         process_group: The ranks to split it over. It defaults to all of them.
         device: Defaults to this rank's GPU if the group has NCCL, and else the CPU.
         plan: As in `parallelize`.
@@ -51,7 +54,23 @@ def from_pretrained(
     group, returns_info = group_of(process_group), kwargs.pop("output_loading_info", False)
     # This comes first, since the first message settles the GPU that all messages travel from.
     target = group.run_on_all("from_pretrained", lambda: _usable_device(device, group))
+    load = partial(_load, group=group, target=target, plan=plan)
+    if is_auto_peft_class(auto_class):
+        model, info = load_with_adapter(os.fspath(name_or_folder), auto_class, kwargs, load, group)
+    else:
+        model, info = load(name_or_folder, auto_class, kwargs)
+    return (model, info) if returns_info else model
 
+
+def _load(
+    name_or_folder: str | os.PathLike,
+    auto_class: Any,
+    kwargs: dict[str, Any],
+    *,
+    group: Group,
+    target: torch.device,
+    plan: Mapping[str, str] | None,
+) -> tuple[Any, dict]:
     def prepare() -> tuple[tuple[Any, dict, StoredWeights, dict[str, LazyTensor]], dict[str, Any]]:
         model, info, stored = load_lazily(os.fspath(name_or_folder), auto_class, kwargs, reports=group.rank == 0)
         settings = model.config, getattr(model, "generation_config", None)
@@ -62,9 +81,9 @@ def from_pretrained(
     # Reading a whole checkpoint to compare it is slow, so ranks that share their files don't.
     if len(set(group.all_gather_json(digest(stored.stamps), "from_pretrained"))) > 1:
         group.run_and_agree("from_pretrained", lambda: (None, {"checkpoint": stored.checksum()}))
-    parallelize(model, plan, process_group=process_group)
+    parallelize(model, plan, process_group=group.process_group)
     group.run_on_all("from_pretrained", lambda: _read_slices(model, unread, target, shows_progress=group.rank == 0))
-    return (model, info) if returns_info else model
+    return model, info
 
 
 def _usable_device(device: Any, group: Group) -> torch.device:
