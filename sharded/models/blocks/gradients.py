@@ -24,16 +24,17 @@ _REPEAT |= {torch.broadcast_to, torch.repeat_interleave, torch.tile}
 
 
 class FollowsLocalTensors(TorchFunctionMode):
-    """Marks all that is computed from a local tensor as local too."""
+    """Marks all that is computed from a local tensor as local too. An adapter is not the block's own code."""
 
-    def __init__(self, boundary: Boundary) -> None:
+    def __init__(self, boundary: Boundary, is_in_own_code: Callable[[], bool]) -> None:
         super().__init__()
-        self._boundary = boundary
+        self._boundary, self._is_in_own_code = boundary, is_in_own_code
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         operands = args[:1] if func in _READ_THE_FIRST else flatten((*args, *kwargs.values()))
-        if not (any(map(is_local, operands)) or (func in _REPEAT and compat.any_requires_grad(*operands))):
+        repeats = func in _REPEAT and self._is_in_own_code() and compat.any_requires_grad(*operands)
+        if not (repeats or any(map(is_local, operands))):
             return func(*args, **kwargs)
         if any(isinstance(each, Tensor) and each.requires_grad and not is_local(each) for each in operands):
             args, kwargs = compat.tree_map_only(Tensor, self._for_own_use, (args, kwargs))

@@ -110,7 +110,7 @@ class LocalBlock(Forward):
             args = tuple(map(cache_of_local_tensors, args))
             kwargs = {key: cache_of_local_tensors(arg) for key, arg in kwargs.items()}
         stance = nullcontext() if needs_compiler else torch.compiler.set_stance("force_eager")
-        with stance, FollowsLocalTensors(self.boundary):
+        with stance, FollowsLocalTensors(self.boundary, lambda: self.is_local):
             return self._run_locally(args, kwargs)
 
     def _run_locally(self, args: tuple, kwargs: dict[str, Any]) -> Any:
