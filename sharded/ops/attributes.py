@@ -13,7 +13,7 @@ from sharded.errors import ShardingError
 from sharded.tensor.assigning import assign_data
 from sharded.tensor.linking import link
 from sharded.tensor.sharded_tensor import ShardedTensor
-from sharded.tensor.state import finish_add, form_of, is_view, local_of, origin_of, tie_version, view_of
+from sharded.tensor.state import finish_add, form_of, is_view, local_of, origin_of, tie_version, unguarded, view_of
 from sharded.tensor.traced import is_floating_point, property_of_local, whole_shape
 
 
@@ -52,7 +52,7 @@ def as_for_the_shard(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
 
 
 def _shard_of(value: Any) -> Any:
-    return local_of(value) if isinstance(value, ShardedTensor) else value
+    return local_of(unguarded(value)) if isinstance(value, ShardedTensor) else value
 
 
 def _on_meta(tensor: ShardedTensor) -> Tensor:

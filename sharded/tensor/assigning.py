@@ -4,8 +4,9 @@
 asks neither tensor's class there. But it does call an aten op on the two, and we can stand in front of that.
 """
 
+from collections.abc import Callable, Iterable
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -70,8 +71,20 @@ def _resized(split: Split | None, length: int) -> Split | None:
 
 def _own_part(tensor: ShardedTensor, value: Tensor, form: Form) -> Tensor:
     """In new memory, since a view would keep the whole value alive. It is as writable as the tensor was."""
-    with torch.inference_mode(state.unguarded(tensor).is_inference()), torch.no_grad():
+    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
         return form.arrange(local_as(value, form.layout, form.group, _OP).clone())
+
+
+def vector_to_parameters(original: Callable[..., None], vec: Tensor, parameters: Iterable[Tensor]) -> None:
+    """A split model's vector is split, but some of its parameters are plain. The others notice a later write to it."""
+    parameters = list(parameters)
+    if not (isinstance(vec, ShardedTensor) and any(isinstance(each, ShardedTensor) for each in parameters)):
+        return original(vec, parameters)
+    start = 0
+    for parameter in parameters:
+        part = vec.detach()[start : (start := start + parameter.numel())]
+        is_gathered = isinstance(part, ShardedTensor) and not isinstance(parameter, ShardedTensor)
+        original(cast(ShardedTensor, part).full_tensor() if is_gathered else part, [parameter])
 
 
 @cache

@@ -7,6 +7,7 @@ import peft
 import pytest
 import tokenizers
 import torch
+import torch.distributed as dist
 import transformers
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
@@ -57,6 +58,7 @@ def test_generate_replays_with_the_new_weights(family):
     for change in [
         partial(take_step, ids=token_ids()),
         scale,
+        lambda each: vector_to_parameters(parameters_to_vector(each.parameters()) * 0.8, each.parameters()),
         lambda each: vector_to_parameters(vector if each is model else vector.clone(), each.parameters()),
         partial(take_step, ids=token_ids(), kind=torch.optim.AdamW, eps=0.01, fused=True),
     ]:
@@ -116,8 +118,8 @@ RESIZED = {
     "untied, shared bias": lambda: with_twin(FAMILIES["bert"](tie_word_embeddings=False)),
     "scaled": lambda: with_twin(tiny("gemma3_text")),
     "adapter": with_adapter,
-    "bart": partial(twins, "bart"),
-    "t5": partial(twins, "t5"),
+    "bart": partial(twins, "bart", transformers.AutoModelForSeq2SeqLM),
+    "t5": partial(twins, "t5", transformers.AutoModelForSeq2SeqLM),
 }
 
 
@@ -125,12 +127,12 @@ RESIZED = {
 def test_resizing_token_embeddings(kind):
     model, plain = RESIZED[kind]()
     names, size = split_names(model), len(plain.get_input_embeddings().weight)
-    decodes = "bias" not in kind or kind == "bias"
+    decodes = type(plain).__name__.endswith(("ForCausalLM", "PeftModel"))
     for options in [
         {"new_num_tokens": size + 3},
         {"new_num_tokens": size + 5, "pad_to_multiple_of": 8, "mean_resizing": False},
         {"new_num_tokens": size - 9},
-        {"pad_to_multiple_of": 7},
+        {"new_num_tokens": None, "pad_to_multiple_of": 7},
     ]:
         for each, seed in (plain, 0), (model, rank()):
             torch.manual_seed(seed)
@@ -138,20 +140,22 @@ def test_resizing_token_embeddings(kind):
                 assert each.resize_token_embeddings(**options) is each.get_input_embeddings()
                 each.tie_weights()
                 each.init_weights()
-        assert split_names(model) == names and model.config.vocab_size == plain.config.vocab_size
+        assert all(isinstance(model.get_parameter(name), ShardedTensor) for name in names)
+        assert model.config.vocab_size == plain.config.vocab_size
         assert_same_weights(model, plain)
         ids = plain.config.vocab_size - 1 - token_ids(2, 5) % 7
         for each in plain, model:
             take_step(each, ids)
         assert_matches(model(input_ids=ids, labels=ids).logits, plain(input_ids=ids, labels=ids).logits, **CLOSE)
-        if decodes and kind not in ("bart", "t5") and "new_num_tokens" in options:
+        if decodes and options["new_num_tokens"]:
             assert_replays_alike(model, plain)
     if kind == "adapter":
         model, plain = model.merge_and_unload(), plain.merge_and_unload()
     with shared_folder() as folder:
         model.save_pretrained(folder)
-        plain.save_pretrained(folder / str(rank()))
-        assert_same_weights(*(type(plain).from_pretrained(each) for each in (folder, folder / str(rank()))))
+        plain.save_pretrained(folder / "plain")  # which only rank 0 writes
+        dist.barrier()
+        assert_same_weights(*(type(plain).from_pretrained(each) for each in (folder, folder / "plain")))
 
 
 @on_ranks(3)
@@ -167,25 +171,30 @@ AUTO_CLASSES = {
 }
 
 
+def save_adapter(base, task, tokens, folder):
+    base.resize_token_embeddings(tokens)
+    adapted(base, lora(["q_proj", "down_proj"], task_type=task)).save_pretrained(folder)
+    words = tokenizers.models.WordLevel({str(each): each for each in range(tokens)}, "0")
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words)).save_pretrained(folder)
+
+
 @on_cpus(3, task=slow_except(list(AUTO_CLASSES), "CAUSAL_LM"), added=slow_except([0, 3], 3))
 def test_pefts_auto_classes(task, added):
     auto_class, base_class = AUTO_CLASSES[task]
     with shared_folder() as folder:
-        own = folder / str(rank())
-        tiny().save_pretrained(own / "base")
-        base = base_class.from_pretrained(own / "base")
-        base.resize_token_embeddings(101 + added)
-        adapted(base, lora(["q_proj", "down_proj"], task_type=task)).save_pretrained(own / "adapter")
-        words = tokenizers.models.WordLevel({str(each): each for each in range(101 + added)}, "0")
-        transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words)).save_pretrained(
-            own / "adapter"
-        )
+        tiny().save_pretrained(folder / "base")  # which only rank 0 writes
+        dist.barrier()
+        if rank() == 0:
+            save_adapter(base_class.from_pretrained(folder / "base"), task, 101 + added, folder / "adapter")
+        dist.barrier()
         options = {"adapter_name": "tuned", "is_trainable": bool(added), "dtype": torch.float64}
+        torch.manual_seed(rank())  # for a head that the base lacks
         with trace() as traced:
-            model = from_pretrained(own / "adapter", auto_class=auto_class, device=device(), **options)
-        plain = auto_class.from_pretrained(own / "adapter", **options)
+            model = from_pretrained(folder / "adapter", auto_class=auto_class, device=device(), **options)
+        torch.manual_seed(0)
+        plain = auto_class.from_pretrained(folder / "adapter", **options)
         with pytest.raises(ValueError, match="adapter_config"):
-            from_pretrained(own / ("base" if rank() == 1 else "adapter"), auto_class=auto_class)
+            from_pretrained(folder / ("base" if rank() == 1 else "adapter"), auto_class=auto_class)
     assert type(model) is type(plain) and model.active_adapter == "tuned" and model.training == plain.training
     assert isinstance(model.get_input_embeddings().weight, ShardedTensor)
     assert added or {event.kind for event in traced.events} <= {"broadcast"}  # of buffers and the adapter

@@ -80,6 +80,14 @@ INTEGRATIONS = [
                 lambda op: assigning.refuse_as_source(op, untraced.TENSORS),
             )
             for name in ("_has_compatible_shallow_copy_type.default", "set_.source_Tensor_storage_offset")
+        ]
+        + [
+            Patch(
+                "torch.nn.utils.convert_parameters:vector_to_parameters",
+                "It would assign a part of a split vector to a plain parameter, and asks no subclass.",
+                assigning.vector_to_parameters,
+                imported_by_name=True,
+            )
         ],
         module="torch.library",
         waits_for_group=True,
