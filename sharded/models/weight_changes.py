@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable
 from operator import itemgetter
-from typing import Any, cast
+from typing import Any
 
 from torch import nn
 from torch.overrides import TorchFunctionMode
@@ -11,7 +11,6 @@ from torch.overrides import TorchFunctionMode
 from sharded import compat
 from sharded.comm import Group
 from sharded.comm.failing import telling_others
-from sharded.layout import Split
 from sharded.models.outputs import gives_plain_outputs
 from sharded.models.randomness import first_ranks_random_numbers
 from sharded.models.styles import Column, GatheredColumn, OwnHead, Row, Style
@@ -19,7 +18,6 @@ from sharded.nn import load_notes
 from sharded.nn.layers import ParallelLinear, RowParallelLinear
 from sharded.nn.weights import Weights, assign, digest_of_tensors
 from sharded.tensor.sharded_tensor import ShardedTensor
-from sharded.tensor.state import form_of
 
 _ORIGINAL_CLASS = "_original_class"
 _IS_INITIALIZED = "_is_hf_initialized"  # transformers' mark, without which `init_weights` draws a weight anew
@@ -64,19 +62,17 @@ class _TorchsInitializers(TorchFunctionMode):
 
 def _resize(group: Group, model: Any, resize: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Transformers assigns an embedding's `.data`, so that stays split. But it makes a whole head anew."""
-    heads = {name: each for name, each in model.named_modules() if _is_split_linear(each)}
-    shapes = {name: each.weight.shape for name, each in heads.items()}
+    layers = {name: each for name, each in model.named_modules() if _is_split_linear(each)}
     with telling_others(group.connection, is_patient=True), first_ranks_random_numbers(group, model):
         result = resize(*args, **kwargs)
         group.agree_on("resize_token_embeddings", {"the new size": digest_of_tensors(_by_name(model))})
     weights, parameters = Weights(group.process_group), _by_name(model)
-    for name, old in heads.items():
+    for name, old in layers.items():
         new = model.get_submodule(name)
         if not _is_split_linear(new):
             model.set_submodule(name, _split_like(old, new, weights))
-        elif isinstance(new, ParallelLinear) and new.weight.shape != shapes[name]:  # it is tied to the embedding
-            layout = form_of(new.weight).layout
-            new._fit_to_weight(cast(Split, layout.splits[layout.split_dims[0]]))
+        elif isinstance(new, ParallelLinear):
+            new._follow_resized_weight()  # as that of a head which is tied to the embedding
     # Another module may share a parameter with the head, as BERT's does the bias.
     successors = {old: new for name, old in parameters if (new := model.get_parameter(name)) is not old}
     for old, new in successors.items():

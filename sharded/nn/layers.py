@@ -113,7 +113,6 @@ class ParallelLinear(ParallelLayer, metaclass=ABCMeta):
             self.__class__ = transposed_variant(*classes)
 
     def _fit_to_weight(self, features: Split) -> None:
-        """For a weight that is new or has been resized, and whose split dim lies as `features` says."""
         group, (rows, columns) = self._boundary.group, self.weight.shape
         self.in_features, self.out_features = (rows, columns) if self._is_transposed else (columns, rows)
         bias_layout = Layout(group.grid, (self.out_features,))
@@ -124,6 +123,11 @@ class ParallelLinear(ParallelLayer, metaclass=ABCMeta):
         self._features, self._has_features = features, features.sizes[group.rank] > 0
         if self._is_transposed:
             self.nx, self.nf = self.in_features, self.out_features  # Conv1D's names for them
+
+    def _follow_resized_weight(self) -> None:
+        layout = form_of(self.weight).layout
+        if layout.shape != self._layouts[0].shape and (features := layout.splits[self._layouts[0].split_dims[0]]):
+            self._fit_to_weight(features)
 
     @classmethod
     def _split_dim(cls, module: nn.Module) -> int:

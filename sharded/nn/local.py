@@ -28,7 +28,7 @@ from sharded.tensor.autograd import converted, is_local, mark_local
 from sharded.tensor.form import contiguous_form, pending_form
 from sharded.tensor.regions import RegionInput, Results, enter, leave
 from sharded.tensor.sharded_tensor import ShardedTensor, local_as, rounded, wrap
-from sharded.tensor.state import form_of, local_of
+from sharded.tensor.state import form_of, lift_needless_guards, local_of
 from sharded.tensor.terms import is_pooling
 
 
@@ -187,6 +187,7 @@ def may_trace(is_wanted: bool = True, *inputs: Any) -> bool:
     if not is_compiling():
         return False
     dynamo.require_compiling()
+    _prepare_weights()
     is_wanted = (is_wanted or dynamo.is_exporting()) and not must_leave_graph()
     return is_wanted and not any(isinstance(each, ShardedTensor) for each in inputs)
 
@@ -214,3 +215,9 @@ def kept(local: Tensor) -> Tensor:
 def _is_part_of_eager_call() -> bool:
     """Activation checkpointing repeats such parts during the backward pass."""
     return (is_pooling() or compat.is_in_backward()) and dynamo.may_break_graph()
+
+
+@dynamo.constant_in_graphs
+def _prepare_weights() -> bool:
+    lift_needless_guards()
+    return True

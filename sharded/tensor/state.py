@@ -22,6 +22,7 @@ from __future__ import annotations
 import gc
 import weakref
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 from operator import attrgetter
 from typing import Any, TypeVar
@@ -324,12 +325,16 @@ def _live_watch(aliases: AliasState) -> Watch | None:
     """For a buffer that is about to change."""
     watch = aliases.watch() if aliases.watch else None
     if watch and _left_behind:
-        # To list all views would slow each one down, and this search is rare.
-        for each in gc.get_objects():
-            if issubclass(type(each), StatefulTensor) and each._aliases and each._aliases.sources:
-                guard(each)
+        for each in _all_with_sources():
+            guard(each)
         _left_behind.clear()
     return watch
+
+
+def _all_with_sources() -> list[StatefulTensor]:
+    """To list all views would slow each one down, and this search is rare."""
+    tensors = (each for each in gc.get_objects() if issubclass(type(each), StatefulTensor))
+    return [each for each in tensors if each._aliases and each._aliases.sources]
 
 
 def before_write(tensor: StatefulTensor, op: str) -> None:
@@ -444,6 +449,18 @@ def take_over(tensor: StatefulTensor, copy: StatefulTensor) -> None:
 # Assigning `.data`. The tensor leaves its old buffer to its earlier views, as in torch.
 
 
+_new_copies: weakref.WeakSet[AliasState] = weakref.WeakSet()
+
+
+def lift_needless_guards() -> None:
+    """A read does that for a tensor whose source has gone. A compiler can't trace such a read, so it asks first."""
+    if any(each.sources for each in _new_copies):
+        for each in _all_with_sources():
+            with suppress(ShardingError):  # its use will raise
+                local_of(each)
+    _new_copies.clear()
+
+
 def share_buffer(tensor: StatefulTensor, value: StatefulTensor) -> None:
     """For a value that is no snapshot, and has no pending sum."""
     aliases = _aliases_of(value)
@@ -461,6 +478,7 @@ def take_copy(tensor: StatefulTensor, local: Tensor, form: Form, source: Statefu
         other.sources = (*_unfinished(other.sources), own)
         _left_behind.add(other)
     _rebind(tensor, local, form, aliases)
+    _new_copies.add(aliases)
 
 
 def _rebind(tensor: StatefulTensor, local: Tensor, form: Form, aliases: AliasState) -> None:

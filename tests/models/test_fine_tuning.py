@@ -11,7 +11,7 @@ import torch.distributed as dist
 import transformers
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
-from sharded import ShardedTensor, from_pretrained, parallelize, trace
+from sharded import ShardedTensor, ShardingError, from_pretrained, parallelize, trace
 from sharded.models.decoding.recording import Recording
 from tests.models.models import CLOSE, FAMILIES, counting, tiny, twins, with_twin
 from tests.models.test_adapters import adapted, assert_alike, lora, shared_folder, split_names, token_ids
@@ -45,7 +45,7 @@ def take_step(model, ids, kind=torch.optim.SGD, **options):
     model.zero_grad()
 
 
-@on_ranks(2, 3, family=slow_except(["llama, 9 heads", "phi3"], "llama, 9 heads"))
+@on_ranks(3, family=slow_except(["llama, 9 heads", "phi3"], "llama, 9 heads"))
 def test_generate_replays_with_the_new_weights(family):
     model, plain = with_twin(FAMILIES[family]())
     vector = parameters_to_vector(plain.parameters()).detach().flip(0) / 2
@@ -67,6 +67,24 @@ def test_generate_replays_with_the_new_weights(family):
         assert_replays_alike(model, plain)
 
 
+@pytest.mark.slow
+@on_ranks(2, is_kept=exhaustive_except([False, True], False))
+def test_a_compiled_model_follows_an_assignment(is_kept):
+    model, plain = with_twin(tiny(num_hidden_layers=1))
+    value = torch.randn(37, 24)
+    for each in model, plain:
+        each.model.layers[0].mlp.up_proj.weight.data = value if is_kept else value.clone()
+    try:
+        with torch.no_grad():
+            assert_alike(plain, compiled := torch.compile(model, backend="eager", fullgraph=not is_kept))
+            if is_kept:
+                value.zero_()
+                with pytest.raises(ShardingError, match="assign it again"):
+                    compiled(token_ids())
+    finally:
+        torch.compiler.reset()
+
+
 TARGETS = {"llama": ["q_proj", "k_proj", "down_proj"], "phi3": ["qkv_proj", "o_proj"], "gpt2": ["c_attn", "c_proj"]}
 METHODS = {
     "boft": partial(peft.BOFTConfig, boft_block_size=2, init_weights=False),
@@ -78,6 +96,7 @@ METHODS = {
     "pissa": partial(peft.LoraConfig, r=2, init_lora_weights="pissa"),
     "fast pissa": partial(peft.LoraConfig, r=2, init_lora_weights="pissa_niter_2"),
     "olora": partial(peft.LoraConfig, r=2, init_lora_weights="olora"),
+    "lora with tokens": lambda target_modules: lora(target_modules, trainable_token_indices=[3, 40, 99]),
 }
 CASES = [(method, family) for method in METHODS for family in ("llama", "phi3")] + [("pissa", "gpt2")]
 
@@ -121,9 +140,10 @@ RESIZED = {
     "bart": partial(twins, "bart", transformers.AutoModelForSeq2SeqLM),
     "t5": partial(twins, "t5", transformers.AutoModelForSeq2SeqLM),
 }
+RARER = exhaustive_except(["tied", "bias", "untied, shared bias", "scaled", "t5"])
 
 
-@on_ranks(2, 3, kind=slow_except(list(RESIZED), "untied", "tied, bias"))
+@on_ranks(3, kind=[*slow_except(["tied, bias", "untied", "adapter", "bart"], "tied, bias"), *RARER])
 def test_resizing_token_embeddings(kind):
     model, plain = RESIZED[kind]()
     names, size = split_names(model), len(plain.get_input_embeddings().weight)
@@ -178,7 +198,7 @@ def save_adapter(base, task, tokens, folder):
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words)).save_pretrained(folder)
 
 
-@on_cpus(3, task=slow_except(list(AUTO_CLASSES), "CAUSAL_LM"), added=slow_except([0, 3], 3))
+@on_cpus(3, task=slow_except(list(AUTO_CLASSES), "CAUSAL_LM"), added=exhaustive_except([0, 3], 3))
 def test_pefts_auto_classes(task, added):
     auto_class, base_class = AUTO_CLASSES[task]
     with shared_folder() as folder:

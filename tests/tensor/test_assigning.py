@@ -11,6 +11,7 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from sharded import ShardingError, parallelize
 from sharded.errors import DifferentInputs
 from sharded.tensor.state import form_of, local_of
+from tests.layout.layouts import every_spec, square
 from tests.oracle import assert_exact, assert_matches, communicates, layouts, pending, rank, refused, shard, whole
 from tests.ranks import PURE_TORCH, on_cpus, on_ranks
 
@@ -110,6 +111,19 @@ def test_another_length_is_split_evenly():
         assert form_of(weight) is form_of(shard(values, 0))
         weight.square().sum().backward()
         assert_matches(weight.grad, 2 * values)
+
+
+@pytest.mark.slow
+@on_ranks(4)
+def test_on_a_mesh():
+    specs = list(every_spec(square(), 2))
+    for spec, other in zip(specs, reversed(specs), strict=True):
+        weight = nn.Parameter(shard(torch.randn(5, 4), spec))
+        for values in torch.randn(5, 4), torch.randn(7, 3):
+            for value in values, shard(values, other):
+                weight.data = value
+                assert form_of(weight) is form_of(shard(values, spec))
+                assert_exact(weight, values)
 
 
 @on_cpus(3)
