@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from sharded import compat
 from sharded.comm import Group
 from sharded.models import weight_changes
 from sharded.models.call import ModelWrapper
@@ -18,12 +19,22 @@ from sharded.nn import state_owners
 from sharded.nn.layers import ParallelLayer
 from sharded.nn.weights import group_of_model
 
+
+def _hook_embeddings_once(group: Group, model: Any, add_hooks: Callable[[], None], /) -> None:
+    """Turning checkpointing on calls this, as GRPO does after each rollout. A new hook would outdate each recording."""
+    handles = vars(model).get("_require_grads_hooks")
+    hooks = compat.forward_hook_tables(model.get_input_embeddings()) if handles else []
+    if not any(handle.id in table for table in hooks for handle in handles or ()):
+        add_hooks()
+
+
 # Each replacement takes the group, the model and the method that it replaces, and then that method's arguments.
 _METHODS: dict[str, Any] = {
     "generate": generate_jointly,
     "generate_speech": generate_jointly,
     "save_pretrained": save_from_first_rank,
     "get_compiled_call": compiled_step,
+    "enable_input_require_grads": _hook_embeddings_once,
 }
 ON_SPLIT: list[Callable[[nn.Module], None]] = []  # `install.py` fills it
 

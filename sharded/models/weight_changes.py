@@ -103,7 +103,7 @@ def _split_like(old: nn.Module, new: nn.Module, weights: Weights) -> nn.Module:
     return twin
 
 
-# What replaces these methods of a transformers model, as in wrapping.py.
+# What replaces these methods of a transformers model, as in facade.py.
 METHODS: dict[str, Any] = {
     "resize_token_embeddings": _resize,
     "initialize_weights": _initialize,

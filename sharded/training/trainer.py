@@ -10,6 +10,8 @@ import torch
 from torch.utils.serialization import config as serialization
 
 from sharded.models.files.one_writer import is_writing, write_on_first_rank
+from sharded.models.files.pretrained import load_converted
+from sharded.models.trust import is_transformers_model
 from sharded.nn.weights import group_of_model
 from sharded.training import trl, world
 from sharded.training.checkpoints import Checkpoint, may_map
@@ -120,6 +122,22 @@ def save_checkpoint(original: Callable[..., None], trainer: Any, model: Any, tri
         if state.best_global_step == state.global_step:  # Trainer would look for a folder that isn't there yet
             state.best_model_checkpoint = str(folder)
         original(trainer, model, trial, *args, **kw)
+
+
+def load_weights(original: Callable[..., None], trainer: Any, /, *args: Any, **kwargs: Any) -> None:
+    """Of a checkpoint, or of the best one. Trainer skips what saving has renamed or taken apart, such as experts."""
+    model, report = trainer.model, trainer._issue_warnings_after_load
+    if not (group_of_model(model) and is_transformers_model(model)):
+        return original(trainer, *args, **kwargs)
+    folder = args[0] if args else kwargs.get("resume_from_checkpoint", trainer.state.best_model_checkpoint)
+
+    def load_the_rest(result: Any) -> None:
+        if result.unexpected_keys and (found := load_converted(model, str(folder), result.missing_keys)):
+            result = type(result)([name for name in result.missing_keys if name not in found], [])
+        report(result)
+
+    with _replaced(trainer, "_issue_warnings_after_load", load_the_rest):
+        original(trainer, *args, **kwargs)
 
 
 def load_optimizer(original: Callable[..., None], trainer: Any, folder: Any) -> None:

@@ -6,7 +6,7 @@ import tokenizers
 import torch
 import transformers
 
-import sharded
+from sharded.models.decoding import first_steps
 from sharded.nn.weights import group_of_model
 from sharded.replay.program import Program
 from tests.models.models import counting
@@ -41,7 +41,7 @@ def dataset(*columns):
 
 def finish(kind, place, arguments, data, lora, **options):
     adapter = peft.LoraConfig(target_modules="all-linear", r=2) if lora else None
-    model = place.model = place.load()
+    model = place.load()
     torch.manual_seed(0)
     trainer = kind(
         model, args=arguments, train_dataset=data, processing_class=tokenizer(), peft_config=adapter, **options
@@ -75,10 +75,10 @@ def count_threes(completions, **_):
 def grpo(place, lora):
     import trl
 
-    arguments = place.arguments(trl.GRPOConfig, num_generations=2, max_completion_length=12, beta=0.1, max_steps=3)
-    with counting(Program, "run") as replays:
+    arguments = place.arguments(trl.GRPOConfig, num_generations=2, max_completion_length=12, beta=0.1)
+    with counting(Program, "run") as replays, counting(first_steps, "record") as recordings:
         history = finish(trl.GRPOTrainer, place, arguments, dataset("prompt"), lora, reward_funcs=count_threes)
-    assert len(replays) > 20 or not place.shape, sharded.describe(place.model)
+    assert (len(replays) > 20 and len(recordings) <= 2) or not place.shape
     return history
 
 

@@ -19,6 +19,7 @@ _TAKES_NO_GROUP = "It takes no group, and would count a replica once for each of
 _HAS_MODELS = "No hook sees which models a tool is given."
 _ONE_WRITER = "Only the main process would take part, and it has only its shards."
 _NEEDS_WHOLE = "The writer can't be chosen, and this one needs all tensors of a file whole."
+_SKIPS_WEIGHTS = "It would skip the weights that are stored in another form."
 _LOADS_WHOLE = "Each rank would load whole tensors onto its device."
 
 
@@ -114,6 +115,9 @@ INTEGRATIONS = [
             Patch(f"{_TRAINER}._save_checkpoint", "It writes over an older checkpoint.", trainer.save_checkpoint),
             Read(f"{_TRAINER}._save_scaler", "It writes a part of a checkpoint."),
             Read(f"{_TRAINER}._get_output_dir", "It knows the folder of a search's trial."),
+            Patch(f"{_TRAINER}._load_from_checkpoint", _SKIPS_WEIGHTS, trainer.load_weights),
+            Patch(f"{_TRAINER}._load_best_model", _SKIPS_WEIGHTS, trainer.load_weights),
+            Read(f"{_TRAINER}._issue_warnings_after_load", "It is told which weights were skipped."),
             Patch(f"{_TRAINER}._load_optimizer_and_scheduler", _LOADS_WHOLE, trainer.load_optimizer),
         ],
         module="transformers.trainer",

@@ -1,7 +1,7 @@
 """Loads a Hugging Face model straight into its shards."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -86,6 +86,18 @@ def _load(
     parallelize(model, plan, process_group=group.process_group)
     group.run_on_all("from_pretrained", lambda: _read_slices(model, unread, target, shows_progress=group.rank == 0))
     return model, info
+
+
+def load_converted(model: nn.Module, folder: str, names: Collection[str]) -> set[str]:
+    """Loads those of the named weights that the folder holds in another form, and returns their names."""
+    kind = next(each for each in type(model).__mro__ if each.__module__.startswith("transformers"))
+    stored, info, _ = load_lazily(folder, kind, {}, reports=False)
+    state = stored.state_dict()
+    found = (state.keys() & names) - set(info["missing_keys"])
+    for name in sorted(found):
+        value = state.pop(name)
+        model.load_state_dict({name: value.read() if isinstance(value, LazyTensor) else value}, strict=False)
+    return found
 
 
 def _usable_device(device: Any, group: Group) -> torch.device:
