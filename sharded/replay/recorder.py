@@ -96,7 +96,7 @@ class Recorder(RecordsCalls, TorchDispatchMode):
         with compat.without_dispatch_modes(), compat.without_torch_functions():
             result = (stand_in or function)(*args, **kwargs)
             written = collectives.written_arguments(function, args)
-            if result is not None or written:  # else a kernel has declined its operands
+            if stand_in or result is not None or written:  # else a kernel has declined its operands
                 self.add(function, args, kwargs, result, written).communicates = stand_in is not None
             return result
 

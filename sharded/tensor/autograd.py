@@ -40,7 +40,7 @@ def is_recording(values: Iterable[Any]) -> bool:
 
 def is_local(value: Any) -> bool:
     """Whether it is a plain tensor inside a region, whose gradient is this rank's own."""
-    return isinstance(value, Tensor) and _IS_LOCAL in vars(value)
+    return isinstance(value, Tensor) and hasattr(value, _IS_LOCAL)
 
 
 def mark_local(tensor: Tensor) -> Tensor:

@@ -31,6 +31,7 @@ from tests.models.models import (
     padded_batch,
     reference_on_device,
     tiny,
+    twins,
     with_twin,
 )
 from tests.models.test_adapters import adapted, lora
@@ -475,3 +476,12 @@ def test_a_sample_of_the_types_that_transformers_has_a_plan_for(ranks):
     kinds = [verdict for of_ranks in verdicts.values() for verdict, _ in of_ranks]
     assert {replay_sweep.FAILS, replay_sweep.WRONG}.isdisjoint(kinds), verdicts
     assert kinds.count(replay_sweep.REPLAYS) >= 6 * ranks, verdicts
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(IS_TRANSFORMERS_5_0, reason="its model lacks the sizes that make it tiny")
+@on_cpus(3)
+def test_a_rank_that_receives_nothing_in_an_exchange_still_takes_part():
+    model, plain = twins("glm4v_moe", transformers.AutoModelForImageTextToText)
+    assert_generates_alike(model, plain, input_ids=prompt())
+    assert how_it_decodes(model) == REPLAYED
