@@ -17,8 +17,11 @@ from sharded.replay.snapshot import Snapshot
 
 _PACKAGES = {"torch", "sharded", "transformers", "peft", "torchao", "huggingface_hub", "packaging", "typing_extensions"}
 _PACKAGES |= sys.stdlib_module_names - {"random", "unittest"}
-_MODULES = ("namedtuple_", "kernels._internals.", "kernels.layer.")  # the last two wrap layers that a hub could replace
-_MODULES += ("accelerate.utils.operations", "trl.trainer.utils")  # trainers put wrappers from these round `forward`
+_MODULES = (
+    "namedtuple_",
+    *("kernels._internals.", "kernels.layer."),  # they wrap layers that a hub could replace
+    *("accelerate.utils.operations", "trl.trainer.utils"),  # trainers put wrappers from these round `forward`
+)
 # Debuggers keep what they see, and compiled code runs kernels that a recorder doesn't see.
 _EXCEPTIONS = (
     "sharded.debug",

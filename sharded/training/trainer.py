@@ -144,8 +144,8 @@ def load_optimizer(original: Callable[..., None], trainer: Any, folder: Any) -> 
     """The file holds whole tensors, so it is mapped and not moved, and a rank reads only its slices."""
     if not group_of_model(trainer.model):
         return original(trainer, folder)
-    is_mapped = may_map([trainer.optimizer])
-    with serialization.patch("load.mmap", is_mapped), _replaced(trainer.args, "_setup_devices", torch.device("cpu")):
+    mapping = serialization.patch("load.mmap", may_map([trainer.optimizer]))  # type: ignore[attr-defined]
+    with mapping, _replaced(trainer.args, "_setup_devices", torch.device("cpu")):
         original(trainer, folder)
 
 
