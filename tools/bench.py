@@ -32,7 +32,7 @@ ON_RANKS = {
 }
 WITH_POOL = {"model": models.language_model, "experts": models.model_with_experts}
 WITH_POOL |= {"training": training.training, "attention": attention.attention}
-PARTS = [*ON_RANKS, *WITH_POOL, "decode", "host", "growth", "attention-memory", "planner"]
+PARTS = [*ON_RANKS, *WITH_POOL, "decode", "fsdp", "host", "growth", "attention-memory", "planner"]
 TRANSPORTS = {"auto": "default transport", "torch": "SHARDED_TRANSPORT=torch"}
 
 
@@ -99,6 +99,10 @@ def main() -> None:
                     rows += report(race(pool, args.rounds))
             if "growth" in args.only and not points:
                 points = pool.run(without_autograd, growth.growth, min(args.rounds, 5))[0]
+    for transport in args.transport if "fsdp" in args.only else []:  # it starts 4 ranks
+        os.environ["SHARDED_TRANSPORT"] = transport
+        print(f"\n{TRANSPORTS[transport]}")
+        report(training.training_with_fsdp(args.rounds))
     for work, series in points.items():
         print(f"\n{work}")
         for point in series:

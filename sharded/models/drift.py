@@ -69,8 +69,13 @@ class _WholeGradients:
 
     def _equalize(self) -> None:
         _queued.pop(self._key, None)
-        for bucket in _buckets([each.grad for each in self._parameters]):
-            _take_first_ranks(bucket, self._group)
+        take_first_ranks([each.grad for each in self._parameters], self._group)
+
+
+def take_first_ranks(gradients: list[Any], group: Group) -> None:
+    """In place, for the dense ones."""
+    for bucket in _buckets(gradients):
+        _take_first_ranks(bucket, group)
 
 
 class _AtOnce:

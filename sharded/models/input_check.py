@@ -69,6 +69,11 @@ class InputCheck:
             self._group.ledger.note(self._op, self._whole.by_name())
 
 
+def group_round(module: nn.Module) -> Group | None:
+    """That of a split model which holds this module."""
+    return next((each._group for each in list(_checks.values()) if module in each.model.modules()), None)
+
+
 def _check_in_graph(
     tensors: list[Tensor], names: str, op: str, group_name: str, with_floats: bool, key: int, collectives: str = ""
 ) -> None:

@@ -24,6 +24,12 @@ def runs_trusted_code(module: nn.Module) -> bool:
     return all(each.startswith(("transformers.", "sharded.", "torch.nn.modules.")) for each in packages)
 
 
+def own_class(module: nn.Module) -> Any:
+    """`fully_shard` gives a module a subclass, which leaves its forward pass as it is."""
+    kind = type(module)
+    return kind.__bases__[-1] if kind.__module__.startswith("torch.distributed.fsdp.") else kind
+
+
 def is_transformers_model(module: nn.Module) -> bool:
     """It goes by name, since transformers is slow to import and may not be installed."""
     return any(each.__name__ == "PreTrainedModel" for each in type(module).__mro__)

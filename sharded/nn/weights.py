@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
+from sharded import compat
 from sharded.comm import Group, group_of
 from sharded.comm.agreement.fingerprints import digest
 from sharded.comm.reshard import select
@@ -20,6 +21,8 @@ from sharded.tensor.form import Form
 from sharded.tensor.scatter import shard_tensor
 from sharded.tensor.sharded_tensor import ShardedTensor, wrap
 from sharded.tensor.state import form_of, local_of
+
+_GROUP = "_group_of_model"
 
 
 def device_facts(module: nn.Module, group: Group) -> dict[str, Any]:
@@ -38,10 +41,18 @@ def in_order_of_names(named: Iterable[tuple[str, Tensor]]) -> list[Tensor]:
 
 def group_of_model(model: Any) -> Group | None:
     """The ranks that a model is split over, or None for a plain one."""
-    for parameter in model.parameters() if isinstance(model, nn.Module) else ():
-        if isinstance(parameter, ShardedTensor | Int8Weight):
-            return form_of(parameter.qdata if isinstance(parameter, Int8Weight) else parameter).group
+    for module in model.modules() if isinstance(model, nn.Module) else ():
+        if _GROUP in vars(module):
+            return vars(module)[_GROUP]
+        for parameter in compat.parameter_table(module).values():
+            if isinstance(parameter, ShardedTensor | Int8Weight):
+                return form_of(parameter.qdata if isinstance(parameter, Int8Weight) else parameter).group
     return None
+
+
+def note_group_of(module: nn.Module, group: Group) -> None:
+    """For a module whose parameters rest on more ranks than those that run it together."""
+    vars(module)[_GROUP] = group
 
 
 def assign(model: nn.Module, name: str, tensor: Tensor) -> None:

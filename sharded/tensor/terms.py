@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import lru_cache
+from itertools import filterfalse
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from sharded import compat
 from sharded.comm import Group
+from sharded.comm.transient import is_transient
 from sharded.kernels.modes import unobserved
 from sharded.kernels.norm import statistics_dtype
 from sharded.layout import Layout, Span
@@ -34,16 +36,24 @@ _pool: ContextVar[Slots | None] = ContextVar("pool", default=None)
 @contextmanager
 def pooling(parameters: Iterable[Tensor], group: Group) -> Iterator[Slots]:
     """The small ones among these parameters, and those with repeated heads, get their gradients together."""
-    layouts = [(each, _layout_of_terms(each, group)) for each in parameters if each.requires_grad]
-    pooled = [(each, layout) for each, layout in layouts if layout]
-    slots = {
-        (id(each), layout, group): slot for (each, layout), slot in zip(pooled, _slots(pooled, group), strict=True)
-    }
+    slots = _pooled_slots(filterfalse(is_transient, parameters), group)
     token = _pool.set(slots)
     try:
         yield slots
     finally:
         _pool.reset(token)
+
+
+def add_to_pool(parameters: Iterable[Tensor], group: Group) -> None:
+    """For transient parameters. They share a sum of their own, which runs once all that follows has been passed."""
+    if (pool := _pool.get()) is not None and torch.is_grad_enabled():
+        pool.update(_pooled_slots(parameters, group))
+
+
+def _pooled_slots(parameters: Iterable[Tensor], group: Group) -> Slots:
+    layouts = [(each, _layout_of_terms(each, group)) for each in parameters if each.requires_grad]
+    pooled = [(each, layout) for each, layout in layouts if layout]
+    return {(id(each), layout, group): slot for (each, layout), slot in zip(pooled, _slots(pooled, group), strict=True)}
 
 
 def is_pooling() -> bool:

@@ -12,6 +12,7 @@ from torch import Tensor
 from sharded import compat
 from sharded.comm.agreement import fingerprints
 from sharded.comm.agreement.fingerprints import POINT
+from sharded.comm.transient import is_transient
 
 # Ranks send this many points whatever they have noted, since NCCL needs equal counts. Further ones are added to them.
 _SLOTS = 128
@@ -41,7 +42,7 @@ class DeviceNotes:
         kept = tensor.detach() if tensor.requires_grad else tensor
         if tensor.numel() > _SAMPLES and not reads_all:
             kept = fingerprints.sample(kept, _SAMPLES)
-        elif not reads_all and type(tensor) is not torch.nn.Parameter:
+        elif is_transient(tensor) or (not reads_all and type(tensor) is not torch.nn.Parameter):
             # What is read whole is compared at once. Whatever writes a parameter meanwhile writes it on all ranks.
             kept = kept.clone()
         self._copies.append((self.count, kept))

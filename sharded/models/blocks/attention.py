@@ -17,6 +17,7 @@ from sharded.fx.sizes import is_known_below
 from sharded.layout import Split
 from sharded.models import families
 from sharded.models.blocks.heads import Heads
+from sharded.models.trust import own_class
 from sharded.nn import local
 from sharded.tensor.autograd import is_recording, mark_local
 
@@ -134,7 +135,7 @@ class _UnevenGroups:
     def attend(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> tuple:
         state = vars(module)
         state["config"] = config = state["config"].original
-        source = sys.modules[type(module).__module__]
+        source = sys.modules[own_class(module).__module__]
         kernel = source.ALL_ATTENTION_FUNCTIONS.get(config._attn_implementation, source.eager_attention_forward)
         # Copying the keys is cheap beside the attention of a prompt, but not beside that of a few new tokens.
         # A kernel that reads and writes a paged cache itself needs the keys as that cache holds them.

@@ -1,6 +1,5 @@
 """Tells at each call whether a block is still as it was in its trial, with no code of the user's inside it."""
 
-import copy
 import inspect
 import sys
 from functools import cache, lru_cache
@@ -12,7 +11,7 @@ from torch import nn
 from sharded import compat, dynamo
 from sharded.models.planning.structure import Pairing
 from sharded.models.planning.trial import draws_nothing
-from sharded.models.trust import Helpers, is_trusted
+from sharded.models.trust import Helpers, is_trusted, own_class
 from sharded.nn.layers import ParallelLayer, ParallelLinear
 from sharded.tensor.sharded_tensor import ShardedTensor
 
@@ -40,7 +39,7 @@ class BlockWatch:
         self._draws_nothing = False
 
     def _code(self) -> list[Any]:
-        kind = type(self._block)  # whose instance's `forward` is ours, or a wrapper round it
+        kind = own_class(self._block)  # whose instance's `forward` is ours, or a wrapper round it
         return [kind, kind.forward, *map(_code_of, self.inner)]
 
     @dynamo.constant_in_graphs
@@ -101,8 +100,9 @@ class BlockWatch:
 
     def _as_it_was(self) -> nn.Module:
         """A shallow copy of the block's modules, without the wrappers that they have got since, and without ours."""
-        copies: dict[Any, nn.Module] = {each: copy.copy(each) for each in self._modules}
-        for twin, children in zip(copies.values(), self._known_children, strict=True):
+        copies: dict[Any, nn.Module] = {each: object.__new__(own_class(each)) for each in self._modules}
+        for (module, twin), children in zip(copies.items(), self._known_children, strict=True):
+            vars(twin).update(vars(module))
             vars(twin).pop("forward", None)
             vars(twin)["_modules"] = {name: copies.get(each) for name, each in children.items()}
         return copies[self._block]

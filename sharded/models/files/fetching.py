@@ -10,6 +10,7 @@ from torch import Tensor
 
 from sharded.comm import Group, joint_call
 from sharded.models.files.lazy import Box, box_shape
+from sharded.tensor.state import form_of
 
 Fetch = Callable[[int, Box], Tensor]  # gives a box of the tensor with that index, on the CPU
 
@@ -33,7 +34,8 @@ def _serve(group: Group, op: str, tensors: Sequence[Any]) -> Any:
     while (request := group.all_gather_json(None, op)[0]) != _DONE:
         if request != _WAIT:
             index, spans = request
-            tensors[index][tuple(slice(*span) for span in spans)].gather(dst=0)
+            if group.global_ranks[0] in form_of(tensors[index]).group.global_ranks:  # or it is another replica's
+                tensors[index][tuple(slice(*span) for span in spans)].gather(dst=0)
 
 
 class _Requests:
