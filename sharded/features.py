@@ -17,6 +17,7 @@ class Feature(Enum):
     ASSIGNING = "the check of what is assigned to .data"
     FOREACH = "foreach as the default of optimizers"
     OPTIMIZER_STATE = "loading an optimizer's state"
+    FULL_OPTIMIZER_STATE = "loading an optimizer's full state dict"
     MUON = "Muon"
     DDP = "DistributedDataParallel"
     ZERO = "ZeroRedundancyOptimizer"
@@ -42,6 +43,11 @@ class Feature(Enum):
     MIXED_ADAPTERS = "adapter_names"
     HOTSWAPPING = "hotswap_adapter"
     QUANTIZING = "quantize_"
+    ACCELERATOR = "Accelerator"
+    TRAINING_ARGUMENTS = "TrainingArguments"
+    TRAINER = "Trainer"
+    DPO = "DPOTrainer"
+    GRPO = "GRPOTrainer"
 
 
 # `install.py` fills these.

@@ -10,6 +10,7 @@ from torch.distributed import ProcessGroup
 from sharded import features
 from sharded.comm import Group, group_of
 from sharded.features import Feature
+from sharded.launch.joining import join_if_launched
 from sharded.models.adapters.wrappers import keeps_adapters
 from sharded.models.blocks.experts import OwnExperts
 from sharded.models.blocks.local import localize
@@ -19,6 +20,7 @@ from sharded.models.facade import wrap_models
 from sharded.models.planning.inference import Plan, infer_plan, sharded_styles
 from sharded.models.planning.plans import users_plan
 from sharded.models.planning.structure import join
+from sharded.models.replaced import replaces_parameters
 from sharded.models.styles import Cut, Style
 from sharded.models.trust import is_transformers_model
 from sharded.models.weight_changes import keep_initialized, note_original
@@ -32,6 +34,7 @@ from sharded.tensor.sharded_tensor import ShardedTensor
 Model = TypeVar("Model", bound=nn.Module)
 
 
+@replaces_parameters
 @keeps_adapters
 def parallelize(
     model: Model, plan: Mapping[str, str] | None = None, *, process_group: ProcessGroup | None = None
@@ -53,6 +56,7 @@ def parallelize(
         >>> mlp[0].weight.local_tensor().shape, mlp(torch.ones(3, 4)).shape
         (torch.Size([8, 4]), torch.Size([3, 4]))
     """
+    join_if_launched()
     weights = Weights(process_group)
     group = weights.group
 
@@ -75,6 +79,7 @@ def parallelize(
     return model
 
 
+@replaces_parameters
 def shard_parameter(
     module: nn.Module,
     name: str,
