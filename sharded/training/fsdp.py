@@ -6,16 +6,13 @@ from contextlib import ExitStack
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
-from weakref import WeakValueDictionary
 
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from sharded import compat
 from sharded.comm import Group, group_of
 from sharded.comm.subgroups import connect
 from sharded.errors import ShardingError
-from sharded.models.drift import take_first_ranks
 from sharded.models.input_check import group_round
 from sharded.nn.int8 import Int8Weight
 from sharded.nn.weights import digest_of_tensors, group_of_model
@@ -31,8 +28,6 @@ _WAS_TAKEN = "_sharded_was_taken_by_fsdp"
 _TORCH = "torch.distributed"
 
 _making: ContextVar[Callable[..., Any] | None] = ContextVar("making", default=None)
-# Only its backward pass holds each, so one that has raised leaves none behind.
-_queued: "WeakValueDictionary[Group, _WholeGradients]" = WeakValueDictionary()
 
 
 def split_group_of(modules: Any) -> Group | None:
@@ -182,31 +177,7 @@ def reduce_gradients(original: Callable[..., Any], /, parameters: list[Any], *ar
     with ExitStack() as stack:
         for each in parameters:
             stack.enter_context(each.being_reduced())
-        result = original(parameters, *args, **kwargs)
-    _WholeGradients.add([each for each in parameters if each.is_whole], parameters[0].group)
-    return result
-
-
-class _WholeGradients:
-    """As in `models/drift.py`. It comes after FSDP's sums, whose order may differ between the ranks of a group."""
-
-    def __init__(self, group: Group) -> None:
-        self._group = group
-        self._parameters: dict[Any, None] = {}
-
-    @staticmethod
-    def add(parameters: list[Any], group: Group) -> None:
-        is_new = group not in _queued
-        batch = _queued.setdefault(group, _WholeGradients(group))
-        batch._parameters |= dict.fromkeys(parameters)
-        if not compat.is_in_backward():
-            batch._equalize()
-        elif is_new:
-            compat.after_backward(batch._equalize)
-
-    def _equalize(self) -> None:
-        _queued.pop(self._group, None)
-        take_first_ranks([each.finished_gradient() for each in self._parameters], self._group)
+        return original(parameters, *args, **kwargs)
 
 
 def refuse_first_fsdp(original: Callable[..., Any], wrapper: Any, /, module: Any, *args: Any, **kwargs: Any) -> None:

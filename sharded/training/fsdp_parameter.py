@@ -20,11 +20,11 @@ from sharded.comm import group_of
 from sharded.comm.transient import mark_transient
 from sharded.errors import ShardingError
 from sharded.layout import Layout, chunk_sizes
-from sharded.models.drift import take_first_ranks
 from sharded.nn.weights import note_group_of
 from sharded.tensor.form import Form
 from sharded.tensor.sharded_tensor import ShardedTensor, local_as, wrap, wrap_result
 from sharded.tensor.state import before_write, form_of, local_of
+from sharded.training.fsdp_copies import align, align_later
 from sharded.training.fsdp_mesh import TrainingMesh
 
 _OP = "fully_shard"
@@ -37,7 +37,7 @@ class SplitParameter(FSDPParam):
         self.group, self._dim = mesh.group, dim
         is_split = isinstance(parameter, ShardedTensor)
         layout = form_of(parameter).layout if is_split else Layout(mesh.group.grid, parameter.shape)
-        self._in_use, self._at_rest = Form(mesh.group, layout), Form(group_of(None), mesh.at_rest(layout, dim))
+        self.layout, self._at_rest = layout, Form(group_of(None), mesh.at_rest(layout, dim))
         own = (local_of(parameter) if is_split else parameter).detach()
         self._own_shape, self._sizes = own.shape, chunk_sizes(own.shape[dim], mesh.data_size)
         self._slot = max(self._sizes[0] * math.prod(own.shape[:dim] + own.shape[dim + 1 :]), 1)
@@ -74,6 +74,7 @@ class SplitParameter(FSDPParam):
     @property
     def _sharded_param_data(self) -> Tensor:
         """FSDP keeps no view of the parameter, so it never gathers a buffer that has been replaced."""
+        self.reset_sharded_param()
         return self._in_slot(local_of(self.sharded_param))
 
     @_sharded_param_data.setter
@@ -111,7 +112,8 @@ class SplitParameter(FSDPParam):
                     own = self._unpacked = gathered.new_empty(self._own_shape)
                 else:
                     own = gathered[: self._own_shape.numel()].view(self._own_shape)
-                parameter = nn.Parameter(wrap_result(own, self._in_use), self.sharded_param.requires_grad)
+                in_use = wrap_result(own, Form(self.group, self.layout))
+                parameter = nn.Parameter(in_use, self.sharded_param.requires_grad)
                 self._unsharded_param = _with_grad_dtype(parameter, self._unsharded_param)
                 mark_transient(parameter)
         if self._unpacked is not None:
@@ -132,7 +134,7 @@ class SplitParameter(FSDPParam):
     # Gradients.
 
     def _get_grad_inner_tensor(self, grad: Tensor) -> Tensor:
-        own = local_as(grad, self._in_use.layout, self.group, _OP)
+        own = local_as(grad, self.layout, self.group, _OP)
         if own.numel() and not self._dim:  # FSDP pads its rows to the same slots
             return own
         return torch.cat([self._in_slot(chunk) for chunk in own.split(self._sizes, self._dim)])
@@ -158,22 +160,20 @@ class SplitParameter(FSDPParam):
             self._wait_for_copy_to_host()
             before_write(gradient, _OP)
             local_of(gradient).add_(chunk)
-        if self.is_whole and not chunk.is_meta and compat.has_accumulation_hooks(self.sharded_param):
-            self._wait_for_copy_to_host()
-            take_first_ranks([local_of(gradient)], self.group)  # an optimizer inside `backward` is about to use it
+        if not chunk.is_meta and (self.layout.is_whole or self.layout.has_repeats):
+            if compat.is_in_backward() and not compat.has_accumulation_hooks(self.sharded_param):
+                align_later(self)
+            else:  # an optimizer inside `backward` may be about to use it
+                self._wait_for_copy_to_host()
+                align({self: gradient}, self.group)
         return gradient
 
-    @property
-    def is_whole(self) -> bool:
-        """Whether the ranks of the model's group hold the same elements."""
-        return self._in_use.layout.is_whole
-
-    def finished_gradient(self) -> Tensor | None:
-        """This rank's part, which the current stream may use."""
+    def finished_gradient(self) -> Any:
+        """The current stream may use it."""
         self._wait_for_copy_to_host()
         if self._stream is not None:
             torch.cuda.current_stream(self._stream.device).wait_stream(self._stream)
-        return None if self.sharded_param.grad is None else local_of(self.sharded_param.grad)
+        return self.sharded_param.grad
 
     def _wait_for_copy_to_host(self) -> None:
         if self.grad_offload_event is not None:

@@ -11,7 +11,13 @@ import torch.distributed.checkpoint as dcp
 import transformers
 from torch import nn
 from torch.distributed import fsdp
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_state_dict,
+    set_model_state_dict,
+    set_optimizer_state_dict,
+    set_state_dict,
+)
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard
@@ -241,16 +247,16 @@ def test_mixed_precision(family):
 
 @slow
 @on_ranks(4, in_backward=[False, True])
-def test_whole_parameters_stay_equal_whatever_the_rounding(in_backward):
-    model, _ = twins()
+def test_copies_stay_equal_whatever_the_rounding(in_backward):
+    model, _ = twins("llama, 1 KV head")
     for each in *layers_of(model), model:
         each.set_all_reduce_hook(lambda gradients: gradients.mul_(1 + 1e-6 * dist.get_rank()))
-    norms, seen = [each for name, each in model.named_parameters() if "norm" in name], []
-    for each in norms if in_backward else ():
+    copied, seen = [each for name, each in model.named_parameters() if "norm" in name or "k_proj" in name], []
+    for each in copied if in_backward else ():
         each.register_post_accumulate_grad_hook(lambda parameter: seen.append(parameter.grad.local_tensor().clone()))
     loss_of(model, own(batches()[0])).backward()
-    assert len(seen) == in_backward * len(norms)
-    gradients = torch.cat(seen or [each.grad.local_tensor() for each in norms])
+    assert len(seen) == in_backward * len(copied)
+    gradients = torch.cat([each.flatten() for each in seen or [each.grad.local_tensor() for each in copied]])
     assert torch.equal(*group_of_model(model).stack(gradients, "test"))
 
 
@@ -314,6 +320,14 @@ def resume_and_save(folder, family):
         expected = get_state_dict(reference, optimizers[1])
         assert_close((gathered[0], gathered[1]["state"]), (expected[0], expected[1]["state"]), **CLOSE)
         dcp.save(dict(enumerate(get_state_dict(model, optimizers[0]))), checkpoint_id=folder / "parts")
+
+        for broadcasts in False, True:
+            resumed, state = twins(family)[0], ({}, {}) if broadcasts and dist.get_rank() else copy.deepcopy(gathered)
+            options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=broadcasts)
+            set_model_state_dict(resumed, state[0], options=options)
+            set_optimizer_state_dict(resumed, optimizer := sgd(resumed), state[1], options=options)
+            twin, twins_optimizer = copy.deepcopy((reference, optimizers[1]))
+            assert_trains_alike(resumed, twin, own, (optimizer, twins_optimizer))
 
         other = mesh_of((2, 2), ("tensor", "data"))
         on_other = shard(split(MODELS[family]().train(), other), mesh=other["data"])
@@ -400,6 +414,16 @@ def test_more_refusals():
         fully_shard(model.model.layers[0], mesh=data)
     with pytest.raises(ShardingError, match="sharded as a plain module"):
         fully_shard(nn.Sequential(split(tiny()), fully_shard(nn.Linear(2, 2), mesh=data)), mesh=data)
+
+
+@slow
+@on_ranks(4)
+def test_a_weight_that_was_replaced_is_not_silently_put_back():
+    model, _ = twins("qwen2")
+    loss_of(model, ids := own(batches()[0])).backward()
+    model.model.norm.weight = nn.Parameter(torch.ones(24))
+    with pytest.raises(ShardingError, match="has been replaced"):
+        model(ids)
 
 
 @slow
