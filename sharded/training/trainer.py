@@ -1,5 +1,6 @@
 """Lets `transformers.Trainer` and its subclasses train split models. `world.py` has what they share with accelerate."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -27,8 +28,18 @@ _JOINT_EVENTS = {
 
 
 def set_up_arguments(original: Callable[..., None], args: Any) -> None:
-    world.set_up(original, args)
+    logger = logging.getLogger(original.__module__)
+    logger.addFilter(_is_not_advice_to_use_ddp)
+    try:
+        world.set_up(original, args)
+    finally:
+        logger.removeFilter(_is_not_advice_to_use_ddp)
     trl.note_generation_sizes(args)
+
+
+def _is_not_advice_to_use_ddp(record: logging.LogRecord) -> bool:
+    """Each rank would give it, where a split model is what the process group is for."""
+    return not (world.has_split_model() and "process group is initialized, but" in record.getMessage())
 
 
 def start(

@@ -110,14 +110,17 @@ def set_up(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         _follow_what_lives(next(iter(_models.in_use), None))
 
 
+def has_split_model() -> bool:
+    return _models.split_last() is not None or bool(group_of_model(_models.given()))
+
+
 def _first_choice() -> nn.Module | None:
     given = _models.given()
     return _models.split_last() if given is None else given
 
 
 def _follow_what_lives(known_to_live: nn.Module | None) -> None:
-    has_split = _models.split_last() is not None or group_of_model(_models.given())
-    if _states() and has_split and _first_choice() is not known_to_live:
+    if _states() and has_split_model() and _first_choice() is not known_to_live:
         gc.collect()  # models have cycles, and all ranks must find the same ones alive
     _follow(_first_choice())
 

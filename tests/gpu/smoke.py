@@ -36,6 +36,7 @@ from tests.gpu.pools import start_gpu_ranks
 from tests.models.models import NINE_HEADS, counting, padded_batch, tiny, with_twin
 from tests.oracle import assert_exact, assert_gradients_as_in_torch, assert_matches, pending, rank, shard, whole
 from tests.ranks import device
+from tests.training.runs import rows
 
 SECONDS_FOR_A_CHECK = 100
 CLOSE = {"rtol": 1e-3, "atol": 1e-3}
@@ -193,6 +194,23 @@ def training_step(folder):
     for found, expected in zip(model.parameters(), reference.parameters(), strict=True):
         assert_matches(found.grad, expected.grad, **CLOSE)
         assert_matches(found, expected, **CLOSE)
+
+
+@check
+def trainer_and_resuming(folder):
+    def losses(model, name, resume=None):
+        settings = {"max_steps": 4, "save_steps": 2, "logging_steps": 1, "learning_rate": 1e-3, "disable_tqdm": True}
+        arguments = transformers.TrainingArguments(str(folder / name), per_device_train_batch_size=4, **settings)
+        trainer = transformers.Trainer(model, arguments, train_dataset=rows())
+        trainer.remove_callback(transformers.PrinterCallback)
+        trainer.train(resume and str(folder / resume))
+        return torch.tensor([each["loss"] for each in trainer.state.log_history[:4]])
+
+    (model, reference), (resumed, _) = llama(), llama()
+    with torch.device("cpu"):  # as a data loader needs
+        expected = losses(reference, f"plain-{rank()}")
+        assert_matches(losses(model, "split"), expected, **CLOSE)
+        assert_matches(losses(resumed, "resumed", "split/checkpoint-2"), expected, **CLOSE)
 
 
 @check
