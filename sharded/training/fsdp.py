@@ -168,7 +168,7 @@ def _add_hooks(modules: list[Any], parameters: list[Any], group: Group) -> None:
     for owner in {owner for each in parameters for owner, _ in each.places()}:
         # FSDP has such a hook too, but that would come after the one that cuts a whole tensor to fit the parameter.
         handle = owner.register_load_state_dict_pre_hook(lambda *_: modules[0].reshard())
-        handle.hooks_dict_ref().move_to_end(handle.id, last=False)  # type: ignore[union-attr]
+        handle.hooks_dict_ref().move_to_end(handle.id, last=False)
 
 
 def reduce_gradients(original: Callable[..., Any], /, parameters: list[Any], *args: Any, **kwargs: Any) -> Any:

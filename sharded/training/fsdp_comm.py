@@ -23,7 +23,7 @@ class _Collective:
 
 
 class AllGather(_Collective):
-    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: Any, async_op: bool = False) -> Any:
+    def __call__(self, output_tensor: Any, input_tensor: Tensor, group: Any, async_op: bool = False) -> Any:
         if async_op or not (ours := _with_shared_memory(group)):
             return compat.all_gather_single(output_tensor, input_tensor, group=group, async_op=async_op)
         output_tensor.set_(ours.all_gather(input_tensor, 0, _slots(output_tensor, ours), _OP))
@@ -31,7 +31,7 @@ class AllGather(_Collective):
 
 
 class ReduceScatter(_Collective):
-    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: Any, op: Any, async_op: bool = False) -> Any:
+    def __call__(self, output_tensor: Any, input_tensor: Tensor, group: Any, op: Any, async_op: bool = False) -> Any:
         is_mean = op == dist.ReduceOp.AVG
         if async_op or not (is_mean or op == dist.ReduceOp.SUM) or not (ours := _with_shared_memory(group)):
             return compat.reduce_scatter_single(output_tensor, input_tensor, op=op, group=group, async_op=async_op)

@@ -33,6 +33,8 @@ _OP = "fully_shard"
 class SplitParameter(FSDPParam):
     """The data axis cuts `dim`. The other arguments are FSDP's."""
 
+    sharded_param: Any
+
     def __init__(self, mesh: TrainingMesh, dim: int, parameter: nn.Parameter, place: Any, *others: Any) -> None:
         self.group, self._dim = mesh.group, dim
         is_split = isinstance(parameter, ShardedTensor)

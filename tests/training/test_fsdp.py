@@ -2,6 +2,7 @@
 
 import copy
 from functools import cache, partial
+from unittest import mock
 
 import peft
 import pytest
@@ -31,6 +32,7 @@ from sharded.layout import Layout, Split
 from sharded.layout.grid import Grid
 from sharded.models.blocks.local import LocalBlock
 from sharded.nn.weights import group_of_model
+from sharded.training import fsdp_comm
 from sharded.training.fsdp_mesh import TrainingMesh
 from tests.models.models import CLOSE, FAMILIES, counting, tiny
 from tests.ranks import device, exhaustive_except, on_cpus, on_ranks, pool_of
@@ -159,7 +161,7 @@ def test_a_rank_holds_a_quarter_and_gathers_only_over_the_data_axis():
 
 
 @slow
-@on_ranks(4, family=exhaustive_except(list(MODELS), "llama", "llama, 9 heads", "phi3", "gpt2", "experts", "empty"))
+@on_ranks(4, family=exhaustive_except(list(MODELS), "llama", "phi3", "gpt2", "experts", "empty"))
 def test_training(family):
     assert_trains_alike(*twins(family), foreach=True)
 
@@ -173,7 +175,7 @@ UNITS = {
 
 
 @slow
-@on_ranks(4, units=list(UNITS))
+@on_ranks(4, units=exhaustive_except(list(UNITS), "the model alone", "blocks"))
 def test_other_units(units):
     with counting(LocalBlock, "_run_locally") as local_calls:
         assert_trains_alike(*twins("qwen3", units=UNITS[units]))
@@ -190,7 +192,7 @@ OPTIONS = {
 
 
 @slow
-@on_ranks(4, option=list(OPTIONS))
+@on_ranks(4, option=exhaustive_except(list(OPTIONS), "kept after forward", "default mesh"))
 def test_options(option):
     model, reference = twins("phi3", **OPTIONS[option])
     optimizers = sgd(model), sgd(reference)
@@ -199,17 +201,28 @@ def test_options(option):
     assert_trains_alike(model, reference, optimizers=optimizers)
 
 
+MESHES = ["tensor data", "data tensor=1", "data=1 tensor", "copies data=1 tensor", "copies data tensor=1"]
+
+
 @slow
-@on_ranks(4, axes=["tensor data", "data tensor=1", "data=1 tensor", "copies data=1 tensor", "copies data tensor=1"])
+@on_ranks(4, axes=exhaustive_except(MESHES, "data tensor=1", "copies data=1 tensor"))
 def test_other_meshes(axes):
     sizes = {name: int(size or 0) for name, _, size in (each.partition("=") for each in axes.split())}
-    free = 2 if list(sizes.values()).count(0) == 2 else 4
+    free = 2 if list(sizes.values()).count(0) == 2 else 4  # the size of an axis that names none
     mesh = mesh_of(tuple(size or free for size in sizes.values()), tuple(sizes))
     data = mesh[tuple(name for name in sizes if name != "tensor")]
     reference = MODELS["phi3"]().train()
     index = data.mesh.flatten().tolist().index(dist.get_rank())
     model = shard(split(reference, mesh), mesh=data)
     assert_trains_alike(model, reference, lambda ids: ids.chunk(data.size())[index])
+
+
+@slow
+@on_cpus(4)
+def test_a_data_axis_without_shared_memory():
+    with mock.patch.object(fsdp_comm, "_with_shared_memory", return_value=None), sharded.trace() as trace:
+        assert_trains_alike(*twins())
+    assert "fully_shard" not in {each.op for each in trace.events}
 
 
 @slow
@@ -295,7 +308,7 @@ def test_eval_and_generate_follow_the_weights():
 
 
 @slow
-@on_ranks(4, family=["llama", "phi3", "gpt2"])
+@on_ranks(4, family=exhaustive_except(["llama", "phi3", "gpt2"], "llama"))
 def test_loading_and_casting(family):
     model, _ = twins(family)
     for assign in False, True:
@@ -340,7 +353,7 @@ def resume_and_save(folder, family):
 
 
 @slow
-@pytest.mark.parametrize("family", exhaustive_except(["llama", "phi3", "gpt2", "experts", "empty"], "llama", "phi3"))
+@pytest.mark.parametrize("family", exhaustive_except(["llama", "phi3", "gpt2", "experts", "empty"], "phi3"))
 def test_saving_and_resuming_on_other_layouts(tmp_path, family):
     pool_of(4).run(resume_and_save, tmp_path, family)
 
