@@ -6,6 +6,7 @@ import tokenizers
 import torch
 import transformers
 
+from sharded.models.decoding import first_steps
 from sharded.nn.weights import group_of_model
 from sharded.replay.program import Program
 from tests.models.models import counting
@@ -49,7 +50,9 @@ def finish(kind, place, arguments, data, lora, **options):
     trainer.save_model()
     if place.shape and getattr(trainer, "ref_model", None):
         assert group_of_model(trainer.ref_model) is group_of_model(model)
-    return curve(trainer)
+    history = curve(trainer)
+    del history[-1]["total_flos"]  # it counts padding, of which a replica's smaller batch has less
+    return history
 
 
 def sft(place, lora):
@@ -72,10 +75,10 @@ def count_threes(completions, **_):
 def grpo(place, lora):
     import trl
 
-    arguments = place.arguments(trl.GRPOConfig, num_generations=2, max_completion_length=12, beta=0.1, max_steps=3)
-    with counting(Program, "run") as replays:
+    arguments = place.arguments(trl.GRPOConfig, num_generations=2, max_completion_length=12, beta=0.1)
+    with counting(Program, "run") as replays, counting(first_steps, "record") as recordings:
         history = finish(trl.GRPOTrainer, place, arguments, dataset("prompt"), lora, reward_funcs=count_threes)
-    assert len(replays) > 20 or not place.shape
+    assert (len(replays) > 20 and len(recordings) <= 2) or not place.shape
     return history
 
 

@@ -1,7 +1,8 @@
 """Loads a Hugging Face model straight into its shards."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch.distributed import ProcessGroup
 from sharded.comm import Group, group_of
 from sharded.comm.agreement.fingerprints import digest
 from sharded.launch.joining import join_if_launched
+from sharded.models.adapters.auto_classes import is_auto_peft_class, load_with_adapter
 from sharded.models.files.lazy import LazyTensor
 from sharded.models.files.lazy_loading import StoredWeights, load_lazily
 from sharded.models.files.patch_points import import_transformers
@@ -35,7 +37,8 @@ def from_pretrained(
     Args:
         name_or_folder: The model's name on the hub, or a folder.
         auto_class: The transformers class to load. It defaults to `AutoModelForCausalLM`, or for a checkpoint that is
-            no causal model, to the class that its configuration names.
+            no causal model, to the class that its configuration names. With one of PEFT's `AutoPeftModel` classes,
+            the name is an adapter's, and the result is a `PeftModel`.
         process_group: The ranks to split it over. It defaults to all of them.
         device: Defaults to this rank's GPU if the group has NCCL, and else the CPU.
         plan: As in `parallelize`.
@@ -53,7 +56,23 @@ def from_pretrained(
     group, returns_info = group_of(process_group), kwargs.pop("output_loading_info", False)
     # This comes first, since the first message settles the GPU that all messages travel from.
     target = group.run_on_all("from_pretrained", lambda: _usable_device(device, group))
+    load = partial(_load, group=group, target=target, plan=plan)
+    if is_auto_peft_class(auto_class):
+        model, info = load_with_adapter(os.fspath(name_or_folder), auto_class, kwargs, load, group)
+    else:
+        model, info = load(name_or_folder, auto_class, kwargs)
+    return (model, info) if returns_info else model
 
+
+def _load(
+    name_or_folder: str | os.PathLike,
+    auto_class: Any,
+    kwargs: dict[str, Any],
+    *,
+    group: Group,
+    target: torch.device,
+    plan: Mapping[str, str] | None,
+) -> tuple[Any, dict]:
     def prepare() -> tuple[tuple[Any, dict, StoredWeights, dict[str, LazyTensor]], dict[str, Any]]:
         model, info, stored = load_lazily(os.fspath(name_or_folder), auto_class, kwargs, reports=group.rank == 0)
         settings = model.config, getattr(model, "generation_config", None)
@@ -64,9 +83,21 @@ def from_pretrained(
     # Reading a whole checkpoint to compare it is slow, so ranks that share their files don't.
     if len(set(group.all_gather_json(digest(stored.stamps), "from_pretrained"))) > 1:
         group.run_and_agree("from_pretrained", lambda: (None, {"checkpoint": stored.checksum()}))
-    parallelize(model, plan, process_group=process_group)
+    parallelize(model, plan, process_group=group.process_group)
     group.run_on_all("from_pretrained", lambda: _read_slices(model, unread, target, shows_progress=group.rank == 0))
-    return (model, info) if returns_info else model
+    return model, info
+
+
+def load_converted(model: nn.Module, folder: str, names: Collection[str]) -> set[str]:
+    """Loads those of the named weights that the folder holds in another form, and returns their names."""
+    kind = next(each for each in type(model).__mro__ if each.__module__.startswith("transformers"))
+    stored, info, _ = load_lazily(folder, kind, {}, reports=False)
+    state = stored.state_dict()
+    found = (state.keys() & names) - set(info["missing_keys"])
+    for name in sorted(found):
+        value = state.pop(name)
+        model.load_state_dict({name: value.read() if isinstance(value, LazyTensor) else value}, strict=False)
+    return found
 
 
 def _usable_device(device: Any, group: Group) -> torch.device:
