@@ -13,6 +13,7 @@ from sharded import compat
 from sharded.comm import Group, group_of
 from sharded.comm.agreement.fingerprints import digest
 from sharded.comm.reshard import select
+from sharded.errors import ShardingError
 from sharded.layout import Layout, Split
 from sharded.nn.int8 import Int8Weight
 from sharded.nn.splits import even_split, layout_along
@@ -53,6 +54,12 @@ def group_of_model(model: Any) -> Group | None:
 def note_group_of(module: nn.Module, group: Group) -> None:
     """For a module whose parameters rest on more ranks than those that run it together."""
     vars(module)[_GROUP] = group
+
+
+def refuse_after_fully_shard(model: nn.Module, op: str) -> None:
+    """FSDP has fixed the shape and the kind of each parameter."""
+    if any(_GROUP in vars(each) for each in model.modules()):
+        raise ShardingError(f"{op} can't change the weights that fully_shard has taken; call it before fully_shard")
 
 
 def assign(model: nn.Module, name: str, tensor: Tensor) -> None:

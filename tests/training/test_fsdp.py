@@ -423,6 +423,8 @@ def test_more_refusals():
     fully_shard(model.model, mesh=data)
     with pytest.raises(ShardingError, match=r"lm_head\.weight is tied"):
         fully_shard(model, mesh=data)
+    with pytest.raises(ShardingError, match="call it before fully_shard"):
+        model.resize_token_embeddings(110)
     with pytest.raises(ShardingError, match="inner modules first"):
         fully_shard(model.model.layers[0], mesh=data)
     with pytest.raises(ShardingError, match="sharded as a plain module"):
@@ -447,6 +449,8 @@ def test_int8_weights_are_refused():
     quantize_(model := split(tiny()), Int8WeightOnlyConfig())
     with pytest.raises(ShardingError, match="quantised to int8"):
         fully_shard(model, mesh=mesh_of()["data"])
+    with pytest.raises(ShardingError, match="call it before fully_shard"):
+        quantize_(twins()[0], Int8WeightOnlyConfig())
 
 
 @on_ranks(4)

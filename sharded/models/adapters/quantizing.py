@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from sharded import compat
 from sharded.nn.int8 import Int8Weight, layout_of_scale
-from sharded.nn.weights import group_of_model
+from sharded.nn.weights import group_of_model, refuse_after_fully_shard
 from sharded.tensor.form import Form
 from sharded.tensor.sharded_tensor import ShardedTensor, local_as, wrap, wrap_result
 from sharded.tensor.state import form_of, local_of
@@ -32,6 +32,7 @@ def quantize(original: Any, /, model: nn.Module, config: Any, *args: Any, **kwar
 
     def check() -> tuple[tuple[list[Any], Any], dict[str, Any]]:
         _check_config(config)
+        refuse_after_fully_shard(model, "quantize_")
         call = inspect.signature(original).bind(model, config, *args, **kwargs)
         is_chosen = call.arguments.get("filter_fn") or call.signature.parameters["filter_fn"].default
         modules = model.named_modules(remove_duplicate=False)  # a filter may pick a layer by any of its names
