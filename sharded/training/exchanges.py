@@ -15,6 +15,7 @@ from torch import Tensor
 from sharded import compat
 from sharded.comm import Group
 from sharded.errors import DifferentInputs, ShardingError
+from sharded.models.files.one_writer import is_writing
 from sharded.tensor.sharded_tensor import ShardedTensor
 from sharded.training import world
 from sharded.training.replicas import Replicas
@@ -55,7 +56,8 @@ def _as_whole_world(replicas: Replicas, op: str) -> Iterator[None]:
     """Code that takes no group then runs between the replicas. The meeting first lets any rank's error through."""
     everyone = dist.group.WORLD
     if replicas.count > 1:
-        replicas.meet(op)
+        if not is_writing.get():  # as in a hook of a save, which only the replicas' first ranks run
+            replicas.meet(op)
         dist.group.WORLD = replicas.across.process_group
     try:
         yield
@@ -78,7 +80,7 @@ def between_replicas(original: Callable[..., Any], /, *args: Any, **kwargs: Any)
 
 def exchange(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """As `between_replicas`, for one whose result must be the same on all ranks, as rewards must."""
-    if (replicas := world.followed()) and not _is_between_replicas(replicas):
+    if (replicas := world.followed()) and not (_is_between_replicas(replicas) or is_writing.get()):
         whole = compat.tree_map_only(ShardedTensor, ShardedTensor.full_tensor, (args, kwargs))
         args, kwargs = first_ranks(whole, replicas.group, original.__name__)
     return between_replicas(original, *args, **kwargs)

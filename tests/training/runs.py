@@ -77,6 +77,23 @@ class Place:
         )
 
 
+class PlainOnRanks(Place):
+    """A plain model on each rank, as under `torchrun` without us."""
+
+    def load(self, auto_class=transformers.AutoModelForCausalLM):
+        return auto_class.from_pretrained(self.folder / "base")
+
+    def arguments(self, *args, **changes):
+        return super().arguments(*args, **changes, use_cpu=True)
+
+
+def launched(folder):
+    """Gives this rank the environment of `torchrun`, and returns the place for a plain model."""
+    rank, size = str(dist.get_rank()), str(dist.get_world_size())
+    os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size, OMP_NUM_THREADS="1")
+    return PlainOnRanks(folder, (dist.get_world_size(), 1))
+
+
 def save_base(folder, model_type="llama", *args, **overrides):
     torch.manual_seed(0)
     own = NINE_HEADS | {"tie_word_embeddings": True} if model_type == "llama" else {}

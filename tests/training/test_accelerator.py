@@ -78,7 +78,8 @@ def number_checkpoints(place):
     settings = ProjectConfiguration(place.output, automatic_checkpoint_naming=True, total_limit=1)
     accelerator = Accelerator(project_config=settings)
     model = accelerator.prepare(place.load())
-    accelerator.save_state()
+    with accelerator.register_save_state_pre_hook(lambda *_: accelerator.gather(torch.ones(1))):
+        accelerator.save_state()
     with accelerator.register_save_state_pre_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
         accelerator.save_state()
     accelerator.wait_for_everyone()

@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import os
 
 import numpy
 import peft
@@ -20,6 +19,7 @@ from tests.training.runs import (
     assert_same_curves,
     assert_same_weights,
     curve,
+    launched,
     output_of,
     rows,
     run_plain,
@@ -200,12 +200,10 @@ def test_other_engines_are_refused_before_the_first_step(tmp_path):
 
 
 def train_plain_beside_split(place):
-    os.environ.update(RANK=str(dist.get_rank()), LOCAL_RANK=str(dist.get_rank()), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
-    os.environ["OMP_NUM_THREADS"] = "1"
+    unsplit = launched(place.folder)
     split = Trainer(model_init=lambda: place.load(), args=place.arguments(use_cpu=True), train_dataset=rows())
     assert split.args.world_size == 1
-    model = transformers.AutoModelForCausalLM.from_pretrained(place.folder / "base")
-    plain = Trainer(model, place.arguments(batch=2, use_cpu=True), train_dataset=rows())
+    plain = Trainer(unsplit.load(), unsplit.arguments(), train_dataset=rows())
     plain.train()
     assert plain.args.world_size == 2 and type(plain.model_wrapped) is torch.nn.parallel.DistributedDataParallel
     split.train()

@@ -12,9 +12,11 @@ from sharded.replay.program import Program
 from tests.models.models import counting
 from tests.training.runs import (
     MESH,
+    Place,
     assert_same_curves,
     assert_same_weights,
     curve,
+    launched,
     output_of,
     rows,
     run_plain,
@@ -48,7 +50,7 @@ def finish(kind, place, arguments, data, lora, **options):
     )
     trainer.train()
     trainer.save_model()
-    if place.shape and getattr(trainer, "ref_model", None):
+    if getattr(trainer, "ref_model", None):
         assert group_of_model(trainer.ref_model) is group_of_model(model)
     history = curve(trainer)
     del history[-1]["total_flos"]  # it counts padding, of which a replica's smaller batch has less
@@ -102,3 +104,20 @@ def test_the_curve_and_the_weights_are_the_plain_models(script, lora, world, tmp
     assert_same_curves(run_split(script, tmp_path, world, lora=lora), run_plain(script, tmp_path, lora=lora))
     name = "adapter_model.safetensors" if lora else "model.safetensors"
     assert_same_weights(output_of(tmp_path, world), output_of(tmp_path), name)
+
+
+def grpo_as_under_torchrun(place, is_split):
+    """Its arguments come first, when they still count every rank."""
+    import trl
+
+    unsplit = launched(place.folder)
+    place, sizes = place if is_split else unsplit, {"num_generations": 2, "max_completion_length": 6, "max_steps": 2}
+    arguments = Place.arguments(place, trl.GRPOConfig, **sizes, gradient_accumulation_steps=2, use_cpu=True)
+    assert arguments.generation_batch_size == 4 * torch.distributed.get_world_size()
+    return finish(trl.GRPOTrainer, place, arguments, dataset("prompt"), False, reward_funcs=count_threes)
+
+
+def test_each_replica_samples_as_a_process_of_plain_data_parallelism_does(tmp_path):
+    save_base(tmp_path)
+    expected = run_split(grpo_as_under_torchrun, tmp_path, 2, is_split=False)[0]
+    assert_same_curves(run_split(grpo_as_under_torchrun, tmp_path, MESH, is_split=True), expected)
