@@ -3,19 +3,19 @@
 import dataclasses
 import re
 import shutil
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from sharded.models.files.one_writer import is_writing, write_on_first_rank
 from sharded.models.files.staging import staged
-from sharded.nn.weights import group_of_model
+from sharded.nn.weights import Weights, group_of_model, in_order_of_names
 from sharded.ops.saving_shards import split_tensors_in
-from sharded.training import exchanges, world
-from sharded.training.checkpoints import Checkpoint, may_map
+from sharded.training import exchanges, fsdp, world
+from sharded.training.checkpoints import Checkpoint, may_map, share_gpu_generator
 
 
 def prepare(original: Callable[..., Any], accelerator: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -33,9 +33,15 @@ def prepare_model(
     evaluation_mode: bool = False,
 ) -> Any:
     _give(accelerator, [model] if group_of_model(model) or not evaluation_mode else [])
-    if group_of_model(model) and (fsdp := sys.modules.get("torch.distributed.fsdp")):
-        # That mode only leaves out DistributedDataParallel.
-        evaluation_mode |= any(isinstance(each, fsdp.FSDPModule) for each in model.modules())
+    if (replicas := world.followed()) and not evaluation_mode:
+        # As DistributedDataParallel would, for a new head that each rank has drawn.
+        tensors = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
+        Weights(replicas.group.process_group).take_first_ranks(in_order_of_names(tensors))
+        if replicas.count > 1 and group_of_model(model) and fsdp.put_to_rest(model):
+            fsdp.refuse_unless_averaged(model, replicas.group)
+            evaluation_mode = True  # which only leaves out DistributedDataParallel
+        elif replicas.count > 1 and not any(isinstance(each, DistributedDataParallel) for each in model.modules()):
+            vars(model).pop("_is_accelerate_prepared", None)  # an evaluation has set it, and has wrapped nothing
     return original(accelerator, model, device_placement, evaluation_mode)
 
 
@@ -82,7 +88,7 @@ def save_state(original: Callable[..., Any], accelerator: Any, /, output_dir: An
     folder = (
         Path(settings.project_dir, "checkpoints", f"checkpoint_{settings.iteration}") if is_numbered else output_dir
     )
-    owners = [*accelerator._models, *(each.optimizer for each in accelerator._optimizers)]
+    owners = [*accelerator._models, *accelerator._optimizers, *accelerator._custom_objects]
 
     def write(_: None = None) -> None:
         has_written.append(original(accelerator, str(checkpoint.stage), *args, **kw))
@@ -124,7 +130,8 @@ def load_state(
         input_dir = max(folders, key=lambda each: int(each.name.partition("_")[2]), default=None)
     load_kwargs = {"mmap": may_map(accelerator._optimizers), **(load_kwargs or {})}
     with replicas.together("load_state"):
-        return original(accelerator, input_dir, load_kwargs, **kwargs | {"map_location": "cpu"})
+        original(accelerator, input_dir, load_kwargs, **kwargs | {"map_location": "cpu"})
+        share_gpu_generator(replicas)
 
 
 def load_weights(original: Callable[..., Any], /, model: nn.Module, filename: Any, **options: Any) -> Any:

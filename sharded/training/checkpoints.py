@@ -1,15 +1,18 @@
-"""A checkpoint's folder, into which several ranks write, and which changes only once they all have."""
+"""A checkpoint's folder, into which several ranks write, and which changes only once they all have. And resuming."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
 
 from sharded.errors import ShardingError
 from sharded.models.files.staging import staged
 from sharded.tensor.sharded_tensor import ShardedTensor
+from sharded.training import world
+from sharded.training.exchanges import first_ranks
 from sharded.training.replicas import Replicas
 
 _OP = "saving a checkpoint"
@@ -49,3 +52,9 @@ def may_map(optimizers: Sequence[Optimizer]) -> bool:
     """Whether their files may be mapped. One without split parameters would keep the very tensors that it loads."""
     parameters = ([each for group in optimizer.param_groups for each in group["params"]] for optimizer in optimizers)
     return all(any(isinstance(each, ShardedTensor) for each in own) for own in parameters)
+
+
+def share_gpu_generator(replicas: Replicas) -> None:
+    """A replica's file has the generators of all GPUs as its first rank saw them, and that one used only its own."""
+    if world.state().device.type == "cuda":
+        torch.cuda.set_rng_state(first_ranks(torch.cuda.get_rng_state(), replicas.group, "resuming"))

@@ -180,6 +180,25 @@ def reduce_gradients(original: Callable[..., Any], /, parameters: list[Any], *ar
         return original(parameters, *args, **kwargs)
 
 
+def put_to_rest(model: nn.Module) -> bool:
+    """A call without a backward pass leaves some parameters gathered. Returns whether FSDP has any of the model's."""
+    kind = getattr(sys.modules.get(f"{_TORCH}.fsdp"), "FSDPModule", ())
+    units: list[Any] = [each for each in model.modules() if isinstance(each, kind)]
+    for unit in units:
+        unit.reshard()
+    return bool(units)
+
+
+def refuse_unless_averaged(model: nn.Module, group: Group) -> None:
+    """For a model at rest, to which a trainer adds no data parallelism of its own."""
+    for name, each in model.named_parameters():
+        if each.requires_grad and not (isinstance(each, ShardedTensor) and form_of(each).group.size > group.size):
+            raise ShardingError(
+                f"fully_shard has not taken {name}, so each replica would train its own; add any adapter first, with "
+                "get_peft_model, and call fully_shard last on the whole model"
+            )
+
+
 def refuse_first_fsdp(original: Callable[..., Any], wrapper: Any, /, module: Any, *args: Any, **kwargs: Any) -> None:
     if split_group_of(module):
         raise ShardingError(

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from sharded.comm import Group
+from sharded.comm import Group, group_of
 from sharded.errors import ShardingError
 from sharded.layout import Layout, Span, Split, chunk_sizes
 from sharded.layout.grid import Grid
@@ -23,7 +23,7 @@ class TrainingMesh(NamedTuple):
     @staticmethod
     def of(group: Group, data: DeviceMesh) -> "TrainingMesh":
         """It follows from the ranks' numbers, without communication."""
-        lines = [group.global_ranks, *(dist.get_process_group_ranks(data.get_group(at)) for at in range(data.ndim))]
+        lines = [group.global_ranks, *(group_of(data.get_group(at)).global_ranks for at in range(data.ndim))]
         strides = [line[1] - line[0] if len(line) > 1 else dist.get_world_size() for line in lines]
         order = sorted(range(len(lines)), key=lambda at: -strides[at])
         grid = Grid(tuple(len(lines[at]) for at in order))

@@ -11,7 +11,8 @@ import torch.distributed as dist
 from sharded import compat
 from sharded.comm import Group, group_of
 from sharded.comm.failing import telling_others
-from sharded.errors import ShardingError
+from sharded.comm.group import known_groups
+from sharded.errors import CollectiveError, ShardingError
 
 
 class Replicas:
@@ -64,14 +65,33 @@ class Replicas:
 
     @contextmanager
     def together(self, op: str) -> Iterator[None]:
-        """If the block raises on any rank, the others raise at their next collective or meeting."""
+        """If the block raises on any rank, it raises on all."""
         with ExitStack() as stack:
             if self.group.size < dist.get_world_size():
-                # Another replica may be in a collective of torch's, so there is no long wait for it.
-                stack.enter_context(telling_others(self._across_for_messages.connection, is_patient=False))
+                stack.enter_context(self._telling_other_replicas())
             stack.enter_context(telling_others(self.group.connection, is_patient=False, may_lag=True))
+            self.meet(op)
             yield
             self.meet(f"the end of {op}")
+
+    @contextmanager
+    def _telling_other_replicas(self) -> Iterator[None]:
+        """If they don't come to a meeting soon, they may be waiting for this one's gradients. That wait is ended."""
+        connection = self._across_for_messages.connection
+        try:
+            with telling_others(connection, is_patient=False):
+                try:
+                    yield
+                except RuntimeError as error:
+                    if reason := connection.notices.reason():  # torch's own error would name only a closed socket
+                        raise CollectiveError(reason) from error
+                    raise
+        except BaseException:
+            for group in known_groups() if connection.failure else ():
+                if group.connection.is_usable() and not set(group.global_ranks) <= set(self.group.global_ranks):
+                    group.connection.leave(connection.failure)
+                    group.connection.c10d.leave()
+            raise
 
 
 _known: WeakKeyDictionary[Group, Replicas] = WeakKeyDictionary()

@@ -1,8 +1,8 @@
 """Lets `transformers.Trainer` and its subclasses train split models. `world.py` has what they share with accelerate."""
 
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,12 @@ import torch
 from torch.utils.serialization import config as serialization
 
 from sharded.models.files.one_writer import is_writing, write_on_first_rank
+from sharded.models.files.patch_points import replaced
 from sharded.models.files.pretrained import load_converted
 from sharded.models.trust import is_transformers_model
 from sharded.nn.weights import group_of_model
-from sharded.training import trl, world
-from sharded.training.checkpoints import Checkpoint, may_map
+from sharded.training import fsdp, trl, world
+from sharded.training.checkpoints import Checkpoint, may_map, share_gpu_generator
 
 _REFUSED = ("deepspeed", "fsdp", "use_liger_kernel", "use_vllm")
 _WRITERS = ("save_model", "_save_optimizer_and_scheduler", "_save_scaler", "_save_rng_state")
@@ -34,6 +35,8 @@ def set_up_arguments(original: Callable[..., None], args: Any) -> None:
         world.set_up(original, args)
     finally:
         logger.removeFilter(_is_not_advice_to_use_ddp)
+    if world.is_in_use():  # a trainer is making its default arguments
+        _adopt([], args)
     trl.note_generation_sizes(args)
 
 
@@ -72,6 +75,7 @@ def run(original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any
     _adopt([trainer.model, *vars(trainer).values()], trainer.args)
     if not (replicas := world.followed()):
         return original(trainer, *args, **kwargs)
+    fsdp.put_to_rest(trainer.model)  # or the optimizer would get the gathered parameters
     with world.using(vars(trainer).values()), replicas.together(original.__name__):
         return original(trainer, *args, **kwargs)
 
@@ -97,16 +101,26 @@ def save_model(original: Callable[..., None], trainer: Any, /, *args: Any, **kwa
 def save_optimizer(original: Callable[..., None], trainer: Any, folder: str) -> None:
     if not (group := group_of_model(trainer.model)):
         return original(trainer, folder)
-    optimizer = trainer.optimizer
-    while hasattr(optimizer, "optimizer"):  # accelerate wraps it at each run
-        optimizer = optimizer.optimizer
-    write_on_first_rank(group, "saving the optimizer", [optimizer], lambda _: original(trainer, folder))
+    write_on_first_rank(group, "saving the optimizer", [trainer.optimizer], lambda _: original(trainer, folder))
 
 
 def save_random_state(original: Callable[..., None], trainer: Any, folder: str) -> None:
     """Each replica has one file."""
     if not (replicas := world.followed()) or replicas.group.rank == 0:
         original(trainer, folder)
+
+
+def load_random_state(original: Callable[..., None], trainer: Any, folder: Any) -> None:
+    original(trainer, folder)
+    if replicas := world.followed():
+        share_gpu_generator(replicas)
+
+
+def save_before_preemption(original: Callable[..., None], manager: Any) -> None:
+    """Each rank hears of it at another moment. So this asks for an ordinary checkpoint, which the ranks agree on."""
+    if not world.followed():
+        return original(manager)
+    manager.is_checkpoint_requested, manager.trainer.control.should_save = False, True
 
 
 def save_checkpoint(original: Callable[..., None], trainer: Any, model: Any, trial: Any, *args: Any, **kw: Any) -> None:
@@ -128,8 +142,8 @@ def save_checkpoint(original: Callable[..., None], trainer: Any, model: Any, tri
         stack.enter_context(replicas.together("saving a checkpoint"))
         checkpoint = stack.enter_context(Checkpoint(folder, replicas, trainer.args.should_save))
         for name in _WRITERS:
-            stack.enter_context(_replaced(trainer, name, partial(write, getattr(trainer, name))))
-        stack.enter_context(_replaced(state, "save_to_json", partial(write_state, state.save_to_json)))
+            stack.enter_context(replaced(trainer, name, partial(write, getattr(trainer, name))))
+        stack.enter_context(replaced(state, "save_to_json", partial(write_state, state.save_to_json)))
         if state.best_global_step == state.global_step:  # Trainer would look for a folder that isn't there yet
             state.best_model_checkpoint = str(folder)
         original(trainer, model, trial, *args, **kw)
@@ -147,7 +161,7 @@ def load_weights(original: Callable[..., None], trainer: Any, /, *args: Any, **k
             result = type(result)([name for name in result.missing_keys if name not in found], [])
         report(result)
 
-    with _replaced(trainer, "_issue_warnings_after_load", load_the_rest):
+    with replaced(trainer, "_issue_warnings_after_load", load_the_rest):
         original(trainer, *args, **kwargs)
 
 
@@ -156,17 +170,5 @@ def load_optimizer(original: Callable[..., None], trainer: Any, folder: Any) -> 
     if not group_of_model(trainer.model):
         return original(trainer, folder)
     mapping = serialization.patch("load.mmap", may_map([trainer.optimizer]))  # type: ignore[attr-defined]
-    with mapping, _replaced(trainer.args, "_setup_devices", torch.device("cpu")):
+    with mapping, replaced(trainer.args, "_setup_devices", torch.device("cpu")):
         original(trainer, folder)
-
-
-@contextmanager
-def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    own = vars(owner)
-    before = {name: own[name]} if name in own else {}
-    own[name] = value
-    try:
-        yield
-    finally:
-        del own[name]
-        own.update(before)

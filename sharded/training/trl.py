@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from sharded.comm import Group
-from sharded.models.files.patch_points import PatchPoint
+from sharded.models.files.patch_points import PatchPoint, replaced
 from sharded.models.files.pretrained import from_pretrained
 from sharded.nn.weights import group_of_model
 from sharded.training import world
@@ -37,6 +37,20 @@ def _load_split(group: Group, original: Callable[..., Any], name: str, architect
         return from_pretrained(name, auto_class=architecture, **where, **options)
 
     return original(name, SimpleNamespace(from_pretrained=load), **kwargs | {"device_map": None})
+
+
+def precompute(original: Callable[..., Any], trainer: Any, /, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+    """The main process writes a file that all then read. For a dataset in memory, each would name another."""
+    replicas = world.followed()
+    if not replicas or not hasattr(dataset, "_get_cache_file_path"):
+        return original(trainer, dataset, *args, **kwargs)
+    own_path = dataset._get_cache_file_path
+
+    def first_ranks_path(fingerprint: str) -> str:
+        return replicas.meet("DPOTrainer", own_path(fingerprint))[0]
+
+    with replicas.together("DPOTrainer"), replaced(dataset, "_get_cache_file_path", first_ranks_path):
+        return original(trainer, dataset, *args, **kwargs)
 
 
 def note_generation_sizes(args: Any) -> None:

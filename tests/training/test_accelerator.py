@@ -78,6 +78,7 @@ def number_checkpoints(place):
     settings = ProjectConfiguration(place.output, automatic_checkpoint_naming=True, total_limit=1)
     accelerator = Accelerator(project_config=settings)
     model = accelerator.prepare(place.load())
+    accelerator.register_for_checkpointing(average := torch.optim.swa_utils.AveragedModel(model))
     with accelerator.register_save_state_pre_hook(lambda *_: accelerator.gather(torch.ones(1))):
         accelerator.save_state()
     with accelerator.register_save_state_pre_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
@@ -85,12 +86,12 @@ def number_checkpoints(place):
     accelerator.wait_for_everyone()
     assert os.listdir(place.output / "checkpoints") == ["checkpoint_0"]
     with torch.no_grad():
-        model.lm_head.weight.fill_(3)
+        model.lm_head.weight.fill_(3), average.module.lm_head.weight.fill_(4)
         assert accelerator.save_state().name == "checkpoint_1"
         assert os.listdir(place.output / "checkpoints") == ["checkpoint_1"]
-        model.lm_head.weight.zero_()
+        model.lm_head.weight.zero_(), average.module.lm_head.weight.zero_()
     accelerator.load_state()
-    assert model.lm_head.weight.min() == 3
+    assert model.lm_head.weight.min() == 3 and average.module.lm_head.weight.min() == 4
 
 
 @pytest.mark.slow

@@ -2,6 +2,8 @@
 
 import contextlib
 import io
+import os
+import time
 
 import numpy
 import peft
@@ -9,13 +11,17 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
+from torch.distributed.fsdp import fully_shard
 from transformers import Trainer, TrainerCallback
+from transformers.trainer_utils import get_last_checkpoint
 
 import sharded
 from tests.commands import TORCHRUN, python
+from tests.forked import preloaded_pool
 from tests.ranks import slow_except
 from tests.training.runs import (
     MESH,
+    Place,
     assert_same_curves,
     assert_same_weights,
     curve,
@@ -173,6 +179,96 @@ def fail_in(place, event):
 def test_an_error_in_a_callback_reaches_all_ranks_and_they_can_go_on(event, world, tmp_path):
     save_base(tmp_path)
     assert set(run_split(fail_in, tmp_path, world, event=event)) == {4}
+
+
+def fail_while_others_wait(place, is_fully_sharded):
+    def loss(outputs, labels, num_items_in_batch):
+        if trainer.state.global_step == 1 and dist.get_rank() < 2:
+            raise ValueError("no loss here")
+        return outputs.logits.square().mean()
+
+    model = place.load()
+    if is_fully_sharded:
+        fully_shard(model, mesh=place.mesh["data"])
+    trainer = Trainer(model, place.arguments(), train_dataset=rows(), compute_loss_func=loss)
+    with pytest.raises(Exception, match="no loss here"):
+        trainer.train()
+    (place.folder / f"raised-{dist.get_rank()}").touch()
+    while len(list(place.folder.glob("raised-*"))) < 4:  # as a program that goes on would
+        time.sleep(0.1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_fully_sharded", [False, True])
+def test_an_error_ends_the_other_replicas_wait_for_gradients(is_fully_sharded, tmp_path):
+    save_base(tmp_path)
+    with preloaded_pool(4) as pool:
+        pool.run(fail_while_others_wait, Place(tmp_path, (2, 2)), is_fully_sharded)
+
+
+def be_preempted(place):
+    trainer = Trainer(place.load(), place.arguments(enable_jit_checkpoint=True), train_dataset=rows())
+    manager = next(each.jit_manager for each in trainer.callback_handler.callbacks if hasattr(each, "jit_manager"))
+    trainer.add_callback(OnLastRank("on_step_begin", lambda _: manager._enable_checkpoint()))
+    assert trainer.train().global_step == 3
+    assert {"model.safetensors", "optimizer.pt"} <= set(os.listdir(get_last_checkpoint(place.output)))
+
+
+@pytest.mark.slow
+def test_a_preempted_run_saves_whenever_each_rank_hears_of_it(tmp_path):
+    save_base(tmp_path)
+    run_split(be_preempted, tmp_path, MESH)
+
+
+class WithNewHead(torch.nn.Module):
+    def __init__(self, body):
+        super().__init__()
+        self.body, self.head = body, torch.nn.Linear(body.config.hidden_size, 101)
+
+    def forward(self, input_ids, labels):
+        logits = self.head(self.body(input_ids).last_hidden_state)
+        return {"loss": torch.nn.functional.cross_entropy(logits.mT, input_ids)}
+
+
+def train_a_new_head(place):
+    body = place.load(transformers.AutoModel)
+    torch.manual_seed(dist.get_rank() if place.shape else 0)
+    trainer = Trainer(WithNewHead(body), place.arguments(), train_dataset=rows(), eval_dataset=rows(8))
+    trainer.train()
+    trainer.save_model()
+    return curve(trainer)
+
+
+def evaluate_and_train(place, is_fully_sharded):
+    model = place.load()
+    if is_fully_sharded and place.shape:
+        fully_shard(model, mesh=place.mesh["data"])
+    trainer = Trainer(model, place.arguments(), train_dataset=rows(), eval_dataset=rows(8))
+    trainer.evaluate()
+    trainer.train()
+    return curve(trainer)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "script, options",
+    [(train_a_new_head, {}), *((evaluate_and_train, {"is_fully_sharded": each}) for each in (False, True))],
+)
+def test_replicas_start_alike_and_stay_so(script, options, tmp_path):
+    save_base(tmp_path)
+    assert_same_curves(run_split(script, tmp_path, MESH, **options), run_plain(script, tmp_path, **options))
+
+
+def add_an_adapter_too_late(place):
+    model = peft.get_peft_model(fully_shard(place.load(), mesh=place.mesh["data"]), peft.LoraConfig(**LORA))
+    with pytest.raises(sharded.ShardingError, match=r"fully_shard has not taken .*lora_A"):
+        Trainer(model, place.arguments(), train_dataset=rows()).train()
+
+
+@pytest.mark.slow
+def test_parameters_that_nothing_would_average_are_refused(tmp_path):
+    save_base(tmp_path)
+    run_split(add_an_adapter_too_late, tmp_path, MESH)
 
 
 def stop_on_one_rank(place):

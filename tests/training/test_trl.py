@@ -70,6 +70,15 @@ def dpo(place, lora):
     return finish(trl.DPOTrainer, place, place.arguments(trl.DPOConfig), dataset("prompt", "chosen", "rejected"), lora)
 
 
+def dpo_with_precomputed_reference(place, lora):
+    import trl
+
+    arguments = place.arguments(trl.DPOConfig, precompute_ref_log_probs=True)
+    reference = place.load().requires_grad_(False)
+    reference.lm_head.weight.mul_(0.9)  # or rounding alone would say which of the first answers wins
+    return finish(trl.DPOTrainer, place, arguments, dataset("prompt", "chosen", "rejected"), lora, ref_model=reference)
+
+
 def count_threes(completions, **_):
     return [float(each.count("3")) for each in completions]
 
@@ -91,6 +100,7 @@ def grpo(place, lora):
         (sft, True, 3),
         (dpo, False, 3),
         (dpo, True, MESH),
+        (dpo_with_precomputed_reference, False, 3),
         (grpo, False, 3),
         (grpo, True, 2),
         *(

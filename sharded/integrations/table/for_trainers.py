@@ -11,6 +11,7 @@ _ACCELERATOR = "accelerate.accelerator:Accelerator"
 _OPERATIONS = "accelerate.utils.operations"
 _ARGUMENTS = "transformers.training_args:TrainingArguments"
 _TRAINER = "transformers.trainer:Trainer"
+_DPO = "trl.trainer.dpo_trainer"
 
 _SETS_UP = "It counts every rank as a process with data of its own."
 _IS_MAIN = "All ranks of the first replica would log and write."
@@ -23,13 +24,13 @@ _SKIPS_WEIGHTS = "It would skip the weights that are stored in another form."
 _LOADS_WHOLE = "Each rank would load whole tensors onto its device."
 
 
-def _with_reference_model(feature: Feature, module: str) -> Integration:
+def _with_reference_model(feature: Feature, module: str, *more: Read) -> Integration:
     why = "The trainer loads its reference model itself, and whole."
     rows = [
         Patch(f"{module}:{feature.value}.__init__", why, trl.start),
         Patch(f"{module}:create_model_from_path", why, trl.LOAD_MODEL),
     ]
-    return Integration(feature, rows, module=module)
+    return Integration(feature, [*rows, *more], module=module)
 
 
 INTEGRATIONS = [
@@ -112,6 +113,12 @@ INTEGRATIONS = [
             Patch("safetensors.torch:save_file", _NEEDS_WHOLE, one_writer.WRITE_FILE),
             Patch(f"{_TRAINER}._save_optimizer_and_scheduler", _ONE_WRITER, trainer.save_optimizer),
             Patch(f"{_TRAINER}._save_rng_state", _IS_MAIN, trainer.save_random_state),
+            Patch(f"{_TRAINER}._load_rng_state", "It takes each rank for a process.", trainer.load_random_state),
+            Patch(
+                "transformers.trainer_jit_checkpoint:CheckpointManager.execute_jit_checkpoint",
+                "Each rank would start a save when its own timer says so.",
+                trainer.save_before_preemption,
+            ),
             Patch(f"{_TRAINER}._save_checkpoint", "It writes over an older checkpoint.", trainer.save_checkpoint),
             Read(f"{_TRAINER}._save_scaler", "It writes a part of a checkpoint."),
             Read(f"{_TRAINER}._get_output_dir", "It knows the folder of a search's trial."),
@@ -122,6 +129,10 @@ INTEGRATIONS = [
         ],
         module="transformers.trainer",
     ),
-    _with_reference_model(Feature.DPO, "trl.trainer.dpo_trainer"),
+    _with_reference_model(
+        Feature.DPO,
+        _DPO,
+        Patch(f"{_DPO}:DPOTrainer._precompute_ref_logps", "Each rank may name another file.", trl.precompute),
+    ),
     _with_reference_model(Feature.GRPO, "trl.trainer.grpo_trainer"),
 ]

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from sharded import compat
 from sharded.comm import Group
@@ -25,22 +24,21 @@ from sharded.ops.saving_shards import save_or_keep_file
 from sharded.tensor.sharded_tensor import ShardedTensor
 from sharded.tensor.state import form_of, local_of
 
-Owner = nn.Module | Optimizer
-
 is_writing = ContextVar("is_writing", default=False)
+_stand_ins: ContextVar[dict[tuple, Any]] = ContextVar("stand_ins")
 WRITE_FILE, SHOULD_SAVE = PatchPoint(), PatchPoint()
 
 
 def write_on_first_rank(
-    group: Group, op: str, owners: Sequence[Owner], write: Callable[[Any], object], given: Any = None
+    group: Group, op: str, owners: Sequence[Any], write: Callable[[Any], object], given: Any = None
 ) -> None:
-    """Every rank calls this, and raises if `write(given)` does. In both `given` and the owners' state dicts, `write`
-    finds lazy tensors in place of split ones. If those span more ranks than `group`, all of these take part."""
+    """Every rank calls this, and raises if `write(given)` does. `write` may save the split tensors in `given`, and in
+    the state dicts of the `owners`. If those span more ranks than `group`, all of these take part."""
     if is_writing.get():  # one saving function has called another
         write(given)
         return
     for owner in filter(group_of_model, owners):
-        compare_before_saving(owner, op)  # type: ignore[arg-type]
+        compare_before_saving(owner, op)
     split = group.run_and_agree(op, lambda: _split_tensors([[each.state_dict() for each in owners], given]))
 
     def work(fetch: Fetch) -> None:
@@ -78,13 +76,13 @@ def _made_lazy(state: Any, stand_ins: dict[tuple, Any]) -> Any:
 
 
 @contextmanager
-def _writing(owners: Sequence[Owner], stand_ins: dict[tuple, Any]) -> Iterator[None]:
-    """In this thread, state dicts hold lazy tensors, which the patched writers take in pieces.
+def _writing(owners: Sequence[Any], stand_ins: dict[tuple, Any]) -> Iterator[None]:
+    """In this thread, modules' state dicts hold lazy tensors, which the patched writers take in pieces.
 
     Any other library fetches whole the tensors that it writes, such as an adapter's.
     """
 
-    def make_lazy(owner: Owner, state: dict[str, Any], prefix: str = "", metadata: Any = None) -> None:
+    def make_lazy(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
         if is_writing.get() and not prefix:
             state.update(_made_lazy(state, stand_ins))
 
@@ -92,8 +90,9 @@ def _writing(owners: Sequence[Owner], stand_ins: dict[tuple, Any]) -> Iterator[N
     inner = [module for model in models for module in model.modules() if is_transformers_model(module)]
     with ExitStack() as stack:
         stack.callback(is_writing.reset, is_writing.set(True))
-        for owner in {*owners, *inner}:
-            stack.enter_context(owner.register_state_dict_post_hook(make_lazy))
+        stack.callback(_stand_ins.reset, _stand_ins.set(stand_ins))
+        for module in {*models, *inner}:
+            stack.enter_context(module.register_state_dict_post_hook(make_lazy))
         stack.enter_context(SHOULD_SAVE.through(lambda original, model, is_main_process: bool(is_main_process)))
         stack.enter_context(WRITE_FILE.through(_write_weights))
         yield
@@ -106,6 +105,8 @@ def _write_weights(original: Any, tensors: dict[str, Tensor], filename: str, met
 def save_pickle(original: Callable[..., Any], /, obj: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
     """`torch.save` needs all tensors at once. Lazy ones wait on the disk, so that they needn't fit in memory."""
     if is_writing.get() and isinstance(f, str | os.PathLike):
-        fetched = spilled({each for each in compat.tree_leaves(obj) if isinstance(each, LazyTensor)}, Path(f).parent)
-        obj = compat.tree_map_only(LazyTensor, fetched.__getitem__, obj) if fetched else obj
+        known = _stand_ins.get()
+        lazy_obj = compat.tree_map_only(ShardedTensor, lambda each: known.get(_identity(each), each), obj)
+        if lazies := {each for each in compat.tree_leaves(lazy_obj) if isinstance(each, LazyTensor)}:
+            obj = compat.tree_map_only(LazyTensor, spilled(lazies, Path(f).parent).__getitem__, lazy_obj)
     return save_or_keep_file(original, obj, f, *args, **kwargs)

@@ -36,6 +36,19 @@ class PatchPoint:
 
 
 @contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """For the length of the block, this one object has that attribute."""
+    own = vars(owner)
+    before = {name: own[name]} if name in own else {}
+    own[name] = value
+    try:
+        yield
+    finally:
+        del own[name]
+        own.update(before)
+
+
+@contextmanager
 def lazy_mode() -> Iterator[None]:
     """What lazy tensors need. Under another default device, transformers would move the whole model there.
     In inference mode, torch would hand them composite ops such as `reshape`, which may or may not be views."""

@@ -124,7 +124,7 @@ def spilled(tensors: Iterable[LazyTensor], folder: Path) -> dict[Tensor, Tensor]
                 stream.write(as_bytes(values))
             stream.write(bytes(_ALIGNMENT - stream.tell() % _ALIGNMENT))
         stream.flush()
-        pages = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_COPY) if starts else None
+        pages = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_COPY)
     return {
         each: torch.frombuffer(pages, dtype=each.dtype, count=each.numel(), offset=start).view(each.shape)
         if each.numel()
