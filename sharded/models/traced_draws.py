@@ -49,6 +49,8 @@ class FirstRanksDraws(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if args and type(args[0]).__module__ == "numpy":  # Dynamo sends numpy's operators here as Tensor's methods
             args = (torch.as_tensor(args[0]), *args[1:])
+        if func is Tensor.unflatten:  # under a mode, Dynamo would trace into it, and fail at its `super()`
+            func = torch.unflatten
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         if func not in RANDOM:

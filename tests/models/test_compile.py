@@ -332,6 +332,16 @@ def test_a_graph_follows_its_weights_and_checks_its_inputs():
 @pytest.mark.slow
 @on_cpus(2)
 @torch.no_grad()
+def test_unflatten_stays_in_the_graph():
+    (model, reference), batch = one_layer(), padded_batch(2, 7)
+    model.lm_head.register_forward_pre_hook(lambda _, args: args[0].unflatten(-1, (2, -1)).flatten(-2))
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    torch.testing.assert_close(compiled(**batch).logits, reference(**batch).logits, **CLOSE)
+
+
+@pytest.mark.slow
+@on_cpus(2)
+@torch.no_grad()
 def test_a_graph_checks_float_inputs_and_loads():
     original, reference = one_layer()
     model, backend, embeddings = copy.deepcopy(original), Recorder(), torch.randn(1, 3, reference.config.hidden_size)

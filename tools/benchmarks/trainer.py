@@ -1,70 +1,61 @@
 """What `transformers.Trainer` adds to a training step of a split model, beside what it adds to a plain model's."""
 
+import statistics
 import tempfile
-from functools import cache, partial
 from typing import Any
 
 import torch
 
 import sharded
-from tools.benchmarks.timing import Row, device, in_turns, now
+from tools.benchmarks.timing import Row, Samples, device, now
 from tools.benchmarks.training import BATCH, SIZES, TOKENS
 
-_STEPS = 3
+TRAINER, OWN_LOOP = "Trainer", "own loop"
+_STEPS_A_ROUND = 5
 
 
-@cache
-def _trainer(folder: str, is_split: bool) -> Any:
+def _steps(folder: str, is_split: bool, count: int) -> Samples:
+    """A step of our own follows each of the trainer's, with the same model, optimizer and clipping."""
     import transformers
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     model = (sharded.from_pretrained if is_split else transformers.LlamaForCausalLM.from_pretrained)(folder)
-    ids = torch.randint(SIZES["vocab_size"], (BATCH * (_STEPS + 2), TOKENS), generator=torch.Generator().manual_seed(0))
+    ids = torch.randint(SIZES["vocab_size"], (BATCH * (count + 2), TOKENS), generator=torch.Generator().manual_seed(0))
     quiet = {"save_strategy": "no", "disable_tqdm": True, "dataloader_pin_memory": device().type == "cuda"}
-    arguments = transformers.TrainingArguments(folder, per_device_train_batch_size=BATCH, max_steps=_STEPS + 1, **quiet)
+    arguments = transformers.TrainingArguments(folder, per_device_train_batch_size=BATCH, max_steps=count + 1, **quiet)
     trainer = transformers.Trainer(model, arguments, train_dataset=[{"input_ids": row, "labels": row} for row in ids])
-    trainer.remove_callback(transformers.PrinterCallback)
-    return trainer
+    starts, ends, batch = [], [], ids[:BATCH].to(device())
 
-
-def _in_trainer(folder: str, is_split: bool) -> float:
-    import transformers
-
-    trainer, times, timer = _trainer(folder, is_split), [], transformers.TrainerCallback()
-    timer.on_step_end = lambda *args, **kwargs: times.append(now())
-    trainer.add_callback(timer)
-    trainer.train()
-    trainer.remove_callback(timer)
-    return (times[-1] - times[0]) / _STEPS
-
-
-def _in_own_loop(folder: str, is_split: bool) -> float:
-    """With the trainer's model and optimizer, and its clipping."""
-    trainer, times = _trainer(folder, is_split), []
-    model, optimizer = trainer.model, trainer.optimizer
-    while hasattr(optimizer, "optimizer"):
-        optimizer = optimizer.optimizer
-    ids = torch.stack([row["input_ids"] for row in trainer.train_dataset[:BATCH]]).to(device())
-    for _ in range(_STEPS + 1):
-        model(ids, labels=ids, use_cache=False).loss.backward()
+    def own_step(*_: Any, optimizer: Any, **__: Any) -> None:
+        starts.append(now())
+        model(batch, labels=batch, use_cache=False).loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        times.append(now())
-    return (times[-1] - times[0]) / _STEPS
+        optimizer.optimizer.step()
+        optimizer.optimizer.zero_grad()
+        ends.append(now())
+
+    trainer.pop_callback(transformers.PrinterCallback)
+    trainer.add_callback(type("OwnStep", (transformers.TrainerCallback,), {"on_step_end": own_step}))
+    trainer.train()
+    return {
+        TRAINER: [start - end for start, end in zip(starts[1:], ends, strict=False)],
+        OWN_LOOP: [end - start for start, end in zip(starts[1:], ends[1:], strict=True)],
+    }
+
+
+def _added(row: Row) -> float:
+    """Neighbouring steps meet the same load on the machine."""
+    return statistics.median(each - own for each, own in zip(row.samples[TRAINER], row.samples[OWN_LOOP], strict=True))
 
 
 def cost_of_trainer(pool: sharded.Pool, rounds: int) -> list[Row]:
     import transformers
 
-    loops = {"Trainer": _in_trainer, "own loop": _in_own_loop}
     with tempfile.TemporaryDirectory() as folder:
         transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES)).save_pretrained(folder)
-        on_ranks = {name: lambda loop=loop: max(pool.run(loop, folder, True)) for name, loop in loops.items()}
-        split = Row("a split Llama's training step", in_turns(on_ranks, rounds))
-        alone = {name: partial(loop, folder, False) for name, loop in loops.items()}
-        plain = Row("a plain Llama's training step", in_turns(alone, rounds))
-    ours, theirs = (row.median("Trainer") - row.median("own loop") for row in (split, plain))
-    print(f"Trainer adds {(ours - theirs) / split.median('own loop'):.1%} beyond what it adds to a plain model's step")
+        split = Row("a split Llama's training step", pool.run(_steps, folder, True, rounds * _STEPS_A_ROUND)[0])
+        plain = Row("a plain Llama's training step", _steps(folder, False, rounds * _STEPS_A_ROUND))
+    share = (_added(split) - _added(plain)) / split.median(OWN_LOOP)
+    print(f"Trainer adds {share:.1%} to our step, beyond what it adds to a plain model's")
     return [split, plain]
