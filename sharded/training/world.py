@@ -172,10 +172,8 @@ def wait_for_everyone(original: Callable[..., None], state: Any) -> None:
         replicas.meet("wait_for_everyone")
 
 
-@contextmanager
-def main_process_first(original: Callable[..., Any], args: Any, local: bool = True, desc: str = "work") -> Iterator:
+def main_process_first(original: Callable[..., Any], args: Any, local: bool = True, desc: str = "work") -> Any:
     """Of `TrainingArguments`, which with one replica would see nobody to wait for."""
-    state = args.distributed_state
-    first = state.local_main_process_first if local else state.main_process_first
-    with first() if followed() else original(args, local, desc):
-        yield
+    if not followed():
+        return original(args, local, desc)
+    return state().local_main_process_first() if local else state().main_process_first()

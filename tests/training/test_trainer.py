@@ -282,6 +282,20 @@ def test_all_ranks_stop_if_a_callback_stops_one(tmp_path):
     assert run_split(stop_on_one_rank, tmp_path, MESH) == [2] * 4
 
 
+def go_first(place):
+    model, mark = place.load(), place.folder / "mark"
+    with Trainer(model, place.arguments()).args.main_process_first():
+        time.sleep(0.2 * (dist.get_rank() == 0))
+        assert mark.exists() == (dist.get_rank() != 0)
+        mark.touch()
+
+
+@pytest.mark.slow
+def test_the_other_ranks_wait_for_the_main_process(tmp_path):
+    save_base(tmp_path)
+    run_split(go_first, tmp_path, 3)
+
+
 def use_engines(place):
     model = place.load()
     for name in "deepspeed", "fsdp", "use_liger_kernel":
