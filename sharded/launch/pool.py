@@ -198,19 +198,20 @@ class Pool:
                     yield from self._hand_over(item)
                 is_cancelled = False
             finally:
-                with _cancelled_by_ctrl_c(call):
-                    if stream and self._stop.alive and self._calling_process == os.getpid():
+                # When Python exits, the pool has stopped, and this module's names may be gone.
+                if stream and self._stop.alive and self._calling_process == os.getpid():
+                    with _cancelled_by_ctrl_c(call):
                         with self._closing_if_interrupted():
                             stream.close()
                         self._finish(call, is_cancelled)
             self._check_open()  # or a stream that another thread's `close` has cut short would look complete
 
     def _hand_over(self, item: Any) -> Iterator[Any]:
-        self._unread_since = time.monotonic()
+        never, self._unread_since = math.inf, time.monotonic()  # `math` may be gone if Python's exit closes this
         try:
             yield item
         finally:
-            self._unread_since = math.inf
+            self._unread_since = never
 
     def _step(self, call: Call, step: Callable[[], Reply | None]) -> Reply | None:
         self._check_open()

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import cloudpickle
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -27,6 +26,8 @@ def first_ranks(value: Any, group: Group, op: str) -> Any:
     """Rank 0's value, of any type. Its tensors travel by themselves, so those on a GPU stay there."""
     if group.size == 1:
         return value
+    import cloudpickle  # only here, as in launch/interactive.py
+
     stream, tensors = io.BytesIO(), []
 
     class Sender(cloudpickle.Pickler):
