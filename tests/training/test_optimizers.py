@@ -1,6 +1,7 @@
 """Optimizers keep their state split, and take the steps that they take in one process."""
 
 import copy
+import gc
 import io
 import weakref
 from functools import partial
@@ -76,6 +77,7 @@ def test_whole_state_is_split_as_it_is_loaded(way, family):
         dcp_state.set_optimizer_state_dict(model, ours, {} if is_sent and rank() else state, options=options)
     given = [weakref.ref(each.untyped_storage()) for values in state["state"].values() for each in values.values()]
     del state
+    gc.collect()  # torch flattens the dict with closures that refer to themselves
     assert not any(each() is not None for each in given)
     assert_state_is_split(ours)
     step(ours, 1), step(theirs, 1)
