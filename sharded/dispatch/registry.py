@@ -49,6 +49,8 @@ _NAMED_ONLY = {"linalg": torch.linalg, "fft": torch.fft, "init": torch.nn.init}
 
 def torch_function(cls: type, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
     """ShardedTensor's `__torch_function__`."""
+    if len(types) > 1 and any(hasattr(each, "goes_before_sharded_tensors") for each in types):
+        return NotImplemented
     return apply(HANDLERS.get(func) or _gathering_entry(func), args, kwargs)
 
 

@@ -8,17 +8,17 @@ from typing import Any
 from torch import Tensor
 
 from sharded import dynamo
-from sharded.nn.int8 import Int8Weight
+from sharded.nn.packed import PackedWeight
 from sharded.tensor.sharded_tensor import ShardedTensor
 
-TENSORS = (ShardedTensor, Int8Weight)
+TENSORS = (ShardedTensor, PackedWeight)
 
 # Their code works on real tensors and real ranks, so a graph breaks where it is called.
 _MODULES = re.compile(
-    r"sharded\.(checkpoint|comm|debug|dispatch|features|kernels|launch|ops|specs|tensor(?!\.traced)"
+    r"sharded\.(checkpoint|comm|debug|dispatch|features|kernels(?!\.packed\b)|launch|ops|specs|tensor(?!\.traced)"
     r"|training(?!\.muon)|nn\.weights"
     r"|integrations\.(applying|rows)|models\.(context|decoding\.joint|describe|drift|files|parallelize|planning"
-    r"|randomness|replaced))\b"
+    r"|quantised|randomness|replaced))\b"
 )
 
 

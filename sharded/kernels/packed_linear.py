@@ -1,4 +1,4 @@
-"""Products with packed weights. They give gradients for the input and the bias, and keep no unpacked weight for that."""
+"""Products with packed weights. They give gradients for the input and the bias, and keep nothing unpacked."""
 
 from typing import Any
 

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from sharded.models.blocks.experts import OwnExperts
 from sharded.models.decoding.recordings import how_it_decodes
 from sharded.models.outputs import gives_plain_outputs
-from sharded.nn.int8 import stored_parts
 from sharded.nn.layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
+from sharded.nn.packed import stored_parts
 from sharded.nn.weights import group_of_model
 from sharded.tensor.sharded_tensor import ShardedTensor
 from sharded.tensor.state import form_of

@@ -20,6 +20,7 @@ from sharded.models.facade import wrap_models
 from sharded.models.planning.inference import Plan, infer_plan, sharded_styles
 from sharded.models.planning.plans import users_plan
 from sharded.models.planning.structure import join
+from sharded.models.quantised.formats import method_of, packed_weights
 from sharded.models.replaced import replaces_parameters
 from sharded.models.styles import Cut, Style
 from sharded.models.trust import is_transformers_model
@@ -130,13 +131,16 @@ def _check_model(model: Any) -> None:
     features.require(Feature.SPLITTING)
     if any(map(is_transformers_model, model.modules())) and "transformers" in sys.modules:
         features.require(Feature.TRANSFORMERS_MODELS)
+    is_packed = bool(packed_weights(model))
     for module in model.modules():
         if isinstance(module, ParallelLayer) or isinstance(vars(module).get("forward"), OwnExperts):
             raise ValueError("this model is parallelized already")
-        if settings := getattr(vars(module).get("config"), "quantization_config", None):
-            method = (settings if isinstance(settings, dict) else vars(settings)).get("quant_method")
-            name = getattr(method, "value", method)
-            raise ValueError(f"this model has quantised weights, which can't be split: its quant_method is {name!r}")
+        settings = getattr(vars(module).get("config"), "quantization_config", None)
+        if settings and not is_packed:
+            raise ValueError(
+                f"this model has quantised weights, which can't be split: its quant_method is {method_of(settings)!r}; "
+                "load it with sharded.from_pretrained"
+            )
 
 
 def _plan_from(model: nn.Module, plan: Mapping[str, str], group: Group) -> Plan:

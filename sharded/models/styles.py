@@ -23,7 +23,7 @@ from sharded.nn.layers import (
 from sharded.nn.norms import LayerNorm, RMSNorm
 from sharded.nn.splits import even_split
 from sharded.nn.traced_weights import ReadsSplitWeights
-from sharded.nn.weights import Weights, assign
+from sharded.nn.weights import Weights, assign, even_split_of
 
 Cut = tuple[int, Split]  # a dim of a parameter, and how it is split
 
@@ -57,7 +57,7 @@ class _Linear(Style):
 
     def cuts(self, module: Any, group: Group) -> dict[str, Cut]:
         dim = self.layer._split_dim(module)
-        return {"weight": (dim, self.features or even_split(group, module.weight.shape[dim]))}
+        return {"weight": (dim, self.features or even_split_of(group, module.weight, dim))}
 
     def apply(self, module: Any, weights: Weights) -> nn.Module:
         return self.layer(module, weights, self.features)

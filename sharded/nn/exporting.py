@@ -9,8 +9,8 @@ from torch import nn
 from sharded import compat, dynamo
 from sharded.errors import ShardingError
 from sharded.fx.library import define_check, group_named
-from sharded.nn.int8 import Int8Weight
 from sharded.nn.load_notes import compare_loads
+from sharded.nn.packed import PackedWeight
 from sharded.nn.weights import group_of_model
 from sharded.tensor.sharded_tensor import ShardedTensor
 
@@ -43,7 +43,7 @@ def _split_parameters_as_attributes(model: nn.Module) -> Iterator[None]:
         (module, name)
         for module, table in tables.items()
         for name, parameter in table.items()
-        if isinstance(parameter, ShardedTensor | Int8Weight)
+        if isinstance(parameter, ShardedTensor | PackedWeight)
     ]
     try:
         for module, name in split:

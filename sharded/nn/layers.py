@@ -14,12 +14,13 @@ from sharded import compat
 from sharded.errors import ShapeError
 from sharded.layout import Layout, Split
 from sharded.nn import local, traced
-from sharded.nn.int8 import Int8Shard
 from sharded.nn.local import Boundary, Execution, Recorded
+from sharded.nn.packed import PackedWeight
+from sharded.nn.packed_shard import PackedShard
 from sharded.nn.probing import computes_linear
-from sharded.nn.splits import even_split, layout_along
+from sharded.nn.splits import layout_along
 from sharded.nn.transposed import is_transposed, transposed_variant
-from sharded.nn.weights import Weights, device_facts
+from sharded.nn.weights import Weights, device_facts, even_split_of
 from sharded.tensor.autograd import is_local
 from sharded.tensor.sharded_tensor import ShardedTensor
 from sharded.tensor.state import form_of
@@ -87,8 +88,12 @@ def check_float(module: nn.Module) -> None:
         raise ValueError("it is quantised; it must have plain float parameters")
     for name, parameter in module.named_parameters(recurse=False):
         is_float = (parameter.is_floating_point() or parameter.is_complex()) and parameter.itemsize > 1
-        if type(parameter) is not nn.Parameter or not is_float:
+        if (type(parameter) is not nn.Parameter and not _is_packed_and_whole(parameter)) or not is_float:
             raise ValueError(f"its {name} is quantised, lazy or sharded already; it must be a plain float parameter")
+
+
+def _is_packed_and_whole(parameter: Tensor) -> bool:
+    return type(parameter) is PackedWeight and parameter.packing.form is None
 
 
 class ParallelLinear(ParallelLayer, metaclass=ABCMeta):
@@ -100,7 +105,7 @@ class ParallelLinear(ParallelLayer, metaclass=ABCMeta):
     def __init__(self, module: Any, weights: Weights, features: Split | None = None) -> None:
         super().__init__(module, weights)
         group, transposed, dim = weights.group, is_transposed(module), self._split_dim(module)
-        features = features or even_split(group, module.weight.shape[dim])
+        features = features or even_split_of(group, module.weight, dim)
         self.weight = weights.split(module.weight, dim, features)
         if self._splits_input:
             self.register_parameter("bias", weights.whole(module.bias))
@@ -117,7 +122,7 @@ class ParallelLinear(ParallelLayer, metaclass=ABCMeta):
         self.in_features, self.out_features = (rows, columns) if self._is_transposed else (columns, rows)
         bias_layout = Layout(group.grid, (self.out_features,))
         self._layouts = (
-            form_of(self.weight).layout,
+            layout_along(group, (rows, columns), int(self._splits_input != self._is_transposed), features),
             bias_layout if self._splits_input else layout_along(group, (self.out_features,), 0, features),
         )
         self._features, self._has_features = features, features.sizes[group.rank] > 0
@@ -156,11 +161,9 @@ class ParallelLinear(ParallelLayer, metaclass=ABCMeta):
         )
         if self._is_transposed:
             weight = weight.T
-        if is_wide:
-            return how.wide_linear(input, weight, bias)
-        if type(weight) is Int8Shard:
-            return how.scaled_linear(input, weight.values, weight.scale, bias)
-        return how.linear(input, weight, bias)
+        if type(weight) is PackedShard:
+            return weight.linear(input, bias, is_wide)
+        return how.wide_linear(input, weight, bias) if is_wide else how.linear(input, weight, bias)
 
     def _in_block(self, input: Tensor, is_new: bool) -> Tensor:
         """`forward`, for a block that passes local tensors from its column layers to its row layer.

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from sharded import compat
 from sharded.nn import load_notes
-from sharded.nn.int8 import Int8Weight
+from sharded.nn.packed import PackedWeight
 from sharded.tensor.form import Form, contiguous_form
 from sharded.tensor.sharded_tensor import ShardedTensor, local_as, wrap
 from sharded.tensor.state import form_of
@@ -28,7 +28,9 @@ def keep_split(
     The list `missing` is new for each call of `load_state_dict`, and so tells one load from the next.
     """
     for name, old in (compat.parameter_table(module) | compat.buffer_table(module)).items():
-        new, split = state.get(prefix + name), old.qdata if isinstance(old, Int8Weight) else old
+        new, split = state.get(prefix + name), old
+        if isinstance(old, PackedWeight) and old.packing.form and metadata.get("assign_to_params_buffers"):
+            split = old.dequantize()  # for its layout, which a float weight in its place will have
         if not (isinstance(split, ShardedTensor) and isinstance(new, Tensor) and new.shape == old.shape):
             continue  # torch reports what is missing or doesn't fit
         if isinstance(new, ShardedTensor):

@@ -17,11 +17,11 @@ from sharded.comm import Group
 from sharded.comm.reshard import reshard
 from sharded.dispatch.noting import note_plain
 from sharded.errors import ShapeError
-from sharded.kernels.linear import linear, scaled_linear
+from sharded.kernels.linear import linear
 from sharded.kernels.modes import recorder
-from sharded.kernels.wide import product_is_half
+from sharded.kernels.wide import product_is_half, wide_linear
 from sharded.layout import Layout, Split
-from sharded.nn.int8 import Int8Weight, wide_product
+from sharded.nn.packed import PackedWeight
 from sharded.nn.splits import layout_along, own_part
 from sharded.nn.traced import Traced
 from sharded.tensor.autograd import converted, is_local, mark_local
@@ -35,8 +35,7 @@ from sharded.tensor.terms import is_pooling
 class Eager:
     """Runs work at once, where autograd need not see it."""
 
-    linear, scaled_linear, wide_linear = staticmethod(linear), staticmethod(scaled_linear), staticmethod(wide_product)
-    is_half = staticmethod(product_is_half)
+    linear, is_half = staticmethod(linear), staticmethod(product_is_half)
 
     def __init__(self, group: Group, op: str) -> None:
         self.group, self.op = group, op
@@ -44,6 +43,9 @@ class Eager:
     @property
     def needs_fixed_shapes(self) -> bool:
         return recorder() is not None
+
+    def wide_linear(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return wide_linear(input, weight, bias).contiguous()
 
     def compare(self, tensor: Tensor, name: str) -> None:
         """Has the ranks check that a plain operand is the same on all."""
@@ -65,8 +67,8 @@ class Eager:
             return None
         if type(parameter) is ShardedTensor and form_of(parameter).layout is layout:
             own = local_of(parameter)
-        elif type(_fitting(parameter, layout)) is Int8Weight:
-            own = parameter.shard(layout)
+        elif type(_fitting(parameter, layout)) is PackedWeight:
+            own = parameter.shard(layout, self.group)
         else:
             own = local_as(parameter, layout, self.group, self.op)
         return None if is_added_once and self.group.rank else own
@@ -127,7 +129,7 @@ class Recorded(Eager):
         return RegionInput(tensor, layout_along(self.group, tensor.shape, dim % tensor.ndim, split))
 
     def shard(self, parameter: Any, layout: Layout, *, is_factor: bool = False, is_added_once: bool = False) -> Any:
-        if parameter is None or type(parameter) is Int8Weight:
+        if parameter is None or type(parameter) is PackedWeight:
             return super().shard(parameter, layout)
         is_zero = is_added_once and self.group.rank > 0
         return RegionInput(_fitting(parameter, layout), layout, is_zero=is_zero, is_factor=is_factor)

@@ -22,9 +22,11 @@ def split_of_parts(parts: Sequence[Sequence[Span]]) -> Split:
     return Split.from_segments((0,), held, offset)
 
 
-def even_split(group: Group, length: int, parts: int = 1) -> Split:
-    """Cuts each of `parts` equal parts into standard chunks."""
-    return split_of_parts([end_to_end(chunk_sizes(length // parts, group.size))] * parts)
+def even_split(group: Group, length: int, parts: int = 1, unit: int = 1) -> Split:
+    """Cuts each of `parts` equal parts into standard chunks, at multiples of `unit`."""
+    size = length // parts
+    spans = end_to_end(chunk_sizes(-(-size // unit), group.size))
+    return split_of_parts([[(min(start * unit, size), min(stop * unit, size)) for start, stop in spans]] * parts)
 
 
 @lru_cache(maxsize=1024)

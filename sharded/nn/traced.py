@@ -17,10 +17,12 @@ from sharded.comm.graphs import note_compiled
 from sharded.fx.compiling import layer_ops
 from sharded.fx.compiling.model_pass import fuse_model
 from sharded.fx.library import group_named
+from sharded.kernels.packed import Packed
 from sharded.layout import Layout, Split
-from sharded.nn.int8 import Int8Shard, Int8Weight
+from sharded.nn.packed import PackedWeight
+from sharded.nn.packed_shard import PackedShard
 from sharded.tensor.sharded_tensor import ShardedTensor, local_as
-from sharded.tensor.traced import shard_and_form
+from sharded.tensor.traced import as_autocast_gives, shard_and_form
 
 _ZERO_THAT_NEEDS_GRAD = torch.zeros((), device="cpu", requires_grad=True)
 
@@ -48,8 +50,8 @@ class Traced:
         if parameter is None:
             return None
         own = _as_stored(parameter, layout)
-        if own is None and isinstance(parameter, Int8Weight):
-            own = dynamo.eagerly(parameter.shard, layout)
+        if own is None and isinstance(parameter, PackedWeight):
+            own = dynamo.eagerly(parameter.shard, layout, self.group)
         elif own is None:
             own = dynamo.eagerly(local_as, parameter, layout, self.group, self.op)
         return None if is_added_once and self.group.rank else own
@@ -58,19 +60,15 @@ class Traced:
         return operands
 
     def linear(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return layer_ops.linear(_autocast(self._dependent(input)), [_autocast(weight)], _autocast(bias))
-
-    def scaled_linear(self, input: Tensor, values: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
-        return layer_ops.int8_linear(_autocast(self._dependent(input)), values, scale, _autocast(bias))
+        return layer_ops.linear(
+            as_autocast_gives(self._dependent(input)), [as_autocast_gives(weight)], as_autocast_gives(bias)
+        )
 
     def wide_linear(self, input: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
-        if isinstance(weight, Int8Shard):
-            bias = None if bias is None else bias.float()
-            return layer_ops.int8_linear(input.float(), weight.values, weight.scale, bias)
         return layer_ops.wide_linear(input, weight, bias)
 
     def is_half(self, input: Tensor) -> bool:
-        return _autocast(input).dtype is torch.float16
+        return as_autocast_gives(input).dtype is torch.float16
 
     def joined(self, local: Tensor, dim: int, split: Split, saved: Any = (), keeps_segments: bool = False) -> Tensor:
         spans = layer_ops.flat_spans(split)
@@ -101,21 +99,27 @@ def _prepare_graph(group_name: str) -> bool:
 
 def _as_stored(parameter: Any, layout: Layout) -> Any:
     """This rank's buffer, or None unless that lies as `layout` says."""
-    if isinstance(parameter, Int8Weight):
-        values, scale = _as_stored(parameter.qdata, layout), parameter.scale
-        scale = shard_and_form(scale)[0] if isinstance(scale, ShardedTensor) else scale
-        return None if values is None else Int8Shard(values, scale)
+    if isinstance(parameter, PackedWeight):
+        return own_packed(parameter) if _lies_as(parameter, layout) else None
     if not isinstance(parameter, ShardedTensor):
         return parameter if layout.is_whole else None
     local, form = shard_and_form(parameter)
     return local if form.layout is layout else None
 
 
-def _autocast(operand: Any) -> Any:
-    """Autocast knows only torch's ops."""
-    if operand is None or operand.dtype is torch.float64 or not torch.is_autocast_enabled(operand.device.type):
-        return operand
-    return operand.to(torch.get_autocast_dtype(operand.device.type))
+def _lies_as(weight: PackedWeight, layout: Layout) -> bool:
+    form = weight.packing.form
+    if form is None:
+        return layout.is_whole
+    splits = form.layout.splits
+    return layout.splits == ((*splits[:-2], splits[-1], splits[-2]) if weight.packing.is_transposed else splits)
+
+
+def own_packed(weight: PackedWeight) -> PackedShard:
+    parts = weight.qdata, weight.scale, weight.zeros
+    values, scale, zeros = (shard_and_form(each)[0] if isinstance(each, ShardedTensor) else each for each in parts)
+    code, block_rows, block_columns, dtype, is_transposed = weight.packing[:5]
+    return PackedShard(Packed(values, scale, zeros, code, block_rows, block_columns), dtype, is_transposed)  # type: ignore[arg-type]
 
 
 def embedding(ids: Tensor, weight: Any) -> Tensor:

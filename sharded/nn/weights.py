@@ -15,7 +15,8 @@ from sharded.comm.agreement.fingerprints import digest
 from sharded.comm.reshard import select
 from sharded.errors import ShardingError
 from sharded.layout import Layout, Split
-from sharded.nn.int8 import Int8Weight
+from sharded.nn import packed_cuts
+from sharded.nn.packed import PackedWeight
 from sharded.nn.splits import even_split, layout_along
 from sharded.specs.spec import ChunkShardingSpec
 from sharded.tensor.form import Form
@@ -46,8 +47,8 @@ def group_of_model(model: Any) -> Group | None:
         if _GROUP in vars(module):
             return vars(module)[_GROUP]
         for parameter in compat.parameter_table(module).values():
-            if isinstance(parameter, ShardedTensor | Int8Weight):
-                return form_of(parameter.qdata if isinstance(parameter, Int8Weight) else parameter).group
+            if isinstance(part := parameter.qdata if type(parameter) is PackedWeight else parameter, ShardedTensor):
+                return form_of(part).group
     return None
 
 
@@ -60,6 +61,15 @@ def refuse_after_fully_shard(model: nn.Module, op: str) -> None:
     """FSDP has fixed the shape and the kind of each parameter."""
     if any(_GROUP in vars(each) for each in model.modules()):
         raise ShardingError(f"{op} can't change the weights that fully_shard has taken; call it before fully_shard")
+
+
+def unit_of(group: Group, weight: Tensor, length: int) -> int:
+    """At which multiples a dim of a weight is best cut."""
+    return packed_cuts.best_unit(weight.packed, length, group.size) if isinstance(weight, PackedWeight) else 1
+
+
+def even_split_of(group: Group, weight: Tensor, dim: int) -> Split:
+    return even_split(group, weight.shape[dim], unit=unit_of(group, weight, weight.shape[dim]))
 
 
 def assign(model: nn.Module, name: str, tensor: Tensor) -> None:
@@ -82,16 +92,25 @@ class Weights:
         """The parameter with `dim` in even chunks, unless `split` says otherwise."""
         if parameter is None:
             return None
-        layout = layout_along(self.group, parameter.shape, dim, split or even_split(self.group, parameter.shape[dim]))
+        layout = layout_along(self.group, parameter.shape, dim, split or even_split_of(self.group, parameter, dim))
         key = (id(parameter), layout)
         if key not in self._converted:
-            shard = self._scatter(parameter.detach(), dim, layout)
+            scatter = self._scatter_packed if isinstance(parameter, PackedWeight) else self._scatter
+            shard = scatter(parameter.detach(), layout)
             # The original is kept too, so that its id is not reused.
             self._converted[key] = parameter, nn.Parameter(shard, parameter.requires_grad)
         return self._converted[key][1]
 
-    def _scatter(self, whole: Tensor, dim: int, layout: Layout) -> Tensor:
-        ranks = range(self.group.size)
+    def _scatter_packed(self, whole: Any, layout: Layout) -> Tensor:
+        form = Form(self.group, whole.layout_of_matrix(layout))
+        packed, layouts = packed_cuts.laid_out(whole.packed, form.layout)
+        parts = map(self._scatter, packed_cuts.parts_of(packed), layouts)
+        return whole.like(packed_cuts.with_parts(packed, parts), form=form)
+
+    def _scatter(self, whole: Tensor, layout: Layout) -> Tensor:
+        if layout.is_whole:
+            return self.first_ranks(whole)
+        ranks, (dim,) = range(self.group.size), layout.split_dims
         source = None if whole.is_meta else 0
         spec = ChunkShardingSpec(dim, ranks, [layout.local_shape(rank)[dim] for rank in ranks])
         if layout.segmented_dim is None:
@@ -116,7 +135,7 @@ class Weights:
     def take_first_ranks(self, tensors: Iterable[Tensor]) -> None:
         """Gives rank 0's values to the plain ones of these tensors, in place."""
         for tensor in tensors:
-            if not tensor.is_meta and not isinstance(tensor, ShardedTensor | Int8Weight):
+            if not tensor.is_meta and not isinstance(tensor, ShardedTensor | PackedWeight):
                 values = self.first_ranks(tensor)
                 if not values.equal(tensor):
                     tensor.detach().copy_(values)

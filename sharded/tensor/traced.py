@@ -16,6 +16,13 @@ def is_dense(value: Any) -> bool:
     return value.layout == torch.strided and not value.is_nested and not value.is_quantized
 
 
+def as_autocast_gives(operand: Any) -> Any:
+    """An operand of a product of ours. Autocast knows only torch's ops."""
+    if operand is None or operand.dtype is torch.float64 or not torch.is_autocast_enabled(operand.device.type):
+        return operand
+    return operand.to(torch.get_autocast_dtype(operand.device.type))
+
+
 def shard_and_form(tensor: Any) -> tuple[Tensor, Form]:
     """For a weight, which never has a deferred add."""
     return tensor._local, tensor._form

@@ -10,7 +10,7 @@ from torch.distributed import ProcessGroup
 from sharded.comm import Group, group_of
 from sharded.comm.agreement.fingerprints import digest
 from sharded.errors import ShardingError
-from sharded.nn.int8 import Int8Weight
+from sharded.nn.packed import stored_parts
 from sharded.tensor.sharded_tensor import ShardedTensor
 from sharded.tensor.state import before_write, form_of, local_of
 from sharded.training.replicas import replicas_of
@@ -18,7 +18,7 @@ from sharded.training.replicas import replicas_of
 
 def _unpacked(tensors: Iterable[Any]) -> Iterator[Any]:
     for each in tensors:
-        yield from (each.qdata, each.scale) if isinstance(each, Int8Weight) else (each,)
+        yield from (part for _, part in stored_parts("", each))
 
 
 def split_among(tensors: Iterable[Any]) -> list[ShardedTensor]:

@@ -14,7 +14,7 @@ from sharded.comm import Group, group_of
 from sharded.comm.subgroups import connect
 from sharded.errors import ShardingError
 from sharded.models.input_check import group_round
-from sharded.nn.int8 import Int8Weight
+from sharded.nn.packed import PackedWeight
 from sharded.nn.weights import digest_of_tensors, group_of_model
 from sharded.tensor.sharded_tensor import ShardedTensor
 from sharded.tensor.state import form_of
@@ -127,8 +127,8 @@ def _unclaimed(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]
 
 
 def _check_parameter(name: str, parameter: Tensor, group: Group) -> None:
-    if isinstance(parameter, Int8Weight):
-        problem = "is quantised to int8; shard the float model, or use DistributedDataParallel for its adapters"
+    if isinstance(parameter, PackedWeight):
+        problem = "is quantised; shard the float model, or use DistributedDataParallel for its adapters"
     elif _WAS_TAKEN in vars(parameter):
         problem = "is tied to a weight that an earlier call has taken; pass both modules in one list, or neither"
     elif not isinstance(parameter, ShardedTensor):
@@ -153,7 +153,7 @@ def _dim_to_cut(name: str, parameter: Tensor, choose: Callable[[Tensor], Any] | 
 def make_parameter(original: Callable[..., Any], /, parameter: nn.Parameter, *others: Any) -> Any:
     if make := _making.get():
         return make(parameter, *others)
-    if isinstance(parameter, ShardedTensor | Int8Weight):
+    if isinstance(parameter, ShardedTensor | PackedWeight):
         raise ShardingError("this use of FSDP would gather a split parameter; call fully_shard over the data axis")
     return original(parameter, *others)
 

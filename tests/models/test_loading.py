@@ -1,10 +1,8 @@
 """`from_pretrained` gives what transformers' loader gives."""
 
-import json
 import logging.handlers
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -20,19 +18,9 @@ from sharded import ShardedTensor, from_pretrained, parallelize
 from sharded.cli.generate import peak_rss
 from sharded.models.files import lazy_loading, pretrained, weight_files
 from tests.models.models import CLOSE, IS_TRANSFORMERS_5_0, tiny
+from tests.models.quantised_files import WEIGHTS, rewrite
 from tests.oracle import assert_matches, rank, whole, world
 from tests.ranks import pool_of
-
-WEIGHTS = "model.safetensors"
-
-
-def rewrite(folder, change=None, **settings):
-    """Changes the stored tensors, and values in config.json."""
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | settings))
-    if change:
-        tensors = change(safetensors.torch.load((folder / WEIGHTS).read_bytes()))
-        safetensors.torch.save_file(tensors, folder / WEIGHTS, {"format": "pt"})
 
 
 def tensors_of(model):
@@ -213,55 +201,6 @@ def test_a_rank_reads_only_its_own_experts(tmp_path):
     tiny("mixtral", num_local_experts=6, intermediate_size=40).save_pretrained(tmp_path)
     assert "model.layers.0.block_sparse_moe.experts.5.w3.weight" in weight_files.read_file(tmp_path / WEIGHTS)
     on_three(check_reads, tmp_path)
-
-
-def quantise(folder, block):
-    """Returns the values that the fp8 weights stand for."""
-    meant = {}
-
-    def change(tensors):
-        for name in [name for name in tensors if name.endswith(("proj.weight", "w1.weight", "w2.weight", "w3.weight"))]:
-            rows, columns = tensors[name].shape
-            tensors[name] = tensors[name].to(torch.float8_e4m3fn)
-            tensors[f"{name}_scale_inv"] = scales = 0.5 + torch.rand(-(-rows // block), -(-columns // block))
-            meant[name] = tensors[name].float() * scales.kron(torch.ones(block, block))[:rows, :columns]
-        return tensors
-
-    settings = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [block, block]}
-    rewrite(folder, change, quantization_config=settings)
-    return meant
-
-
-@pytest.mark.parametrize("model_type", ["llama", "mixtral"])
-def test_fp8_with_slices_that_cut_through_blocks(tmp_path, model_type):
-    tiny(model_type, intermediate_size=36).save_pretrained(tmp_path)
-    quantise(tmp_path, block=12 if model_type == "mixtral" else 6)
-    if IS_TRANSFORMERS_5_0 and model_type == "mixtral":  # it leaves experts in fp8, without their scales
-        with pytest.raises(ValueError, match="gate_up_proj is quantised"):
-            on_three(from_pretrained, tmp_path)
-        return
-    on_three(assert_same_logits, tmp_path, quantization_config=transformers.FineGrainedFP8Config(dequantize=True))
-    on_three(assert_as_transformers, tmp_path, dtype=torch.bfloat16)
-
-
-def check_values(folder, expected):
-    found = tensors_of(from_pretrained(folder))
-    torch.testing.assert_close({name: found[name] for name in expected}, expected, rtol=0, atol=0)
-
-
-def test_fp8_weights_that_end_in_a_short_block(tmp_path):
-    tiny().save_pretrained(tmp_path)
-    expected = quantise(tmp_path, block=16)
-    with pytest.raises(RuntimeError, match="conversion") if IS_TRANSFORMERS_5_0 else nullcontext():
-        on_three(check_values, tmp_path, expected)
-
-
-def test_fp8_with_a_scale_for_each_tensor_is_refused(tmp_path):
-    tiny().save_pretrained(tmp_path)
-    quantise(tmp_path, block=64)
-    rewrite(tmp_path, lambda tensors: {name.removesuffix("_inv"): each for name, each in tensors.items()})
-    with pytest.raises(ValueError, match="weight_scale is a scale of per-tensor"):
-        on_three(from_pretrained, tmp_path)
 
 
 def load_in_threads(folder):

@@ -169,7 +169,7 @@ def test_checkpoints_that_dont_fit(tmp_path):
     for option in "device_map", "tp_plan", "distributed_config", "gguf_file", "state_dict":
         assert_refused(TypeError, f"doesn't take {option}", **{option: "auto"})
     assert_refused(TypeError, "doesn't take device_map", device_map=0)
-    for method in "awq", "mxfp4", "unheard-of":
+    for method in "awq", "gptq", "unheard-of":
         config = tiny().config
         config.quantization_config = {"quant_method": method}
         assert_refused(ValueError, f"quantised with {method}", config=config)

@@ -9,8 +9,9 @@ from torch import Tensor
 from sharded.comm.reshard import reshard
 from sharded.comm.transports.slots import resized
 from sharded.fx.library import define, group_named
-from sharded.kernels import wide
-from sharded.kernels.linear import linear_of_all, scaled_linear
+from sharded.kernels import autocast, packed, wide
+from sharded.kernels import packed_linear as products
+from sharded.kernels.linear import linear_of_all
 from sharded.layout import Layout, Span, Split
 from sharded.layout.grid import Grid
 from sharded.ops.embedding import look_up as look_up_own_rows
@@ -95,10 +96,32 @@ wide_linear = define(
     lambda x, weight, bias: wide.wide_linear(x, weight, bias).contiguous(),
     lambda x, weight, bias: _fake_linear(x, [weight]).float(),
 )
-int8_linear = define(
+_PACKED = "Tensor values, Tensor scale, Tensor? zeros, str code, int block_rows, int block_columns"
+_packed_linear = autocast.blind(products.packed_linear)
+packed_linear = define(
+    "_packed_linear",
+    f"(Tensor x, {_PACKED}, Tensor? bias) -> Tensor",
+    lambda x, *others: _packed_linear(x, packed.Packed(*others[:6]), others[6]),
+    lambda x, values, *others: _fake_linear(x, [values]),
+)
+packed_grouped_linear = define(
+    "_packed_grouped_linear",
+    f"(Tensor x, {_PACKED}, Tensor offsets) -> Tensor",
+    lambda x, *others: products.packed_grouped_linear(x, packed.Packed(*others[:6]), others[6]),
+    lambda x, values, *others: x.new_empty(x.shape[0], values.shape[1]),
+)
+unpacked = define(
+    "_unpacked",
+    f"({_PACKED}, ScalarType dtype) -> Tensor",
+    lambda *others: packed.unpacked(packed.Packed(*others[:6]), others[6]).contiguous(),
+    lambda *others: others[0].new_empty(packed.Packed(*others[:6]).shape, dtype=others[6]),
+)
+define(  # only stored programs hold it
     "_int8_linear",
     "(Tensor x, Tensor values, Tensor scale, Tensor? bias) -> Tensor",
-    scaled_linear,
+    lambda x, values, scale, bias: _packed_linear(
+        x, packed.Packed(values, scale, None, "int8", 1, max(values.shape[1], 1)), bias
+    ),
     lambda x, values, *others: _fake_linear(x, [values]),
 )
 look_up = define(

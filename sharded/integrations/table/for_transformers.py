@@ -8,6 +8,7 @@ from sharded.integrations.rows import Patch, Read
 from sharded.models.decoding import batches, replaying
 from sharded.models.decoding import patches as decoding
 from sharded.models.files import lazy_loading, one_writer, saving
+from sharded.models.quantised import formats
 
 _MODEL = "transformers.modeling_utils:PreTrainedModel"
 _MIXIN = "transformers.generation.utils:GenerationMixin"
@@ -40,7 +41,12 @@ INTEGRATIONS = [
                 f"{_MODEL}._load_pretrained_model",
                 "Only here can the loader be given lazy tensors for the files that it has found.",
                 lazy_loading.LOAD_WEIGHTS,
-            )
+            ),
+            Patch(
+                "transformers.modeling_utils:get_hf_quantizer",
+                "Its quantisers replace layers, and no argument turns them off for a quantised checkpoint.",
+                formats.CHOOSE_QUANTIZER,
+            ),
         ],
     ),
     Integration(
@@ -50,6 +56,11 @@ INTEGRATIONS = [
                 "transformers.modeling_utils:safe_save_file",
                 "The writer can't be chosen, and this one needs all tensors of a file whole.",
                 one_writer.WRITE_FILE,
+            ),
+            Patch(
+                "transformers.modeling_utils:split_torch_state_dict_into_shards",
+                "Only here have weights their stored names, while a packed one can still become several tensors.",
+                formats.DEAL_INTO_FILES,
             ),
             Patch(
                 f"{_MODEL}.should_save_on_this_rank",

@@ -25,7 +25,7 @@ def load_with_adapter(
     infos: list[dict] = []
 
     def load_base(original: Callable[..., Any], kind: Any, base: Any, /, **kwargs: Any) -> Any:
-        loader = SimpleNamespace(from_pretrained=partial(original, kind), config_class=kind.config_class)
+        loader = SimpleNamespace(from_pretrained=partial(original, kind))
         with LOAD_BASE.through(None):  # a model may load others as its parts
             model, info = load(base, loader, kwargs)
         infos.append(info)

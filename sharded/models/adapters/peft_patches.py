@@ -19,8 +19,8 @@ from sharded.models.facade import wrap_model
 from sharded.models.outputs import make_outputs_plain
 from sharded.models.randomness import first_ranks_random_numbers
 from sharded.nn import load_notes
-from sharded.nn.int8 import Int8Weight
 from sharded.nn.loading import own_copy
+from sharded.nn.packed import PackedWeight
 from sharded.nn.weights import Weights, digest_of_tensors, group_of_model
 from sharded.tensor.sharded_tensor import ShardedTensor
 from sharded.tensor.state import form_of
@@ -141,7 +141,7 @@ def _checksum(tensors: dict[str, Any]) -> str:
 def merge_and_unload(original: Callable[..., Any], tuner: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """A split weight lends its id as the address by which PEFT sees whether the head is still tied."""
     load_notes.compare_loads(tuner)  # now, since its notes go with the adapters
-    split = [each for each in tuner.parameters() if isinstance(each, ShardedTensor | Int8Weight)]
+    split = [each for each in tuner.parameters() if isinstance(each, ShardedTensor | PackedWeight)]
     for weight in split:
         vars(weight)["data_ptr"] = partial(id, weight)
     try:

@@ -2,15 +2,16 @@
 
 import ctypes
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from sharded import compat
-from sharded.nn.int8 import Int8Weight, layout_of_scale
+from sharded.kernels.packed import Packed
+from sharded.layout import Layout
+from sharded.models.quantised.torchao_int8 import TorchaoInt8
+from sharded.nn.packed import PackedWeight
 from sharded.nn.weights import group_of_model, refuse_after_fully_shard
 from sharded.tensor.form import Form
 from sharded.tensor.sharded_tensor import ShardedTensor, local_as, wrap, wrap_result
@@ -43,19 +44,13 @@ def quantize(original: Any, /, model: nn.Module, config: Any, *args: Any, **kwar
             raise ValueError("quantize_ finds no layer to quantise in this model")
         return (list(dict.fromkeys(chosen.values())), call.arguments.get("device")), {"choice of layers": list(chosen)}
 
-    def quantize_plain(layer: nn.Module) -> None:
-        original(layer, config, lambda module, name: module is layer)
-
     layers, device = group.run_and_agree("quantize_", check)
+    int8 = TorchaoInt8.of_config(config)
     for layer in layers:
         if device is not None:  # a layer at a time, since the device may have no room for all floats
             layer.to(device)
-        if isinstance(layer.weight, ShardedTensor):
-            layer.weight = _quantized(layer.weight, quantize_plain)
-            _return_free_memory()
-        else:
-            layer.register_forward_pre_hook(_whole_inputs)
-            quantize_plain(layer)
+        layer.weight = nn.Parameter(_quantized(layer.weight, int8), requires_grad=False)
+        _return_free_memory()
     if device is not None:
         model.to(device)
     return None
@@ -81,28 +76,27 @@ def _check_layer(name: str, layer: nn.Module) -> None:
 
 
 @torch.no_grad()
-def _quantized(weight: ShardedTensor, quantize_plain: Callable[[nn.Module], None]) -> nn.Parameter:
+def _quantized(weight: Tensor, int8: TorchaoInt8) -> PackedWeight:
+    form = form_of(weight) if isinstance(weight, ShardedTensor) else None
+    values, scale = _quantized_shard(weight, form, int8) if form else int8.values_and_scale(weight.detach())
+    packed = Packed(values, scale, None, "int8", 1, weight.shape[1])
+    origin = int8.made("the weight", packed).packing.origin
+    return PackedWeight.of(packed, weight.dtype, form=form and Form(form.group, form.layout), origin=origin)
+
+
+def _quantized_shard(weight: Any, form: Form, int8: TorchaoInt8) -> tuple[Tensor, Tensor]:
     """Torchao quantises this rank's shard, with a column added so that it finds the scales of whole rows."""
-    group, layout, local = form_of(weight).group, form_of(weight).layout, local_of(weight)
+    group, layout, local = form.group, form.layout, local_of(weight)
+    of_scale = Layout(layout.grid, (layout.shape[0], 1), (layout.splits[0], None))
     padded = F.pad(local, (0, 2, 0, 1))  # the rest of the padding is for an empty shard
     if layout.splits[1] and not local.is_meta:
-        largest = weight.abs().amax(1, keepdim=True)
-        padded[:-1, -1:] = local_as(largest, layout_of_scale(layout), group, "quantize_")
-    stand_in = nn.Linear(1, 1, bias=False, device="meta")
-    stand_in.weight = nn.Parameter(padded, requires_grad=False)
-    quantize_plain(stand_in)
-    result: Any = stand_in.weight
-    values = wrap(result.qdata[:-1, :-2].clone(memory_format=torch.contiguous_format), Form(group, layout))
-    scale = wrap_result(result.scale[:-1].clone(), Form(group, layout_of_scale(layout)))
-    return nn.Parameter(Int8Weight(values, scale, weight.dtype), requires_grad=False)
+        padded[:-1, -1:] = local_as(weight.abs().amax(1, keepdim=True), of_scale, group, "quantize_")
+    values, scale = int8.values_and_scale(padded)
+    values = values[:-1, :-2].clone(memory_format=torch.contiguous_format)
+    return wrap(values, Form(group, layout)), wrap_result(scale[:-1].clone(), Form(group, of_scale))
 
 
 def _return_free_memory() -> None:
     """Glibc keeps the holes that float shards and temporaries leave between the int8 ones, unless it is asked."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
-
-
-def _whole_inputs(layer: nn.Module, args: tuple) -> tuple:
-    """For a layer that is not split. Torchao's own tensors can't meet a ShardedTensor."""
-    return compat.tree_map_only(ShardedTensor, ShardedTensor.full_tensor, args)

@@ -25,9 +25,10 @@ from sharded.models.blocks.routing import Rounding
 from sharded.models.trust import is_trusted, runs_trusted_code
 from sharded.nn import local
 from sharded.nn.forwards import Forward
+from sharded.nn.packed import PackedWeight
+from sharded.nn.splits import layout_along
 from sharded.ops.pointwise import PLAIN_FACTORS_ARE_FINITE
 from sharded.tensor.sharded_tensor import ShardedTensor
-from sharded.tensor.state import form_of
 
 _METHODS = ("forward", "_apply_gate", "_apply_post_expert_norm")
 _INDICES = re.compile(r"index|indices|idx|ids|selected")
@@ -86,7 +87,7 @@ class OwnExperts(Forward):
     def __init__(self, module: Any, splits: dict[str, Split], group: Group) -> None:
         self._names = list(inspect.signature(module.forward).parameters)
         super().__init__(module)
-        self._layouts = [form_of(module.get_parameter(name)).layout for name in splits]
+        self._layouts = [layout_along(group, module.get_parameter(name).shape, 0, splits[name]) for name in splits]
         self._first, stop = dealt(module, group)[group.rank]
         self._count = stop - self._first
         # Parametrizing a weight changes its module's class, so the classes are noted now.
@@ -213,4 +214,4 @@ class GatesSharedExpert(Forward):
 
 
 def _whole(tensor: Tensor) -> Tensor:
-    return tensor.full_tensor() if type(tensor) is ShardedTensor else tensor
+    return tensor.full_tensor() if isinstance(tensor, ShardedTensor | PackedWeight) else tensor

@@ -64,6 +64,10 @@ class LazyTensor(Tensor):
         for piece in _cut(whole_box(self.shape) if box is None else box):
             yield piece, read(piece)
 
+    def box(self, box: Box) -> Tensor:
+        """Its elements, which the caller must not change."""
+        return self._reader()(box)
+
     @torch.no_grad()
     def read_into(self, out: Tensor, start: Sequence[int]) -> Tensor:
         """Fills `out` with the box of its shape that begins at `start`."""

@@ -16,10 +16,10 @@ from sharded import features
 from sharded.comm.agreement.fingerprints import checksum, digest
 from sharded.errors import ShapeError
 from sharded.features import Feature
-from sharded.models.files.fp8 import check_scales, is_fp8, scales_of_equal_blocks
 from sharded.models.files.lazy import LazyTensor, lazy_view
 from sharded.models.files.patch_points import PatchPoint, import_transformers, lazy_mode
 from sharded.models.files.weight_files import read_file
+from sharded.models.quantised.formats import CHOOSE_QUANTIZER, Quantisation
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 _LOADERS_ARGUMENTS = itemgetter("model", "state_dict", "checkpoint_files", "load_config")
@@ -74,35 +74,40 @@ def load_lazily(name: str, auto_class: Any, options: dict[str, Any], reports: bo
     _check_dtype(options.get("dtype") or options.get("torch_dtype"))
     _refuse_distributed_checkpoint(Path(name, options.get("subfolder") or ""))
     stored = StoredWeights()
+    pending: list[Quantisation] = []  # a model may load others as its parts
+
+    def choose_quantizer(original: Any, config: Any, asked: Any, device_map: Any, *_: Any, **__: Any) -> Any:
+        pending.append(Quantisation(name, config, asked))
+        return None, config, device_map
 
     def load_weights(original: Any, *args: Any, **kwargs: Any) -> Any:
         call = inspect.signature(original).bind(*args, **kwargs)
         model, state_dict, checkpoint_files, load_config = _LOADERS_ARGUMENTS(call.arguments)
+        quantisation = pending.pop() if pending else None  # an adapter has none
         if state_dict is None and checkpoint_files:
             state_dict = {}
             for file in checkpoint_files:
                 state_dict |= stored.open(str(file), load_config.weights_only)
-            if load_config.hf_quantizer:
-                check_scales(state_dict, model.state_dict())
-                state_dict |= scales_of_equal_blocks(state_dict, load_config.hf_quantizer.quantization_config)
+            if quantisation:
+                quantisation.before_loading(state_dict, model)
         call.arguments["state_dict"] = state_dict
         with _without_progress_bars(transformers.logging):  # they would show no real work
             result = original(*call.args, **call.kwargs)
         if not load_config.ignore_mismatched_sizes:
             _check_shapes(name, result[0] if isinstance(result, tuple) else result)  # 5.0 gives the info alone
+        if quantisation:
+            quantisation.after_loading(model)
         return result
 
     with (
         _one_at_a_time,
         LOAD_WEIGHTS.through(load_weights),
+        CHOOSE_QUANTIZER.through(choose_quantizer),
         lazy_mode(),
         nullcontext() if reports else _without_reports(),
     ):
-        config = _stored_config(name, auto_class, options)
-        if is_fp8(name, config, options.get("quantization_config")):
-            logging.getLogger(_REPORTERS[0]).warning(f"{name} has fp8 weights, which are dequantised as they are read")
-            options["quantization_config"] = transformers.FineGrainedFP8Config(dequantize=True)
-        model, info = (auto_class or _default_class(config)).from_pretrained(name, output_loading_info=True, **options)
+        kind = auto_class or _default_class(_stored_config(name, options))
+        model, info = kind.from_pretrained(name, output_loading_info=True, **options)
     return model, info, stored
 
 
@@ -167,8 +172,8 @@ def _stored_tensors(file: str, weights_only: bool) -> dict[str, Any]:
     return {key: lazy_view(value) if isinstance(value, torch.Tensor) else value for key, value in mapped.items()}
 
 
-def _stored_config(name: str, auto_class: Any, options: dict[str, Any]) -> Any:
-    """Only to choose the class and to see the quantisation. Transformers reads the model's own configuration."""
+def _stored_config(name: str, options: dict[str, Any]) -> Any:
+    """Only to choose the class. Transformers reads the model's own configuration."""
     transformers = import_transformers()
     config = options.get("config")
     if isinstance(config, transformers.PreTrainedConfig):
@@ -182,8 +187,6 @@ def _stored_config(name: str, auto_class: Any, options: dict[str, Any]) -> Any:
     if not has_config and (adapter := transformers.utils.find_adapter_config_file(source, **adapter_options)):
         with open(adapter, encoding="utf-8") as stream:
             source = json.load(stream)["base_model_name_or_path"]
-    if config_class := getattr(auto_class, "config_class", None):
-        return config_class.from_pretrained(source, **hub)
     code = {option: options[option] for option in ("trust_remote_code", "code_revision") if option in options}
     return transformers.AutoConfig.from_pretrained(source, **hub, **code)
 

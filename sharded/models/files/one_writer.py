@@ -17,8 +17,11 @@ from sharded.models.files.fetching import Fetch, run_on_first_rank
 from sharded.models.files.lazy import LazyTensor, lazy, lazy_view
 from sharded.models.files.patch_points import PatchPoint, lazy_mode
 from sharded.models.files.weight_files import spilled, write_file
+from sharded.models.quantised.unread import UnreadWeight
 from sharded.models.trust import is_transformers_model
+from sharded.nn import packed_cuts
 from sharded.nn.load_notes import compare_before_saving
+from sharded.nn.packed import PackedWeight, refuse, stored_parts
 from sharded.nn.weights import digest_of_tensors, group_of_model
 from sharded.ops.saving_shards import save_or_keep_file
 from sharded.tensor.sharded_tensor import ShardedTensor
@@ -52,7 +55,8 @@ def write_on_first_rank(
 
 
 def _split_tensors(state: Any) -> tuple[list[Tensor], dict[str, Any]]:
-    split = [(path, each.detach()) for path, each in compat.tree_items(state) if isinstance(each, ShardedTensor)]
+    parts = [part for path, each in compat.tree_items(state) for part in stored_parts(path, each)]
+    split = [(path, each.detach()) for path, each in parts if isinstance(each, ShardedTensor)]
     if empty := [path for path, each in split if each.is_meta]:
         raise ValueError(f"{empty[0]} is on the meta device, so it has no values to save")
     return [each for _, each in split], {"state dict": digest_of_tensors(split)}
@@ -66,6 +70,8 @@ def _identity(tensor: Tensor) -> tuple:
 
 def _made_lazy(state: Any, stand_ins: dict[tuple, Any]) -> Any:
     def stand_in(value: Tensor) -> Tensor:
+        if type(value) is PackedWeight:
+            return UnreadWeight(packed_cuts.mapped(value.packed, stand_in), value.packing._replace(form=None))
         if isinstance(value, ShardedTensor):
             return stand_ins[_identity(value)]
         if type(value) in (Tensor, nn.Parameter):  # so that transformers' conversions don't copy these either
@@ -94,11 +100,13 @@ def _writing(owners: Sequence[Any], stand_ins: dict[tuple, Any]) -> Iterator[Non
         for module in {*models, *inner}:
             stack.enter_context(module.register_state_dict_post_hook(make_lazy))
         stack.enter_context(SHOULD_SAVE.through(lambda original, model, is_main_process: bool(is_main_process)))
-        stack.enter_context(WRITE_FILE.through(_write_weights))
+        stack.enter_context(WRITE_FILE.through(write_weights))
         yield
 
 
-def _write_weights(original: Any, tensors: dict[str, Tensor], filename: str, metadata: Any = None) -> None:
+def write_weights(original: Any, tensors: dict[str, Tensor], filename: str, metadata: Any = None) -> None:
+    if any(isinstance(each, PackedWeight) for each in tensors.values()):
+        refuse("saving it in this way")
     write_file(tensors, Path(filename), metadata)
 
 

@@ -17,6 +17,10 @@ from sharded.models.files.lazy import LazyTensor
 from sharded.models.files.lazy_loading import StoredWeights, load_lazily
 from sharded.models.files.patch_points import import_transformers
 from sharded.models.parallelize import parallelize
+from sharded.models.quantised.formats import formats_in
+from sharded.models.quantised.unread import UnreadWeight
+from sharded.nn import packed_cuts
+from sharded.nn.packed import PackedWeight
 from sharded.nn.weights import assign
 from sharded.specs.placing import usable_gpu
 from sharded.tensor.sharded_tensor import ShardedTensor, wrap
@@ -73,7 +77,7 @@ def _load(
     target: torch.device,
     plan: Mapping[str, str] | None,
 ) -> tuple[Any, dict]:
-    def prepare() -> tuple[tuple[Any, dict, StoredWeights, dict[str, LazyTensor]], dict[str, Any]]:
+    def prepare() -> tuple[tuple[Any, dict, StoredWeights, dict[str, Tensor]], dict[str, Any]]:
         model, info, stored = load_lazily(os.fspath(name_or_folder), auto_class, kwargs, reports=group.rank == 0)
         settings = model.config, getattr(model, "generation_config", None)
         facts = {"kind of device": target.type, "configuration": digest(settings)}
@@ -85,6 +89,8 @@ def _load(
         group.run_and_agree("from_pretrained", lambda: (None, {"checkpoint": stored.checksum()}))
     parallelize(model, plan, process_group=group.process_group)
     group.run_on_all("from_pretrained", lambda: _read_slices(model, unread, target, shows_progress=group.rank == 0))
+    for each in formats_in(model):
+        each.finish(model)
     return model, info
 
 
@@ -112,30 +118,31 @@ def _usable_device(device: Any, group: Group) -> torch.device:
     return usable_gpu(group, named, f"the device is {device!r}") if named.type == "cuda" else torch.device("cpu")
 
 
-def _take_unread(model: nn.Module) -> dict[str, LazyTensor]:
+def _take_unread(model: nn.Module) -> dict[str, Tensor]:
     """Leaves meta parameters in their place. What is real, such as a missing weight, will get rank 0's values."""
     for buffer, names in _names_of(model.named_buffers(remove_duplicate=False)).items():
         if isinstance(buffer, LazyTensor):
             _assign(model, names, buffer.read())
-    unread: dict[str, LazyTensor] = {}
+    unread: dict[str, Tensor] = {}
     for parameter, names in _names_of(model.named_parameters(remove_duplicate=False)).items():
         if isinstance(parameter, LazyTensor):
             if parameter.is_real:
                 values = parameter.read()
             else:
-                values = torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
+                values = _on_meta(parameter)
                 unread[names[0]] = parameter
             _assign(model, names, nn.Parameter(values, parameter.requires_grad))
+        elif isinstance(parameter, UnreadWeight):
+            unread[names[0]] = parameter
+            outline = packed_cuts.mapped(parameter.packed, _on_meta)
+            _assign(model, names, nn.Parameter(PackedWeight(outline, parameter.packing), False))
     return unread
 
 
-def _read_slices(model: nn.Module, unread: dict[str, LazyTensor], device: torch.device, shows_progress: bool) -> None:
+def _read_slices(model: nn.Module, unread: dict[str, Tensor], device: torch.device, shows_progress: bool) -> None:
     # All memory is taken before any is filled. Between the temporaries of reading, weights would fragment the heap.
     for parameter, names in _names_of(model.named_parameters(remove_duplicate=False)).items():
-        local = local_of(parameter) if isinstance(parameter, ShardedTensor) else parameter.detach()
-        local = torch.empty(local.shape, dtype=local.dtype, device=device) if local.is_meta else local.to(device)
-        held = wrap(local, form_of(parameter)) if isinstance(parameter, ShardedTensor) else local
-        _assign(model, names, nn.Parameter(held, parameter.requires_grad))
+        _assign(model, names, nn.Parameter(_with_memory(parameter, device), parameter.requires_grad))
     for buffer in model.buffers():
         buffer.data = buffer.to(device)
     to_read = list(unread)
@@ -143,8 +150,24 @@ def _read_slices(model: nn.Module, unread: dict[str, LazyTensor], device: torch.
         _fill(model.get_parameter(name).detach(), unread.pop(name))  # which drops whatever it had to compute whole
 
 
-def _fill(held: Tensor, source: LazyTensor) -> None:
-    if isinstance(held, ShardedTensor):
+def _on_meta(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+
+
+def _with_memory(tensor: Tensor, device: torch.device) -> Tensor:
+    if isinstance(tensor, PackedWeight):
+        return tensor.like(packed_cuts.mapped(tensor.packed, partial(_with_memory, device=device)))
+    local = local_of(tensor) if isinstance(tensor, ShardedTensor) else tensor.detach()
+    local = torch.empty(local.shape, dtype=local.dtype, device=device) if local.is_meta else local.to(device)
+    return wrap(local, form_of(tensor)) if isinstance(tensor, ShardedTensor) else local
+
+
+def _fill(held: Tensor, source: Any) -> None:
+    if isinstance(held, PackedWeight):
+        packed = packed_cuts.with_blocks(source.packed, held.packed[4:])  # which splitting may have made smaller
+        for pair in zip(packed_cuts.parts_of(held.packed), packed_cuts.parts_of(packed), strict=True):
+            _fill(*pair)
+    elif isinstance(held, ShardedTensor):
         for shard in held.local_shards():
             source.read_into(shard.tensor, shard.metadata.shard_offsets)
     else:

@@ -6,9 +6,9 @@ All of this is a guess from names and shapes. A poor guess costs communication, 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
-from torch import nn
+from torch import Tensor, nn
 
 from sharded.comm import Group
 from sharded.layout import Split
@@ -21,6 +21,7 @@ from sharded.models.trust import names_in_code
 from sharded.nn.layers import ParallelLinear
 from sharded.nn.splits import even_split
 from sharded.nn.transposed import is_transposed
+from sharded.nn.weights import unit_of
 
 
 class Linear(NamedTuple):
@@ -180,8 +181,9 @@ class Structure:
         is_known = row.hint or families.FEED_FORWARD.search(type(self._modules[name]).__name__)
         if not parts or not (is_known or row.inputs > row.outputs):  # a bottleneck is not worth a collective
             return None
-        columns = {each.name: even_split(self._group, each.outputs, count) for each, count in parts.items()}
-        features = even_split(self._group, row.inputs)
+        unit = unit_of(self._group, cast(Tensor, self._modules[row.name].weight), row.inputs)
+        columns = {each.name: even_split(self._group, each.outputs, count, unit) for each, count in parts.items()}
+        features = even_split(self._group, row.inputs, unit=unit)
         splits = [LocalSplit(columns, features)]
         if 2 in parts.values():  # gate and up may also take turns
             splits.append(

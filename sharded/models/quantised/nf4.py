@@ -1,0 +1,177 @@
+"""Bitsandbytes' NF4, as in QLoRA. Its blocks run on from row to row, and its scales may be quantised in turn."""
+
+import json
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from sharded.kernels.packed import LEVELS, Packed
+from sharded.models.files.lazy import Box, LazyTensor, lazy
+from sharded.models.files.patch_points import import_transformers
+from sharded.models.quantised.base import (
+    Format,
+    Origin,
+    Parts,
+    Scheme,
+    Stored,
+    linear_layers,
+    quantised_on_reading,
+    take,
+)
+from sharded.models.quantised.unread import each_element, read_now, reinterpreted
+from sharded.nn import packed_cuts as cuts
+from sharded.nn.packed import PackedWeight
+from sharded.nn.transposed import is_transposed
+from sharded.tensor.sharded_tensor import ShardedTensor
+
+_VALUES, _SCALE, _LEVELS, _STATE = "{}", "{}.absmax", "{}.quant_map", "{}.quant_state.bitsandbytes__nf4"
+_NESTED_SCALE, _NESTED_LEVELS = "{}.nested_absmax", "{}.nested_quant_map"
+_BLOCK, _NESTED_BLOCK = 64, 256  # what bitsandbytes quantises with
+
+
+class _Nested(NamedTuple):
+    """A scale is `levels[its byte] * scales[its block] + offset`."""
+
+    levels: Tensor
+    scales: Tensor
+    offset: float
+    block: int
+
+
+class Nf4(Format):
+    def __init__(self, settings: dict[str, Any]) -> None:
+        super().__init__(settings)
+        self._config = import_transformers().BitsAndBytesConfig.from_dict(dict(settings))
+        if (method := self._config.quantization_method()) != "nf4":
+            raise ValueError(
+                f"of bitsandbytes' formats only nf4 can be split, and not {method}; "
+                "to quantise floats, pass load_in_4bit=True and bnb_4bit_quant_type='nf4'"
+            )
+        # By the weight's name without the model's prefix, which differs between a model's classes.
+        self._nested: dict[str, _Nested] = {}
+        self._blocks: dict[tuple[int, ...], int] = {}  # by the weight's shape
+        self._prefix, self._dtype, self._made = "", torch.float32, list[str]()
+
+    def read(self, stored: Stored, model: Any) -> None:
+        self._prefix, self._dtype = f"{model.base_model_prefix}.", model.dtype
+        # A Conv1D's matrix is stored as a Linear's would be.
+        transposed = tuple(
+            ".".join(name.split(".")[-2:]) for name, each in model.named_modules() if is_transposed(each)
+        )
+        ending = _STATE.format("")
+        for key in [key.removesuffix(ending) for key in stored if key.endswith(ending)]:
+            parts = take(stored, key, [_VALUES, _SCALE, _LEVELS, _STATE], [_NESTED_SCALE, _NESTED_LEVELS])
+            state = json.loads(read_now(parts[_STATE]).numpy().tobytes())
+            (rows, columns), scale = state["shape"], parts[_SCALE]
+            if _NESTED_SCALE in parts:
+                tables = read_now(parts[_NESTED_LEVELS]), read_now(parts[_NESTED_SCALE])
+                nested = _Nested(*tables, state["nested_offset"], state["nested_blocksize"])
+                self._nested[key.removeprefix(self._prefix)], scale = nested, _decoded(scale, nested)
+            scheme = self._scheme(key, rows, columns, state["blocksize"])
+            values = reinterpreted(parts[_VALUES].view(-1), torch.uint8)[: rows * columns // 2].view(rows, -1)
+            scale = _by_row(scale, state["blocksize"], rows, columns)
+            packed = Packed(each_element(values, _swapped, torch.uint8), scale, None, *scheme[:3])
+            is_swapped = key.removesuffix(".weight").endswith(transposed)
+            stored[key] = self.weight(key, packed, {_VALUES: parts[_VALUES]}, is_swapped)
+
+    def _scheme(self, name: str, rows: int, columns: int, block: int = _BLOCK) -> Scheme:
+        if columns % 2:
+            raise ValueError(f"{name} has 4-bit rows of odd length, which we can't read")
+        if self._blocks.setdefault((rows, columns), block) != block:
+            raise ValueError(f"{name} has blocks of {block}, unlike another weight of its shape")
+        return Scheme("nf4", 1, math.gcd(block, columns), torch.float32)
+
+    def quantise(self, model: Any) -> None:
+        try:
+            from bitsandbytes.functional import quantize_4bit
+        except ImportError as error:
+            raise ImportError("this needs bitsandbytes: install torch-sharded with its quantised extra") from error
+
+        def values_and_scale(floats: Tensor) -> tuple[Tensor, Tensor]:
+            values, state = quantize_4bit(floats, blocksize=_BLOCK, quant_type="nf4")
+            return _swapped(values), _by_row(state.absmax, _BLOCK, *floats.shape)
+
+        self._prefix, self._dtype = f"{model.base_model_prefix}.", model.dtype
+        for name, scheme in self.schemes(model).items():
+            layer = model.get_submodule(name.removesuffix(".weight"))
+            if isinstance(layer.weight, LazyTensor):
+                source = layer.weight.detach().T if is_transposed(layer) else layer.weight.detach()
+                packed = quantised_on_reading(source, scheme, _BLOCK // scheme.block_columns, values_and_scale)
+                storage = self._config.bnb_4bit_quant_storage
+                stored = torch.empty(source.numel() // 2 // storage.itemsize, 1, dtype=storage, device="meta")
+                weight = self.weight(name, packed, {_VALUES: stored}, is_transposed(layer))
+                layer.weight = nn.Parameter(weight.to(source.dtype), False)
+                self._made.append(name)
+
+    def finish(self, model: nn.Module) -> None:
+        """Quantising the scales takes all of a weight's, so it can't be done slice by slice."""
+        if not self._made or not self._config.bnb_4bit_use_double_quant:
+            return
+        from bitsandbytes.functional import quantize_blockwise
+
+        for name, weight in model.named_parameters():
+            name = name.replace(".base_layer.", ".")  # an adapter may have been loaded with the model
+            if isinstance(weight, PackedWeight) and name in self._made:
+                own, block = weight.scale, weight.packing.block_columns
+                whole = (own.full_tensor() if isinstance(own, ShardedTensor) else own).cpu()
+                scales = whole.flatten()[:: _BLOCK // block].contiguous()
+                offset = scales.mean()
+                codes, state = quantize_blockwise(scales - offset, blocksize=_NESTED_BLOCK)
+                nested = _Nested(state.code, state.absmax, offset.item(), _NESTED_BLOCK)
+                self._nested[name.removeprefix(self._prefix)] = nested
+                scales = read_now(_decoded(codes, nested)).repeat_interleave(_BLOCK // block)[: whole.numel()]
+                own.copy_(scales.view(whole.shape).to(own.device))
+
+    def write(self, key: str, packed: Packed, origin: Origin) -> Parts:
+        return {_VALUES: each_element(packed.values, _swapped, torch.uint8).view(-1)}
+
+    def more_parts(self, key: str, packed: Packed) -> Parts:
+        block = self._blocks[packed.shape]
+        scale = packed.scale.reshape(-1)[:: block // packed.block_columns].contiguous()
+        dtype = str(self._dtype).removeprefix("torch.")
+        state = {"quant_type": "nf4", "blocksize": block, "dtype": dtype, "shape": packed.shape}
+        parts = {_SCALE: scale, _LEVELS: torch.tensor(LEVELS["nf4"], dtype=torch.float32)}
+        if nested := self._nested.get(key.removeprefix(self._prefix)):
+            state |= {"nested_blocksize": nested.block, "nested_dtype": "float32", "nested_offset": nested.offset}
+            tables = {_NESTED_SCALE: nested.scales.clone(), _NESTED_LEVELS: nested.levels.clone()}
+            parts |= tables | {_SCALE: _encoded(scale, nested)}
+        return parts | {_STATE: torch.frombuffer(bytearray(json.dumps(state).encode()), dtype=torch.uint8)}
+
+    def schemes(self, model: nn.Module) -> dict[str, Scheme]:
+        kinds, schemes = (nn.Linear, import_transformers().pytorch_utils.Conv1D), {}
+        for name in linear_layers(model, self._config.llm_int8_skip_modules, kinds):
+            layer: Any = model.get_submodule(name)
+            if is_transposed(layer) or type(layer) is nn.Linear:
+                shape = layer.weight.shape[::-1] if is_transposed(layer) else layer.weight.shape
+                schemes[f"{name}.weight"] = self._scheme(f"{name}.weight", *shape)
+        return schemes
+
+
+def _swapped(values: Tensor) -> Tensor:
+    """Bitsandbytes has the first of two neighbours in the high half of their byte."""
+    return values << 4 | values >> 4
+
+
+def _by_row(scales: Tensor, block: int, rows: int, columns: int) -> Tensor:
+    """With blocks small enough that none runs on into the next row."""
+    small = math.gcd(block, columns)
+    return cuts.repeated(scales, block // small, 0)[: rows * columns // small].reshape(rows, -1)
+
+
+def _decoded(codes: Any, nested: _Nested) -> Tensor:
+    def read(box: Box) -> Tensor:
+        blocks = torch.arange(box[0].start, box[0].stop, device="cpu") // nested.block
+        return nested.levels[read_now(codes[box]).int()] * nested.scales[blocks] + nested.offset
+
+    return lazy(codes.shape, torch.float32, read)
+
+
+def _encoded(scales: Any, nested: _Nested) -> Tensor:
+    def read(box: Box) -> Tensor:
+        blocks = torch.arange(box[0].start, box[0].stop, device="cpu") // nested.block
+        levels = (read_now(scales[box]) - nested.offset) / nested.scales[blocks]
+        return torch.bucketize(levels, (nested.levels[1:] + nested.levels[:-1]) / 2).to(torch.uint8)
+
+    return lazy(scales.shape, torch.uint8, read)
