@@ -13,6 +13,7 @@ from torch.utils.serialization import config as serialization
 from sharded.models.files.one_writer import is_writing, write_on_first_rank
 from sharded.models.files.patch_points import replaced
 from sharded.models.files.pretrained import load_converted
+from sharded.models.quantised.formats import packed_weights
 from sharded.models.trust import is_transformers_model
 from sharded.nn.weights import group_of_model
 from sharded.training import fsdp, trl, world
@@ -73,11 +74,22 @@ def _adopt(objects: list[Any], args: Any) -> None:
 def run(original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Goes round training, evaluating and predicting. A trainer may also hold a teacher or a reference model."""
     _adopt([trainer.model, *vars(trainer).values()], trainer.args)
+    if original.__name__ == "train":
+        _check_trainable(trainer.model)
     if not (replicas := world.followed()):
         return original(trainer, *args, **kwargs)
     fsdp.put_to_rest(trainer.model)  # or the optimizer would get the gathered parameters
     with world.using(vars(trainer).values()), replicas.together(original.__name__):
         return original(trainer, *args, **kwargs)
+
+
+def _check_trainable(model: Any) -> None:
+    """As transformers does for its own quantised models."""
+    if packed_weights(model) and not getattr(model, "peft_config", None):
+        raise ValueError(
+            "this model's weights are quantised, so training would pass over them; "
+            "add an adapter with PEFT, or load the model in floats"
+        )
 
 
 def call_event(original: Callable[..., Any], handler: Any, event: str, /, *args: Any, **kwargs: Any) -> Any:

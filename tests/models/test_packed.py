@@ -1,21 +1,28 @@
 """Quantised checkpoints stay packed. The oracles are each library's own unpacking and writing."""
 
+import copy
 import json
 import shutil
 from functools import partial
+from unittest import mock
 
+import peft
 import pytest
 import torch
+import transformers
 from transformers import AutoModelForCausalLM
 
-from sharded import from_pretrained
-from sharded.models.quantised.formats import packed_weights
+from sharded import ShardingError, from_pretrained, parallelize
+from sharded.models.files import weight_files
+from sharded.models.quantised.formats import pack_as_configured, packed_weights
 from sharded.nn.packed import stored_parts
 from tests.models import quantised_files as files
-from tests.models.models import CLOSE, tiny
-from tests.models.test_adapters import GREEDY, token_ids
-from tests.oracle import assert_matches, without_fallback
+from tests.models.models import CLOSE, IS_TRANSFORMERS_5_0, tiny
+from tests.models.test_adapters import adapted, assert_alike, lora, token_ids
+from tests.models.test_replay import REPLAYED, assert_generates_alike, how_it_decodes
+from tests.oracle import assert_matches, refused, without_fallback
 from tests.ranks import pool_of
+from tests.training.runs import rows
 
 SIZES = {"hidden_size": 96, "intermediate_size": 160, "head_dim": 16}  # heads cut through blocks
 MODELS = {
@@ -24,7 +31,8 @@ MODELS = {
     "mixtral": partial(tiny, "mixtral", num_local_experts=4, **SIZES),
     "gpt_oss": partial(tiny, "gpt_oss", attention="eager", num_local_experts=4, num_experts_per_tok=2, **SIZES),
     "gpt2": partial(tiny, "gpt2", hidden_size=48),
-    "deepseek_v3": lambda: tiny(
+    "deepseek_v3": partial(
+        tiny,
         "deepseek_v3",
         **{"hidden_size": 96, "intermediate_size": 96, "moe_intermediate_size": 32, "num_key_value_heads": 6},
         **{"q_lora_rank": 32, "kv_lora_rank": 32, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 16},
@@ -51,10 +59,10 @@ def cases(quick, slow):
     )
 
 
-def write(folder, family, kind):
+def write(folder, family, kind, **sizes):
     """Leaves the checkpoint in `packed`, and the floats that it stands for in `plain`."""
     torch.manual_seed(0)
-    MODELS[family]().save_pretrained(folder / "floats")
+    MODELS[family](**sizes).save_pretrained(folder / "floats")
     shutil.copytree(folder / "floats", folder / "plain")
     if kind in WRITERS:
         meant = WRITERS[kind](shutil.copytree(folder / "floats", folder / "packed"))
@@ -100,8 +108,8 @@ def check_round_trip(folder, source="packed", options=None):
     with torch.no_grad(), without_fallback():
         for ids in token_ids(1, 1), token_ids(3, 19):
             assert_matches(model(ids).logits, plain(ids).logits, **CLOSE)
-    ids = token_ids()
-    assert torch.equal(model.generate(ids, **GREEDY), plain.generate(ids, **GREEDY))
+    assert_generates_alike(model, plain)
+    assert how_it_decodes(model) == REPLAYED
     model.save_pretrained(folder / "saved", max_shard_size="40KB")
 
 
@@ -138,3 +146,185 @@ def test_quantization_config_gives_what_transformers_makes_of_floats(tmp_path, f
     write(tmp_path, family, kind)
     pool_of(ranks).run(check_round_trip, tmp_path, "floats", {"quantization_config": CONFIGS[kind]()})
     assert_same_files(tmp_path / "saved", tmp_path / "packed")
+
+
+def check_logits(folder, expected, options):
+    model = from_pretrained(folder, **options)
+    assert bool(packed_weights(model)) is hasattr(model.config, "quantization_config") is not bool(options)
+    assert_matches(model(token_ids().to(model.device)).logits.cpu(), expected, **CLOSE)
+
+
+UNPACKING = {
+    "int4 with zeros": lambda: transformers.CompressedTensorsConfig(dequantize=True),
+    "fp8": lambda: transformers.FineGrainedFP8Config(dequantize=True),
+}
+
+
+@pytest.mark.skipif(IS_TRANSFORMERS_5_0, reason="it can't unpack experts")
+@cases([], [("llama", "int4 with zeros", 2), ("mixtral", "fp8", 2), ("llama", "nf4", 2), ("llama", "torchao", 2)])
+@torch.no_grad()
+def test_transformers_gives_the_same_for_the_files_that_we_read_and_write(tmp_path, family, kind, ranks):
+    source = write(tmp_path, family, kind)
+    pool_of(ranks).run(check_round_trip, tmp_path)
+    expected = AutoModelForCausalLM.from_pretrained(tmp_path / "saved", device_map="cpu").train()(token_ids()).logits
+    pool_of(ranks).run(check_logits, source, expected, {})
+    if kind in UNPACKING:
+        pool_of(ranks).run(check_logits, source, expected, {"quantization_config": UNPACKING[kind]()})
+
+
+def check_share(folder):
+    read_box, counts = weight_files._read_box, []
+
+    def counted(*args):
+        counts.append((values := read_box(*args)).nbytes)
+        return values
+
+    with mock.patch.object(weight_files, "_read_box", counted):
+        model = from_pretrained(folder)
+    share = sum(each.nbytes for each in files.stored(folder).values()) / torch.distributed.get_world_size()
+    assert held_bytes(model) < 1.1 * share and sum(counts) < 1.1 * share
+    with torch.device("meta"):
+        outline = AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
+    pack_as_configured(outline)
+    assert held_bytes(parallelize(outline)) == held_bytes(model)
+
+
+@cases([("llama", "int4", 3)], [("mixtral", "fp8", 2), ("gpt_oss", "mxfp4", 2), ("llama", "torchao", 3)])
+def test_a_rank_reads_and_holds_its_share_of_the_files_as_the_config_foretells(tmp_path, family, kind, ranks):
+    pool_of(ranks).run(check_share, write(tmp_path, family, kind, intermediate_size=384, num_key_value_heads=6))
+
+
+def check_lora(folder):
+    models = [peft.prepare_model_for_kbit_training(each) for each in twins(folder)]
+    models = [adapted(each, lora(["q_proj", "o_proj"])) for each in models]
+    models[0].gradient_checkpointing_enable()
+    for each in models:
+        each.train()(input_ids=token_ids(), labels=token_ids()).loss.backward()
+    found, expected = ([each.grad for each in model.parameters() if each.requires_grad] for model in models)
+    torch.testing.assert_close(found, expected, **CLOSE)
+    models[0].save_pretrained(folder / "adapter")
+    loaded = peft.PeftModel.from_pretrained(from_pretrained(folder / "packed"), folder / "adapter")
+    assert_alike(models[1].eval(), loaded)
+    if loaded.config.model_type != "gpt_oss":  # whose attention is in floats
+        with refused(ShardingError, "is quantised"):
+            loaded.merge_and_unload()
+
+
+@cases([("mixtral", "int4", 2)], [("llama", "nf4, nested", 3), ("gpt_oss", "mxfp4", 3)])
+def test_lora_gets_the_gradients_that_it_would_on_floats(tmp_path, family, kind, ranks):
+    write(tmp_path, family, kind)
+    pool_of(ranks).run(check_lora, tmp_path)
+
+
+def check_trainer(folder):
+    def losses(model):
+        settings = {"max_steps": 2, "save_steps": 1, "logging_steps": 1, "learning_rate": 1e-2, "use_cpu": True}
+        arguments = transformers.TrainingArguments(str(folder / "run"), per_device_train_batch_size=4, **settings)
+        trainer = transformers.Trainer(model, arguments, train_dataset=rows())
+        trainer.train()
+        return [each["loss"] for each in trainer.state.log_history[:2]]
+
+    model = from_pretrained(folder / "floats", quantization_config=files.nf4(), device="cpu")
+    with pytest.raises(ValueError, match="add an adapter"):
+        losses(model)
+    floats = from_pretrained(folder / "plain", device="cpu")
+    assert losses(adapted(model, lora())) == pytest.approx(losses(adapted(floats, lora())), rel=1e-3)
+
+
+@pytest.mark.slow
+def test_qlora_with_trainer(tmp_path):
+    write(tmp_path, "llama", "nf4")
+    pool_of(2).run(check_trainer, tmp_path)
+
+
+@torch.no_grad()
+def check_other_ways_to_run(folder):
+    (model, plain), ids = twins(folder), token_ids()
+    expected = plain(ids).logits
+
+    def error(each, **options):
+        with torch.autocast(each.device.type, **options or {"enabled": False}):
+            return (each(ids).logits.float() - expected).abs().median()
+
+    torch.compiler.reset()
+    assert_matches(torch.compile(model, fullgraph=True, backend="aot_eager")(ids).logits, expected, **CLOSE)
+    for name in ("eager", "batched_mm") if "Llama" not in type(model).__name__ else ():
+        model.set_experts_implementation(name)
+        assert_matches(model(ids).logits, expected, **CLOSE)
+    for dtype in torch.bfloat16, torch.float16:
+        assert error(model, dtype=dtype) < 2 * error(plain, dtype=dtype)
+        assert error(from_pretrained(folder / "packed", dtype=dtype)) < 2 * error(copy.deepcopy(plain).to(dtype))
+    twin = copy.deepcopy(model).half().float()
+    twin.load_state_dict(model.state_dict())
+    check_weights(twin, plain)
+
+
+@cases([], [("llama", "int4 with zeros", 3), ("deepseek_v3", "fp8", 2), ("gpt_oss", "mxfp4", 2)])
+def test_compiling_half_precision_copies_and_each_code_for_experts(tmp_path, family, kind, ranks):
+    write(tmp_path, family, kind)
+    pool_of(ranks).run(check_other_ways_to_run, tmp_path)
+
+
+def check_guards(folder):
+    model, plain = twins(folder)
+    for name in "q_a_proj", "q_b_proj", "o_proj":  # whole, and split on each dim
+        weight, floats = (each.get_parameter(f"model.layers.0.self_attn.{name}.weight") for each in (model, plain))
+        split = plain.lm_head.weight[:, :1].new_ones(weight.shape) * model.lm_head.weight[:1, :1].abs().sum().sign()
+        for read in lambda w: w * 2, lambda w: w.T[3:9], lambda w: w.reshape(-1), lambda w: torch.mul(split, w):  # noqa: B023
+            found = read(weight)
+            assert_matches(found.full_tensor() if hasattr(found, "full_tensor") else found, read(floats), **CLOSE)
+        for change in [
+            lambda w: w.data.zero_(),
+            lambda w: w.data[:2].zero_(),
+            lambda w: w.data.view(-1).zero_(),
+            lambda w: w.data.T.mul_(2),
+            lambda w: w.data.__setitem__(0, 1),
+            lambda w: w.data.__setitem__(slice(2), 1),
+            lambda w: w.data.__iadd__(split),  # noqa: B023
+            lambda w: w.data.copy_(split),  # noqa: B023
+            lambda w: torch.nn.init.normal_(w),
+            lambda w: torch.mul(w, 2, out=w),
+            lambda w: setattr(w, "data", torch.ones(w.shape)),
+            lambda w: w.requires_grad_(),
+        ]:
+            with pytest.raises(RuntimeError, match=r"is quantised|inference tensor|read-only"):
+                change(weight)
+    check_weights(model, plain)
+    with refused(ShardingError, "save_original_format=True"):
+        model.save_pretrained(folder / "saved", save_original_format=False)
+
+
+def test_any_op_may_read_a_packed_weight_and_none_may_change_it(tmp_path):
+    write(tmp_path, "deepseek_v3", "fp8")
+    pool_of(2).run(check_guards, tmp_path)
+
+
+def with_weights(settings, **changes):
+    group = settings["config_groups"]["group_0"]
+    return settings | {"config_groups": {"group_0": group | {"weights": group["weights"] | changes}}}
+
+
+def test_other_formats_are_refused_by_name_before_a_weight_is_read(tmp_path):
+    folder = write(tmp_path, "llama", "int4")
+    settings = json.loads((folder / "config.json").read_text())["quantization_config"]
+    (folder / files.WEIGHTS).rename(tmp_path / files.WEIGHTS)
+    for message, changed in {
+        "int3 weights": with_weights(settings, num_bits=3),
+        "actorder": with_weights(settings, actorder="group"),
+        "rotations": settings | {"transform_config": {"config_groups": {"u": {}}}},
+        "sparse-24-bitmask": settings | {"sparsity_config": {"format": "sparse-24-bitmask"}},
+        "not fp4": {"load_in_4bit": True},
+        "not llm_int8": {"quant_method": "bitsandbytes", "load_in_8bit": True},
+        "not Int4WeightOnly": {"quant_method": "torchao", "quant_type": {"default": {"_type": "Int4WeightOnly"}}},
+    }.items():
+        files.rewrite(folder, quantization_config=changed)
+        with pytest.raises(ValueError, match=message):
+            pool_of(2).run(from_pretrained, folder)
+
+
+@pytest.mark.parametrize(("kind", "lost"), [("int4", "_scale"), ("int4", "_shape"), ("fp8", "_scale_inv")])
+def test_a_checkpoint_that_lacks_a_part_is_refused(tmp_path, kind, lost):
+    folder, key = write(tmp_path, "llama", kind), "model.layers.1.mlp.up_proj.weight"
+    files.rewrite(folder, lambda tensors: {name: each for name, each in tensors.items() if name != key + lost})
+    with pytest.raises(ValueError, match=key):
+        pool_of(2).run(from_pretrained, folder)

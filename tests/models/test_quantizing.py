@@ -17,7 +17,7 @@ from torchao import quantization
 from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
 from sharded import ShardingError, describe, from_pretrained, parallelize, shard_parameter
-from tests.models.models import CLOSE, FAMILIES, SMOLLM, tiny, with_twin
+from tests.models.models import CLOSE, FAMILIES, SMOLLM, reference_on_device, tiny, with_twin
 from tests.models.test_adapters import GREEDY, adapted, assert_alike, lora, shared_folder, token_ids
 from tests.oracle import assert_exact, assert_matches, communicates, even, rank, refused, without_fallback
 from tests.ranks import on_ranks
@@ -114,7 +114,7 @@ def test_other_dtypes_own_plans_and_adapters():
         model, plain = (adapted(each, lora()) for each in quantized(*with_twin(tiny())))
         model.save_pretrained(folder)
     assert_alike(plain, model)
-    with refused(ShardingError, "before quantising"):
+    with refused(ShardingError, "rules out changing its values"):
         model.merge_adapter()
     model, plain = quantized(*with_twin(adapted(tiny(), lora())))
     assert_alike(plain, model)
@@ -134,14 +134,13 @@ def test_what_int8_rules_out_is_refused():
     (model, plain), weights = quantized(*with_twin(tiny())), tiny().state_dict()
     with shared_folder() as folder:
         for error, message, action in [
-            (ShardingError, "quantised to int8", lambda: model.save_pretrained(folder)),
-            (ShardingError, "quantised to int8", lambda: torch.save(model.lm_head.state_dict(), io.BytesIO())),
-            (ShardingError, "quantised to int8", lambda: torch.save(model.lm_head.state_dict(), Path(folder, "x.pt"))),
-            (dcp.CheckpointException, "quantised to int8", lambda: dcp.save(model.state_dict(), checkpoint_id=folder)),
-            (ShardingError, "quantised to int8", lambda: model.lm_head.weight * 2),
+            (ShardingError, "is quantised", lambda: torch.save(model.lm_head.state_dict(), io.BytesIO())),
+            (ShardingError, "is quantised", lambda: torch.save(model.lm_head.state_dict(), Path(folder, "x.pt"))),
+            (dcp.CheckpointException, "is quantised", lambda: dcp.save(model.state_dict(), checkpoint_id=folder)),
+            (ShardingError, "is quantised", lambda: model.lm_head.weight.mul_(2)),
             (
                 RuntimeError,
-                "quantised to int8",
+                "is quantised",
                 lambda: model.lm_head.load_state_dict({"weight": weights["lm_head.weight"]}),
             ),
             (ValueError, "quantised already", lambda: quantize_(model, INT8)),
@@ -151,6 +150,20 @@ def test_what_int8_rules_out_is_refused():
                 action()
         assert not list(folder.glob("*.safetensors"))
     assert_alike(plain, model)
+
+
+@pytest.mark.slow
+@on_ranks(3, is_tied=[False, True])
+def test_transformers_and_we_load_a_saved_int8_model(is_tied):
+    model, plain = quantized(*with_twin(tiny(tie_word_embeddings=is_tied)), filter_fn=all_but_up)
+    with shared_folder() as folder:
+        model.save_pretrained(folder)
+        assert_alike(plain, from_pretrained(folder), reference_on_device(folder))
+    assert model.config.tie_word_embeddings is is_tied and not hasattr(model.config, "quantization_config")
+
+
+def all_but_up(module, name):
+    return isinstance(module, nn.Linear) and "0.mlp.up" not in name
 
 
 @on_ranks(3)

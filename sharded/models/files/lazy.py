@@ -163,6 +163,8 @@ def _run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         new_args, new_kwargs = compat.tree_map_only(kind, convert, (args, kwargs))
         return op(*new_args, **new_kwargs)
 
+    if decomposition := compat.decomposition(op):  # such as `reshape`, which may or may not be a view
+        return decomposition(*args, **kwargs)
     schema = compat.op_schema(op)
     if torch.Tag.inplace_view in op.tags:
         raise NotImplementedError(f"{op} can't change the shape of a weight while it is loaded or saved")

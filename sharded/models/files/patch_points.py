@@ -51,6 +51,6 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 @contextmanager
 def lazy_mode() -> Iterator[None]:
     """What lazy tensors need. Under another default device, transformers would move the whole model there.
-    In inference mode, torch would hand them composite ops such as `reshape`, which may or may not be views."""
+    Weights that were made in inference mode could never be trained."""
     with torch.device("cpu"), torch.inference_mode(False):
         yield
