@@ -399,6 +399,19 @@ def decomposition(op: Any) -> Callable[..., Any] | None:
     )
 
 
+def int8_product(*operands: Any) -> torch.Tensor:
+    """This and the next two are looked up at each call, so that only a GPU's packed products would miss them."""
+    return torch._weight_int8pack_mm(*operands)
+
+
+def int4_product(*operands: Any) -> torch.Tensor:
+    return torch._weight_int4pack_mm(*operands)
+
+
+def int4_tiles(*operands: Any) -> torch.Tensor:
+    return torch._convert_weight_to_int4pack(*operands)
+
+
 def written_arguments(op: Any, args: tuple, kwargs: dict[str, Any]) -> list[Any]:
     if not op._schema.is_mutable:
         return []

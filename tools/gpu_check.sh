@@ -47,6 +47,7 @@ smoke() {
 
 kernels() {
   tests "kernel tests" -k real tests/gpu/test_{kernels,device,ranks}.py
+  tests "packed products" tests/kernels/test_packed_gpu.py
   if ! command -v compute-sanitizer >/dev/null; then
     summary+=("compute-sanitizer: skipped, as it is not installed")
     return

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from typing import Any, NamedTuple, NoReturn
 
@@ -17,11 +16,11 @@ from sharded.kernels.packed import Packed, unpacked
 from sharded.layout import Layout
 from sharded.nn import packed_cuts as cuts
 from sharded.nn.packed_shard import PackedShard
+from sharded.nn.packed_views import KEEPS_PACKED
 from sharded.tensor.form import Form
 from sharded.tensor.sharded_tensor import ShardedTensor, local_as, wrap
 from sharded.tensor.state import local_of
 
-aten = torch.ops.aten
 _PARTS = ("qdata", "scale", "zeros")
 _TAKES_MEMORY = (Tensor.data_ptr, Tensor.storage, Tensor.untyped_storage)
 _WRITES = re.compile(
@@ -64,7 +63,7 @@ class PackedWeight(Tensor):
 
     @classmethod
     def of(cls, packed: Packed, dtype: torch.dtype, **others: Any) -> Any:
-        return cls(packed, Packing(*packed[3:], dtype, **others))
+        return cls(packed, Packing(packed.code, packed.block_rows, packed.block_columns, dtype, **others))
 
     @property
     def packed(self) -> Packed:
@@ -152,7 +151,7 @@ class PackedWeight(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        if keep := _KEEPS_PACKED.get(func):
+        if keep := KEEPS_PACKED.get(func):
             # Autograd takes some results for views, which are inference tensors only if their base is.
             mode = torch.inference_mode(args[0].is_inference()) if func.is_view else nullcontext()
             with mode, suppress(cuts.CannotStayPacked):
@@ -226,105 +225,3 @@ def _set_data(weight: Tensor, new: Tensor) -> None:
     with compat.without_subclasses():
         Tensor.data.__set__(weight, new)  # type: ignore[attr-defined]
     vars(weight).update({name: vars(new)[name] for name in (*_PARTS, "packing")})
-
-
-# The ops whose results stay packed. Transformers' loader and writer use those that cut and join.
-
-
-def _each_part(function: Callable[[Tensor], Tensor]) -> Callable[..., PackedWeight]:
-    return lambda weight, **_: weight.like(cuts.mapped(weight.packed, function))
-
-
-def _converted(weight: PackedWeight, *, dtype: Any = None, device: Any = None, **_: Any) -> PackedWeight:
-    dtype, device = dtype or weight.dtype, device or weight.device
-    if not dtype.is_floating_point or dtype.itemsize == 1:
-        raise cuts.CannotStayPacked
-    return weight.like(cuts.mapped(weight.packed, lambda part: part.to(device, copy=True)), dtype=dtype)
-
-
-def _copy(target: Any, source: Any, non_blocking: bool = False) -> PackedWeight:
-    """As when a model loads its own state dict, or its twin's."""
-    are_packed = isinstance(target, PackedWeight) and isinstance(source, PackedWeight)
-    if not are_packed or _kind(target) != _kind(source):
-        raise cuts.CannotStayPacked
-    for part, new in zip(cuts.parts_of(target.packed), cuts.parts_of(source.packed), strict=True):
-        part.copy_(new)
-    return target
-
-
-def _kind(weight: PackedWeight) -> tuple:
-    parts = [(each.shape, each.dtype) for each in cuts.parts_of(weight.packed)]
-    return weight.packing._replace(dtype=torch.float32, form=None), parts
-
-
-def _stored_dim(weight: Any, dim: int) -> int:
-    """Of the packed matrix, which must be whole."""
-    if not isinstance(weight, PackedWeight) or weight.packing.form:
-        raise cuts.CannotStayPacked
-    dim, ndim = dim % weight.ndim, weight.ndim
-    return 2 * ndim - 3 - dim if weight.packing.is_transposed and dim >= ndim - 2 else dim
-
-
-def _transposed(weight: PackedWeight, first: int = 0, second: int = 1) -> PackedWeight:
-    if {first % weight.ndim, second % weight.ndim} != {weight.ndim - 2, weight.ndim - 1}:
-        raise cuts.CannotStayPacked
-    return weight.like(weight.packed, is_transposed=not weight.packing.is_transposed)
-
-
-def _permuted(weight: PackedWeight, dims: Sequence[int]) -> PackedWeight:
-    if list(dims) != [*range(weight.ndim - 2), weight.ndim - 1, weight.ndim - 2]:
-        raise cuts.CannotStayPacked
-    return _transposed(weight, -2, -1)
-
-
-def _on_stack(name: str, extra_dims: int = 0) -> Callable[..., PackedWeight]:
-    """For a method that takes a dim, if that is one before the matrices'."""
-
-    def run(weight: Any, dim: int, *others: Any) -> PackedWeight:
-        _stored_dim(weight, 0)
-        if (dim := dim % (weight.ndim + extra_dims)) >= weight.ndim + extra_dims - 2:
-            raise cuts.CannotStayPacked
-        return weight.like(cuts.mapped(weight.packed, lambda part: getattr(part, name)(dim, *others)))
-
-    return run
-
-
-def _sliced(weight: PackedWeight, dim: int = 0, start: Any = None, stop: Any = None, step: int = 1) -> PackedWeight:
-    span = range(weight.shape[dim])[start:stop]
-    if step != 1:
-        raise cuts.CannotStayPacked
-    return weight.like(cuts.narrowed(weight.packed, _stored_dim(weight, dim), span.start, span.stop))
-
-
-def _split(weight: PackedWeight, sizes: Any, dim: int = 0) -> list[PackedWeight]:
-    sizes = [sizes] * cuts.blocks_in(weight.shape[dim], sizes) if isinstance(sizes, int) else sizes
-    return [_sliced(weight, dim, sum(sizes[:index]), sum(sizes[: index + 1])) for index in range(len(sizes))]
-
-
-def _joined(weights: Sequence[Any], dim: int = 0) -> PackedWeight:
-    dims = {_stored_dim(each, dim) for each in weights}
-    if len({each.packing[3:] for each in weights}) > 1:
-        raise cuts.CannotStayPacked
-    return weights[0].like(cuts.joined([each.packed for each in weights], dims.pop()))
-
-
-_select, _unsqueeze = _on_stack("select"), _on_stack("unsqueeze", 1)
-_KEEPS_PACKED: dict[Any, Callable[..., Any]] = {
-    aten.detach.default: _each_part(lambda part: part),
-    aten.alias.default: _each_part(lambda part: part),
-    aten.clone.default: _each_part(lambda part: part.clone()),
-    aten._to_copy.default: _converted,
-    aten.copy_.default: _copy,
-    aten.t.default: _transposed,
-    aten.transpose.int: _transposed,
-    aten.permute.default: _permuted,
-    aten.select.int: _select,
-    aten.squeeze.dim: _on_stack("squeeze"),
-    aten.unsqueeze.default: _unsqueeze,
-    aten.unbind.int: lambda weight, dim=0: [_select(weight, dim, index) for index in range(weight.shape[dim])],
-    aten.slice.Tensor: _sliced,
-    aten.split.Tensor: _split,
-    aten.split_with_sizes.default: _split,
-    aten.cat.default: _joined,
-    aten.stack.default: lambda weights, dim=0: _joined([_unsqueeze(each, dim) for each in weights], dim),
-}

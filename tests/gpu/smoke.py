@@ -26,14 +26,15 @@ from torch._inductor import cudagraph_trees
 import sharded
 from sharded.comm import group_of
 from sharded.comm.graphs import graphs_of
-from sharded.kernels import cuda_check, native
+from sharded.kernels import cuda_check, native, packed_gpu
 from sharded.models.decoding.recording import Recording
 from sharded.models.generation import compiled_decoding
 from sharded.replay.graph import Graph
 from sharded.replay.program import Program
 from tests import strict_nccl
 from tests.gpu.pools import start_gpu_ranks
-from tests.models.models import NINE_HEADS, counting, padded_batch, tiny, with_twin
+from tests.models import quantised_files
+from tests.models.models import NINE_HEADS, counting, padded_batch, reference_on_device, tiny, with_twin
 from tests.oracle import assert_exact, assert_gradients_as_in_torch, assert_matches, pending, rank, shard, whole
 from tests.ranks import device
 from tests.training.runs import rows
@@ -134,6 +135,26 @@ def saving_and_loading(folder):
         loaded = sharded.from_pretrained(folder / name)
         assert {each.device for each in loaded.parameters()} == {device()}
         assert_matches(loaded(**batch).logits, reference(**batch).logits, **CLOSE)
+
+
+@check
+def packed_weights(folder):
+    """Torch's int4 and int8 products, and checkpoints that need no other library: fp8 layers and MXFP4 experts."""
+    for kernel in (packed_gpu._int4_linear, packed_gpu._int8_linear) if on_gpu() else ():
+        assert packed_gpu.is_trusted(kernel, device(), torch.bfloat16)
+    for family, kind in ("mixtral", "fp8"), ("gpt_oss", "mxfp4"):
+        if rank() == 0:
+            with torch.device("cpu"):
+                quantised_files.write(folder / kind, family, kind)
+        dist.barrier()
+        torch.manual_seed(0)
+        model = sharded.from_pretrained(folder / kind / "packed")
+        reference, batch = reference_on_device(folder / kind / "plain"), padded_batch(2, 19)
+        assert_matches(model(**batch).logits, reference(**batch).logits, **CLOSE)
+        options = {"max_new_tokens": 14, "do_sample": False}
+        assert_exact(model.generate(**batch, **options), reference.generate(**batch, **options))
+        assert sharded.describe(model).startswith("Decoding is replayed."), sharded.describe(model)
+        model.save_pretrained(folder / kind / "saved")
 
 
 @check

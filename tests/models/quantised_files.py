@@ -1,11 +1,16 @@
 """Writes quantised checkpoints, with each library's own code where it has some."""
 
 import json
+import shutil
+from functools import partial
 
 import safetensors.torch
 import torch
 import transformers
 from torch import nn
+from transformers import AutoModelForCausalLM
+
+from tests.models.models import tiny
 
 WEIGHTS = "model.safetensors"
 # The arguments of compressed-tensors for weights, and its name for how they are stored.
@@ -124,3 +129,58 @@ def torchao_int8(**options):
     from torchao.quantization import Int8WeightOnlyConfig
 
     return transformers.TorchAoConfig(Int8WeightOnlyConfig(set_inductor_config=False, **options))
+
+
+SIZES = {"hidden_size": 96, "intermediate_size": 160, "head_dim": 16}  # heads cut through blocks
+MODELS = {
+    "llama": partial(tiny, attention_bias=True, **SIZES),
+    "phi3": partial(tiny, "phi3", **SIZES),
+    "mixtral": partial(tiny, "mixtral", num_local_experts=4, **SIZES),
+    "gpt_oss": partial(tiny, "gpt_oss", attention="eager", num_local_experts=4, num_experts_per_tok=2, **SIZES),
+    "gpt2": partial(tiny, "gpt2", hidden_size=48),
+    "deepseek_v3": partial(
+        tiny,
+        "deepseek_v3",
+        **{"hidden_size": 96, "intermediate_size": 96, "moe_intermediate_size": 32, "num_key_value_heads": 6},
+        **{"q_lora_rank": 32, "kv_lora_rank": 32, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 16},
+        **{"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "num_experts_per_tok": 2, "first_k_dense_replace": 1},
+    ),
+}
+WRITERS = {
+    **{kind: partial(compress, kind=kind) for kind in COMPRESSED},
+    "fp8": partial(to_block_fp8, block=32),
+    "fp8, short blocks": partial(to_block_fp8, block=24),
+    "mxfp4": to_mxfp4,
+}
+CONFIGS = {
+    "nf4": nf4,
+    "nf4, nested": partial(nf4, bnb_4bit_use_double_quant=True),
+    "nf4 in floats": partial(nf4, bnb_4bit_quant_storage=torch.float32),
+    "torchao": torchao_int8,
+}
+
+
+def write(folder, family, kind, **sizes):
+    """Leaves the checkpoint in `packed`, and the floats that it stands for in `plain`."""
+    torch.manual_seed(0)
+    MODELS[family](**sizes).save_pretrained(folder / "floats")
+    shutil.copytree(folder / "floats", folder / "plain")
+    if kind in WRITERS:
+        meant = WRITERS[kind](shutil.copytree(folder / "floats", folder / "packed"))
+    else:
+        model = AutoModelForCausalLM.from_pretrained(
+            folder / "floats", quantization_config=CONFIGS[kind](), device_map="cpu"
+        )
+        model.save_pretrained(folder / "packed")
+        meant = {name: floats_of(each, family) for name, each in model.named_parameters()}
+    rewrite(folder / "plain", lambda tensors: tensors | {key: each.contiguous() for key, each in meant.items()})
+    return folder / "packed"
+
+
+def floats_of(weight, family):
+    if not hasattr(weight, "quant_state"):
+        return weight.dequantize().detach()
+    from bitsandbytes.functional import dequantize_4bit
+
+    floats = dequantize_4bit(weight.data, weight.quant_state)
+    return floats.T if family == "gpt2" else floats

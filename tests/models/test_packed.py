@@ -2,8 +2,6 @@
 
 import copy
 import json
-import shutil
-from functools import partial
 from unittest import mock
 
 import peft
@@ -17,72 +15,19 @@ from sharded.models.files import weight_files
 from sharded.models.quantised.formats import pack_as_configured, packed_weights
 from sharded.nn.packed import stored_parts
 from tests.models import quantised_files as files
-from tests.models.models import CLOSE, IS_TRANSFORMERS_5_0, tiny
+from tests.models.models import CLOSE, IS_TRANSFORMERS_5_0
+from tests.models.quantised_files import write
 from tests.models.test_adapters import adapted, assert_alike, lora, token_ids
 from tests.models.test_replay import REPLAYED, assert_generates_alike, how_it_decodes
 from tests.oracle import assert_matches, refused, without_fallback
 from tests.ranks import pool_of
 from tests.training.runs import rows
 
-SIZES = {"hidden_size": 96, "intermediate_size": 160, "head_dim": 16}  # heads cut through blocks
-MODELS = {
-    "llama": partial(tiny, attention_bias=True, **SIZES),
-    "phi3": partial(tiny, "phi3", **SIZES),
-    "mixtral": partial(tiny, "mixtral", num_local_experts=4, **SIZES),
-    "gpt_oss": partial(tiny, "gpt_oss", attention="eager", num_local_experts=4, num_experts_per_tok=2, **SIZES),
-    "gpt2": partial(tiny, "gpt2", hidden_size=48),
-    "deepseek_v3": partial(
-        tiny,
-        "deepseek_v3",
-        **{"hidden_size": 96, "intermediate_size": 96, "moe_intermediate_size": 32, "num_key_value_heads": 6},
-        **{"q_lora_rank": 32, "kv_lora_rank": 32, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 16},
-        **{"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "num_experts_per_tok": 2, "first_k_dense_replace": 1},
-    ),
-}
-WRITERS = {
-    **{kind: partial(files.compress, kind=kind) for kind in files.COMPRESSED},
-    "fp8": partial(files.to_block_fp8, block=32),
-    "fp8, short blocks": partial(files.to_block_fp8, block=24),
-    "mxfp4": files.to_mxfp4,
-}
-CONFIGS = {
-    "nf4": files.nf4,
-    "nf4, nested": partial(files.nf4, bnb_4bit_use_double_quant=True),
-    "nf4 in floats": partial(files.nf4, bnb_4bit_quant_storage=torch.float32),
-    "torchao": files.torchao_int8,
-}
-
 
 def cases(quick, slow):
     return pytest.mark.parametrize(
         ("family", "kind", "ranks"), [*quick, *(pytest.param(*each, marks=pytest.mark.slow) for each in slow)]
     )
-
-
-def write(folder, family, kind, **sizes):
-    """Leaves the checkpoint in `packed`, and the floats that it stands for in `plain`."""
-    torch.manual_seed(0)
-    MODELS[family](**sizes).save_pretrained(folder / "floats")
-    shutil.copytree(folder / "floats", folder / "plain")
-    if kind in WRITERS:
-        meant = WRITERS[kind](shutil.copytree(folder / "floats", folder / "packed"))
-    else:
-        model = AutoModelForCausalLM.from_pretrained(
-            folder / "floats", quantization_config=CONFIGS[kind](), device_map="cpu"
-        )
-        model.save_pretrained(folder / "packed")
-        meant = {name: floats_of(each, family) for name, each in model.named_parameters()}
-    files.rewrite(folder / "plain", lambda tensors: tensors | {key: each.contiguous() for key, each in meant.items()})
-    return folder / "packed"
-
-
-def floats_of(weight, family):
-    if not hasattr(weight, "quant_state"):
-        return weight.dequantize().detach()
-    from bitsandbytes.functional import dequantize_4bit
-
-    floats = dequantize_4bit(weight.data, weight.quant_state)
-    return floats.T if family == "gpt2" else floats
 
 
 def twins(folder, source="packed", **options):
@@ -127,7 +72,7 @@ def assert_same_files(found, expected):
 @cases(
     quick=[("llama", "int4 with zeros", 3), ("mixtral", "fp8, short blocks", 3), ("gpt_oss", "mxfp4", 3)],
     slow=[
-        *(("llama", kind, 2) for kind in [*files.COMPRESSED, *CONFIGS]),
+        *(("llama", kind, 2) for kind in [*files.COMPRESSED, *files.CONFIGS]),
         *(("phi3", kind, 4) for kind in ("int4", "fp8", "nf4, nested")),
         *(("mixtral", kind, 2) for kind in ("int4 with zeros", "fp8 by tensor")),
         *(("deepseek_v3", kind, 3) for kind in ("fp8", "int4")),
@@ -144,7 +89,7 @@ def test_a_checkpoint_gives_its_values_and_is_saved_as_it_was_read(tmp_path, fam
 @cases(quick=[], slow=[("llama", "nf4", 2), ("phi3", "nf4, nested", 3), ("gpt2", "nf4", 2), ("llama", "torchao", 3)])
 def test_quantization_config_gives_what_transformers_makes_of_floats(tmp_path, family, kind, ranks):
     write(tmp_path, family, kind)
-    pool_of(ranks).run(check_round_trip, tmp_path, "floats", {"quantization_config": CONFIGS[kind]()})
+    pool_of(ranks).run(check_round_trip, tmp_path, "floats", {"quantization_config": files.CONFIGS[kind]()})
     assert_same_files(tmp_path / "saved", tmp_path / "packed")
 
 
@@ -164,7 +109,7 @@ UNPACKING = {
 @cases([], [("llama", "int4 with zeros", 2), ("mixtral", "fp8", 2), ("llama", "nf4", 2), ("llama", "torchao", 2)])
 @torch.no_grad()
 def test_transformers_gives_the_same_for_the_files_that_we_read_and_write(tmp_path, family, kind, ranks):
-    source = write(tmp_path, family, kind)
+    source = write(tmp_path, family, kind, num_key_value_heads=6)  # it misreads a short last block
     pool_of(ranks).run(check_round_trip, tmp_path)
     expected = AutoModelForCausalLM.from_pretrained(tmp_path / "saved", device_map="cpu").train()(token_ids()).logits
     pool_of(ranks).run(check_logits, source, expected, {})

@@ -154,7 +154,7 @@ def linear_layers(model: Any, skipped: list[str] | None, kinds: tuple[type, ...]
 
 
 def float_layers(model: nn.Module, kinds: tuple[type, ...] = (nn.Linear,)) -> list[str]:
-    layers = model.named_modules(remove_duplicate=False)
+    layers: Iterable[tuple[str, Any]] = model.named_modules(remove_duplicate=False)
     return [name for name, each in layers if isinstance(each, kinds) and not isinstance(each.weight, PackedWeight)]
 
 
