@@ -58,7 +58,9 @@ class PackedWeight(Tensor):
         weight = compat.make_wrapper(cls, shape, dtype=packing.dtype, device=packed.values.device)
         compat.forbid_data_ptr(weight)
         weight.qdata, weight.scale, weight.zeros = packed[:3]
-        weight.packing = Packing(*packed[3:], *packing[3:])
+        weight.packing = packing._replace(
+            code=packed.code, block_rows=packed.block_rows, block_columns=packed.block_columns
+        )
         return weight
 
     @classmethod

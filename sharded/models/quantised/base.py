@@ -153,9 +153,9 @@ def linear_layers(model: Any, skipped: list[str] | None, kinds: tuple[type, ...]
             yield name
 
 
-def float_layers(model: nn.Module, kinds: tuple[type, ...] = (nn.Linear,)) -> list[str]:
-    layers: Iterable[tuple[str, Any]] = model.named_modules(remove_duplicate=False)
-    return [name for name, each in layers if isinstance(each, kinds) and not isinstance(each.weight, PackedWeight)]
+def float_layers(model: nn.Module) -> list[str]:
+    layers = [name for name, each in model.named_modules(remove_duplicate=False) if isinstance(each, nn.Linear)]
+    return [name for name in layers if not isinstance(model.get_submodule(name).weight, PackedWeight)]
 
 
 def stacked_experts(model: nn.Module) -> list[str]:
