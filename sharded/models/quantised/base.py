@@ -163,12 +163,10 @@ def stacked_experts(model: nn.Module) -> list[str]:
     return [name for name, each in model.named_parameters() if each.ndim == 3 and "experts" in name.split(".")]
 
 
-def quantised_on_reading(
-    source: Any, scheme: Scheme, rows: int, quantise: Callable[[Tensor], Sequence[Tensor]]
-) -> Packed:
-    """`quantise` gives the values and scales of a piece that has whole blocks, and a multiple of `rows` whole rows.
+def quantised_on_reading(source: Any, scheme: Scheme, rows: int, *finders: Callable[[Tensor], Tensor]) -> Packed:
+    """The `finders` give the values and the scales of a piece of floats, which has whole blocks.
 
-    With one row, it need not have the other blocks of that row.
+    If blocks run on from row to row, it has a multiple of `rows` whole rows.
     """
     like, (height, width) = scheme.empty(source.shape), source.shape
     columns = scheme.block_columns if rows == 1 else width
@@ -180,7 +178,7 @@ def quantised_on_reading(
         # A box of scales may stand for far more floats than it has elements.
         tall = max(1, _PIECE_ELEMENTS // (across.stop - left) // rows) * rows
         pieces = (source[at : min(at + tall, bottom, height), across].read() for at in range(top, bottom, tall))
-        found = torch.cat([quantise(piece)[index].reshape(len(piece), -1) for piece in pieces])
+        found = torch.cat([finders[index](piece).reshape(len(piece), -1) for piece in pieces])
         return found[box[0].start - top : box[0].stop - top, box[1].start - left // step : box[1].stop - left // step]
 
     steps = per_byte(scheme.code), scheme.block_columns

@@ -5,6 +5,7 @@ import math
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sharded.kernels.packed import LEVELS, Packed
@@ -89,16 +90,15 @@ class Nf4(Format):
         except ImportError as error:
             raise ImportError("this needs bitsandbytes: install torch-sharded with its quantised extra") from error
 
-        def values_and_scale(floats: Tensor) -> tuple[Tensor, Tensor]:
-            values, state = quantize_4bit(floats, blocksize=_BLOCK, quant_type="nf4")
-            return _swapped(values), _by_row(state.absmax, _BLOCK, *floats.shape)
+        def values_of(floats: Tensor) -> Tensor:
+            return _swapped(quantize_4bit(floats, blocksize=_BLOCK, quant_type="nf4")[0])
 
         self._prefix, self._dtype = f"{model.base_model_prefix}.", model.dtype
         for name, scheme in self.schemes(model).items():
             layer = model.get_submodule(name.removesuffix(".weight"))
             if isinstance(layer.weight, LazyTensor):
                 source = layer.weight.detach().T if is_transposed(layer) else layer.weight.detach()
-                packed = quantised_on_reading(source, scheme, _BLOCK // scheme.block_columns, values_and_scale)
+                packed = quantised_on_reading(source, scheme, _BLOCK // scheme.block_columns, values_of, _scales_of)
                 storage = self._config.bnb_4bit_quant_storage
                 stored = torch.empty(source.numel() // 2 // storage.itemsize, 1, dtype=storage, device="meta")
                 weight = self.weight(name, packed, {_VALUES: stored}, is_transposed(layer))
@@ -152,6 +152,12 @@ class Nf4(Format):
 def _swapped(values: Tensor) -> Tensor:
     """Bitsandbytes has the first of two neighbours in the high half of their byte."""
     return values << 4 | values >> 4
+
+
+def _scales_of(floats: Tensor) -> Tensor:
+    """Each block's largest magnitude. Bitsandbytes would take as long for that as for the values."""
+    blocks = F.pad(floats.flatten().abs(), (0, -floats.numel() % _BLOCK)).view(-1, _BLOCK)
+    return _by_row(blocks.amax(1).float(), _BLOCK, *floats.shape)
 
 
 def _by_row(scales: Tensor, block: int, rows: int, columns: int) -> Tensor:

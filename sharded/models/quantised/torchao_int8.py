@@ -66,7 +66,8 @@ class TorchaoInt8(Format):
                 scheme = scheme._replace(block_columns=min(scheme.block_columns, source.shape[1]))
                 if source.shape[1] % scheme.block_columns:
                     raise ValueError(f"{name} has {source.shape[1]} columns, which make no groups of {self._group}")
-                packed = quantised_on_reading(source.detach(), scheme, 1, self.values_and_scale)
+                finders = (lambda x: self.values_and_scale(x)[0]), (lambda x: self.values_and_scale(x)[1])
+                packed = quantised_on_reading(source.detach(), scheme, 1, *finders)
                 weight = self.made(name, packed).to(source.dtype)
                 model.get_submodule(name.removesuffix(".weight")).weight = nn.Parameter(weight, False)
 
