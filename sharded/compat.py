@@ -50,6 +50,11 @@ def is_in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
+def register_fake_backend() -> None:
+    """For a process group without other processes. Its gathers give copies of this rank's own part."""
+    importlib.import_module("torch.testing._internal.distributed.fake_pg")
+
+
 def cpu_timeout_seconds(process_group: dist.ProcessGroup) -> float:
     backend: Any = process_group._get_backend(torch.device("cpu"))
     return backend.options._timeout.total_seconds()

@@ -5,10 +5,10 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from sharded.cli import compare, generate, info, plan
+from sharded.cli import compare, fit, generate, info, plan
 from sharded.errors import CollectiveError
 
-_COMMANDS = {"compare": compare, "generate": generate, "info": info, "plan": plan}
+_COMMANDS = {"compare": compare, "fit": fit, "generate": generate, "info": info, "plan": plan}
 _KEPT = 400  # characters at each end of a message
 
 

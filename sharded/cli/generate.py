@@ -1,52 +1,60 @@
-"""Split a Hugging Face model over ranks, and stream its greedy reply."""
+"""Split a Hugging Face model over ranks, and stream its reply."""
 
 import argparse
 import os
 import re
-import reprlib
 import resource
+import secrets
 import sys
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from sharded.cli import options
 from sharded.cli.ranks import count_of_ranks, run_on_ranks
 from sharded.comm import group_of, trace
 from sharded.launch.joining import DEVICES, is_launched
-from sharded.models.generation import Generation, read_prompt
+from sharded.models.generation import Generation, Request, base_of, is_adapter
+from sharded.nn.int8 import stored_parts
 from sharded.tensor.sharded_tensor import ShardedTensor
 
-DTYPES = {
-    "float32": "float32",
-    "fp32": "float32",
-    "bfloat16": "bfloat16",
-    "bf16": "bfloat16",
-    "float16": "float16",
-    "fp16": "float16",
-}
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_RANKS = 64  # that the command starts itself, all on this host
 MAX_NEW_TOKENS = 1_000_000
+_COLDEST = 1e-5  # below it, the logits may overflow
 
-
-def _count(text: str) -> int:
-    digits = re.fullmatch(r"\s*\+?(\d{1,12}|\d{1,3}([,_]\d{3}){1,3})\s*", text)
-    if not digits or (count := int(digits[1].replace(",", ""))) < 1:
-        raise argparse.ArgumentTypeError(f"must be a whole number from 1 to its limit, not {reprlib.repr(text)}")
-    return count
+_temperature = options.number(lambda value: value == 0 or value >= _COLDEST, f"0, or a number from {_COLDEST:g} up")
+_top_k = options.whole_number(-1, 10**12, "a whole number of tokens, or 0 for all")
+_top_p = options.number(lambda value: 0 < value <= 1, "a number above 0 and at most 1")
+_min_p = options.number(lambda value: 0 <= value <= 1, "a number from 0 to 1")
+_penalty = options.number(lambda value: 0.01 <= value <= 100, "a number from 0.01 to 100, where 1 changes nothing")
+_seed = options.whole_number(0, 2**64 - 1, "a whole number from 0 to 2**64 - 1")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name on the hub, or a folder (%(default)s)")
-    add("--ranks", type=_count, help="how many ranks to start (2, or 1 on a single GPU; under torchrun, its own)")
+    add("--model", type=options.name_or_folder, help=f"a name on the hub, or a folder ({MODEL}, or the adapter's base)")
+    add("--adapter", type=options.name_or_folder, help="a PEFT adapter's folder, or its name on the hub")
+    options.add_loading_arguments(parser, dtype="float32")
+    add("--ranks", type=options.count, help="how many to start (2, or 1 on a single GPU; under torchrun, its own)")
     add("--device", type=str.lower, choices=DEVICES, help="where they run (cuda, if there is a usable GPU for each)")
     add("--prompt", default="Explain in two sentences why the sky is blue.", help="sent as a chat message, if possible")
-    add("--max-new-tokens", type=_count, default=64, help="the longest reply (%(default)s)")
-    add("--dtype", type=str.lower, choices=DTYPES, default="float32", help="of the weights (%(default)s)")
+    add("--system", "--system-prompt", help="a system message before it")
+    add("--max-new-tokens", type=options.count, default=64, help="the longest reply (%(default)s)")
+    add("--repetition-penalty", type=_penalty, help="above 1, tokens that have occurred become less likely")
     add("--compile", action="store_true", help="compile the decode step first; on a CPU that needs a C++ compiler")
     add("--check", action="store_true", help="compare with one process, and exit with 1 if the text differs")
+    about = "The reply is greedy, unless one of the first five is given. The model's generation config has the rest."
+    add = parser.add_argument_group("sampling", about).add_argument
+    add("--sample", "--do-sample", action="store_true", help="sample as the model's generation config says")
+    add("--temperature", type=_temperature, help="divides the logits; 0 is greedy")
+    add("--top-k", type=_top_k, help="keep this many of the likeliest tokens; 0 keeps all")
+    add("--top-p", type=_top_p, help="keep the likeliest tokens, until they add up to this probability")
+    add("--min-p", type=_min_p, help="keep the tokens with at least this share of the likeliest one's probability")
+    add("--seed", type=_seed, help="as for torch.manual_seed (a new one, which is printed)")
     parser.epilog = (
         f"Limits: {MAX_RANKS} ranks (any number under torchrun), and {MAX_NEW_TOKENS:,} new tokens. The prompt must be "
         "UTF-8 and fit the model's context, and the reply ends when that is full. "
@@ -61,9 +69,42 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"--ranks is {args.ranks:,}, but the limit is {MAX_RANKS}; use torchrun for more")
     if args.max_new_tokens > MAX_NEW_TOKENS:
         raise ValueError(f"--max-new-tokens is {args.max_new_tokens:,}, but the limit is {MAX_NEW_TOKENS:,}")
-    args.model = os.path.expanduser(args.model)
-    read_prompt(args.model, args.prompt)  # so that a wrong name or prompt fails before any rank starts
+    args.request = _request(args)
+    args.request.read_prompt()  # so that a wrong name or prompt fails before any rank starts
     return run_on_ranks(_generate, args, args.ranks, args.device)
+
+
+def _request(args: argparse.Namespace) -> Request:
+    model, adapter, revision = args.model, args.adapter, args.revision
+    if model and not adapter and is_adapter(model):
+        model, adapter = None, model
+    if adapter:
+        base, trained_on = base_of(adapter)
+        if not (model or base):
+            raise ValueError(f"the adapter {adapter} names no base model; pass --model")
+        if model in (None, base):
+            model, revision = base, revision or trained_on
+    return Request(
+        model=model or MODEL,
+        adapter=adapter,
+        hub_options={"revision": revision, "trust_remote_code": args.trust_remote_code},
+        dtype=args.dtype,
+        prompt=args.prompt,
+        system=args.system,
+        max_new_tokens=args.max_new_tokens,
+        decoding=_decoding(args),
+        seed=secrets.randbits(32) if args.seed is None else args.seed,
+    )
+
+
+def _decoding(args: argparse.Namespace) -> dict[str, Any]:
+    """The options for `generate`."""
+    top_k = args.top_k and max(args.top_k, 0)  # other tools keep all tokens with -1
+    sampling = {"temperature": args.temperature, "top_k": top_k, "top_p": args.top_p, "min_p": args.min_p}
+    given = {name: value for name, value in sampling.items() if value is not None}
+    samples = bool(args.sample or given) and args.temperature != 0
+    penalty = {"repetition_penalty": args.repetition_penalty} if args.repetition_penalty else {}
+    return {"do_sample": samples, **(given if samples else {}), **penalty}
 
 
 def peak_rss() -> int:
@@ -89,8 +130,11 @@ def _sizes_text(sizes: list[int]) -> str:
 def _generate(args: argparse.Namespace) -> int:
     """Runs on every rank, and returns the exit status."""
     group = group_of(None)
-    generation = Generation(args.model, args.prompt, DTYPES[args.dtype], args.max_new_tokens, args.compile)
-    weight_bytes = group.all_gather_json(sum(_local_bytes(parameter) for parameter in generation.model.parameters()))
+    generation = Generation(args.request, args.compile)
+    stored = [part for named in generation.model.named_parameters() for _, part in stored_parts(*named)]
+    weight_bytes = group.all_gather_json(sum(map(_local_bytes, stored)))
+    if group.rank == 0 and args.request.decoding["do_sample"]:
+        print(f"sampling with --seed {args.request.seed}", file=sys.stderr, flush=True)
     if args.compile:
         _compile(generation, reports=group.rank == 0)
     start = time.perf_counter()
@@ -103,7 +147,7 @@ def _generate(args: argparse.Namespace) -> int:
 
     if len(tokens) == generation.room < args.max_new_tokens:
         print("\nthe reply ends here because the model's context is full", file=sys.stderr)
-    whole_bytes = sum(parameter.nbytes for parameter in generation.model.parameters())
+    whole_bytes = sum(each.nbytes for each in stored)
     print(
         f"\n{len(tokens)} tokens in {seconds:.2f} s on {count_of_ranks(group.size)}: "
         f"{len(tokens) / seconds:.1f} tokens/s, with the prompt of {generation.prompt_length} tokens",
@@ -115,7 +159,7 @@ def _generate(args: argparse.Namespace) -> int:
     )
     if not args.check:
         return 0
-    return _report_check(tokens, generation.reference_reply(tokens.device), DTYPES[args.dtype])
+    return _report_check(tokens, generation.reference_reply(tokens.device), generation.model.dtype)
 
 
 def _compile(generation: Generation, reports: bool) -> None:
@@ -127,11 +171,11 @@ def _compile(generation: Generation, reports: bool) -> None:
         print(f"compiled in {time.perf_counter() - start:.0f} s", file=sys.stderr, flush=True)
 
 
-def _report_check(tokens: torch.Tensor, expected: torch.Tensor, dtype: str) -> int:
+def _report_check(tokens: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype) -> int:
     if torch.equal(tokens, expected):
         print(f"check passed: all {len(tokens)} tokens match one process", file=sys.stderr)
         return 0
     first = next(index for index, (ours, theirs) in enumerate(zip(tokens, expected, strict=False)) if ours != theirs)
-    hint = "" if dtype == "float32" else "; in half precision, rounding alone can cause that"
+    hint = "" if dtype is torch.float32 else "; in half precision, rounding alone can cause that"
     print(f"check failed: token {first + 1} differs from one process{hint}", file=sys.stderr)
     return 1

@@ -7,7 +7,7 @@ import reprlib
 
 import torch
 
-from sharded.cli.generate import DTYPES
+from sharded.cli.options import DTYPES
 from sharded.layout import Layout
 from sharded.layout.planner import MAX_MOVES, MAX_WORK
 from sharded.specs.mesh import MAX_AXES, Mesh

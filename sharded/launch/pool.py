@@ -22,7 +22,7 @@ from typing import Any
 import torch
 
 from sharded.comm import settings
-from sharded.launch import generators, interactive, interrupts, joining, seeds, under_pytest
+from sharded.launch import generators, interactive, interrupts, joining, numa, seeds, under_pytest
 from sharded.launch.calls import Call, Reply
 from sharded.launch.lookout import Lookout
 from sharded.launch.processes import RankProcess
@@ -63,7 +63,8 @@ class Pool:
     """Starts ranks on this host, in one process group, and keeps them alive between calls.
 
     Use it as a context manager, or call `close`. A script needs the `if __name__ == "__main__"` guard. All ranks start
-    with one seed for torch, NumPy and `random`, which is new for each pool.
+    with one seed for torch, NumPy and `random`, which is new for each pool. On a host with several NUMA nodes, each
+    rank keeps to the CPUs of one.
 
     Args:
         world_size: The number of ranks.
@@ -100,10 +101,15 @@ class Pool:
         self._was_closed = False  # by `close`, and not by a failure
         is_interactive = interactive.is_interactive()
         name = seeds.name_that_seeds()
+        host = numa.Host.find()
+        # Ranks that may use GPUs learn their places only once they have started CUDA.
+        cpu_host = host if host and (device == "cpu" or joining.why_too_few_gpus(self._size)) else None
         try:
             with seeds.one_hash_seed(), interactive.main_hidden() if is_interactive else nullcontext():
                 for rank in range(self._size):
-                    self._ranks.append(RankProcess(_PROCESSES, name, serve, rank, self._size, device, timeout, folder))
+                    arguments = rank, self._size, device, timeout, folder, host
+                    with numa.starting_at(cpu_host.place_on_cpus(rank, self._size) if cpu_host else None):
+                        self._ranks.append(RankProcess(_PROCESSES, name, serve, *arguments))
             self._lookout = Lookout([rank.pipes.questions for rank in self._ranks])
             start = Call(self._ranks, self._lookout, _GRACE_SECONDS)
             start.busy.update(start.everyone)  # each replies unasked, once it has joined the group

@@ -19,7 +19,7 @@ import torch.distributed as dist
 from sharded.comm.group import raise_unread_differences
 from sharded.comm.transports import shared_file
 from sharded.errors import CollectiveError
-from sharded.launch import generators, interactive, lookout, processes, under_pytest
+from sharded.launch import generators, interactive, lookout, numa, processes, under_pytest
 from sharded.launch.cores import available_cores
 from sharded.launch.joining import join_group
 from sharded.ops.saving_shards import saving_shards
@@ -33,7 +33,13 @@ def _exit_as_orphan(folder: str) -> NoReturn:
 
 
 def serve(
-    rank: int, world_size: int, device: str | None, timeout: timedelta, folder: str, pipes: processes.Pipes
+    rank: int,
+    world_size: int,
+    device: str | None,
+    timeout: timedelta,
+    folder: str,
+    host: numa.Host | None,
+    pipes: processes.Pipes,
 ) -> None:
     """Replies once it has joined the group, and then to each request, until an empty one comes."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
@@ -47,11 +53,8 @@ def serve(
         os.environ["LOCAL_RANK"] = str(rank)
     # After a timeout, torch's NCCL watchdog waits four times this before it ends the process: a minute, by default.
     os.environ.setdefault("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "500")
-    if "OMP_NUM_THREADS" not in os.environ:
-        own_cores = available_cores() // world_size
-        torch.set_num_threads(max(1, min(torch.get_num_threads(), own_cores)))
     try:
-        pipes.calls.send_bytes(_reply(_join, rank, world_size, device, timeout, folder))
+        pipes.calls.send_bytes(_reply(_join, rank, world_size, device, timeout, folder, host))
         while request := pipes.calls.recv_bytes():
             pipes.calls.send_bytes(_answer(request))
     except (EOFError, OSError):
@@ -63,7 +66,9 @@ def serve(
     processes.end_children()
 
 
-def _join(rank: int, world_size: int, device: str | None, timeout: timedelta, folder: str) -> tuple[str, set[str]]:
+def _join(
+    rank: int, world_size: int, device: str | None, timeout: timedelta, folder: str, host: numa.Host | None
+) -> tuple[str, set[str]]:
     """Returns why the ranks are on the CPU, and the names that the user's script has defined here."""
     try:
         store = dist.FileStore(f"{folder}/store", world_size)
@@ -72,7 +77,17 @@ def _join(rank: int, world_size: int, device: str | None, timeout: timedelta, fo
         )
     except RuntimeError as error:
         raise CollectiveError(f"the ranks did not start together, with a timeout of {timeout}: {error}") from error
+    _take_cores(rank, world_size, host, is_on_gpu=device != "cpu" and not why_on_cpu)
     return why_on_cpu, interactive.names_in_main()
+
+
+def _take_cores(rank: int, world_size: int, host: numa.Host | None, is_on_gpu: bool) -> None:
+    own_cores = available_cores() // world_size
+    if host and (place := (host.place_by_gpu if is_on_gpu else host.place_on_cpus)(rank, world_size)):
+        host.move_to(place)
+        own_cores = place.cores
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, min(torch.get_num_threads(), own_cores)))
 
 
 def _answer(request: bytes) -> bytes:

@@ -1,7 +1,12 @@
-"""Greedy text generation with a Hugging Face model: what `sharded generate` needs from transformers."""
+"""Text generation with a Hugging Face model: what `sharded generate` needs from transformers."""
 
 import logging
+import os
 import sys
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +15,8 @@ from torch import Tensor
 from sharded.comm import group_of
 from sharded.models.files.pretrained import from_pretrained, import_transformers
 
+_ADAPTER_CONFIG = "adapter_config.json"
+
 
 class Prompt(NamedTuple):
     tokenizer: Any
@@ -17,41 +24,118 @@ class Prompt(NamedTuple):
     room: int  # for new tokens in the model's context
 
 
-def read_prompt(name: str, text: str) -> Prompt:
+@dataclass(frozen=True)
+class Request:
+    model: str
+    adapter: str | None
+    hub_options: dict[str, Any]  # as in `read_config`
+    dtype: str
+    prompt: str
+    system: str | None
+    max_new_tokens: int
+    decoding: dict[str, Any]  # options of `generate`
+    seed: int
+
+    def read_prompt(self) -> Prompt:
+        return read_prompt(self.model, self.prompt, self.system, self.adapter, **self.hub_options)
+
+
+def read_config(name: str, revision: str | None = None, trust_remote_code: bool = False) -> Any:
+    if revision and os.path.exists(name):  # transformers would ignore it
+        raise ValueError(f"{name} is on this machine, and only a model on the hub has a revision")
+    what = f"the model {name!r}; check its name{', its revision' if revision else ''} and the network"
+    load = _quiet_transformers().AutoConfig.from_pretrained
+    return _load(load, name, what, revision=revision, trust_remote_code=trust_remote_code)
+
+
+def read_prompt(name: str, text: str, system: str | None = None, adapter: str | None = None, **hub: Any) -> Prompt:
     """Raises unless the model exists, continues texts, and can take this one. It needs no ranks and no weights."""
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:  # Python keeps an argument's bad bytes as surrogates
-        raise ValueError(
-            f"the prompt is not UTF-8 at character {error.start + 1}; convert it, as with iconv -f latin1 -t utf-8"
-        ) from None
-    transformers = _quiet_transformers()
-    config = _load(transformers.AutoConfig, name, f"the model {name!r}; check its name and the network")
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
+    _check_utf8(text, "prompt")
+    _check_utf8(system or "", "system prompt")
+    hub = {"trust_remote_code": False} | hub  # with None, transformers would ask on stdin
+    transformers, config = _quiet_transformers(), read_config(name, **hub)
+    is_remote = hub["trust_remote_code"] and "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    if not (is_remote or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING) or config.is_encoder_decoder:
         raise ValueError(f"{name} is a {config.model_type} model, but this command needs a causal language model")
-    tokenizer = _load(transformers.AutoTokenizer, name, f"the tokenizer of {name!r}")
-    inputs = _encode(tokenizer, text)
+    if adapter and _has_tokenizer(adapter):  # training may have added tokens, or a chat template
+        name, hub = adapter, hub | {"revision": None, "config": config}
+    tokenizer = _load(transformers.AutoTokenizer.from_pretrained, name, f"the tokenizer of {name!r}", **hub)
+    inputs = _encode(tokenizer, text, system)
     length = inputs["input_ids"].shape[1]
     if length == 0:
         raise ValueError(f"{name} has no tokenizer that can read the prompt" if text.strip() else "the prompt is empty")
-    context = _context_length(config.get_text_config())
+    context = context_length(config)
     if length > context:
         raise ValueError(f"the prompt has {length:,} tokens, but the limit is the model's context of {context:,}")
     return Prompt(tokenizer, inputs, context - length + 1)  # the last new token is never read
 
 
-def _load(auto_class: Any, name: str, what: str) -> Any:
+def _check_utf8(text: str, what: str) -> None:
     try:
-        return auto_class.from_pretrained(name, trust_remote_code=False)
+        text.encode()
+    except UnicodeEncodeError as error:  # Python keeps an argument's bad bytes as surrogates
+        raise ValueError(
+            f"the {what} is not UTF-8 at character {error.start + 1}; convert it, as with iconv -f latin1 -t utf-8"
+        ) from None
+
+
+def _load(load: Callable[..., Any], name: str, what: str, **options: Any) -> Any:
+    try:
+        return load(name, **options)
     except ImportError:
         raise
     except Exception as error:  # the hub's client has error types of its own
+        if "trust_remote_code" in str(error):
+            raise ValueError(f"{name} comes with Python code; if you trust it, pass --trust-remote-code") from None
         reason = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise OSError(f"can't load {what}. {reason}") from None
 
 
-def _context_length(config: Any) -> int:
+def is_adapter(folder: str) -> bool:
+    return os.path.isfile(Path(folder, _ADAPTER_CONFIG)) and not os.path.isfile(Path(folder, "config.json"))
+
+
+def base_of(adapter: str) -> tuple[str | None, str | None]:
+    """The name and revision of the model that an adapter was trained on. It raises unless the adapter can be used."""
+    if os.path.isdir(adapter):  # PEFT would look for what is missing on the hub
+        for pattern in _ADAPTER_CONFIG, "adapter_model.*":
+            if not any(Path(adapter).glob(pattern)):
+                raise ValueError(f"{adapter} is not an adapter's folder: it has no {pattern}")
+    config = _load(_import_peft().PeftConfig.from_pretrained, adapter, f"the adapter {adapter!r}")
+    if config.task_type not in (None, "CAUSAL_LM"):
+        raise ValueError(f"the adapter {adapter} is for {config.task_type}, but this command needs one for CAUSAL_LM")
+    return config.base_model_name_or_path, config.revision
+
+
+def _import_peft() -> Any:
+    _quiet_transformers()
+    try:
+        import peft
+    except ImportError as error:
+        raise ImportError("an adapter needs PEFT: install torch-sharded with its lora extra") from error
+    return peft
+
+
+def _has_tokenizer(adapter: str) -> bool:
+    find = import_transformers().utils.cached_file
+    return bool(find(adapter, "tokenizer_config.json", _raise_exceptions_for_missing_entries=False))
+
+
+def _with_adapter(model: Any, adapter: str, tokenizer: Any) -> Any:
+    """As PEFT's `AutoPeftModel` does it, but on any base."""
+    if _has_tokenizer(adapter) and len(tokenizer) > model.get_input_embeddings().weight.shape[0]:
+        model.resize_token_embeddings(len(tokenizer))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Found missing adapter keys")  # PEFT would run on without them
+        try:
+            return _import_peft().PeftModel.from_pretrained(model, adapter)
+        except (UserWarning, RuntimeError) as error:
+            raise ValueError(f"the adapter {adapter} doesn't fit {model.name_or_path}: {error}") from None
+
+
+def context_length(config: Any) -> int:
     """The most tokens that the model reads. Recurrent models, and some with ALiBi, have no limit."""
+    config = config.get_text_config()
     lengths = (getattr(config, key, None) for key in ("max_position_embeddings", "max_seq_len", "max_target_positions"))
     length = next((each for each in lengths if each and each > 0), sys.maxsize)
     rope = getattr(config, "rope_parameters", None) or {}
@@ -64,23 +148,27 @@ def _context_length(config: Any) -> int:
 class Generation:
     """A prompt, and a model that is split over the default group to answer it. Every rank must make one."""
 
-    def __init__(self, name: str, prompt: str, dtype: str, max_new_tokens: int, compiles: bool = False) -> None:
-        self._name = name
-        self._dtype = dtype
+    def __init__(self, request: Request, compiles: bool = False) -> None:
+        self._request = request
         transformers = _quiet_transformers()
         group = group_of(None)
-        tokenizer, inputs, self.room = read_prompt(name, prompt)
-        self._max_new_tokens = min(max_new_tokens, self.room)
+        self._tokenizer, inputs, self.room = request.read_prompt()
+        self._max_new_tokens = min(request.max_new_tokens, self.room)
         self._inputs = inputs.to(group.default_device)
         self.prompt_length: int = self._inputs["input_ids"].shape[1]
-        self.model, info = from_pretrained(name, dtype=dtype, output_loading_info=True)
-        if missing := sorted(info["missing_keys"]):  # transformers has made them up
-            others = f" and {len(missing) - 1} more" if missing[1:] else ""
-            raise ValueError(f"{name} lacks the weight {missing[0]}{others}")
+        self.model = self._load(from_pretrained)
         self._options = compiled_decoding() if compiles else {}
         self._streamer = None
         if group.rank == 0:
-            self._streamer = transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+            self._streamer = transformers.TextStreamer(self._tokenizer, skip_prompt=True, skip_special_tokens=True)
+
+    def _load(self, load: Callable[..., Any]) -> Any:
+        request = self._request
+        model, info = load(request.model, dtype=request.dtype, output_loading_info=True, **request.hub_options)
+        if missing := sorted(info["missing_keys"]):  # transformers has made them up
+            others = f" and {len(missing) - 1} more" if missing[1:] else ""
+            raise ValueError(f"{request.model} lacks the weight {missing[0]}{others}")
+        return _with_adapter(model, request.adapter, self._tokenizer) if request.adapter else model
 
     def compile(self) -> None:
         """Runs one decode step, with a cache as long as the reply's."""
@@ -88,21 +176,22 @@ class Generation:
         def has_two_tokens(ids: Tensor, scores: Any, **options: Any) -> Tensor:
             return ids.new_full([len(ids)], ids.shape[1] >= self.prompt_length + 2, dtype=torch.bool)
 
-        self._greedy_reply(self.model, stopping_criteria=[has_two_tokens], **self._options)
+        self._reply(self.model, stopping_criteria=[has_two_tokens], **self._options)
 
     def stream_reply(self) -> Tensor:
         """Returns the tokens of the reply. Rank 0 prints their text as they come."""
-        return self._greedy_reply(self.model, streamer=self._streamer, **self._options)
+        return self._reply(self.model, streamer=self._streamer, **self._options)
 
     def reference_reply(self, device: torch.device) -> Tensor:
         """Loads the whole model on this rank alone, and returns the tokens of its reply."""
-        model = import_transformers().AutoModelForCausalLM.from_pretrained(self._name, dtype=self._dtype)
-        return self._greedy_reply(model.to(device))
+        model = self._load(import_transformers().AutoModelForCausalLM.from_pretrained)
+        return self._reply(model.to(device))
 
-    def _greedy_reply(self, model: Any, **options: Any) -> Tensor:
+    def _reply(self, model: Any, **options: Any) -> Tensor:
+        torch.manual_seed(self._request.seed)
         with torch.inference_mode():
             ids = model.generate(
-                **self._inputs, max_new_tokens=self._max_new_tokens, do_sample=False, num_beams=1, **options
+                **self._inputs, max_new_tokens=self._max_new_tokens, num_beams=1, **self._request.decoding, **options
             )
         return ids[0, self.prompt_length :]
 
@@ -129,9 +218,28 @@ def _quiet_transformers() -> Any:
     return transformers
 
 
-def _encode(tokenizer: Any, prompt: str) -> Any:
+def _encode(tokenizer: Any, prompt: str, system: str | None) -> Any:
     """The model's inputs. The prompt becomes a chat message if the tokenizer has a template for that."""
+    if system is not None:
+        _check_takes_system_prompt(tokenizer)
     if tokenizer.chat_template:
-        chat = [{"role": "user", "content": prompt}]
+        chat = _chat(prompt, system)
         return tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True, return_tensors="pt")
     return tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
+
+
+def _chat(prompt: str, system: str | None) -> list[dict[str, str]]:
+    messages = {"system": system, "user": prompt}
+    return [{"role": role, "content": text} for role, text in messages.items() if text is not None]
+
+
+def _check_takes_system_prompt(tokenizer: Any) -> None:
+    cure = "put its text in the prompt"
+    if not tokenizer.chat_template:
+        raise ValueError(f"a system prompt needs a chat template, which this model lacks; {cure}")
+    try:
+        texts = {tokenizer.apply_chat_template(_chat("prompt", system), tokenize=False) for system in "ab"}
+    except Exception as error:  # a template raises Jinja's errors
+        raise ValueError(f"this model's chat template refuses a system prompt ({error}); {cure}") from None
+    if len(texts) == 1:
+        raise ValueError(f"this model's chat template drops a system prompt; {cure}")

@@ -1,0 +1,170 @@
+"""Says from its config alone what each rank would hold of a model.
+
+The model is built on the meta device, and `parallelize` splits it over a group of ranks that don't exist.
+"""
+
+from __future__ import annotations
+
+import copy
+import math
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from sharded import compat
+from sharded.models.files.lazy_loading import _default_class
+from sharded.models.meta_cache import CachedTensor, cache_after
+from sharded.models.parallelize import parallelize
+from sharded.nn.int8 import stored_parts
+from sharded.tensor.sharded_tensor import ShardedTensor
+from sharded.tensor.state import form_of
+
+_COPIES_IN_TRAINING = 4  # a weight, its gradient, and AdamW's two moments
+
+
+class Holding(NamedTuple):
+    """What the ranks hold of one tensor, in bytes."""
+
+    whole: int
+    by_rank: tuple[int, ...]
+    units: int = 0  # of which no rank holds a fraction, such as experts. It is 1 for a whole tensor, and 0 if unknown.
+    is_on_every_rank: bool = False  # even with more ranks than units
+
+    def times(self, factor: int) -> Holding:
+        return self._replace(whole=factor * self.whole, by_rank=tuple(factor * each for each in self.by_rank))
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Some tensors on a number of ranks."""
+
+    ranks: int
+    holdings: list[Holding]
+
+    def __add__(self, other: Footprint) -> Footprint:
+        return Footprint(self.ranks, self.holdings + other.holdings)
+
+    @property
+    def by_rank(self) -> list[int]:
+        return [sum(each.by_rank[rank] for each in self.holdings) for rank in range(self.ranks)]
+
+    def least_on(self, ranks: int) -> float:
+        """On that many ranks the busiest would hold no less: neither than their mean, nor than the first one's units."""
+        mean = first = 0.0
+        for whole, _, units, is_on_every_rank in self.holdings:
+            mean += whole / (min(ranks, units) if is_on_every_rank else ranks)
+            first += whole // units * math.ceil(units / ranks) if units else 0
+        return max(math.floor(mean), first)
+
+
+class Sizes(NamedTuple):
+    weights: Footprint
+    cache: Footprint | None  # None if it is unknown
+    training: Footprint
+    why_cache_is_unknown: str = ""
+
+    def needed(self, trains: bool) -> Footprint:
+        if trains:
+            return self.training
+        if self.cache is None:
+            raise ValueError(f"the cache's size is unknown: {self.why_cache_is_unknown}; --context 0 leaves it out")
+        return self.weights + self.cache
+
+
+class Sizer:
+    """For one model with a cache of `batch` sequences, which each have `context` tokens."""
+
+    def __init__(self, config: Any, dtype: torch.dtype, context: int, batch: int, trust_remote_code: bool) -> None:
+        self._config, self._dtype, self._trusts = config, dtype, trust_remote_code
+        self._context, self._batch = context, batch
+        self._known: dict[int, Sizes] = {}
+
+    def sizes_on(self, ranks: int) -> Sizes:
+        if ranks not in self._known:
+            model = self._meta_model()
+            with _imagined_ranks(ranks):
+                self._known[ranks] = self._measure(parallelize(model), ranks)
+        return self._known[ranks]
+
+    def fewest_ranks(self, memory: int, trains: bool, most: int) -> int | None:
+        """More ranks may need more each, as when a cut repeats a KV head. So it tries every count that could fit."""
+        on_two = self.sizes_on(2).needed(trains)
+        for ranks in range(1, most + 1):
+            if on_two.least_on(ranks) <= memory and max(self.sizes_on(ranks).needed(trains).by_rank) <= memory:
+                return ranks
+        return None
+
+    def _meta_model(self) -> nn.Module:
+        config = copy.deepcopy(self._config)
+        kind = _default_class(config)
+        with torch.device("meta"):
+            if hasattr(kind, "from_config"):
+                model = kind.from_config(config, dtype=self._dtype, trust_remote_code=self._trusts)
+            else:
+                model = kind._from_config(config, dtype=self._dtype)
+        _keep_in_float32(model, self._dtype)
+        return model.to("meta").eval()  # older code makes some parameters on the CPU
+
+    def _measure(self, model: nn.Module, ranks: int) -> Sizes:
+        weights, training = Footprint(ranks, []), Footprint(ranks, [])
+        for name, parameter in model.named_parameters():
+            for _, part in stored_parts(name, parameter):
+                weights.holdings.append(holding := _holding(part, ranks))
+                training.holdings.append(holding.times(_COPIES_IN_TRAINING if parameter.requires_grad else 1))
+        try:
+            cached = cache_after(model, self._context) if self._context else []
+        except ValueError as error:
+            return Sizes(weights, None, training, str(error))
+        cache = Footprint(ranks, [_cached_holding(each, ranks).times(self._batch) for each in cached])
+        return Sizes(weights, cache, training)
+
+
+def dtype_for(config: Any, name: str) -> torch.dtype:
+    """Where a config names none, a load looks at the weights. This has none, and so takes the widest."""
+    dtype = (config.dtype or config.get_text_config().dtype or "float32") if name == "auto" else name
+    return getattr(torch, dtype) if isinstance(dtype, str) else dtype
+
+
+@contextmanager
+def _imagined_ranks(count: int) -> Iterator[None]:
+    """Makes this process the first of them. Their collectives return at once."""
+    compat.register_fake_backend()
+    dist.init_process_group("cpu:fake,meta:fake", store=dist.HashStore(), rank=0, world_size=count)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+def _keep_in_float32(model: nn.Module, dtype: torch.dtype) -> None:
+    """As transformers' loader does with the weights that a model names."""
+    patterns = list(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
+    if dtype is torch.float16:
+        patterns += getattr(model, "_keep_in_fp32_modules", None) or ()
+    for name, parameter in model.named_parameters():
+        if any(re.search(pattern.replace("*", ".*"), name) for pattern in patterns):
+            parameter.data = parameter.data.float()
+
+
+def _holding(tensor: Tensor, ranks: int) -> Holding:
+    if not isinstance(tensor, ShardedTensor):
+        return Holding(tensor.nbytes, (tensor.nbytes,) * ranks, units=1, is_on_every_rank=True)
+    layout = form_of(tensor).layout
+    by_rank = tuple(math.prod(layout.local_shape(rank)) * tensor.itemsize for rank in range(ranks))
+    stacks_experts = tensor.ndim == 3 and list(layout.split_dims) == [0]
+    return Holding(tensor.nbytes, by_rank, units=len(tensor) if stacks_experts else 0)
+
+
+def _cached_holding(cached: CachedTensor, ranks: int) -> Holding:
+    tensor, heads = cached
+    if heads is None:
+        return _holding(tensor, ranks)
+    of_one_head = tensor.nbytes // tensor.shape[1]
+    by_rank = tuple(of_one_head * sum(stop - start for start, stop in spans) for spans in heads.held)
+    return Holding(of_one_head * heads.length, by_rank, units=heads.length, is_on_every_rank=True)
