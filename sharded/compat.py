@@ -50,9 +50,12 @@ def is_in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
-def register_fake_backend() -> None:
-    """For a process group without other processes. Its gathers give copies of this rank's own part."""
+def init_fake_group(size: int) -> None:
+    """Makes this process rank 0 of a default group whose other ranks don't exist. Gathers repeat its own part."""
     importlib.import_module("torch.testing._internal.distributed.fake_pg")
+    dist.init_process_group("cpu:fake,meta:fake", store=dist.HashStore(), rank=0, world_size=size)
+    world: Any = dist.group.WORLD
+    world._set_default_backend(dist.ProcessGroup.BackendType.CUSTOM)  # or destroying the group would warn
 
 
 def cpu_timeout_seconds(process_group: dist.ProcessGroup) -> float:

@@ -1,8 +1,8 @@
 """Runs a split model on the meta device, to see which tensors its cache holds."""
 
-import re
 import warnings
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,8 +15,9 @@ from sharded.models.blocks.local import LocalBlock
 from sharded.models.decoding.cache_outline import items_of, layers_of, stored_count
 from sharded.tensor.sharded_tensor import ShardedTensor
 
-_OUTPUTS = ("past_key_values", "cache_params", "state")
+_OUTPUTS = ("cache", "past_key_values", "cache_params", "state")
 _KEYS_AND_VALUES = {"keys", "values", "key_cache", "value_cache"}
+_HEADS = "_sharded_heads"
 _MOST_ZEROS = 1 << 27
 
 Path = tuple[Any, ...]  # the attributes, keys and indices that lead from a cache to a tensor
@@ -28,19 +29,19 @@ class CachedTensor(NamedTuple):
 
 
 def cache_after(model: Any, tokens: int) -> list[CachedTensor]:
-    """For one sequence. It raises ValueError if the model's code can't run without values."""
+    """For one sequence, on a model that has no other use. It raises ValueError if the code can't run without values."""
     if not model.can_generate():
         return []
     if model.main_input_name != "input_ids":
         raise ValueError(f"it depends on the model's {model.main_input_name}")
-    tensors = _recurrent_cache(model, tokens) if getattr(model, "_is_stateful", False) else None
-    if tensors is None:
-        tensors = dict(_tensors_in(_run(model, tokens)))
-    heads = _heads_by_layer(model)
-    return [
-        CachedTensor(tensor, None if isinstance(tensor, ShardedTensor) else heads.get(_layer_of(path)))
-        for path, tensor in tensors.items()
-    ]
+    _mark_own_heads(model)
+    cached = _recurrent_cache(model, tokens) if getattr(model, "_is_stateful", False) else None
+    return [_cached(*each) for each in _tensors_in(_run(model, tokens))] if cached is None else cached
+
+
+def _cached(path: Path, tensor: Tensor) -> CachedTensor:
+    has_own_heads = _layer_of(path) is not None and not isinstance(tensor, ShardedTensor)
+    return CachedTensor(tensor, vars(tensor).get(_HEADS) if has_own_heads else None)
 
 
 def _run(model: Any, tokens: int) -> Any:
@@ -59,17 +60,19 @@ def _run(model: Any, tokens: int) -> Any:
     return caches[0]
 
 
-def _recurrent_cache(model: Any, tokens: int) -> dict[Path, Tensor] | None:
+def _recurrent_cache(model: Any, tokens: int) -> list[CachedTensor] | None:
     """A scan loops over its tokens, so this runs only a few. It is None if more grows than keys and values."""
     shorter, cache = dict(_tensors_in(_run(model, 2))), _run(model, 3)
-    tensors = dict(_tensors_in(cache))
-    for path, tensor in tensors.items():
-        if (layer := _layer_of(path)) is not None and tensor.ndim == 4 and tensor.shape[2] == 3:
+    found = []
+    for path, tensor in _tensors_in(cache):
+        cached, layer = _cached(path, tensor), _layer_of(path)
+        if layer is not None and tensor.ndim == 4 and tensor.shape[2] == 3:
             window = getattr(layers_of(cache)[layer], "sliding_window", 0) if layers_of(cache) else 0
-            tensors[path] = tensor[:, :, :1].expand(-1, -1, stored_count(tokens, window or 0), -1)
+            cached = cached._replace(tensor=tensor[:, :, :1].expand(-1, -1, stored_count(tokens, window or 0), -1))
         elif path not in shorter or shorter[path].shape != tensor.shape:
             return None
-    return tensors
+        found.append(cached)
+    return found
 
 
 def _tensors_in(value: Any, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
@@ -90,15 +93,28 @@ def _layer_of(path: Path) -> int | None:
     return next((each for each in path if isinstance(each, int)), None)
 
 
-def _heads_by_layer(model: nn.Module) -> dict[int | None, Split]:
-    heads: dict[int | None, Split] = {}
-    for name, module in model.named_modules():
-        block = vars(module).get("forward")
-        if isinstance(block, LocalBlock) and block._cached_heads:
-            indices = (getattr(each, "layer_idx", None) for each in module.modules())
-            layer = next((each for each in indices if each is not None), int(re.findall(r"\b\d+\b", name)[-1]))
-            heads[layer] = block._cached_heads
-    return heads
+def _mark_own_heads(model: nn.Module) -> None:
+    """A plain tensor doesn't say whether it has only this rank's heads. The block that made it knows."""
+
+    def forward(block: LocalBlock, /, *args: Any, **kwargs: Any) -> Any:
+        with _Marks(block._cached_heads):
+            return block(*args, **kwargs)
+
+    for module in model.modules():
+        if isinstance(block := vars(module).get("forward"), LocalBlock) and block._cached_heads:
+            vars(module)["forward"] = partial(forward, block)
+
+
+class _Marks(TorchFunctionMode):
+    def __init__(self, heads: Any) -> None:
+        super().__init__()
+        self._heads = heads
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if type(result) is Tensor:
+            vars(result)[_HEADS] = self._heads
+        return result
 
 
 class _ReadsZeros(TorchFunctionMode):

@@ -55,7 +55,7 @@ class Footprint:
         return [sum(each.by_rank[rank] for each in self.holdings) for rank in range(self.ranks)]
 
     def least_on(self, ranks: int) -> float:
-        """On that many ranks the busiest would hold no less: neither than their mean, nor than the first one's units."""
+        """The busiest of that many ranks would hold no less than their mean, and no less than the first one's units."""
         mean = first = 0.0
         for whole, _, units, is_on_every_rank in self.holdings:
             mean += whole / (min(ranks, units) if is_on_every_rank else ranks)
@@ -133,9 +133,7 @@ def dtype_for(config: Any, name: str) -> torch.dtype:
 
 @contextmanager
 def _imagined_ranks(count: int) -> Iterator[None]:
-    """Makes this process the first of them. Their collectives return at once."""
-    compat.register_fake_backend()
-    dist.init_process_group("cpu:fake,meta:fake", store=dist.HashStore(), rank=0, world_size=count)
+    compat.init_fake_group(count)
     try:
         yield
     finally:
