@@ -43,20 +43,20 @@ def run(args: argparse.Namespace) -> int:
     sizes = sizer.sizes_on(ranks or 2)
     verdict, fits = _verdict(args, sizes, is_found=bool(ranks)) if args.memory else ("", True)
 
-    print(f"{args.model} in {str(dtype).removeprefix('torch.')} on {count_of_ranks(ranks or 2)}, in bytes on each:\n")
+    stored = str(dtype).removeprefix("torch.") + (" with packed weights" if sizes.is_packed else "")
+    print(f"{args.model} in {stored} on {count_of_ranks(ranks or 2)}, in bytes on each:\n")
     print(_table(sizes), end="\n\n")
     if sizes.cache is None:
         print(f"The cache's size is unknown: {sizes.why_cache_is_unknown}.")
     else:
         excess = f", though the model reads at most {longest:,}" if context > longest else ""
-        print(
-            f"Generating counts the weights, and the cache for a batch of {args.batch:,} with {context:,} tokens{excess}."
-        )
-    if getattr(config, "quantization_config", None):
+        cached = f"a batch of {args.batch:,} with {context:,} tokens{excess}"
+        print(f"Generating counts the weights, and the cache for {cached}.")
+    if sizes.is_packed:
         print("Training counts the weights alone: they stay packed and frozen, and only adapters train.")
     else:
         print("Training counts the weights, their gradients and AdamW's two moments, all in the weights' dtype.")
-    print("Leave room for activations, buffers and the process itself, which are not counted.")
+    print("Leave room for what is not counted: activations, a cache's spare places, buffers and the process itself.")
     if verdict:
         print(f"\n{verdict}")
     return 0 if fits else 1

@@ -18,7 +18,7 @@ from sharded.cli.ranks import count_of_ranks, run_on_ranks
 from sharded.comm import group_of, trace
 from sharded.launch.joining import DEVICES, is_launched
 from sharded.models.generation import Generation, Request, base_of, is_adapter
-from sharded.nn.int8 import stored_parts
+from sharded.nn.packed import stored_parts
 from sharded.tensor.sharded_tensor import ShardedTensor
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -18,6 +18,7 @@ from sharded.tensor.sharded_tensor import ShardedTensor
 _OUTPUTS = ("cache", "past_key_values", "cache_params", "state")
 _KEYS_AND_VALUES = {"keys", "values", "key_cache", "value_cache"}
 _HEADS = "_sharded_heads"
+_FEW = 3  # tokens
 _MOST_ZEROS = 1 << 27
 
 Path = tuple[Any, ...]  # the attributes, keys and indices that lead from a cache to a tensor
@@ -29,13 +30,13 @@ class CachedTensor(NamedTuple):
 
 
 def cache_after(model: Any, tokens: int) -> list[CachedTensor]:
-    """For one sequence, on a model that has no other use. It raises ValueError if the code can't run without values."""
+    """For one sequence. It changes the model, and raises ValueError if its code can't run without values."""
     if not model.can_generate():
         return []
     if model.main_input_name != "input_ids":
         raise ValueError(f"it depends on the model's {model.main_input_name}")
     _mark_own_heads(model)
-    cached = _recurrent_cache(model, tokens) if getattr(model, "_is_stateful", False) else None
+    cached = _extrapolated(model, tokens) if tokens > _FEW else None
     return [_cached(*each) for each in _tensors_in(_run(model, tokens))] if cached is None else cached
 
 
@@ -55,24 +56,24 @@ def _run(model: Any, tokens: int) -> Any:
         reason = str(error).strip().partition("\n")[0]
         raise ValueError(f"the model can't run without its weights ({type(error).__name__}: {reason})") from error
     caches = [output[name] for name in _OUTPUTS if name in output]
-    if not caches:
-        raise ValueError("the model returns none")
-    return caches[0]
+    if not caches and getattr(model.config, "is_decoder", True):  # an encoder such as BERT has none
+        raise ValueError("the model doesn't return its cache")
+    return caches[0] if caches else ()
 
 
-def _recurrent_cache(model: Any, tokens: int) -> list[CachedTensor] | None:
-    """A scan loops over its tokens, so this runs only a few. It is None if more grows than keys and values."""
-    shorter, cache = dict(_tensors_in(_run(model, 2))), _run(model, 3)
-    found = []
+def _extrapolated(model: Any, tokens: int) -> list[CachedTensor] | None:
+    """From a few tokens, since a scan would loop over all. It is None if more grows than keys and values."""
+    cache, found, states = _run(model, _FEW), [], {}
     for path, tensor in _tensors_in(cache):
         cached, layer = _cached(path, tensor), _layer_of(path)
-        if layer is not None and tensor.ndim == 4 and tensor.shape[2] == 3:
+        if layer is not None and tensor.ndim == 4 and tensor.shape[2] == _FEW:
             window = getattr(layers_of(cache)[layer], "sliding_window", 0) if layers_of(cache) else 0
             cached = cached._replace(tensor=tensor[:, :, :1].expand(-1, -1, stored_count(tokens, window or 0), -1))
-        elif path not in shorter or shorter[path].shape != tensor.shape:
-            return None
+        else:
+            states[path] = tensor.shape
         found.append(cached)
-    return found
+    shorter = {path: each.shape for path, each in _tensors_in(_run(model, _FEW - 1))} if states else {}
+    return found if states.items() <= shorter.items() else None
 
 
 def _tensors_in(value: Any, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:

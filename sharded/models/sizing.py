@@ -21,7 +21,8 @@ from sharded import compat
 from sharded.models.files.lazy_loading import _default_class
 from sharded.models.meta_cache import CachedTensor, cache_after
 from sharded.models.parallelize import parallelize
-from sharded.nn.int8 import stored_parts
+from sharded.models.quantised.formats import pack_as_configured, packed_weights
+from sharded.nn.packed import stored_parts
 from sharded.tensor.sharded_tensor import ShardedTensor
 from sharded.tensor.state import form_of
 
@@ -55,7 +56,7 @@ class Footprint:
         return [sum(each.by_rank[rank] for each in self.holdings) for rank in range(self.ranks)]
 
     def least_on(self, ranks: int) -> float:
-        """The busiest of that many ranks would hold no less than their mean, and no less than the first one's units."""
+        """The busiest of that many ranks would hold no less than their mean, nor than the first one's units."""
         mean = first = 0.0
         for whole, _, units, is_on_every_rank in self.holdings:
             mean += whole / (min(ranks, units) if is_on_every_rank else ranks)
@@ -67,6 +68,7 @@ class Sizes(NamedTuple):
     weights: Footprint
     cache: Footprint | None  # None if it is unknown
     training: Footprint
+    is_packed: bool
     why_cache_is_unknown: str = ""
 
     def needed(self, trains: bool) -> Footprint:
@@ -109,7 +111,10 @@ class Sizer:
             else:
                 model = kind._from_config(config, dtype=self._dtype)
         _keep_in_float32(model, self._dtype)
-        return model.to("meta").eval()  # older code makes some parameters on the CPU
+        pack_as_configured(model.to("meta"))  # older code makes some parameters on the CPU
+        if packed_weights(model):
+            model.requires_grad_(False)  # as PEFT does, whose adapters are all that can train
+        return model.eval()
 
     def _measure(self, model: nn.Module, ranks: int) -> Sizes:
         weights, training = Footprint(ranks, []), Footprint(ranks, [])
@@ -117,12 +122,13 @@ class Sizer:
             for _, part in stored_parts(name, parameter):
                 weights.holdings.append(holding := _holding(part, ranks))
                 training.holdings.append(holding.times(_COPIES_IN_TRAINING if parameter.requires_grad else 1))
+        is_packed = bool(packed_weights(model))
         try:
             cached = cache_after(model, self._context) if self._context else []
         except ValueError as error:
-            return Sizes(weights, None, training, str(error))
+            return Sizes(weights, None, training, is_packed, str(error))
         cache = Footprint(ranks, [_cached_holding(each, ranks).times(self._batch) for each in cached])
-        return Sizes(weights, cache, training)
+        return Sizes(weights, cache, training, is_packed)
 
 
 def dtype_for(config: Any, name: str) -> torch.dtype:
@@ -133,10 +139,13 @@ def dtype_for(config: Any, name: str) -> torch.dtype:
 
 @contextmanager
 def _imagined_ranks(count: int) -> Iterator[None]:
+    threads = torch.get_num_threads()
     compat.init_fake_group(count)
+    torch.set_num_threads(1)  # the planner's tensors are tiny, and on a busy host its threads would wait for each other
     try:
         yield
     finally:
+        torch.set_num_threads(threads)
         dist.destroy_process_group()
 
 
