@@ -1,6 +1,7 @@
 """Ranks on imitations of hosts with several NUMA nodes."""
 
 import os
+from multiprocessing import forkserver
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -112,6 +113,7 @@ def memory_policy():
 
 
 def test_all_threads_of_a_rank_are_on_its_node_and_its_memory_is_not_bound(with_nodes):
+    forkserver.ensure_running()  # or it would start in a rank's place, and pass that on to later tests' ranks
     with_nodes(HALVES[0], "", HALVES[1])
     with forked_pool(2) as started:
         assert started.run(cpus_of_all_threads) == HALVES

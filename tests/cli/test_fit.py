@@ -1,0 +1,155 @@
+"""`sharded fit` says from a config what real ranks hold."""
+
+import shutil
+from functools import partial
+
+import pytest
+import torch
+import transformers
+
+import sharded
+from sharded.cli import main, options
+from sharded.models.generation import read_config
+from sharded.models.sizing import Sizer
+from sharded.nn.packed import stored_parts
+from tests.cli.test_limits import refusal
+from tests.models import quantised_files
+from tests.models.models import FAMILIES, tiny
+from tests.ranks import pool_of, slow_except
+from tools.tiny.models import tiny_model
+
+BATCH, CONTEXT = 2, 11
+MODELS = {
+    "tied": FAMILIES["llama"],
+    "a repeated KV head": FAMILIES["llama, 1 KV head"],
+    "a cut group, and a window": partial(tiny, "mistral", sliding_window=5, num_key_value_heads=2),
+    "a norm across heads": partial(tiny, "olmo2", num_key_value_heads=2),
+    "experts": partial(tiny, "mixtral", num_local_experts=4),
+    "MLA": partial(tiny_model, "deepseek_v3"),
+    "recurrent layers": partial(tiny_model, "qwen3_next"),
+    "fused": FAMILIES["gpt2"],
+}
+
+
+def local_bytes(tensors):
+    return sum((each.local_tensor() if isinstance(each, sharded.ShardedTensor) else each).nbytes for each in tensors)
+
+
+def weights_of(model):
+    return local_bytes(part for named in model.named_parameters() for _, part in stored_parts(*named))
+
+
+def really_held(folder, trains=True):
+    model = sharded.from_pretrained(folder)
+    ids = torch.arange(2, 2 + BATCH * CONTEXT, device=model.device).view(BATCH, CONTEXT)
+    with torch.no_grad():
+        layers = model(ids, use_cache=True).past_key_values.layers
+    held = [
+        getattr(each, name, None) for each in layers for name in ("keys", "values", "conv_states", "recurrent_states")
+    ]
+    weights, cache = weights_of(model), local_bytes(filter(torch.is_tensor, torch.utils._pytree.tree_leaves(held)))
+    learned = []
+    if trains:
+        optimizer = torch.optim.AdamW(model.parameters())
+        model(ids, labels=ids).loss.backward()
+        optimizer.step()
+        learned = [each for key, state in optimizer.state.items() for each in (key.grad, *state.values()) if each.ndim]
+    return [weights, cache, weights + cache, weights + local_bytes(learned)]
+
+
+def printed(folder, capsys, *flags, status=0):
+    capsys.readouterr()
+    assert main(["fit", str(folder), "--context", str(CONTEXT), "--batch", str(BATCH), *map(str, flags)]) == status
+    return capsys.readouterr().out
+
+
+def rows_in(text):
+    rows = []
+    for _, ranks, *cells in (line.split() for line in text.splitlines() if line.startswith("rank")):
+        first, _, last = ranks.partition("-")
+        rows += [[int(each.replace(",", "")) for each in cells]] * (int(last or first) - int(first) + 1)
+    return rows
+
+
+def config_of(folder):
+    (alone := folder / "config alone").mkdir()
+    shutil.copy(folder / "config.json", alone)
+    return alone
+
+
+@pytest.mark.parametrize("name", slow_except(MODELS, "a cut group, and a window"))
+def test_it_says_what_a_real_load_holds(name, tmp_path, capsys):
+    model = MODELS[name]()
+    (model.bfloat16() if name == "tied" else model).save_pretrained(tmp_path)
+    assert rows_in(printed(config_of(tmp_path), capsys, "--ranks", 3)) == pool_of(3).run(really_held, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("write", [partial(quantised_files.to_block_fp8, block=32), quantised_files.to_mxfp4])
+def test_packed_weights_stay_packed(write, tmp_path, capsys):
+    sizes = {"hidden_size": 96, "intermediate_size": 160, "head_dim": 16}
+    if write is quantised_files.to_mxfp4:
+        sizes |= {"model_type": "gpt_oss", "attention": "eager", "num_local_experts": 4, "num_experts_per_tok": 2}
+    tiny(**sizes).bfloat16().save_pretrained(tmp_path)
+    write(tmp_path)
+    text = printed(config_of(tmp_path), capsys, "--ranks", 3)
+    assert rows_in(text) == pool_of(3).run(really_held, tmp_path, False) and "only adapters train" in text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["a cut group, and a window", "experts"])
+def test_the_search_finds_what_trying_every_count_does(name, tmp_path):
+    MODELS[name]().save_pretrained(tmp_path)
+    sizer = Sizer(read_config(str(tmp_path)), torch.float32, 500, 8, False)
+    for trains in False, True:
+        needed = {ranks: max(sizer.sizes_on(ranks).needed(trains).by_rank) for ranks in range(1, 9)}
+        for memory in (each - less for each in needed.values() for less in (0, 1)):
+            fitting = (ranks for ranks, each in needed.items() if each <= memory)
+            assert sizer.fewest_ranks(memory, trains, most=8) == next(fitting, None)
+
+
+def test_memory_gives_the_fewest_ranks_or_none(tmp_path, capsys):
+    tiny(num_hidden_layers=1).save_pretrained(tmp_path)
+    memory = f"{max(row[2] for row in rows_in(printed(tmp_path, capsys)))} B"
+    assert "Generating fits on 2 ranks" in printed(tmp_path, capsys, "--memory", memory)
+    assert "Training doesn't fit" in printed(tmp_path, capsys, "--memory", memory, "--ranks", 2, "--train", status=1)
+    assert "no number of ranks" in printed(tmp_path, capsys, "--memory", "1kB", status=1)
+
+
+@pytest.mark.parametrize(
+    "texts, size",
+    [
+        (
+            ["24GB", "24 GB", " 24gb", "24Gb", "24,000 MB", "24000000000", "0.024TB", "24\N{NO-BREAK SPACE}GB"],
+            24 * 10**9,
+        ),
+        (["24GiB", "24g", "24 G", "24Gi", "24576MiB", "24,576 MiB"], 24 << 30),
+        (["1.5GB", "1,5 GB", "1,500MB"], 15 * 10**8),
+    ],
+)
+def test_memory_is_read_as_it_is_typed(texts, size):
+    assert {options.memory(text) for text in texts} == {size}
+
+
+def test_a_context_is_read_as_it_is_typed():
+    assert {options.tokens(text) for text in ("8192", "8,192", "8k", "8 K")} == {8192}
+
+
+@pytest.mark.parametrize(
+    "flags, cause",
+    [
+        (["--memory", "24"], "with its unit"),
+        (["--memory", "0GB"], "more than 0"),
+        (["--memory", "2x24GB"], "such as 24GB"),
+        (["--context", "long"], "such as 8192"),
+        (["--context", "17m"], "the limit is 16,777,216"),
+        (["--ranks", "257"], "the limit is 256"),
+        (["--revision", "v2"], "only a model on the hub"),
+        ([], "quantised with gptq"),
+    ],
+    ids=str,
+)
+def test_refusals(flags, cause, tmp_path, capsys):
+    settings = {"quantization_config": {"quant_method": "gptq"}}
+    transformers.LlamaConfig(num_hidden_layers=1, **settings).save_pretrained(tmp_path)
+    assert cause in refusal(["fit", str(tmp_path), *flags], capsys)
