@@ -1,5 +1,6 @@
 """Runs a split model on the meta device, to see which tensors its cache holds."""
 
+import re
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -15,8 +16,9 @@ from sharded.models.blocks.local import LocalBlock
 from sharded.models.decoding.cache_outline import items_of, layers_of, stored_count
 from sharded.tensor.sharded_tensor import ShardedTensor
 
-_OUTPUTS = ("cache", "past_key_values", "cache_params", "state")
+_OUTPUTS = ("cache", "past_key_values", "cache_params")
 _KEYS_AND_VALUES = {"keys", "values", "key_cache", "value_cache"}
+_STATES = re.compile("conv|recurrent|ssm|rnn|linear")  # which keep their size, unlike compressed keys
 _HEADS = "_sharded_heads"
 _FEW = 3  # tokens
 _MOST_ZEROS = 1 << 27
@@ -35,6 +37,9 @@ def cache_after(model: Any, tokens: int) -> list[CachedTensor]:
         return []
     if model.main_input_name != "input_ids":
         raise ValueError(f"it depends on the model's {model.main_input_name}")
+    for module in model.modules():
+        if getattr(getattr(module, "config", None), "_experts_implementation", None) in ("auto", "grouped_mm"):
+            module.config._experts_implementation = "batched_mm"  # on the meta device the other takes only bfloat16
     _mark_own_heads(model)
     cached = _extrapolated(model, tokens) if tokens > _FEW else None
     return [_cached(*each) for each in _tensors_in(_run(model, tokens))] if cached is None else cached
@@ -55,6 +60,8 @@ def _run(model: Any, tokens: int) -> Any:
     except Exception as error:  # the model's code may raise anything
         reason = str(error).strip().partition("\n")[0]
         raise ValueError(f"the model can't run without its weights ({type(error).__name__}: {reason})") from error
+    if "state" in output:  # as RWKV has it
+        return {"recurrent_states": output["state"]}
     caches = [output[name] for name in _OUTPUTS if name in output]
     if not caches and getattr(model.config, "is_decoder", True):  # an encoder such as BERT has none
         raise ValueError("the model doesn't return its cache")
@@ -62,29 +69,33 @@ def _run(model: Any, tokens: int) -> Any:
 
 
 def _extrapolated(model: Any, tokens: int) -> list[CachedTensor] | None:
-    """From a few tokens, since a scan would loop over all. It is None if more grows than keys and values."""
-    cache, found, states = _run(model, _FEW), [], {}
+    """From a few tokens, since a scan would loop over all. It is None unless it knows how each tensor grows."""
+    cache, found = _run(model, _FEW), []
     for path, tensor in _tensors_in(cache):
         cached, layer = _cached(path, tensor), _layer_of(path)
         if layer is not None and tensor.ndim == 4 and tensor.shape[2] == _FEW:
             window = getattr(layers_of(cache)[layer], "sliding_window", 0) if layers_of(cache) else 0
             cached = cached._replace(tensor=tensor[:, :, :1].expand(-1, -1, stored_count(tokens, window or 0), -1))
-        else:
-            states[path] = tensor.shape
+        elif not _STATES.search(str(path)):
+            return None
         found.append(cached)
-    shorter = {path: each.shape for path, each in _tensors_in(_run(model, _FEW - 1))} if states else {}
-    return found if states.items() <= shorter.items() else None
+    return found
 
 
-def _tensors_in(value: Any, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
+def _tensors_in(cache: Any) -> list[tuple[Path, Tensor]]:
+    """Each once, since a layer's keys may be its values too."""
+    return list({id(tensor): (path, tensor) for path, tensor in _walk(cache, ())}.values())
+
+
+def _walk(value: Any, path: Path) -> Iterator[tuple[Path, Tensor]]:
     if isinstance(value, Tensor):
         if value.ndim > 1:  # the others count tokens
             yield path, value
     elif isinstance(value, dict | list | tuple):
         for key, each in items_of(value):  # type: ignore[arg-type]
-            yield from _tensors_in(each, (*path, key))
+            yield from _walk(each, (*path, key))
     elif hasattr(value, "__dict__") and not isinstance(value, type | nn.Module):
-        yield from _tensors_in(vars(value), path)
+        yield from _walk(vars(value), path)
 
 
 def _layer_of(path: Path) -> int | None:

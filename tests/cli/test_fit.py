@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 import transformers
+from torch.utils._pytree import tree_leaves
 
 import sharded
 from sharded.cli import main, options
@@ -24,9 +25,10 @@ MODELS = {
     "a repeated KV head": FAMILIES["llama, 1 KV head"],
     "a cut group, and a window": partial(tiny, "mistral", sliding_window=5, num_key_value_heads=2),
     "a norm across heads": partial(tiny, "olmo2", num_key_value_heads=2),
-    "experts": partial(tiny, "mixtral", num_local_experts=4),
+    "experts": partial(tiny, "mixtral", num_local_experts=4, intermediate_size=40),
     "MLA": partial(tiny_model, "deepseek_v3"),
     "recurrent layers": partial(tiny_model, "qwen3_next"),
+    "compressed keys": partial(tiny_model, "deepseek_v4"),
     "fused": FAMILIES["gpt2"],
 }
 
@@ -44,10 +46,11 @@ def really_held(folder, trains=True):
     ids = torch.arange(2, 2 + BATCH * CONTEXT, device=model.device).view(BATCH, CONTEXT)
     with torch.no_grad():
         layers = model(ids, use_cache=True).past_key_values.layers
-    held = [
-        getattr(each, name, None) for each in layers for name in ("keys", "values", "conv_states", "recurrent_states")
-    ]
-    weights, cache = weights_of(model), local_bytes(filter(torch.is_tensor, torch.utils._pytree.tree_leaves(held)))
+    held = [vars(each) for each in layers]
+    weights, cache = (
+        weights_of(model),
+        local_bytes({each for each in tree_leaves(held) if getattr(each, "ndim", 0) > 1}),
+    )
     learned = []
     if trains:
         optimizer = torch.optim.AdamW(model.parameters())
