@@ -91,5 +91,5 @@ def _dtype(text: str) -> str:
 def add_loading_arguments(parser: argparse.ArgumentParser, dtype: str) -> None:
     add = parser.add_argument
     add("--dtype", type=_dtype, default=dtype, help="float32, bfloat16, float16, or auto for the model's (%(default)s)")
-    add("--revision", type=str.strip, help="the model's branch, tag or commit on the hub")
+    add("--revision", type=lambda text: text.strip() or None, help="the model's branch, tag or commit on the hub")
     add("--trust-remote-code", action="store_true", help="run the Python code that comes with the model")

@@ -105,11 +105,14 @@ class Sizer:
     def _meta_model(self) -> nn.Module:
         config = copy.deepcopy(self._config)
         kind = _default_class(config)
-        with torch.device("meta"):
-            if hasattr(kind, "from_config"):
-                model = kind.from_config(config, dtype=self._dtype, trust_remote_code=self._trusts)
-            else:
-                model = kind._from_config(config, dtype=self._dtype)
+        try:
+            with torch.device("meta"):
+                if hasattr(kind, "from_config"):
+                    model = kind.from_config(config, dtype=self._dtype, trust_remote_code=self._trusts)
+                else:
+                    model = kind._from_config(config, dtype=self._dtype)
+        except (ArithmeticError, AssertionError, AttributeError, LookupError, RuntimeError, TypeError) as error:
+            raise ValueError(f"no model can be built from this config ({type(error).__name__}: {error})") from error
         _keep_in_float32(model, self._dtype)
         pack_as_configured(model.to("meta"))  # older code makes some parameters on the CPU
         if packed_weights(model):

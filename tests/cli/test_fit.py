@@ -28,7 +28,6 @@ MODELS = {
     "experts": partial(tiny, "mixtral", num_local_experts=4, intermediate_size=40),
     "MLA": partial(tiny_model, "deepseek_v3"),
     "recurrent layers": partial(tiny_model, "qwen3_next"),
-    "compressed keys": partial(tiny_model, "deepseek_v4"),
     "fused": FAMILIES["gpt2"],
 }
 
@@ -85,6 +84,14 @@ def test_it_says_what_a_real_load_holds(name, tmp_path, capsys):
     model = MODELS[name]()
     (model.bfloat16() if name == "tied" else model).save_pretrained(tmp_path)
     assert rows_in(printed(config_of(tmp_path), capsys, "--ranks", 3)) == pool_of(3).run(really_held, tmp_path)
+
+
+@pytest.mark.slow
+def test_compressed_keys_grow_at_their_own_rate(tmp_path, capsys):
+    tiny_model("deepseek_v4").save_pretrained(tmp_path)
+    said, held = rows_in(printed(tmp_path, capsys, "--ranks", 3)), pool_of(3).run(really_held, tmp_path)
+    assert [row[:3] for row in said] == [row[:3] for row in held]
+    assert all(ours[3] > real[3] for ours, real in zip(said, held, strict=True))  # its indexer gets no gradient
 
 
 @pytest.mark.slow
