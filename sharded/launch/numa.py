@@ -10,7 +10,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -66,7 +66,7 @@ class Host(NamedTuple):
 
     def _node_of_gpu(self, index: int) -> int:
         """It is -1 if unknown, as in many virtual machines."""
-        gpu = torch.cuda.get_device_properties(index)
+        gpu: Any = torch.cuda.get_device_properties(index)
         address = f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
         try:
             return int((self.sysfs / "bus/pci/devices" / address / "numa_node").read_text())
