@@ -50,6 +50,14 @@ def is_in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
+def init_fake_group(size: int) -> None:
+    """Makes this process rank 0 of a default group whose other ranks don't exist. Gathers repeat its own part."""
+    importlib.import_module("torch.testing._internal.distributed.fake_pg")
+    dist.init_process_group("cpu:fake,meta:fake", store=dist.HashStore(), rank=0, world_size=size)
+    world: Any = dist.group.WORLD
+    world._set_default_backend(dist.ProcessGroup.BackendType.CUSTOM)  # or destroying the group would warn
+
+
 def cpu_timeout_seconds(process_group: dist.ProcessGroup) -> float:
     backend: Any = process_group._get_backend(torch.device("cpu"))
     return backend.options._timeout.total_seconds()
