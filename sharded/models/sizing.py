@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from sharded import compat
-from sharded.models.files.lazy_loading import _default_class
+from sharded.models.files.lazy_loading import default_class
 from sharded.models.meta_cache import CachedTensor, cache_after
 from sharded.models.parallelize import parallelize
 from sharded.models.quantised.formats import pack_as_configured, packed_weights
@@ -104,7 +104,7 @@ class Sizer:
 
     def _meta_model(self) -> nn.Module:
         config = copy.deepcopy(self._config)
-        kind = _default_class(config)
+        kind = default_class(config)
         try:
             with torch.device("meta"):
                 if hasattr(kind, "from_config"):

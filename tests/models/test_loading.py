@@ -181,7 +181,7 @@ def test_a_model_that_is_not_causal_with_modules_kept_in_fp32(tmp_path):
 )
 def test_the_default_class(model_type, stored, expected):
     config = transformers.AutoConfig.for_model(model_type, architectures=[stored])
-    assert lazy_loading._default_class(config).__name__ == expected
+    assert lazy_loading.default_class(config).__name__ == expected
 
 
 def check_reads(folder):

@@ -106,7 +106,7 @@ def load_lazily(name: str, auto_class: Any, options: dict[str, Any], reports: bo
         lazy_mode(),
         nullcontext() if reports else _without_reports(),
     ):
-        kind = auto_class or _default_class(_stored_config(name, options))
+        kind = auto_class or default_class(_stored_config(name, options))
         model, info = kind.from_pretrained(name, output_loading_info=True, **options)
     return model, info, stored
 
@@ -191,7 +191,7 @@ def _stored_config(name: str, options: dict[str, Any]) -> Any:
     return transformers.AutoConfig.from_pretrained(source, **hub, **code)
 
 
-def _default_class(config: Any) -> Any:
+def default_class(config: Any) -> Any:
     """The causal model, unless there is none or it is only a piece of the checkpoint."""
     transformers = import_transformers()
     remote = {
