@@ -15,6 +15,7 @@ from sharded.debug import files, sglang, stored
 from sharded.debug.pieces import Piece
 from sharded.layout import Layout
 from sharded.layout.grid import Grid
+from sharded.nn.packed import PackedWeight
 from sharded.tensor.sharded_tensor import ShardedTensor, plain
 from sharded.tensor.state import contents_of, deferred_residual_of, form_of, has_segments
 
@@ -47,6 +48,7 @@ def _world() -> tuple[int, int]:
 
 
 def piece_of(tensor: Tensor) -> Piece:
+    tensor = tensor.dequantize() if isinstance(tensor, PackedWeight) else tensor
     if not isinstance(tensor, ShardedTensor):
         return Piece.whole(_world()[0], files.dense(plain(tensor)))
     local, form, residual = contents_of(tensor)

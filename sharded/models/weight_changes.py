@@ -16,6 +16,7 @@ from sharded.models.randomness import first_ranks_random_numbers
 from sharded.models.styles import Column, GatheredColumn, OwnHead, Row, Style
 from sharded.nn import load_notes
 from sharded.nn.layers import ParallelLinear, RowParallelLinear
+from sharded.nn.packed import PackedWeight, refuse
 from sharded.nn.weights import Weights, assign, digest_of_tensors, refuse_after_fully_shard
 from sharded.tensor.sharded_tensor import ShardedTensor
 
@@ -63,6 +64,8 @@ class _TorchsInitializers(TorchFunctionMode):
 def _resize(group: Group, model: Any, resize: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Transformers assigns an embedding's `.data`, so that stays split. But it makes a whole head anew."""
     refuse_after_fully_shard(model, "resize_token_embeddings")
+    if isinstance(getattr(model.get_output_embeddings(), "weight", None), PackedWeight):
+        refuse("resizing it")
     layers = {name: each for name, each in model.named_modules() if _is_split_linear(each)}
     with telling_others(group.connection, is_patient=True), first_ranks_random_numbers(group, model):
         result = resize(*args, **kwargs)

@@ -38,6 +38,7 @@ class Packing(NamedTuple):
     is_transposed: bool = False  # whether the weight's last two dims are the packed matrix's, swapped
     form: Form | None = None  # how the packed matrix is split, if it is
     origin: Any = None  # how a file held it
+    tables: Any = None  # what its format needs to write this very matrix again, and no piece or join of it
 
 
 class PackedWeight(Tensor):
@@ -161,7 +162,9 @@ class PackedWeight(Tensor):
         # In inference mode, ops such as `to` arrive before torch has written them in terms of those above.
         elif (result := func.decompose(*args, **kwargs)) is not NotImplemented:
             return result
-        if any(isinstance(each, PackedWeight) for each in compat.written_arguments(func, args, kwargs)):
+        if any(
+            isinstance(each, PackedWeight) for each in compat.tree_leaves(compat.written_arguments(func, args, kwargs))
+        ):
             refuse("changing its values")
         raise _NeedsValues(func)
 
@@ -188,8 +191,8 @@ class _NeedsValues(ShardingError):
 
 def refuse(what: str) -> NoReturn:
     raise ShardingError(
-        f"this weight is quantised, which rules out {what}; save the model with save_pretrained, and train adapters "
-        "on top of it, or else load, merge and train in floats"
+        f"this weight is quantised, which rules out {what}; train adapters on top of it and save with save_pretrained, "
+        "or load the model in floats, as with dequantize=True in its quantization_config"
     )
 
 

@@ -67,7 +67,7 @@ def with_block(packed: Packed, dim: int, block: int) -> Packed:
 def with_blocks(packed: Packed, blocks: Sequence[int]) -> Packed:
     """As `with_block`, for its rows and its columns."""
     ndim = packed.values.ndim
-    return with_block(with_block(packed, ndim - 2, blocks[0]), ndim - 1, blocks[1])
+    return with_block(with_block(packed, ndim - 2, blocks[-2]), ndim - 1, blocks[-1])
 
 
 def ready_for_cuts(packed: Packed, dim: int, cuts: Iterable[int]) -> Packed:

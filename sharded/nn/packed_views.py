@@ -33,12 +33,13 @@ def _copy(target: Any, source: Any, non_blocking: bool = False) -> Weight:
         raise cuts.CannotStayPacked
     for part, new in zip(cuts.parts_of(target.packed), cuts.parts_of(source.packed), strict=True):
         part.copy_(new)
+    target.packing = target.packing._replace(tables=source.packing.tables)
     return target
 
 
 def _kind(weight: Weight) -> tuple:
     parts = [(each.shape, each.dtype) for each in cuts.parts_of(weight.packed)]
-    return weight.packing._replace(dtype=torch.float32, form=None), parts
+    return weight.packing.code, cuts.blocks_of(weight.packed), weight.packing.is_transposed, parts
 
 
 def _stored_dim(weight: Any, dim: int) -> int:
@@ -77,7 +78,7 @@ def _sliced(weight: Weight, dim: int = 0, start: Any = None, stop: Any = None, s
     span = range(weight.shape[dim])[start:stop]
     if step != 1:
         raise cuts.CannotStayPacked
-    return weight.like(cuts.narrowed(weight.packed, _stored_dim(weight, dim), span.start, span.stop))
+    return weight.like(cuts.narrowed(weight.packed, _stored_dim(weight, dim), span.start, span.stop), tables=None)
 
 
 def _split(weight: Weight, sizes: Any, dim: int = 0) -> list[Weight]:
@@ -87,9 +88,9 @@ def _split(weight: Weight, sizes: Any, dim: int = 0) -> list[Weight]:
 
 def _joined(weights: Sequence[Any], dim: int = 0) -> Weight:
     dims = {_stored_dim(each, dim) for each in weights}
-    if len({each.packing[3:] for each in weights}) > 1:
+    if len({(each.dtype, each.packing.is_transposed, each.packing.origin) for each in weights}) > 1:
         raise cuts.CannotStayPacked
-    return weights[0].like(cuts.joined([each.packed for each in weights], dims.pop()))
+    return weights[0].like(cuts.joined([each.packed for each in weights], dims.pop()), tables=None)
 
 
 _select, _unsqueeze = _on_stack("select"), _on_stack("unsqueeze", 1)

@@ -85,10 +85,9 @@ def run(original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any
 
 def _check_trainable(model: Any) -> None:
     """As transformers does for its own quantised models."""
-    if packed_weights(model) and not getattr(model, "peft_config", None):
+    if packed_weights(model) and not any(each.requires_grad for each in model.parameters()):
         raise ValueError(
-            "this model's weights are quantised, so training would pass over them; "
-            "add an adapter with PEFT, or load the model in floats"
+            "this model's weights are quantised, and so frozen; add an adapter with PEFT, or load the model in floats"
         )
 
 

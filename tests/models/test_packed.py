@@ -2,6 +2,7 @@
 
 import copy
 import json
+import shutil
 from unittest import mock
 
 import peft
@@ -10,12 +11,12 @@ import torch
 import transformers
 from transformers import AutoModelForCausalLM
 
-from sharded import ShardingError, from_pretrained, parallelize
+from sharded import ShardingError, debug, from_pretrained, parallelize
 from sharded.models.files import weight_files
 from sharded.models.quantised.formats import pack_as_configured, packed_weights
 from sharded.nn.packed import stored_parts
 from tests.models import quantised_files as files
-from tests.models.models import CLOSE, IS_TRANSFORMERS_5_0
+from tests.models.models import CLOSE, IS_TRANSFORMERS_5_0, reference_on_device, tiny
 from tests.models.quantised_files import write
 from tests.models.test_adapters import adapted, assert_alike, lora, token_ids
 from tests.models.test_replay import REPLAYED, assert_generates_alike, how_it_decodes
@@ -41,7 +42,7 @@ def held_bytes(model):
 
 
 def check_weights(model, plain):
-    assert packed_weights(model) and not any(each.requires_grad for each in packed_weights(model))
+    assert packed_weights(model) and not any(each.requires_grad for each in model.parameters())
     for name, weight in model.named_parameters():
         found = weight.full_tensor() if hasattr(weight, "full_tensor") else weight
         torch.testing.assert_close(found, plain.get_parameter(name), rtol=1e-6, atol=1e-7, msg=name)
@@ -142,7 +143,7 @@ def test_a_rank_reads_and_holds_its_share_of_the_files_as_the_config_foretells(t
 def check_lora(folder):
     models = [peft.prepare_model_for_kbit_training(each) for each in twins(folder)]
     models = [adapted(each, lora(["q_proj", "o_proj"])) for each in models]
-    models[0].gradient_checkpointing_enable()
+    assert models[0].is_gradient_checkpointing is (packed_weights(models[0])[0].packing.code == "nf4")
     for each in models:
         each.train()(input_ids=token_ids(), labels=token_ids()).loss.backward()
     found, expected = ([each.grad for each in model.parameters() if each.requires_grad] for model in models)
@@ -200,7 +201,7 @@ def check_other_ways_to_run(folder):
         assert error(model, dtype=dtype) < 2 * error(plain, dtype=dtype)
         assert error(from_pretrained(folder / "packed", dtype=dtype)) < 2 * error(copy.deepcopy(plain).to(dtype))
     twin = copy.deepcopy(model).half().float()
-    twin.load_state_dict(model.state_dict())
+    twin.load_state_dict(from_pretrained(folder / "packed").state_dict())
     check_weights(twin, plain)
 
 
@@ -227,6 +228,7 @@ def check_guards(folder):
             lambda w: w.data.__setitem__(slice(2), 1),
             lambda w: w.data.__iadd__(split),  # noqa: B023
             lambda w: w.data.copy_(split),  # noqa: B023
+            lambda w: torch._foreach_mul_([w], 0.0),
             lambda w: torch.nn.init.normal_(w),
             lambda w: torch.mul(w, 2, out=w),
             lambda w: setattr(w, "data", torch.ones(w.shape)),
@@ -273,3 +275,63 @@ def test_a_checkpoint_that_lacks_a_part_is_refused(tmp_path, kind, lost):
     files.rewrite(folder, lambda tensors: {name: each for name, each in tensors.items() if name != key + lost})
     with pytest.raises(ValueError, match=key):
         pool_of(2).run(from_pretrained, folder)
+
+
+def test_quantised_files_that_would_load_as_other_values_are_refused(tmp_path):
+    folder = write(tmp_path, "gpt_oss", "fp8")
+    stack = "model.layers.0.mlp.experts.down_proj"
+    files.rewrite(folder, lambda old: {key.replace(stack, f"{stack[:-9]}0.down_proj"): old[key] for key in old})
+    with pytest.raises(ValueError, match=r"has .*experts\.0\.down_proj.* in place of"):
+        pool_of(2).run(from_pretrained, folder)
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps({key: config[key] for key in config if "quant" not in key}))
+    with pytest.raises(ValueError, match="weight_scale_inv shows that this checkpoint is quantised"):
+        pool_of(2).run(from_pretrained, folder)
+
+
+@torch.no_grad()
+def check_surgery(folder):
+    (model, plain), ids = twins(folder), token_ids()
+    with debug.record(model, folder / "dump"):
+        model(ids.to(model.device))
+    for each in model, plain:
+        del each.model.layers[0]
+        each.model.layers[0].self_attn.layer_idx, each.config.num_hidden_layers = 0, 1
+    model.save_pretrained(folder / "pruned")
+    check_weights(from_pretrained(folder / "pruned"), plain)
+    floats, name = plain.state_dict(), "model.layers.0.mlp.up_proj.weight"
+    model.load_state_dict({name: floats[name]}, strict=False, assign=True)
+    with refused(ShardingError, "floats have taken the place"):
+        model.save_pretrained(folder / "mixed")
+    model.save_pretrained(folder / "unpacked", state_dict=floats)
+    assert_alike(plain, reference_on_device(folder / "unpacked"))
+
+
+@cases([], [("llama", "nf4, nested", 2), ("llama", "int4", 3)])
+def test_a_model_that_was_changed_is_saved_rightly_or_not_at_all(tmp_path, family, kind, ranks):
+    write(tmp_path, family, kind)
+    pool_of(ranks).run(check_surgery, tmp_path)
+
+
+@pytest.mark.slow
+def test_llama4_has_layers_for_each_expert_once_it_is_quantised(tmp_path):
+    sizes = {"hidden_size": 96, "intermediate_size": 64, "intermediate_size_mlp": 64, "num_local_experts": 3}
+    tiny("llama4_text", head_dim=16, **sizes).save_pretrained(tmp_path / "plain")
+    packed, stacks = shutil.copytree(tmp_path / "plain", tmp_path / "packed"), {}
+
+    def one_by_one(tensors):
+        for key in [key for key, each in tensors.items() if each.ndim == 3]:
+            owner, _, name = key.rpartition(".")
+            layers = ["down_proj"] if name == "down_proj" else ["gate_proj", "up_proj"]
+            stacks[key] = [[f"{owner}.{index}.{layer}.weight" for layer in layers] for index in range(3)]
+            for names, matrix in zip(stacks[key], tensors.pop(key), strict=True):
+                tensors |= dict(zip(names, matrix.T.contiguous().chunk(len(layers)), strict=True))
+        return {key: each.clone() for key, each in tensors.items()}
+
+    files.rewrite(packed, one_by_one)
+    meant = files.compress(packed, "int4")
+    for key, experts in stacks.items():
+        meant[key] = torch.stack([torch.cat([meant.pop(name) for name in names]).T for names in experts])
+    files.rewrite(tmp_path / "plain", lambda tensors: tensors | meant)
+    pool_of(2).run(check_round_trip, tmp_path)
+    assert_same_files(tmp_path / "saved", packed)

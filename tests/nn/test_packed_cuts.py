@@ -45,4 +45,4 @@ def test_views_and_joins_stay_packed_in_memory_and_in_files():
                 found, expected = step(found), step(expected)
                 assert type(found) is type(weight) and torch.equal(found.dequantize(), expected)
             finer = cuts.with_blocks(weight.packed, (1, 2))
-            assert torch.equal(cuts.with_blocks(finer, weight.packed[4:]).scale, packed.scale)
+            assert torch.equal(cuts.with_blocks(finer, cuts.blocks_of(weight.packed)).scale, packed.scale)

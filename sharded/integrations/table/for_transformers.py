@@ -8,7 +8,8 @@ from sharded.integrations.rows import Patch, Read
 from sharded.models.decoding import batches, replaying
 from sharded.models.decoding import patches as decoding
 from sharded.models.files import lazy_loading, one_writer, saving
-from sharded.models.quantised import formats
+from sharded.models.quantised.loading import CHOOSE_QUANTIZER
+from sharded.models.quantised.saving import DEAL_INTO_FILES
 
 _MODEL = "transformers.modeling_utils:PreTrainedModel"
 _MIXIN = "transformers.generation.utils:GenerationMixin"
@@ -45,7 +46,7 @@ INTEGRATIONS = [
             Patch(
                 "transformers.modeling_utils:get_hf_quantizer",
                 "Its quantisers replace layers, and no argument turns them off for a quantised checkpoint.",
-                formats.CHOOSE_QUANTIZER,
+                CHOOSE_QUANTIZER,
             ),
         ],
     ),
@@ -60,7 +61,7 @@ INTEGRATIONS = [
             Patch(
                 "transformers.modeling_utils:split_torch_state_dict_into_shards",
                 "Only here have weights their stored names, while a packed one can still become several tensors.",
-                formats.DEAL_INTO_FILES,
+                DEAL_INTO_FILES,
             ),
             Patch(
                 f"{_MODEL}.should_save_on_this_rank",

@@ -50,7 +50,7 @@ def quantize(original: Any, /, model: nn.Module, config: Any, *args: Any, **kwar
         if device is not None:  # a layer at a time, since the device may have no room for all floats
             layer.to(device)
         layer.weight = nn.Parameter(_quantized(layer.weight, int8), requires_grad=False)
-        _return_free_memory()
+        return_free_memory()
     if device is not None:
         model.to(device)
     return None
@@ -96,7 +96,7 @@ def _quantized_shard(weight: Any, form: Form, int8: TorchaoInt8) -> tuple[Tensor
     return wrap(values, Form(group, layout)), wrap_result(scale[:-1].clone(), Form(group, of_scale))
 
 
-def _return_free_memory() -> None:
-    """Glibc keeps the holes that float shards and temporaries leave between the int8 ones, unless it is asked."""
+def return_free_memory() -> None:
+    """Glibc keeps the holes that float shards and temporaries leave between packed ones, unless it is asked."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)

@@ -19,7 +19,7 @@ from sharded.features import Feature
 from sharded.models.files.lazy import LazyTensor, lazy_view
 from sharded.models.files.patch_points import PatchPoint, import_transformers, lazy_mode
 from sharded.models.files.weight_files import read_file
-from sharded.models.quantised.formats import CHOOSE_QUANTIZER, Quantisation
+from sharded.models.quantised.loading import CHOOSE_QUANTIZER, Quantisation
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 _LOADERS_ARGUMENTS = itemgetter("model", "state_dict", "checkpoint_files", "load_config")
@@ -89,14 +89,15 @@ def load_lazily(name: str, auto_class: Any, options: dict[str, Any], reports: bo
             for file in checkpoint_files:
                 state_dict |= stored.open(str(file), load_config.weights_only)
             if quantisation:
-                quantisation.before_loading(state_dict, model)
+                quantisation.before_loading(state_dict, model, load_config.weight_mapping)
         call.arguments["state_dict"] = state_dict
         with _without_progress_bars(transformers.logging):  # they would show no real work
             result = original(*call.args, **call.kwargs)
+        info = result[0] if isinstance(result, tuple) else result  # 5.0 gives it alone
         if not load_config.ignore_mismatched_sizes:
-            _check_shapes(name, result[0] if isinstance(result, tuple) else result)  # 5.0 gives the info alone
+            _check_shapes(name, info)
         if quantisation:
-            quantisation.after_loading(model)
+            quantisation.after_loading(model, info)
         return result
 
     with (

@@ -13,11 +13,12 @@ from sharded.comm import Group, group_of
 from sharded.comm.agreement.fingerprints import digest
 from sharded.launch.joining import join_if_launched
 from sharded.models.adapters.auto_classes import is_auto_peft_class, load_with_adapter
+from sharded.models.adapters.quantizing import return_free_memory
 from sharded.models.files.lazy import LazyTensor
 from sharded.models.files.lazy_loading import StoredWeights, load_lazily
 from sharded.models.files.patch_points import import_transformers
 from sharded.models.parallelize import parallelize
-from sharded.models.quantised.formats import formats_in
+from sharded.models.quantised.formats import formats_of
 from sharded.models.quantised.unread import UnreadWeight
 from sharded.nn import packed_cuts
 from sharded.nn.packed import PackedWeight
@@ -89,8 +90,13 @@ def _load(
         group.run_and_agree("from_pretrained", lambda: (None, {"checkpoint": stored.checksum()}))
     parallelize(model, plan, process_group=group.process_group)
     group.run_on_all("from_pretrained", lambda: _read_slices(model, unread, target, shows_progress=group.rank == 0))
-    for each in formats_in(model):
+    for each in formats_of(model.parameters()):
         each.finish(model)
+        # Or a loop that is meant to train all weights would train only norms and embeddings, and not say so.
+        for name, parameter in model.named_parameters():
+            if not any(adapter in name.split(".") for adapter in getattr(model, "peft_config", ())):
+                parameter.requires_grad_(False)
+        return_free_memory()
     return model, info
 
 
@@ -164,7 +170,7 @@ def _with_memory(tensor: Tensor, device: torch.device) -> Tensor:
 
 def _fill(held: Tensor, source: Any) -> None:
     if isinstance(held, PackedWeight):
-        packed = packed_cuts.with_blocks(source.packed, held.packed[4:])  # which splitting may have made smaller
+        packed = packed_cuts.with_blocks(source.packed, packed_cuts.blocks_of(held.packed))  # a cut may shrink them
         for pair in zip(packed_cuts.parts_of(held.packed), packed_cuts.parts_of(packed), strict=True):
             _fill(*pair)
     elif isinstance(held, ShardedTensor):

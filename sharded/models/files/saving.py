@@ -20,7 +20,7 @@ from sharded.features import Feature
 from sharded.models.files.one_writer import is_writing, write_on_first_rank
 from sharded.models.files.patch_points import PatchPoint
 from sharded.models.files.staging import staged
-from sharded.models.quantised.formats import writing_packed
+from sharded.models.quantised.saving import writing_packed
 from sharded.models.trust import is_transformers_model
 from sharded.nn.weights import group_of_model
 from sharded.ops.saving_shards import split_tensors_in
@@ -106,7 +106,7 @@ def _save_staged(model: nn.Module, save: Callable[..., Any], args: tuple, kwargs
         if not is_transformers and (folder / "README.md").is_file():  # PEFT adds to the card that it finds
             shutil.copyfile(folder / "README.md", stage / "README.md")
         if is_transformers:
-            stack.enter_context(writing_packed(model))
+            stack.enter_context(writing_packed(model, kwargs.get("state_dict")))
         if is_transformers and kwargs.get("push_to_hub"):
             stack.enter_context(UPLOAD.through(put_off))
             kwargs = {"repo_id": folder.name} | kwargs

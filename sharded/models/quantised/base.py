@@ -12,7 +12,7 @@ from sharded.models.files.lazy import Box, lazy
 from sharded.models.files.patch_points import import_transformers
 from sharded.models.quantised.unread import UnreadWeight, read_now, reinterpreted
 from sharded.nn import packed_cuts as cuts
-from sharded.nn.packed import PackedWeight
+from sharded.nn.packed import PackedWeight, Packing
 
 Stored = dict[str, Any]  # a checkpoint's tensors, by key
 Parts = dict[str, Any]  # those of one weight, by a pattern for the end of their keys, in which {} is the weight's name
@@ -45,8 +45,9 @@ class Origin(NamedTuple):
 
     format: "Format"
     shape: tuple[int, ...]
-    blocks: tuple[int, int]
+    blocks: tuple[int, ...]
     parts: tuple[tuple[str, tuple[int, ...], torch.dtype], ...]  # each one's pattern, shape and dtype
+    run: int = 0  # how many elements share a scale, if blocks run on from row to row
 
     def holds(self, pattern: str) -> bool:
         return any(each[0] == pattern for each in self.parts)
@@ -71,15 +72,16 @@ class Format:
         self.settings = settings
         self.unused: dict[str, Tensor] = {}
         self.has_unpacked = False  # whether the loader or the writer has turned one of its weights into floats
+        self.floats_at_first: int | None = None  # how many of the weights that its settings name were loaded as floats
 
     def read(self, stored: Stored, model: nn.Module) -> None:
         """Replaces the tensors of each quantised weight with one `UnreadWeight`."""
         raise NotImplementedError
 
-    def write(self, key: str, packed: Packed, origin: Origin) -> Parts:
+    def write(self, packed: Packed, origin: Origin) -> Parts:
         raise NotImplementedError
 
-    def more_parts(self, key: str, packed: Packed) -> Parts:
+    def more_parts(self, packed: Packed, packing: Packing) -> Parts:
         """Those that `origin` doesn't list, since they differ between weights that may be stacked."""
         return {}
 
@@ -104,20 +106,22 @@ class Format:
     def set_aside_unused(self, stored: Stored) -> None:
         self.unused |= {key: read_now(stored.pop(key)) for key in list(stored) if key.endswith(self._UNUSED)}
 
-    def weight(self, key: str, packed: Packed, parts: Parts, is_transposed: bool = False) -> UnreadWeight:
+    def weight(self, key: str, packed: Packed, parts: Parts, is_transposed: bool = False, run: int = 0) -> UnreadWeight:
         """From the `parts` that a file holds, and what they mean."""
         rows, columns = packed.shape[-2:]
         packed = packed._replace(
             block_rows=min(packed.block_rows, rows), block_columns=min(packed.block_columns, columns)
         )
-        needed = Scheme(*packed[3:], packed.scale.dtype).blocks_in(packed.shape)
+        needed = Scheme(packed.code, packed.block_rows, packed.block_columns, packed.scale.dtype).blocks_in(
+            packed.shape
+        )
         if any(each.shape != needed for each in cuts.parts_of(packed)[1:]):
             raise ValueError(
                 f"{key} has shape {list(packed.shape)}, and so needs {list(needed)} scales and zero points, "
                 f"but the checkpoint has {[list(each.shape) for each in cuts.parts_of(packed)[1:]]}"
             )
         facts = tuple((pattern, tuple(each.shape), each.dtype) for pattern, each in parts.items())
-        origin = Origin(self, packed.shape, packed[4:], facts)
+        origin = Origin(self, packed.shape, (packed.block_rows, packed.block_columns), facts, run)
         return UnreadWeight.of(packed, torch.float32, is_transposed=is_transposed, origin=origin)
 
 

@@ -93,7 +93,7 @@ class CompressedTensors(Format):
             )
         return blocks.pop()
 
-    def write(self, key: str, packed: Packed, origin: Origin) -> Parts:
+    def write(self, packed: Packed, origin: Origin) -> Parts:
         values, parts = packed.values, {_SCALE: packed.scale, _SHAPE: torch.tensor(packed.shape)}
         if origin.holds(_WORDS):
             values = values if packed.code == "int4" else each_element(values, _flipped(torch.uint8), torch.uint8)

@@ -50,7 +50,7 @@ class BlockFp8(Format):
             return self._scheme.block_rows, self._scheme.block_columns
         return tuple(length // count for length, count in counts)
 
-    def write(self, key: str, packed: Packed, origin: Origin) -> Parts:
+    def write(self, packed: Packed, origin: Origin) -> Parts:
         return {"{}": packed.values} | dict.fromkeys(_SCALES, packed.scale)
 
     def schemes(self, model: nn.Module) -> dict[str, Scheme]:

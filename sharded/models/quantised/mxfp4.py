@@ -29,7 +29,7 @@ class Mxfp4(Format):
             packed = Packed(values, scale_for_kernels(parts[_SCALE], values.ndim), None, *_SCHEME[:3])
             stored[key] = self.weight(key, packed, parts, is_transposed=True)
 
-    def write(self, key: str, packed: Packed, origin: Origin) -> Parts:
+    def write(self, packed: Packed, origin: Origin) -> Parts:
         return {_VALUES: packed.values, _SCALE: packed.scale}
 
     def schemes(self, model: nn.Module) -> dict[str, Scheme]:

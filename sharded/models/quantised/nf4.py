@@ -2,7 +2,8 @@
 
 import json
 import math
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -23,7 +24,8 @@ from sharded.models.quantised.base import (
 )
 from sharded.models.quantised.unread import each_element, read_now, reinterpreted
 from sharded.nn import packed_cuts as cuts
-from sharded.nn.packed import PackedWeight
+from sharded.nn.layers import ParallelLinear
+from sharded.nn.packed import PackedWeight, Packing
 from sharded.nn.transposed import is_transposed
 from sharded.tensor.sharded_tensor import ShardedTensor
 
@@ -32,7 +34,8 @@ _NESTED_SCALE, _NESTED_LEVELS = "{}.nested_absmax", "{}.nested_quant_map"
 _BLOCK, _NESTED_BLOCK = 64, 256  # what bitsandbytes quantises with
 
 
-class _Nested(NamedTuple):
+@dataclass(eq=False)
+class _Nested:
     """A scale is `levels[its byte] * scales[its block] + offset`."""
 
     levels: Tensor
@@ -50,13 +53,9 @@ class Nf4(Format):
                 f"of bitsandbytes' formats only nf4 can be split, and not {method}; "
                 "to quantise floats, pass load_in_4bit=True and bnb_4bit_quant_type='nf4'"
             )
-        # By the weight's name without the model's prefix, which differs between a model's classes.
-        self._nested: dict[str, _Nested] = {}
-        self._blocks: dict[tuple[int, ...], int] = {}  # by the weight's shape
-        self._prefix, self._dtype, self._made = "", torch.float32, list[str]()
+        self._has_quantised = False
 
     def read(self, stored: Stored, model: Any) -> None:
-        self._prefix, self._dtype = f"{model.base_model_prefix}.", model.dtype
         # A Conv1D's matrix is stored as a Linear's would be.
         transposed = tuple(
             ".".join(name.split(".")[-2:]) for name, each in model.named_modules() if is_transposed(each)
@@ -65,24 +64,18 @@ class Nf4(Format):
         for key in [key.removesuffix(ending) for key in stored if key.endswith(ending)]:
             parts = take(stored, key, [_VALUES, _SCALE, _LEVELS, _STATE], [_NESTED_SCALE, _NESTED_LEVELS])
             state = json.loads(read_now(parts[_STATE]).numpy().tobytes())
-            (rows, columns), scale = state["shape"], parts[_SCALE]
+            (rows, columns), run, scale, nested = state["shape"], state["blocksize"], parts[_SCALE], None
+            _check_even(key, columns)
             if _NESTED_SCALE in parts:
                 tables = read_now(parts[_NESTED_LEVELS]), read_now(parts[_NESTED_SCALE])
                 nested = _Nested(*tables, state["nested_offset"], state["nested_blocksize"])
-                self._nested[key.removeprefix(self._prefix)], scale = nested, _decoded(scale, nested)
-            scheme = self._scheme(key, rows, columns, state["blocksize"])
+                scale = _decoded(scale, nested)
             values = reinterpreted(parts[_VALUES].view(-1), torch.uint8)[: rows * columns // 2].view(rows, -1)
-            scale = _by_row(scale, state["blocksize"], rows, columns)
-            packed = Packed(each_element(values, _swapped, torch.uint8), scale, None, *scheme[:3])
+            values, scale = each_element(values, _swapped, torch.uint8), _by_row(scale, run, rows, columns)
+            packed = Packed(values, scale, None, "nf4", 1, math.gcd(run, columns))
             is_swapped = key.removesuffix(".weight").endswith(transposed)
-            stored[key] = self.weight(key, packed, {_VALUES: parts[_VALUES]}, is_swapped)
-
-    def _scheme(self, name: str, rows: int, columns: int, block: int = _BLOCK) -> Scheme:
-        if columns % 2:
-            raise ValueError(f"{name} has 4-bit rows of odd length, which we can't read")
-        if self._blocks.setdefault((rows, columns), block) != block:
-            raise ValueError(f"{name} has blocks of {block}, unlike another weight of its shape")
-        return Scheme("nf4", 1, math.gcd(block, columns), torch.float32)
+            weight = self.weight(key, packed, {_VALUES: parts[_VALUES]}, is_swapped, run)
+            stored[key] = weight.like(weight.packed, tables=nested)
 
     def quantise(self, model: Any) -> None:
         try:
@@ -93,47 +86,47 @@ class Nf4(Format):
         def values_of(floats: Tensor) -> Tensor:
             return _swapped(quantize_4bit(floats, blocksize=_BLOCK, quant_type="nf4")[0])
 
-        self._prefix, self._dtype = f"{model.base_model_prefix}.", model.dtype
+        self._has_quantised = True
         for name, scheme in self.schemes(model).items():
             layer = model.get_submodule(name.removesuffix(".weight"))
             if isinstance(layer.weight, LazyTensor):
                 source = layer.weight.detach().T if is_transposed(layer) else layer.weight.detach()
+                _check_even(name, source.shape[1])
                 packed = quantised_on_reading(source, scheme, _BLOCK // scheme.block_columns, values_of, _scales_of)
                 storage = self._config.bnb_4bit_quant_storage
                 stored = torch.empty(source.numel() // 2 // storage.itemsize, 1, dtype=storage, device="meta")
-                weight = self.weight(name, packed, {_VALUES: stored}, is_transposed(layer))
+                weight = self.weight(name, packed, {_VALUES: stored}, is_transposed(layer), _BLOCK)
                 layer.weight = nn.Parameter(weight.to(source.dtype), False)
-                self._made.append(name)
 
     def finish(self, model: nn.Module) -> None:
         """Quantising the scales takes all of a weight's, so it can't be done slice by slice."""
-        if not self._made or not self._config.bnb_4bit_use_double_quant:
+        vars(model)["is_loaded_in_4bit"] = True  # by which PEFT and TRL know that they are to train as QLoRA does
+        if not self._has_quantised or not self._config.bnb_4bit_use_double_quant:
             return
         from bitsandbytes.functional import quantize_blockwise
 
-        for name, weight in model.named_parameters():
-            name = name.replace(".base_layer.", ".")  # an adapter may have been loaded with the model
-            if isinstance(weight, PackedWeight) and name in self._made:
+        for weight in model.parameters():
+            if isinstance(weight, PackedWeight):
                 own, block = weight.scale, weight.packing.block_columns
                 whole = (own.full_tensor() if isinstance(own, ShardedTensor) else own).cpu()
                 scales = whole.flatten()[:: _BLOCK // block].contiguous()
                 offset = scales.mean()
                 codes, state = quantize_blockwise(scales - offset, blocksize=_NESTED_BLOCK)
                 nested = _Nested(state.code, state.absmax, offset.item(), _NESTED_BLOCK)
-                self._nested[name.removeprefix(self._prefix)] = nested
+                weight.packing = weight.packing._replace(tables=nested)
                 scales = read_now(_decoded(codes, nested)).repeat_interleave(_BLOCK // block)[: whole.numel()]
                 own.copy_(scales.view(whole.shape).to(own.device))
 
-    def write(self, key: str, packed: Packed, origin: Origin) -> Parts:
+    def write(self, packed: Packed, origin: Origin) -> Parts:
         return {_VALUES: each_element(packed.values, _swapped, torch.uint8).view(-1)}
 
-    def more_parts(self, key: str, packed: Packed) -> Parts:
-        block = self._blocks[packed.shape]
+    def more_parts(self, packed: Packed, packing: Packing) -> Parts:
+        block = packing.origin.run
         scale = packed.scale.reshape(-1)[:: block // packed.block_columns].contiguous()
-        dtype = str(self._dtype).removeprefix("torch.")
+        dtype = str(packing.dtype).removeprefix("torch.")
         state = {"quant_type": "nf4", "blocksize": block, "dtype": dtype, "shape": packed.shape}
         parts = {_SCALE: scale, _LEVELS: torch.tensor(LEVELS["nf4"], dtype=torch.float32)}
-        if nested := self._nested.get(key.removeprefix(self._prefix)):
+        if nested := packing.tables:
             state |= {"nested_blocksize": nested.block, "nested_dtype": "float32", "nested_offset": nested.offset}
             tables = {_NESTED_SCALE: nested.scales.clone(), _NESTED_LEVELS: nested.levels.clone()}
             parts |= tables | {_SCALE: _encoded(scale, nested)}
@@ -143,10 +136,15 @@ class Nf4(Format):
         kinds, schemes = (nn.Linear, import_transformers().pytorch_utils.Conv1D), {}
         for name in linear_layers(model, self._config.llm_int8_skip_modules, kinds):
             layer: Any = model.get_submodule(name)
-            if is_transposed(layer) or type(layer) is nn.Linear:
-                shape = layer.weight.shape[::-1] if is_transposed(layer) else layer.weight.shape
-                schemes[f"{name}.weight"] = self._scheme(f"{name}.weight", *shape)
+            if is_transposed(layer) or type(layer) is nn.Linear or isinstance(layer, ParallelLinear):
+                columns = layer.weight.shape[0 if is_transposed(layer) else 1]
+                schemes[f"{name}.weight"] = Scheme("nf4", 1, math.gcd(_BLOCK, columns), torch.float32)
         return schemes
+
+
+def _check_even(name: str, columns: int) -> None:
+    if columns % 2:
+        raise ValueError(f"{name} has rows of odd length, which we can't hold in 4 bits")
 
 
 def _swapped(values: Tensor) -> Tensor:

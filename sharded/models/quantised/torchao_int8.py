@@ -84,7 +84,7 @@ class TorchaoInt8(Format):
         zeros = torch.empty(packed.scale.shape, dtype=torch.int8, device="meta")
         return self.weight(name, packed, {_VALUES: packed.values, _SCALE: packed.scale, _ZEROS: zeros})
 
-    def write(self, key: str, packed: Packed, origin: Origin) -> Parts:
+    def write(self, packed: Packed, origin: Origin) -> Parts:
         zeros = torch.zeros(packed.scale.shape, dtype=torch.int8) if packed.zeros is None else packed.zeros
         return {_VALUES: packed.values, _SCALE: packed.scale, _ZEROS: zeros}
 
