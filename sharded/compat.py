@@ -161,6 +161,11 @@ def is_unwatched() -> bool:
     return not has_modes and not torch._C._are_functorch_transforms_active()
 
 
+def has_transforms() -> bool:
+    """Whether one of torch.func's is on."""
+    return torch._C._are_functorch_transforms_active()
+
+
 def has_modes() -> bool:
     """Whether any torch function or dispatch mode is on, other than the one behind a default device."""
     modes = torch.overrides._get_current_function_mode_stack()

@@ -20,47 +20,41 @@ Number read_at(const char* data, int64_t offset) {
 }
 
 PyObject* prepare_linear(PyObject* args) {
-  PyObject *input, *weights, *bias, *scale, *output;
+  PyObject *input, *weights, *bias, *output;
   int threads;
-  if (!PyArg_ParseTuple(args, "OO!OOOi", &input, &PyTuple_Type, &weights, &bias, &scale, &output, &threads)) return nullptr;
+  if (!PyArg_ParseTuple(args, "OO!OOi", &input, &PyTuple_Type, &weights, &bias, &output, &threads)) return nullptr;
   const auto x = dense(input), out = dense(output);
-  const auto products = x ? products_of(*x, weights, bias, scale) : std::nullopt;
-  if (!products || !out || out->dtype != x->dtype || !out->ndim || out->shape.back() != products->out_features) Py_RETURN_NONE;
-  if (out->count != products->tokens * products->out_features) Py_RETURN_NONE;
   const Extent written = extent_of(output);
-  if (written.overlaps({extent_of(input), extent_of(bias), extent_of(scale)})) Py_RETURN_NONE;
-  for (Py_ssize_t index = 0; index < PyTuple_Size(weights); ++index) {
-    if (written.overlaps(extent_of(PyTuple_GetItem(weights, index)))) Py_RETURN_NONE;
-  }
-  return new_call([products = *products, out = out->data, threads](Watchdog&) { products.run(out, threads); });
+  const auto products = x ? products_of(*x, weights, bias, written) : std::nullopt;
+  if (!products || !out || !out->ndim || out->shape.back() != products->out_features) Py_RETURN_NONE;
+  if (out->count != products->tokens * products->out_features || written.overlaps({extent_of(input), extent_of(bias)})) Py_RETURN_NONE;
+  return new_call([products = *products, dtype = out->dtype, out = out->data, threads](Watchdog&) { products.run(dtype, out, threads); });
 }
 
 PyObject* prepare_grouped_linear(PyObject* args) {
   PyObject* objects[4];
   int threads;
   if (!PyArg_ParseTuple(args, "OOOOi", objects, objects + 1, objects + 2, objects + 3, &threads)) return nullptr;
-  const auto x = floats_of(objects[0]), weights = floats_of(objects[1]), offsets = view_of(objects[2]), out = floats_of(objects[3]);
-  if (!x || !weights || !offsets || !out || x->ndim() != 2 || weights->ndim() != 3) Py_RETURN_NONE;
-  const int64_t rows = x->shape[0], in_features = x->shape[1], experts = weights->shape[0], out_features = weights->shape[2];
-  const int64_t item = x->item_bytes;
-  if (weights->dtype != x->dtype || out->dtype != x->dtype || !offsets->has_type(kDLInt, 4) || !in_features) Py_RETURN_NONE;
-  if (weights->shape[1] != in_features || offsets->shape != Sizes{experts} || out->shape != Sizes{rows, out_features}) Py_RETURN_NONE;
-  if (!x->is_contiguous() || !weights->steps_by(1, item) || !weights->steps_by(2, in_features * item)) Py_RETURN_NONE;
-  if (!out->steps_by(1, item) || !out->can_be_written_beside({x->extent(), weights->extent(), offsets->extent()})) Py_RETURN_NONE;
+  const auto x = floats_of(objects[0]), offsets = view_of(objects[2]), out = floats_of(objects[3]);
+  const auto weights = weight_of(objects[1], true);
+  if (!x || !weights || !offsets || !out || x->ndim() != 2 || !x->is_contiguous() || !weights->fits(*x->dtype, x->shape[1])) Py_RETURN_NONE;
+  const int64_t rows = x->shape[0], out_features = weights->matrix.rows, item = x->item_bytes;
+  if (!offsets->has_type(kDLInt, 4) || offsets->shape != Sizes{weights->count}) Py_RETURN_NONE;
+  if (out->dtype != x->dtype || out->shape != Sizes{rows, out_features} || !out->steps_by(1, item)) Py_RETURN_NONE;
+  if (!out->can_be_written_beside({x->extent(), offsets->extent()}) || weights->overlaps(out->extent())) Py_RETURN_NONE;
   if (!out->count) return new_call([](Watchdog&) {});
 
-  const Linear whole{rows, in_features, out_features, x->data, weights->data, nullptr, out->data, out->strides[0] / item};
-  return new_call([=, dtype = *x->dtype, expert_step = weights->strides[0],
-                   ends = offsets->data, end_step = offsets->strides[0]](Watchdog&) {
+  const Linear whole{weights->matrix, *x->dtype, *x->dtype, rows, x->data, nullptr, out->data, out->strides[0]};
+  return new_call([=, stack = *weights, ends = offsets->data, end_step = offsets->strides[0]](Watchdog&) {
     int64_t done = 0;
-    for (int64_t expert = 0; expert < experts; ++expert) {
+    for (int64_t expert = 0; expert < stack.count; ++expert) {
       Linear op = whole;
       op.tokens = std::clamp<int64_t>(read_at<int32_t>(ends, expert * end_step), done, rows) - done;
-      op.x += done * in_features * item, op.weight += expert * expert_step, op.out += done * op.out_stride * item;
-      if (op.tokens) multiply(dtype, op, threads);
+      op.weight = stack.at(expert), op.x += done * op.weight.columns * item, op.out += done * op.out_stride;
+      multiply(op, threads);
       done += op.tokens;
     }
-    for (; done < rows; ++done) std::memset(whole.out + done * whole.out_stride * item, 0, out_features * item);
+    for (; done < rows; ++done) std::memset(whole.out + done * whole.out_stride, 0, out_features * item);
   });
 }
 
@@ -73,7 +67,7 @@ PyObject* prepare_add_norm(PyObject* args) {
   if (!PyArg_ParseTuple(args, "OOOOOOpLdfi", &input, &residual, &weight, &bias, &normed, &total, &centered, &hidden, &norm.eps,
                         &norm.weight_offset, &threads)) return nullptr;
   const auto x = dense(input);
-  if (!x || x->dtype == kInt8 || hidden <= 0 || x->count % hidden || normed == Py_None) Py_RETURN_NONE;
+  if (!x || hidden <= 0 || x->count % hidden || normed == Py_None) Py_RETURN_NONE;
   const auto residuals = address_of(residual, x->dtype, x->count), totals = address_of(total, x->dtype, x->count);
   const auto weights = address_of(weight, x->dtype, hidden), biases = address_of(bias, x->dtype, hidden);
   const auto out = address_of(normed, x->dtype, x->count);
@@ -179,16 +173,6 @@ PyObject* prepare_indexed_copy(PyObject* args) {
   });
 }
 
-// Each thread's is shared by all calls, so that it tends to be in the cache.
-char* scratch_of(int64_t bytes) {
-  struct alignas(64) Line {
-    char bytes[64];
-  };
-  thread_local std::vector<Line> lines;
-  if (int64_t(lines.size() * sizeof(Line)) < bytes) lines.resize(bytes / sizeof(Line) + 1);
-  return lines.data()->bytes;
-}
-
 PyObject* prepare_attention(PyObject* args) {
   PyObject* objects[5];
   float scale;
@@ -220,7 +204,7 @@ PyObject* prepare_attention(PyObject* args) {
 }
 
 PyMethodDef methods[] = {
-    {"prepare_linear", guarded<prepare_linear>, METH_VARARGS, "prepare_linear(x, weights, bias, scale, out, threads)"},
+    {"prepare_linear", guarded<prepare_linear>, METH_VARARGS, "prepare_linear(x, weights, bias, out, threads)"},
     {"prepare_grouped_linear", guarded<prepare_grouped_linear>, METH_VARARGS, "prepare_grouped_linear(x, weights, offsets, out, threads)"},
     {"prepare_add_norm", guarded<prepare_add_norm>, METH_VARARGS,
      "prepare_add_norm(x, residual, weight, bias, normed, total, centered, hidden, eps, weight_offset, threads)"},

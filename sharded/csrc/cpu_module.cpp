@@ -182,7 +182,7 @@ PyObject* py_reduce_norm(PyObject* args) {
                         &weight, &bias, &total, &normed, &centered, &fused.norm.eps, &fused.norm.weight_offset, &gather,
                         &fused.threads)) return nullptr;
   const auto x = dense(partial);
-  if (!x || x->dtype == kInt8 || total == Py_None || normed == Py_None) Py_RETURN_FALSE;
+  if (!x || total == Py_None || normed == Py_None) Py_RETURN_FALSE;
   const int64_t hidden = parts.item_bytes / element_bytes(x->dtype);
   const Span mine = parts.spans.empty() ? Span{0, parts.length} : parts.spans[endpoint.rank];
   const int64_t whole_count = parts.outer * parts.length * hidden, own_count = parts.outer * (mine.stop - mine.start) * hidden;
@@ -249,24 +249,44 @@ PyObject* py_norm_backward(PyObject*, PyObject* args) {
   Py_RETURN_NONE;
 }
 
-// Returns None for operands that the kernel doesn't take.
+// Returns None for operands that the kernel doesn't take. The result has the dtype of `like`.
 PyObject* py_linear(PyObject* args) {
-  PyObject *input, *weights, *bias, *scale;
+  PyObject *input, *weights, *bias, *like;
   int max_tokens, threads;
-  if (!PyArg_ParseTuple(args, "OO!OOii", &input, &PyTuple_Type, &weights, &bias, &scale, &max_tokens, &threads)) return nullptr;
+  if (!PyArg_ParseTuple(args, "OO!OOii", &input, &PyTuple_Type, &weights, &bias, &like, &max_tokens, &threads)) return nullptr;
   const auto x = dense(input);
   if (!x || !x->ndim || x->count > max_tokens * x->shape.back()) Py_RETURN_NONE;
-  const auto products = products_of(*x, weights, bias, scale);
+  const auto products = products_of(*x, weights, bias);
   if (!products) Py_RETURN_NONE;
-  Ref result = call(torch.new_empty, input, shape_with_last(*x, products->out_features));
-  const auto out = address_of(result, x->dtype, products->tokens * products->out_features);
-  if (!out) Py_RETURN_NONE;
+  Ref result = call(torch.new_empty, like, shape_with_last(*x, products->out_features));
+  const auto out = dense(result);
+  if (!out || out->count != products->tokens * products->out_features) Py_RETURN_NONE;
   Unlocked unlocked;
-  products->run(*out, threads);
+  products->run(out->dtype, out->data, threads);
   return result.release();
 }
 
-PyObject* py_instruction_set(PyObject*, PyObject*) { return PyUnicode_FromString(kernels->name); }
+// Fills `out` with a weight's rows from `first` on. Returns False for operands that the kernel doesn't take.
+PyObject* py_unpack(PyObject* args) {
+  PyObject *source, *output;
+  long long first;
+  int threads;
+  if (!PyArg_ParseTuple(args, "OLOi", &source, &first, &output, &threads)) return nullptr;
+  const auto weight = weight_of(source);
+  const auto out = dense(output);
+  if (!weight || !out || out->ndim != 2 || weight->overlaps(extent_of(output))) Py_RETURN_FALSE;
+  const Matrix& matrix = weight->matrix;
+  if (first < 0 || out->shape[0] > matrix.rows - first || out->shape[1] != matrix.columns) Py_RETURN_FALSE;
+  {
+    Unlocked unlocked;
+    for_each_part(out->shape[0], matrix.columns, threads, [&](int64_t begin, int64_t end) {
+      strided->unpack(matrix, first + begin, first + end, out->dtype, out->data + begin * matrix.columns * element_bytes(out->dtype));
+    });
+  }
+  Py_RETURN_TRUE;
+}
+
+PyObject* py_instruction_set(PyObject*, PyObject*) { return PyUnicode_FromString(strided->name); }
 
 PyObject* py_use_portable(PyObject*, PyObject* portable) {
   kernels = portable == Py_True || !avx2_kernels() ? portable_kernels() : avx2_kernels();
@@ -284,7 +304,8 @@ PyObject* py_limit_vectors(PyObject*, PyObject* args) {
 PyMethodDef methods[] = {
     {"add_norm", py_add_norm, METH_VARARGS, "add_norm(dtype, norm, rows, x, residual, total, out, threads)"},
     {"norm_backward", py_norm_backward, METH_VARARGS, "norm_backward(dtype, job, threads)"},
-    {"linear", guarded<py_linear>, METH_VARARGS, "linear(x, weights, bias, scale, max_tokens, threads)"},
+    {"linear", guarded<py_linear>, METH_VARARGS, "linear(x, weights, bias, like, max_tokens, threads)"},
+    {"unpack", guarded<py_unpack>, METH_VARARGS, "unpack(weight, first, out, threads)"},
     {"all_gather", guarded<py_all_gather>, METH_VARARGS, "all_gather(endpoint, intent, partition, piece, whole)"},
     {"all_to_all", guarded<py_all_to_all>, METH_VARARGS, "all_to_all(endpoint, intent, outgoing, incoming, longest)"},
     {"reduce", guarded<py_reduce>, METH_VARARGS, "reduce(endpoint, intent, partition, dtype, whole, piece)"},

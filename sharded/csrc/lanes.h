@@ -1,11 +1,7 @@
 // Two vectors of fp32 lanes, and conversions to and from the storage types. Included inside an unnamed
 // namespace, once for each instruction set, so that no AVX2 copy can stand in for a portable one.
 
-#ifdef SHARDED_AVX512  // only for products: the other kernels need the same lanes everywhere, to give the same bits
-constexpr int kLanes = 32;
-#else
 constexpr int kLanes = 16;
-#endif
 typedef float Floats __attribute__((vector_size(2 * kLanes)));
 typedef uint32_t Words __attribute__((vector_size(2 * kLanes)));
 typedef uint16_t Halves __attribute__((vector_size(kLanes)));
@@ -22,7 +18,7 @@ struct Lanes {
   SHARDED_INLINE Lanes operator-(float other) const { return {a - other, b - other}; }
   SHARDED_INLINE Lanes operator*(float other) const { return {a * other, b * other}; }
 
-  SHARDED_INLINE float sum() const {  // of 16 lanes
+  SHARDED_INLINE float sum() const {
     const Floats v = a + b;
     return ((v[0] + v[4]) + (v[2] + v[6])) + ((v[1] + v[5]) + (v[3] + v[7]));
   }
@@ -70,10 +66,7 @@ struct BFloat16 {
   }
 };
 
-#if defined(SHARDED_AVX512)  // with full masks, since the plain intrinsics make GCC 12 warn
-SHARDED_INLINE Floats from_half(Halves v) { return (Floats)_mm512_maskz_cvtph_ps(-1, (__m256i)v); }
-SHARDED_INLINE Halves to_half(Floats v) { return (Halves)_mm512_maskz_cvtps_ph(-1, (__m512)v, _MM_FROUND_TO_NEAREST_INT); }
-#elif defined(SHARDED_AVX2)
+#ifdef SHARDED_AVX2
 SHARDED_INLINE Floats from_half(Halves v) { return (Floats)_mm256_cvtph_ps((__m128i)v); }
 SHARDED_INLINE Halves to_half(Floats v) { return (Halves)_mm256_cvtps_ph((__m256)v, _MM_FROUND_TO_NEAREST_INT); }
 #else
@@ -108,48 +101,12 @@ struct Float16 {
   }
 };
 
-typedef int32_t Ints __attribute__((vector_size(2 * kLanes)));
-
-#if defined(SHARDED_AVX512)
-SHARDED_INLINE Ints from_int8(const char* from) { return (Ints)_mm512_maskz_cvtepi8_epi32(-1, read<__m128i>(from)); }
-SHARDED_INLINE Ints from_int16(const char* from) { return (Ints)_mm512_maskz_cvtepi16_epi32(-1, read<__m256i>(from)); }
-#elif defined(SHARDED_AVX2)
-SHARDED_INLINE Ints from_int8(const char* from) { return (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from)); }
-SHARDED_INLINE Ints from_int16(const char* from) { return (Ints)_mm256_cvtepi16_epi32(read<__m128i>(from)); }
-#else
-typedef int8_t Bytes __attribute__((vector_size(8)));
-typedef int16_t Shorts __attribute__((vector_size(16)));
-SHARDED_INLINE Ints from_int8(const char* from) { return __builtin_convertvector(read<Bytes>(from), Ints); }
-SHARDED_INLINE Ints from_int16(const char* from) { return __builtin_convertvector(read<Shorts>(from), Ints); }
-#endif
-
-// Quantised weights, in the lanes in which T has the elements that they meet.
-template <class T>
-struct Int8 {
-  static constexpr int64_t kBytes = 1;
-  static SHARDED_INLINE Lanes floats(Ints a, Ints b) { return {__builtin_convertvector(a, Floats), __builtin_convertvector(b, Floats)}; }
-  static SHARDED_INLINE Lanes widen(const char* from) {
-    if constexpr (T::kStep == 1) return floats(from_int8(from), from_int8(from + kLanes / 2));
-    const Ints pairs = from_int16(from);
-    return floats((Ints)((Words)pairs << 24) >> 24, pairs >> 8);
-  }
-};
-
 // Elements from `count` on are zero.
 template <class T>
 SHARDED_INLINE Lanes load(const char* row, int64_t at, int count) {
   if (count == kLanes) return T::widen(row + at * T::kBytes);
-#ifdef SHARDED_AVX512
-  char padded[2 * sizeof(Floats)];
-  for (int half = 0; half < 2; ++half) {
-    const int bytes = count * T::kBytes - 64 * half;
-    const uint64_t mask = bytes <= 0 ? 0 : bytes >= 64 ? -1 : (uint64_t(1) << bytes) - 1;
-    write(padded + 64 * half, _mm512_maskz_loadu_epi8(mask, row + at * T::kBytes + 64 * half));
-  }
-#else
   char padded[kLanes * T::kBytes] = {};
   std::memcpy(padded, row + at * T::kBytes, count * T::kBytes);
-#endif
   return T::widen(padded);
 }
 
@@ -163,7 +120,7 @@ SHARDED_INLINE Lanes store(char* row, int64_t at, int count, Lanes values) {
 }
 
 template <class T>
-SHARDED_INLINE Lanes first_elements(Lanes v, int count) {  // of 16 lanes
+SHARDED_INLINE Lanes first_elements(Lanes v, int count) {
   if (count == kLanes) return v;
   const Words in_a = Words{0, 1, 2, 3, 4, 5, 6, 7} * uint32_t(T::kStep), in_b = in_a + (T::kStep == 1 ? 8u : 1u);
   return {(Floats)((Words)v.a & (Words)(in_a < uint32_t(count))), (Floats)((Words)v.b & (Words)(in_b < uint32_t(count)))};

@@ -1,134 +1,168 @@
-// The product for a few tokens. Included after lanes.h, once for each instruction set.
+// The product for a few tokens. Included by strided_impl.h.
 //
 // A tile is one row of each stream by several tokens, with one vector of sums for each pair. Every sum is taken in the
 // same order, so a result depends neither on its place in the tile nor on the tile's size.
 
-static_assert(kStreams == 4, "`totals` adds four vectors across");
+static_assert(kStreams == 4, "a quad has one sum for each stream");
+typedef float Quad __attribute__((vector_size(16)));
 
-// `totals` has the sum of each stream's lanes in the first four lanes.
-#if defined(SHARDED_AVX512)
-constexpr int kTileTokens = 4;
-SHARDED_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) { return _mm512_fmadd_ps(a, b, sum); }
-SHARDED_INLINE Floats totals(const Floats* v) {
-  const Floats low = _mm512_shuffle_ps(v[0], v[1], 0x44) + _mm512_shuffle_ps(v[0], v[1], 0xee);
-  const Floats high = _mm512_shuffle_ps(v[2], v[3], 0x44) + _mm512_shuffle_ps(v[2], v[3], 0xee);
-  const Floats quarters = _mm512_shuffle_ps(low, high, 0x88) + _mm512_shuffle_ps(low, high, 0xdd);
-  const Floats halves = quarters + _mm512_maskz_shuffle_f32x4(-1, quarters, quarters, 0x4e);
-  return halves + _mm512_maskz_shuffle_f32x4(-1, halves, halves, 0xb1);
-}
-#elif defined(SHARDED_AVX2)
-constexpr int kTileTokens = 2;
-SHARDED_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) { return _mm256_fmadd_ps(a, b, sum); }
-SHARDED_INLINE Floats totals(const Floats* v) {
-  const Floats halves = _mm256_hadd_ps(_mm256_hadd_ps(v[0], v[1]), _mm256_hadd_ps(v[2], v[3]));
-  return halves + _mm256_permute2f128_ps(halves, halves, 1);
-}
-#else
-constexpr int kTileTokens = 1;
-SHARDED_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) { return a * b + sum; }
-SHARDED_INLINE Floats totals(const Floats* v) {
-  return Floats{Lanes{v[0], Floats{}}.sum(), Lanes{v[1], Floats{}}.sum(), Lanes{v[2], Floats{}}.sum(), Lanes{v[3], Floats{}}.sum()};
-}
-#endif
+constexpr int kTileTokens = SHARDED_BITS == 512 ? 6 : 3;  // as many as the registers hold
+constexpr int kUnpackingTokens = 2;                       // for more, packed rows are unpacked before the tiles
+constexpr int64_t kPanelColumns = 1024;                   // a tile's weights stay in the first cache, and x in the second
 
-// The rows of one call. Reading rows that lie far apart keeps several streams from memory in flight.
-struct Streams {
-  int64_t features[kStreams];
-  const char* rows[kStreams];
-  int64_t ahead, pace;  // where in each row to prefetch next, and how far that moves with each step
+// The processor's own prefetcher stops at the end of each page.
+struct Lookahead {
+  const char* next;
+  int64_t apart, pace;  // in bytes, from stream to stream and from step to step
+
+  template <int kLines = 1>
+  SHARDED_INLINE void step() {
+#pragma GCC unroll 8
+    for (int line = 0; line < kStreams * kLines; ++line) __builtin_prefetch(next + line / kLines * apart + line % kLines * 64);
+    next += pace;
+  }
 };
 
-// The streams' elements of a vector, in the lanes that `totals` uses.
-template <class T>
-SHARDED_INLINE Floats gather(const char* vector, const Streams& streams) {
-  const auto element = [&](int stream) __attribute__((always_inline)) {
-    return load<T>(vector, streams.features[stream], 1).a[0];
-  };
-  return Floats{element(0), element(1), element(2), element(3)};
+#include "fixed_point_impl.h"
+
+// Some columns of one row of each stream, and what they are multiplied with.
+struct Panel {
+  Row rows[kStreams];
+  int64_t block_columns, begin, end;
+  const float* x;
+  int64_t x_stride;
+  Quad* totals;  // for each token
+  Lookahead ahead;
+};
+
+SHARDED_INLINE Quad totals_of(const Vector* sums) {
+  Vector v = add_pairs(add_pairs(sums[0], sums[1]), add_pairs(sums[2], sums[3]));
+  for (int quads = kWidth / 4; quads > 1; quads /= 2) v = add_quads(v, v);
+  return Quad{v[0], v[1], v[2], v[3]};
 }
 
-template <class T, class Weight, int kTokens>
-SHARDED_INLINE void product_tile(const Linear& op, Streams& streams, int64_t first_token) {
-  const int64_t width = op.in_features;
-  const char* x = op.x + first_token * width * T::kBytes;
-  Floats sums[kTokens][kStreams] = {};
-  const auto step = [&](int64_t at, int count) __attribute__((always_inline)) {
-    Lanes inputs[kTokens];
+template <class Format, int kTokens>
+__attribute__((noinline)) void multiply_tile(Panel& panel, int64_t first_token) {
+  const Row rows[] = {panel.rows[0], panel.rows[1], panel.rows[2], panel.rows[3]};
+  const int64_t x_stride = panel.x_stride;
+  const float* x = panel.x + first_token * x_stride;
+  Lookahead ahead = panel.ahead;
+  Vector sums[kTokens][kStreams] = {};
+  for_each_step<Format, kStreams>(rows, panel.block_columns, panel.begin, panel.end, [&](int64_t at, const auto& weights) SHARDED_LAMBDA {
+    ahead.step<Format::kBits == 32 ? 2 : 1>();
 #pragma GCC unroll 8
-    for (int token = 0; token < kTokens; ++token) inputs[token] = load<T>(x + token * width * T::kBytes, at, count);
+    for (int vector = 0; vector < kStepVectors; ++vector) {
+      Vector inputs[kTokens];
 #pragma GCC unroll 8
-    for (int stream = 0; stream < kStreams; ++stream) {
-      // The processor's own prefetcher stops at the end of each page.
-      __builtin_prefetch(streams.rows[stream] + streams.ahead);
-      if (kLanes * Weight::kBytes > 64) __builtin_prefetch(streams.rows[stream] + streams.ahead + streams.pace / 2);
-      const Lanes weights = load<Weight>(streams.rows[stream], at, count);
+      for (int token = 0; token < kTokens; ++token) inputs[token] = vector_at(x + token * x_stride + at + vector * kWidth);
 #pragma GCC unroll 8
-      for (int token = 0; token < kTokens; ++token) {
-        Floats& sum = sums[token][stream];
-        sum = multiply_add(inputs[token].b, weights.b, multiply_add(inputs[token].a, weights.a, sum));
+      for (int stream = 0; stream < kStreams; ++stream) {
+        const Vector weight = weights(stream, vector);
+#pragma GCC unroll 8
+        for (int token = 0; token < kTokens; ++token) sums[token][stream] = multiply_add(inputs[token], weight, sums[token][stream]);
       }
     }
-    streams.ahead += streams.pace;
-  };
-  int64_t at = 0;
-  for (; at + kLanes <= width; at += kLanes) step(at, kLanes);
-  if (at < width) step(at, int(width - at));
+  });
+#pragma GCC unroll 8
+  for (int token = 0; token < kTokens; ++token) panel.totals[first_token + token] += totals_of(sums[token]);
+  panel.ahead.next = ahead.next;
+}
 
-  Floats results[kTokens];
-#pragma GCC unroll 8
-  for (int token = 0; token < kTokens; ++token) results[token] = totals(sums[token]);
-  if (op.scale) {
-    const Floats scale = gather<Float32>(op.scale, streams);
-    for (Floats& result : results) result *= scale;
+// Whole tiles of kTokens, and then smaller ones for the rest. One token alone would make poor use of the processor.
+template <class Format, int kTokens>
+SHARDED_INLINE void multiply_tiles(Panel& panel, int64_t token, int64_t tokens) {
+  for (; token + kTokens <= tokens && (kTokens < 3 || token + kTokens + 1 != tokens); token += kTokens) {
+    multiply_tile<Format, kTokens>(panel, token);
   }
-  if (op.bias) {
-    const Floats bias = gather<T>(op.bias, streams);
-    for (Floats& result : results) result += bias;
+  if constexpr (kTokens > 1) multiply_tiles<Format, kTokens - 1>(panel, token, tokens);
+}
+
+template <class Format>
+SHARDED_INLINE void multiply_panel(Panel& panel, int64_t tokens) {
+  if (!Format::kScaled || tokens <= kUnpackingTokens) {
+    return multiply_tiles<Format, Format::kScaled ? kUnpackingTokens : kTileTokens>(panel, 0, tokens);
   }
-#pragma GCC unroll 8
-  for (int token = 0; token < kTokens; ++token) {
-    char rounded[kLanes * T::kBytes], *out = op.out + (first_token + token) * op.out_stride * T::kBytes;
-    T::narrow(rounded, Lanes{results[token], Floats{}});
-    for (int stream = 0; stream < kStreams; ++stream) {
-      std::memcpy(out + streams.features[stream] * T::kBytes, rounded + stream * T::kStep * T::kBytes, T::kBytes);
+  alignas(64) float unpacked[kStreams][kPanelColumns];
+  const int64_t steps = (panel.end - panel.begin + kStepColumns - 1) / kStepColumns;
+  Panel plain{{}, 0, 0, steps * kStepColumns, panel.x + panel.begin, panel.x_stride, panel.totals, panel.ahead};
+  for (int stream = 0; stream < kStreams; ++stream) {
+    unpack_row<Format>(panel.rows[stream], panel.block_columns, panel.begin, panel.end, unpacked[stream]);
+    plain.rows[stream].values = reinterpret_cast<const char*>(unpacked[stream]);
+  }
+  multiply_tiles<Plain<kFloat32>, kTileTokens>(plain, 0, tokens);
+}
+
+// Each token's row ends in zeros.
+void widen_input(const Linear& op, float* x, int64_t stride) {
+  const int64_t columns = op.weight.columns, item = element_bytes(op.dtype);
+  for (int64_t token = 0; token < op.tokens; ++token) {
+    for (int64_t at = 0; at < stride; at += kWidth) {
+      const Vector v = at < columns ? load_first(op.dtype, op.x + (token * columns + at) * item, lanes_for(columns - at)) : Vector{};
+      write(reinterpret_cast<char*>(x + token * stride + at), v);
     }
   }
 }
 
-// Whole tiles of kTokens, and then a smaller one for the rest.
-template <class T, class Weight, int kTokens>
-SHARDED_INLINE void product_tiles(const Linear& op, Streams& streams, int64_t token) {
-  for (; token + kTokens <= op.tokens; token += kTokens) product_tile<T, Weight, kTokens>(op, streams, token);
-  if constexpr (kTokens > 1) product_tiles<T, Weight, kTokens - 1>(op, streams, token);
-}
-
-template <class T, class Weight>
-void linear_rows(const Linear& given, int64_t first) {
-  constexpr int64_t kPrefetchBytes = 2048, kStepBytes = kLanes * Weight::kBytes;
-  const Linear op = given;  // a copy, which stores to `out` can't change
-  const int64_t row_bytes = op.in_features * Weight::kBytes;
-  Streams streams;
-  for (int stream = 0; stream < kStreams; ++stream) {
-    const int64_t feature = first + stream * op.stream_length();
-    streams.features[stream] = feature < op.out_features ? feature : first;  // past the end, the first is done again
-    streams.rows[stream] = op.weight + streams.features[stream] * row_bytes;
+// Of the rows [first, last) of one stream. `totals` has a quad for each row and token.
+void store_results(const Linear& op, const Quad* totals, int stream, int64_t first, int64_t last) {
+  const int64_t item = element_bytes(op.out_dtype), tokens = op.tokens;
+  for (int64_t row = first; row < last; row += kWidth, totals += kWidth * tokens) {
+    const int count = lanes_for(last - row);
+    const Vector bias = op.bias ? load_first(op.dtype, op.bias + row * element_bytes(op.dtype), count) : Vector{};
+    for (int64_t token = 0; token < tokens; ++token) {
+      Vector v = {};
+#pragma GCC unroll 16
+      for (int lane = 0; lane < kWidth; ++lane) v[lane] = totals[lane * tokens + token][stream];
+      store_strided(op.out_dtype, op.out + token * op.out_stride + row * item, item, count, v + bias);
+    }
   }
-  streams.ahead = kPrefetchBytes, streams.pace = kStepBytes;
-  if (op.tokens > kTileTokens) {
-    // The tiles share the fetching of the next row, so that memory stays busy while the later ones read from the cache.
-    const uint32_t tiles = (op.tokens + kTileTokens - 1) / kTileTokens;
-    streams.ahead += row_bytes - row_bytes / tiles, streams.pace = (kStepBytes + tiles - 1) / tiles;
+}
+
+template <class Format>
+void linear_rows(const Linear& op, int64_t first, int64_t last) {
+  constexpr int64_t kPrefetchBytes = 2048, kStepBytes = kStepColumns * Format::kBits / 8;
+  const Matrix matrix = op.weight;  // a copy, which stores can't change
+  const int64_t tokens = op.tokens, length = op.stream_length(), columns = matrix.columns;
+  const int64_t x_stride = (columns + 63) / 64 * 64 + 16;  // the 16 keep tokens in different sets of the cache
+  const int64_t x_floats = tokens * x_stride, total_floats = Run::kRows * tokens * kStreams, run_floats = Run::floats(matrix);
+  const int64_t fixed_bytes = FixedPoint<Format>::bytes(op);
+  char* scratch = scratch_of(fixed_bytes + 4 * (x_floats + total_floats + kStreams * run_floats));
+  float *x = reinterpret_cast<float*>(scratch + fixed_bytes), *factors = x + x_floats + total_floats;
+  Quad* totals = reinterpret_cast<Quad*>(x + x_floats);
+  widen_input(op, x, x_stride);
+  const FixedPoint<Format> fixed(op, x, x_stride, scratch);
+
+  // One tile reads each row from end to end. Several go down a panel, and share the fetching of its next row.
+  const int64_t tiles = (tokens + kTileTokens - 1) / kTileTokens, span = tiles == 1 || fixed ? columns : kPanelColumns;
+  const int64_t distance = tokens == 1 ? kPrefetchBytes : std::max(kPrefetchBytes, matrix.row_bytes);
+  Panel panel{{}, matrix.block_columns, 0, 0, x, x_stride, totals, {nullptr, length * matrix.row_bytes, (kStepBytes + tiles - 1) / tiles}};
+  for (; first < last; first += Run::kRows) {
+    const int64_t count = std::min<int64_t>(Run::kRows, last - first);
+    Run runs[kStreams];
+    for (int stream = 0; stream < kStreams; ++stream) {
+      const int64_t start = first + stream * length;
+      runs[stream] = Run::of<Format>(matrix, std::min(start, matrix.rows - 1), std::min(start + count, matrix.rows), factors + stream * run_floats);
+    }
+    std::memset(totals, 0, 4 * total_floats);
+    for (int64_t begin = 0; begin < columns; begin += span) {
+      for (int64_t row = 0; row < count; ++row) {
+        for (int stream = 0; stream < kStreams; ++stream) panel.rows[stream] = runs[stream].row<Format>(matrix, row);
+        panel.totals = totals + row * tokens;
+        if (fixed) {
+          fixed.multiply(panel.rows, panel.totals, {panel.rows[0].values + distance, panel.ahead.apart, 0});
+          continue;
+        }
+        for (panel.begin = begin; panel.begin < std::min(begin + span, columns); panel.begin = panel.end) {
+          panel.end = std::min(panel.begin + kPanelColumns, columns);
+          panel.ahead.next = panel.rows[0].values + panel.begin * Format::kBits / 8 + (tiles == 1 ? kPrefetchBytes : distance);
+          multiply_panel<Format>(panel, tokens);
+        }
+      }
+    }
+    for (int stream = 0; stream < kStreams; ++stream) store_results(op, totals, stream, first + stream * length, runs[stream].last);
   }
-  product_tiles<T, Weight, kTileTokens>(op, streams, 0);
 }
 
-template <class T>
-void linear_in(const Linear& op, int64_t first) {
-  op.scale ? linear_rows<T, Int8<T>>(op, first) : linear_rows<T, T>(op, first);
-}
-
-void linear(DType dtype, const Linear& op, int64_t first) {
-  if (dtype == kFloat32) return linear_in<Float32>(op, first);
-  if (dtype == kBFloat16) return linear_in<BFloat16>(op, first);
-  linear_in<Float16>(op, first);
+void linear(const Linear& op, int64_t first, int64_t last) {
+  with_format(op.weight, [&](auto format) { linear_rows<decltype(format)>(op, first, last); });
 }

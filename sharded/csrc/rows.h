@@ -6,8 +6,8 @@
 
 namespace sharded {
 
-// The numbering is shared with kernels/native.py. Only sums take kFloat64 and kInt64, and only weights are kInt8.
-enum DType : int { kFloat32, kBFloat16, kFloat16, kFloat64, kInt64, kInt8 };
+// The numbering is shared with kernels/native.py. Only sums take kFloat64 and kInt64.
+enum DType : int { kFloat32, kBFloat16, kFloat16, kFloat64, kInt64 };
 
 constexpr int64_t element_bytes(DType dtype) { return dtype == kFloat32 ? 4 : dtype <= kFloat16 ? 2 : 8; }
 
@@ -31,33 +31,16 @@ struct NormBackward {
   int64_t runs() const { return (rows + rows_in_run - 1) / rows_in_run; }
 };
 
-constexpr int64_t kStreams = 4;
-
-struct Linear {
-  int64_t tokens, in_features, out_features;
-  const char *x, *weight, *bias;  // bias may be null
-  char* out;
-  int64_t out_stride;  // in elements, from one token's results to the next one's
-  const char* scale = nullptr;  // if given, the weight is int8, and this has an fp32 factor for each of its rows
-
-  int64_t stream_length() const { return (out_features + kStreams - 1) / kStreams; }
-};
-
 struct RowKernels {
-  const char* name;
   // out = sources[0] + sources[1] + ..., in that order, in fp32 or wider, rounded once.
   void (*sum)(DType, const char* const* sources, int count, int64_t offset_bytes, int64_t elements, char* out);
   // With a residual, total = x + residual and out = norm(total); total may be x. Without, out = norm(x).
   void (*norm)(DType, const Norm&, const char* x, const char* residual, char* total, char* out);
   void (*norm_backward)(DType, const NormBackward&, int64_t run);
-  // out[token][feature] = x[token] · weight[feature] + bias[feature], for the feature `first` of each stream.
-  // Unlike the others, it rounds differently on each instruction set.
-  void (*linear)(DType, const Linear&, int64_t first);
 };
 
 const RowKernels* portable_kernels();
 const RowKernels* avx2_kernels();  // null where the processor or the build lacks AVX2 or FMA
-void linear_avx512(DType, const Linear&, int64_t first);  // avx2_kernels() has it where the processor does
 
 template <class Body>
 void for_each_row(int64_t rows, int64_t hidden, int threads, const Body& body) {

@@ -1,4 +1,3 @@
-#include <cstdlib>
 #include <cstring>
 
 #include "rows.h"
@@ -23,12 +22,8 @@ namespace {
 }  // namespace
 
 const RowKernels* avx2_kernels() {
-  static const RowKernels narrow{"avx2", sum, norm, norm_backward, linear};
-  static const RowKernels wide{"avx512", sum, norm, norm_backward, linear_avx512};
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return nullptr;  // those imply F16C
-  // torch's setting keeps us from AVX-512 too.
-  const char* limit = std::getenv("ATEN_CPU_CAPABILITY");
-  return __builtin_cpu_supports("avx512bw") && (!limit || !std::strcmp(limit, "avx512")) ? &wide : &narrow;
+  static const RowKernels kernels{sum, norm, norm_backward};
+  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") ? &kernels : nullptr;  // those imply F16C
 }
 
 }  // namespace sharded

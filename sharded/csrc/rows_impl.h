@@ -178,8 +178,5 @@ void sum(DType dtype, const char* const* sources, int ranks, int64_t offset, int
     case kFloat16: return sum_in_fp32<Float16>(sources, ranks, offset, elements, out);
     case kFloat64: return sum_wide<double>(sources, ranks, offset, elements, out);
     case kInt64: return sum_wide<uint64_t>(sources, ranks, offset, elements, out);  // unsigned, so overflow wraps
-    case kInt8: return;
   }
 }
-
-#include "product_impl.h"

@@ -8,7 +8,7 @@ namespace {
 }
 
 const RowKernels* portable_kernels() {
-  static const RowKernels kernels{"portable", sum, norm, norm_backward, linear};
+  static const RowKernels kernels{sum, norm, norm_backward};
   return &kernels;
 }
 

@@ -2,6 +2,7 @@
 
 #include <cstdlib>
 #include <cstring>
+#include <type_traits>
 
 #ifdef __x86_64__
 // GCC 12 warns of the lanes that its own AVX-512 intrinsics leave undefined.

@@ -2,8 +2,9 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
-#include "rows.h"
+#include "matrices.h"
 
 namespace sharded {
 
@@ -88,13 +89,28 @@ struct Attention {
   int64_t scratch_bytes() const { return 4 * (teams() * floats_of_team() + capacity + kPadding); }
 };
 
+// Each thread's is shared by all calls, so that it tends to be in the cache.
+inline char* scratch_of(int64_t bytes) {
+  struct alignas(64) Line {
+    char bytes[64];
+  };
+  thread_local std::vector<Line> lines;
+  if (int64_t(lines.size() * sizeof(Line)) < bytes) lines.resize(bytes / sizeof(Line) + 1);
+  return lines.data()->bytes;
+}
+
 struct StridedKernels {
+  const char* name;
   // Of the elements [first, last), counted along the rows. Arithmetic is in fp32, rounded once.
   void (*pointwise)(const Pointwise&, int64_t first, int64_t last);
   // Of one row of the first input. The output's stride along the row is ignored, as is the formula.
   void (*mean)(const Pointwise&, int64_t row);
   // For all queries of one KV head. `scratch` is aligned to 64 bytes.
   void (*attention)(const Attention&, int64_t batch, int64_t kv_head, char* scratch);
+  // For the rows [first, last) of each stream. It rounds differently on each instruction set.
+  void (*linear)(const Linear&, int64_t first, int64_t last);
+  // Writes the rows [first, last) as floats, one after the other.
+  void (*unpack)(const Matrix&, int64_t first, int64_t last, DType, char* out);
 };
 
 // The widest that the processor runs, with vectors of at most this many bits. At 128 they are portable.

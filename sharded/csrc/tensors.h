@@ -24,7 +24,7 @@ struct DLExchange {
   void *earlier_version, *allocate, *export_owned, *import_owned;
   int (*describe)(void* tensor, DLTensor* out);
 };
-constexpr int kDLCpu = 1, kDLInt = 0, kDLFloat = 2, kDLBfloat = 4, kDLComplex = 5, kDLBool = 6;
+constexpr int kDLCpu = 1, kDLInt = 0, kDLUnsigned = 1, kDLFloat = 2, kDLBfloat = 4, kDLComplex = 5, kDLBool = 6;
 
 inline struct Torch {
   const DLExchange* exchange;
@@ -57,7 +57,6 @@ inline std::optional<DType> dtype_of(const DLTensor& tensor) {
   if (tensor.type_code == kDLFloat && tensor.bits == 32) return kFloat32;
   if (tensor.type_code == kDLFloat && tensor.bits == 16) return kFloat16;
   if (tensor.type_code == kDLBfloat && tensor.bits == 16) return kBFloat16;
-  if (tensor.type_code == kDLInt && tensor.bits == 8) return kInt8;
   return std::nullopt;
 }
 

@@ -93,7 +93,6 @@ inline std::optional<View> view_of(PyObject* object) {
   if (!tensor || tensor->type_code == kDLComplex || tensor->bits % 8 || tensor->lanes != 1) return std::nullopt;
   View view{tensor->data + tensor->byte_offset, tensor->type_code, tensor->bits / 8, count_of(*tensor), dtype_of(*tensor),
             {tensor->shape, tensor->shape + tensor->ndim}, Sizes(tensor->ndim)};
-  if (view.dtype == kInt8) view.dtype.reset();
   int64_t dense_stride = 1;
   for (int dim = view.ndim() - 1; dim >= 0; dense_stride *= view.shape[dim--]) {
     view.strides[dim] = view.shape[dim] == 1 ? 0 : view.item_bytes * (tensor->strides ? tensor->strides[dim] : dense_stride);

@@ -1,25 +1,46 @@
-"""A linear layer on a few tokens, as in decoding, where the time goes into reading the weight."""
+"""A linear layer. On the CPU, our own kernel takes a few tokens, and half precision is widened for many."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from sharded import compat
-from sharded.kernels import native
-from sharded.kernels.modes import one_call
+from sharded.kernels import autocast, native
+from sharded.kernels.modes import is_observed, one_call
+from sharded.kernels.packed import Packed
+from sharded.kernels.tiles import SLOW_DTYPES, tiled_linear, tiled_product
 
-# With more tokens the arithmetic counts too, and BLAS is better at that.
+# With more tokens, BLAS wins back the time in which it copies the weight, or in which we widen it first.
 _IS_VECTORISED = native.cpu is not None and native.cpu.instruction_set() != "portable"
-MAX_TOKENS = 16 if _IS_VECTORISED else 4
-_MAX_INT8_TOKENS = 16 if _IS_VECTORISED else 8  # BLAS needs an int8 weight converted first
+_BLAS_TOKENS, _WIDENING_TOKENS = (64, 128) if _IS_VECTORISED else (4, 8)
+_HALF_INSTRUCTION_TOKENS = min(16, _BLAS_TOKENS)
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+def most_tokens(dtype: torch.dtype, is_packed: bool = False) -> int:
+    """For which our own kernel is the quickest."""
+    if dtype is torch.float32:
+        return _WIDENING_TOKENS if is_packed else _BLAS_TOKENS
+    return _WIDENING_TOKENS if dtype in SLOW_DTYPES else _HALF_INSTRUCTION_TOKENS
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`F.linear`, for a 2-D weight. The result is contiguous."""
-    out = run_kernel(x, (weight,), bias, None, MAX_TOKENS)
-    return F.linear(x, weight, bias).contiguous() if out is None else out
+    """`F.linear`, for a 2-D weight, where autograd records nothing. The result is contiguous."""
+    if (out := run_kernel(x, (weight,), bias, x.dtype, most_tokens(x.dtype))) is not None:
+        return out
+    if _is_worth_widening(x, weight, bias):
+        return tiled_linear(x, weight, bias, x.dtype)
+    return F.linear(x, weight, bias).contiguous()
+
+
+def recorded_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear`, for a 2-D weight, with gradients."""
+    if _is_worth_widening(x, weight, bias) and not compat.is_in_forward_mode() and not compat.has_transforms():
+        return _WidenedLinear.apply(x, weight, bias)
+    return F.linear(x, weight, bias)
 
 
 def linear_of_all(x: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
@@ -30,26 +51,44 @@ def linear_of_all(x: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> 
     return torch.cat([linear(x, *pair) for pair in zip(weights, biases, strict=True)], -1)
 
 
-def few_tokens_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
-    """None unless our own kernel takes the call."""
-    return run_kernel(x, (weight,), bias, None, MAX_TOKENS)
-
-
-def scaled_linear(x: Tensor, values: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
-    """`F.linear` for the weight `values * scale`, with int8 values and a float32 scale for each row, as in torchao."""
-    needs_gradient = torch.is_grad_enabled() and compat.any_requires_grad(x, bias)
-    if not needs_gradient and (out := run_kernel(x, (values,), bias, scale, _MAX_INT8_TOKENS)) is not None:
-        return out
-    out = F.linear(x, values.to(x.dtype))
-    out = out * scale.flatten().to(out.dtype)  # not in place, since selective checkpointing may have stored it
-    return (out if bias is None else (out + bias).to(out.dtype)).to(x.dtype).contiguous()
-
-
 @one_call
 def run_kernel(
-    x: Tensor, weights: tuple[Tensor, ...], bias: Tensor | None, scale: Tensor | None, max_tokens: int
+    x: Tensor, weights: tuple[Tensor | Packed, ...], bias: Tensor | None, dtype: torch.dtype, max_tokens: int
 ) -> Tensor | None:
-    """None for operands that the kernel doesn't take."""
-    if native.cpu is None or not x.is_cpu or compat.is_autocast_on():
+    """The result is in `dtype`. None for operands that the kernel doesn't take, or if a user's mode would miss it."""
+    if native.cpu is None or not x.is_cpu or compat.is_autocast_on() or is_observed():
         return None
-    return native.cpu.linear(x.contiguous(), weights, bias, scale, max_tokens, torch.get_num_threads())
+    like = x if x.dtype is dtype else x.new_empty(0, dtype=dtype)
+    return native.cpu.linear(x.contiguous(), weights, bias, like, max_tokens, torch.get_num_threads())
+
+
+def _is_worth_widening(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """Operands that don't fit together are left to torch, for its errors."""
+    if x.dtype not in SLOW_DTYPES or not x.is_cpu or compat.is_autocast_on():
+        return False
+    for each in (x, weight) if bias is None else (x, weight, bias):
+        if type(each) not in _PLAIN_TYPES or each.dtype is not x.dtype or each.layout is not torch.strided:
+            return False
+    fits = x.shape[-1:] == weight.shape[1:] and (bias is None or bias.shape == weight.shape[:1])
+    return fits and weight.is_cpu and x.shape[:-1].numel() > 4
+
+
+class _WidenedLinear(torch.autograd.Function):
+    """It saves the operands as they are, and not their copies in fp32."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        of_x, of_weight, _ = ctx.needs_input_grad
+        ctx.save_for_backward(x if of_weight else None, weight if of_x else None)
+        return linear(x, weight, bias).detach()
+
+    @staticmethod
+    @autocast.blind
+    def backward(ctx: Any, gradient: Tensor) -> tuple:
+        (x, weight), wide = ctx.saved_tensors, gradient.float()
+        of_x = of_weight = None
+        if weight is not None:
+            of_x = wide @ weight.float() if torch.is_grad_enabled() else tiled_product(wide, weight)
+        if x is not None:
+            of_weight = wide.flatten(0, -2).T @ x.flatten(0, -2).float()
+        return of_x, of_weight, wide if ctx.needs_input_grad[2] else None  # autograd sums and rounds them

@@ -7,10 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sharded import compat
-from sharded.kernels import autocast
-from sharded.kernels.linear import scaled_linear
-from sharded.kernels.modes import one_call
+from sharded.kernels import autocast, native, prepared
+from sharded.kernels.linear import most_tokens, run_kernel
+from sharded.kernels.modes import is_observed, one_call
 from sharded.kernels.packed import Packed, unpacked
+from sharded.kernels.tiles import tiled_linear, tiled_product
 
 
 def packed_linear(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
@@ -27,7 +28,7 @@ def packed_grouped_linear(x: Tensor, weights: Packed, offsets: Tensor) -> Tensor
     """The rows of `x` up to each of the int32 `offsets`, times that matrix of the stack. Later rows give zeros."""
     if torch.is_grad_enabled() and x.requires_grad:
         return _Product.apply(x, None, offsets, weights)
-    return _grouped_linear(x, *weights, offsets)
+    return grouped_product(x, weights, offsets)
 
 
 def _as_autocast_would(x: Tensor) -> Tensor:
@@ -37,18 +38,42 @@ def _as_autocast_would(x: Tensor) -> Tensor:
 
 @autocast.blind
 def _linear(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
-    if weight.code == "int8" and weight.zeros is None and weight.scale.shape == (len(weight.values), 1):
-        return scaled_linear(x, weight.values, weight.scale.float(), bias)
-    return F.linear(x, unpacked(weight, x.dtype), bias).contiguous()
+    if not _is_for_cpu_kernels(x):
+        return F.linear(x, unpacked(weight, x.dtype), bias).contiguous()
+    out = run_kernel(x, (weight,), bias, x.dtype, most_tokens(x.dtype, is_packed=True))
+    return tiled_linear(x, weight, bias, x.dtype) if out is None else out
+
+
+def _is_for_cpu_kernels(x: Tensor) -> bool:
+    return x.is_cpu and x.dtype in native.KERNEL_DTYPES
+
+
+def _product(x: Tensor, weight: Packed) -> Tensor:
+    """`x @ weight`."""
+    if _is_for_cpu_kernels(x) and not torch.is_grad_enabled():
+        return tiled_product(x, weight).to(x.dtype)
+    return x @ unpacked(weight, x.dtype)
 
 
 @one_call
-def _grouped_linear(x: Tensor, *others: Any) -> Tensor:
-    weights, offsets = Packed(*others[:-1]), others[-1]
-    out = x.new_zeros(len(x), weights.shape[1])
+def grouped_product(x: Tensor, weights: Packed, offsets: Tensor) -> Tensor:
+    """`packed_grouped_linear`, without gradients."""
+    x, shape = x.contiguous(), (len(x), weights.shape[1])
+    if x.is_cpu and not is_observed():
+        out = x.new_empty(shape)
+        if call := prepared_grouped_product(out, x, weights, offsets):
+            prepared.run((call,))
+            return out
+    out = x.new_zeros(shape)
     for index, rows in _groups(offsets):
         out[rows] = _linear(x[rows], weights.matrices(index), None)
     return out
+
+
+def prepared_grouped_product(out: Tensor, x: Tensor, weights: Tensor | Packed, offsets: Tensor) -> prepared.Call | None:
+    """None unless a matrix has few tokens on average."""
+    has_few = len(x) <= most_tokens(x.dtype, isinstance(weights, Packed)) * weights.shape[0]
+    return prepared.grouped_linear(x, weights, offsets, out) if has_few else None
 
 
 def _groups(offsets: Tensor) -> list[tuple[int, slice]]:
@@ -61,7 +86,7 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, bias: Tensor | None, offsets: Tensor | None, weight: Packed) -> Tensor:
         ctx.weight, ctx.offsets = weight, offsets
-        return (_linear(x, weight, bias) if offsets is None else _grouped_linear(x, *weight, offsets)).detach()
+        return (_linear(x, weight, bias) if offsets is None else grouped_product(x, weight, offsets)).detach()
 
     @staticmethod
     @autocast.blind
@@ -70,7 +95,7 @@ class _Product(torch.autograd.Function):
         if ctx.offsets is not None:
             of_x = gradient.new_zeros(len(gradient), weight.shape[-1])
             for index, rows in _groups(ctx.offsets):
-                of_x[rows] = gradient[rows] @ unpacked(weight.matrices(index), gradient.dtype)
+                of_x[rows] = _product(gradient[rows], weight.matrices(index))
         elif ctx.needs_input_grad[0]:
-            of_x = gradient @ unpacked(weight, gradient.dtype)
+            of_x = _product(gradient, weight)
         return of_x, gradient if ctx.needs_input_grad[1] else None, None, None  # autograd sums it to the bias's shape

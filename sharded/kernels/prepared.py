@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from sharded.kernels import native
+from sharded.kernels.packed import Packed
 from sharded.kernels.reference import Norm
 
 Call = NewType("Call", object)
@@ -24,13 +25,13 @@ def run(calls: tuple[Call, ...]) -> None:
         native.cpu.run(calls)
 
 
-def linear(x: Tensor, weights: Sequence[Tensor], bias: Tensor | None, scale: Tensor | None, out: Tensor) -> Call | None:
-    """The products with the weights, side by side. With a `scale` for each row, there is one weight, and it is int8."""
-    return native.cpu and native.cpu.prepare_linear(x, tuple(weights), bias, scale, out, torch.get_num_threads())
+def linear(x: Tensor, weights: Sequence[Tensor | Packed], bias: Tensor | None, out: Tensor) -> Call | None:
+    """The products with the weights, side by side. `out` may have another float dtype than `x`."""
+    return native.cpu and native.cpu.prepare_linear(x, tuple(weights), bias, out, torch.get_num_threads())
 
 
-def grouped_linear(x: Tensor, weights: Tensor, offsets: Tensor, out: Tensor) -> Call | None:
-    """`aten._grouped_mm`, where each `weights[e].T` is contiguous. Rows past the last offset become zeros."""
+def grouped_linear(x: Tensor, weights: Tensor | Packed, offsets: Tensor, out: Tensor) -> Call | None:
+    """`F.linear` of the rows up to each offset, with that matrix of the stack. Later rows become zeros."""
     return native.cpu and native.cpu.prepare_grouped_linear(x, weights, offsets, out, torch.get_num_threads())
 
 

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from sharded import compat
 from sharded.kernels import autocast
-from sharded.kernels.linear import few_tokens_linear
-from sharded.kernels.modes import one_call
+from sharded.kernels.linear import most_tokens, run_kernel
+from sharded.kernels.tiles import tiled_linear
 
 
 def overflows_easily(dtype: torch.dtype) -> bool:
@@ -37,16 +37,7 @@ def wide_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     """`F.linear` of the operands rounded to fp16, in fp32. An operand in fp32 gets its gradient without rounding."""
     if torch.is_grad_enabled() and compat.any_requires_grad(x, weight, bias):
         return _WideLinear.apply(x, weight, bias)
-    x, weight, bias = x.half(), weight.half(), None if bias is None else bias.half()
-    return _linear_on_cpu(x, weight, bias) if x.is_cpu else _linear(x, weight, bias)
-
-
-@one_call
-def _linear_on_cpu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    # Widening the weight would take several times as long as this kernel, and an overflow is rare.
-    if (out := few_tokens_linear(x, weight, bias)) is not None and out.isfinite().all():
-        return out.float()
-    return _linear(x, weight, bias)
+    return _linear(x.half(), weight.half(), None if bias is None else bias.half())
 
 
 def _rows(x: Tensor) -> Tensor:
@@ -60,7 +51,12 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    out = _product(_rows(x), weight.T).view(*x.shape[:-1], len(weight))
+    if not x.is_cpu:
+        out = _product(_rows(x), weight.T).view(*x.shape[:-1], len(weight))
+    elif (found := run_kernel(x, (weight,), bias, torch.float32, most_tokens(x.dtype))) is not None:
+        return found
+    else:
+        out = tiled_linear(x, weight, None, torch.float32)
     return out if bias is None else out + bias
 
 

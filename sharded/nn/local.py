@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_compiling
 
@@ -17,7 +16,7 @@ from sharded.comm import Group
 from sharded.comm.reshard import reshard
 from sharded.dispatch.noting import note_plain
 from sharded.errors import ShapeError
-from sharded.kernels.linear import linear
+from sharded.kernels.linear import linear, recorded_linear
 from sharded.kernels.modes import recorder
 from sharded.kernels.wide import product_is_half, wide_linear
 from sharded.layout import Layout, Split
@@ -113,7 +112,7 @@ class Eager:
 class Recorded(Eager):
     """Makes the work a region, which torch's own autograd differentiates. It serves one call."""
 
-    linear: Any = staticmethod(F.linear)
+    linear: Any = staticmethod(recorded_linear)
     _token: Tensor | None = None
 
     def compare(self, tensor: Tensor, name: str) -> None:

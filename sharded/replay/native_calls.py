@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from sharded.kernels import linear, prepared
+from sharded.kernels.packed_linear import grouped_product, prepared_grouped_product
 from sharded.replay.calls import Call
 from sharded.replay.simplifying import ATTENTION
 from sharded.replay.torch_calls import ADD_NORM, COPIES
@@ -55,7 +56,7 @@ def _cat(out: Tensor, parts: Sequence[Tensor], dim: int = 0) -> Any:
 
 
 def _product(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    return prepared.linear(x, [weight.T], bias, None, out) if len(x) <= linear.MAX_TOKENS else None
+    return prepared.linear(x, [weight.T], bias, out) if len(x) <= linear.most_tokens(x.dtype) else None
 
 
 def _product_with_bias(out: Tensor, bias: Tensor, x: Tensor, weight: Tensor, **factors: Any) -> Any:
@@ -63,10 +64,8 @@ def _product_with_bias(out: Tensor, bias: Tensor, x: Tensor, weight: Tensor, **f
 
 
 def _grouped_product(out: Tensor, x: Tensor, weights: Tensor, offsets: Any = None, *others: Any, **options: Any) -> Any:
-    takes = (
-        not others and not options and x.ndim == 2 and weights.ndim == 3 and len(x) <= linear.MAX_TOKENS * len(weights)
-    )
-    return prepared.grouped_linear(x, weights, offsets, out) if takes else None
+    takes = not others and not options and x.ndim == 2 and weights.ndim == 3
+    return prepared_grouped_product(out, x, weights.mT, offsets) if takes else None
 
 
 def _attention(
@@ -106,7 +105,6 @@ _PREPARERS: dict[Any, Callable[..., Any]] = {
     aten._grouped_mm.default: _grouped_product,
     ATTENTION: _attention,
     ADD_NORM: lambda normed, total, x, residual, norm: prepared.add_norm(x, residual, norm, normed, total),
-    inspect.unwrap(linear.run_kernel): lambda out, x, weights, bias, scale, _: prepared.linear(
-        x, weights, bias, scale, out
-    ),
+    inspect.unwrap(linear.run_kernel): lambda out, x, weights, bias, *_: prepared.linear(x, weights, bias, out),
+    inspect.unwrap(grouped_product): prepared_grouped_product,
 }
