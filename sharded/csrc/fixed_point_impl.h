@@ -27,8 +27,7 @@ template <int kDigits>
 SHARDED_INLINE bool to_digits(const float* x, int added_to_levels, float factor, Digits& out) {
   Floats columns[8];
   Words largest = {};
-#pragma GCC unroll 8
-  for (int at = 0; at < 8; ++at) {
+  SHARDED_UNROLLED for (int at = 0; at < 8; ++at) {
     columns[at] = Floats{x[at], x[at + 8], x[at + 16], x[at + 24], x[at + 32], x[at + 40], x[at + 48], x[at + 56]};
     largest = (Words)_mm256_max_epu32((__m256i)largest, (__m256i)((Words)columns[at] & 0x7fffffff));
   }
@@ -36,8 +35,7 @@ SHARDED_INLINE bool to_digits(const float* x, int added_to_levels, float factor,
   // The highest number that signed digits can spell is 0x7f7f..., which is a little short of a power of two.
   const Floats unit = (Floats)((Words)(top * 1.01f) & 0x7f800000) / float(1 << (8 * kDigits - 2)), per_unit = 1 / unit;
   Words sum = {}, bytes[2][kDigits] = {};
-#pragma GCC unroll 8
-  for (int at = 0; at < 8; ++at) {
+  SHARDED_UNROLLED for (int at = 0; at < 8; ++at) {
     const Words number = (Words)_mm256_cvtps_epi32(columns[at] * per_unit), digits = (number + 0x808080) ^ 0x808080;
     sum += number;
     for (int digit = 0; digit < kDigits; ++digit) bytes[at % 2][digit] |= (digits >> 8 * digit & 255) << at / 2 * 8;
@@ -49,7 +47,7 @@ SHARDED_INLINE bool to_digits(const float* x, int added_to_levels, float factor,
 
 template <class Format>
 struct FixedPoint<Format, std::enable_if_t<std::is_same_v<Format, Int4> || std::is_same_v<Format, Table<kFp4Levels>>>> {
-  static constexpr int64_t kMostTokens = 8, kColumns = 64;
+  static constexpr int64_t kMostTokens = 4, kColumns = 64;
   static constexpr bool kIsFp4 = !Format::kShifted;  // its levels become `2 * level + 12`
 
   static int64_t steps_of(const Linear& op) { return op.tokens <= kMostTokens ? (op.weight.columns + kColumns - 1) / kColumns : 0; }
@@ -92,8 +90,7 @@ struct FixedPoint<Format, std::enable_if_t<std::is_same_v<Format, Int4> || std::
       even = _mm256_shuffle_epi8(levels, even), odd = _mm256_shuffle_epi8(levels, odd);
     }
     Words dot = kHasZeros ? Words{} : (Words)x.bias;
-#pragma GCC unroll 8
-    for (int digit = 0; digit < kDigits; ++digit) {
+    SHARDED_UNROLLED for (int digit = 0; digit < kDigits; ++digit) {
       const __m256i fours = _mm256_add_epi16(_mm256_maddubs_epi16(even, x.even[digit]), _mm256_maddubs_epi16(odd, x.odd[digit]));
       dot += (Words)_mm256_madd_epi16(fours, _mm256_set1_epi16(digit ? 256 : 1)) << (digit == 2 ? 8 : 0);
     }
@@ -111,13 +108,11 @@ struct FixedPoint<Format, std::enable_if_t<std::is_same_v<Format, Int4> || std::
       int64_t at = 0;
       for (; at + kColumns / 2 <= row_bytes; at += kColumns / 2, ++x) {
         ahead.step();
-#pragma GCC unroll 8
-        for (int stream = 0; stream < kStreams; ++stream) {
+        SHARDED_UNROLLED for (int stream = 0; stream < kStreams; ++stream) {
           sums[stream] = add_step<kDigits, kHasZeros>(*x, rows[stream].values + at, rows[stream], sums[stream]);
         }
       }
-#pragma GCC unroll 8
-      for (int stream = 0; stream < kStreams; ++stream) {
+      SHARDED_UNROLLED for (int stream = 0; stream < kStreams; ++stream) {
         if (__builtin_expect(at == row_bytes, true)) break;
         char padded[kColumns / 2] = {};
         std::memcpy(padded, rows[stream].values + at, row_bytes - at);

@@ -3,6 +3,7 @@
 // A format has `kBits` for each element, and `levels(step, vector)` gives one vector of the step at that address.
 
 #define SHARDED_LAMBDA __attribute__((always_inline))
+#define SHARDED_UNROLLED _Pragma("GCC unroll 32")
 
 constexpr int kStepVectors = kStepColumns / kWidth;
 typedef int16_t Shorts __attribute__((vector_size(4 * kWidth)));
@@ -16,7 +17,7 @@ constexpr float kNf4Levels[] = {-1.0, -0.6961928009986877, -0.5250730514526367, 
 
 SHARDED_INLINE Vector vector_at(const float* from) { return read<Vector>(reinterpret_cast<const char*>(from)); }
 
-// `nibbles` has a code in the low four bits of each lane, and `looked_up` ignores the other bits.
+// `nibbles` has a code in the low four bits of each lane.
 #if SHARDED_BITS == 512
 SHARDED_INLINE Integers bytes_as_integers(const char* from) { return (Integers)_mm512_cvtepi8_epi32(read<__m128i>(from)); }
 SHARDED_INLINE Shorts bytes_as_shorts(const char* from) { return (Shorts)_mm512_cvtepi8_epi16(read<__m256i>(from)); }
@@ -24,14 +25,29 @@ SHARDED_INLINE Bits nibbles(const char* from) {
   const __m512i words = _mm512_mask_set1_epi32(_mm512_set1_epi32(read<int32_t>(from)), 0xff00, read<int32_t>(from + 4));
   return (Bits)words >> Bits{0, 4, 8, 12, 16, 20, 24, 28, 0, 4, 8, 12, 16, 20, 24, 28};
 }
-SHARDED_INLINE Vector looked_up(const float* table, Bits codes) { return _mm512_permutexvar_ps((__m512i)codes, vector_at(table)); }
+template <const float* kLevels>
+SHARDED_INLINE Vector looked_up(const char* step, int vector) {
+  return _mm512_permutexvar_ps((__m512i)nibbles(step + 8 * vector), vector_at(kLevels));
+}
 #elif SHARDED_BITS == 256
 SHARDED_INLINE Integers bytes_as_integers(const char* from) { return (Integers)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from)); }
 SHARDED_INLINE Shorts bytes_as_shorts(const char* from) { return (Shorts)_mm256_cvtepi8_epi16(read<__m128i>(from)); }
 SHARDED_INLINE Bits nibbles(const char* from) { return (Bits{} + read<uint32_t>(from)) >> Bits{0, 4, 8, 12, 16, 20, 24, 28}; }
-SHARDED_INLINE Vector looked_up(const float* table, Bits codes) {
-  const Vector low = _mm256_permutevar8x32_ps(vector_at(table), (__m256i)codes);
-  return _mm256_blendv_ps(low, _mm256_permutevar8x32_ps(vector_at(table + 8), (__m256i)codes), (Vector)(codes << 28));
+
+// Permuting floats is slow, so each byte of the levels is looked up by itself, for a whole step.
+template <const float* kLevels>
+SHARDED_INLINE Vector looked_up(const char* step, int vector) {
+  const __m256i order = _mm256_setr_epi8(0, -1, 1, -1, 4, -1, 5, -1, 8, -1, 9, -1, 12, -1, 13, -1,  // as unpacking will need them
+                                         2, -1, 3, -1, 6, -1, 7, -1, 10, -1, 11, -1, 14, -1, 15, -1);
+  const Bits pairs = (Bits)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(step)), order);
+  const auto byte = [&](int at) SHARDED_LAMBDA {
+    char table[16];
+    SHARDED_UNROLLED for (int code = 0; code < 16; ++code) table[code] = read<uint32_t>(reinterpret_cast<const char*>(kLevels + code)) >> 8 * at;
+    return _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(table)), (__m256i)((pairs | pairs << 4) & 0x0f0f0f0f));
+  };
+  const __m256i low = vector < 2 ? _mm256_unpacklo_epi8(byte(0), byte(1)) : _mm256_unpackhi_epi8(byte(0), byte(1));
+  const __m256i high = vector < 2 ? _mm256_unpacklo_epi8(byte(2), byte(3)) : _mm256_unpackhi_epi8(byte(2), byte(3));
+  return (Vector)(vector % 2 ? _mm256_unpackhi_epi16(low, high) : _mm256_unpacklo_epi16(low, high));
 }
 #else
 typedef int8_t FourBytes __attribute__((vector_size(4)));
@@ -39,8 +55,10 @@ typedef int8_t EightBytes __attribute__((vector_size(8)));
 SHARDED_INLINE Integers bytes_as_integers(const char* from) { return __builtin_convertvector(read<FourBytes>(from), Integers); }
 SHARDED_INLINE Shorts bytes_as_shorts(const char* from) { return __builtin_convertvector(read<EightBytes>(from), Shorts); }
 SHARDED_INLINE Bits nibbles(const char* from) { return (Bits{} + read<uint16_t>(from)) >> Bits{0, 4, 8, 12}; }
-SHARDED_INLINE Vector looked_up(const float* table, Bits codes) {
-  return Vector{table[codes[0] & 15], table[codes[1] & 15], table[codes[2] & 15], table[codes[3] & 15]};
+template <const float* kLevels>
+SHARDED_INLINE Vector looked_up(const char* step, int vector) {
+  const unsigned codes = read<uint16_t>(step + 2 * vector);
+  return Vector{kLevels[codes & 15], kLevels[codes >> 4 & 15], kLevels[codes >> 8 & 15], kLevels[codes >> 12]};
 }
 #endif
 
@@ -57,6 +75,14 @@ struct Plain : Defaults {
   static constexpr int kBits = 8 * element_bytes(kDType);
   static constexpr bool kScaled = false;
   static SHARDED_INLINE Vector levels(const char* step, int vector) { return load_vector(kDType, step + vector * kWidth * kBits / 8); }
+};
+
+// A vector of the even elements and then one of the odd ones, so that nothing is shuffled. It is for little-endian hosts.
+struct PairedBFloat16 : Plain<kBFloat16> {
+  static SHARDED_INLINE Vector levels(const char* step, int vector) {
+    const Bits pairs = read<Bits>(step + vector / 2 * sizeof(Bits));
+    return (Vector)(vector % 2 ? pairs & 0xffff0000 : pairs << 16);
+  }
 };
 
 template <bool kHasZeros>
@@ -88,7 +114,7 @@ struct Int4 : Defaults {
 template <const float* kLevels>
 struct Table : Defaults {
   static constexpr int kBits = 4;
-  static SHARDED_INLINE Vector levels(const char* step, int vector) { return looked_up(kLevels, nibbles(step + vector * kWidth / 2)); }
+  static SHARDED_INLINE Vector levels(const char* step, int vector) { return looked_up<kLevels>(step, vector); }
 };
 
 template <class Body>
@@ -156,43 +182,75 @@ struct Run {
   }
 };
 
-// Calls `visit(column, weights)` for each step of the columns [begin, end), where `weights(row, vector)` gives elements.
-// Past the end they are finite if the scale is.
-template <class Format, int kRows, class Visit>
-SHARDED_INLINE void for_each_step(const Row* rows, int64_t block_columns, int64_t begin, int64_t end, const Visit& visit) {
-  for (int64_t at = begin, block = Format::kScaled && begin ? begin / block_columns : 0; at < end; ++block) {
-    const int64_t stop = Format::kScaled && (block + 1) * block_columns < end ? (block + 1) * block_columns : end;
-    const auto weights = [&](const char* step, int row, int vector) SHARDED_LAMBDA {
-      Vector v = Format::levels(step, vector);
-      if constexpr (Format::kShifted) v -= rows[row].zeros[block];
-      if constexpr (Format::kScaled) v *= rows[row].scales[block];
-      return v;
-    };
-    for (; at + kStepColumns <= stop; at += kStepColumns) {
-      const uint64_t offset = uint64_t(at) * Format::kBits / 8;
-      visit(at, [&](int row, int vector) SHARDED_LAMBDA { return weights(rows[row].values + offset, row, vector); });
-    }
-    if (__builtin_expect(at < stop, false)) {
-      char padded[kRows][kStepColumns * Format::kBits / 8] = {};
-      for (int row = 0; row < kRows; ++row) {
-        std::memcpy(padded[row], rows[row].values + at * Format::kBits / 8, (stop - at) * Format::kBits / 8);
-      }
-      visit(at, [&](int row, int vector) SHARDED_LAMBDA { return weights(padded[row], row, vector); });
-      at = stop;
+// Whole steps of some rows.
+template <int kRows>
+struct Steps {
+  Row rows[kRows];                 // from the first step on, and from its block on
+  int64_t first_column, count;
+  int64_t in_block, in_first_block;  // how many steps share a scale
+
+  // Calls `visit(step, block)`.
+  template <class Format, class Visit>
+  SHARDED_INLINE void for_each(const Visit& visit) const {
+    for (int64_t step = 0, steps = count, block = 0, left = in_first_block; step < steps; ++step) {
+      visit(step, block);
+      const bool is_last = Format::kScaled && !--left;
+      left = is_last ? in_block : left, block += is_last;
     }
   }
+};
+
+template <class Format>
+constexpr int kStepBytes = kStepColumns * Format::kBits / 8;
+
+template <class Format>
+SHARDED_INLINE Vector unscaled(const Row& row, int64_t step, int64_t block, int vector) {
+  const Vector levels = Format::levels(row.values + step * kStepBytes<Format>, vector);
+  return Format::kShifted ? levels - row.zeros[block] : levels;
+}
+
+template <class Format>
+SHARDED_INLINE Vector elements(const Row& row, int64_t step, int64_t block, int vector) {
+  const Vector v = unscaled<Format>(row, step, block, vector);
+  return Format::kScaled ? v * row.scales[block] : v;
+}
+
+// Calls `visit(steps)` for the columns [begin, end). A last step that is short gets a call of its own, with a padded copy.
+template <class Format, int kRows, class Visit>
+SHARDED_INLINE void in_steps(const Matrix& matrix, const Row* rows, int64_t begin, int64_t end, const Visit& visit) {
+  const int64_t in_block = (matrix.block_columns + kStepColumns - 1) / kStepColumns;
+  char padded[kRows][kStepBytes<Format>];
+  while (begin < end) {
+    const int64_t first = begin / kStepColumns, block = Format::kScaled && first >= in_block ? first / in_block : 0;
+    Steps<kRows> steps;
+    steps.first_column = begin, steps.count = std::max<int64_t>((end - begin) / kStepColumns, 1);
+    steps.in_block = in_block, steps.in_first_block = (block + 1) * in_block - first;
+    for (int at = 0; at < kRows; ++at) {
+      steps.rows[at] = {rows[at].values + first * kStepBytes<Format>, rows[at].scales + block, rows[at].zeros + block};
+      if (__builtin_expect(end - begin >= kStepColumns, true)) continue;
+      std::memcpy(std::memset(padded[at], 0, sizeof padded[at]), steps.rows[at].values, (end - begin) * Format::kBits / 8);
+      steps.rows[at].values = padded[at];
+    }
+    visit(steps);
+    begin += steps.count * kStepColumns;
+  }
+}
+
+template <class Format, int kRows>
+SHARDED_INLINE void unpack_steps(const Steps<kRows>& steps, int index, float* __restrict out) {
+  const Row row = steps.rows[index];
+  steps.template for_each<Format>([&](int64_t step, int64_t block) SHARDED_LAMBDA {
+    Vector vectors[kStepVectors];
+    SHARDED_UNROLLED for (int at = 0; at < kStepVectors; ++at) vectors[at] = elements<Format>(row, step, block, at);
+    SHARDED_UNROLLED for (int at = 0; at < kStepVectors; ++at) write(reinterpret_cast<char*>(out + step * kStepColumns + at * kWidth), vectors[at]);
+  });
 }
 
 // Writes whole steps.
 template <class Format>
-void unpack_row(const Row row, int64_t block_columns, int64_t begin, int64_t end, float* out) {
-  for_each_step<Format, 1>(&row, block_columns, begin, end, [&](int64_t at, const auto& weights) SHARDED_LAMBDA {
-    Vector step[kStepVectors];
-#pragma GCC unroll 8
-    for (int vector = 0; vector < kStepVectors; ++vector) step[vector] = weights(0, vector);
-#pragma GCC unroll 8
-    for (int vector = 0; vector < kStepVectors; ++vector) write(reinterpret_cast<char*>(out + at - begin + vector * kWidth), step[vector]);
-  });
+void unpack_row(const Matrix& matrix, const Row& row, float* out) {
+  in_steps<Format, 1>(matrix, &row, 0, matrix.columns,
+                      [&](const Steps<1>& steps) SHARDED_LAMBDA { unpack_steps<Format>(steps, 0, out + steps.first_column); });
 }
 
 template <class Format>
@@ -203,7 +261,7 @@ void unpack_rows(const Matrix& matrix, int64_t first, int64_t last, DType dtype,
   for (; first < last; first += Run::kRows) {
     const Run run = Run::of<Format>(matrix, first, std::min(first + Run::kRows, last), wide + columns + kStepColumns);
     for (int64_t row = 0; row < run.last - first; ++row, out += columns * item) {
-      unpack_row<Format>(run.row<Format>(matrix, row), matrix.block_columns, 0, columns, is_direct ? reinterpret_cast<float*>(out) : wide);
+      unpack_row<Format>(matrix, run.row<Format>(matrix, row), is_direct ? reinterpret_cast<float*>(out) : wide);
       for (int64_t at = 0; at < columns && !is_direct; at += kWidth) {
         store_strided(dtype, out + at * item, item, lanes_for(columns - at), vector_at(wide + at));
       }

@@ -20,7 +20,7 @@ struct Matrix {
   const char *values, *scales, *zeros;               // the last two may be null
 
   int64_t scale_bytes() const { return has_exponents ? 1 : element_bytes(dtype); }
-  int64_t first_block(int64_t row) const { return (block_rows == 1 ? row : row / block_rows) * blocks_across; }
+  int64_t first_block(int64_t row) const { return (block_rows < 2 ? row : row / block_rows) * blocks_across; }
 };
 
 // A product reads the weight as this many runs of rows. Reading far apart keeps several streams from memory in flight.

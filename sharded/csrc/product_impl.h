@@ -1,14 +1,13 @@
 // The product for a few tokens. Included by strided_impl.h.
 //
-// A tile is one row of each stream by several tokens, with one vector of sums for each pair. Every sum is taken in the
-// same order, so a result depends neither on its place in the tile nor on the tile's size.
+// A tile is one row of each stream by several tokens, with one vector of sums for each pair. With a plain weight, every
+// sum is taken in the same order, so a result depends neither on its place in the tile nor on the tile's size.
 
 static_assert(kStreams == 4, "a quad has one sum for each stream");
 typedef float Quad __attribute__((vector_size(16)));
 
-constexpr int kTileTokens = SHARDED_BITS == 512 ? 6 : 3;  // as many as the registers hold
-constexpr int kUnpackingTokens = 2;                       // for more, packed rows are unpacked before the tiles
-constexpr int64_t kPanelColumns = 1024;                   // a tile's weights stay in the first cache, and x in the second
+constexpr int kTileTokens = SHARDED_BITS == 512 ? 6 : SHARDED_BITS == 256 ? 3 : 2;  // as many as the registers hold
+constexpr int64_t kPanelColumns = 1024;  // a tile's operands stay in the first cache
 
 // The processor's own prefetcher stops at the end of each page.
 struct Lookahead {
@@ -17,21 +16,18 @@ struct Lookahead {
 
   template <int kLines = 1>
   SHARDED_INLINE void step() {
-#pragma GCC unroll 8
-    for (int line = 0; line < kStreams * kLines; ++line) __builtin_prefetch(next + line / kLines * apart + line % kLines * 64);
+    SHARDED_UNROLLED for (int line = 0; line < kStreams * kLines; ++line) __builtin_prefetch(next + line / kLines * apart + line % kLines * 64);
     next += pace;
   }
 };
 
 #include "fixed_point_impl.h"
 
-// Some columns of one row of each stream, and what they are multiplied with.
-struct Panel {
-  Row rows[kStreams];
-  int64_t block_columns, begin, end;
-  const float* x;
-  int64_t x_stride;
-  Quad* totals;  // for each token
+// What some steps of rows are multiplied with.
+struct Tokens {
+  const float* x;  // from the rows' first column on
+  int64_t stride, count;
+  Quad* totals;  // one for each
   Lookahead ahead;
 };
 
@@ -41,66 +37,96 @@ SHARDED_INLINE Quad totals_of(const Vector* sums) {
   return Quad{v[0], v[1], v[2], v[3]};
 }
 
+// With the intrinsic, GCC reorders a tile's products until its sums no longer fit in the registers.
+SHARDED_INLINE Vector add_in_order(Vector a, Vector b, Vector sum) {
+#if SHARDED_BITS >= 256
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+#else
+  return multiply_add(a, b, sum);
+#endif
+}
+
 template <class Format, int kTokens>
-__attribute__((noinline)) void multiply_tile(Panel& panel, int64_t first_token) {
-  const Row rows[] = {panel.rows[0], panel.rows[1], panel.rows[2], panel.rows[3]};
-  const int64_t x_stride = panel.x_stride;
-  const float* x = panel.x + first_token * x_stride;
-  Lookahead ahead = panel.ahead;
-  Vector sums[kTokens][kStreams] = {};
-  for_each_step<Format, kStreams>(rows, panel.block_columns, panel.begin, panel.end, [&](int64_t at, const auto& weights) SHARDED_LAMBDA {
-    ahead.step<Format::kBits == 32 ? 2 : 1>();
-#pragma GCC unroll 8
-    for (int vector = 0; vector < kStepVectors; ++vector) {
-      Vector inputs[kTokens];
-#pragma GCC unroll 8
-      for (int token = 0; token < kTokens; ++token) inputs[token] = vector_at(x + token * x_stride + at + vector * kWidth);
-#pragma GCC unroll 8
-      for (int stream = 0; stream < kStreams; ++stream) {
-        const Vector weight = weights(stream, vector);
-#pragma GCC unroll 8
-        for (int token = 0; token < kTokens; ++token) sums[token][stream] = multiply_add(inputs[token], weight, sums[token][stream]);
+__attribute__((noinline)) void multiply_whole_tile(const Steps<kStreams>& steps, Tokens& tokens, int64_t first) {
+  const Row rows[] = {steps.rows[0], steps.rows[1], steps.rows[2], steps.rows[3]};
+  const int64_t stride = tokens.stride;
+  const float* x = tokens.x + first * stride;
+  Lookahead ahead = tokens.ahead;
+  Vector sums[kTokens][kStreams];
+  SHARDED_UNROLLED for (int pair = 0; pair < kTokens * kStreams; ++pair) sums[pair / kStreams][pair % kStreams] = Vector{};
+  steps.for_each<Format>([&](int64_t step, int64_t block) SHARDED_LAMBDA {
+    ahead.step<(kStepBytes<Format> > 64 ? 2 : 1)>();
+    const auto input = [&](int token, int at) SHARDED_LAMBDA { return vector_at(x + token * stride + step * kStepColumns + at * kWidth); };
+    if constexpr (Format::kScaled && kTokens == 1) {  // scaling the sum is less work than scaling its terms
+      SHARDED_UNROLLED for (int row = 0; row < kStreams; ++row) {
+        Vector sum = input(0, 0) * unscaled<Format>(rows[row], step, block, 0);
+        SHARDED_UNROLLED for (int at = 1; at < kStepVectors; ++at) {
+          sum = multiply_add(input(0, at), unscaled<Format>(rows[row], step, block, at), sum);
+        }
+        sums[0][row] = multiply_add(sum, all(rows[row].scales[block]), sums[0][row]);
+      }
+    } else {
+      SHARDED_UNROLLED for (int at = 0; at < kStepVectors; ++at) {
+        Vector inputs[kTokens];
+        SHARDED_UNROLLED for (int token = 0; token < kTokens; ++token) inputs[token] = input(token, at);
+        SHARDED_UNROLLED for (int row = 0; row < kStreams; ++row) {
+          const Vector weights = elements<Format>(rows[row], step, block, at);
+          SHARDED_UNROLLED for (int token = 0; token < kTokens; ++token) sums[token][row] = add_in_order(inputs[token], weights, sums[token][row]);
+        }
       }
     }
   });
-#pragma GCC unroll 8
-  for (int token = 0; token < kTokens; ++token) panel.totals[first_token + token] += totals_of(sums[token]);
-  panel.ahead.next = ahead.next;
+  SHARDED_UNROLLED for (int token = 0; token < kTokens; ++token) tokens.totals[first + token] += totals_of(sums[token]);
+  tokens.ahead.next = ahead.next;
 }
 
-// Whole tiles of kTokens, and then smaller ones for the rest. One token alone would make poor use of the processor.
-template <class Format, int kTokens>
-SHARDED_INLINE void multiply_tiles(Panel& panel, int64_t token, int64_t tokens) {
-  for (; token + kTokens <= tokens && (kTokens < 3 || token + kTokens + 1 != tokens); token += kTokens) {
-    multiply_tile<Format, kTokens>(panel, token);
-  }
-  if constexpr (kTokens > 1) multiply_tiles<Format, kTokens - 1>(panel, token, tokens);
+template <class Format, int kMost>
+SHARDED_INLINE void multiply_tile(const Steps<kStreams>& steps, Tokens& tokens, int64_t first, int count) {
+  if (count == kMost) return multiply_whole_tile<Format, kMost>(steps, tokens, first);
+  if constexpr (kMost > 1) multiply_tile<Format, kMost - 1>(steps, tokens, first, count);
 }
 
+// The tiles are about equally large, since a small one makes poor use of the processor.
 template <class Format>
-SHARDED_INLINE void multiply_panel(Panel& panel, int64_t tokens) {
-  if (!Format::kScaled || tokens <= kUnpackingTokens) {
-    return multiply_tiles<Format, Format::kScaled ? kUnpackingTokens : kTileTokens>(panel, 0, tokens);
+SHARDED_INLINE void multiply_tiles(const Steps<kStreams>& steps, Tokens& tokens) {
+  for (int64_t first = 0, count; first < tokens.count; first += count) {
+    const int64_t left = tokens.count - first;
+    count = left <= kTileTokens ? left : left < 2 * kTileTokens ? (left + 1) / 2 : kTileTokens;
+    multiply_tile<Format, kTileTokens>(steps, tokens, first, count);
   }
+}
+
+// Where several tiles would each decode the same codes, those are unpacked once. That pays for bf16 too, with many.
+template <class Format>
+SHARDED_INLINE void multiply_steps(const Steps<kStreams>& steps, Tokens& tokens) {
+  constexpr int kMostInOneGo = Format::kBits == 4 ? 1 : kTileTokens * 2 / 3;  // decoding needs registers too
+  if constexpr (!Format::kScaled) {
+    if (!std::is_same_v<Format, PairedBFloat16> || tokens.count <= 3 * kTileTokens) return multiply_tiles<Format>(steps, tokens);
+  }
+  if (tokens.count <= kMostInOneGo) return multiply_tile<Format, kMostInOneGo>(steps, tokens, 0, tokens.count);
   alignas(64) float unpacked[kStreams][kPanelColumns];
-  const int64_t steps = (panel.end - panel.begin + kStepColumns - 1) / kStepColumns;
-  Panel plain{{}, 0, 0, steps * kStepColumns, panel.x + panel.begin, panel.x_stride, panel.totals, panel.ahead};
+  Steps<kStreams> plain = steps;
   for (int stream = 0; stream < kStreams; ++stream) {
-    unpack_row<Format>(panel.rows[stream], panel.block_columns, panel.begin, panel.end, unpacked[stream]);
+    unpack_steps<Format>(steps, stream, unpacked[stream]);
     plain.rows[stream].values = reinterpret_cast<const char*>(unpacked[stream]);
   }
-  multiply_tiles<Plain<kFloat32>, kTileTokens>(plain, 0, tokens);
+  multiply_tiles<Plain<kFloat32>>(plain, tokens);
 }
 
-// Each token's row ends in zeros.
+// Its elements get the order that the format gives the weight's. Each token's row ends in zeros.
+template <class Format>
 void widen_input(const Linear& op, float* x, int64_t stride) {
-  const int64_t columns = op.weight.columns, item = element_bytes(op.dtype);
-  for (int64_t token = 0; token < op.tokens; ++token) {
-    for (int64_t at = 0; at < stride; at += kWidth) {
-      const Vector v = at < columns ? load_first(op.dtype, op.x + (token * columns + at) * item, lanes_for(columns - at)) : Vector{};
-      write(reinterpret_cast<char*>(x + token * stride + at), v);
+  const int64_t columns = op.weight.columns;
+  const auto widen = [&](auto format) {
+    for (int64_t token = 0; token < op.tokens; ++token, x += stride) {
+      const Row row{op.x + token * columns * element_bytes(op.dtype), nullptr, nullptr};
+      std::memset(x + columns, 0, 4 * (stride - columns));
+      unpack_row<decltype(format)>(op.weight, row, x);
     }
-  }
+  };
+  if constexpr (!Format::kScaled) return widen(Format{});
+  op.dtype == kFloat32 ? widen(Plain<kFloat32>{}) : op.dtype == kBFloat16 ? widen(Plain<kBFloat16>{}) : widen(Plain<kFloat16>{});
 }
 
 // Of the rows [first, last) of one stream. `totals` has a quad for each row and token.
@@ -111,8 +137,7 @@ void store_results(const Linear& op, const Quad* totals, int stream, int64_t fir
     const Vector bias = op.bias ? load_first(op.dtype, op.bias + row * element_bytes(op.dtype), count) : Vector{};
     for (int64_t token = 0; token < tokens; ++token) {
       Vector v = {};
-#pragma GCC unroll 16
-      for (int lane = 0; lane < kWidth; ++lane) v[lane] = totals[lane * tokens + token][stream];
+      SHARDED_UNROLLED for (int lane = 0; lane < kWidth; ++lane) v[lane] = totals[lane * tokens + token][stream];
       store_strided(op.out_dtype, op.out + token * op.out_stride + row * item, item, count, v + bias);
     }
   }
@@ -120,7 +145,7 @@ void store_results(const Linear& op, const Quad* totals, int stream, int64_t fir
 
 template <class Format>
 void linear_rows(const Linear& op, int64_t first, int64_t last) {
-  constexpr int64_t kPrefetchBytes = 2048, kStepBytes = kStepColumns * Format::kBits / 8;
+  constexpr int64_t kPrefetchBytes = 2048, kCachedFloats = 1 << 16;
   const Matrix matrix = op.weight;  // a copy, which stores can't change
   const int64_t tokens = op.tokens, length = op.stream_length(), columns = matrix.columns;
   const int64_t x_stride = (columns + 63) / 64 * 64 + 16;  // the 16 keep tokens in different sets of the cache
@@ -129,13 +154,15 @@ void linear_rows(const Linear& op, int64_t first, int64_t last) {
   char* scratch = scratch_of(fixed_bytes + 4 * (x_floats + total_floats + kStreams * run_floats));
   float *x = reinterpret_cast<float*>(scratch + fixed_bytes), *factors = x + x_floats + total_floats;
   Quad* totals = reinterpret_cast<Quad*>(x + x_floats);
-  widen_input(op, x, x_stride);
+  widen_input<Format>(op, x, x_stride);
   const FixedPoint<Format> fixed(op, x, x_stride, scratch);
 
-  // One tile reads each row from end to end. Several go down a panel, and share the fetching of its next row.
-  const int64_t tiles = (tokens + kTileTokens - 1) / kTileTokens, span = tiles == 1 || fixed ? columns : kPanelColumns;
-  const int64_t distance = tokens == 1 ? kPrefetchBytes : std::max(kPrefetchBytes, matrix.row_bytes);
-  Panel panel{{}, matrix.block_columns, 0, 0, x, x_stride, totals, {nullptr, length * matrix.row_bytes, (kStepBytes + tiles - 1) / tiles}};
+  // If x is too large for the second cache, the work goes down a panel of columns before it goes on to the next one.
+  const int64_t span = fixed || x_floats <= kCachedFloats ? columns : kPanelColumns;
+  // A panel's tiles share the fetching of what comes after it, so that memory stays busy while they read from the cache.
+  const int64_t tiles = (tokens + kTileTokens - 1) / kTileTokens, apart = length * matrix.row_bytes;
+  const int64_t next_panel = span < columns || (fixed && tokens > 1) ? matrix.row_bytes : tiles > 1 ? kPanelColumns * Format::kBits / 8 : 0;
+  const int64_t distance = std::max(kPrefetchBytes, next_panel), pace = (kStepBytes<Format> + tiles - 1) / tiles;
   for (; first < last; first += Run::kRows) {
     const int64_t count = std::min<int64_t>(Run::kRows, last - first);
     Run runs[kStreams];
@@ -146,16 +173,17 @@ void linear_rows(const Linear& op, int64_t first, int64_t last) {
     std::memset(totals, 0, 4 * total_floats);
     for (int64_t begin = 0; begin < columns; begin += span) {
       for (int64_t row = 0; row < count; ++row) {
-        for (int stream = 0; stream < kStreams; ++stream) panel.rows[stream] = runs[stream].row<Format>(matrix, row);
-        panel.totals = totals + row * tokens;
+        Row rows[kStreams];
+        for (int stream = 0; stream < kStreams; ++stream) rows[stream] = runs[stream].row<Format>(matrix, row);
         if (fixed) {
-          fixed.multiply(panel.rows, panel.totals, {panel.rows[0].values + distance, panel.ahead.apart, 0});
+          fixed.multiply(rows, totals + row * tokens, {rows[0].values + distance, apart, 0});
           continue;
         }
-        for (panel.begin = begin; panel.begin < std::min(begin + span, columns); panel.begin = panel.end) {
-          panel.end = std::min(panel.begin + kPanelColumns, columns);
-          panel.ahead.next = panel.rows[0].values + panel.begin * Format::kBits / 8 + (tiles == 1 ? kPrefetchBytes : distance);
-          multiply_panel<Format>(panel, tokens);
+        for (int64_t at = begin; at < std::min(begin + span, columns); at += kPanelColumns) {
+          in_steps<Format, kStreams>(matrix, rows, at, std::min(at + kPanelColumns, columns), [&](const auto& steps) SHARDED_LAMBDA {
+            Tokens each{x + steps.first_column, x_stride, tokens, totals + row * tokens, {steps.rows[0].values + distance, apart, pace}};
+            multiply_steps<Format>(steps, each);
+          });
         }
       }
     }
@@ -164,5 +192,8 @@ void linear_rows(const Linear& op, int64_t first, int64_t last) {
 }
 
 void linear(const Linear& op, int64_t first, int64_t last) {
-  with_format(op.weight, [&](auto format) { linear_rows<decltype(format)>(op, first, last); });
+  with_format(op.weight, [&](auto format) {
+    using Format = decltype(format);
+    linear_rows<std::conditional_t<std::is_same_v<Format, Plain<kBFloat16>>, PairedBFloat16, Format>>(op, first, last);
+  });
 }
