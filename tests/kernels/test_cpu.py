@@ -12,7 +12,7 @@ from transformers.models.gemma2.modeling_gemma2 import Gemma2RMSNorm
 
 from sharded import add_layer_norm, add_rms_norm
 from sharded.kernels import native, reference
-from sharded.kernels.linear import linear, linear_of_all, scaled_linear
+from sharded.kernels.linear import linear, linear_of_all
 from sharded.kernels.norm import Norm, add_norm
 from tests.gpu.checks import check_backward, unfit_buffers
 
@@ -147,23 +147,17 @@ def _vector_width(request):
 
 
 @pytest.mark.usefixtures("_vector_width")
-@pytest.mark.parametrize("quantized", [False, True], ids=["floats", "int8"])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_a_tokens_product_is_the_same_with_any_other_tokens_rows_and_threads(dtype, quantized):
+def test_a_tokens_product_is_the_same_with_any_other_tokens_rows_and_threads(dtype):
     def product(tokens, rows=slice(None), threads=1):
-        row_scale = scale[rows] if quantized else None
-        return native.cpu.linear(x[tokens], (weight[rows],), bias[rows], row_scale, len(x), threads)
+        return native.cpu.linear(x[tokens], (weight[rows],), bias[rows], x, len(x), threads)
 
     torch.manual_seed(0)
-    for width in 1, 15, 16, 17, 31, 32, 33, 63, 288, 1001:
+    for width in 1, 15, 16, 17, 31, 32, 33, 63, 288, 1101:
         x, bias = (torch.randn(17, width) / width**0.5).to(dtype), torch.randn(37).to(dtype)
-        weight, scale = torch.randint(-128, 128, (37, width), dtype=torch.int8), torch.rand(37, 1) / 128
-        exact = weight * scale.double()
-        if not quantized:
-            weight = exact.to(dtype)
-            exact = weight.double()
+        weight = torch.randn(37, width).to(dtype)
         whole = product(slice(None))
-        torch.testing.assert_close(whole, F.linear(x.double(), exact, bias.double()).to(dtype))
+        torch.testing.assert_close(whole, F.linear(x.double(), weight.double(), bias.double()).to(dtype))
         for count in range(1, 17):
             assert torch.equal(product(slice(1, 1 + count)), whole[1 : 1 + count])
         assert torch.equal(product(slice(None), slice(2, 9)), whole[:, 2:9])
@@ -171,7 +165,7 @@ def test_a_tokens_product_is_the_same_with_any_other_tokens_rows_and_threads(dty
 
         # The end of a row must not meet the start of the next.
         x[1] = torch.nan
-        (scale if quantized else weight)[1] = torch.inf
+        weight[1] = torch.inf
         found = product(slice(None))
         assert found[1].isnan().all() and not found[:, 1].isfinite().any()
         assert torch.equal(found[::2, ::2], whole[::2, ::2])
@@ -200,18 +194,6 @@ def test_the_linear_kernel_declines_what_it_would_misread():
     torch.testing.assert_close(torch.vmap(lambda row: linear(row, weight, bias))(x), F.linear(x, weight, bias))
     with pytest.raises(RuntimeError):
         linear(x, weight.bfloat16(), None)
-
-
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_linear_with_an_int8_weight(dtype):
-    torch.manual_seed(0)
-    for tokens, width, height in itertools.product([(), (2, 4)], [1, 7, 16, 111], [1, 6, 1001]):
-        x, bias = torch.randn(*tokens, width, 2).to(dtype)[..., 0], torch.randn(height).to(dtype)
-        values, scale = torch.randint(-128, 128, (height, width), dtype=torch.int8), torch.rand(height, 1) / 128
-        expected = F.linear(x.double(), values * scale.double())
-        with mock.patch.object(F, "linear", side_effect=AssertionError("the kernel was not used")):
-            torch.testing.assert_close(scaled_linear(x, values, scale, None), expected.to(dtype))
-            torch.testing.assert_close(scaled_linear(x, values, scale, bias), (expected + bias).to(dtype))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["kernel", "reference"])

@@ -184,18 +184,15 @@ def test_linear(dtype):
     for tokens, width in (1, 1), (3, 37), (11, 64):
         x, bias = torch.randn(1, tokens, width).to(dtype), torch.randn(12).to(dtype)
         weight, out = (torch.randn(12, width) / width).to(dtype), torch.empty(1, tokens, 12, dtype=dtype)
-        call = prepared.linear(x, [weight[:2], weight[2:7], weight[7:].clone()[:0], weight[7:]], bias, None, out)
+        call = prepared.linear(x, [weight[:2], weight[2:7], weight[7:].clone()[:0], weight[7:]], bias, out)
         x.normal_()
         run(call)
         torch.testing.assert_close(out, F.linear(x.double(), weight.double(), bias.double()).to(dtype))
-        values, scale = torch.randint(-128, 128, (12, width), dtype=torch.int8), torch.rand(12) / 1000
-        run(prepared.linear(x, [values], None, scale, out))
-        torch.testing.assert_close(out, (F.linear(x.double(), values.double()) * scale).to(dtype))
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_grouped_linear(dtype):
-    x, weights = torch.randn(7, 19).to(dtype), torch.randn(4, 6, 19).to(dtype)[:, :5].mT
+    x, weights = torch.randn(7, 19).to(dtype), torch.randn(4, 6, 19).to(dtype)[:, :5]
     offsets, out = torch.zeros(4, dtype=torch.int32), torch.randn(7, 8).to(dtype)[:, :5]
     call = prepared.grouped_linear(x, weights, offsets, out)
     for ends, experts in (
@@ -206,7 +203,7 @@ def test_grouped_linear(dtype):
         offsets.copy_(torch.tensor(ends))
         expected = torch.zeros_like(out)
         for row, expert in enumerate(experts):
-            expected[row] = x[row].double() @ weights[expert].double()
+            expected[row] = weights[expert].double() @ x[row].double()
         torch.testing.assert_close(run_into(out, call), expected)
 
 
@@ -283,8 +280,8 @@ def test_unfit_tensors_are_declined_in_every_place():
 
     index, offsets = torch.tensor([1, 0]), torch.tensor([1, 2], dtype=torch.int32)
     cases = [  # the last operand is written
-        (lambda x, w, b, out: prepared.linear(x, [w], b, None, out), new(2, 4), new(4, 4), new(4), new(2, 4)),
-        (prepared.grouped_linear, new(2, 4), new(2, 4, 4).mT, offsets, new(2, 4)),
+        (lambda x, w, b, out: prepared.linear(x, [w], b, out), new(2, 4), new(4, 4), new(4), new(2, 4)),
+        (prepared.grouped_linear, new(2, 4), new(2, 4, 4), offsets, new(2, 4)),
         (norm_of, new(2, 4), new(2, 4), new(4), new(2, 4), new(2, 4)),
         (lambda a, b, out: prepared.pointwise("add", out, a, b), new(2, 4), new(2, 4), new(2, 4)),
         (lambda a, out: prepared.mean(out, a), new(2, 4), new(2, 1)),
@@ -323,9 +320,9 @@ def test_other_misfits_are_declined():
         prepared.pointwise("copy", x, x[0]),
         prepared.pointwise("copy", y[0], x),
         prepared.pointwise("copy", torch.empty([2] * 7), torch.empty([3] * 7)[(slice(2),) * 7]),
-        prepared.linear(x.T, [y], None, None, z),
-        prepared.linear(x, [y], None, None, z.T),
-        prepared.grouped_linear(x, y[None], torch.tensor([4], dtype=torch.int32), z),
+        prepared.linear(x.T, [y], None, z),
+        prepared.linear(x, [y], None, z.T),
+        prepared.grouped_linear(x, y.T[None], torch.tensor([4], dtype=torch.int32), z),
         prepared.add_norm(x, None, Norm(False, (2,), None, None, 1e-5), y, None),
         prepared.add_norm(x, None, Norm(False, (4,), None, None, 1e-5, dtype=torch.half), y, None),
         prepared.add_norm(x, z, Norm(False, (4,), None, None, 1e-5), y, y),
