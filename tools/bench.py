@@ -28,6 +28,7 @@ from tools.benchmarks import (
     ops,
     planning,
     plot,
+    precision,
     trainer,
     training,
 )
@@ -44,7 +45,7 @@ ON_RANKS = {
 }
 WITH_POOL = {"model": models.language_model, "experts": models.model_with_experts}
 WITH_POOL |= {"training": training.training, "trainer": trainer.cost_of_trainer, "attention": attention.attention}
-PARTS = [*ON_RANKS, *WITH_POOL, "decode", "fsdp", "host", "growth", "attention-memory", "planner"]
+PARTS = [*ON_RANKS, *WITH_POOL, "decode", "precision", "fsdp", "host", "growth", "attention-memory", "planner"]
 TRANSPORTS = {"auto": "default transport", "torch": "SHARDED_TRANSPORT=torch"}
 
 
@@ -96,6 +97,10 @@ def main() -> None:
         os.environ["SHARDED_TRANSPORT"] = args.transport[0]
         print(f"\ndecoding, with SmolLM2-135M unless noted; {TRANSPORTS[args.transport[0]]}")
         results[TRANSPORTS[args.transport[0]]] = report(decoding.decoding(args.rounds))
+    if "precision" in args.only:
+        os.environ["SHARDED_TRANSPORT"] = args.transport[0]
+        print(f"\nSmolLM2-135M in half precision and packed; {TRANSPORTS[args.transport[0]]}")
+        report(precision.precision(args.rounds))
     uses_pool = not {*ON_RANKS, *WITH_POOL, "growth"}.isdisjoint(args.only)
     for transport in args.transport if uses_pool else []:
         os.environ["SHARDED_TRANSPORT"] = transport

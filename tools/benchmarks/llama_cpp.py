@@ -20,7 +20,7 @@ _RUNS, _STEPS = 3, 8  # its programs report the total of each run of steps
 
 
 def why_missing() -> str:
-    for program in "llama-bench", "llama-batched-bench":
+    for program in "llama-bench", "llama-batched-bench", "llama-quantize":
         if not shutil.which(program):
             return f"{program} is not on PATH (conda-forge has it, in llama.cpp)"
     return "" if importlib.util.find_spec("gguf") else "the package gguf is not installed"
@@ -52,6 +52,13 @@ def write(model: Any, path: Path) -> None:
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def quantised(path: Path, kind: str) -> Path:
+    """A copy beside it, with every matrix in that kind."""
+    target = path.with_stem(kind)
+    subprocess.run(["llama-quantize", "--pure", path, target, kind], capture_output=True, check=True, timeout=600)
+    return target
 
 
 def _step_seconds(path: Path, batch: int, prompt_tokens: int, flash: int) -> float:

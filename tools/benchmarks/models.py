@@ -71,9 +71,9 @@ def decode(
 
 
 @torch.no_grad()
-def prefill(contender: str) -> tuple[torch.Tensor, float]:
+def prefill(contender: str, name: str = MODEL, dtype: torch.dtype = torch.float32) -> tuple[torch.Tensor, float]:
     """The last token's logits, which are all that `generate` asks for, and the seconds."""
-    ids, run = torch.arange(100, 100 + PREFILL_TOKENS, device=device())[None], model(contender)
+    ids, run = torch.arange(100, 100 + PREFILL_TOKENS, device=device())[None], model(contender, name, dtype)
     start = now()
     logits = run(ids, logits_to_keep=1).logits
     return logits.cpu(), now() - start
