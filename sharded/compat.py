@@ -40,6 +40,8 @@ tree_map_only = _pytree.tree_map_only
 # Torch 2.13 renamed this, and warns about the old name.
 all_gather_single: Callable[..., Any] = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
+grouped_mm = torch._grouped_mm  # which `F.grouped_mm` calls, and is all that a function mode sees of it
+
 
 def tree_items(tree: Any) -> list[tuple[str, Any]]:
     """Each leaf, with the keys that lead to it."""

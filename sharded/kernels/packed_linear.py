@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sharded import compat
 from sharded.kernels import autocast, native, prepared
-from sharded.kernels.linear import most_tokens, run_kernel
+from sharded.kernels.linear import linear, most_tokens, run_kernel
 from sharded.kernels.modes import is_observed, one_call
 from sharded.kernels.packed import Packed, unpacked
 from sharded.kernels.tiles import tiled_linear, tiled_product
@@ -56,8 +56,8 @@ def _product(x: Tensor, weight: Packed) -> Tensor:
 
 
 @one_call
-def grouped_product(x: Tensor, weights: Packed, offsets: Tensor) -> Tensor:
-    """`packed_grouped_linear`, without gradients."""
+def grouped_product(x: Tensor, weights: Tensor | Packed, offsets: Tensor) -> Tensor:
+    """`packed_grouped_linear`, without gradients, and for a plain stack too."""
     x, shape = x.contiguous(), (len(x), weights.shape[1])
     if x.is_cpu and not is_observed():
         out = x.new_empty(shape)
@@ -66,7 +66,10 @@ def grouped_product(x: Tensor, weights: Packed, offsets: Tensor) -> Tensor:
             return out
     out = x.new_zeros(shape)
     for index, rows in _groups(offsets):
-        out[rows] = _linear(x[rows], weights.matrices(index), None)
+        if isinstance(weights, Packed):
+            out[rows] = _linear(x[rows], weights.matrices(index), None)
+        else:
+            out[rows] = linear(x[rows], weights[index], None)
     return out
 
 

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
-from sharded.kernels import linear, native, prepared, tiles
+from sharded.kernels import linear, native, prepared, tiles, widening
 from sharded.kernels.packed import Packed, per_byte, unpacked
 from sharded.kernels.packed_linear import packed_grouped_linear, packed_linear
 from sharded.kernels.wide import wide_linear
@@ -215,6 +215,38 @@ def test_half_precision_under_transforms_and_for_second_derivatives():
 
     torch.testing.assert_close(results(linear.recorded_linear), results(F.linear), rtol=0, atol=0)
     assert torch.equal(torch.vmap(linear.linear, (0, None, None))(x, weight, None), F.linear(x, weight))
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+@pytest.mark.parametrize("tokens", [8, 4 * MANY])
+def test_the_code_of_experts_gets_our_products(dtype, tokens):
+    x, stack = torch.randn(tokens, 32).to(dtype), torch.randn(2, 32, 32).to(dtype)
+    offsets = torch.tensor([3, tokens], dtype=torch.int32)
+
+    def experts(weights):
+        return F.grouped_mm(x, weights.mT, offs=offsets), F.linear(x, weights[0])
+
+    for weights in stack, stack.mT:
+        with mock.patch.object(widening, "grouped_product", wraps=widening.grouped_product) as ours:
+            grouped, first = widening.for_experts(experts, x)(weights)
+        ours.assert_called_once()
+        assert_product(grouped[:3], x[:3], weights[0])
+        assert_product(grouped[3:], x[3:], weights[1])
+        assert_product(first, x, weights[0])
+
+
+@torch.no_grad()
+def test_attention_in_fp16_runs_in_fp32():
+    (query, key, value), mask = torch.randn(3, 1, 2, 64, 16).half(), torch.randn(64, 64).half()
+    attend = widening.for_attention(
+        lambda **options: F.scaled_dot_product_attention(query, key, value, **options), [query]
+    )
+    for options, wide in [({"attn_mask": mask}, {"attn_mask": mask.float()}), ({"is_causal": True},) * 2]:
+        expected = F.scaled_dot_product_attention(query.float(), key.float(), value.float(), **wide)
+        assert torch.equal(attend(**options), expected.half())
+    with torch.enable_grad():
+        assert widening.for_attention(attend, [query]) is attend
 
 
 @pytest.mark.parametrize("tokens", [1, 20, MANY])

@@ -17,7 +17,9 @@ HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 QUANTISED = {"int8": "Q8_0", "int4": "Q4_0"}  # compressed-tensors' scales are for a row and for 32 columns
 
 
-def _timer(pool: sharded.Pool, work: Callable[..., tuple[torch.Tensor, float]], **options: object) -> Callable[[], float]:
+def _timer(
+    pool: sharded.Pool, work: Callable[..., tuple[torch.Tensor, float]], **options: object
+) -> Callable[[], float]:
     """Its first call, which may load a model or record a step, is done here."""
 
     def seconds() -> float:

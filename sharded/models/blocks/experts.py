@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from sharded import compat, dynamo
 from sharded.comm import Group
 from sharded.errors import FallbackWarning
+from sharded.kernels import widening
 from sharded.layout import Span, Split
 from sharded.layout.spans import end_to_end
 from sharded.models.blocks.heads import shares
@@ -144,7 +145,7 @@ class OwnExperts(Forward):
         if not self._count:
             return torch.zeros_like(tokens)
         module = self._holding(own, num_experts=self._count, _is_expert_parallel=True)
-        forward = self._classes[""].forward
+        forward = widening.for_experts(self._classes[""].forward, tokens)
         indices = indices - self._first
         is_foreign = (indices < 0) | (indices >= self._count)
         if self._skips_foreign_experts():

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from sharded import compat, dynamo
 from sharded.comm import Group
+from sharded.kernels import widening
 from sharded.models import families
 from sharded.models.blocks.attention import OwnHeads, cache_of_local_tensors, cache_of_own_heads
 from sharded.models.blocks.gradients import FollowsLocalTensors
@@ -120,7 +121,8 @@ class LocalBlock(Forward):
                 return self.original(*args, **kwargs)
             if (alibi := self._findings.alibi) and kwargs.get(alibi) is not None:
                 kwargs[alibi] = self.own_heads.own_alibi(self.boundary.shared(kwargs[alibi]))
-            output = self.own_heads.run(self.original, args, kwargs, self.boundary.shared)
+            forward = widening.for_attention(self.original, (*args, *kwargs.values()))
+            output = self.own_heads.run(forward, args, kwargs, self.boundary.shared)
             return self.with_all_heads(output, self._findings.outputs_by_head)
         finally:
             self.end()
