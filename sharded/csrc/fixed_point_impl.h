@@ -1,6 +1,6 @@
-// Products with 4-bit codes whose levels are evenly divisible, in integers. Included by product_impl.h.
+// Products with 4-bit codes whose levels are whole numbers or halves, in integers. Included by product_impl.h.
 //
-// Converting each code to a float takes three times as long as reading it from memory. So x is converted instead: each
+// Converting each code to a float takes longer than reading it from memory. So x is converted instead: each
 // eight neighbours share a power of two as their unit, and have 16 bits in half precision, or 24 in fp32.
 
 // For other formats and processors.
@@ -46,21 +46,21 @@ SHARDED_INLINE bool to_digits(const float* x, int added_to_levels, float factor,
 }
 
 template <class Format>
-struct FixedPoint<Format, std::enable_if_t<std::is_same_v<Format, Int4> || std::is_same_v<Format, Table<kFp4Levels>>>> {
+struct FixedPoint<Format, std::enable_if_t<Format::kBits == 4 && !std::is_same_v<Format, Table<kNf4Levels>>>> {
   static constexpr int64_t kMostTokens = 4, kColumns = 64;
-  static constexpr bool kIsFp4 = !Format::kShifted;  // its levels become `2 * level + 12`
+  static constexpr bool kIsFp4 = std::is_same_v<Format, Table<kFp4Levels>>;  // its levels become `2 * level + 12`
 
   static int64_t steps_of(const Linear& op) { return op.tokens <= kMostTokens ? (op.weight.columns + kColumns - 1) / kColumns : 0; }
   static int64_t bytes(const Linear& op) { return (op.tokens * steps_of(op) * sizeof(Digits) + 63) / 64 * 64; }
 
   const Digits* digits;
   int64_t tokens, steps, row_bytes, pace;
-  bool is_fp32, has_zeros, fits;
+  bool is_fp32, fits;
 
   FixedPoint(const Linear& op, const float* x, int64_t x_stride, char* scratch)
       : digits(reinterpret_cast<Digits*>(scratch)), tokens(op.tokens), steps(steps_of(op)), row_bytes(op.weight.row_bytes),
-        pace((kColumns / 2 + tokens - 1) / tokens), is_fp32(op.dtype == kFloat32), has_zeros(op.weight.zeros), fits(steps) {
-    const int added = kIsFp4 ? 12 : has_zeros ? 0 : 8;
+        pace((kColumns / 2 + tokens - 1) / tokens), is_fp32(op.dtype == kFloat32), fits(steps) {
+    const int added = kIsFp4 ? 12 : Format::kShifted ? 0 : 8;
     for (int64_t token = 0; token < tokens; ++token) {
       for (int64_t step = 0; step < steps; ++step) {
         Digits& out = reinterpret_cast<Digits*>(scratch)[token * steps + step];
@@ -74,11 +74,10 @@ struct FixedPoint<Format, std::enable_if_t<std::is_same_v<Format, Int4> || std::
   explicit operator bool() const { return fits; }
 
   SHARDED_INLINE void multiply(const Row* rows, Quad* totals, Lookahead ahead) const {
-    if (!kIsFp4 && has_zeros) return is_fp32 ? multiply_as<3, true>(rows, totals, ahead) : multiply_as<2, true>(rows, totals, ahead);
-    is_fp32 ? multiply_as<3, false>(rows, totals, ahead) : multiply_as<2, false>(rows, totals, ahead);
+    is_fp32 ? multiply_as<3>(rows, totals, ahead) : multiply_as<2>(rows, totals, ahead);
   }
 
-  template <int kDigits, bool kHasZeros>
+  template <int kDigits>
   static SHARDED_INLINE Floats add_step(const Digits& x, const char* from, const Row& row, Floats sum) {
     const auto by_lane = [&](const float* by_block) SHARDED_LAMBDA {
       return (Floats)_mm256_blend_ps(_mm256_set1_ps(by_block[x.blocks[0]]), _mm256_set1_ps(by_block[x.blocks[1]]), 0xf0);
@@ -89,17 +88,17 @@ struct FixedPoint<Format, std::enable_if_t<std::is_same_v<Format, Int4> || std::
       const __m256i levels = _mm256_broadcastsi128_si256(_mm_setr_epi8(12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0));
       even = _mm256_shuffle_epi8(levels, even), odd = _mm256_shuffle_epi8(levels, odd);
     }
-    Words dot = kHasZeros ? Words{} : (Words)x.bias;
+    Words dot = Format::kShifted ? Words{} : (Words)x.bias;
     SHARDED_UNROLLED for (int digit = 0; digit < kDigits; ++digit) {
       const __m256i fours = _mm256_add_epi16(_mm256_maddubs_epi16(even, x.even[digit]), _mm256_maddubs_epi16(odd, x.odd[digit]));
       dot += (Words)_mm256_madd_epi16(fours, _mm256_set1_epi16(digit ? 256 : 1)) << (digit == 2 ? 8 : 0);
     }
     Floats v = _mm256_cvtepi32_ps((__m256i)dot);
-    if (kHasZeros) v = _mm256_fnmadd_ps(by_lane(row.zeros), x.sum, v);
+    if (Format::kShifted) v = _mm256_fnmadd_ps(by_lane(row.zeros), x.sum, v);
     return _mm256_fmadd_ps(v * x.unit, by_lane(row.scales), sum);
   }
 
-  template <int kDigits, bool kHasZeros>
+  template <int kDigits>
   __attribute__((noinline)) void multiply_as(const Row* rows, Quad* totals, Lookahead ahead) const {
     ahead.pace = pace;
     for (int64_t token = 0; token < tokens; ++token) {
@@ -109,14 +108,14 @@ struct FixedPoint<Format, std::enable_if_t<std::is_same_v<Format, Int4> || std::
       for (; at + kColumns / 2 <= row_bytes; at += kColumns / 2, ++x) {
         ahead.step();
         SHARDED_UNROLLED for (int stream = 0; stream < kStreams; ++stream) {
-          sums[stream] = add_step<kDigits, kHasZeros>(*x, rows[stream].values + at, rows[stream], sums[stream]);
+          sums[stream] = add_step<kDigits>(*x, rows[stream].values + at, rows[stream], sums[stream]);
         }
       }
       SHARDED_UNROLLED for (int stream = 0; stream < kStreams; ++stream) {
         if (__builtin_expect(at == row_bytes, true)) break;
         char padded[kColumns / 2] = {};
         std::memcpy(padded, rows[stream].values + at, row_bytes - at);
-        sums[stream] = add_step<kDigits, kHasZeros>(*x, padded, rows[stream], sums[stream]);
+        sums[stream] = add_step<kDigits>(*x, padded, rows[stream], sums[stream]);
       }
       const __m256 halves = _mm256_hadd_ps(_mm256_hadd_ps(sums[0], sums[1]), _mm256_hadd_ps(sums[2], sums[3]));
       totals[token] = _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1);

@@ -104,9 +104,10 @@ struct Fp8 : Defaults {
   }
 };
 
+template <bool kHasZeros>
 struct Int4 : Defaults {
   static constexpr int kBits = 4;
-  static constexpr bool kShifted = true;
+  static constexpr bool kShifted = kHasZeros;
   static constexpr float kZero = 8;
   static SHARDED_INLINE Vector levels(const char* step, int vector) { return as_floats((Integers)(nibbles(step + vector * kWidth / 2) & 15)); }
 };
@@ -118,16 +119,19 @@ struct Table : Defaults {
 };
 
 template <class Body>
+SHARDED_INLINE void with_floats(DType dtype, const Body& body) {
+  dtype == kFloat32 ? body(Plain<kFloat32>{}) : dtype == kBFloat16 ? body(Plain<kBFloat16>{}) : body(Plain<kFloat16>{});
+}
+
+template <class Body>
 SHARDED_INLINE void with_format(const Matrix& matrix, const Body& body) {
   switch (matrix.code) {
     case kInt8: return matrix.zeros ? body(Int8<true>{}) : body(Int8<false>{});
     case kFp8: return body(Fp8{});
-    case kInt4: return body(Int4{});
+    case kInt4: return matrix.zeros ? body(Int4<true>{}) : body(Int4<false>{});
     case kFp4: return body(Table<kFp4Levels>{});
     case kNf4: return body(Table<kNf4Levels>{});
-    case kPlain:
-      if (matrix.dtype == kFloat32) return body(Plain<kFloat32>{});
-      return matrix.dtype == kBFloat16 ? body(Plain<kBFloat16>{}) : body(Plain<kFloat16>{});
+    case kPlain: return with_floats(matrix.dtype, body);
   }
 }
 
@@ -137,11 +141,18 @@ struct Row {
   const float *scales, *zeros;
 };
 
-SHARDED_INLINE Integers first_bytes(const char* from, int count) {
-  if (count == kWidth) return bytes_as_integers(from);
-  char padded[kWidth] = {};
-  std::memcpy(padded, from, count);
-  return bytes_as_integers(padded);
+// Writes whole vectors of `widen(address)`. It reads beyond `count` numbers only where so many are `readable`.
+template <class Widen>
+__attribute__((noinline)) void widen_numbers(const char* from, int64_t item, int64_t count, int64_t readable, float* out, Widen widen) {
+  int64_t at = 0;
+  for (const int64_t end = std::min(count, readable - kWidth + 1); at < end; at += kWidth) {
+    __builtin_prefetch(from + (at + count) * item);
+    write(reinterpret_cast<char*>(out + at), widen(from + at * item));
+  }
+  if (at >= count) return;
+  char padded[sizeof(Vector)] = {};
+  std::memcpy(padded, from + at * item, (count - at) * item);
+  write(reinterpret_cast<char*>(out + at), widen(padded));
 }
 
 // Up to kRows neighbouring rows, whose scales and zeros are widened together.
@@ -158,17 +169,21 @@ struct Run {
     if (!Format::kScaled) return run;
     const int64_t count = matrix.first_block(last - 1) + matrix.blocks_across - run.first_block;
     const int64_t readable = matrix.first_block(matrix.rows - 1) + matrix.blocks_across - run.first_block;
-    const int64_t scale_bytes = matrix.scale_bytes();
-    for (int64_t at = 0; at < count; at += kWidth) {
-      const int lanes = lanes_for(readable - at);
-      const char* from = matrix.scales + (run.first_block + at) * scale_bytes;
-      __builtin_prefetch(from + count * scale_bytes);
-      const Vector scales = matrix.has_exponents ? larger(all(0x1p-127f), (Vector)(((Bits)first_bytes(from, lanes) & 255) << 23))
-                                                 : load_first(matrix.dtype, from, lanes);
-      write(reinterpret_cast<char*>(run.scales + at), scales * Format::kFactor);
-      if (!Format::kShifted) continue;
-      const Vector zeros = matrix.zeros ? as_floats(first_bytes(matrix.zeros + run.first_block + at, lanes)) : Vector{};
-      write(reinterpret_cast<char*>(run.zeros + at), zeros + Format::kZero);
+    const auto widen = [&](const char* all_blocks, int64_t item, float* out, auto function) SHARDED_LAMBDA {
+      widen_numbers(all_blocks + run.first_block * item, item, count, readable, out, function);
+    };
+    if (matrix.has_exponents) {
+      widen(matrix.scales, 1, run.scales, [](const char* from) SHARDED_LAMBDA {
+        return larger(all(0x1p-127f), (Vector)(((Bits)bytes_as_integers(from) & 255) << 23)) * Format::kFactor;
+      });
+    } else {
+      with_floats(matrix.dtype, [&](auto floats) SHARDED_LAMBDA {
+        widen(matrix.scales, floats.kBits / 8, run.scales,
+              [](const char* from) SHARDED_LAMBDA { return decltype(floats)::levels(from, 0) * Format::kFactor; });
+      });
+    }
+    if (matrix.zeros) {
+      widen(matrix.zeros, 1, run.zeros, [](const char* from) SHARDED_LAMBDA { return as_floats(bytes_as_integers(from)) + Format::kZero; });
     }
     return run;
   }
@@ -206,7 +221,7 @@ constexpr int kStepBytes = kStepColumns * Format::kBits / 8;
 template <class Format>
 SHARDED_INLINE Vector unscaled(const Row& row, int64_t step, int64_t block, int vector) {
   const Vector levels = Format::levels(row.values + step * kStepBytes<Format>, vector);
-  return Format::kShifted ? levels - row.zeros[block] : levels;
+  return Format::kShifted ? levels - row.zeros[block] : Format::kZero ? levels - Format::kZero : levels;
 }
 
 template <class Format>

@@ -19,7 +19,6 @@ struct Matrix {
   int64_t block_rows, block_columns, blocks_across;  // a plain matrix is one block
   const char *values, *scales, *zeros;               // the last two may be null
 
-  int64_t scale_bytes() const { return has_exponents ? 1 : element_bytes(dtype); }
   int64_t first_block(int64_t row) const { return (block_rows < 2 ? row : row / block_rows) * blocks_across; }
 };
 

@@ -125,8 +125,11 @@ void widen_input(const Linear& op, float* x, int64_t stride) {
       unpack_row<decltype(format)>(op.weight, row, x);
     }
   };
-  if constexpr (!Format::kScaled) return widen(Format{});
-  op.dtype == kFloat32 ? widen(Plain<kFloat32>{}) : op.dtype == kBFloat16 ? widen(Plain<kBFloat16>{}) : widen(Plain<kFloat16>{});
+  if constexpr (Format::kScaled) {
+    with_floats(op.dtype, widen);
+  } else {
+    widen(Format{});
+  }
 }
 
 // Of the rows [first, last) of one stream. `totals` has a quad for each row and token.
