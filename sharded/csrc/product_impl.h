@@ -16,7 +16,9 @@ struct Lookahead {
 
   template <int kLines = 1>
   SHARDED_INLINE void step() {
-    SHARDED_UNROLLED for (int line = 0; line < kStreams * kLines; ++line) __builtin_prefetch(next + line / kLines * apart + line % kLines * 64);
+    SHARDED_UNROLLED for (int line = 0; line < kStreams * kLines; ++line) {
+      __builtin_prefetch(next + line / kLines * apart + line % kLines * 64);
+    }
     next += pace;
   }
 };
@@ -72,7 +74,9 @@ __attribute__((noinline)) void multiply_whole_tile(const Steps<kStreams>& steps,
         SHARDED_UNROLLED for (int token = 0; token < kTokens; ++token) inputs[token] = input(token, at);
         SHARDED_UNROLLED for (int row = 0; row < kStreams; ++row) {
           const Vector weights = elements<Format>(rows[row], step, block, at);
-          SHARDED_UNROLLED for (int token = 0; token < kTokens; ++token) sums[token][row] = add_in_order(inputs[token], weights, sums[token][row]);
+          SHARDED_UNROLLED for (int token = 0; token < kTokens; ++token) {
+            sums[token][row] = add_in_order(inputs[token], weights, sums[token][row]);
+          }
         }
       }
     }

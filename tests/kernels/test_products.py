@@ -150,6 +150,12 @@ def test_results_and_gradients_by_every_route(dtype):
         torch.testing.assert_close(of_bias, gradient.sum((0, 1)))
 
 
+def test_with_half_instructions_tiles_are_in_half_precision():
+    weight, x = random_packed("nf4", 45, 96), torch.randn(MANY, 96).bfloat16()
+    with mock.patch.object(tiles, "SLOW_DTYPES", frozenset()):
+        torch.testing.assert_close(packed_linear(x, weight, None), F.linear(x, unpacked(weight, x.dtype)))
+
+
 def test_a_weight_whose_parts_do_not_fit_is_declined():
     weight, x = random_packed("int4", 8, 128, block=(2, 32), has_zeros=True), torch.randn(1, 128)
     assert prepared.linear(x, [weight], None, torch.empty(1, 8))
