@@ -11,10 +11,11 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
-from sharded.kernels import linear, native, prepared, tiles, widening
+from sharded.kernels import linear, native, prepared, tiles
 from sharded.kernels.packed import Packed, per_byte, unpacked
 from sharded.kernels.packed_linear import packed_grouped_linear, packed_linear
 from sharded.kernels.wide import wide_linear
+from sharded.models.blocks import widening
 from sharded.replay.native_calls import prepared_calls
 from sharded.replay.recorder import Recorder
 

@@ -18,9 +18,9 @@ from torch import Tensor, nn
 from sharded import compat, dynamo
 from sharded.comm import Group
 from sharded.errors import FallbackWarning
-from sharded.kernels import widening
 from sharded.layout import Span, Split
 from sharded.layout.spans import end_to_end
+from sharded.models.blocks import widening
 from sharded.models.blocks.heads import shares
 from sharded.models.blocks.routing import Rounding
 from sharded.models.trust import is_trusted, runs_trusted_code

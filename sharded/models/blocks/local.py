@@ -18,8 +18,8 @@ from torch import Tensor, nn
 
 from sharded import compat, dynamo
 from sharded.comm import Group
-from sharded.kernels import widening
 from sharded.models import families
+from sharded.models.blocks import widening
 from sharded.models.blocks.attention import OwnHeads, cache_of_local_tensors, cache_of_own_heads
 from sharded.models.blocks.gradients import FollowsLocalTensors
 from sharded.models.blocks.heads import by_head
