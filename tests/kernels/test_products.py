@@ -232,15 +232,16 @@ def test_the_code_of_experts_gets_our_products(dtype, tokens):
     offsets = torch.tensor([3, tokens], dtype=torch.int32)
 
     def experts(weights):
-        return F.grouped_mm(x, weights.mT, offs=offsets), F.linear(x, weights[0])
+        return F.grouped_mm(x, weights.mT, offs=offsets), F.linear(x, weights[0]), x @ weights[1]
 
     for weights in stack, stack.mT:
         with mock.patch.object(widening, "grouped_product", wraps=widening.grouped_product) as ours:
-            grouped, first = widening.for_experts(experts, x)(weights)
+            grouped, first, second = widening.for_experts(experts, x)(weights)
         ours.assert_called_once()
         assert_product(grouped[:3], x[:3], weights[0])
         assert_product(grouped[3:], x[3:], weights[1])
         assert_product(first, x, weights[0])
+        assert_product(second, x, weights[1].T)
 
 
 @torch.no_grad()

@@ -17,6 +17,7 @@ from sharded.kernels.packed_linear import grouped_product
 
 # With fewer tokens, a mode costs more than it saves.
 _ATTENTION_TOKENS, _EXPERT_TOKENS = 64, 4
+_PRODUCTS = (F.linear, Tensor.matmul, Tensor.__matmul__)
 
 
 def for_attention(forward: Callable[..., Any], arguments: Iterable[Any]) -> Callable[..., Any]:
@@ -50,8 +51,8 @@ class _Widens(TorchFunctionMode):
             dtype = args[0].dtype
             args, kwargs = compat.tree_map_only(Tensor, lambda x: x.float() if x.dtype is dtype else x, (args, kwargs))
             return func(*args, **kwargs).to(dtype)
-        if func is F.linear and _are_slow(args, 2) and not kwargs and args[1].ndim == 2:
-            return linear(args[0], args[1], None)
+        if func in _PRODUCTS and _are_slow(args, 2) and not kwargs and args[1].ndim == 2:
+            return linear(args[0], args[1] if func is F.linear else args[1].T, None)
         if func is compat.grouped_mm and _are_slow(args, 2) and (args[0].ndim, args[1].ndim) == (2, 3):
             offsets, *others = kwargs.get("offs"), kwargs.get("bias"), kwargs.get("out_dtype")
             if offsets is not None and all(each is None for each in others):
