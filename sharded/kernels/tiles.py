@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +16,7 @@ from sharded.kernels.packed import Packed, unpacked
 _TILE_ELEMENTS = 1 << 20
 _LEAST_TILE_ROWS = 512  # BLAS copies all of x for each tile
 _INSTRUCTIONS = {torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"), torch.float16: ("amx_fp16",)}
-_CAPABILITIES = getattr(torch.cpu, "get_capabilities", dict)() if torch.backends.mkldnn.is_available() else {}
+_CAPABILITIES: Any = getattr(torch.cpu, "get_capabilities", dict)() if torch.backends.mkldnn.is_available() else {}
 
 # For these, torch's own product takes several times as long as in fp32.
 SLOW_DTYPES = frozenset(dtype for dtype, names in _INSTRUCTIONS.items() if not any(map(_CAPABILITIES.get, names)))
