@@ -1,9 +1,12 @@
 """How a quantised matrix lies in memory, and what it stands for."""
 
+from functools import cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from sharded import compat
 
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 # fmt: off
@@ -61,7 +64,14 @@ def _levels(weight: Packed) -> Tensor:
     if weight.code not in LEVELS:
         return (values.view(torch.float8_e4m3fn) if weight.code == "fp8" else values).float()
     codes = torch.stack([values & 15, values >> 4], -1).view(weight.shape)
-    return torch.tensor(LEVELS[weight.code], dtype=torch.float32, device=values.device)[codes.int()]
+    return _table(weight.code, values.device)[codes.int()]
+
+
+@cache
+def _table(code: str, device: torch.device) -> Tensor:
+    """It is made once, since a CUDA graph can't copy from the host."""
+    with compat.without_dispatch_modes(), torch.inference_mode(False):
+        return torch.tensor(LEVELS[code], dtype=torch.float32, device=device)
 
 
 def _by_element(by_block: Tensor, weight: Packed) -> Tensor:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sharded import compat
-from sharded.kernels import autocast, native, prepared
+from sharded.kernels import autocast, native, packed_gpu, prepared
 from sharded.kernels.linear import linear, most_tokens, run_kernel
 from sharded.kernels.modes import is_observed, one_call
 from sharded.kernels.packed import Packed, unpacked
@@ -28,6 +28,8 @@ def packed_grouped_linear(x: Tensor, weights: Packed, offsets: Tensor) -> Tensor
     """The rows of `x` up to each of the int32 `offsets`, times that matrix of the stack. Later rows give zeros."""
     if torch.is_grad_enabled() and x.requires_grad:
         return _Product.apply(x, None, offsets, weights)
+    if x.is_cuda and len(x) <= packed_gpu.MOST_TOKENS:
+        return packed_gpu.few_rows_grouped(x, weights, offsets)
     return grouped_product(x, weights, offsets)
 
 
@@ -38,6 +40,8 @@ def _as_autocast_would(x: Tensor) -> Tensor:
 
 @autocast.blind
 def _linear(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
+    if x.is_cuda and (out := packed_gpu.few_tokens_linear(x, weight, bias)) is not None:
+        return out
     if not _is_for_cpu_kernels(x):
         return F.linear(x, unpacked(weight, x.dtype), bias).contiguous()
     out = run_kernel(x, (weight,), bias, x.dtype, most_tokens(x.dtype, is_packed=True))
