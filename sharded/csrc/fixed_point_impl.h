@@ -22,15 +22,30 @@ struct Digits {
   int64_t blocks[2];  // of the two halves
 };
 
+// An outlier's unit would round its neighbours away, which shows in a row whose weight for it is 0.
+struct Outliers {
+  Floats largest = {}, others = {};  // the sum of all but the largest of each eight
+
+  SHARDED_INLINE bool are_harmless(DType dtype, int64_t columns) const {
+    const float allowed = dtype == kFloat32 ? 2 : dtype == kFloat16 ? 16 : 128;  // so that it errs as one rounding does
+    float top = 0, rest = 0;
+    for (int lane = 0; lane < 8; ++lane) top = std::max(top, largest[lane]), rest += others[lane];
+    return top * __builtin_sqrtf(float(columns)) <= allowed * rest;
+  }
+};
+
 // Gives false if an element is not finite, or if units would leave the range of floats.
 template <int kDigits>
-SHARDED_INLINE bool to_digits(const float* x, int added_to_levels, float factor, Digits& out) {
+SHARDED_INLINE bool to_digits(const float* x, int added_to_levels, float factor, Digits& out, Outliers& outliers) {
   Floats columns[8];
   Words largest = {};
   SHARDED_UNROLLED for (int at = 0; at < 8; ++at) {
     columns[at] = Floats{x[at], x[at + 8], x[at + 16], x[at + 24], x[at + 32], x[at + 40], x[at + 48], x[at + 56]};
-    largest = (Words)_mm256_max_epu32((__m256i)largest, (__m256i)((Words)columns[at] & 0x7fffffff));
+    const __m256i size = (__m256i)((Words)columns[at] & 0x7fffffff);
+    outliers.others += (Floats)_mm256_min_epu32((__m256i)largest, size);
+    largest = (Words)_mm256_max_epu32((__m256i)largest, size);
   }
+  outliers.largest = _mm256_max_ps(outliers.largest, (Floats)largest);
   const Floats top = (Floats)select((Words)(largest == 0), (Words)(Floats{} + 1), largest);
   // The highest number that signed digits can spell is 0x7f7f..., which is a little short of a power of two.
   const Floats unit = (Floats)((Words)(top * 1.01f) & 0x7f800000) / float(1 << (8 * kDigits - 2)), per_unit = 1 / unit;
@@ -61,13 +76,16 @@ struct FixedPoint<Format, std::enable_if_t<Format::kBits == 4 && !std::is_same_v
       : digits(reinterpret_cast<Digits*>(scratch)), tokens(op.tokens), steps(steps_of(op)), row_bytes(op.weight.row_bytes),
         pace((kColumns / 2 + tokens - 1) / tokens), is_fp32(op.dtype == kFloat32), fits(steps) {
     const int added = kIsFp4 ? 12 : Format::kShifted ? 0 : 8;
+    const float factor = kIsFp4 ? 0.5 : 1;
     for (int64_t token = 0; token < tokens; ++token) {
+      Outliers outliers;
       for (int64_t step = 0; step < steps; ++step) {
         Digits& out = reinterpret_cast<Digits*>(scratch)[token * steps + step];
         const float* from = x + token * x_stride + step * kColumns;
-        fits &= is_fp32 ? to_digits<3>(from, added, kIsFp4 ? 0.5 : 1, out) : to_digits<2>(from, added, kIsFp4 ? 0.5 : 1, out);
+        fits &= is_fp32 ? to_digits<3>(from, added, factor, out, outliers) : to_digits<2>(from, added, factor, out, outliers);
         for (int half : {0, 1}) out.blocks[half] = std::min(step * kColumns + half * 32, op.weight.columns - 1) / op.weight.block_columns;
       }
+      fits &= outliers.are_harmless(op.dtype, op.weight.columns);
     }
   }
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from sharded import compat
 
+_LARGEST_STACK = 1 << 26  # bytes that are unpacked at once, since the temporaries take many times as much
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 # fmt: off
 # The quantiles of a normal distribution, from the QLoRA paper (Dettmers et al., 2023).
@@ -52,6 +53,11 @@ def per_byte(code: str) -> int:
 
 def unpacked(weight: Packed, dtype: torch.dtype) -> Tensor:
     """In torch's own ops, on any device. It computes in fp32, and rounds once."""
+    if weight.values.ndim > 2 and weight.values.numel() > _LARGEST_STACK:
+        out = weight.values.new_empty(weight.shape, dtype=dtype)
+        for index, matrix in enumerate(out):
+            matrix.copy_(unpacked(weight.matrices(index), dtype))
+        return out
     out, scale = _levels(weight), weight.scale
     if weight.zeros is not None:
         out = out - _by_element(weight.zeros, weight)

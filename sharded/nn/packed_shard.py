@@ -17,7 +17,7 @@ from sharded.kernels.packed import Packed, unpacked
 from sharded.kernels.packed_linear import packed_grouped_linear, packed_linear
 from sharded.tensor.traced import as_autocast_gives
 
-_GROUPED_PRODUCTS = ("_grouped_mm", "grouped_mm", "grouped_mm_fallback")
+_GROUPED_PRODUCTS = ("_grouped_mm", "grouped_mm_fallback")
 _without_autocast = autocast.blind(packed_linear)
 
 
@@ -80,11 +80,6 @@ class PackedShard:
             return _without_autocast(input.float(), self.packed, bias)
         return packed_linear(input, self.packed, bias)
 
-    def _grouped(self, input: Tensor, offs: Tensor) -> Tensor:
-        if is_compiling():
-            return layer_ops.packed_grouped_linear(input, *self.packed, offs)
-        return packed_grouped_linear(input, self.packed, offs)
-
     @classmethod
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         options = {name: each for name, each in (kwargs or {}).items() if each is not None}
@@ -96,7 +91,7 @@ class PackedShard:
                 return weight.__rmatmul__(input)
             is_grouped = name in _GROUPED_PRODUCTS and input.ndim == 2 and len(others) + len(options) == 1
             if is_grouped and weight.is_transposed and (others or "offs" in options):
-                return weight._grouped(input, *others, **options)
+                return packed_grouped_linear(input, weight.packed, *others, *options.values())
         return func(*map(_plain, args), **{name: _plain(each) for name, each in (kwargs or {}).items()})
 
 

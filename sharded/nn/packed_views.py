@@ -93,7 +93,13 @@ def _joined(weights: Sequence[Any], dim: int = 0) -> Weight:
     return weights[0].like(cuts.joined([each.packed for each in weights], dims.pop()), tables=None)
 
 
-_select, _unsqueeze = _on_stack("select"), _on_stack("unsqueeze", 1)
+def _squeezed(weight: Weight) -> Weight:
+    if 1 in weight.shape[1:]:
+        raise cuts.CannotStayPacked
+    return _squeeze(weight, 0)
+
+
+_select, _squeeze, _unsqueeze = _on_stack("select"), _on_stack("squeeze"), _on_stack("unsqueeze", 1)
 KEEPS_PACKED: dict[Any, Callable[..., Any]] = {
     aten.detach.default: _each_part(lambda part: part),
     aten.alias.default: _each_part(lambda part: part),
@@ -104,7 +110,8 @@ KEEPS_PACKED: dict[Any, Callable[..., Any]] = {
     aten.transpose.int: _transposed,
     aten.permute.default: _permuted,
     aten.select.int: _select,
-    aten.squeeze.dim: _on_stack("squeeze"),
+    aten.squeeze.dim: _squeeze,
+    aten.squeeze.default: _squeezed,
     aten.unsqueeze.default: _unsqueeze,
     aten.unbind.int: lambda weight, dim=0: [_select(weight, dim, index) for index in range(weight.shape[dim])],
     aten.slice.Tensor: _sliced,

@@ -126,6 +126,16 @@ def test_inputs_of_any_size_and_non_finite_ones(code):
             assert_product(found[1:], x[1:], weight)
 
 
+@pytest.mark.parametrize("code", ["int4", "fp4"])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_an_outlier_does_not_round_its_neighbours_away(code, dtype):
+    weight, x = random_packed(code, 256, 1536), torch.randn(1, 1536).to(dtype)
+    x[0, 100], floats = 30000, unpacked(weight, torch.float64)
+    rows = floats[:, 100] == 0
+    found, expected = packed_linear(x, weight, None)[0, rows], floats[rows] @ x[0].double()
+    assert rows.sum() > 8 and (found - expected).norm() < 4 * torch.finfo(dtype).eps * expected.norm()
+
+
 def odd_weights():
     weight = random_packed("int4", 45, 64, has_zeros=True)
     yield random_packed("nf4", 45, 64, block=(2, 16))

@@ -148,6 +148,8 @@ def check_lora(folder):
         each.train()(input_ids=token_ids(), labels=token_ids()).loss.backward()
     found, expected = ([each.grad for each in model.parameters() if each.requires_grad] for model in models)
     torch.testing.assert_close(found, expected, **CLOSE)
+    if IS_TRANSFORMERS_5_0 and "gpt_oss" in models[1].config.model_type:  # for which PEFT can load no adapter there
+        return
     models[0].save_pretrained(folder / "adapter")
     loaded = peft.PeftModel.from_pretrained(from_pretrained(folder / "packed"), folder / "adapter")
     assert_alike(models[1].eval(), loaded)
@@ -156,7 +158,7 @@ def check_lora(folder):
             loaded.merge_and_unload()
 
 
-@cases([("mixtral", "int4", 2)], [("llama", "nf4, nested", 3), ("gpt_oss", "mxfp4", 3)])
+@cases([("llama", "int4", 2)], [("llama", "nf4, nested", 3), ("gpt_oss", "mxfp4", 2)])
 def test_lora_gets_the_gradients_that_it_would_on_floats(tmp_path, family, kind, ranks):
     write(tmp_path, family, kind)
     pool_of(ranks).run(check_lora, tmp_path)
@@ -199,7 +201,10 @@ def check_other_ways_to_run(folder):
         assert_matches(model(ids).logits, expected, **CLOSE)
     for dtype in torch.bfloat16, torch.float16:
         assert error(model, dtype=dtype) < 2 * error(plain, dtype=dtype)
-        assert error(from_pretrained(folder / "packed", dtype=dtype)) < 2 * error(copy.deepcopy(plain).to(dtype))
+        half, allowed = from_pretrained(folder / "packed", dtype=dtype), 2 * error(copy.deepcopy(plain).to(dtype))
+        assert error(half) < allowed
+        if dtype is torch.bfloat16:  # for which experts take another product
+            assert error(torch.compile(half, fullgraph=True, backend="aot_eager")) < allowed
     twin = copy.deepcopy(model).half().float()
     twin.load_state_dict(from_pretrained(folder / "packed").state_dict())
     check_weights(twin, plain)
@@ -280,8 +285,8 @@ def test_a_checkpoint_that_lacks_a_part_is_refused(tmp_path, kind, lost):
 def test_quantised_files_that_would_load_as_other_values_are_refused(tmp_path):
     folder = write(tmp_path, "gpt_oss", "fp8")
     stack = "model.layers.0.mlp.experts.down_proj"
-    files.rewrite(folder, lambda old: {key.replace(stack, f"{stack[:-9]}0.down_proj"): old[key] for key in old})
-    with pytest.raises(ValueError, match=r"has .*experts\.0\.down_proj.* in place of"):
+    files.rewrite(folder, lambda old: {key.replace(stack, f"{stack[:-9]}each.down_proj"): old[key] for key in old})
+    with pytest.raises(ValueError, match=r"has .*experts\.each\.down_proj.* in place of"):
         pool_of(2).run(from_pretrained, folder)
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps({key: config[key] for key in config if "quant" not in key}))

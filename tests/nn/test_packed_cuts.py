@@ -32,6 +32,13 @@ def steps(draw, shape):
     ]
 
 
+def test_a_large_stack_is_unpacked_matrix_by_matrix(monkeypatch):
+    matrix = PackedWeight.of(drawn(random.Random(1)), torch.float32)
+    stack, expected = torch.stack([matrix, matrix]), matrix.dequantize().expand(2, -1, -1)
+    monkeypatch.setattr("sharded.kernels.packed._LARGEST_STACK", 0)
+    assert torch.equal(stack.dequantize(), expected)
+
+
 def test_views_and_joins_stay_packed_in_memory_and_in_files():
     draw = random.Random(0)
     torch.manual_seed(0)

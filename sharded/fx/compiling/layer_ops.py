@@ -104,12 +104,6 @@ packed_linear = define(
     lambda x, *others: _packed_linear(x, packed.Packed(*others[:6]), others[6]),
     lambda x, values, *others: _fake_linear(x, [values]),
 )
-packed_grouped_linear = define(
-    "_packed_grouped_linear",
-    f"(Tensor x, {_PACKED}, Tensor offsets) -> Tensor",
-    lambda x, *others: products.packed_grouped_linear(x, packed.Packed(*others[:6]), others[6]),
-    lambda x, values, *others: x.new_empty(x.shape[0], values.shape[1]),
-)
 unpacked = define(
     "_unpacked",
     f"({_PACKED}, ScalarType dtype) -> Tensor",

@@ -27,7 +27,9 @@ from sharded.models.trust import is_trusted, runs_trusted_code
 from sharded.nn import local
 from sharded.nn.forwards import Forward
 from sharded.nn.packed import PackedWeight
+from sharded.nn.packed_shard import PackedShard
 from sharded.nn.splits import layout_along
+from sharded.nn.traced import Traced
 from sharded.ops.pointwise import PLAIN_FACTORS_ARE_FINITE
 from sharded.tensor.sharded_tensor import ShardedTensor
 
@@ -134,6 +136,8 @@ class OwnExperts(Forward):
         for name, each in ("the tokens", tokens), ("the choice of experts", indices), ("their weights", weights):
             how.compare(each, name)
         shards = [how.shard(each, layout) for each, layout in zip(parameters, self._layouts, strict=False)]
+        if type(how) is Traced:  # Dynamo gives a grouped product nothing but tensors
+            shards = [each.dequantize() if isinstance(each, PackedShard) else each for each in shards]
         others = [how.shared(each) for each in parameters[len(shards) :]]  # as a norm's weight, they serve all experts
         own_tokens, own_weights, *own = how.enter(how.shared(tokens), how.shared(weights), *shards, *others)
         rows = [each.flatten(0, -2) for each in (own_tokens, indices, own_weights)]

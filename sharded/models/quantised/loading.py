@@ -52,6 +52,8 @@ class Quantisation:
                 stored[key], self._quantises = each.dequantize() if self._unpacks else each, False
             elif isinstance(each, Tensor) and each.ndim > 1 and _holds_codes(key, each):
                 raise ValueError(f"{key} is quantised to {each.dtype}, but the checkpoint has no scales for it")
+        if not self._unpacks:
+            conversions[:] = filter(None, map(_without_aligning, conversions))
         is_llama4 = any(type(each).__name__ == "Llama4TextExperts" for each in model.modules())
         if is_llama4 and any(".experts.0." in key for key in stored):
             conversions += _stacking_llama4s_experts()
@@ -98,6 +100,14 @@ def _refuse_displaced(info: Any) -> None:
     for key in sorted(info.unexpected_keys):
         if owner := next((each for each in owners if key.startswith(f"{each}.")), None):
             raise ValueError(f"this quantised checkpoint has {key} in place of {owners[owner]}, which we can't read")
+
+
+def _without_aligning(conversion: Any) -> Any:
+    """Transformers 5.0 asks experts for their address. Ours get memory of their own later."""
+    if not (operations := getattr(conversion, "operations", None)):
+        return conversion
+    operations[:] = [each for each in operations if type(each).__name__ != "Force16BytesAlignment"]
+    return operations and conversion
 
 
 def _stacking_llama4s_experts() -> list[Any]:
