@@ -195,6 +195,8 @@ def check_other_ways_to_run(folder):
             return (each(ids).logits.float() - expected).abs().median()
 
     torch.compiler.reset()
+    if IS_TRANSFORMERS_5_0:  # whose grouped product compiles only in bf16
+        model.set_experts_implementation("batched_mm")
     assert_matches(torch.compile(model, fullgraph=True, backend="aot_eager")(ids).logits, expected, **CLOSE)
     for name in ("eager", "batched_mm") if "Llama" not in type(model).__name__ else ():
         model.set_experts_implementation(name)
