@@ -5,7 +5,7 @@ from itertools import groupby
 
 from sharded.cli import options
 from sharded.cli.ranks import count_of_ranks
-from sharded.models.generation import context_length, read_config
+from sharded.models.generation import context_length, is_adapter, read_config
 from sharded.models.sizing import Sizer, Sizes, dtype_for
 
 MAX_RANKS = 256  # planning takes time in proportion to them
@@ -14,8 +14,10 @@ _CONTEXT = 4096
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_mutually_exclusive_group(required=True).add_argument
+    add("model", nargs="?", type=options.name_or_folder, help="a name on the hub, a folder, or a config.json")
+    add("--model", dest="named", metavar="MODEL", type=options.name_or_folder, help="the same, as generate takes it")
     add = parser.add_argument
-    add("model", type=options.name_or_folder, help="a name on the hub, a folder, or a config.json")
     add("--ranks", type=options.count, help="how many share the model (2, or with --memory the fewest that fit)")
     add("--memory", type=options.memory, help="of each rank, such as 24GB or 24GiB; a bare G means GiB")
     add(
@@ -35,7 +37,10 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"--ranks is {args.ranks:,}, but the limit is {MAX_RANKS}")
     if args.context and args.context > MAX_CONTEXT:
         raise ValueError(f"--context is {args.context:,}, but the limit is {MAX_CONTEXT:,}")
-    config = read_config(args.model, revision=args.revision, trust_remote_code=args.trust_remote_code)
+    name = args.model or args.named
+    if is_adapter(name):
+        raise ValueError(f"{name} is an adapter's folder; give the base model that its adapter_config.json names")
+    config = read_config(name, revision=args.revision, trust_remote_code=args.trust_remote_code)
     dtype, longest = dtype_for(config, args.dtype), context_length(config)
     context = min(_CONTEXT, longest) if args.context is None else args.context
     sizer = Sizer(config, dtype, context, args.batch, args.trust_remote_code)
@@ -44,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
     verdict, fits = _verdict(args, sizes, is_found=bool(ranks)) if args.memory else ("", True)
 
     stored = str(dtype).removeprefix("torch.") + (" with packed weights" if sizes.is_packed else "")
-    print(f"{args.model} in {stored} on {count_of_ranks(ranks or 2)}, in bytes on each:\n")
+    print(f"{name} in {stored} on {count_of_ranks(ranks or 2)}, in bytes on each:\n")
     print(_table(sizes), end="\n\n")
     if sizes.cache is None:
         print(f"The cache's size is unknown: {sizes.why_cache_is_unknown}.")

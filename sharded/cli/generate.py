@@ -9,7 +9,7 @@ import sys
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,7 +17,8 @@ from sharded.cli import options
 from sharded.cli.ranks import count_of_ranks, run_on_ranks
 from sharded.comm import group_of, trace
 from sharded.launch.joining import DEVICES, is_launched
-from sharded.models.generation import Generation, Request, base_of, is_adapter
+from sharded.models.generation import Generation, Request, base_of, is_adapter, reference_reply
+from sharded.models.quantised.formats import packed_weights
 from sharded.nn.packed import stored_parts
 from sharded.tensor.sharded_tensor import ShardedTensor
 
@@ -32,6 +33,13 @@ _top_p = options.number(lambda value: 0 < value <= 1, "a number above 0 and at m
 _min_p = options.number(lambda value: 0 <= value <= 1, "a number from 0 to 1")
 _penalty = options.number(lambda value: 0.01 <= value <= 100, "a number from 0.01 to 100, where 1 changes nothing")
 _seed = options.whole_number(0, 2**64 - 1, "a whole number from 0 to 2**64 - 1")
+
+
+class _Reply(NamedTuple):
+    tokens: list[int]
+    device: torch.device
+    dtype: torch.dtype
+    is_quantised: bool
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -71,7 +79,10 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"--max-new-tokens is {args.max_new_tokens:,}, but the limit is {MAX_NEW_TOKENS:,}")
     args.request = _request(args)
     args.request.read_prompt()  # so that a wrong name or prompt fails before any rank starts
-    return run_on_ranks(_generate, args, args.ranks, args.device)
+    reply = run_on_ranks(_generate, args, args.ranks, args.device)
+    if reply is None or not args.check:
+        return 0
+    return _report_check(reply, reference_reply(args.request, reply.device))
 
 
 def _request(args: argparse.Namespace) -> Request:
@@ -127,23 +138,23 @@ def _sizes_text(sizes: list[int]) -> str:
     return "; ".join(f"{size:,}" for size in sizes)
 
 
-def _generate(args: argparse.Namespace) -> int:
-    """Runs on every rank, and returns the exit status."""
+def _generate(args: argparse.Namespace) -> _Reply | None:
+    """Runs on every rank. Only rank 0 returns the reply."""
     group = group_of(None)
-    generation = Generation(args.request, args.compile)
+    generation = Generation(args.request, group.default_device)
     stored = [part for named in generation.model.named_parameters() for _, part in stored_parts(*named)]
     weight_bytes = group.all_gather_json(sum(map(_local_bytes, stored)))
-    if group.rank == 0 and args.request.decoding["do_sample"]:
+    if group.rank == 0 and generation.samples:
         print(f"sampling with --seed {args.request.seed}", file=sys.stderr, flush=True)
     if args.compile:
         _compile(generation, reports=group.rank == 0)
     start = time.perf_counter()
     with trace() as collectives:
-        tokens = generation.stream_reply()
+        tokens = generation.reply(prints=group.rank == 0)
     seconds = time.perf_counter() - start
     peak_bytes = group.all_gather_json(peak_rss())
     if group.rank != 0:
-        return 0
+        return None
 
     if len(tokens) == generation.room < args.max_new_tokens:
         print("\nthe reply ends here because the model's context is full", file=sys.stderr)
@@ -157,9 +168,7 @@ def _generate(args: argparse.Namespace) -> int:
         sep="\n",
         file=sys.stderr,
     )
-    if not args.check:
-        return 0
-    return _report_check(tokens, generation.reference_reply(tokens.device), generation.model.dtype)
+    return _Reply(tokens, group.default_device, generation.model.dtype, bool(packed_weights(generation.model)))
 
 
 def _compile(generation: Generation, reports: bool) -> None:
@@ -171,11 +180,14 @@ def _compile(generation: Generation, reports: bool) -> None:
         print(f"compiled in {time.perf_counter() - start:.0f} s", file=sys.stderr, flush=True)
 
 
-def _report_check(tokens: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype) -> int:
-    if torch.equal(tokens, expected):
+def _report_check(reply: _Reply, expected: list[int]) -> int:
+    tokens = reply.tokens
+    if tokens == expected:
         print(f"check passed: all {len(tokens)} tokens match one process", file=sys.stderr)
         return 0
     first = next(index for index, (ours, theirs) in enumerate(zip(tokens, expected, strict=False)) if ours != theirs)
-    hint = "" if dtype is torch.float32 else "; in half precision, rounding alone can cause that"
+    hint = "" if reply.dtype is torch.float32 else "; in half precision, rounding alone can cause that"
+    if reply.is_quantised:
+        hint += "; that process unpacks with transformers' own code, which misreads fp8 weights with a short last block"
     print(f"check failed: token {first + 1} differs from one process{hint}", file=sys.stderr)
     return 1

@@ -3,7 +3,7 @@
 import sys
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -13,6 +13,8 @@ from sharded.comm import group_of
 from sharded.launch import Pool
 from sharded.launch.joining import is_launched, join_launchers_group
 
+Result = TypeVar("Result")
+
 _TRANSPORTS = {"shm": "shared memory", "gloo": "Gloo", "nccl": "NCCL"}
 _ONE_GPU = "there is one GPU, so nothing is split; --ranks 2 splits the model on the CPU"
 
@@ -21,8 +23,11 @@ def count_of_ranks(count: int) -> str:
     return "1 rank" if count == 1 else f"{count} ranks"
 
 
-def run_on_ranks(main: Callable[[Any], int], args: Any, ranks: int | None, device: str | None) -> int:
-    """Runs `main(args)` on every rank. Returns rank 0's exit status, or under a launcher this rank's own."""
+def run_on_ranks(main: Callable[[Any], Result], args: Any, ranks: int | None, device: str | None) -> Result:
+    """Runs `main(args)` on every rank. Once their group has ended, it returns rank 0's result.
+
+    Under a launcher, it returns this rank's own.
+    """
     if is_launched():
         return _run_as_launched(main, args, device)
     with warnings.catch_warnings():
@@ -44,7 +49,7 @@ def _start(ranks: int | None, device: str | None) -> tuple[Pool, str]:
     return Pool(2, device="cpu"), _cpu_note(pool._why_on_cpu)
 
 
-def _run_as_launched(main: Callable[[Any], int], args: Any, device: str | None) -> int:
+def _run_as_launched(main: Callable[[Any], Result], args: Any, device: str | None) -> Result:
     why_on_cpu = join_launchers_group(device)
     try:
         return _report_and_run(_cpu_note(why_on_cpu), main, args)
@@ -56,7 +61,7 @@ def _cpu_note(why_on_cpu: str) -> str:
     return f"no GPU is used, because {why_on_cpu}" if why_on_cpu else ""
 
 
-def _report_and_run(note: str, main: Callable[[Any], int], args: Any) -> int:
+def _report_and_run(note: str, main: Callable[[Any], Result], args: Any) -> Result:
     group = group_of(None)
     device = group.default_device
     transport = _TRANSPORTS[group.transport_name(device)]

@@ -1,21 +1,24 @@
 """Text generation with a Hugging Face model: what `sharded generate` needs from transformers."""
 
+import inspect
 import logging
 import os
 import sys
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from sharded.comm import group_of
 from sharded.models.files.pretrained import from_pretrained, import_transformers
+from sharded.models.quantised.formats import method_of, stored_settings
 
 _ADAPTER_CONFIG = "adapter_config.json"
+_CAN_UNPACK = {"compressed-tensors": "CompressedTensorsConfig", "fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}
 
 
 class Prompt(NamedTuple):
@@ -125,12 +128,10 @@ def _with_adapter(model: Any, adapter: str, tokenizer: Any) -> Any:
     """As PEFT's `AutoPeftModel` does it, but on any base."""
     if _has_tokenizer(adapter) and len(tokenizer) > model.get_input_embeddings().weight.shape[0]:
         model.resize_token_embeddings(len(tokenizer))
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "Found missing adapter keys")  # PEFT would run on without them
-        try:
-            return _import_peft().PeftModel.from_pretrained(model, adapter)
-        except (UserWarning, RuntimeError) as error:
-            raise ValueError(f"the adapter {adapter} doesn't fit {model.name_or_path}: {error}") from None
+    try:
+        return _import_peft().PeftModel.from_pretrained(model, adapter, strict_adapter_check="error")
+    except RuntimeError as error:
+        raise ValueError(f"the adapter {adapter} doesn't fit {model.name_or_path}: {error}") from None
 
 
 def context_length(config: Any) -> int:
@@ -146,21 +147,24 @@ def context_length(config: Any) -> int:
 
 
 class Generation:
-    """A prompt, and a model that is split over the default group to answer it. Every rank must make one."""
+    """A prompt, and a model to answer it. By default that is split over the default group, and every rank makes one."""
 
-    def __init__(self, request: Request, compiles: bool = False) -> None:
+    def __init__(self, request: Request, device: torch.device, load: Callable[..., Any] = from_pretrained) -> None:
         self._request = request
-        transformers = _quiet_transformers()
-        group = group_of(None)
         self._tokenizer, inputs, self.room = request.read_prompt()
-        self._max_new_tokens = min(request.max_new_tokens, self.room)
-        self._inputs = inputs.to(group.default_device)
+        self._inputs = inputs.to(device)
         self.prompt_length: int = self._inputs["input_ids"].shape[1]
-        self.model = self._load(from_pretrained)
-        self._options = compiled_decoding() if compiles else {}
-        self._streamer = None
-        if group.rank == 0:
-            self._streamer = transformers.TextStreamer(self._tokenizer, skip_prompt=True, skip_special_tokens=True)
+        self.model = self._load(load)
+        temperature = request.decoding.get("temperature", self.model.generation_config.temperature)
+        self.samples: bool = request.decoding["do_sample"] and temperature != 0
+        self._options = request.decoding | {
+            "do_sample": self.samples,
+            "max_new_tokens": min(request.max_new_tokens, self.room),
+            # The model's generation config may ask for more than one reply's tokens.
+            "num_beams": 1,
+            "num_return_sequences": 1,
+            "return_dict_in_generate": False,
+        }
 
     def _load(self, load: Callable[..., Any]) -> Any:
         request = self._request
@@ -171,29 +175,45 @@ class Generation:
         return _with_adapter(model, request.adapter, self._tokenizer) if request.adapter else model
 
     def compile(self) -> None:
-        """Runs one decode step, with a cache as long as the reply's."""
+        """Compiles by running one decode step, with a cache as long as the reply's."""
 
         def has_two_tokens(ids: Tensor, scores: Any, **options: Any) -> Tensor:
             return ids.new_full([len(ids)], ids.shape[1] >= self.prompt_length + 2, dtype=torch.bool)
 
-        self._reply(self.model, stopping_criteria=[has_two_tokens], **self._options)
+        self._options |= compiled_decoding()
+        self._generate(stopping_criteria=[has_two_tokens])
 
-    def stream_reply(self) -> Tensor:
-        """Returns the tokens of the reply. Rank 0 prints their text as they come."""
-        return self._reply(self.model, streamer=self._streamer, **self._options)
+    def reply(self, prints: bool = False) -> list[int]:
+        """Returns the tokens of the reply, and can print their text as they come."""
+        streamer = import_transformers().TextStreamer(self._tokenizer, skip_prompt=True, skip_special_tokens=True)
+        return self._generate(streamer=streamer if prints else None)
 
-    def reference_reply(self, device: torch.device) -> Tensor:
-        """Loads the whole model on this rank alone, and returns the tokens of its reply."""
-        model = self._load(import_transformers().AutoModelForCausalLM.from_pretrained)
-        return self._reply(model.to(device))
-
-    def _reply(self, model: Any, **options: Any) -> Tensor:
+    def _generate(self, **options: Any) -> list[int]:
         torch.manual_seed(self._request.seed)
         with torch.inference_mode():
-            ids = model.generate(
-                **self._inputs, max_new_tokens=self._max_new_tokens, num_beams=1, **self._request.decoding, **options
-            )
-        return ids[0, self.prompt_length :]
+            ids = self.model.generate(**self._inputs, **self._options, **options)
+        return ids[0, self.prompt_length :].tolist()
+
+
+def reference_reply(request: Request, device: torch.device) -> list[int]:
+    """The plain model's tokens. No process group may be up, or compressed-tensors would wait for the other ranks."""
+    options = _unpacking(read_config(request.model, **request.hub_options))
+    load = partial(import_transformers().AutoModelForCausalLM.from_pretrained, **options)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "You passed `quantization_config`")
+        generation = Generation(request, device, load)
+    generation.model.to(device)
+    return generation.reply()
+
+
+def _unpacking(config: Any) -> dict[str, Any]:
+    """The options with which transformers loads packed weights as floats. Like us, it then rounds no activations."""
+    settings = stored_settings(config)
+    if not settings or method_of(settings) not in _CAN_UNPACK:
+        return {}
+    kind = getattr(import_transformers(), _CAN_UNPACK[method_of(settings)])
+    is_older = "dequantize" not in inspect.signature(kind).parameters
+    return {"quantization_config": kind(run_compressed=False) if is_older else kind(dequantize=True)}
 
 
 def compiled_decoding(**settings: Any) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import re
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from sharded import compat
 from sharded.layout import Split
 from sharded.models.blocks.local import LocalBlock
 from sharded.models.decoding.cache_outline import items_of, layers_of, stored_count
+from sharded.models.files.patch_points import replaced
 from sharded.tensor.sharded_tensor import ShardedTensor
 
 _OUTPUTS = ("cache", "past_key_values", "cache_params")
@@ -54,7 +56,7 @@ def _run(model: Any, tokens: int) -> Any:
     ids = torch.empty(1, tokens, dtype=torch.long, device="meta")
     inputs = {"input_ids": ids} | ({"decoder_input_ids": ids} if model.config.is_encoder_decoder else {})
     try:
-        with torch.no_grad(), _ReadsZeros(), warnings.catch_warnings():
+        with torch.no_grad(), _ReadsZeros(), _no_autocast_on_meta(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             output = model(**inputs, use_cache=True, return_dict=True)
     except Exception as error:  # the model's code may raise anything
@@ -66,6 +68,12 @@ def _run(model: Any, tokens: int) -> Any:
     if not caches and getattr(model.config, "is_decoder", True):  # an encoder such as BERT has none
         raise ValueError("the model doesn't return its cache")
     return caches[0] if caches else ()
+
+
+def _no_autocast_on_meta() -> AbstractContextManager[None]:
+    """Transformers 5.0 asks whether autocast is on for a tensor's device, and for the meta device torch raises."""
+    ask = torch.is_autocast_enabled
+    return replaced(torch, "is_autocast_enabled", lambda *device: device != ("meta",) and ask(*device))
 
 
 def _extrapolated(model: Any, tokens: int) -> list[CachedTensor] | None:

@@ -32,7 +32,7 @@ _COPIES_IN_TRAINING = 4  # a weight, its gradient, and AdamW's two moments
 class Holding(NamedTuple):
     """What the ranks hold of one tensor, in bytes."""
 
-    whole: int
+    whole: int  # on one rank, where no cut repeats a block's scales
     by_rank: tuple[int, ...]
     units: int = 0  # of which no rank holds a fraction, such as experts. It is 1 for a whole tensor, and 0 if unknown.
     is_on_every_rank: bool = False  # even with more ranks than units
@@ -90,8 +90,9 @@ class Sizer:
     def sizes_on(self, ranks: int) -> Sizes:
         if ranks not in self._known:
             model = self._meta_model()
+            uncut = {name: part.nbytes for named in model.named_parameters() for name, part in stored_parts(*named)}
             with _imagined_ranks(ranks):
-                self._known[ranks] = self._measure(parallelize(model), ranks)
+                self._known[ranks] = self._measure(parallelize(model), ranks, uncut)
         return self._known[ranks]
 
     def fewest_ranks(self, memory: int, trains: bool, most: int) -> int | None:
@@ -104,13 +105,20 @@ class Sizer:
 
     def _meta_model(self) -> nn.Module:
         config = copy.deepcopy(self._config)
-        kind = default_class(config)
+        try:
+            kind = default_class(config)
+        except ValueError:
+            raise ValueError(
+                f'this {config.model_type} config names no class that transformers has; add one to "architectures"'
+            ) from None
+        options = {"dtype": self._dtype, "attn_implementation": None}  # the config's may not be installed here
         try:
             with torch.device("meta"):
                 if hasattr(kind, "from_config"):
-                    model = kind.from_config(config, dtype=self._dtype, trust_remote_code=self._trusts)
+                    model = kind.from_config(config, trust_remote_code=self._trusts, **options)
                 else:
-                    model = kind._from_config(config, dtype=self._dtype)
+                    model = kind._from_config(config, **options)
+            model.tie_weights()  # transformers 5.0 leaves that out on the meta device
         except (ArithmeticError, AssertionError, AttributeError, LookupError, RuntimeError, TypeError) as error:
             raise ValueError(f"no model can be built from this config ({type(error).__name__}: {error})") from error
         _keep_in_float32(model, self._dtype)
@@ -119,11 +127,12 @@ class Sizer:
             model.requires_grad_(False)  # as PEFT does, whose adapters are all that can train
         return model.eval()
 
-    def _measure(self, model: nn.Module, ranks: int) -> Sizes:
+    def _measure(self, model: nn.Module, ranks: int, uncut: dict[str, int]) -> Sizes:
         weights, training = Footprint(ranks, []), Footprint(ranks, [])
         for name, parameter in model.named_parameters():
-            for _, part in stored_parts(name, parameter):
-                weights.holdings.append(holding := _holding(part, ranks))
+            for key, part in stored_parts(name, parameter):
+                holding = _holding(part, ranks)._replace(whole=uncut.get(key, 0))
+                weights.holdings.append(holding)
                 training.holdings.append(holding.times(_COPIES_IN_TRAINING if parameter.requires_grad else 1))
         is_packed = bool(packed_weights(model))
         try:

@@ -1,5 +1,6 @@
 """`sharded fit` says from a config what real ranks hold."""
 
+import json
 import shutil
 from functools import partial
 
@@ -15,7 +16,7 @@ from sharded.models.sizing import Sizer
 from sharded.nn.packed import stored_parts
 from tests.cli.test_limits import refusal
 from tests.models import quantised_files
-from tests.models.models import FAMILIES, tiny
+from tests.models.models import FAMILIES, IS_TRANSFORMERS_5_0, tiny
 from tests.ranks import pool_of, slow_except
 from tools.tiny.models import tiny_model
 
@@ -44,8 +45,8 @@ def really_held(folder, trains=True):
     model = sharded.from_pretrained(folder)
     ids = torch.arange(2, 2 + BATCH * CONTEXT, device=model.device).view(BATCH, CONTEXT)
     with torch.no_grad():
-        layers = model(ids, use_cache=True).past_key_values.layers
-    held = [vars(each) for each in layers]
+        cache = model(ids, use_cache=True).past_key_values
+    held = [vars(each) for each in getattr(cache, "layers", [cache])]  # transformers 5.0's hybrid caches have none
     weights, cache = (
         weights_of(model),
         local_bytes({each for each in tree_leaves(held) if getattr(each, "ndim", 0) > 1}),
@@ -87,6 +88,7 @@ def test_it_says_what_a_real_load_holds(name, tmp_path, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(IS_TRANSFORMERS_5_0, reason="it lacks the model")
 def test_compressed_keys_grow_at_their_own_rate(tmp_path, capsys):
     tiny_model("deepseek_v4").save_pretrained(tmp_path)
     said, held = rows_in(printed(tmp_path, capsys, "--ranks", 3)), pool_of(3).run(really_held, tmp_path)
@@ -116,6 +118,29 @@ def test_the_search_finds_what_trying_every_count_does(name, tmp_path):
         for memory in (each - less for each in needed.values() for less in (0, 1)):
             fitting = (ranks for ranks, each in needed.items() if each <= memory)
             assert sizer.fewest_ranks(memory, trains, most=8) == next(fitting, None)
+
+
+@pytest.mark.slow
+def test_scales_that_a_cut_repeats_dont_rule_out_one_rank(tmp_path, capsys):
+    folder = quantised_files.write(tmp_path, "llama", "int4")
+    (row,) = rows_in(printed(folder, capsys, "--ranks", 1))
+    assert "Generating fits on 1 rank" in printed(folder, capsys, "--memory", f"{row[2]} B")
+
+
+def test_the_model_may_follow_a_flag_and_name_attention_that_is_not_installed(tmp_path, capsys):
+    config = tiny(num_hidden_layers=1).config.to_dict()
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    expected = printed(tmp_path, capsys)
+    (tmp_path / "config.json").write_text(json.dumps(config | {"attn_implementation": "flash_attention_2"}))
+    assert printed(f"--model={tmp_path}", capsys) == expected
+
+
+@pytest.mark.parametrize(
+    "file, cause", [("adapter_config.json", "give the base model"), ("config.json", 'add one to "architectures"')]
+)
+def test_a_folder_that_names_no_model(file, cause, tmp_path, capsys):
+    (tmp_path / file).write_text('{"model_type": "vit"}')
+    assert cause in refusal(["fit", str(tmp_path)], capsys)
 
 
 def test_memory_gives_the_fewest_ranks_or_none(tmp_path, capsys):

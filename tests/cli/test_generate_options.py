@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import shutil
+import sys
 
 import peft
 import pytest
@@ -12,6 +13,7 @@ import transformers
 
 from sharded.cli import generate, main
 from tests.cli.test_limits import refusal
+from tests.models import quantised_files
 from tests.models.models import SMOLLM, tiny
 from tests.ranks import pool_of
 
@@ -57,11 +59,18 @@ def captured(run, args):
 @pytest.fixture
 def reply(monkeypatch):
     """Runs the command on ranks that have started already."""
-    monkeypatch.setattr(generate, "run_on_ranks", lambda run, args, *_: pool_of(3, "cpu").run(captured, run, args)[0])
 
-    def run(*flags):
-        status, out, err = main(["generate", "--prompt", PROMPT, "--max-new-tokens", "6", *map(str, flags)])
-        assert status == 0, err
+    def on_ranks(run, args, *_):
+        result, out, err = pool_of(3, "cpu").run(captured, run, args)[0]
+        sys.stdout.write(out)
+        sys.stderr.write(err)
+        return result
+
+    monkeypatch.setattr(generate, "run_on_ranks", on_ranks)
+
+    def run(*flags, status=0):
+        found, out, err = captured(main, ["generate", "--prompt", PROMPT, "--max-new-tokens", "6", *map(str, flags)])
+        assert found == status, err
         return out, err
 
     return run
@@ -100,10 +109,31 @@ def test_an_adapter(adds_tokens, base, reply, tmp_path):
 
 
 @pytest.mark.slow
-def test_an_adapter_for_another_model_is_refused(base, reply, tmp_path, capsys):
-    peft.get_peft_model(tiny(num_hidden_layers=1), peft.LoraConfig(task_type="CAUSAL_LM")).save_pretrained(tmp_path)
-    assert main(["generate", "--model", str(base), "--adapter", str(tmp_path)]) == 2
-    assert "doesn't fit" in capsys.readouterr().err
+@pytest.mark.parametrize("layers, cause", [(1, "missing"), (3, "unexpected")])
+def test_an_adapter_for_another_model_is_refused(layers, cause, base, reply, tmp_path):
+    config = peft.LoraConfig(task_type="CAUSAL_LM")
+    peft.get_peft_model(tiny(num_hidden_layers=layers), config).save_pretrained(tmp_path)
+    err = reply("--model", base, "--adapter", tmp_path, status=2)[1]
+    assert "doesn't fit" in err and cause in err
+
+
+@pytest.mark.slow
+def test_a_generation_config_changes_only_how_one_reply_is_drawn(base, reply, tmp_path):
+    folder = shutil.copytree(base, tmp_path / "own")
+    settings = {"do_sample": True, "temperature": 0.0, "num_return_sequences": 2, "return_dict_in_generate": True}
+    (folder / "generation_config.json").write_text(json.dumps(settings))
+    out, err = reply("--model", folder, "--sample", "--check")
+    assert out == plain_reply(plain(base), base) and "--seed" not in err
+
+
+@pytest.mark.slow
+def test_the_check_of_a_quantised_model(base, reply, tmp_path, monkeypatch):
+    folder = quantised_files.write(tmp_path, "llama", "fp8 by row", vocab_size=49152)
+    transformers.AutoTokenizer.from_pretrained(base).save_pretrained(folder)
+    out, err = reply("--model", folder, "--check")
+    assert out == plain_reply(plain(tmp_path / "plain"), base) and "check passed" in err
+    monkeypatch.setattr(generate, "reference_reply", lambda *args: [-1])
+    assert "unpacks with transformers' own code" in reply("--model", folder, "--check", status=1)[1]
 
 
 @pytest.mark.slow
