@@ -201,7 +201,10 @@ def reference_reply(request: Request, device: torch.device) -> list[int]:
     load = partial(import_transformers().AutoModelForCausalLM.from_pretrained, **options)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "You passed `quantization_config`")
-        generation = Generation(request, device, load)
+        try:
+            generation = Generation(request, device, load)
+        except RuntimeError as error:
+            raise ValueError(f"can't check, as transformers alone can't load {request.model}: {error}") from None
     generation.model.to(device)
     return generation.reply()
 
