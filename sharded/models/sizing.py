@@ -164,6 +164,7 @@ def _imagined_ranks(count: int) -> Iterator[None]:
 def _keep_in_float32(model: nn.Module, dtype: torch.dtype) -> None:
     """As transformers' loader does with the weights that a model names."""
     patterns = list(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
+    patterns += getattr(model, "dtype_plan", None) or ()  # transformers 5.0 keeps these whatever the dtype
     if dtype is torch.float16:
         patterns += getattr(model, "_keep_in_fp32_modules", None) or ()
     for name, parameter in model.named_parameters():
