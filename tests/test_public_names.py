@@ -1,6 +1,7 @@
 """What is public stays as it is in every later release. Add names and keywords; never change or remove one."""
 
 import inspect
+import re
 from pathlib import Path
 
 import torch
@@ -44,7 +45,10 @@ def test_names_and_signatures_are_pinned():
 
 def test_commands_keep_their_flags(capsys):
     flags = {
-        "generate": "--model --ranks --device --prompt --max-new-tokens --dtype --check --compile",
+        "generate": "--model --ranks --device --prompt --max-new-tokens --dtype --check --compile --adapter "
+        "--revision --trust-remote-code --system --repetition-penalty --sample --temperature --top-k --top-p --min-p "
+        "--seed",
+        "fit": "--model --ranks --memory --context --batch --train --dtype --revision --trust-remote-code",
         "plan": "--shape --mesh --from --to --pending --no-direct --latency --bandwidth --dtype",
         "compare": "--rtol --atol --filter --json --plot",
         "info": "",
@@ -53,5 +57,5 @@ def test_commands_keep_their_flags(capsys):
         try:
             main([command, "--help"])
         except SystemExit:
-            listed = {line.split()[0] for line in capsys.readouterr().out.splitlines() if line.startswith("  --")}
+            listed = set(re.findall(r"^  (--[\w-]+)", capsys.readouterr().out, re.MULTILINE))
         assert listed == set(expected.split())

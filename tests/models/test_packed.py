@@ -21,14 +21,15 @@ from tests.models.quantised_files import write
 from tests.models.test_adapters import adapted, assert_alike, lora, token_ids
 from tests.models.test_replay import REPLAYED, assert_generates_alike, how_it_decodes
 from tests.oracle import assert_matches, refused, without_fallback
-from tests.ranks import pool_of
+from tests.ranks import EXHAUSTIVE, pool_of
 from tests.training.runs import rows
 
 
 def cases(quick, slow):
-    return pytest.mark.parametrize(
-        ("family", "kind", "ranks"), [*quick, *(pytest.param(*each, marks=pytest.mark.slow) for each in slow)]
-    )
+    """CI runs the first two of the slow ones, and a sample of the others."""
+    marks = [[pytest.mark.slow] if index < 2 else EXHAUSTIVE for index in range(len(slow))]
+    marked = [pytest.param(*each, marks=mark) for each, mark in zip(slow, marks, strict=True)]
+    return pytest.mark.parametrize(("family", "kind", "ranks"), [*quick, *marked])
 
 
 def twins(folder, source="packed", **options):
@@ -73,11 +74,11 @@ def assert_same_files(found, expected):
 @cases(
     quick=[("llama", "int4 with zeros", 3), ("mixtral", "fp8, short blocks", 3), ("gpt_oss", "mxfp4", 3)],
     slow=[
+        ("gpt2", "nf4, nested", 3),
+        *(("deepseek_v3", kind, 3) for kind in ("int4", "fp8")),
         *(("llama", kind, 2) for kind in [*files.COMPRESSED, *files.CONFIGS]),
         *(("phi3", kind, 4) for kind in ("int4", "fp8", "nf4, nested")),
         *(("mixtral", kind, 2) for kind in ("int4 with zeros", "fp8 by tensor")),
-        *(("deepseek_v3", kind, 3) for kind in ("fp8", "int4")),
-        ("gpt2", "nf4, nested", 3),
         ("llama", "int4", 1),
     ],
 )
@@ -87,7 +88,7 @@ def test_a_checkpoint_gives_its_values_and_is_saved_as_it_was_read(tmp_path, fam
     assert_same_files(tmp_path / "saved", tmp_path / "packed")
 
 
-@cases(quick=[], slow=[("llama", "nf4", 2), ("phi3", "nf4, nested", 3), ("gpt2", "nf4", 2), ("llama", "torchao", 3)])
+@cases(quick=[], slow=[("phi3", "nf4, nested", 3), ("llama", "torchao", 3), ("llama", "nf4", 2), ("gpt2", "nf4", 2)])
 def test_quantization_config_gives_what_transformers_makes_of_floats(tmp_path, family, kind, ranks):
     write(tmp_path, family, kind)
     pool_of(ranks).run(check_round_trip, tmp_path, "floats", {"quantization_config": files.CONFIGS[kind]()})
@@ -212,7 +213,7 @@ def check_other_ways_to_run(folder):
     check_weights(twin, plain)
 
 
-@cases([], [("llama", "int4 with zeros", 3), ("deepseek_v3", "fp8", 2), ("gpt_oss", "mxfp4", 2)])
+@cases([], [("deepseek_v3", "fp8", 2), ("gpt_oss", "mxfp4", 2), ("llama", "int4 with zeros", 3)])
 def test_compiling_half_precision_copies_and_each_code_for_experts(tmp_path, family, kind, ranks):
     write(tmp_path, family, kind)
     pool_of(ranks).run(check_other_ways_to_run, tmp_path)
