@@ -9,14 +9,14 @@ from torch import Tensor
 
 from sharded import compat
 from sharded.kernels import autocast, native
-from sharded.kernels.modes import is_observed, one_call
+from sharded.kernels.modes import is_observed, one_call, recorder
 from sharded.kernels.packed import Packed
 from sharded.kernels.tiles import SLOW_DTYPES, tiled_linear, tiled_product
 
 # With more tokens, BLAS wins back the time in which it copies the weight, or in which we widen it first.
 _IS_VECTORISED = native.cpu is not None and native.cpu.instruction_set() != "portable"
 _BLAS_TOKENS, _WIDENING_TOKENS = (64, 128) if _IS_VECTORISED else (4, 8)
-_HALF_INSTRUCTION_TOKENS = min(16, _BLAS_TOKENS)
+_FEW_TOKENS = min(16, _BLAS_TOKENS)
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
@@ -24,12 +24,15 @@ def most_tokens(dtype: torch.dtype, is_packed: bool = False) -> int:
     """For which our own kernel is the quickest."""
     if dtype is torch.float32:
         return _WIDENING_TOKENS if is_packed else _BLAS_TOKENS
-    return _WIDENING_TOKENS if dtype in SLOW_DTYPES else _HALF_INSTRUCTION_TOKENS
+    return _WIDENING_TOKENS if dtype in SLOW_DTYPES else _FEW_TOKENS
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`F.linear`, for a 2-D weight, where autograd records nothing. The result is contiguous."""
-    if (out := run_kernel(x, (weight,), bias, x.dtype, most_tokens(x.dtype))) is not None:
+    # With gradients, fp32 takes BLAS. A pass without them, such as DPO's reference, should round alike.
+    may_take_more = x.dtype is not torch.float32 or recorder() is not None
+    most = most_tokens(x.dtype) if may_take_more else _FEW_TOKENS
+    if (out := run_kernel(x, (weight,), bias, x.dtype, most)) is not None:
         return out
     if _is_worth_widening(x, weight, bias):
         return tiled_linear(x, weight, bias, x.dtype)

@@ -447,7 +447,7 @@ def test_int8_weights_are_refused():
     from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
     quantize_(model := split(tiny()), Int8WeightOnlyConfig())
-    with pytest.raises(ShardingError, match="quantised to int8"):
+    with pytest.raises(ShardingError, match="is quantised"):
         fully_shard(model, mesh=mesh_of()["data"])
     with pytest.raises(ShardingError, match="call it before fully_shard"):
         quantize_(twins()[0], Int8WeightOnlyConfig())
