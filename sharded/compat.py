@@ -17,12 +17,16 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.utils import _python_dispatch, _pytree
 
 make_wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
 forbid_data_ptr: Callable[[torch.Tensor], None] = torch._C._set_throw_on_mutable_data_ptr
 without_subclasses: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
+# Tensors that are no user's subclass. A compiler runs our code on the last two.
+PLAIN_TYPES = frozenset([torch.Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor])
 is_alias: Callable[[torch.Tensor, torch.Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
 any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad
 is_autocast_on: Callable[[], bool] = torch._C._is_any_autocast_enabled
@@ -172,6 +176,23 @@ def has_modes() -> bool:
     """Whether any torch function or dispatch mode is on, other than the one behind a default device."""
     modes = torch.overrides._get_current_function_mode_stack()
     return dispatch_mode_count() > 0 or any(type(each).__module__ != "torch.utils._device" for each in modes)
+
+
+def has_fake_mode() -> bool:
+    """As there is while a compiler traces."""
+    return dispatch_mode_count() > 0 and torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+@contextmanager
+def on_real_tensors() -> Iterator[None]:
+    """Leaves all that a compiler has switched on to trace."""
+    with without_dispatch_modes(), torch._C._DisablePythonDispatcher():
+        yield
+
+
+def is_dynamo_at_work() -> bool:
+    """Whether this thread is making a graph or its guards."""
+    return torch._guards.CompileContext.try_get() is not None
 
 
 def has_users_dispatch_mode() -> bool:
@@ -385,7 +406,7 @@ def op_packet(op: Any) -> Any:
 
 
 def is_fake(tensor: torch.Tensor) -> bool:
-    return isinstance(tensor, torch._subclasses.FakeTensor)
+    return isinstance(tensor, FakeTensor)
 
 
 def remove_function_mode(mode: torch.overrides.TorchFunctionMode) -> None:

@@ -1,12 +1,14 @@
 """What we need of torch's compilers. It looks their private names up only when they run, so tensors need none."""
 
+import importlib
 import inspect
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
-from types import CodeType, ModuleType
-from typing import Any, TypeVar
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, NoReturn, TypeVar
+from weakref import WeakValueDictionary
 
 import torch
 
@@ -34,6 +36,7 @@ def apply_decorators() -> None:
     globals()["eagerly"] = torch.compiler.disable(eagerly)
     for function in _constant_functions:
         torch.compiler.assume_constant_result(function)
+    torch.compiler.allow_in_graph(list(MARKERS))
 
 
 @constant_in_graphs
@@ -48,6 +51,125 @@ def require_compiling() -> bool:
     features.require(Feature.TRACING)
     features.require(Feature.COMPILING)
     return True
+
+
+def is_reading() -> bool:
+    """Whether Dynamo or an export reads this code. That is not so for code that a node runs on fake tensors."""
+    return torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting()
+
+
+# A node holds only tensors and literals, so it names any other object by a reference.
+_REFERENCE = "the object at "
+_objects: WeakValueDictionary[int, Any] = WeakValueDictionary()
+
+
+def _reference(value: Any) -> Any:
+    if value is None or isinstance(value, (torch.Tensor, int, float, str, torch.dtype, torch.SymInt)):
+        return value
+    if isinstance(value, (tuple, list)):
+        return tuple([_reference(each) for each in value])
+    if isinstance(value, FunctionType):
+        return _name_of(value, "")
+    owner, name = (value.__self__, value.__name__) if isinstance(value, MethodType) else (value, "")
+    return _name_of(owner, name, id(owner))  # asking for that makes Dynamo guard on it
+
+
+@constant_in_graphs
+def _name_of(owner: Any, attribute: str, *_: int) -> str:
+    _objects[id(owner)] = owner
+    return f"{_REFERENCE}{id(owner)}.{attribute}"
+
+
+def _resolved(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(_resolved, value))
+    if not (isinstance(value, str) and value.startswith(_REFERENCE)):
+        return value
+    key, _, attribute = value.removeprefix(_REFERENCE).partition(".")
+    return getattr(_objects[int(key)], attribute) if attribute else _objects[int(key)]
+
+
+def call_marker(function: str, *args: Any) -> Any:
+    return _resolved(function)(*map(_resolved, args))
+
+
+def context_marker(slot: str, *maker: Any) -> None:
+    """`fx/lowering/nodes.py` acts on it."""
+
+
+def enclosing_marker(owner: str) -> None:
+    """`fx/lowering/program.py` acts on it."""
+
+
+MARKERS = call_marker, context_marker, enclosing_marker
+
+
+def in_graph(function: Callable[..., Any], /, *args: Any) -> Any:
+    """A call that Dynamo makes one node of, and doesn't read. It may depend only on arguments that never change."""
+    if not torch.compiler.is_dynamo_compiling():
+        return function(*args)
+    if is_exporting():  # a stored program can't hold a reference
+        return eagerly(function, *args)
+    return call_marker(*[_reference(each) for each in (function, *args)])
+
+
+def set_context(slot: str, *maker: Any) -> None:
+    """Later nodes run inside `maker[0](*maker[1:])`, until the slot is set again. Without a maker, it is emptied."""
+    if torch.compiler.is_dynamo_compiling():
+        context_marker(slot, *[_reference(each) for each in maker])
+
+
+def enclose_graph(owner: Any) -> None:
+    """The whole graph runs inside `owner.round_run`, and is traced inside `owner.round_tracing`."""
+    enclosing_marker(_reference(owner))
+
+
+def enclosing(module: torch.fx.GraphModule) -> list[Any]:
+    graphs = (each.graph for each in module.modules() if isinstance(each, torch.fx.GraphModule))
+    nodes = (node for graph in graphs for node in graph.find_nodes(op="call_function", target=enclosing_marker))
+    return list(dict.fromkeys(_resolved(node.args[0]) for node in nodes))
+
+
+def facts_of_graph() -> dict[str, Any]:
+    """For constant functions. What they leave here lasts until the graph ends or breaks."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return vars(InstructionTranslator.current_tx().output).setdefault("sharded_facts", {})
+
+
+def break_graph(error: Exception) -> NoReturn:
+    """For an error in a node that Dynamo has run on fake tensors."""
+    from torch._dynamo import exc
+
+    if isinstance(error, exc.TorchDynamoException):
+        raise error
+    cause = error.__cause__ or error
+    exc.unimplemented(
+        gb_type="An op on a ShardedTensor failed",
+        context="",
+        explanation=f"{type(cause).__name__}: {cause}",
+        hints=[],
+        from_exc=cause,
+    )
+
+
+def placeholder_like(graph: torch.fx.Graph, original: Any, example: Any) -> torch.fx.Node:
+    """It keeps what back ends learn from Dynamo's: where the input comes from, and whether its address is fixed."""
+    node: Any = graph.placeholder(original.name if original else f"term_{len(graph.nodes)}")
+    node._dynamo_source = original and original.meta["grapharg"].source
+    node.meta = dict(original.meta) if original else {}
+    if not original or hasattr(original.meta["example_value"], "__tensor_flatten__"):
+        node.meta["example_value"] = torch._guards.TracingContext.get().fake_mode.from_tensor(
+            example, static_shapes=True
+        )
+    return node
+
+
+def interpret(module: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+    """A compiler then knows which line of the user's each op comes from, and which ops a checkpoint repeats."""
+    return (
+        torch.fx.Interpreter(module).run(*inputs) if torch.fx.traceback.has_preserved_node_meta() else module(*inputs)
+    )
 
 
 def keep_in_graphs(overload: Any) -> None:
@@ -105,11 +227,12 @@ def before_backend(rewrite: Callable[[torch.fx.GraphModule], None]) -> None:
         output.add_graph_finalizer(rewrite)
 
 
-def may_break_graph() -> bool:
-    """Whether the code that is being traced may be cut into several graphs. Call it from a constant function."""
+@constant_in_graphs
+def is_in_subgraph() -> bool:
+    """As in a checkpoint, where Dynamo lets no code change an object that is older than the subgraph."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
-    return not torch.compiler.is_exporting() and not InstructionTranslator.current_tx().one_graph
+    return InstructionTranslator.current_tx().output.current_tracer.parent is not None
 
 
 def hide_tensors(kinds: Collection[type]) -> None:
@@ -117,6 +240,16 @@ def hide_tensors(kinds: Collection[type]) -> None:
     config: Any = torch._dynamo.config
     config.nontraceable_tensor_subclasses.update(kinds)
     config._config["nontraceable_tensor_subclasses"].default.update(kinds)  # each other thread starts from this
+
+
+def is_hidden(tensor: torch.Tensor) -> bool:
+    return type(tensor) in torch._dynamo.config.nontraceable_tensor_subclasses
+
+
+def hiding_tensors(kind: type) -> Any:
+    """`hide_tensors`, for the length of a `with` block."""
+    config: Any = importlib.import_module("torch._dynamo.config")
+    return config.patch(nontraceable_tensor_subclasses={*config.nontraceable_tensor_subclasses, kind})
 
 
 def keep_out_of_cuda_graphs(op_names: list[str]) -> None:

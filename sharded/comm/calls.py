@@ -12,6 +12,7 @@ from sharded.comm.failing import telling_others
 from sharded.comm.group import Group
 from sharded.comm.intent import to_gather_json
 from sharded.errors import CollectiveError, ShardingError
+from sharded.kernels.modes import compiler
 
 _WATCH_SECONDS = 1.0
 _watched: weakref.WeakSet[Connection] = weakref.WeakSet()
@@ -89,7 +90,7 @@ def joint_call_of_any(op: str, involved: Callable[[], Iterable[Group]]) -> Itera
 
 
 def join(group: Group) -> None:
-    if _joining.enter is not None:
+    if _joining.enter is not None and not compiler():
         _joining.enter(group)
 
 

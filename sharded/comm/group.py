@@ -24,7 +24,7 @@ from sharded.comm.transports.c10d import C10dTransport
 from sharded.comm.transports.protocol import Transport
 from sharded.comm.transports.slots import Slots
 from sharded.errors import ShapeError, ShardingError
-from sharded.kernels.modes import one_call
+from sharded.kernels.modes import compiler, one_call, opaque
 from sharded.kernels.native import DTYPE_CODES, dense
 from sharded.kernels.norm import Norm, add_norm
 from sharded.layout import Span
@@ -53,6 +53,9 @@ class Group:
         self._transport, self._run = self.connection.transport, self.connection.run
         # Tensors and cached steps may outlive the process group, and must not keep its shared memory.
         weakref.finalize(process_group, vars(self.connection).update, host=None)
+
+    def __repr__(self) -> str:
+        return f"Group({self.name!r}, rank {self.rank} of {self.size})"
 
     def __deepcopy__(self, memo: dict) -> Group:
         return self
@@ -203,15 +206,19 @@ class Group:
 
     def all_gather_json(self, value: Any, op: str = "share") -> list[Any]:
         """Every rank's small JSON value. This carries no tensor data, and is not traced."""
+        if tracer := compiler():
+            tracer.refuse(op)
         if self.size == 1:
             return [json.loads(json.dumps(value))]
         return self.connection.send(messages.all_gather_json, to_gather_json(op), value)
 
+    @opaque(lambda *args, **kwargs: None)
     def settle(self, op: str, *, waits: bool = False) -> None:
         """Compares what the ranks have noted. Unless it `waits` for the GPU, a difference there raises later."""
         if self.size > 1:
             self.connection.settle(to_gather_json(op), waits=waits)
 
+    @opaque(lambda *args: None)
     def agree_on(self, op: str, facts: dict[str, Any]) -> None:
         """Raises on every rank unless these facts are the same on all."""
         if found := first_unequal(self.all_gather_json(facts, op), self.global_ranks):
@@ -229,6 +236,12 @@ class Group:
 
         `prepare` returns a result, which this returns, and a dict of facts that must be the same on all ranks.
         """
+        if tracer := compiler():  # the whole graph then fails on all ranks or on none
+            tracer.note_risk(self)
+            result, facts = prepare()
+            if facts:
+                self.agree_on(op, facts)
+            return result
         with telling_others(self.connection, is_patient=True):
             result, facts = prepare()
         self.agree_on(op, facts)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, get_default_dtype, is_grad_enabled
 
-from sharded.compat import any_requires_grad, is_autocast_on
+from sharded.compat import any_requires_grad, is_autocast_on, on_real_tensors
 from sharded.dispatch import native_entry
 from sharded.dispatch.call import Call, Entry, Step, apply_source, flatten, is_operator_variant, op_name, parameters_of
 from sharded.dispatch.fallback import run_gathered, run_joined, with_snapshots_read
@@ -15,6 +15,7 @@ from sharded.dispatch.recording import through_torch
 from sharded.dispatch.steps import by_signature
 from sharded.errors import NoRule, ShardingError
 from sharded.kernels import autocast
+from sharded.kernels.modes import compiler
 from sharded.layout.signatures import OpSignature
 from sharded.tensor.sharded_tensor import ShardedTensor
 from sharded.tensor.state import before_write, contents_of, finish_add, has_segments, has_snapshots, unguarded
@@ -72,6 +73,9 @@ def cached_entry(
     parameters = parameters_of(source)
 
     def make_step(args: tuple, kwargs: dict[str, Any], writes: bool) -> Step | None:
+        if compiler():  # eager code shares the step
+            with on_real_tensors():
+                return make_step(args, kwargs, writes)
         try:
             call = Call(op, func, parameters, args, kwargs, writes, lists)
             if call.has_segments and not segments:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from sharded.comm import Group, Subgroup, subgroup_of
+from sharded.compat import PLAIN_TYPES
 from sharded.errors import NoRule, ShardingError
 from sharded.kernels.modes import is_observed, unobserved
 from sharded.layout import Layout
@@ -188,7 +189,7 @@ class Call:
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
             raise NoRule
         layout = Layout(self.grid, tensor.shape)
-        subclass = None if type(tensor) in (Tensor, torch.nn.Parameter) else type(tensor)
+        subclass = None if type(tensor) in PLAIN_TYPES else type(tensor)
         return Operand(layout, tensor.stride(), tensor.dtype, tensor.device, tensor.is_contiguous(), False, subclass)
 
     def across(self, layout: Layout, *dims: int) -> Subgroup:

@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sharded import compat, features
+from sharded import compat
 from sharded.errors import FallbackWarning, ShardingError
-from sharded.features import Feature
-from sharded.kernels.modes import unobserved
+from sharded.kernels.modes import compiler, is_asked_by_dynamo, unobserved
 from sharded.kernels.native import as_bytes
 from sharded.layout import Layout
 from sharded.tensor.autograd import keeps_value
@@ -82,7 +81,7 @@ def _may_lose_segments(tensor: ShardedTensor, copy: ShardedTensor) -> bool:
     """A result such as `weight * 2` may become its joined copy, so that a view of that copy is a true view of it."""
     if isinstance(tensor, torch.nn.Parameter) or is_view(tensor) or tensor.is_inference() != copy.is_inference():
         return False
-    if copy.requires_grad:  # autograd knows the views as those of the copy
+    if copy.requires_grad or compiler():  # autograd knows the views as those of the copy
         return False
     return not any(form_of(tensor).group.all_gather_json(is_shared(tensor)))  # one rank alone may have handed it out
 
@@ -92,11 +91,12 @@ def run_gathered(op: str, func: Callable[..., Any], args: tuple, kwargs: dict[st
     if isinstance(func, compat.OpOverload) and compat.is_passed_on(func):  # an aten op, whose rule `aten.py` finds
         with compat.without_subclasses():
             return func(*args, **kwargs)
+    if is_asked_by_dynamo():  # for the storage, say, by which it tells aliases
+        with compat.without_subclasses():
+            return op != "_is_view" and func(*args, **kwargs)  # a view goes into a graph without its base
     operands = {id(leaf): leaf for leaf in compat.tree_leaves((args, kwargs)) if isinstance(leaf, ShardedTensor)}
     needs_base = op in _NEED_THE_BASE and any(is_view(tensor) for tensor in operands.values())
     writes_later = op == "irecv" or kwargs.get("async_op")  # into a copy that nothing reads any more
-    if op == "untyped_storage" and "torch._dynamo" in sys.modules:
-        features.require(Feature.TRACING)  # a Dynamo that could not be told to leave our tensors alone asks for this
     if not operands or op in _REFUSED or needs_base or writes_later:
         raise ShardingError(f"{op} can't run on a ShardedTensor; call it on .full_tensor() or .local_tensor()")
     if len({form_of(tensor).group for tensor in operands.values()}) > 1:
@@ -160,9 +160,17 @@ class _Copy:
         self._geometry, self._node = self._where(), self.whole.grad_fn
         # Writes are found by value: inference tensors have no version counter, and batch norm doesn't bump it.
         self.before = self.whole.detach().clone()
+        self._version = compat.version(self.whole) if compiler() else None  # which is all that a fake tensor has
 
     def _where(self) -> tuple:
-        return self.whole.shape, self.whole.stride(), self.whole.data_ptr()
+        return self.whole.shape, self.whole.stride(), None if compiler() else self.whole.data_ptr()
+
+    def _has_same_values(self, op: str) -> bool:
+        if self._version is None:
+            return same_bits(self.whole, self.before)
+        if op.endswith(("batch_norm", "instance_norm")) and self.whole.ndim == 1:
+            raise NotImplementedError(f"{op} may write to an operand that it has gathered")
+        return compat.version(self.whole) == self._version
 
     @unobserved
     def was_written(self, op: str) -> bool:
@@ -171,7 +179,7 @@ class _Copy:
             raise ShardingError(
                 f"{op} would change the shape or memory of a ShardedTensor in place, which can't be done"
             )
-        if self.whole.grad_fn is self._node and same_bits(self.whole, self.before):
+        if self.whole.grad_fn is self._node and self._has_same_values(op):
             return False
         before_write(self.original, op)
         return True

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from sharded.compat import PLAIN_TYPES
 from sharded.dispatch.call import Entry, flatten
 from sharded.dispatch.fallback import run_gathered
 from sharded.kernels import autocast
@@ -20,7 +21,12 @@ def run_with_out(op: str, func: Any, entry: Entry, args: tuple, kwargs: dict[str
     results = flatten([tuple(result) if isinstance(result, tuple) else result])
     targets = flatten([out])
     for target, value in zip(targets, results, strict=False):
-        if type(target) is Tensor and not target.numel() and isinstance(value, Tensor) and value.dtype is target.dtype:
+        if (
+            type(target) in PLAIN_TYPES
+            and not target.numel()
+            and isinstance(value, Tensor)
+            and value.dtype is target.dtype
+        ):
             target.resize_(value.shape)
     if _kinds(results) != _kinds(targets):  # torch resizes, casts or refuses, in ways that differ from op to op
         return run_gathered(op, func, args, kwargs)

@@ -32,5 +32,5 @@ def hide_modules(skipped_files: set[str]) -> None:
 def mark_unless_hidden(
     mark_static: Callable[..., None], builder: Any, value: Tensor, *args: Any, **kwargs: Any
 ) -> None:
-    if type(value) not in TENSORS:
+    if not dynamo.is_hidden(value):
         mark_static(builder, value, *args, **kwargs)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sharded import compat
 from sharded.kernels import autocast, native
-from sharded.kernels.modes import is_observed, one_call, recorder
+from sharded.kernels.modes import compiler, is_observed, one_call, recorder
 from sharded.kernels.packed import Packed
 from sharded.kernels.tiles import SLOW_DTYPES, tiled_linear, tiled_product
 
@@ -59,7 +59,7 @@ def run_kernel(
     x: Tensor, weights: tuple[Tensor | Packed, ...], bias: Tensor | None, dtype: torch.dtype, max_tokens: int
 ) -> Tensor | None:
     """The result is in `dtype`. None for operands that the kernel doesn't take, or if a user's mode would miss it."""
-    if native.cpu is None or not x.is_cpu or compat.is_autocast_on() or is_observed():
+    if native.cpu is None or not x.is_cpu or compat.is_autocast_on() or is_observed() or compiler():
         return None
     like = x if x.dtype is dtype else x.new_empty(0, dtype=dtype)
     return native.cpu.linear(x.contiguous(), weights, bias, like, max_tokens, torch.get_num_threads())

@@ -11,7 +11,9 @@ out three kinds of work:
 Never hide a draw of random numbers. If a mode skips the draws before it, it would draw other numbers the second time.
 """
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import wraps
 from typing import Any, TypeVar, cast
 
@@ -22,7 +24,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class RecordsCalls:
-    """A dispatch mode that lists a step's calls, as replay/recorder.py does."""
+    """Lists the calls that code comes down to, as replay/recorder.py and comm/compiled.py do."""
 
     def record_call(self, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
@@ -31,9 +33,55 @@ class RecordsCalls:
         raise NotImplementedError
 
 
+class _Thread(threading.local):
+    tracer: Any = None
+
+
+_thread = _Thread()
+
+
+@contextmanager
+def traced_by(tracer: RecordsCalls) -> Iterator[None]:
+    earlier, _thread.tracer = _thread.tracer, tracer
+    try:
+        yield
+    finally:
+        _thread.tracer = earlier
+
+
+def compiler() -> Any:
+    """The `Tracer` of comm/compiled.py, while a compiler runs our code on fake tensors."""
+    return _thread.tracer if dispatch_mode_count() else None
+
+
+def is_asked_by_dynamo() -> bool:
+    """Whether a call comes from Dynamo's own look at a tensor, and not from a node."""
+    return compat.is_dynamo_at_work() and not compiler()
+
+
 def recorder() -> RecordsCalls | None:
-    mode = compat.current_dispatch_mode() if dispatch_mode_count() else None
-    return mode if isinstance(mode, RecordsCalls) else None
+    if not dispatch_mode_count():
+        return None
+    mode = compat.current_dispatch_mode()
+    return mode if isinstance(mode, RecordsCalls) else _thread.tracer
+
+
+def opaque(stand_in: Callable[..., Any]) -> Callable[[Function], Function]:
+    """For a function that needs real values, and changes no argument. A graph calls it as one op without a gradient.
+
+    `stand_in` takes the same arguments, and gives results of the right shapes and dtypes.
+    """
+
+    def decorate(function: Function) -> Function:
+        @wraps(function)
+        def run(*args: Any, **kwargs: Any) -> Any:
+            if dispatch_mode_count() and _thread.tracer:
+                return _thread.tracer.add_call(function, stand_in, args, kwargs)
+            return function(*args, **kwargs)
+
+        return cast(Function, run)
+
+    return decorate
 
 
 def one_call(function: Function) -> Function:

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from sharded.kernels.modes import one_call
+from sharded.compat import dispatch_mode_count
+from sharded.kernels.modes import compiler, one_call
 
 # The numbering of DType in csrc/rows.h.
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64)
@@ -48,7 +49,7 @@ def accepts(first: torch.Tensor, *others: torch.Tensor | None) -> bool:
     for other in others:
         if other is not None and not (other.dtype is dtype and other.is_cpu):
             return False
-    return cpu is not None and first.is_cpu and dtype in KERNEL_DTYPES
+    return cpu is not None and first.is_cpu and dtype in KERNEL_DTYPES and not compiler()
 
 
 def dense(tensor: torch.Tensor) -> torch.Tensor:
@@ -71,12 +72,19 @@ def checked_address(buffer: torch.Tensor, count: int, dtype: torch.dtype, device
     return buffer.data_ptr()
 
 
-def prepared_norm(centered: bool, hidden: int, eps: float, dtype: torch.dtype) -> Callable[..., torch.Tensor]:
-    """The CPU's norm kernel as `run(x, weight, bias)`, for a caller that has checked shapes, dtypes and devices."""
+def prepared_norm(
+    centered: bool, hidden: int, eps: float, dtype: torch.dtype, traced: Callable[..., Any]
+) -> Callable[..., torch.Tensor]:
+    """The CPU's norm kernel as `run(x, weight, bias)`, for a caller that has checked shapes, dtypes and devices.
+
+    A compiler gets `traced` instead.
+    """
     code, add_norm, empty_like, thread_count = DTYPE_CODES[dtype], cpu.add_norm, torch.empty_like, torch.get_num_threads
 
     @one_call
     def run(x: torch.Tensor, weight: torch.Tensor | None = None, bias: torch.Tensor | None = None) -> torch.Tensor:
+        if dispatch_mode_count() and compiler():
+            return traced(x, weight, bias)
         # As `dense` and `address`, whose calls would cost as much as a small norm. These dtypes have no conjugates.
         x = (x.resolve_neg() if x.is_neg() else x).contiguous()
         weight_address = bias_address = 0

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from sharded.kernels import cuda, cuda_check, native, reference
-from sharded.kernels.modes import one_call
+from sharded.kernels.modes import compiler, one_call
 from sharded.kernels.native import address, checked_address, dense
 from sharded.kernels.norm_backward import run_kernel
 from sharded.kernels.reference import Norm, statistics_dtype
@@ -20,7 +20,7 @@ __all__ = ["Norm", "add_norm", "apply_statistics", "norm_gradients", "row_statis
 
 
 def _runs_on_cuda(x: Tensor, residual: Tensor | None, norm: Norm) -> bool:
-    return cuda.accepts(x, residual, norm) and cuda_check.is_trusted(x.device, x.dtype)
+    return cuda.accepts(x, residual, norm) and not compiler() and cuda_check.is_trusted(x.device, x.dtype)
 
 
 @one_call

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sharded.compat import dispatch_mode_count
 from sharded.kernels import native
-from sharded.kernels.modes import one_call, unobserved
+from sharded.kernels.modes import one_call, opaque, unobserved
 from sharded.kernels.packed import Packed, unpacked
 
 _TILE_ELEMENTS = 1 << 20
@@ -25,6 +25,7 @@ _of_thread = threading.local()
 
 
 @one_call
+@opaque(lambda x, weight, bias, dtype: x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=dtype))
 def tiled_linear(x: Tensor, weight: Tensor | Packed, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     """`F.linear`, with a contiguous result in `dtype`. Autograd must not record it."""
     working, height = torch.float32 if dtype in SLOW_DTYPES else dtype, weight.shape[0]
@@ -40,6 +41,7 @@ def tiled_linear(x: Tensor, weight: Tensor | Packed, bias: Tensor | None, dtype:
     return out
 
 
+@opaque(lambda x, weight: x.new_empty((*x.shape[:-1], weight.shape[1]), dtype=torch.float32))
 def tiled_product(x: Tensor, weight: Tensor | Packed) -> Tensor:
     """`x @ weight`, in fp32. Autograd must not record it."""
     terms = (x[..., rows].float() @ tile for rows, tile in _tiles(weight, torch.float32))

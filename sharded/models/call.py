@@ -1,31 +1,36 @@
 """Makes a call of a parallel model a joint one: the ranks start with the same inputs, and all return or all raise."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from threading import get_ident
 from types import CodeType
 from typing import Any
 
 import torch
-from torch import nn
-from torch.compiler import is_compiling
+from torch import Tensor, nn
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from sharded import compat, dynamo
 from sharded.comm import Group
-from sharded.kernels.modes import recorder
+from sharded.kernels.modes import compiler, recorder
+from sharded.layout import Layout
 from sharded.models import context
 from sharded.models.decoding.choices import stop_sharing_choices
 from sharded.models.drift import whole_gradients
 from sharded.models.input_check import InputCheck
 from sharded.models.inputs import mark_caches, named_inputs
+from sharded.models.outputs import spare_in_graph
 from sharded.models.randomness import Draws
 from sharded.models.traced_draws import FirstRanksDraws
 from sharded.models.trust import is_transformers_model, is_trusted
-from sharded.nn import load_notes
+from sharded.nn import load_notes, local
 from sharded.nn.forwards import Forward
+from sharded.nn.weights import in_order_of_names
 from sharded.tensor.autograd import note_gradient
+from sharded.tensor.terms import pooling, to_pool
 from sharded.tensor.traced import is_dense
 
 
@@ -57,11 +62,16 @@ class ModelWrapper(Forward):
 
     def _with_hooks(self, /, *args: Any, **kwargs: Any) -> Any:
         model = self.module
-        if is_compiling():
+        if is_compiling() and dynamo.is_reading():
             dynamo.require_compiling()
             if not self._is_in_place():
                 self._inputs.compare_in_graph(args, kwargs)
-            return compat.call_with_hooks(model, *args, **kwargs)
+            if dynamo.is_exporting() or not (spared := self._before_loss(kwargs)):
+                return compat.call_with_hooks(model, *args, **kwargs)
+            spare_in_graph(*[id(each) for each in spared])
+            output = compat.call_with_hooks(model, *args, **kwargs)
+            spare_in_graph()
+            return output
         with self._joint_call(args, kwargs, self._before_loss(kwargs)) as call, ExitStack() as hooks:
             if not self._is_in_place():  # the user's `forward` may never call this one
                 start = model.register_forward_pre_hook(lambda _, *given: self._start(call, *given), with_kwargs=True)
@@ -70,34 +80,65 @@ class ModelWrapper(Forward):
         return call.output
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not is_compiling():
+        if not (is_compiling() and dynamo.is_reading()):
             if (call := context.current().call) and call.wrapper is self:
                 self._start(call, args, kwargs)  # after the hooks, which may change the inputs
                 return self.original(*args, **kwargs)
-        elif self._stays_in_one_graph():
+        elif self._is_traced(args, kwargs):
             self._inputs.compare_in_graph(args, kwargs)
             if _are_draws_in_step():
                 return self.original(*args, **kwargs)
             with FirstRanksDraws(self._group):
                 return self.original(*args, **kwargs)
-        # It is called directly. A compiler may break its graph round these steps, and still compiles what they enclose.
-        stack, call = dynamo.eagerly(self._enter, args, kwargs)
+        return self._call_jointly(args, kwargs)
+
+    def _is_traced(self, args: tuple, kwargs: dict[str, Any]) -> bool:
+        """Code that leaves gradients on in eval mode seldom wants them, and would compile anew for each length."""
+        if self._has_traced_layers and torch.is_grad_enabled() and not dynamo.is_exporting():
+            may_train = self.module.training or kwargs.get("labels") is not None
+            tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
+            if not may_train and not all(
+                torch.fx.experimental.symbolic_shapes.has_static_value(size) for each in tensors for size in each.shape
+            ):
+                local.allow_any_length()
+        return local.may_trace(self._has_traced_layers)
+
+    def _call_jointly(self, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """If the model's code fits into one graph, that whole graph becomes the joint call.
+
+        Otherwise Dynamo leaves this function to Python, and still compiles what it calls.
+        """
+        stack = None
         try:
+            if is_dynamo_compiling():
+                dynamo.enclose_graph(self)
+                self._inputs.compare_in_graph(args, kwargs)
+                return self.original(*args, **kwargs)
+            stack, call = dynamo.eagerly(self._enter, args, kwargs)
             output = self.original(*args, **kwargs)
         except BaseException as error:
-            dynamo.eagerly(stack.__exit__, type(error), error, error.__traceback__)
+            if stack is not None:
+                dynamo.eagerly(stack.__exit__, type(error), error, error.__traceback__)
             raise
         return dynamo.eagerly(self._leave, stack, call, output)
+
+    @contextmanager
+    def round_run(self, results: list[Any]) -> Iterator[None]:
+        """For a graph that holds a call of the model. It compares its inputs and gradients itself."""
+        with self._joint_call((), {}) as call:
+            yield
+            call.output, call.is_vouched_for = results, True
+
+    def round_tracing(self, inputs: Sequence[Any]) -> Callable[[Sequence[Any]], Any]:
+        """Given a graph's real inputs. The context that this makes takes those that the graph has at the time."""
+        places = {id(each): at for at, each in enumerate(inputs)}
+        parameters = in_order_of_names(self.module.named_parameters(remove_duplicate=False))
+        pooled = [(places[id(each)], layout) for each, layout in to_pool(parameters, self._group) if id(each) in places]
+        return partial(_as_in_call, self._group, pooled)
 
     @dynamo.constant_in_graphs
     def _is_in_place(self) -> bool:
         return vars(self.module).get("forward") is self
-
-    @dynamo.constant_in_graphs
-    def _stays_in_one_graph(self) -> bool:
-        """Only eager code can train."""
-        may_train = any(each.training for each in self.module.modules())
-        return not dynamo.may_break_graph() or (self._has_traced_layers and not may_train)
 
     def _enter(self, args: tuple, kwargs: dict[str, Any]) -> tuple[ExitStack, _Call]:
         with ExitStack() as stack:
@@ -155,6 +196,17 @@ class ModelWrapper(Forward):
 
     def _note_gradient(self, name: str, index: int, gradients: tuple) -> None:
         note_gradient(self._group, gradients[index], f"the gradient of {name} of {type(self.module).__name__}")
+
+
+@contextmanager
+def _as_in_call(group: Group, pooled: list[tuple[int, Layout]], inputs: Sequence[Any]) -> Iterator[None]:
+    with ExitStack() as stack:
+        if compiler() and get_ident() not in (open_calls := group.connection.open_calls):
+            open_calls.add(get_ident())
+            stack.callback(open_calls.discard, get_ident())
+        if pooled and torch.is_grad_enabled():
+            stack.enter_context(pooling([(inputs[at], layout) for at, layout in pooled], group))
+        yield
 
 
 @dynamo.constant_in_graphs

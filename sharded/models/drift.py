@@ -20,7 +20,7 @@ from sharded.comm import Group
 from sharded.kernels.modes import unobserved
 from sharded.nn.weights import in_order_of_names
 from sharded.tensor.autograd import BACKWARD
-from sharded.tensor.terms import is_pooling, pooling
+from sharded.tensor.terms import is_pooling, pooling, to_pool
 
 _BUCKET_BYTES = 1 << 25
 _ROUNDING, _ROUNDING_16_BITS = 0.01, 0.05  # as a share of a gradient's largest element
@@ -38,7 +38,7 @@ def whole_gradients(model: nn.Module, group: Group, output: Callable[[], Any]) -
         return
     parameters = in_order_of_names(model.named_parameters(remove_duplicate=False))
     gradients = _WholeGradients(model, parameters, group)
-    with pooling(parameters, group) as slots:
+    with pooling(to_pool(parameters, group), group) as slots:
         yield
     gradients.follow([output(), list(slots.values())[:1]])  # a slot serves a loss on what a hook has kept
 

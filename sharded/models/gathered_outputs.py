@@ -18,7 +18,7 @@ from sharded.tensor.sharded_tensor import ShardedTensor
 
 def gathered(tensor: ShardedTensor) -> Tensor:
     copy = tensor.full_tensor()
-    if copy.grad_fn is not None and tensor.grad_fn is not None:
+    if not torch.compiler.is_dynamo_compiling() and copy.grad_fn is not None and tensor.grad_fn is not None:
         watcher = _Watcher(copy, tensor.output_nr)
         copy.grad_fn.metadata[STANDS_FOR] = get_gradient_edge(tensor)  # type: ignore[index]
         copy.grad_fn.register_hook(watcher.after_copy)

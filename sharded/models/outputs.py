@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
-from sharded import compat
+from sharded import compat, dynamo
 from sharded.models import context
 from sharded.models.gathered_outputs import gathered
-from sharded.nn import local
 from sharded.tensor.sharded_tensor import ShardedTensor
 
 
@@ -37,17 +37,17 @@ def plain_outputs(module: nn.Module, args: Any, output: Any) -> Any:
 
 
 def _gathered_unless_logits(module: nn.Module, output: Any, tensor: ShardedTensor) -> Tensor:
-    spared = context.current().keep_logits_split
-    if module not in spared or (torch.is_grad_enabled() and not tensor.requires_grad):
+    spared = _spared_in_graph() if is_dynamo_compiling() else tuple(map(id, context.current().keep_logits_split))
+    if not spared or id(module) not in spared or (torch.is_grad_enabled() and not tensor.requires_grad):
         return gathered(tensor)
-    logits = output if module is spared[-1] else getattr(output, "logits", None)
+    logits = output if id(module) == spared[-1] else getattr(output, "logits", None)
     return tensor if tensor is logits else gathered(tensor)
 
 
 def _plain(value: Any, gather: Callable[[Any], Tensor] = gathered) -> Any:
     """`value` itself, if it holds no ShardedTensor."""
     if isinstance(value, Tensor):
-        return local.untraced(gather, value) if isinstance(value, ShardedTensor) else value
+        return gather(value) if isinstance(value, ShardedTensor) else value
     leaves = compat.tree_leaves(value)
     if len(leaves) != 1 or leaves[0] is not value:
         plain = [_plain(leaf, gather) for leaf in leaves]
@@ -61,3 +61,15 @@ def _plain(value: Any, gather: Callable[[Any], Tensor] = gathered) -> Any:
                 value = copy.copy(value) if value is original else value
                 object.__setattr__(value, field.name, new)
     return value
+
+
+@dynamo.constant_in_graphs
+def spare_in_graph(*modules: int) -> bool:
+    """`keep_logits_split`, by the modules' ids, until the next call of this or the graph's end."""
+    dynamo.facts_of_graph()["spared"] = modules
+    return True
+
+
+@dynamo.constant_in_graphs
+def _spared_in_graph() -> tuple[int, ...]:
+    return dynamo.facts_of_graph().get("spared", ())

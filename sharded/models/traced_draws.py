@@ -1,6 +1,5 @@
 """Gives all ranks rank 0's random numbers in a graph, which can't set the generators as eager code does."""
 
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -10,29 +9,13 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from sharded.comm import Group
+from sharded.fx.lowering.draws import DROPOUTS, RANDOM
 from sharded.nn.traced import Traced
-
-_ALWAYS_RANDOM = re.compile(
-    r"rand(n|int|perm)?(_like)?|multinomial|poisson|binomial|bernoulli_?|normal_?|gumbel_softmax"
-    r"|_standard_gamma|_sample_dirichlet|(uniform|exponential|random|geometric|cauchy|log_normal)_"
-)
-_DROPOUT = re.compile(r"(native_|feature_)?(alpha_)?dropout(\dd)?_?")
-
-
-def _functions(pattern: re.Pattern[str]) -> dict[Any, str]:
-    return {
-        getattr(owner, name): name for owner in (torch, Tensor, F) for name in dir(owner) if pattern.fullmatch(name)
-    }
-
-
-# Torch's functions that draw, with their names.
-RANDOM = _functions(_ALWAYS_RANDOM) | _functions(_DROPOUT)
-RANDOM |= {each: each.__name__ for each in (F.rrelu, F.scaled_dot_product_attention, F.multi_head_attention_forward)}
 
 # The place, keyword and default of each argument that turns the draw off if it is 0 or False.
 _SWITCHES: dict[Any, list[tuple[int, str, Any]]] = {
     func: [(1, "p", 0.5), (2, "training", "alpha" not in name) if hasattr(func, "__code__") else (2, "train", True)]
-    for func, name in _functions(_DROPOUT).items()
+    for func, name in DROPOUTS.items()
 }
 _SWITCHES[F.rrelu] = [(3, "training", False)]
 _SWITCHES[F.scaled_dot_product_attention] = [(4, "dropout_p", 0.0)]

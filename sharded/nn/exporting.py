@@ -31,6 +31,7 @@ def export_with_own_shards(export: Callable[..., Any], /, mod: Any, *args: Any, 
         model.register_forward_pre_hook(lambda *_: _check_exporter(FORMAT_VERSION, rank, size, name)),
         _split_parameters_as_attributes(model),
         compat.stock_calls(model),
+        dynamo.hiding_tensors(ShardedTensor),
     ):
         return export(model, *args, **kwargs)
 

@@ -5,23 +5,20 @@ from __future__ import annotations
 from abc import ABCMeta
 from typing import Any, ClassVar, TypeVar
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from sharded import compat
+from sharded.comm import Group
 from sharded.errors import ShapeError
-from sharded.layout import Layout, Split
+from sharded.layout import Split
 from sharded.nn import local, traced
-from sharded.nn.local import Boundary, Execution, Recorded
 from sharded.nn.packed import PackedWeight
-from sharded.nn.packed_shard import PackedShard
 from sharded.nn.probing import computes_linear
-from sharded.nn.splits import layout_along
+from sharded.nn.products import product_of
 from sharded.nn.transposed import is_transposed, transposed_variant
 from sharded.nn.weights import Weights, device_facts, even_split_of
-from sharded.tensor.autograd import is_local
 from sharded.tensor.sharded_tensor import ShardedTensor
 from sharded.tensor.state import form_of
 
@@ -111,28 +108,23 @@ class ParallelLinear(ParallelLayer, metaclass=ABCMeta):
             self.register_parameter("bias", weights.whole(module.bias))
         else:
             self.register_parameter("bias", weights.split(module.bias, 0, features))
-        self._boundary, self._keeps_segments, self._is_transposed = Boundary(group, "linear"), False, transposed
-        self._fit_to_weight(features)
+        self._keeps_segments, self._is_transposed = False, transposed
+        self._fit_to_weight(group, features)
         if transposed:
             classes: Any = type(self), type(module)
             self.__class__ = transposed_variant(*classes)
 
-    def _fit_to_weight(self, features: Split) -> None:
-        group, (rows, columns) = self._boundary.group, self.weight.shape
-        self.in_features, self.out_features = (rows, columns) if self._is_transposed else (columns, rows)
-        bias_layout = Layout(group.grid, (self.out_features,))
-        self._layouts = (
-            layout_along(group, (rows, columns), int(self._splits_input != self._is_transposed), features),
-            bias_layout if self._splits_input else layout_along(group, (self.out_features,), 0, features),
-        )
+    def _fit_to_weight(self, group: Group, features: Split) -> None:
+        self._product = product_of(group, tuple(self.weight.shape), features, self._splits_input, self._is_transposed)
+        self.in_features, self.out_features = self._product.in_features, self._product.out_features
         self._features, self._has_features = features, features.sizes[group.rank] > 0
         if self._is_transposed:
             self.nx, self.nf = self.in_features, self.out_features  # Conv1D's names for them
 
     def _follow_resized_weight(self) -> None:
-        layout = form_of(self.weight).layout
-        if layout.shape != self._layouts[0].shape and (features := layout.splits[self._layouts[0].split_dims[0]]):
-            self._fit_to_weight(features)
+        form, old = form_of(self.weight), self._product.weight_layout
+        if form.layout.shape != old.shape and (features := form.layout.splits[old.split_dims[0]]):
+            self._fit_to_weight(form.group, features)
 
     @classmethod
     def _split_dim(cls, module: nn.Module) -> int:
@@ -144,26 +136,6 @@ class ParallelLinear(ParallelLayer, metaclass=ABCMeta):
         if is_transposed(module) or super()._is_stock(module):
             return True
         return isinstance(module, nn.Linear) and computes_linear(module)
-
-    def _check_input(self, input: Tensor, weight: Tensor) -> None:
-        if input.shape[-1:] != (self.in_features,):
-            shapes = f"input is {list(input.shape)}, weight is {list(self._layouts[0].shape)}"
-            raise ShapeError(f"linear: in_features sizes differ: {shapes}")
-        if input.dtype != weight.dtype and not torch.is_autocast_enabled(input.device.type):
-            raise RuntimeError(f"linear: input is {input.dtype}, but weight is {weight.dtype}")
-
-    def _product(self, how: Execution, input: Any, weight: Any, bias: Any, is_wide: bool) -> Tensor:
-        """This rank's product. If it `is_wide`, its result is in fp32."""
-        input, weight, bias = how.enter(
-            input,
-            how.shard(weight, self._layouts[0], is_factor=True),
-            None if bias is None else how.shard(bias, self._layouts[1], is_added_once=self._splits_input),
-        )
-        if self._is_transposed:
-            weight = weight.T
-        if type(weight) is PackedShard:
-            return weight.linear(input, bias, is_wide)
-        return how.wide_linear(input, weight, bias) if is_wide else how.linear(input, weight, bias)
 
     def _in_block(self, input: Tensor, is_new: bool) -> Tensor:
         """`forward`, for a block that passes local tensors from its column layers to its row layer.
@@ -208,26 +180,12 @@ class ColumnParallelLinear(ParallelLinear, nn.Linear):
             >>> layer(torch.ones(5, 4)).local_tensor().shape
             torch.Size([5, 3])
         """
-        return self._boundary.run(self._joined, self._is_traced, input, *compat.weight_and_bias(self))
-
-    def _joined(self, how: Execution, input: Tensor, weight: Any, bias: Any) -> Tensor:
-        self._check_input(input, weight)
-        own = self._of_new_input(how, input, weight, bias)
-        return how.joined(own, -1, self._features, _read_by_backward(input, weight), self._keeps_segments)
-
-    def _of_new_input(self, how: Execution, input: Tensor, weight: Any, bias: Any) -> Tensor:
-        how.compare(input, "the input of a column layer")
-        return self._own_features(how, input, weight, bias)
-
-    def _own_features(self, how: Execution, input: Tensor, weight: Any, bias: Any) -> Tensor:
-        # The input's gradient is a sum over ranks, whose terms could overflow in fp16.
-        is_wide = type(how) is Recorded and input.requires_grad and not is_local(input) and how.is_half(input)
-        own = self._product(how, how.shared(input.float() if is_wide else input), weight, bias, is_wide)
-        return own.half() if is_wide else own
+        work = self._product.in_segments if self._keeps_segments else self._product.joined
+        return self._product.boundary.run(work, self._is_traced, input, *compat.weight_and_bias(self))
 
     def _in_block(self, input: Tensor, is_new: bool) -> Tensor:
-        work = self._of_new_input if is_new else self._own_features
-        return local.kept(self._boundary.run(work, True, input, *compat.weight_and_bias(self)))
+        work = self._product.of_new_input if is_new else self._product.own_features
+        return local.kept(self._product.boundary.run(work, True, input, *compat.weight_and_bias(self)))
 
     def _in_block_through(self, wrapper: nn.Module, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         try:
@@ -237,7 +195,7 @@ class ColumnParallelLinear(ParallelLinear, nn.Linear):
             self.__dict__["_keeps_segments"] = False
         if not isinstance(result, Tensor) or result.shape[-1:] != (self.out_features,):
             raise ShapeError(f"a wrapper around a column layer must give a tensor with {self.out_features} features")
-        return self._boundary.part(result, -1, self._features).contiguous()
+        return self._product.boundary.part(result, -1, self._features).contiguous()
 
 
 class RowParallelLinear(ParallelLinear, nn.Linear):
@@ -262,39 +220,22 @@ class RowParallelLinear(ParallelLinear, nn.Linear):
             >>> layer(torch.ones(5, 4))
             ShardedTensor([5, 6] with a pending sum, torch.float32, cpu)
         """
-        return self._boundary.run(self._sum_for_whole, self._is_traced, input, *compat.weight_and_bias(self))
-
-    def _sum_for_whole(self, how: Execution, input: Tensor, weight: Any, bias: Any) -> Tensor:
-        self._check_input(input, weight)
-        how.compare(input, "the input of a row layer")
-        if bias is not None:
-            how.compare(bias, "the bias")
-        return self._sum(how, input, weight, bias, how.part(input, -1, self._features))
-
-    def _sum(self, how: Execution, input: Tensor, weight: Any, bias: Any, part: Any = None) -> Tensor:
-        is_wide = how.is_half(input)  # a term could overflow in fp16, so only the sum is rounded
-        term = self._product(how, input if part is None else part, weight, bias, is_wide)
-        return how.summed(term, _read_by_backward(input, weight), is_wide)
+        product = self._product
+        return product.boundary.run(product.sum_for_whole, self._is_traced, input, *compat.weight_and_bias(self))
 
     def _in_block(self, input: Tensor, is_new: bool) -> Tensor:
         if type(input) is ShardedTensor:
             return self(input)
-        return self._boundary.run(self._sum, True, self._owned(input), *compat.weight_and_bias(self))
+        return self._product.boundary.run(self._product.sum, True, self._owned(input), *compat.weight_and_bias(self))
 
     def _in_block_through(self, wrapper: nn.Module, input: Tensor, *args: Any, **kwargs: Any) -> Any:
         if type(input) is not ShardedTensor:
-            input = self._boundary.joined(self._owned(input), -1, self._features, keeps_segments=True)
+            input = self._product.boundary.joined(self._owned(input), -1, self._features, keeps_segments=True)
         return wrapper(input, *args, **kwargs)
 
     def _owned(self, input: Tensor) -> Tensor:
         """A rank that owns no head has computed a repeated one."""
         return input if self._has_features else input[..., :0]
-
-
-def _read_by_backward(input: Tensor, weight: Tensor) -> list[Tensor]:
-    if not local.may_be_recorded():
-        return []
-    return [each for each, other in ((input, weight), (weight, input)) if other.requires_grad]
 
 
 _EMBEDDING_OPTIONS = {"max_norm": None, "norm_type": 2.0, "scale_grad_by_freq": False, "sparse": False}

@@ -1,10 +1,12 @@
 """The one boundary between code on whole tensors and code on this rank's parts of them.
 
 Work that crosses it is written once, as a function of an *execution*, which takes operands apart and puts results
-together. The boundary picks that at each call: `Eager`, `Recorded` under autograd, or `Traced` under a compiler.
+together. The boundary picks that at each call: `Eager`, `Recorded` under autograd, or `Traced` for a graph
+of any length. In any other graph the work is one node, which runs as in eager code.
 """
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -15,12 +17,13 @@ from sharded import compat, dynamo
 from sharded.comm import Group
 from sharded.comm.reshard import reshard
 from sharded.dispatch.noting import note_plain
-from sharded.errors import ShapeError
+from sharded.errors import ShapeError, not_exportable
 from sharded.kernels.linear import linear, recorded_linear
 from sharded.kernels.modes import recorder
+from sharded.kernels.packed import Packed
 from sharded.kernels.wide import product_is_half, wide_linear
 from sharded.layout import Layout, Split
-from sharded.nn.packed import PackedWeight
+from sharded.nn.packed import PackedWeight, Packing
 from sharded.nn.splits import layout_along, own_part
 from sharded.nn.traced import Traced
 from sharded.tensor.autograd import converted, is_local, mark_local
@@ -28,7 +31,6 @@ from sharded.tensor.form import contiguous_form, pending_form
 from sharded.tensor.regions import RegionInput, Results, enter, leave
 from sharded.tensor.sharded_tensor import ShardedTensor, local_as, rounded, wrap
 from sharded.tensor.state import form_of, lift_needless_guards, local_of
-from sharded.tensor.terms import is_pooling
 
 
 class Eager:
@@ -143,6 +145,7 @@ class Recorded(Eager):
 
 
 Execution = Eager | Traced
+_PACKED = "a packed weight"
 
 
 def _fitting(parameter: Tensor, layout: Layout) -> Tensor:
@@ -152,70 +155,106 @@ def _fitting(parameter: Tensor, layout: Layout) -> Tensor:
 
 
 class Boundary:
-    """Of one module. `op` names its work in traces and errors."""
+    """`op` names the work in traces and errors."""
 
     def __init__(self, group: Group, op: str) -> None:
         self.group, self._op, self._eager = group, op, Eager(group, op)
 
+    def __deepcopy__(self, memo: dict) -> "Boundary":
+        return self
+
     def run(self, work: Callable[..., Any], is_traced: bool, input: Tensor, *others: Any) -> Any:
-        """Calls `work(execution, input, *others)`. The others are tensors or None."""
-        if not is_compiling():
-            if torch.is_grad_enabled() and (is_local(input) or compat.any_requires_grad(input, *others)):
-                return work(Recorded(self.group, self._op), input, *others)
-            return work(self._eager, input, *others)
-        if may_trace(is_traced, input):
-            return work(Traced(self.group, self._op, others), input, *others)
-        return dynamo.eagerly(self.run, work, is_traced, input, *others)
+        """Calls `work(execution, input, *others)`. The others are tensors or literals."""
+        if is_compiling() and dynamo.is_reading():
+            if may_trace(is_traced, input):
+                return work(Traced(self.group, self._op, others), input, *others)
+            return dynamo.in_graph(self._run_in_node, work, input, *[_in_parts(each) for each in others])
+        if torch.is_grad_enabled() and (is_local(input) or compat.any_requires_grad(input, *others)):
+            return work(Recorded(self.group, self._op), input, *others)
+        return work(self._eager, input, *others)
+
+    def _run_in_node(self, work: Callable[..., Any], input: Tensor, *others: Any) -> Any:
+        if torch.compiler.is_exporting():
+            raise not_exportable(self._op)
+        return self.run(work, False, input, *map(_from_parts, others))
 
     def part(self, tensor: Tensor, dim: int, split: Split) -> Tensor:
-        return kept(self.run(lambda how, whole: how.enter(how.part(whole, dim, split))[0], True, tensor))
+        return kept(self.run(_part, True, tensor, dim, *split))
 
     def shared(self, tensor: Tensor) -> Tensor:
-        return self.run(lambda how, whole: how.enter(how.shared(whole))[0], True, tensor)
+        return self.run(_shared, True, tensor)
 
     def joined(self, local: Tensor, dim: int, split: Split, keeps_segments: bool = False) -> Tensor:
-        return self.run(lambda how, part: how.joined(part, dim, split, (), keeps_segments), True, local)
+        return self.run(_joined, True, local, dim, keeps_segments, *split)
 
     def first_ranks(self, tensor: Tensor) -> Tensor:
-        return self.run(lambda how, own: how.first_ranks(own), True, tensor)
+        return self.run(_first_ranks, True, tensor)
+
+
+boundary_of = lru_cache(maxsize=64)(Boundary)  # a graph guards on its boundaries, so layers share them
+
+
+def _part(how: Execution, whole: Tensor, dim: int, *split: Any) -> Tensor:
+    return how.enter(how.part(whole, dim, Split(*split)))[0]
+
+
+def _shared(how: Execution, whole: Tensor) -> Tensor:
+    return how.enter(how.shared(whole))[0]
+
+
+def _joined(how: Execution, part: Tensor, dim: int, keeps_segments: bool, *split: Any) -> Tensor:
+    return how.joined(part, dim, Split(*split), (), keeps_segments)
+
+
+def _first_ranks(how: Execution, own: Tensor) -> Tensor:
+    return how.first_ranks(own)
+
+
+def _in_parts(value: Any) -> Any:
+    """Dynamo takes a packed weight for an ordinary object, so a node gets what it is made of."""
+    if not isinstance(value, PackedWeight):
+        return value
+    return _PACKED, value.qdata, value.scale, value.zeros, *value.packing[:6]
+
+
+def _from_parts(value: Any) -> Any:
+    is_packed = isinstance(value, tuple) and value[:1] == (_PACKED,)
+    return PackedWeight(Packed(*value[1:7]), Packing(*value[4:])) if is_packed else value
 
 
 def may_trace(is_wanted: bool = True, *inputs: Any) -> bool:
-    """Whether a compiler is at work, and gets this call. Traced work gives whole tensors in place of ShardedTensors.
+    """Whether a compiler is to get this call as `Traced` work, which takes any number of tokens but has no backward.
 
-    So it is wanted only where the code around it has no use for their methods. An export can't break its graph.
+    That gives whole tensors in place of ShardedTensors, so it is wanted only where the code around it has no use for
+    their methods. An export has no other way.
     """
-    if not is_compiling():
+    if not (is_compiling() and dynamo.is_reading()):
         return False
     dynamo.require_compiling()
     _prepare_weights()
-    is_wanted = (is_wanted or dynamo.is_exporting()) and not must_leave_graph()
+    is_wanted = dynamo.is_exporting() or (is_wanted and (not torch.is_grad_enabled() or _has_any_length()))
     return is_wanted and not any(isinstance(each, ShardedTensor) for each in inputs)
 
 
-def untraced(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """A call that no compiler looks into."""
-    return dynamo.eagerly(function, *args, **kwargs) if is_compiling() else function(*args, **kwargs)
-
-
-def must_leave_graph() -> bool:
-    """Whether a compiler has only a part of a model that may be trained. Traced work has no backward."""
-    return torch.is_grad_enabled() and is_compiling() and _is_part_of_eager_call()
-
-
 def may_be_recorded() -> bool:
-    return torch.is_grad_enabled() and not is_compiling()
+    return torch.is_grad_enabled() and not (is_compiling() and may_trace())
 
 
 def kept(local: Tensor) -> Tensor:
     """For a result that stays local. Autograd must know that its gradient is this rank's own."""
-    return mark_local(local) if may_be_recorded() else local
+    return dynamo.in_graph(mark_local, local) if may_be_recorded() else local
 
 
 @dynamo.constant_in_graphs
-def _is_part_of_eager_call() -> bool:
-    """Activation checkpointing repeats such parts during the backward pass."""
-    return (is_pooling() or compat.is_in_backward()) and dynamo.may_break_graph()
+def allow_any_length() -> bool:
+    """For the rest of the graph that Dynamo is making, which then has no backward."""
+    dynamo.facts_of_graph()["any length"] = True
+    return True
+
+
+@dynamo.constant_in_graphs
+def _has_any_length() -> bool:
+    return "any length" in dynamo.facts_of_graph()
 
 
 @dynamo.constant_in_graphs

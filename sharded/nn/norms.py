@@ -68,24 +68,20 @@ class _ParallelNorm(ParallelLayer):
         bias = bias if self._centered else None
         if local.may_trace(self._is_traced, input, weight, bias):
             return self._traced(input, weight, bias)
-        return local.untraced(self._eager, input, weight, bias)
+        settings = self._centered, self.normalized_shape, self.eps, self._weight_offset, self._gather
+        if not torch.compiler.is_dynamo_compiling():
+            return _normalized(input, weight, bias, *settings, self._original)
+        return dynamo.in_graph(_normalized, input, weight, bias, *settings, self._dtype_for(input, weight, bias))
 
-    def _eager(self, input: Tensor, weight: Any, bias: Any) -> Tensor:
-        op = "layer_norm" if self._centered else "rms_norm"
-        if type(input) is ShardedTensor and get_ident() not in (group := form_of(input).group).connection.open_calls:
-            group.ledger.note(op, {"the weight": weight, "the bias": bias})  # a model compares its own
-        norm = validated_norm(input, self._centered, self.normalized_shape, weight, bias, self.eps)
-        if self._weight_offset:
-            norm = norm._replace(weight_offset=self._weight_offset)
-        if norm.dtype is not None and self._original is not None:
-            norm = norm._replace(dtype=self._original.result_dtype(input, weight, bias, norm.shape))
-        return normalize(op, input, norm, self._gather)
+    def _dtype_for(self, input: Tensor, weight: Any, bias: Any) -> torch.dtype:
+        dtypes = [None if each is None else each.dtype for each in (input, weight, bias)]
+        if torch.is_autocast_enabled(input.device.type) or any(each not in (None, input.dtype) for each in dtypes):
+            return self._result_dtype(input.device, *dtypes)
+        return input.dtype
 
     def _traced(self, input: Tensor, weight: Any, bias: Any) -> Tensor:
-        dtypes = [None if each is None else each.dtype for each in (input, weight, bias)]
-        dtype = input.dtype
-        if torch.is_autocast_enabled(input.device.type) or any(each not in (None, dtype) for each in dtypes):
-            dtype = self._result_dtype(input.device, *dtypes)
+        dtype = self._dtype_for(input, weight, bias)
+        if dtype is not input.dtype:
             input = input.to(torch.promote_types(input.dtype, dtype))
         if self._centered:
             weight, bias = (None if each is None else each.to(input.dtype) for each in (weight, bias))
@@ -113,6 +109,21 @@ class _ParallelNorm(ParallelLayer):
             LayerNorm((4,), eps=1e-05)
         """
         return f"{self.normalized_shape}, eps={self.eps}"
+
+
+def _normalized(input: Tensor, weight: Any, bias: Any, centered: bool, *settings: Any) -> Tensor:
+    """The last setting says which dtype a model's own class gives: it is that class's `_Original`, or the dtype."""
+    shape, eps, weight_offset, gather, original = settings
+    op = "layer_norm" if centered else "rms_norm"
+    if type(input) is ShardedTensor and get_ident() not in (group := form_of(input).group).connection.open_calls:
+        group.ledger.note(op, {"the weight": weight, "the bias": bias})  # a model compares its own
+    norm = validated_norm(input, centered, shape, weight, bias, eps)
+    if weight_offset:
+        norm = norm._replace(weight_offset=weight_offset)
+    if norm.dtype is not None and original is not None:
+        is_known = isinstance(original, torch.dtype)
+        norm = norm._replace(dtype=original if is_known else original.result_dtype(input, weight, bias, norm.shape))
+    return normalize(op, input, norm, gather)
 
 
 class LayerNorm(_ParallelNorm):

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.compiler import is_compiling
 
+from sharded import dynamo
 from sharded.fx.compiling import layer_ops
 from sharded.kernels import autocast
 from sharded.kernels.packed import Packed, unpacked
@@ -66,7 +66,9 @@ class PackedShard:
         return self.T.linear(input) if self.packed.values.ndim == 2 else input @ self.dequantize()
 
     def dequantize(self) -> Tensor:
-        whole = layer_ops.unpacked(*self.packed, self.dtype) if is_compiling() else unpacked(self.packed, self.dtype)
+        whole = (
+            layer_ops.unpacked(*self.packed, self.dtype) if dynamo.is_reading() else unpacked(self.packed, self.dtype)
+        )
         return whole.mT if self.is_transposed else whole
 
     def linear(self, input: Tensor, bias: Tensor | None = None, is_wide: bool = False) -> Tensor:
@@ -74,7 +76,7 @@ class PackedShard:
         if self.is_transposed:  # its scales run the wrong way for the kernels
             out = F.linear(input.to(self.dtype) if is_wide else input, self.dequantize(), bias)
             return out.float() if is_wide else out
-        if is_compiling():
+        if dynamo.is_reading():
             return layer_ops.packed_linear(input.float() if is_wide else as_autocast_gives(input), *self.packed, bias)
         if is_wide:
             return _without_autocast(input.float(), self.packed, bias)

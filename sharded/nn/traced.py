@@ -85,7 +85,7 @@ class Traced:
         """Shards never require grad. With this, a backward pass that would miss them reaches an op that raises."""
         if not torch.is_grad_enabled() or tensor.requires_grad or dynamo.is_exporting():
             return tensor
-        needs_grad = any(each is not None and each.requires_grad for each in self._parameters)
+        needs_grad = any(isinstance(each, Tensor) and each.requires_grad for each in self._parameters)
         return tensor + _ZERO_THAT_NEEDS_GRAD if needs_grad else tensor
 
 

@@ -23,7 +23,7 @@ class ReadsSplitWeights(Forward):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not local.may_trace():
-            return local.untraced(self.original, *args, **kwargs)
+            return self.original(*args, **kwargs)
         split = []
         for owner, name in self._places:
             module = self.module.get_submodule(owner)

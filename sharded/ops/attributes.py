@@ -10,6 +10,7 @@ from torch import Tensor
 from sharded import compat
 from sharded.dispatch.registry import composite, handler, route
 from sharded.errors import ShardingError
+from sharded.kernels.modes import is_asked_by_dynamo
 from sharded.tensor.assigning import assign_data
 from sharded.tensor.linking import link
 from sharded.tensor.sharded_tensor import ShardedTensor
@@ -62,7 +63,7 @@ def _on_meta(tensor: ShardedTensor) -> Tensor:
 @composite("is_same_size dim_order storage_offset")
 def as_for_the_whole(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """These describe the whole tensor, and need no communication."""
-    if func is Tensor.storage_offset and is_view(args[0]):
+    if func is Tensor.storage_offset and is_view(args[0]) and not is_asked_by_dynamo():
         raise ShardingError("storage_offset: a view of a ShardedTensor has no single buffer to be offset in")
     args, kwargs = compat.tree_map_only(ShardedTensor, _on_meta, (args, kwargs))
     return func(*args, **kwargs)

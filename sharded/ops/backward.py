@@ -1,7 +1,7 @@
 """These ops start a backward pass, or look at its gradients. Every rank must call them."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -12,6 +12,7 @@ from torch import Tensor
 from sharded import compat, features
 from sharded.comm import Group
 from sharded.comm.calls import joint_call_of_any
+from sharded.comm.compiled import Tracer
 from sharded.dispatch.registry import composite, route
 from sharded.features import Feature
 from sharded.tensor.autograd import BACKWARD, STANDS_FOR, GradientTarget, expect_gradient
@@ -67,7 +68,7 @@ def run_engine(
     if inputs and len(args) > 2 and not kwargs.get("accumulate_grad"):
         args = *args[:2], tuple(map(_with_whole_gradient, inputs)), *args[3:]
     with (
-        joint_call_of_any(BACKWARD, partial(_groups_behind, outputs)),
+        _traced() if compat.has_fake_mode() else joint_call_of_any(BACKWARD, partial(_groups_behind, outputs)),
         # Hooks, and the forward pass that checkpointing repeats, need torch functions as any other code does.
         compat.with_torch_functions() if _is_starting.get() else nullcontext(),
         # With a thread for each device, the collectives of CPU shards would race with those of GPU shards.
@@ -84,6 +85,14 @@ def run_engine(
             else gradient
             for input, gradient in zip(inputs, found, strict=True)
         )
+
+
+@contextmanager
+def _traced() -> Iterator[None]:
+    """A compiler traces the backward pass of a graph after that graph has returned."""
+    with (tracer := Tracer()).tracing():
+        yield
+        tracer.finish()
 
 
 def _with_whole_gradient(input: Any) -> Any:

@@ -17,7 +17,7 @@ from sharded.dispatch.call import Call, Operand, Step, wrap_dim
 from sharded.dispatch.registry import composite, internal, rule
 from sharded.dispatch.steps import by_signature, solve_call
 from sharded.errors import BadIndexError, NoRule, ShardingError
-from sharded.kernels.modes import one_call, unobserved
+from sharded.kernels.modes import one_call, opaque, unobserved
 from sharded.layout import Span
 from sharded.layout.signatures import OpSignature, pattern
 from sharded.layout.spans import offset_in
@@ -36,6 +36,7 @@ def as_summable(tensor: Tensor) -> Tensor:
 
 
 @one_call
+@opaque(lambda index, *others, **options: index)
 def in_range(index: Tensor, length: int, op: str, *, from_end: bool = False) -> Tensor:
     """`index`, with no negative positions. On a GPU a bad one is a device-side assert, as in torch."""
     lowest = -length if from_end else 0

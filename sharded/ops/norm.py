@@ -75,14 +75,13 @@ def _local_norm(call: Call, centered: bool, shape: Any, weight: Any, bias: Any, 
 def _norm_step(call: Call, x: Operand, norm: Norm, parameters: list[str]) -> Step:
     """It runs the kernel that `add_norm` would choose."""
     form, slots = Form(call.group, x.layout), [call.slot(name) for name in ("input", *parameters)]
+
+    def kernel(local: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
+        return add_norm(local, None, Norm(norm.centered, norm.shape, weight, bias, norm.eps))[0]
+
     if norm.is_native(x.miniature(), None):
-        kernel = native.prepared_norm(norm.centered, math.prod(norm.shape), norm.eps, x.dtype)
-    elif x.device.type == "cuda":
-
-        def kernel(local: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
-            return add_norm(local, None, Norm(norm.centered, norm.shape, weight, bias, norm.eps))[0]
-
-    else:
+        kernel = native.prepared_norm(norm.centered, math.prod(norm.shape), norm.eps, x.dtype, kernel)
+    elif x.device.type != "cuda":
         return local_step(call, form, call.func)
     if parameters == ["bias"]:
         return direct_step(slots, form, lambda local, bias: kernel(local, None, bias))

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from sharded.comm import Group, subgroup_of
 from sharded.comm.sequence import rows_layout
+from sharded.compat import PLAIN_TYPES
 from sharded.kernels.norm import Norm, norm_gradients
 from sharded.kernels.reference import norm_gradients as spelled_out
 from sharded.layout import Layout
@@ -43,7 +44,7 @@ class _Norm(torch.autograd.Function):
         ctx.op, ctx.group, ctx.norm, ctx.takes_any_gradient = op, group, norm, True
         ctx.has_slots = [slot is not None for slot in slots]
         ctx.leaves = leaves_among([weight, bias])
-        results = tuple(each.detach() if type(each) is Tensor else each for each in compute())
+        results = tuple(each.detach() if type(each) in PLAIN_TYPES else each for each in compute())
         ctx.save_for_backward(results[1] if len(results) > 1 else x, weight)
         return results
 

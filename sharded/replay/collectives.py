@@ -1,67 +1,25 @@
-"""The collectives of a recorded step: what stands in for them on one rank alone, and how they run natively."""
+"""The collectives of a recorded step: which count as one call, and how they run natively."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from sharded.comm import Group, tracing
 from sharded.comm.intent import Intent, TensorIntent, to_reduce
+from sharded.comm.stand_ins import EXCHANGE, REDUCE, REDUCE_ADD_NORM
 from sharded.comm.transports.shm import SharedMemoryTransport
-from sharded.comm.transports.slots import resized
 from sharded.kernels import native
-from sharded.kernels.norm import Norm, add_norm
-from sharded.layout import Span
-
-_REDUCE, _REDUCE_ADD_NORM = inspect.unwrap(Group.reduce), inspect.unwrap(Group.reduce_add_norm)
-_EXCHANGE = inspect.unwrap(Group.exchange)
-
-
-def _reduce(group: Group, tensor: Tensor, op: str, dim: int = 0, spans: Sequence[Span] = ()) -> Tensor:
-    start, stop = spans[group.rank] if spans else (0, 0)
-    return (tensor.narrow(dim, start, stop - start) if spans else tensor).clone(memory_format=torch.contiguous_format)
-
-
-def _all_gather(group: Group, piece: Tensor, dim: int, spans: Sequence[Span], op: str) -> Tensor:
-    return piece.new_zeros(resized(piece.shape, dim, max(stop for _, stop in spans)))
-
-
-def _reduce_add_norm(
-    group: Group, partial: Tensor, dim: int, spans: Sequence[Span], residual: Any, norm: Norm, gather: bool, op: str
-) -> tuple[Tensor, Tensor]:
-    normed, total = add_norm(_reduce(group, partial, op, dim, spans), residual, norm)
-    return _all_gather(group, normed, dim, spans, op) if gather and spans else normed, total
-
-
-def _exchange(group: Group, outgoing: Any, incoming: Sequence[Tensor | None], *_: Any) -> None:
-    for slot in incoming:
-        if slot is not None:
-            slot.zero_()
-
-
-def _broadcast(group: Group, tensor: Tensor, source: int, op: str) -> Tensor:
-    return tensor.clone(memory_format=torch.contiguous_format)
-
-
-# Each gives results of the right shapes and dtypes.
-STAND_INS: dict[Callable[..., Any], Callable[..., Any]] = {
-    _REDUCE: _reduce,
-    _REDUCE_ADD_NORM: _reduce_add_norm,
-    _EXCHANGE: _exchange,
-    inspect.unwrap(Group.all_gather): _all_gather,
-    inspect.unwrap(Group.broadcast): _broadcast,
-}
 
 
 def is_recorded_in_parts(function: Callable[..., Any], group: Group, *args: Any, **kwargs: Any) -> bool:
     """Whether nothing travels, or the transport would run the sum and the norm apart anyway."""
-    return group.size == 1 or (function is _REDUCE_ADD_NORM and not args[2] and not _shared_memory(group, args[0]))
+    return group.size == 1 or (function is REDUCE_ADD_NORM and not args[2] and not _shared_memory(group, args[0]))
 
 
 def written_arguments(function: Callable[..., Any], args: tuple) -> list[Tensor]:
-    return [slot for slot in args[2] if slot is not None] if function is _EXCHANGE else []
+    return [slot for slot in args[2] if slot is not None] if function is EXCHANGE else []
 
 
 def _shared_memory(group: Group, tensor: Tensor) -> SharedMemoryTransport | None:
@@ -77,17 +35,17 @@ class PreparedSum(NamedTuple):
 
 def prepared_sum(function: Any, args: tuple, kwargs: dict[str, Any], results: list[Any]) -> PreparedSum | None:
     """For an all-reduce that takes one step in shared memory. Its peer may just as well run it unprepared."""
-    if function not in (_REDUCE, _REDUCE_ADD_NORM) or any(each is None for each in results):
+    if function not in (REDUCE, REDUCE_ADD_NORM) or any(each is None for each in results):
         return None
     given = inspect.signature(function).bind(*args, **kwargs).arguments
     terms, op, dim = args[1], given["op"], given.get("dim", 0)
     transport = _shared_memory(args[0], terms)
     if not transport or given.get("spans") or terms.nbytes > native.cpu.BOX_BYTES // transport.size:
         return None
-    if function is _REDUCE and terms.dtype in native.KERNEL_DTYPES:
+    if function is REDUCE and terms.dtype in native.KERNEL_DTYPES:
         intent = to_reduce(op, terms.shape, terms.dtype, dim, ())
         call = transport.prepare_all_reduce(intent, terms, *results)
-    elif function is _REDUCE_ADD_NORM and given["norm"].is_native(terms, given["residual"]):
+    elif function is REDUCE_ADD_NORM and given["norm"].is_native(terms, given["residual"]):
         intent = to_reduce(op, terms.shape, terms.dtype, dim, (), len(given["norm"].shape), False)
         call = transport.prepare_reduce_add_norm(intent, terms, given["residual"], given["norm"], False, *results)
     else:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from sharded import compat
 from sharded.comm import Group
+from sharded.comm.stand_ins import STAND_INS
 from sharded.kernels import prepared
 from sharded.replay import collectives, simplifying
 from sharded.replay.calls import Call, View, found_in
@@ -104,7 +105,7 @@ def _run_all(runs: list[Run]) -> None:
 
 
 def _stand_in(call: Call) -> Run:
-    return as_recorded(call, collectives.STAND_INS[call.function])
+    return as_recorded(call, STAND_INS[call.function])
 
 
 def _native(call: Call) -> Run | None:

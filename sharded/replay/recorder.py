@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from sharded import compat
+from sharded.comm.stand_ins import STAND_INS
 from sharded.kernels.modes import RecordsCalls
 from sharded.replay import collectives
 from sharded.replay.calls import Buffer, Call, CannotReplay, View, found_in, mapped
@@ -90,7 +91,7 @@ class Recorder(RecordsCalls, TorchDispatchMode):
             return result
 
     def record_call(self, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
-        stand_in = collectives.STAND_INS.get(function)
+        stand_in = STAND_INS.get(function)
         if stand_in and collectives.is_recorded_in_parts(function, *args, **kwargs):
             return function(*args, **kwargs)
         with compat.without_dispatch_modes(), compat.without_torch_functions():

@@ -160,7 +160,7 @@ class _Conversion(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         ctx.convert, ctx.takes_any_gradient, ctx.device = backward, takes_any, source.device
         result = compute()
-        return result.detach() if type(result) is Tensor else result  # it may be a shard, or a view of one
+        return result.detach() if type(result) in compat.PLAIN_TYPES else result  # it may be a shard, or a view of one
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple:

@@ -61,6 +61,9 @@ class Form:
             self = cls._interned.setdefault(key, self)
         return self
 
+    def __deepcopy__(self, memo: dict) -> Form:
+        return self
+
     def arrange(self, local: Tensor) -> Tensor:
         """`local` with its dims in this form's order in memory, copied only if they are not."""
         if self.is_contiguous:

@@ -23,6 +23,7 @@ from torch import Tensor
 
 from sharded import compat
 from sharded.comm import Group
+from sharded.compat import PLAIN_TYPES
 from sharded.layout import Layout
 from sharded.layout.grid import Axes
 from sharded.layout.split import without_repeats
@@ -140,7 +141,7 @@ class _Leave(torch.autograd.Function):
         ctx.group, ctx.op, ctx.layouts, ctx.takes_any_gradient = group, op, results.layouts, True
         with compat.without_torch_functions():  # or a block would mark these as local too
             detached = [part.detach() for part in parts]
-        built = [each.detach() if type(each) is Tensor else each for each in results.build(*detached)]
+        built = [each.detach() if type(each) in PLAIN_TYPES else each for each in results.build(*detached)]
         # Activation checkpointing runs the forward pass again up to the last saved tensor, so every rank saves one.
         ctx.save_for_backward(_empty_token(parts[0]), *results.saved, *(built[at] for at in results.saved_results))
         return tuple(built)

@@ -12,6 +12,7 @@ from torch.distributed import ProcessGroup
 
 from sharded.comm import Group, group_of
 from sharded.comm.reshard import gather_to, reshard
+from sharded.compat import PLAIN_TYPES
 from sharded.errors import ShapeError, ShardingError
 from sharded.layout import Layout
 from sharded.layout.moves import same_shards
@@ -363,7 +364,7 @@ def _from_shard(local: Tensor, form: Form, op: str) -> ShardedTensor:
 
 def plain(tensor: Tensor) -> Tensor:
     """The tensor without the mark of a subclass such as ReplicatedTensor, which results would inherit."""
-    if type(tensor) is Tensor or type(tensor) is torch.nn.Parameter:
+    if type(tensor) in PLAIN_TYPES:
         return tensor
     if hasattr(tensor, "__tensor_flatten__"):  # it has no memory of its own for a kernel to read
         raise ShardingError(f"a {type(tensor).__name__} can't be used here; pass a plain tensor")

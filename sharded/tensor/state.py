@@ -118,16 +118,22 @@ class StatefulTensor(Tensor):
     _is_tied = False
     _stays_pending = False
 
-    # These two make `Module.to` replace a parameter whole, where it would otherwise leave a stale dtype.
+    # Torch's protocol for traceable subclasses. Dynamo makes fake tensors and guards from it. It also makes
+    # `Module.to` replace a parameter whole, where that would otherwise leave a stale dtype.
 
-    def __tensor_flatten__(self) -> tuple[list[str], tuple[Form, DeferredResidual | None]]:
-        return ["_local"], (self._form, self._residual)
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[Form, Layout | None]]:
+        if self._residual is None:
+            return ["_local"], (self._form, None)
+        return ["_local", "_residual_rows"], (self._form, self._residual.layout)
+
+    @property
+    def _residual_rows(self) -> Tensor:
+        return self._residual.rows  # type: ignore[union-attr]
 
     @classmethod
-    def __tensor_unflatten__(
-        cls: type[T], inner: dict[str, Tensor], state: tuple[Form, DeferredResidual | None], *_: Any
-    ) -> T:
-        form, residual = state
+    def __tensor_unflatten__(cls: type[T], inner: dict[str, Tensor], state: tuple[Form, Layout | None], *_: Any) -> T:
+        form, rows = state
+        residual = rows and DeferredResidual(inner["_residual_rows"], rows)
         return restore_deferred_add(new_tensor(cls, inner["_local"], form), residual)
 
 
@@ -389,6 +395,13 @@ def watch_for_writes(tensor: StatefulTensor) -> Callable[[], bool]:
     """For a new tensor. The function that this returns says whether an op has written to it since."""
     aliases = _aliases_of(tensor)
     return lambda: aliases.written
+
+
+def was_written(tensor: StatefulTensor) -> bool:
+    """By an op, since a compiler made this fake tensor."""
+    with compat.without_subclasses():
+        is_counted = not Tensor.is_inference(tensor) and compat.version(tensor) > 0
+    return is_counted or (tensor._aliases is not None and tensor._aliases.written)
 
 
 def recall_loans(tensor: StatefulTensor) -> None:

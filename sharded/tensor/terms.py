@@ -34,9 +34,9 @@ _pool: ContextVar[Slots | None] = ContextVar("pool", default=None)
 
 
 @contextmanager
-def pooling(parameters: Iterable[Tensor], group: Group) -> Iterator[Slots]:
-    """The small ones among these parameters, and those with repeated heads, get their gradients together."""
-    slots = _pooled_slots(filterfalse(is_transient, parameters), group)
+def pooling(pooled: Sequence[tuple[Tensor, Layout]], group: Group) -> Iterator[Slots]:
+    """These parameters get their gradients together."""
+    slots = _pooled_slots(pooled, group)
     token = _pool.set(slots)
     try:
         yield slots
@@ -47,12 +47,20 @@ def pooling(parameters: Iterable[Tensor], group: Group) -> Iterator[Slots]:
 def add_to_pool(parameters: Iterable[Tensor], group: Group) -> None:
     """For transient parameters. They share a sum of their own, which runs once all that follows has been passed."""
     if (pool := _pool.get()) is not None and torch.is_grad_enabled():
-        pool.update(_pooled_slots(parameters, group))
+        pool.update(_pooled_slots(_with_layouts(parameters, group), group))
 
 
-def _pooled_slots(parameters: Iterable[Tensor], group: Group) -> Slots:
+def to_pool(parameters: Iterable[Tensor], group: Group) -> list[tuple[Tensor, Layout]]:
+    """The small ones, and those with repeated heads, each with the layout of its terms."""
+    return _with_layouts(filterfalse(is_transient, parameters), group)
+
+
+def _with_layouts(parameters: Iterable[Tensor], group: Group) -> list[tuple[Tensor, Layout]]:
     layouts = [(each, _layout_of_terms(each, group)) for each in parameters if each.requires_grad]
-    pooled = [(each, layout) for each, layout in layouts if layout]
+    return [(each, layout) for each, layout in layouts if layout]
+
+
+def _pooled_slots(pooled: Sequence[tuple[Tensor, Layout]], group: Group) -> Slots:
     return {(id(each), layout, group): slot for (each, layout), slot in zip(pooled, _slots(pooled, group), strict=True)}
 
 

@@ -103,9 +103,16 @@ class Ledger:
             vars(self).update(notes=notes, note_one=note_one)
 
     def add(self, op: str, args: tuple, kwargs: dict[str, Any]) -> None:
-        describe = native.cpu.describe if self._is_native else Ledger.describe
-        positional = describe(self, args) if args else ()
-        self._append((op, positional, dict(zip(kwargs, describe(self, tuple(kwargs.values())), strict=True)) or None))
+        positional = self.described(args) if args else ()
+        self._append((op, positional, dict(zip(kwargs, self.described(tuple(kwargs.values())), strict=True)) or None))
+
+    def described(self, value: Any) -> Any:
+        return native.cpu.describe(self, value) if self._is_native else self.describe(value)
+
+    def extend(self, notes: list[Note]) -> None:
+        self.notes += notes
+        if len(self.notes) >= _MOST_NOTES:
+            self.fold()
 
     def _append(self, note: Note) -> None:
         self.notes.append(note)

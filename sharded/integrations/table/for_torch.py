@@ -5,12 +5,13 @@ from typing import Any
 from sharded import checkpoint, dynamo
 from sharded.comm import graphs
 from sharded.features import Feature
+from sharded.fx.lowering import draws, nodes, program
 from sharded.integrations import untraced
 from sharded.integrations.applying import Integration, split_groups
 from sharded.integrations.rows import Change, Patch, Read
-from sharded.models import traced_draws
 from sharded.models.files import one_writer
 from sharded.nn.exporting import export_with_own_shards
+from sharded.nn.packed import PackedWeight
 from sharded.ops.backward import run_engine
 from sharded.ops.saving_shards import split_tensors_in
 from sharded.tensor import assigning, offloading, user_functions
@@ -46,7 +47,6 @@ INTEGRATIONS = [
                 Read(f"torch.nn.modules.module:_global_{kind}_hooks", "No function lists the global hooks.")
                 for kind in ("forward_pre", "forward", "backward_pre", "backward")
             ),
-            Read("torch._subclasses:FakeTensor", "No function says whether a tensor has values."),
         ],
     ),
     Integration(
@@ -164,7 +164,7 @@ INTEGRATIONS = [
             Change(
                 "torch._dynamo.config:nontraceable_tensor_subclasses",
                 "No decorator makes Dynamo take a subclass for an ordinary object.",
-                lambda _: dynamo.hide_tensors(untraced.TENSORS),
+                lambda _: dynamo.hide_tensors([PackedWeight]),
             ),
             Change(
                 "torch._dynamo.trace_rules:FORCE_SKIP_FILES",
@@ -182,10 +182,20 @@ INTEGRATIONS = [
                 "For a tied parameter that it doesn't trace, Dynamo looks for a node that the graph lacks.",
                 untraced.mark_unless_hidden,
             ),
+            Patch(
+                "torch._dynamo.utils:run_node",
+                "A subclass is not told that Dynamo runs it on fake tensors, and can't ask for a graph break.",
+                nodes.run_on_fakes,
+            ),
+            Patch(
+                "torch._dynamo.output_graph:OutputGraph.call_user_compiler",
+                "Torch's own unwrapping of subclasses knows nothing of snapshots, deferred adds or plain gradients.",
+                program.compile_lowered,
+            ),
             Change(
                 "torch._dynamo.variables.torch:get_overridable_functions",
                 "A torch function mode sees random ops in eager code, but Dynamo passes it only those on this list.",
-                lambda functions: functions().update(traced_draws.RANDOM),
+                lambda functions: functions().update(draws.RANDOM),
             ),
             Read(
                 "torch._dynamo.output_graph:OutputGraph.add_graph_finalizer",

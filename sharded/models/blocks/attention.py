@@ -12,14 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sharded import compat
+from sharded import compat, dynamo
 from sharded.fx.sizes import is_known_below
 from sharded.layout import Split
 from sharded.models import families
 from sharded.models.blocks.heads import Heads
 from sharded.models.trust import own_class
 from sharded.nn import local
-from sharded.tensor.autograd import is_recording, mark_local
+from sharded.tensor.autograd import mark_local
 
 _UNEVEN_GROUPS = "sharded_uneven_groups"
 
@@ -72,9 +72,8 @@ def cache_of_own_heads(argument: Any, boundary: local.Boundary, heads: Split) ->
 
     def update(cache: Any, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
         cached = cache.update(boundary.part(keys, 1, heads), boundary.part(values, 1, heads), *args, **kwargs)
-        if heads.length == 1 and not (
-            local.may_be_recorded() and is_recording(cached)
-        ):  # every rank holds the one head
+        is_recorded = local.may_be_recorded() and any(each.requires_grad for each in cached)
+        if heads.length == 1 and not is_recorded:  # every rank holds the one head
             return cached
         return tuple(boundary.joined(each, 1, heads) for each in cached)
 
@@ -85,10 +84,19 @@ def cache_of_local_tensors(argument: Any) -> Any:
     """For a local block under autograd. What a cache holds is local, even if the user has cropped or reordered it."""
 
     def update(cache: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
-        with compat.without_torch_functions():
-            return tuple(map(mark_local, cache.update(*args, **kwargs)))
+        if not torch.compiler.is_dynamo_compiling():
+            with _unfollowed():
+                return tuple(map(mark_local, cache.update(*args, **kwargs)))
+        dynamo.set_context("cache", _unfollowed)
+        cached = cache.update(*args, **kwargs)
+        dynamo.set_context("cache")
+        return tuple([local.kept(each) for each in cached])
 
     return _with_update(argument, update)
+
+
+def _unfollowed() -> Any:
+    return compat.without_torch_functions()
 
 
 def _with_update(argument: Any, update: Callable[..., Any]) -> Any:

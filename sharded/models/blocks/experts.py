@@ -10,6 +10,8 @@ import inspect
 import re
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -97,7 +99,7 @@ class OwnExperts(Forward):
         self._classes = {name: type(each) for name, each in module.named_modules()}
         others = [name for name, _ in module.named_parameters() if name not in splits]
         self._places = [name.rpartition(".")[::2] for name in (*splits, *others)]
-        self._rounding, self._boundary = Rounding(group), local.Boundary(group, "experts")
+        self._rounding, self._boundary = Rounding(group), local.boundary_of(group, "experts")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         if kwargs:
@@ -111,7 +113,7 @@ class OwnExperts(Forward):
         parameters = [getattr(self.module.get_submodule(owner), name) for owner, name in self._places]
         if self._is_private():
             return self._boundary.run(self._sum, True, tokens, indices, weights, *parameters)
-        return local.untraced(self._run_all, tokens, indices, weights, parameters)
+        return dynamo.eagerly(self._run_all, tokens, indices, weights, parameters)
 
     def _run_all(self, tokens: Tensor, indices: Tensor, weights: Tensor, parameters: list[Tensor]) -> Tensor:
         message = "the experts have a hook or code of your own, so every rank gathers and runs them all"
@@ -208,14 +210,26 @@ class GatesSharedExpert(Forward):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if local.may_trace():  # the graph shows where the gate comes from
             return self.original(*args, **kwargs)
-        return local.untraced(self._with_finite_factors, args, kwargs)
-
-    def _with_finite_factors(self, args: tuple, kwargs: dict[str, Any]) -> Any:
-        token = PLAIN_FACTORS_ARE_FINITE.set(True)
-        try:
+        try:  # Dynamo breaks no graph in here
+            if not torch.compiler.is_dynamo_compiling():
+                return dynamo.eagerly(self._run_eagerly, args, kwargs)
+            dynamo.set_context("factors", _finite_factors)
             return self.original(*args, **kwargs)
         finally:
-            PLAIN_FACTORS_ARE_FINITE.reset(token)
+            dynamo.set_context("factors")
+
+    def _run_eagerly(self, args: tuple, kwargs: dict[str, Any]) -> Any:
+        with _finite_factors():
+            return self.original(*args, **kwargs)
+
+
+@contextmanager
+def _finite_factors() -> Iterator[None]:
+    token = PLAIN_FACTORS_ARE_FINITE.set(True)
+    try:
+        yield
+    finally:
+        PLAIN_FACTORS_ARE_FINITE.reset(token)
 
 
 def _whole(tensor: Tensor) -> Tensor:

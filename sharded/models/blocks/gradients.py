@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from sharded import compat
+from sharded import compat, dynamo
 from sharded.dispatch.call import flatten
 from sharded.nn.local import Boundary
 from sharded.tensor.autograd import is_local, mark_local
@@ -47,3 +47,15 @@ class FollowsLocalTensors(TorchFunctionMode):
 
     def _for_own_use(self, tensor: Tensor) -> Tensor:
         return self._boundary.shared(tensor) if tensor.requires_grad and torch.is_grad_enabled() else tensor
+
+
+def follow_in_graph(boundary: Boundary, is_own_code: bool) -> None:
+    dynamo.set_context("local block", _following, boundary, is_own_code)
+
+
+def stop_following_in_graph() -> None:
+    dynamo.set_context("local block")
+
+
+def _following(boundary: Boundary, is_own_code: bool) -> FollowsLocalTensors:
+    return FollowsLocalTensors(boundary, lambda: is_own_code)

@@ -15,13 +15,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from sharded import compat, dynamo
 from sharded.comm import Group
 from sharded.models import families
 from sharded.models.blocks import widening
 from sharded.models.blocks.attention import OwnHeads, cache_of_local_tensors, cache_of_own_heads
-from sharded.models.blocks.gradients import FollowsLocalTensors
+from sharded.models.blocks.gradients import FollowsLocalTensors, follow_in_graph, stop_following_in_graph
 from sharded.models.blocks.heads import by_head
 from sharded.models.blocks.watch import BlockWatch, is_users_cache
 from sharded.models.planning.trial import TriedBlock
@@ -47,7 +48,7 @@ class LocalBlock(Forward):
         self._findings, self._needs_plain_inputs = findings, not tried.holds_blocks
         self.is_local = False  # true only while its own code runs in a local call
         self.last_input: Tensor | None = None  # of a column layer. The ranks compare one that Q, K and V share once.
-        self.boundary = local.Boundary(group, "attention" if split.heads else "block")
+        self.boundary = local.boundary_of(group, "attention" if split.heads else "block")
         self.edges = [_Edge(self, model, name) for name in (*split.columns, pairing.row)]
         self.own_heads: Any = None
         self._cached_heads = None
@@ -59,14 +60,14 @@ class LocalBlock(Forward):
         self._watch = BlockWatch(module, owner if heads else None, pairing, [each.layer for each in self.edges])
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if local.must_leave_graph():
-            return dynamo.eagerly(self, *args, **kwargs)
         if not (self._watch.is_as_in_trial() and self._are_as_in_trial(args, kwargs)):
             return self._run_on_sharded_tensors(args, kwargs)
         if self._needs_plain_inputs and _any_is_sharded(chain(args, kwargs.values())):
             args, kwargs = tuple(map(_plain, args)), {key: _plain(arg) for key, arg in kwargs.items()}
-        if local.may_be_recorded() and is_recording([*compat.tree_leaves((args, kwargs)), *self.module.parameters()]):
-            return dynamo.eagerly(self._run_recorded, args, kwargs)
+        if local.may_be_recorded() and (
+            is_dynamo_compiling() or is_recording([*compat.tree_leaves((args, kwargs)), *self.module.parameters()])
+        ):
+            return self._run_recorded(args, kwargs)
         return self._run_locally(args, kwargs)
 
     def _are_as_in_trial(self, args: tuple, kwargs: dict[str, Any]) -> bool:
@@ -98,18 +99,27 @@ class LocalBlock(Forward):
         return cache_of_own_heads(argument, self.boundary, self._cached_heads)
 
     def _run_recorded(self, args: tuple, kwargs: dict[str, Any]) -> Any:
-        """Compiled code would hide which tensors are local, so it runs eagerly. Only flex attention needs it."""
         config = self._watch.attention_config()
-        needs_compiler = getattr(config, "_attn_implementation", None) == "flex_attention"
+        is_flex = getattr(config, "_attn_implementation", None) == "flex_attention"
         # Attention weights that a local block returns are a copy, which its own gradient would miss.
         returns_weights = self.own_heads and (
             kwargs.get("output_attentions") or getattr(config, "output_attentions", 0)
         )
-        if returns_weights or (needs_compiler and any(map(compat.is_compiled, self._watch.inner))):
+        if returns_weights or (is_flex and any(map(compat.is_compiled, self._watch.inner))):
             return self._run_on_sharded_tensors(args, kwargs)
         if self._cached_heads:
             args = tuple(map(cache_of_local_tensors, args))
             kwargs = {key: cache_of_local_tensors(arg) for key, arg in kwargs.items()}
+        try:  # Dynamo breaks no graph in here, and would rather leave all of it to Python
+            if not is_dynamo_compiling():
+                return dynamo.eagerly(self._follow_eagerly, args, kwargs, is_flex)
+            follow_in_graph(self.boundary, True)
+            return self._run_locally(args, kwargs)
+        finally:
+            stop_following_in_graph()
+
+    def _follow_eagerly(self, args: tuple, kwargs: dict[str, Any], needs_compiler: bool) -> Any:
+        """A graph of a part of the block would hide which tensors are local."""
         stance = nullcontext() if needs_compiler else torch.compiler.set_stance("force_eager")
         with stance, FollowsLocalTensors(self.boundary, lambda: self.is_local):
             return self._run_locally(args, kwargs)
@@ -172,11 +182,16 @@ class _Edge:
         if self._is_direct:
             is_new, block.last_input = input is not block.last_input, input
             return self.layer._in_block(input, is_new)
+        is_followed = is_dynamo_compiling() and local.may_be_recorded()
         try:
             block.end()  # the wrapper or its hooks may call the block's other layers
+            if is_followed:
+                follow_in_graph(block.boundary, False)
             return self.layer._in_block_through(self._replaced, input, *args, **kwargs)
         finally:
             block.begin()
+            if is_followed:
+                follow_in_graph(block.boundary, True)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):  # a copy is still empty when `copy` looks for its methods

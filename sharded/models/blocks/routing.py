@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from sharded.comm import Group
 from sharded.kernels import native
-from sharded.nn.local import Boundary
+from sharded.nn.local import Boundary, boundary_of
 
 
 class Rounding:
@@ -47,7 +47,7 @@ def _is_on_gpu(tensor: Tensor) -> bool:
 
 def follow_first_rank(router: nn.Module, group: Group) -> None:
     """For a router whose experts aren't called with their routing, and so can't take rank 0's themselves."""
-    router.register_forward_hook(partial(_after_router, Boundary(group, "experts"), Rounding(group)))
+    router.register_forward_hook(partial(_after_router, boundary_of(group, "experts"), Rounding(group)))
 
 
 def _after_router(boundary: Boundary, rounding: Rounding, router: nn.Module, args: Any, result: Any) -> Any:

@@ -1,0 +1,110 @@
+"""Runs one node of a graph as eager code would run its op, on real tensors or on fake ones."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Node
+
+from sharded import compat, dynamo
+from sharded.comm.compiled import Tracer
+from sharded.errors import ShardingError
+from sharded.fx.lowering.draws import RANDOM, in_step
+from sharded.fx.lowering.views import as_function
+from sharded.fx.nodes import recorded
+from sharded.tensor.sharded_tensor import ShardedTensor
+
+Contexts = dict[str, tuple]  # by slot: a reference to what makes a context manager, and to its arguments
+
+_CONTEXTS = "sharded_contexts"
+_open_contexts: WeakKeyDictionary[Graph, Contexts] = WeakKeyDictionary()
+_SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
+
+
+def is_ours(node: Node) -> bool:
+    return node.target in dynamo.MARKERS or _holds_sharded(recorded(node))
+
+
+def _holds_sharded(value: Any) -> bool:
+    return type(value) is ShardedTensor or (isinstance(value, tuple | list) and any(map(_holds_sharded, value)))
+
+
+def run_on_fakes(run: Callable[..., Any], tracer: Any, node: Node, args: Any, kwargs: Any, module: Any) -> Any:
+    """Wraps Dynamo's run of each new node, from which it learns the results' shapes and types."""
+    contexts = _open_contexts.get(node.graph, {})
+    if node.target is dynamo.context_marker:
+        slot, *maker = args
+        _open_contexts[node.graph] = {key: each for key, each in (contexts | {slot: maker}).items() if each}
+        return None
+    if contexts:
+        node.meta[_CONTEXTS] = list(contexts.values())
+    if node.target is not dynamo.call_marker and not _holds_sharded([*args, *kwargs.values()]):
+        return run(tracer, node, args, kwargs, module)
+    args, kwargs = _with_fixed_sizes((args, kwargs))
+    try:
+        with Tracer().tracing(), compat.with_torch_functions(), _entered(contexts.values()):
+            return run(tracer, node, args, kwargs, module)
+    except (RuntimeError, IndexError) as error:
+        # Eager code then raises the error itself, with its own type, or runs what only fake tensors can't.
+        dynamo.break_graph(error)
+
+
+def _with_fixed_sizes(value: Any) -> Any:
+    """Layouts hold plain numbers. Reading a symbolic one makes the compiler guard on its value."""
+
+    def fixed(leaf: Any) -> Any:
+        if isinstance(leaf, slice):
+            return slice(fixed(leaf.start), fixed(leaf.stop), fixed(leaf.step))
+        if isinstance(leaf, Tensor) and type(leaf) is not ShardedTensor and leaf.layout is torch.strided:
+            for size in *leaf.shape, *leaf.stride():
+                int(size)
+        if isinstance(leaf, _SYMBOLIC):
+            return (int, float, bool)[_SYMBOLIC.index(type(leaf))](leaf)
+        return leaf
+
+    return torch.fx.node.map_aggregate(value, fixed)
+
+
+def _entered(contexts: Any) -> ExitStack:
+    with ExitStack() as stack:
+        for each in contexts:
+            stack.enter_context(dynamo.call_marker(*each))
+        return stack.pop_all()
+
+
+def prepare(module: GraphModule) -> None:
+    """Lets each node, also of a subgraph, enter its contexts by itself, since a checkpoint may repeat any."""
+    for each in module.modules():
+        if not isinstance(each, GraphModule):
+            continue
+        if _open_contexts.get(each.graph):
+            raise ShardingError("a graph ends inside a block that works on this rank's own heads or features")
+        for node in list(each.graph.nodes):
+            if node.target is dynamo.context_marker:
+                each.graph.erase_node(node)
+            elif node.op in ("call_function", "call_method"):
+                _prepare_node(node)
+        each.recompile()
+
+
+def _prepare_node(node: Node) -> None:
+    contexts, name = node.meta.get(_CONTEXTS, ()), node.target if node.op == "call_method" else None
+    draws = (getattr(Tensor, name, None) if isinstance(name, str) else node.target) in RANDOM
+    is_split = node.target is dynamo.call_marker or any(map(is_ours, node.all_input_nodes))
+    is_symbolic = is_split and any(isinstance(recorded(each), _SYMBOLIC) for each in node.all_input_nodes)
+    if contexts or draws or is_symbolic:
+        target = as_function(node)
+        node.op, node.target = "call_function", _running(in_step(target) if draws else target, contexts, is_symbolic)
+
+
+def _running(function: Callable[..., Any], contexts: Sequence[tuple], is_symbolic: bool) -> Callable[..., Any]:
+    def run_node(*args: Any, **kwargs: Any) -> Any:
+        if is_symbolic:
+            args, kwargs = _with_fixed_sizes((args, kwargs))
+        with _entered(contexts):
+            return function(*args, **kwargs)
+
+    return run_node

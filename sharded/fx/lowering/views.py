@@ -1,0 +1,113 @@
+"""Leaves the views that a graph returns to eager code, which takes them after the graph has run.
+
+So they are true views or snapshots of their bases, as if nothing had been compiled.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Node
+
+from sharded import compat, dynamo
+from sharded.fx.nodes import recorded
+from sharded.tensor.sharded_tensor import ShardedTensor
+from sharded.tensor.state import is_snapshot, local_of, share_memory, unguarded
+
+
+def without_returned_views(module: GraphModule) -> tuple[GraphModule, Callable[..., Sequence[Any]] | None]:
+    """The module that gives their bases, and what makes the results from its inputs followed by its outputs."""
+    graph, views = module.graph, _views_in(module.graph)
+    firsts: dict[int, Node] = {}  # an op such as `mul_` returns its operand
+    for node in graph.nodes:
+        if type(recorded(node)) is ShardedTensor or node in views:
+            firsts.setdefault(id(recorded(node)), node)
+
+    def first(node: Node) -> Node:
+        return firsts.get(id(recorded(node)), node)
+
+    late, bases = Graph(), []
+    inputs = graph.find_nodes(op="placeholder")
+    copies = {node: late.placeholder(f"input_{at}") for at, node in enumerate(inputs)}
+
+    def copy(node: Node) -> Node:
+        node = first(node)
+        if node not in copies and node in views:
+            copies[node] = _copy_in_its_grad_mode(node, late, copy)
+        elif node not in copies:
+            copies[node] = late.placeholder(f"base_{len(bases)}")
+            bases.append(node)
+        return copies[node]
+
+    (results,) = graph.output_node().args
+    late.output(torch.fx.map_arg(results, copy))
+    if list(results) == bases:
+        return module, None
+    early = Graph()
+    early.graph_copy(graph, kept := {})  # type: ignore[var-annotated]
+    early.output(tuple(kept[each] for each in bases))
+    for node in reversed(graph.nodes):
+        if node in views and first(node) is node and not kept[node].users:
+            early.erase_node(kept[node])
+    return GraphModule(module, early), GraphModule(module, late).forward
+
+
+def _copy_in_its_grad_mode(node: Node, graph: Graph, copy: Callable[[Node], Node]) -> Node:
+    args, kwargs = torch.fx.map_arg((node.args, node.kwargs), copy)
+    if not any(each.requires_grad for each in _operands(node)):
+        return graph.create_node(node.op, node.target, args, kwargs)
+    function, records = as_function(node), any(each.requires_grad for each in _tensors(recorded(node)))
+
+    def take_view(*args: Any, **kwargs: Any) -> Any:
+        with torch.set_grad_enabled(records):
+            return function(*args, **kwargs)
+
+    return graph.call_function(take_view, args, kwargs)
+
+
+def as_function(node: Node) -> Callable[..., Any]:
+    name = node.target
+    if callable(name):
+        return name
+    return lambda first, /, *args, **kwargs: getattr(first, name)(*args, **kwargs)
+
+
+def _views_in(graph: Graph) -> set[Node]:
+    """Views and snapshots of ShardedTensors, shards of those, and ShardedTensors that keep a plain tensor's memory."""
+    views: set[Node] = set()
+    for node in graph.nodes:
+        if node.op not in ("call_function", "call_method") or dynamo.is_higher_order_op(node.target):
+            continue
+        if node.target is operator.getitem and isinstance(recorded(node.all_input_nodes[0]), tuple | list):
+            is_view = node.all_input_nodes[0] in views
+        else:
+            operands, follows_view = _operands(node), not views.isdisjoint(node.all_input_nodes)
+            results = _tensors(recorded(node))
+            is_view = any(_is_view(result, each, follows_view) for result in results for each in operands)
+        if is_view:
+            views.add(node)
+    return views
+
+
+def _is_view(result: Any, operand: Any, follows_view: bool) -> bool:
+    kinds = {type(result) is ShardedTensor, type(operand) is ShardedTensor}
+    if result is operand or (kinds == {False} and not follows_view):
+        return False
+    if kinds == {True}:
+        return share_memory(result, operand) or is_snapshot(result)
+    return storage_of(result) == storage_of(operand)
+
+
+def storage_of(tensor: Tensor) -> int:
+    buffer = local_of(unguarded(tensor)) if type(tensor) is ShardedTensor else tensor
+    return compat.storage_id(buffer) if buffer.layout is torch.strided else id(buffer)
+
+
+def _operands(node: Node) -> list[Tensor]:
+    return _tensors([recorded(each) for each in node.all_input_nodes])
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    return [each for each in compat.tree_leaves(value) if isinstance(each, Tensor)]
