@@ -168,8 +168,8 @@ class _Copy:
     def _has_same_values(self, op: str) -> bool:
         if self._version is None:
             return same_bits(self.whole, self.before)
-        if op.endswith(("batch_norm", "instance_norm")) and self.whole.ndim == 1:
-            raise NotImplementedError(f"{op} may write to an operand that it has gathered")
+        if ("batch_norm" in op or "instance_norm" in op) and self.whole.ndim == 1:
+            return self.whole.requires_grad or isinstance(self.original, torch.nn.Parameter)  # or it is a statistic
         return compat.version(self.whole) == self._version
 
     @unobserved

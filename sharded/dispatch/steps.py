@@ -111,7 +111,10 @@ def by_signature(
     run = call.bind(func)
     if idle:
         run = _nothing_to_do(
-            [(form.layout.local_shape(rank), each.new_empty(0)) for form, each in zip(forms, examples, strict=True)],
+            [
+                (form.layout.local_shape(rank), each.dtype, each.device)
+                for form, each in zip(forms, examples, strict=True)
+            ],
             result,
         )
     if may_fail and not all(target.is_whole for target in solution.inputs.values()):
@@ -173,12 +176,12 @@ def _form_like(group: Group, layout: Layout, example: Tensor | None) -> Form:
     return Form(group, layout, dense_strides(layout.shape, dim_order(example.stride())))
 
 
-def _nothing_to_do(results: list[tuple[tuple[int, ...], Tensor]], example: Any) -> Step:
+def _nothing_to_do(results: list[tuple[tuple[int, ...], torch.dtype, torch.device]], example: Any) -> Step:
     """For a rank whose results are empty. Some ops refuse empty inputs, and this rank alone would raise."""
     several = isinstance(example, tuple)
 
     def run(shards: Sequence[Any]) -> Any:
-        empties = [like.new_empty(shape) for shape, like in results]
+        empties = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype, device in results]
         return empties if several else empties[0]
 
     return run

@@ -66,12 +66,7 @@ class ModelWrapper(Forward):
             dynamo.require_compiling()
             if not self._is_in_place():
                 self._inputs.compare_in_graph(args, kwargs)
-            if dynamo.is_exporting() or not (spared := self._before_loss(kwargs)):
-                return compat.call_with_hooks(model, *args, **kwargs)
-            spare_in_graph(*[id(each) for each in spared])
-            output = compat.call_with_hooks(model, *args, **kwargs)
-            spare_in_graph()
-            return output
+            return compat.call_with_hooks(model, *args, **kwargs)
         with self._joint_call(args, kwargs, self._before_loss(kwargs)) as call, ExitStack() as hooks:
             if not self._is_in_place():  # the user's `forward` may never call this one
                 start = model.register_forward_pre_hook(lambda _, *given: self._start(call, *given), with_kwargs=True)
@@ -112,6 +107,8 @@ class ModelWrapper(Forward):
         try:
             if is_dynamo_compiling():
                 dynamo.enclose_graph(self)
+                if spared := self._before_loss(kwargs):
+                    spare_in_graph(*[id(each) for each in spared])
                 self._inputs.compare_in_graph(args, kwargs)
                 return self.original(*args, **kwargs)
             stack, call = dynamo.eagerly(self._enter, args, kwargs)

@@ -33,11 +33,14 @@ def _plain_inputs(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tup
 
 
 def plain_outputs(module: nn.Module, args: Any, output: Any) -> Any:
-    return _plain(output, partial(_gathered_unless_logits, module, output))
+    if not is_dynamo_compiling():
+        spared = tuple(map(id, context.current().keep_logits_split))
+    elif (spared := _spared_in_graph()) and id(module) == spared[0]:
+        spare_in_graph()
+    return _plain(output, partial(_gathered_unless_logits, module, output, spared))
 
 
-def _gathered_unless_logits(module: nn.Module, output: Any, tensor: ShardedTensor) -> Tensor:
-    spared = _spared_in_graph() if is_dynamo_compiling() else tuple(map(id, context.current().keep_logits_split))
+def _gathered_unless_logits(module: nn.Module, output: Any, spared: tuple[int, ...], tensor: ShardedTensor) -> Tensor:
     if not spared or id(module) not in spared or (torch.is_grad_enabled() and not tensor.requires_grad):
         return gathered(tensor)
     logits = output if id(module) == spared[-1] else getattr(output, "logits", None)
@@ -65,7 +68,7 @@ def _plain(value: Any, gather: Callable[[Any], Tensor] = gathered) -> Any:
 
 @dynamo.constant_in_graphs
 def spare_in_graph(*modules: int) -> bool:
-    """`keep_logits_split`, by the modules' ids, until the next call of this or the graph's end."""
+    """`keep_logits_split`, by the modules' ids, until the first of them has returned or the graph ends."""
     dynamo.facts_of_graph()["spared"] = modules
     return True
 

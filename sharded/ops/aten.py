@@ -10,12 +10,13 @@ from sharded.dispatch.aten import ANY_POINTWISE_OP, ENTRY_MAKERS, gathering
 from sharded.dispatch.call import Call, Operand, Step, wrap_dim
 from sharded.dispatch.registry import internal
 from sharded.errors import NoRule
+from sharded.kernels.modes import is_asked_by_dynamo
 from sharded.layout import Layout, Split
 from sharded.layout.signatures import OpSignature
 from sharded.ops import attributes, casts, index, pointwise, reduction, view
 from sharded.tensor.form import Form, contiguous_form, dense_strides, dim_order
-from sharded.tensor.sharded_tensor import ShardedTensor, wrap_result
-from sharded.tensor.state import form_of, local_of
+from sharded.tensor.sharded_tensor import ShardedTensor, wrap, wrap_result
+from sharded.tensor.state import contents_of, form_of, local_of, restore_deferred_add
 
 aten = torch.ops.aten
 
@@ -49,6 +50,9 @@ _by_rule(["linalg_vector_norm"], reduction.norm)
 
 @_by_function("detach", "alias")
 def _alias(op: Any, input: ShardedTensor) -> Tensor:
+    if is_asked_by_dynamo():  # which gives a fake input its history so, and must not finish its add
+        local, form, residual = contents_of(input)
+        return restore_deferred_add(wrap(local, form), residual)
     return attributes.data(input)
 
 

@@ -2,6 +2,7 @@
 
 Usage: python -m tools.sweeps.op_sweep [--library NAME] [--ranks 3] [--samples N] [--dtype D] [--only PATTERN]
 With --gradients, it compares the gradients of all float operands too.
+With --compile, each split call is one graph. A call that torch can't compile for plain tensors is not run.
 With "pending", operands are also pending sums.
 With "segments", operands lie as fused weights and as weights with repeated heads do.
 With "mesh", the ranks form a mesh of 2 x n, and operands have two splits, replicas or a pending sum.
@@ -50,6 +51,7 @@ class Library(NamedTuple):
     ways: Callable[[torch.Tensor], Sequence[Any]] = lambda t: [0, -1][: t.ndim]  # the second argument of `split`
     autocast: torch.dtype | None = None
     gradients: bool = False
+    compiler: str | None = None  # the back end
 
 
 def _on_mesh(mesh: sharded.Mesh, tensor: torch.Tensor, way: str) -> torch.Tensor:
@@ -197,6 +199,21 @@ def _compare(found: Any, expected: Any, values: bool, autocast: torch.dtype | No
             torch.testing.assert_close(ours, theirs, equal_nan=True, rtol=tolerance, atol=tolerance * scale)
 
 
+def _compiled(func: Callable[..., Any], backend: str) -> Callable[..., Any]:
+    torch.compiler.reset()
+    return torch.compile(lambda *args, **kwargs: func(*args, **kwargs), fullgraph=True, backend=backend)
+
+
+def _compiles(library: Library, func: Callable[..., Any], leaves: list[Any], structure: Any, expected: Any) -> bool:
+    """Whether torch's compiler gives its eager result for plain tensors."""
+    call = _call_with_gradients if library.gradients else _call
+    try:
+        _compare(call(library, _compiled(func, library.compiler), _copies(leaves), structure), expected, True, None)
+    except Exception:
+        return False
+    return True
+
+
 def _split_in_turn(library: Library, leaves: list[Any]) -> Iterator[tuple[str, list[Any]]]:
     for slot, leaf in enumerate(leaves):
         for way in library.ways(leaf) if is_dense(leaf) else []:
@@ -232,17 +249,36 @@ def _outcomes(
         refusal = type(error)
     if refusals_only and not refusal:
         return  # it was refused for how its operands lie in memory, which copying has changed
+    if library.compiler and refusal:
+        return
+    outcomes = list(
+        _split_outcomes(library, name, func, leaves, structure, None if refusal else (expected, after), refusal)
+    )
+    if library.compiler:
+        has_failed = worst(outcomes).verdict not in ("not run", "rule", "fallback")
+        if has_failed and not _compiles(library, func, leaves, structure, expected):
+            return
+    yield from outcomes
+
+
+def _split_outcomes(
+    library: Library, name: str, func: Callable[..., Any], leaves: list[Any], structure: Any, truth: Any, refusal: Any
+) -> Iterator[Outcome]:
+    """`truth` has the plain call's results and operands afterwards, unless it raised an error of type `refusal`."""
+    call, (expected, after) = _call_with_gradients if library.gradients else _call, truth or (None, None)
     for split, inputs in _split_in_turn(library, leaves):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             try:
-                found = call(library, func, inputs, structure)
+                found = call(
+                    library, _compiled(func, library.compiler) if library.compiler else func, inputs, structure
+                )
                 written = [_plain(each) for each in inputs if is_dense(each)]
             except Exception as error:
                 verdict = "raises"
                 if refusal:
                     verdict = "same error" if isinstance(error, refusal) else "other error"
-                yield Outcome(verdict, f"{error!r:.200} with {split}")
+                yield Outcome(verdict, f"{error!r:.400} with {split}")
                 continue
         if refusal:
             yield Outcome("other error", f"no {refusal.__name__} with {split}")
@@ -294,7 +330,9 @@ def worst(outcomes: list[Outcome]) -> Outcome:
 
 def _sweep_on_rank(name: str, args: argparse.Namespace) -> Outcome:
     signal.alarm(args.timeout)
-    library = load_library(args.library, args.device)._replace(autocast=args.autocast, gradients=args.gradients)
+    library = load_library(args.library, args.device)._replace(
+        autocast=args.autocast, gradients=args.gradients, compiler=args.compile
+    )
     if args.errors:
         return sweep_errors(name, library)
     return sweep_op(name, args.dtype, args.samples, library, args.every_form)
@@ -317,6 +355,7 @@ def main() -> None:
     parser.add_argument("--only", default="", help="a regular expression for the ops' names")
     parser.add_argument("--every-form", action="store_true", help="also methods, operators, in-place forms and aliases")
     parser.add_argument("--gradients", action="store_true", help="compare the operands' gradients too")
+    parser.add_argument("--compile", nargs="?", const="aot_eager", metavar="BACKEND", help="compile each split call")
     parser.add_argument("--errors", action="store_true", help="run the samples that torch refuses instead")
     parser.add_argument("--timeout", type=int, default=120, help="seconds for an op; a hang counts as raising")
     parser.add_argument("--verbose", action="store_true", help="also list the ops that fall back")
