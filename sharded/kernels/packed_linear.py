@@ -15,9 +15,7 @@ from sharded.kernels.tiles import tiled_linear, tiled_product
 
 
 def packed_linear(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
-    """`F.linear`. The result is contiguous, and has the dtype of `x`, or under autocast the one that that gives."""
-    if compat.is_autocast_on():
-        x = _as_autocast_would(x)
+    """`F.linear`. The result is contiguous, and has the dtype of `x`, even under autocast."""
     bias = None if bias is None else bias.to(x.dtype)
     if torch.is_grad_enabled() and compat.any_requires_grad(x, bias):
         return _Product.apply(x, bias, None, weight)
@@ -31,11 +29,6 @@ def packed_grouped_linear(x: Tensor, weights: Packed, offsets: Tensor) -> Tensor
     if x.is_cuda and len(x) <= packed_gpu.MOST_TOKENS:
         return packed_gpu.few_rows_grouped(x, weights, offsets)
     return grouped_product(x, weights, offsets)
-
-
-def _as_autocast_would(x: Tensor) -> Tensor:
-    is_cast = x.dtype is not torch.float64 and torch.is_autocast_enabled(x.device.type)
-    return x.to(torch.get_autocast_dtype(x.device.type)) if is_cast else x
 
 
 @autocast.blind

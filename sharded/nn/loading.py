@@ -28,23 +28,23 @@ def keep_split(
     The list `missing` is new for each call of `load_state_dict`, and so tells one load from the next.
     """
     for name, old in (compat.parameter_table(module) | compat.buffer_table(module)).items():
-        new, split = state.get(prefix + name), old
-        if isinstance(old, PackedWeight) and old.packing.form and metadata.get("assign_to_params_buffers"):
-            split = old.dequantize()  # for its layout, which a float weight in its place will have
-        if not (isinstance(split, ShardedTensor) and isinstance(new, Tensor) and new.shape == old.shape):
+        new, assigns = state.get(prefix + name), metadata.get("assign_to_params_buffers")
+        form = form_of(old) if isinstance(old, ShardedTensor) else None
+        if isinstance(old, PackedWeight) and assigns:
+            form = old.form_of_floats()
+        if not (form and isinstance(new, Tensor) and new.shape == old.shape):
             continue  # torch reports what is missing or doesn't fit
         if isinstance(new, ShardedTensor):
             load_notes.forget(module, name)
         elif is_dense(new):
-            assigns = metadata.get("assign_to_params_buffers")
             values = load_notes.fingerprint(new if assigns else new.to(old.dtype))
             load_notes.note(module, name, values)
             if not load_notes.is_compared(module):  # it is part of no parallel model
-                form_of(split).group.ledger.note("load_state_dict", {f"the value of {prefix}{name}": values})
+                form.group.ledger.note("load_state_dict", {f"the value of {prefix}{name}": values})
             if assigns:
-                state[prefix + name] = _successor(old, new, form_of(split), missing, values)
-            elif split is old:  # or torch's `copy_` would be noted too
-                state[prefix + name] = own_copy(new, form_of(split))
+                state[prefix + name] = _successor(old, new, form, missing, values)
+            else:  # or torch's `copy_` would be noted too
+                state[prefix + name] = own_copy(new, form)
 
 
 def own_copy(whole: Tensor, like: Form) -> ShardedTensor:

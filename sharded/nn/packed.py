@@ -17,9 +17,9 @@ from sharded.layout import Layout
 from sharded.nn import packed_cuts as cuts
 from sharded.nn.packed_shard import PackedShard
 from sharded.nn.packed_views import KEEPS_PACKED
-from sharded.tensor.form import Form
+from sharded.tensor.form import Form, contiguous_form
 from sharded.tensor.sharded_tensor import ShardedTensor, local_as, wrap
-from sharded.tensor.state import local_of
+from sharded.tensor.state import as_snapshot, local_of
 
 _PARTS = ("qdata", "scale", "zeros")
 _TAKES_MEMORY = (Tensor.data_ptr, Tensor.storage, Tensor.untyped_storage)
@@ -86,6 +86,11 @@ class PackedWeight(Tensor):
         whole = wrap(whole, packing.form) if packing.form else whole
         return whole.mT if packing.is_transposed else whole
 
+    def form_of_floats(self) -> Form | None:
+        """That of `dequantize()`, if it is split."""
+        form = self.packing.form
+        return form and contiguous_form(form.group, self.layout_of_matrix(form.layout))
+
     def full_tensor(self) -> Tensor:
         """The whole weight on every rank, dequantised."""
         return _whole(self.dequantize())
@@ -131,9 +136,7 @@ class PackedWeight(Tensor):
                     return func(*args, **kwargs)
         except _NeedsValues as need:
             is_view = need.is_view
-        changed = (args or [kwargs.get("tensor")])[0] if _WRITES.fullmatch(getattr(func, "__name__", "")) else None
-        if isinstance(kwargs.get("out", changed), PackedWeight):
-            refuse("changing its values")
+        _refuse_writes(func, args, kwargs)
         return cls._on_unpacked(func, args, kwargs, is_view)
 
     @classmethod
@@ -146,10 +149,9 @@ class PackedWeight(Tensor):
 
     @classmethod
     def _on_unpacked(cls, func: Any, args: Any, kwargs: dict[str, Any], is_view: bool) -> Any:
-        """A write to a view would be lost. Torch refuses one to a tensor from inference mode."""
-        with torch.inference_mode() if is_view else nullcontext():
-            args, kwargs = compat.tree_map_only(PackedWeight, lambda each: each.dequantize(), (args, kwargs))
-            return func(*args, **kwargs)
+        args, kwargs = compat.tree_map_only(PackedWeight, lambda each: each.dequantize(), (args, kwargs))
+        result = func(*args, **kwargs)
+        return compat.tree_map_only(Tensor, _read_only, result) if is_view else result
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -181,6 +183,40 @@ class PackedWeight(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         code, rows, columns, dtype = self.packing[:4]
         return f"PackedWeight({list(self.shape)} as {code} in blocks of {rows}x{columns}, {dtype}, {self.device})"
+
+
+class UnpackedView(Tensor):
+    """A view of a weight that had to be unpacked for it. It refuses writes, which would never reach the weight."""
+
+    goes_before_sharded_tensors = True
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        _refuse_writes(func, args, kwargs or {})
+        views = [each for each in compat.tree_leaves((args, kwargs)) if isinstance(each, cls)]
+        with compat.without_subclasses():
+            args, kwargs = compat.tree_map_only(cls, lambda each: each.as_subclass(Tensor), (args, kwargs or {}))
+        result = func(*args, **kwargs)
+
+        def guarded(tensor: Tensor) -> Tensor:
+            with compat.without_subclasses():
+                is_view = type(tensor) is Tensor and any(compat.is_alias(tensor, each) for each in views)
+            return _read_only(tensor) if is_view else tensor
+
+        return compat.tree_map_only(Tensor, guarded, result)
+
+
+def _read_only(view: Tensor) -> Tensor:
+    if isinstance(view, ShardedTensor):
+        return as_snapshot(view, [], "it is a view of a weight that is quantised", is_view=True)
+    return view.as_subclass(UnpackedView)
+
+
+def _refuse_writes(func: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    writes_first = kwargs.get("inplace") or _WRITES.fullmatch(getattr(func, "__name__", ""))
+    written = kwargs.get("out", (args or [kwargs.get("tensor")])[0] if writes_first else None)
+    if any(isinstance(each, PackedWeight | UnpackedView) for each in compat.tree_leaves(written)):
+        refuse("changing its values")
 
 
 class _NeedsValues(ShardingError):

@@ -12,13 +12,11 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from sharded.fx.compiling import layer_ops
-from sharded.kernels import autocast
 from sharded.kernels.packed import Packed, unpacked
 from sharded.kernels.packed_linear import packed_grouped_linear, packed_linear
 from sharded.tensor.traced import as_autocast_gives
 
 _GROUPED_PRODUCTS = ("_grouped_mm", "grouped_mm_fallback")
-_without_autocast = autocast.blind(packed_linear)
 
 
 class PackedShard:
@@ -72,12 +70,13 @@ class PackedShard:
     def linear(self, input: Tensor, bias: Tensor | None = None, is_wide: bool = False) -> Tensor:
         """`F.linear`. If it `is_wide`, its result is in fp32."""
         if self.is_transposed:  # its scales run the wrong way for the kernels
-            out = F.linear(input.to(self.dtype) if is_wide else input, self.dequantize(), bias)
-            return out.float() if is_wide else out
+            if not is_wide:
+                return F.linear(input, self.dequantize(), bias)
+            with torch.autocast(input.device.type, enabled=False):
+                return F.linear(input.float(), self.dequantize().float(), None if bias is None else bias.float())
+        input = input.float() if is_wide else as_autocast_gives(input)
         if is_compiling():
-            return layer_ops.packed_linear(input.float() if is_wide else as_autocast_gives(input), *self.packed, bias)
-        if is_wide:
-            return _without_autocast(input.float(), self.packed, bias)
+            return layer_ops.packed_linear(input, *self.packed, bias)
         return packed_linear(input, self.packed, bias)
 
     @classmethod

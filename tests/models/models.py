@@ -10,6 +10,7 @@ import transformers
 
 from sharded import parallelize
 from sharded.integrations.rows import is_older
+from sharded.models.files import weight_files
 from sharded.nn.whole_tensors import WholeTensors
 from tests.ranks import device
 from tools.tiny.models import tiny_model
@@ -104,3 +105,16 @@ def counting(owner, name):
     calls, method = [], getattr(owner, name)
     with mock.patch.object(owner, name, lambda *args, **kwargs: calls.append(None) or method(*args, **kwargs)):
         yield calls
+
+
+@contextmanager
+def counting_reads():
+    """Gives a list that gets the bytes of each read from a checkpoint's files."""
+    read_box, counts = weight_files._read_box, []
+
+    def counted(*args):
+        counts.append((values := read_box(*args)).nbytes)
+        return values
+
+    with mock.patch.object(weight_files, "_read_box", counted):
+        yield counts

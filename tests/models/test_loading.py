@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM
 from sharded import ShardedTensor, from_pretrained, parallelize
 from sharded.cli.generate import peak_rss
 from sharded.models.files import lazy_loading, pretrained, weight_files
-from tests.models.models import CLOSE, IS_TRANSFORMERS_5_0, tiny
+from tests.models.models import CLOSE, IS_TRANSFORMERS_5_0, counting_reads, tiny
 from tests.models.quantised_files import WEIGHTS, rewrite
 from tests.oracle import assert_matches, rank, whole, world
 from tests.ranks import pool_of
@@ -185,13 +185,7 @@ def test_the_default_class(model_type, stored, expected):
 
 
 def check_reads(folder):
-    read_box, counts = weight_files._read_box, []
-
-    def counted(*args):
-        counts.append((values := read_box(*args)).nbytes)
-        return values
-
-    with mock.patch.object(weight_files, "_read_box", counted):
+    with counting_reads() as counts:
         model = from_pretrained(folder)
     assert sum(counts) == held_bytes(model) < 0.45 * sum(each.nbytes for each in model.parameters())
     assert_same_logits(folder)

@@ -3,7 +3,6 @@
 import copy
 import json
 import shutil
-from unittest import mock
 
 import peft
 import pytest
@@ -12,15 +11,14 @@ import transformers
 from transformers import AutoModelForCausalLM
 
 from sharded import ShardingError, debug, from_pretrained, parallelize
-from sharded.models.files import weight_files
 from sharded.models.quantised.formats import pack_as_configured, packed_weights
 from sharded.nn.packed import stored_parts
 from tests.models import quantised_files as files
-from tests.models.models import CLOSE, IS_TRANSFORMERS_5_0, reference_on_device, tiny
+from tests.models.models import CLOSE, IS_TRANSFORMERS_5_0, counting_reads, reference_on_device, tiny
 from tests.models.quantised_files import write
 from tests.models.test_adapters import adapted, assert_alike, lora, token_ids
 from tests.models.test_replay import REPLAYED, assert_generates_alike, how_it_decodes
-from tests.oracle import assert_matches, refused, without_fallback
+from tests.oracle import assert_matches, rank, refused, without_fallback
 from tests.ranks import EXHAUSTIVE, pool_of
 from tests.training.runs import rows
 
@@ -95,6 +93,24 @@ def test_quantization_config_gives_what_transformers_makes_of_floats(tmp_path, f
     assert_same_files(tmp_path / "saved", tmp_path / "packed")
 
 
+@torch.no_grad()
+def check_empty_shards(folder):
+    torch.manual_seed(rank())
+    (model, plain), ids = twins(folder), torch.arange(14).view(2, 7)
+    held = [model.model.layers[0].get_parameter(f"{name}_proj.weight") for name in ("mlp.down", "mlp.up")]
+    assert [each.local_tensor().numel() == 0 for each in held] == [rank() == 2] * 2
+    check_weights(model, plain)
+    assert_matches(model(ids.to(model.device)).logits, plain(ids.to(model.device)).logits, **CLOSE)
+    model.save_pretrained(folder / "saved", max_shard_size="40KB")
+
+
+@cases([("llama", "int4 with zeros", 3)], [("llama", "nf4", 3), ("llama", "fp8", 3)])
+def test_a_rank_may_hold_nothing_of_a_packed_weight(tmp_path, family, kind, ranks):
+    write(tmp_path, family, kind, intermediate_size=64, num_attention_heads=2, num_key_value_heads=1)
+    pool_of(ranks).run(check_empty_shards, tmp_path)
+    assert_same_files(tmp_path / "saved", tmp_path / "packed")
+
+
 def check_logits(folder, expected, options):
     model = from_pretrained(folder, **options)
     assert bool(packed_weights(model)) is hasattr(model.config, "quantization_config") is not bool(options)
@@ -120,13 +136,7 @@ def test_transformers_gives_the_same_for_the_files_that_we_read_and_write(tmp_pa
 
 
 def check_share(folder):
-    read_box, counts = weight_files._read_box, []
-
-    def counted(*args):
-        counts.append((values := read_box(*args)).nbytes)
-        return values
-
-    with mock.patch.object(weight_files, "_read_box", counted):
+    with counting_reads() as counts:
         model = from_pretrained(folder)
     share = sum(each.nbytes for each in files.stored(folder).values()) / torch.distributed.get_world_size()
     assert held_bytes(model) < 1.1 * share and sum(counts) < 1.1 * share
@@ -232,6 +242,11 @@ def check_guards(folder):
             lambda w: w.data[:2].zero_(),
             lambda w: w.data.view(-1).zero_(),
             lambda w: w.data.T.mul_(2),
+            lambda w: w[0].zero_(),
+            lambda w: w[0][::2].data.add_(1),
+            lambda w: w.unbind()[1].__setitem__(0, 1),
+            lambda w: torch.nn.functional.relu(w[0], inplace=True),
+            lambda w: torch._foreach_zero_([w[0]]),
             lambda w: w.data.__setitem__(0, 1),
             lambda w: w.data.__setitem__(slice(2), 1),
             lambda w: w.data.__iadd__(split),  # noqa: B023
@@ -242,8 +257,9 @@ def check_guards(folder):
             lambda w: setattr(w, "data", torch.ones(w.shape)),
             lambda w: w.requires_grad_(),
         ]:
-            with pytest.raises(RuntimeError, match=r"is quantised|inference tensor|read-only"):
-                change(weight)
+            for is_inference in False, True:
+                with torch.inference_mode(is_inference), pytest.raises(RuntimeError, match="is quantised"):
+                    change(weight)
     check_weights(model, plain)
     with refused(ShardingError, "save_original_format=True"):
         model.save_pretrained(folder / "saved", save_original_format=False)

@@ -9,6 +9,7 @@ from sharded.models.files.lazy import lazy_view
 from sharded.models.quantised.base import Format, Scheme
 from sharded.nn import packed_cuts as cuts
 from sharded.nn.packed import PackedWeight
+from sharded.nn.packed_shard import PackedShard
 
 
 def drawn(draw):
@@ -53,3 +54,13 @@ def test_views_and_joins_stay_packed_in_memory_and_in_files():
                 assert type(found) is type(weight) and torch.equal(found.dequantize(), expected)
             finer = cuts.with_blocks(weight.packed, (1, 2))
             assert torch.equal(cuts.with_blocks(finer, cuts.blocks_of(weight.packed)).scale, packed.scale)
+
+
+def test_a_term_of_a_sum_in_fp16_does_not_overflow_whichever_way_the_weight_is_stored():
+    packed = Packed(torch.full((32, 32), 100, dtype=torch.int8), torch.ones(32, 1), None, "int8", 1, 32)
+    for is_transposed in False, True:
+        for dtype in torch.float16, torch.float32:
+            with torch.autocast("cpu", torch.float16, enabled=dtype is torch.float32):
+                x, bias = torch.full((2, 32), 100, dtype=dtype), torch.ones(32, dtype=dtype)
+                term = PackedShard(packed, dtype, is_transposed).linear(x, bias, is_wide=True)
+            torch.testing.assert_close(term, torch.full((2, 32), 32 * 100 * 100 + 1.0))

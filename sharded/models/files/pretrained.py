@@ -90,8 +90,9 @@ def _load(
         group.run_and_agree("from_pretrained", lambda: (None, {"checkpoint": stored.checksum()}))
     parallelize(model, plan, process_group=group.process_group)
     group.run_on_all("from_pretrained", lambda: _read_slices(model, unread, target, shows_progress=group.rank == 0))
-    for each in formats_of(model.parameters()):
-        each.finish(model)
+    if formats := formats_of(model.parameters()):
+        for each in formats:
+            each.finish(model)
         # Or a loop that is meant to train all weights would train only norms and embeddings, and not say so.
         for name, parameter in model.named_parameters():
             if not any(adapter in name.split(".") for adapter in getattr(model, "peft_config", ())):
