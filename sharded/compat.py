@@ -41,6 +41,7 @@ tree_map_only = _pytree.tree_map_only
 all_gather_single: Callable[..., Any] = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
 grouped_mm = torch._grouped_mm  # which `F.grouped_mm` calls, and is all that a function mode sees of it
+flex_attention: Any = torch.ops.higher_order.flex_attention  # which the public function calls, compiled or not
 
 
 def tree_items(tree: Any) -> list[tuple[str, Any]]:

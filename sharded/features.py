@@ -16,6 +16,7 @@ class Feature(Enum):
     GRADIENTS = "the backward pass"
     ASSIGNING = "the check of what is assigned to .data"
     FOREACH = "foreach as the default of optimizers"
+    FLEX_ATTENTION = "flex_attention"
     OPTIMIZER_STATE = "loading an optimizer's state"
     FULL_OPTIMIZER_STATE = "loading an optimizer's full state dict"
     MUON = "Muon"

@@ -51,8 +51,11 @@ class Attention(NamedTuple):
                 solution.inputs[name] = _with_split(solution.inputs[name], HEAD, groups)
         return solution
 
-    def cheapest_way(self, result: Layout) -> Way | None:
-        """None if no token dim is split. In every way, all ranks along that split's axes share the work."""
+    def cheapest_way(self, result: Layout, may_merge: bool = True) -> Way | None:
+        """None if no token dim is split. In every way, all ranks along that split's axes share the work.
+
+        The keys stay split only if the op `may_merge` the ranks' results.
+        """
         tokens = next(filter(None, (self.operands[name].splits[TOKEN] for name in ("key", "value", "query"))), None)
         if tokens is None:
             return None
@@ -62,7 +65,7 @@ class Attention(NamedTuple):
         ways = [by_heads] if by_heads else []
         if not (by_heads and self.is_causal):  # a causal mask on some of the queries wastes work, which outweighs bytes
             ways.append(self._by_queries(rest["query"], axes))
-        if tokens is not self.operands["query"].splits[TOKEN] or self.operands["key"].splits[TOKEN]:
+        if may_merge and (tokens is not self.operands["query"].splits[TOKEN] or self.operands["key"].splits[TOKEN]):
             ways.append(Way(self._led_by("key", _with_split(rest["key"], TOKEN, tokens), rest, merged="key_token")))
         return min(ways, key=lambda way: self._elements_moved(way.solution, result))
 

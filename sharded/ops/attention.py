@@ -142,13 +142,17 @@ def _local_op(call: Call, problem: Attention, solution: Solution, options: dict[
         query = shards[slots[0]]
         if 0 in shape:
             return query.new_empty(shape)
-        if straddles:  # each of this rank's heads picks its own from all keys and values
-            wanted = torch.arange(*box[HEAD], device=query.device) // size
+        if straddles:
             for slot in slots[1:]:
-                shards[slot] = shards[slot].index_select(HEAD, wanted)
+                shards[slot] = with_own_kv_heads(shards[slot], box[HEAD], size)
         return attend(shards)
 
     return lambda solution: call.unbind(on_shards)
+
+
+def with_own_kv_heads(all_heads: Tensor, query_heads: tuple[int, int], group_size: int) -> Tensor:
+    """For a rank that has only a part of a KV group: each of its query heads picks its own keys or values."""
+    return all_heads.index_select(HEAD, torch.arange(*query_heads, device=all_heads.device) // group_size)
 
 
 def _on_own_keys(call: Call, keys: Layout, slots: list[int], causal_offset: int | None, scale: float | None) -> Step:

@@ -208,7 +208,7 @@ def names_in_opinfo():
 
 def test_every_registered_op_has_a_sample():
     registered = {each.name for each in REGISTRY}
-    registered -= OF_TRAINING
+    registered -= {*OF_TRAINING, "flex_attention"}  # which has a file of its own
     assert sorted(registered - pool_of(3).run(names_in_opinfo)[0] - SAMPLES.keys()) == []
 
 

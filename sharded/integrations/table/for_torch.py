@@ -8,6 +8,7 @@ from sharded.features import Feature
 from sharded.integrations import untraced
 from sharded.integrations.applying import Integration, split_groups
 from sharded.integrations.rows import Change, Patch, Read
+from sharded.kernels.flex_attention import is_mask_understood
 from sharded.models import traced_draws
 from sharded.models.files import one_writer
 from sharded.nn.exporting import export_with_own_shards
@@ -100,6 +101,16 @@ INTEGRATIONS = [
         ],
         module="torch.optim",
         waits_for_group=True,
+    ),
+    Integration(
+        Feature.FLEX_ATTENTION,
+        [
+            Read(
+                "torch.nn.attention.flex_attention:BlockMask.as_tuple",
+                "A subclass sees only the op behind the public function, which gets its mask as this tuple.",
+                holds=is_mask_understood,
+            )
+        ],
     ),
     Integration(
         Feature.FULL_STATE_DICT,
