@@ -47,5 +47,5 @@ $(VENV)/installed: setup.cfg setup.py $(wildcard sharded/csrc/* sharded/csrc/cud
 ifdef FETCH_NVCC
 	-@$(BIN)/pip install --quiet --upgrade --target $(VENV)/nvcc $(NVCC_PACKAGES) >&2
 endif
-	@$(BIN)/pip install --quiet torch==2.13.0 --editable ".[hf,lora,int8,quantised,train,dev]" >&2
+	@$(BIN)/pip install --quiet torch==2.13.0 --editable ".[hf,diffusers,lora,int8,quantised,train,dev]" >&2
 	@touch $@

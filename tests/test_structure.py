@@ -41,10 +41,11 @@ def test_one_module_adds_members_to_sharded_tensor():
     assert modules_where(adds_a_member) == {"install.py"}
 
 
-def test_only_models_imports_transformers():
+@pytest.mark.parametrize("library", ["transformers", "diffusers"])
+def test_only_models_imports(library):
     def imports_it(node):
         is_import = isinstance(node, ast.Import | ast.ImportFrom)
-        return is_import and ast.unparse(node).split()[1].partition(".")[0] == "transformers"
+        return is_import and ast.unparse(node).split()[1].partition(".")[0] == library
 
     assert {path.partition("/")[0] for path in modules_where(imports_it)} == {"models"}
 

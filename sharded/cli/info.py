@@ -101,7 +101,7 @@ def run(args: argparse.Namespace) -> int:
     rows = {
         "torch-sharded": _version("torch-sharded"),
         "torch": torch.__version__,
-        **{name: _version(name) for name in ("transformers", "peft", "torchao")},
+        **{name: _version(name) for name in ("transformers", "diffusers", "peft", "torchao")},
         "CPU cores": str(available_cores()),
         "CPU kernels": cpu_kernels(),
         "CPU transport": cpu_transport,

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from sharded.models.files.diffusers_loading import is_for_diffusers
 from sharded.models.files.pretrained import from_pretrained, import_transformers
 from sharded.models.quantised.formats import method_of, stored_settings
 
@@ -46,6 +47,11 @@ class Request:
 def read_config(name: str, revision: str | None = None, trust_remote_code: bool = False) -> Any:
     if revision and os.path.exists(name):  # transformers would ignore it
         raise ValueError(f"{name} is on this machine, and only a model on the hub has a revision")
+    if is_for_diffusers(name.removesuffix("config.json") or ".", None, {"revision": revision}):
+        raise ValueError(
+            f"{name} is for diffusers, and this command takes only transformers' models; "
+            "load it with sharded.from_pretrained, and see sharded.describe for each rank's bytes"
+        )
     what = f"the model {name!r}; check its name{', its revision' if revision else ''} and the network"
     load = _quiet_transformers().AutoConfig.from_pretrained
     return _load(load, name, what, revision=revision, trust_remote_code=trust_remote_code)

@@ -35,6 +35,12 @@ def is_transformers_model(module: nn.Module) -> bool:
     return any(each.__name__ == "PreTrainedModel" for each in type(module).__mro__)
 
 
+def is_diffusers_model(module: nn.Module) -> bool:
+    return any(
+        each.__name__ == "ModelMixin" and each.__module__.startswith("diffusers.") for each in type(module).__mro__
+    )
+
+
 def functions_of(kind: type) -> list[Any]:
     """What a module of this class may run: its methods, and the functions of their files that those call."""
     skipped = ("__init__", "_init_weights", "reset_parameters")

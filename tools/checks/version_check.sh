@@ -37,7 +37,7 @@ check() {
   [[ $end == newest ]] || mapfile -t wanted < <(sed -nE 's/^ +([a-z]+)>=([0-9.]+),<.*/\1==\2/p' "$checkout/setup.cfg")
   [[ -d $environment ]] || "$uv" venv --quiet --seed --python "${PYTHON:-python3}" "$environment" || return
   "$uv" pip install --quiet --python "$environment" --reinstall-package torch-sharded "${wanted[@]}" \
-    "$wheel[hf,lora,int8,quantised,train,dev]" || return
+    "$wheel[hf,diffusers,lora,int8,quantised,train,dev]" || return
   local PATH=$environment/bin:$PATH
   cd "$work"
   sharded info | tee "$work/info"

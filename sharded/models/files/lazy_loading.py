@@ -4,8 +4,9 @@ import inspect
 import json
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -21,10 +22,10 @@ from sharded.models.files.patch_points import PatchPoint, import_transformers, l
 from sharded.models.files.weight_files import read_file
 from sharded.models.quantised.loading import CHOOSE_QUANTIZER, Quantisation
 
-_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 _LOADERS_ARGUMENTS = itemgetter("model", "state_dict", "checkpoint_files", "load_config")
 _PLACES_WEIGHTS = "the weights are split as plan says, over process_group, and go to device"
-_REFUSED = {
+REFUSED = {
     **dict.fromkeys(["device_map", "max_memory", "offload_folder", "offload_buffers"], _PLACES_WEIGHTS),
     **dict.fromkeys(["tp_plan", "tp_size", "device_mesh", "distributed_config"], _PLACES_WEIGHTS),
     **dict.fromkeys(["use_kernels", "kernel_config"], "the hub's kernels don't know of split weights"),
@@ -32,11 +33,12 @@ _REFUSED = {
     "disable_mmap": "each rank reads its slices by mapping the files",
     "state_dict": "load it into a plain model, and call parallelize",
 }
-_REPORTERS = ("transformers.modeling_utils", "transformers.integrations.peft")
-# Transformers' loader sets the process's default dtype for a while, so two of them must not run at once.
-_one_at_a_time = threading.RLock()
+_REPORTERS = ("transformers.modeling_utils", "transformers.integrations.peft", "diffusers.models.modeling_utils")
+# A loader sets the process's default dtype for a while, so two of them must not run at once.
+one_at_a_time = threading.RLock()
 
 LOAD_WEIGHTS = PatchPoint()
+Unpickle = Callable[[str], dict[str, Any]]  # a library's own reader of .bin files, which maps them
 
 
 class StoredWeights:
@@ -44,15 +46,15 @@ class StoredWeights:
 
     def __init__(self) -> None:
         self.stamps: list[Any] = []  # ranks with equal ones read the very same files
-        self._files: list[tuple[str, bool]] = []
+        self._files: list[tuple[str, Unpickle]] = []
 
-    def open(self, file: str, weights_only: bool) -> dict[str, Any]:
+    def open(self, file: str, unpickle: Unpickle) -> dict[str, Any]:
         path, status = Path(file).resolve(), Path(file).stat()
         is_named_by_hash = path.parent.name == "blobs" and len(path.name) == 64  # as in the hub's cache
         identity = path.name if is_named_by_hash else (status.st_ino, status.st_mtime_ns, status.st_ctime_ns)
         self.stamps.append((status.st_size, identity))
-        self._files.append((file, weights_only))
-        return _stored_tensors(file, weights_only)
+        self._files.append((file, unpickle))
+        return _stored_tensors(file, unpickle)
 
     def checksum(self) -> str:
         """Of every element, however the tensors are spread over files."""
@@ -66,10 +68,7 @@ def load_lazily(name: str, auto_class: Any, options: dict[str, Any], reports: bo
     """Returns the model, transformers' loading info, and the files that they come from."""
     transformers = import_transformers()
     features.require(Feature.LOADING)
-    for option, reason in _REFUSED.items():
-        if options.get(option) is not None and options[option] is not False:
-            raise TypeError(f"from_pretrained doesn't take {option}: {reason}")
-    options = {option: value for option, value in options.items() if option not in _REFUSED}
+    options = without_refused(options, REFUSED)
     options["trust_remote_code"] = bool(options.get("trust_remote_code"))  # with None, each rank would ask on stdin
     _check_dtype(options.get("dtype") or options.get("torch_dtype"))
     _refuse_distributed_checkpoint(Path(name, options.get("subfolder") or ""))
@@ -86,12 +85,13 @@ def load_lazily(name: str, auto_class: Any, options: dict[str, Any], reports: bo
         quantisation = pending.pop() if pending else None  # an adapter has none
         if state_dict is None and checkpoint_files:
             state_dict = {}
+            unpickle = partial(transformers.modeling_utils.load_state_dict, weights_only=load_config.weights_only)
             for file in checkpoint_files:
-                state_dict |= stored.open(str(file), load_config.weights_only)
+                state_dict |= stored.open(str(file), unpickle)
             if quantisation:
                 quantisation.before_loading(state_dict, model, load_config.weight_mapping)
         call.arguments["state_dict"] = state_dict
-        with _without_progress_bars(transformers.logging):  # they would show no real work
+        with without_progress_bars(transformers.logging):  # they would show no real work
             result = original(*call.args, **call.kwargs)
         info = result[0] if isinstance(result, tuple) else result  # 5.0 gives it alone
         if not load_config.ignore_mismatched_sizes:
@@ -101,15 +101,22 @@ def load_lazily(name: str, auto_class: Any, options: dict[str, Any], reports: bo
         return result
 
     with (
-        _one_at_a_time,
+        one_at_a_time,
         LOAD_WEIGHTS.through(load_weights),
         CHOOSE_QUANTIZER.through(choose_quantizer),
         lazy_mode(),
-        nullcontext() if reports else _without_reports(),
+        nullcontext() if reports else without_reports(),
     ):
         kind = auto_class or default_class(_stored_config(name, options))
         model, info = kind.from_pretrained(name, output_loading_info=True, **options)
     return model, info, stored
+
+
+def without_refused(options: dict[str, Any], reasons: dict[str, str]) -> dict[str, Any]:
+    for option, reason in reasons.items():
+        if options.get(option) is not None and options[option] is not False:
+            raise TypeError(f"from_pretrained doesn't take {option}: {reason}")
+    return {option: value for option, value in options.items() if option not in reasons}
 
 
 def _check_dtype(dtype: Any) -> None:
@@ -134,7 +141,7 @@ def _refuse_distributed_checkpoint(folder: Path) -> None:
 
 
 @contextmanager
-def _without_progress_bars(switches: Any) -> Iterator[None]:
+def without_progress_bars(switches: Any) -> Iterator[None]:
     """Transformers' switches also set those of the hub."""
     from huggingface_hub import utils as hub
 
@@ -151,7 +158,7 @@ def _without_progress_bars(switches: Any) -> Iterator[None]:
 
 
 @contextmanager
-def _without_reports() -> Iterator[None]:
+def without_reports() -> Iterator[None]:
     thread = threading.get_ident()
 
     def is_another_threads(record: logging.LogRecord) -> bool:
@@ -166,10 +173,10 @@ def _without_reports() -> Iterator[None]:
             logging.getLogger(name).removeFilter(is_another_threads)
 
 
-def _stored_tensors(file: str, weights_only: bool) -> dict[str, Any]:
+def _stored_tensors(file: str, unpickle: Unpickle) -> dict[str, Any]:
     if file.endswith(".safetensors"):
         return read_file(file)
-    mapped = import_transformers().modeling_utils.load_state_dict(file, weights_only=weights_only)
+    mapped = unpickle(file)
     return {key: lazy_view(value) if isinstance(value, torch.Tensor) else value for key, value in mapped.items()}
 
 
@@ -179,7 +186,7 @@ def _stored_config(name: str, options: dict[str, Any]) -> Any:
     config = options.get("config")
     if isinstance(config, transformers.PreTrainedConfig):
         return config
-    hub = {option: options[option] for option in _HUB_OPTIONS if option in options}
+    hub = {option: options[option] for option in HUB_OPTIONS if option in options}
     source = config or name
     has_config = config or transformers.utils.cached_file(
         source, "config.json", _raise_exceptions_for_missing_entries=False, **hub

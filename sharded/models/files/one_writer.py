@@ -18,7 +18,7 @@ from sharded.models.files.lazy import LazyTensor, lazy, lazy_view
 from sharded.models.files.patch_points import PatchPoint, lazy_mode
 from sharded.models.files.weight_files import spilled, write_file
 from sharded.models.quantised.unread import UnreadWeight
-from sharded.models.trust import is_transformers_model
+from sharded.models.trust import is_diffusers_model, is_transformers_model
 from sharded.nn import packed_cuts
 from sharded.nn.load_notes import compare_before_saving
 from sharded.nn.packed import PackedWeight, refuse, stored_parts
@@ -93,7 +93,9 @@ def _writing(owners: Sequence[Any], stand_ins: dict[tuple, Any]) -> Iterator[Non
             state.update(_made_lazy(state, stand_ins))
 
     models = [each for each in owners if isinstance(each, nn.Module)]
-    inner = [module for model in models for module in model.modules() if is_transformers_model(module)]
+    inner = [
+        each for model in models for each in model.modules() if is_transformers_model(each) or is_diffusers_model(each)
+    ]
     with ExitStack() as stack:
         stack.callback(is_writing.reset, is_writing.set(True))
         stack.callback(_stand_ins.reset, _stand_ins.set(stand_ins))

@@ -14,12 +14,14 @@ from sharded.comm.agreement.fingerprints import digest
 from sharded.launch.joining import join_if_launched
 from sharded.models.adapters.auto_classes import is_auto_peft_class, load_with_adapter
 from sharded.models.adapters.quantizing import return_free_memory
+from sharded.models.files import diffusers_loading
 from sharded.models.files.lazy import LazyTensor
 from sharded.models.files.lazy_loading import StoredWeights, load_lazily
 from sharded.models.files.patch_points import import_transformers
 from sharded.models.parallelize import parallelize
 from sharded.models.quantised.formats import formats_of
 from sharded.models.quantised.unread import UnreadWeight
+from sharded.models.trust import is_diffusers_model
 from sharded.nn import packed_cuts
 from sharded.nn.packed import PackedWeight
 from sharded.nn.weights import assign
@@ -37,17 +39,17 @@ def from_pretrained(
     plan: Mapping[str, str] | None = None,
     **kwargs: Any,
 ) -> Any:
-    """Loads a Hugging Face model with transformers' loader, parallelized. Each rank reads only its slices.
+    """Loads a Hugging Face model with its library's own loader, parallelized. Each rank reads only its slices.
 
     Args:
-        name_or_folder: The model's name on the hub, or a folder.
-        auto_class: The transformers class to load. It defaults to `AutoModelForCausalLM`, or for a checkpoint that is
-            no causal model, to the class that its configuration names. With one of PEFT's `AutoPeftModel` classes,
-            the name is an adapter's, and the result is a `PeftModel`.
+        name_or_folder: The model's name on the hub, or a folder. For a model in a diffusers pipeline, add `subfolder=`.
+        auto_class: The class to load, of transformers or diffusers. It defaults to `AutoModelForCausalLM`, or for a
+            checkpoint that is no causal model, to the class that its configuration names. With one of PEFT's
+            `AutoPeftModel` classes, the name is an adapter's, and the result is a `PeftModel`.
         process_group: The ranks to split it over. It defaults to all of them.
         device: Defaults to this rank's GPU if the group has NCCL, and else the CPU.
         plan: As in `parallelize`.
-        **kwargs: As in transformers' `from_pretrained`. Those that can't be honoured, such as `device_map`, raise
+        **kwargs: As in that library's `from_pretrained`. Those that can't be honoured, such as `device_map`, raise
             TypeError.
 
     Example:
@@ -79,9 +81,12 @@ def _load(
     plan: Mapping[str, str] | None,
 ) -> tuple[Any, dict]:
     def prepare() -> tuple[tuple[Any, dict, StoredWeights, dict[str, Tensor]], dict[str, Any]]:
-        model, info, stored = load_lazily(os.fspath(name_or_folder), auto_class, kwargs, reports=group.rank == 0)
-        settings = model.config, getattr(model, "generation_config", None)
-        facts = {"kind of device": target.type, "configuration": digest(settings)}
+        name = os.fspath(name_or_folder)
+        diffusers_loading.refuse_single_file(name)
+        is_for_diffusers = diffusers_loading.is_for_diffusers(name, auto_class, kwargs)
+        load = diffusers_loading.load_lazily if is_for_diffusers else load_lazily
+        model, info, stored = load(name, auto_class, kwargs, reports=group.rank == 0)
+        facts = {"kind of device": target.type, "configuration": digest(_settings_of(model))}
         return (model, info, stored, _take_unread(model)), facts
 
     model, info, stored, unread = group.run_and_agree("from_pretrained", prepare)
@@ -99,6 +104,12 @@ def _load(
                 parameter.requires_grad_(False)
         return_free_memory()
     return model, info
+
+
+def _settings_of(model: Any) -> Any:
+    if is_diffusers_model(model):  # the other entries hold its path, and names in the order of a set
+        return sorted((key, value) for key, value in model.config.items() if not key.startswith("_"))
+    return model.config, getattr(model, "generation_config", None)
 
 
 def load_converted(model: nn.Module, folder: str, names: Collection[str]) -> set[str]:
@@ -153,7 +164,8 @@ def _read_slices(model: nn.Module, unread: dict[str, Tensor], device: torch.devi
     for buffer in model.buffers():
         buffer.data = buffer.to(device)
     to_read = list(unread)
-    for name in import_transformers().logging.tqdm(to_read, desc="Loading shards") if shows_progress else to_read:
+    library = diffusers_loading.import_diffusers() if is_diffusers_model(model) else import_transformers()
+    for name in library.logging.tqdm(to_read, desc="Loading shards") if shows_progress else to_read:
         _fill(model.get_parameter(name).detach(), unread.pop(name))  # which drops whatever it had to compute whole
 
 

@@ -17,11 +17,11 @@ from sharded import features
 from sharded.comm import Group
 from sharded.errors import ShardingError
 from sharded.features import Feature
-from sharded.models.files.one_writer import is_writing, write_on_first_rank
+from sharded.models.files.one_writer import is_writing, write_on_first_rank, write_weights
 from sharded.models.files.patch_points import PatchPoint
 from sharded.models.files.staging import staged
 from sharded.models.quantised.saving import writing_packed
-from sharded.models.trust import is_transformers_model
+from sharded.models.trust import is_diffusers_model, is_transformers_model
 from sharded.nn.weights import group_of_model
 from sharded.ops.saving_shards import split_tensors_in
 
@@ -29,9 +29,13 @@ _REFUSED = {
     "distributed_checkpoint": "use torch.distributed.checkpoint",
     "path_initial_model_for_weight_conversion": "save the adapter as it is, and convert it on a plain model",
 }
+_REFUSED_FOR_DIFFUSERS = {
+    "push_to_hub": "save to a folder, and upload that from one rank",
+    "use_flashpack": "save as safetensors",
+}
 _OP = "save_pretrained"
 
-UPLOAD = PatchPoint()
+UPLOAD, WRITE_FOR_DIFFUSERS = PatchPoint(), PatchPoint()
 
 
 def save_from_first_rank(group: Group, model: nn.Module, save: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -45,9 +49,9 @@ def save_from_first_rank(group: Group, model: nn.Module, save: Callable[..., Any
             features.require(Feature.SAVING)
             if kwargs.get("push_to_hub"):
                 features.require(Feature.UPLOADING)
-        for option, advice in _REFUSED.items():
-            if kwargs.get(option):
-                raise TypeError(f"save_pretrained doesn't take {option}; {advice}")
+        if is_diffusers_model(model):
+            _check_options(kwargs, _REFUSED_FOR_DIFFUSERS)
+        _check_options(kwargs, _REFUSED)
 
     def write(state: Any) -> None:
         _save_staged(model, save, args, kwargs | ({"state_dict": state} if state else {}))
@@ -57,8 +61,37 @@ def save_from_first_rank(group: Group, model: nn.Module, save: Callable[..., Any
     return write_on_first_rank(group, _OP, [model], write, kwargs.get("state_dict"))
 
 
+def _check_options(kwargs: dict[str, Any], refused: dict[str, str]) -> None:
+    for option, advice in refused.items():
+        if kwargs.get(option):
+            raise TypeError(f"save_pretrained doesn't take {option}; {advice}")
+
+
+def save_diffusers_model(original: Callable[..., Any], model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    with WRITE_FOR_DIFFUSERS.through(write_weights if is_writing.get() else None):
+        return refuse_shards(original, model, *args, **kwargs)
+
+
+def split_parts_of(pipeline: Any) -> dict[nn.Module, Group]:
+    return {each: group for each in vars(pipeline).values() if (group := group_of_model(each))}
+
+
+def save_pipeline(original: Callable[..., Any], pipeline: Any, /, *args: Any, **kwargs: Any) -> None:
+    """If it has a split model, every rank calls this, and the first one writes all parts."""
+    parts = split_parts_of(pipeline)
+    if not parts or is_writing.get():
+        return original(pipeline, *args, **kwargs)
+    group, *others = set(parts.values())
+    if others:
+        raise ShardingError(f"{_OP}: this pipeline's models are split over different process groups; save each alone")
+    save = partial(original, pipeline)
+    args, kwargs = _by_name(save, args, kwargs)
+    group.run_on_all(_OP, lambda: _check_options(kwargs, _REFUSED_FOR_DIFFUSERS))
+    return write_on_first_rank(group, _OP, list(parts), lambda _: _save_staged(pipeline, save, args, kwargs))
+
+
 def refuse_shards(original: Callable[..., Any], model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    """For a model of which only parts were split. Transformers would fail too, but after it has replaced the config."""
+    """For a model of which only parts were split. Its library would fail too, but after it has replaced the config."""
     if not is_writing.get() and group_of_model(model):
         state = inspect.signature(original).bind(model, *args, **kwargs).arguments.get("state_dict")
         if split_tensors_in(model.state_dict() if state is None else state):
