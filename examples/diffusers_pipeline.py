@@ -18,7 +18,8 @@ import sharded
 
 def save_tiny_pipeline(folder: str) -> str:
     torch.manual_seed(0)
-    transformer = diffusers.DiTTransformer2DModel(num_attention_heads=4, attention_head_dim=8, num_layers=2)
+    sizes = {"num_attention_heads": 4, "attention_head_dim": 8, "num_layers": 2, "sample_size": 8, "out_channels": 8}
+    transformer = diffusers.DiTTransformer2DModel(**sizes)
     diffusers.DiTPipeline(transformer, diffusers.AutoencoderKL(), diffusers.DDIMScheduler()).save_pretrained(folder)
     return folder
 

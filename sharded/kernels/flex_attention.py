@@ -54,13 +54,13 @@ class _Mask(NamedTuple):
 
 def is_mask_understood() -> bool:
     """Whether this release of torch has the parts of a block mask where we look for them."""
-    from torch.nn.attention.flex_attention import BlockMask
+    from torch.nn.attention.flex_attention import BlockMask, noop_mask
 
     parts: list[Any] = [torch.empty(1, 1, size, device="meta") for size in range(8)]
-    known = BlockMask((3, 5), *parts, BLOCK_SIZE=(7, 9))  # type: ignore[misc]
+    known = BlockMask((3, 5), *parts, BLOCK_SIZE=(7, 9), mask_mod=noop_mask)  # type: ignore[misc]
     found = _Mask.of(known.as_tuple())
     sizes = [each.shape[-1] for pair in found.lists for each in pair]
-    return found._replace(lists=sizes) == ((3, 5), [0, 1, 2, 3], True, (7, 9), known.mask_mod)
+    return found._replace(lists=sizes) == ((3, 5), [0, 1, 2, 3], True, (7, 9), noop_mask)
 
 
 def attend_in_box(query: Tensor, key: Tensor, value: Tensor, flex: Flex, box: Sequence[Span]) -> tuple[Tensor, ...]:
@@ -88,11 +88,9 @@ def attend_in_box(query: Tensor, key: Tensor, value: Tensor, flex: Flex, box: Se
     def mask_mod(*indices: Any) -> Tensor:
         return mask.mask_mod(*shifted(indices))
 
-    block_mask = (
-        (*_blocks_in_box(mask, grown), mask_mod) if mask.is_cut_by(grown) else (*flex.block_mask[:-1], mask_mod)
-    )
+    blocks = _blocks_in_box(mask, grown) if mask.is_cut_by(grown) else flex.block_mask[:-1]
     operands = _grown(query, more_queries), _grown(key, more_keys), _grown(value, more_keys)
-    results = compat.flex_attention(*operands, score_mod, block_mask, *flex[2:])
+    results = compat.flex_attention(*operands, score_mod, (*blocks, mask_mod), *flex[2:])
     return tuple(each[:, :, more_queries:] if more_queries else each for each in results)
 
 
@@ -132,7 +130,7 @@ def _blocks_in_box(mask: _Mask, box: Sequence[Span]) -> tuple:
         if mask.serves_backward:
             by_key[2 * at : 2 * at + 2] = _as_lists(is_used.mT)
     lengths: Any = tuple(stop - start for start, stop in box[2:])
-    return BlockMask(lengths, *by_query, *by_key, BLOCK_SIZE=mask.block_size).as_tuple()[:-1]  # type: ignore[misc]
+    return BlockMask(lengths, *by_query, *by_key, BLOCK_SIZE=mask.block_size, mask_mod=mask.mask_mod).as_tuple()[:-1]  # type: ignore[misc]
 
 
 def _as_grid(counts: Tensor, indices: Tensor, width: int) -> Tensor:

@@ -22,7 +22,7 @@ HEADS = {"num_attention_heads": 3, "attention_head_dim": 16}
 
 
 def dit(diffusers):
-    transformer = diffusers.DiTTransformer2DModel(**HEADS, num_layers=2, sample_size=8, num_embeds_ada_norm=1000)
+    transformer = diffusers.DiTTransformer2DModel(**HEADS, num_layers=2, sample_size=8, out_channels=8)
     return diffusers.DiTPipeline(transformer, diffusers.AutoencoderKL(), diffusers.DDIMScheduler())
 
 

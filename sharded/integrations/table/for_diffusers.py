@@ -5,7 +5,7 @@ from typing import Any
 from sharded.features import Feature
 from sharded.integrations.applying import Integration
 from sharded.integrations.rows import Patch, Read
-from sharded.models.files import diffusers_loading, saving
+from sharded.models.files import diffusers_loading, one_writer, saving
 
 _MODELS = "diffusers.models.modeling_utils"
 _PIPELINES = "diffusers.pipelines.pipeline_utils"
@@ -34,12 +34,12 @@ INTEGRATIONS = [
             Patch(
                 f"{_MODELS}:ModelMixin.save_pretrained",
                 "A model that holds split weights may never have been given to us, and no hook runs before it writes.",
-                saving.save_diffusers_model,
+                saving.refuse_shards,
             ),
             Patch(
                 "safetensors.torch:save_file",
                 "Diffusers' writer can't be chosen, and this one needs all tensors of a file whole.",
-                saving.WRITE_FOR_DIFFUSERS,
+                one_writer.WRITE_FILE,
             ),
         ],
         module=_MODELS,

@@ -17,7 +17,7 @@ from sharded import features
 from sharded.comm import Group
 from sharded.errors import ShardingError
 from sharded.features import Feature
-from sharded.models.files.one_writer import is_writing, write_on_first_rank, write_weights
+from sharded.models.files.one_writer import is_writing, write_on_first_rank
 from sharded.models.files.patch_points import PatchPoint
 from sharded.models.files.staging import staged
 from sharded.models.quantised.saving import writing_packed
@@ -35,7 +35,7 @@ _REFUSED_FOR_DIFFUSERS = {
 }
 _OP = "save_pretrained"
 
-UPLOAD, WRITE_FOR_DIFFUSERS = PatchPoint(), PatchPoint()
+UPLOAD = PatchPoint()
 
 
 def save_from_first_rank(group: Group, model: nn.Module, save: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -65,11 +65,6 @@ def _check_options(kwargs: dict[str, Any], refused: dict[str, str]) -> None:
     for option, advice in refused.items():
         if kwargs.get(option):
             raise TypeError(f"save_pretrained doesn't take {option}; {advice}")
-
-
-def save_diffusers_model(original: Callable[..., Any], model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    with WRITE_FOR_DIFFUSERS.through(write_weights if is_writing.get() else None):
-        return refuse_shards(original, model, *args, **kwargs)
 
 
 def split_parts_of(pipeline: Any) -> dict[nn.Module, Group]:
