@@ -81,7 +81,7 @@ def _cpu_transport() -> str:
 
 def _refusals() -> list[str]:
     """Of the packages that are installed. It imports them."""
-    for name in "torchao", "torch.utils._pytree":  # they complain of kernels that nobody asked for
+    for name in "torchao", "torch.utils._pytree", "diffusers.quantizers":  # they complain of what nobody asked for
         logging.getLogger(name).setLevel(logging.ERROR)
     refusals = []
     for package in dict.fromkeys(each.package for each in TABLE):

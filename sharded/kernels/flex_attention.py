@@ -59,7 +59,7 @@ def is_mask_understood() -> bool:
     parts: list[Any] = [torch.empty(1, 1, size, device="meta") for size in range(8)]
     known = BlockMask((3, 5), *parts, BLOCK_SIZE=(7, 9), mask_mod=noop_mask)  # type: ignore[misc]
     found = _Mask.of(known.as_tuple())
-    sizes = [each.shape[-1] for pair in found.lists for each in pair]
+    sizes: Any = [each.shape[-1] for pair in found.lists for each in pair]
     return found._replace(lists=sizes) == ((3, 5), [0, 1, 2, 3], True, (7, 9), noop_mask)
 
 

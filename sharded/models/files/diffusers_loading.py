@@ -91,7 +91,7 @@ def _as_dtype(given: Any) -> torch.dtype | None:
 def _class_for(name: str, auto_class: Any, options: dict[str, Any]) -> Any:
     diffusers, config = import_diffusers(), _stored_json(name, "config.json", options)
     is_chosen = auto_class not in (None, diffusers.AutoModel)
-    kind = auto_class if is_chosen else getattr(diffusers, str(config.get("_class_name")), None)
+    kind: Any = auto_class if is_chosen else getattr(diffusers, str(config.get("_class_name")), None)
     is_model = isinstance(kind, type) and issubclass(kind, diffusers.ModelMixin)
     parts = [] if config and is_model else _parts_of_pipeline(name, options)
     if parts and options.get("subfolder") not in parts:
