@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Sequence
+from itertools import accumulate
+from operator import mul
 from typing import NamedTuple
 
 from sharded.layout.layout import Layout
@@ -20,8 +22,8 @@ def narrowed(layout: Layout, dim: int, start: int, length: int) -> Layout:
     shape, splits = list(layout.shape), list(layout.splits)
     shape[dim] = length
     if split := splits[dim]:
-        spans = ((max(low - start, 0), min(high - start, length)) for low, high in split.spans)
-        splits[dim] = Split.of(split.axes, spans, length)
+        held = [[(max(low - start, 0), min(high - start, length)) for low, high in spans] for spans in split.held]
+        splits[dim] = split.with_held(held, length)
     return Layout(layout.grid, shape, splits, layout.pending)
 
 
@@ -188,7 +190,28 @@ def _follow(old: Sequence[int], dim: int, split: Split, new: Sequence[int]) -> t
         if all(edge * inner % unit == 0 for spans in split.held for span in spans for edge in span):
             held = [[(start * inner // unit, stop * inner // unit) for start, stop in spans] for spans in split.held]
             return new_dim, split.with_held(held, new[new_dim])
-    return None
+    return _follow_each_part(old, dim, split, new) if split.segments else None
+
+
+def _follow_each_part(old: Sequence[int], dim: int, split: Split, new: Sequence[int]) -> tuple[int, Split] | None:
+    """For a fused dim whose parts get a dim of their own, as in [3, heads, size]. They must all be split alike."""
+    outer = math.prod(old[:dim])
+    count = next((size // outer for size in accumulate(new, mul) if size > outer and not size % outer), 0)
+    if not count or old[dim] % count:
+        return None
+    length = old[dim] // count
+    part = split.with_held([[(low, min(high, length)) for low, high in spans] for spans in split.held], length)
+    if part.segments or end_to_end_copies(part, count) != split:
+        return None
+    return _follow([*old[:dim], count, length, *old[dim + 1 :]], dim + 1, part, new)
+
+
+def end_to_end_copies(split: Split, count: int) -> Split:
+    length = split.length
+    held = [
+        [(low + at * length, high + at * length) for at in range(count) for low, high in each] for each in split.held
+    ]
+    return Split.from_segments(split.axes, held, count * length)
 
 
 def _realign(old: Sequence[int], dim: int, split: Split, new: Sequence[int]) -> tuple[int, Split]:

@@ -1,5 +1,6 @@
 """Replaces a model's layers with parallel ones, as a plan says."""
 
+import inspect
 import sys
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -17,9 +18,10 @@ from sharded.models.blocks.local import localize
 from sharded.models.blocks.scans import unfuse_scans
 from sharded.models.describe import WHY_WHOLE
 from sharded.models.facade import wrap_models
-from sharded.models.planning.inference import Plan, infer_plan, sharded_styles
-from sharded.models.planning.plans import users_plan
-from sharded.models.planning.structure import join
+from sharded.models.planning.flow import join
+from sharded.models.planning.inference import infer_plan, sharded_styles
+from sharded.models.planning.plans import Plan, users_plan
+from sharded.models.planning.stand_ins import Arguments
 from sharded.models.quantised.formats import method_of, packed_weights
 from sharded.models.replaced import replaces_parameters
 from sharded.models.styles import Cut, Style
@@ -38,22 +40,29 @@ Model = TypeVar("Model", bound=nn.Module)
 @replaces_parameters
 @keeps_adapters
 def parallelize(
-    model: Model, plan: Mapping[str, str] | None = None, *, process_group: ProcessGroup | None = None
+    model: Model,
+    plan: Mapping[str, str] | None = None,
+    *,
+    process_group: ProcessGroup | None = None,
+    example_inputs: Any = None,
 ) -> Model:
     """Splits a model over the ranks, in place, with rank 0's weights. It still takes and returns plain tensors.
 
     Args:
-        model: Any `nn.Module`. Without a plan it must be a transformers model, or hold such models.
+        model: Any `nn.Module`, also on the meta device.
         plan: Maps patterns for module names, such as "blocks.*.up", to "column", "row", "vocab", "norm" or
-            "experts", or to transformers' styles, such as "colwise".
+            "experts", or to transformers' styles, such as "colwise". Without one, copies of the model's blocks
+            run on made-up inputs, which shows their column and row layers, heads and fused layers.
         process_group: The ranks to split it over. It defaults to all of them.
+        example_inputs: A small input of the model, for blocks that don't run on made-up ones, as `describe` would
+            say. It is one argument, a tuple or list of arguments, or a dict of keyword arguments.
 
     Returns:
         The same model.
 
     Example:
         >>> mlp = torch.nn.Sequential(torch.nn.Linear(4, 16), torch.nn.GELU(), torch.nn.Linear(16, 4))
-        >>> mlp = sharded.parallelize(mlp, {"0": "column", "2": "row"})
+        >>> mlp = sharded.parallelize(mlp)
         >>> mlp[0].weight.local_tensor().shape, mlp(torch.ones(3, 4)).shape
         (torch.Size([8, 4]), torch.Size([3, 4]))
     """
@@ -63,7 +72,8 @@ def parallelize(
 
     def check() -> tuple[Plan, dict[str, Any]]:
         _check_model(model)
-        found = infer_plan(model, group) if plan is None else _plan_from(model, plan, group)
+        example = None if example_inputs is None else _arguments(model, example_inputs, plan)
+        found = infer_plan(model, group, example) if plan is None else _plan_from(model, plan, group)
         _settle_ties(model, found, group, may_change=plan is None)
         local = [block.pairing.block for block in found.local_blocks]
         return found, {"model or plan": digest((found.styles, local)), **device_facts(model, group)}
@@ -143,6 +153,18 @@ def _check_model(model: Any) -> None:
             )
 
 
+def _arguments(model: nn.Module, example: Any, plan: Any) -> Arguments:
+    if plan is not None:
+        raise ValueError("example_inputs serves to find a plan, so pass only one of the two")
+    args = () if isinstance(example, Mapping) else tuple(example) if type(example) in (tuple, list) else (example,)
+    kwargs = dict(example) if isinstance(example, Mapping) else {}
+    try:
+        inspect.signature(model.forward).bind(*args, **kwargs)
+    except TypeError as error:
+        raise ValueError(f"example_inputs doesn't fit the forward of {type(model).__name__}: {error}") from None
+    return args, kwargs
+
+
 def _plan_from(model: nn.Module, plan: Mapping[str, str], group: Group) -> Plan:
     styles, theirs = users_plan(model, plan)
     # Transformers' styles take for granted that no head is cut in two.
@@ -188,7 +210,8 @@ def _apply(model: nn.Module, styles: dict[str, Style], weights: Weights) -> None
                 {key: value for key, value in vars(module).items() if _is_setting(key, twins[module])}
             )
             note_original(twins[module], module)
-        model.set_submodule(name, twins[module])
+        if twins[module] is not module:
+            model.set_submodule(name, twins[module])
     current = dict(model.named_parameters(remove_duplicate=False))
     converted = {id(old): current[name] for name, old in originals.items() if current[name] is not old}
     for old in originals.values():

@@ -8,11 +8,13 @@ from typing import Any, ClassVar
 
 from torch import nn
 
+from sharded import compat
 from sharded.comm import Group
 from sharded.layout import Split
 from sharded.models import outputs
 from sharded.models.blocks import experts, routing
 from sharded.models.blocks.heads import by_head
+from sharded.nn.attention import AttendsByHead, DropsPadding
 from sharded.nn.layers import (
     ColumnParallelLinear,
     ParallelLinear,
@@ -21,9 +23,10 @@ from sharded.nn.layers import (
     check_float,
 )
 from sharded.nn.norms import LayerNorm, RMSNorm
-from sharded.nn.splits import even_split
+from sharded.nn.splits import even_split, split_of_parts
 from sharded.nn.traced_weights import ReadsSplitWeights
 from sharded.nn.weights import Weights, assign, even_split_of
+from sharded.ops.fused import want_segments
 
 Cut = tuple[int, Split]  # a dim of a parameter, and how it is split
 
@@ -73,6 +76,17 @@ class Column(_Linear):
 
 
 @dataclass(frozen=True)
+class FusedColumn(Column):
+    """For code that takes its result apart, if that is several layers' in one. The result keeps its segments."""
+
+    def apply(self, module: Any, weights: Weights) -> nn.Module:
+        layer = super().apply(module, weights)
+        vars(layer)["_keeps_segments"] = True
+        want_segments(weights.group, self.cuts(module, weights.group)["weight"][1])
+        return layer
+
+
+@dataclass(frozen=True)
 class GatheredColumn(Column):
     """For a result that the code after it needs whole, such as logits."""
 
@@ -107,6 +121,59 @@ class OwnHead(Style):
 class Row(_Linear):
     name, layer = "row", RowParallelLinear
 
+    def apply(self, module: Any, weights: Weights) -> nn.Module:
+        want_segments(weights.group, self.cuts(module, weights.group)["weight"][1])
+        return super().apply(module, weights)
+
+
+@dataclass(frozen=True)
+class SummedRow(Row):
+    """For a sum that no norm would reduce."""
+
+    def apply(self, module: Any, weights: Weights) -> nn.Module:
+        layer = super().apply(module, weights)
+        outputs.make_outputs_plain(layer)
+        return layer
+
+
+@dataclass(frozen=True)
+class Heads(Style):
+    """For an `nn.MultiheadAttention`, whose `out_proj` becomes a row layer."""
+
+    name = "column"
+    features: Split
+
+    def check(self, module: nn.Module) -> None:
+        if type(module).forward is not nn.MultiheadAttention.forward or "forward" in vars(module):
+            raise ValueError(f"{type(module).__name__} has a forward of its own")
+        if {name for name, _ in module.named_children()} != {"out_proj"} or compat.has_forward_hooks(module.out_proj):
+            raise ValueError("its weights may be computed from other parameters")
+
+    def cuts(self, module: Any, group: Group) -> dict[str, Cut]:
+        fused = split_of_parts([self.features.spans] * 3)
+        cuts = dict.fromkeys(["in_proj_weight", "in_proj_bias"], (0, fused))
+        cuts |= dict.fromkeys(["q_proj_weight", "k_proj_weight", "v_proj_weight"], (0, self.features))
+        cuts |= dict.fromkeys(["bias_k", "bias_v"], (2, self.features))
+        return {name: cuts[name] for name, _ in module.named_parameters(recurse=False) if name in cuts}
+
+    def apply(self, module: Any, weights: Weights) -> nn.Module:
+        want_segments(weights.group, split_of_parts([self.features.spans] * 3))
+        AttendsByHead(module)
+        return super().apply(module, weights)
+
+
+@dataclass(frozen=True)
+class Encoder(Style):
+    """For an `nn.TransformerEncoder` that would make nested tensors."""
+
+    name = "whole"
+
+    def apply(self, module: Any, weights: Weights) -> nn.Module:
+        if type(module).forward is nn.TransformerEncoder.forward:
+            DropsPadding(module)
+        module.use_nested_tensor = False
+        return module
+
 
 @dataclass(frozen=True)
 class OwnVocab(Style):
@@ -139,6 +206,16 @@ class Vocab(OwnVocab):
 
 
 @dataclass(frozen=True)
+class SummedVocab(Vocab):
+    """For a sum that no norm would reduce."""
+
+    def apply(self, module: Any, weights: Weights) -> nn.Module:
+        layer = super().apply(module, weights)
+        outputs.make_outputs_plain(layer)
+        return layer
+
+
+@dataclass(frozen=True)
 class Norm(Style):
     name = "norm"
     gather: bool = True  # false where the code after it has no need of a whole tensor
@@ -158,6 +235,18 @@ class Norm(Style):
         except ValueError:
             return LayerNorm if isinstance(module, nn.LayerNorm) else RMSNorm
         return LayerNorm
+
+
+@dataclass(frozen=True)
+class NormAcrossHeads(Style):
+    """Its weights are split as the features are, so that their gradients need not travel."""
+
+    name = "norm"
+    features: Split
+
+    def cuts(self, module: Any, group: Group) -> dict[str, Cut]:
+        names = [name for name, each in module.named_parameters() if each.shape == (self.features.length,)]
+        return dict.fromkeys(names, (0, self.features))
 
 
 @dataclass(frozen=True)

@@ -47,8 +47,31 @@ def computes_linear(module: nn.Linear) -> bool:
 
 def shape_and_eps(module: Any) -> tuple[tuple[int, ...], float | None]:
     shape = module.normalized_shape if hasattr(module, "normalized_shape") else module.weight.shape
-    eps = module.variance_epsilon if hasattr(module, "variance_epsilon") else module.eps
-    return tuple(shape), eps
+    if hasattr(module, "variance_epsilon") or hasattr(module, "eps"):
+        return tuple(shape), module.variance_epsilon if hasattr(module, "variance_epsilon") else module.eps
+    return tuple(shape), _measured_eps(module, shape)
+
+
+@unobserved
+@autocast.blind
+@torch.no_grad()
+def _measured_eps(module: nn.Module, shape: Any) -> float:
+    """For a norm that has it in its code. A row that is far smaller is only divided by its root."""
+    x = torch.zeros(1, 1, *shape, dtype=torch.float32, device="cpu")
+    x.view(-1)[0], x.view(-1)[-1] = 1e-15, -1e-15
+
+    def gain(weight: float) -> float:
+        values = {name: x.new_full(shape, weight * (name == "weight")) for name, _ in module.named_parameters()}
+        return float(_tried(module, values, x).flatten()[0]) / 1e-15
+
+    return float(f"{abs(gain(2) - gain(1)) ** -2:.5g}")
+
+
+def _tried(module: nn.Module, parameters: dict[str, Tensor], input: Tensor) -> Tensor:
+    """Runs a copy, so that neither the module nor a global hook notices."""
+    twin = copy.copy(module)
+    vars(twin)["_parameters"] = vars(module)["_parameters"] | parameters
+    return twin.forward(input)
 
 
 @unobserved
@@ -72,7 +95,7 @@ def weight_offset(module: nn.Module, centered: bool) -> float | None:
         others = {"bias": bias} if has_bias else {}
 
         def matches(offset: float, scale: float) -> bool:
-            found = torch.func.functional_call(module, {"weight": weight * scale} | others, x)
+            found = _tried(module, {"weight": weight * scale} | others, x)
             if centered:
                 expected = F.layer_norm(x, shape, weight * scale, others.get("bias"), 1e-5 if eps is None else eps)
             else:
@@ -82,6 +105,6 @@ def weight_offset(module: nn.Module, centered: bool) -> float | None:
         for offset in (0.0,) if centered else (0.0, 1.0):
             if matches(offset, 1) and matches(offset, 1e6):
                 return offset
-    except (AttributeError, TypeError, ValueError, RuntimeError):
+    except (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError, RuntimeError):
         pass
     return None

@@ -1,12 +1,13 @@
 """These ops work along some dims, and treat the others as a batch."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from sharded.dispatch.call import Call, Operand, Step, wrap_dim, wrap_dims
+from sharded.dispatch.recording import in_terms_of_other_ops
 from sharded.dispatch.registry import composite, rule
 from sharded.dispatch.steps import by_signature
 from sharded.errors import NoRule
@@ -92,8 +93,19 @@ def roll(call: Call, input: Operand, shifts: Any, dims: Any = ()) -> Step:
 
 @rule("repeat_interleave")
 def repeat_interleave(call: Call, input: Operand, repeats: int, dim: int) -> Step:
-    """Along the split dim, these gather the whole tensor. Other dims need no communication."""
-    return along(call, [wrap_dim(dim, input.ndim)])
+    """With one count for all elements, this needs no communication. Others gather along the split dim."""
+    dim = wrap_dim(dim, input.ndim)
+    if type(repeats) is not int or repeats < 1 or dim not in input.layout.split_dims:
+        return along(call, [dim])
+    slot, shape = call.slot("input"), (*input.shape[: dim + 1], repeats, *input.shape[dim + 1 :])
+    if len(call.values) > 3:
+        call.rehearse(lambda name, operand: operand.meta())  # torch checks `output_size`
+
+    def step(values: Sequence[Any]) -> Tensor:
+        copies = values[slot].unsqueeze(dim + 1).expand(shape).clone(memory_format=torch.contiguous_format)
+        return copies.flatten(dim, dim + 1)
+
+    return in_terms_of_other_ops(step)
 
 
 @rule("F.pad constant_pad_nd")

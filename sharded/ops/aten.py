@@ -12,7 +12,9 @@ from sharded.dispatch.registry import internal
 from sharded.errors import NoRule
 from sharded.layout import Layout, Split
 from sharded.layout.signatures import OpSignature
+from sharded.layout.spans import offset_in
 from sharded.ops import attributes, casts, index, pointwise, reduction, view
+from sharded.ops.fused import split_round
 from sharded.tensor.form import Form, contiguous_form, dense_strides, dim_order
 from sharded.tensor.sharded_tensor import ShardedTensor, wrap_result
 from sharded.tensor.state import form_of, local_of
@@ -125,6 +127,8 @@ def _slice_backward(call: Call, input: Operand, sizes: Any, dim: int, start: int
         raise NoRule
     dim, layout, rank = wrap_dim(dim, input.ndim), input.layout, call.group.rank
     start, count = slice(start, stop, step).indices(sizes[dim])[0], input.shape[dim]
+    if step == 1 and (wanted := split_round(call.group, layout, dim, start, sizes[dim])):
+        return _among_segments(call, Layout(layout.grid, sizes).with_split(dim, wanted[0]), dim, start, count)
     splits = list(layout.splits)
     if split := splits[dim]:
         edges = {0: 0, count: sizes[dim]}
@@ -139,6 +143,13 @@ def _slice_backward(call: Call, input: Operand, sizes: Any, dim: int, start: int
         return wrap_result(local, form)
 
     return run
+
+
+def _among_segments(call: Call, layout: Layout, dim: int, start: int, count: int) -> Step:
+    """The gradient of a fused layer's result lies as that does."""
+    form, held = contiguous_form(call.group, layout), layout.held(call.group.rank, dim)
+    shape, first, stop = layout.local_shape(call.group.rank), offset_in(held, start), offset_in(held, start + count)
+    return lambda values: wrap_result(aten.slice_backward(local_of(values[0]), shape, dim, first, stop, 1), form)
 
 
 ENTRY_MAKERS["slice_backward"] = lambda op: _slice_backward

@@ -14,6 +14,7 @@ from sharded.layout import Layout
 from sharded.layout.signatures import OpSignature, Solution, pattern
 from sharded.layout.views import narrowed
 from sharded.ops.along import along
+from sharded.ops.fused import joined_in_place
 
 
 @rule("cat concat concatenate", lists=True)
@@ -37,7 +38,8 @@ def cat(call: Call, tensors: Sequence[Operand], dim: int = 0) -> Step:
     output = Layout(output.grid, [length if size < 0 else size for size in output.shape], output.splits)
     split = next(filter(None, (each.layout.splits[dim] for each in parts.values())), None)
     if split and set(split.axes) <= set(output.replica_axes):
-        output, start = output.with_split(dim, split.rechunked(length, 1)), 0
+        in_place = joined_in_place(call.group, [each.layout for each in parts.values()], dim)
+        output, start = output.with_split(dim, in_place or split.rechunked(length, 1)), 0
         for name, part in parts.items():
             solution.inputs[name] = narrowed(output, dim, start, part.shape[dim])
             start += part.shape[dim]

@@ -19,6 +19,7 @@ from sharded.layout.moves import is_local
 from sharded.layout.signatures import Solution
 from sharded.layout.spans import offset_in
 from sharded.layout.views import Walk, keeps_segments, permuted, reshaped, strided
+from sharded.ops.fused import wanted_splits
 from sharded.tensor.form import Form, dense_strides
 from sharded.tensor.linking import OnePart
 from sharded.tensor.sharded_tensor import ShardedTensor, wrap
@@ -63,6 +64,8 @@ def reshape(call: Call, input: Operand, *args: Any, **kwargs: Any) -> Step:
     if not keeps_segments(input.layout, result.shape):
         raise NoRule
     source, target = reshaped(input.layout, result.shape)
+    if source is not input.layout and (fused := _as_a_layer_wants(call, input.layout, result.shape)):
+        source, target = input.layout, fused
     call.runs_on_shards(Solution({"input": source}, [target]))
     form, local_shape = Form(call.group, target, result.stride()), target.local_shape(call.group.rank)
     # Ranks that don't own a scalar hold a placeholder, which has an element that an empty shard has not.
@@ -84,6 +87,15 @@ def reshape(call: Call, input: Operand, *args: Any, **kwargs: Any) -> Step:
     if source is not input.layout and not is_local(input.layout, source):
         return snapshot
     return view_of_nothing if needs_placeholder else view_step(slot, form, remake, Tensor.view, *sizes)
+
+
+def _as_a_layer_wants(call: Call, layout: Layout, shape: Sequence[int]) -> Layout | None:
+    """The result of merging dims such as [3, heads, size] into a last one with segments, if no element moves."""
+    for split in wanted_splits(call.group, shape[-1]) if shape and layout.grid == call.group.grid else ():
+        fused = Layout(layout.grid, shape).with_split(len(shape) - 1, split)
+        if keeps_segments(fused, layout.shape) and reshaped(fused, layout.shape)[1] is layout:
+            return fused
+    return None
 
 
 @rule("view_as_complex view_as_real")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
@@ -12,8 +11,11 @@ from sharded.comm import Group
 from sharded.models import families
 from sharded.models.blocks import experts
 from sharded.models.planning import trial
-from sharded.models.planning.plans import shipped_plan
-from sharded.models.planning.structure import Pairing, Structure, features_of, is_attention, is_linear, join
+from sharded.models.planning.any_module import add_any_modules
+from sharded.models.planning.flow import facts_of, features_of, is_linear, join
+from sharded.models.planning.plans import Plan, ancestors, shipped_plan
+from sharded.models.planning.stand_ins import Arguments
+from sharded.models.planning.structure import Pairing, Structure, is_attention
 from sharded.models.styles import (
     Column,
     Experts,
@@ -30,20 +32,13 @@ from sharded.models.styles import (
     first_that_fits,
 )
 from sharded.models.trust import is_transformers_model, names_in_code, runs_trusted_code
-from sharded.nn.layers import check_float
 
 
-@dataclass
-class Plan:
-    """Each key is a module's name."""
-
-    styles: dict[str, Style] = field(default_factory=dict)
-    local_blocks: list[trial.TriedBlock] = field(default_factory=list)
-    why_whole: dict[str, str] = field(default_factory=dict)  # for those of a module's weights that are not split
-
-
-def infer_plan(model: nn.Module, group: Group) -> Plan:
-    return _Inference(model, group).plan()
+def infer_plan(model: nn.Module, group: Group, example: Arguments | None = None) -> Plan:
+    plan = _Inference(model, group).plan()
+    others = [name for name, _ in model.named_modules(remove_duplicate=False) if name not in plan.why_whole]
+    add_any_modules(plan, model, others, group, example)
+    return plan
 
 
 def sharded_styles(model: nn.Module, group: Group) -> dict[str, Style]:
@@ -60,22 +55,15 @@ class _Inference:
         if not roots and getattr(getattr(model, "config", None), "model_type", None):
             roots = {""}
         self._roots = [modules[name] for name in sorted(roots)]
-        self._modules = {
-            name: each for name, each in modules.items() if not roots.isdisjoint([name, *_ancestors(name)])
-        }
+        self._modules = {name: each for name, each in modules.items() if not roots.isdisjoint([name, *ancestors(name)])}
         # Blocks are looked for in lists of layers only. Poolers and classifiers are too small to be worth it.
         stacks = {name for name, each in self._modules.items() if isinstance(each, nn.ModuleList)}
-        self._in_layers = [name for name in self._modules if not stacks.isdisjoint(_ancestors(name))]
+        self._in_layers = [name for name in self._modules if not stacks.isdisjoint(ancestors(name))]
         self._hints = shipped_plan(model)
         self._structure = Structure(model, self._hints, group)
         self._plan = Plan()
 
     def plan(self) -> Plan:
-        if not self._roots:
-            raise ValueError(
-                f"there is no built-in plan for {type(self._model).__name__}, "
-                "since it is not a transformers model and holds none; pass a plan"
-            )
         pairings = self.pairings()
         self._add_blocks(pairings)
         self._add_experts()
@@ -85,13 +73,11 @@ class _Inference:
         self._add_other_linears(pairings)
         self._add_norms(pairings)
         self._shield_convolutions()
-        self._plan.why_whole = {name: self._why_whole(name) for name, _ in self._model.named_modules()}
+        self._plan.why_whole = {name: self._why_whole(name) for name in self._modules}
         return self._plan
 
     def _why_whole(self, name: str) -> str:
-        if name not in self._modules:
-            return "outside the transformers model"
-        reasons = (self._plan.why_whole.get(each) for each in (name, *reversed(_ancestors(name))))
+        reasons = (self._plan.why_whole.get(each) for each in (name, *reversed(ancestors(name))))
         return next(filter(None, reasons), "not a projection of an attention, MLP or expert block")
 
     def pairings(self) -> list[Pairing]:
@@ -102,26 +88,12 @@ class _Inference:
         return not self._structure.reads_its_weights(name) and not self._structure.is_mixer(name)
 
     def _add(self, styles: dict[str, Style], *fallbacks: Style) -> bool:
-        """Adds all of these styles, or if a module doesn't take its own or a fallback, none of them."""
-        fitted = {}
-        for name, style in styles.items():
-            try:
-                check_float(self._modules[name])
-            except ValueError as error:
-                raise ValueError(f"{name} can't be made {style.name!r}: {error}") from None
-            try:
-                fitted[name] = first_that_fits(self._modules[name], style, *fallbacks)
-            except ValueError as error:
-                why = f"its block has a layer that can't be split: {error}"
-                self._plan.why_whole |= dict.fromkeys(styles, why) | {name: str(error)}
-                return False
-        self._plan.styles |= fitted
-        return True
+        return self._plan.add(self._model, styles, *fallbacks)
 
     def _add_blocks(self, pairings: list[Pairing]) -> None:
         pairings = [each for each in pairings if self._add(each.sharded_styles)]
-        holders = {name for each in pairings for name in _ancestors(each.block)}
-        holders |= {name for each in self._in_layers if self._is_split_otherwise(each) for name in _ancestors(each)}
+        holders = {name for each in pairings for name in ancestors(each.block)}
+        holders |= {name for each in self._in_layers if self._is_split_otherwise(each) for name in ancestors(each)}
         verdicts: dict[tuple, tuple[int, trial.Findings] | None] = {}
         blocks, failed = [], set()
         for pairing in pairings:
@@ -150,7 +122,7 @@ class _Inference:
     def _add_experts(self) -> None:
         added: set[str] = set()
         for name in self._in_layers:
-            if _stacks_experts(self._modules[name]) and added.isdisjoint(_ancestors(name)):
+            if _stacks_experts(self._modules[name]) and added.isdisjoint(ancestors(name)):
                 added.add(name)
                 self._add({name: Experts()})
         for parent in dict.fromkeys(name.rpartition(".")[0] for name in sorted(added)):
@@ -206,7 +178,7 @@ class _Inference:
         for name, module in self._modules.items():
             if name in self._plan.styles or name in self._plan.why_whole or not is_linear(module):
                 continue
-            hint, is_loose = self._hints.get(name), settled.isdisjoint(_ancestors(name))
+            hint, is_loose = self._hints.get(name), settled.isdisjoint(ancestors(name))
             if isinstance(hint, Row) and is_loose:
                 self._add({name: Row()})
             elif isinstance(hint, GatheredColumn) or (
@@ -216,7 +188,7 @@ class _Inference:
 
     def _is_large(self, name: str) -> bool:
         """Whether a layer is about as large as an attention's projection, and so worth a collective."""
-        owners = [self._model.get_submodule(each) for each in _ancestors(name)]
+        owners = [self._model.get_submodule(each) for each in ancestors(name)]
         if self._structure.reads_its_weights(name.rpartition(".")[0]):
             return False
         widths = [getattr(getattr(each, "config", None), "hidden_size", None) for each in owners]
@@ -232,7 +204,7 @@ class _Inference:
         owners = self._bare_blocks(pairings)
         of_experts = {name for name, style in self._plan.styles.items() if isinstance(style, Experts)}
         for name, module in self._modules.items():
-            if "norm" not in type(module).__name__.lower() or not of_experts.isdisjoint(_ancestors(name)):
+            if "norm" not in type(module).__name__.lower() or not of_experts.isdisjoint(ancestors(name)):
                 continue
             parent, _, attribute = name.rpartition(".")
             only_added = attribute.startswith("post") and hasattr(self._modules[parent], families.SANDWICH_NORM)
@@ -242,7 +214,7 @@ class _Inference:
 
 def _tried_once(module: nn.Module, pairing: Pairing, holds_blocks: bool, verdicts: dict) -> trial.Findings | None:
     """Layers that differ only in their index share a trial."""
-    key = pairing.row.removeprefix(pairing.block), holds_blocks, *map(_facts, module.modules())
+    key = pairing.row.removeprefix(pairing.block), holds_blocks, *map(facts_of, module.modules())
     if key not in verdicts:
         findings = trial.first_that_passes(module, pairing, holds_blocks)
         verdicts[key] = findings and (pairing.local_splits.index(findings.split), findings)
@@ -250,13 +222,6 @@ def _tried_once(module: nn.Module, pairing: Pairing, holds_blocks: bool, verdict
         return None
     index, findings = verdicts[key]
     return findings._replace(split=pairing.local_splits[index])
-
-
-def _facts(module: nn.Module) -> tuple:
-    state = {name: value for name, value in vars(module).items() if name != "layer_idx"}
-    settings = [item for item in state.items() if isinstance(item[1], int | float | str | None)]
-    shapes = [each.shape for each in module.parameters(recurse=False)]
-    return type(module), id(state.get("config")), *settings, *shapes
 
 
 def _stacks_experts(module: nn.Module) -> bool:
@@ -278,8 +243,3 @@ def _named_by(model: nn.Module, getter: str) -> nn.Module | None:
     except (AttributeError, NotImplementedError):  # how a model says that it has none
         return None
     return module if isinstance(module, nn.Module) else None
-
-
-def _ancestors(name: str) -> list[str]:
-    parts = name.split(".") if name else []
-    return [".".join(parts[:count]) for count in range(len(parts))]

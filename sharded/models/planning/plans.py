@@ -1,16 +1,19 @@
-"""Reads plans: those that users write, and those that transformers ships with its models."""
+"""What a plan is, and how to read one: those that users write, and those that transformers ships with its models."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import nn
 
-from sharded.models.planning.structure import join
+from sharded.models.planning.flow import join
+from sharded.models.planning.trial import TriedBlock
 from sharded.models.styles import Column, Experts, GatheredColumn, Norm, OwnVocab, Row, Style, Vocab, first_that_fits
 from sharded.models.trust import is_transformers_model
+from sharded.nn.layers import check_float
 
 _OURS: dict[str, Style] = {each.name: each for each in (Column(), Row(), Vocab(), Norm(), Experts())}
 
@@ -24,6 +27,38 @@ _THEIRS: dict[tuple[str, ...], Style | None] = {
     ("moe_", "ep_dispatch_experts"): Experts(),
     ("replicate", "sequence_parallel", "mla_", "all_reduce", "local", "gather", "grouped_gemm", "ep_router"): None,
 }
+
+
+@dataclass
+class Plan:
+    """Each key is a module's name."""
+
+    styles: dict[str, Style] = field(default_factory=dict)
+    local_blocks: list[TriedBlock] = field(default_factory=list)
+    why_whole: dict[str, str] = field(default_factory=dict)  # for those of a module's weights that are not split
+
+    def add(self, model: nn.Module, styles: dict[str, Style], *fallbacks: Style) -> bool:
+        """Adds all of these styles, or if a module doesn't take its own or a fallback, none of them."""
+        fitted = {}
+        for name, style in styles.items():
+            module = model.get_submodule(name)
+            try:
+                check_float(module)
+            except ValueError as error:
+                raise ValueError(f"{name} can't be made {style.name!r}: {error}") from None
+            try:
+                fitted[name] = first_that_fits(module, style, *fallbacks)
+            except ValueError as error:
+                why = f"its block has a layer that can't be split: {error}"
+                self.why_whole |= dict.fromkeys(styles, why) | {name: str(error)}
+                return False
+        self.styles |= fitted
+        return True
+
+
+def ancestors(name: str) -> list[str]:
+    parts = name.split(".") if name else []
+    return [".".join(parts[:count]) for count in range(len(parts))]
 
 
 def matching(modules: Mapping[str, nn.Module], pattern: str) -> list[str]:

@@ -16,11 +16,10 @@ from sharded.layout.spans import end_to_end
 from sharded.models import families
 from sharded.models.blocks.heads import Heads, by_head, shares
 from sharded.models.families import first_count
+from sharded.models.planning.flow import features_of, is_linear, join
 from sharded.models.styles import Column, GatheredColumn, Row, Style
 from sharded.models.trust import names_in_code
-from sharded.nn.layers import ParallelLinear
 from sharded.nn.splits import even_split
-from sharded.nn.transposed import is_transposed
 from sharded.nn.weights import unit_of
 
 
@@ -52,25 +51,9 @@ class Pairing(NamedTuple):
     sharded_styles: dict[str, Style]  # for a block whose code has to get ShardedTensors
 
 
-def is_linear(module: nn.Module) -> bool:
-    return isinstance(module, nn.Linear | ParallelLinear) or is_transposed(module)
-
-
 def is_attention(module: nn.Module) -> bool:
     name = type(module).__name__
     return bool(families.ATTENTION.search(name)) and "Layer" not in name
-
-
-def features_of(layer: Any) -> tuple[int, int]:
-    """A linear layer's inputs and outputs."""
-    if isinstance(layer, ParallelLinear):
-        return layer.in_features, layer.out_features
-    rows, columns = layer.weight.shape
-    return (rows, columns) if is_transposed(layer) else (columns, rows)
-
-
-def join(*names: str) -> str:
-    return ".".join(filter(None, names))
 
 
 class Structure:

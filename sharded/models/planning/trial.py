@@ -24,7 +24,8 @@ from sharded.layout import Span
 from sharded.models import families
 from sharded.models.blocks.attention import Overridden, OwnHeads
 from sharded.models.blocks.heads import Heads, scaled
-from sharded.models.planning.structure import LocalSplit, Pairing, features_of, is_linear, join
+from sharded.models.planning.flow import features_of, is_linear, join
+from sharded.models.planning.structure import LocalSplit, Pairing
 
 _BATCH, _STEPS = 2, (3, 1)  # a prompt, and then one new token
 _LARGEST_PARAMETER = 1 << 24

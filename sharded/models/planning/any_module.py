@@ -1,0 +1,184 @@
+"""Works out a plan for modules that are not transformers', from the blocks that their code shows."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from contextlib import suppress
+from itertools import pairwise
+from typing import Any
+
+from torch import nn
+
+from sharded.comm import Group
+from sharded.layout.spans import end_to_end
+from sharded.models.blocks.heads import by_head, shares
+from sharded.models.planning.flow import Block, Flow, facts_of, features_of, is_linear, join
+from sharded.models.planning.plans import Plan, ancestors
+from sharded.models.planning.stand_ins import Arguments, without_a_trace
+from sharded.models.styles import (
+    Encoder,
+    FusedColumn,
+    GatheredColumn,
+    Heads,
+    Norm,
+    NormAcrossHeads,
+    OwnHead,
+    OwnVocab,
+    PlainInputs,
+    Row,
+    Style,
+    SummedRow,
+    SummedVocab,
+    Vocab,
+)
+
+
+def add_any_modules(
+    plan: Plan, model: nn.Module, names: Collection[str], group: Group, example: Arguments | None
+) -> None:
+    """Adds the styles of the modules that `names` has."""
+    _Planner(plan, model, names, group, example).add_all()
+
+
+class _Planner:
+    def __init__(
+        self, plan: Plan, model: nn.Module, names: Collection[str], group: Group, example: Arguments | None
+    ) -> None:
+        self._plan, self._model, self._group = plan, model, group
+        self._modules: dict[str, Any] = {name: model.get_submodule(name) for name in names}
+        self._flow = Flow(model, names, example)
+        self._aliases: dict[nn.Module, list[str]] = {}
+        for name, module in self._modules.items():
+            self._aliases.setdefault(module, []).append(name)
+        self._inside = {self._modules[name] for block in self._flow.blocks for name in block.inside}
+        self._norms = self._find_norms()
+        self._pending_widths: set[int] = set()
+
+    def add_all(self) -> None:
+        self._add_vocabularies()
+        self._add_blocks()
+        self._add_torchs_attention()
+        for name, (width, is_fused) in self._norms.items():
+            if is_fused and width in self._pending_widths:
+                self._add({name: Norm()})
+        if self._pending_widths:
+            self._shield_torchs_layers()
+        for name, module in self._modules.items():
+            self._plan.why_whole.setdefault(name, self._why_whole(name, module))
+
+    def _why_whole(self, name: str, module: nn.Module) -> str:
+        failed = next((each for each in reversed(ancestors(name)) if each in self._flow.failures), None)
+        if failed is None or not is_linear(module):
+            return "not a projection of an attention or MLP block"
+        return f"{type(self._modules[failed]).__name__} didn't run on made-up inputs; pass example_inputs="
+
+    def _add(self, styles: dict[str, Style], *fallbacks: Style) -> bool:
+        """A module gets its style under each of its names."""
+        every = {alias: style for name, style in styles.items() for alias in self._aliases[self._modules[name]]}
+        return self._plan.styles.keys().isdisjoint(every) and self._plan.add(self._model, every, *fallbacks)
+
+    def _find_norms(self) -> dict[str, tuple[int, bool]]:
+        """The norms of whole tokens, with their widths, and whether they are to be fused with the sum before them."""
+        found: dict[str, tuple[int, bool]] = {}
+        verdicts: dict[tuple, bool] = {}
+        for name, module in self._modules.items():
+            weight = getattr(module, "weight", None)
+            shape = getattr(module, "normalized_shape", getattr(weight, "shape", ()))
+            is_leaf = name and not [*module.children(), *module.buffers()] and module not in self._inside
+            if not is_leaf or not isinstance(shape, tuple) or len(shape) != 1:
+                continue
+            if (key := facts_of(module)) not in verdicts:
+                verdicts[key] = False
+                with suppress(ValueError), without_a_trace():
+                    Norm().check(module)
+                    # One without a weight is modulated as a rule, and the sum before it goes through a gate.
+                    verdicts[key] = weight is not None
+            found[name] = shape[0], verdicts[key]
+        return found
+
+    def _may_stay_pending(self, layer: str, width: int) -> bool:
+        """A sum waits only in a layer whose norms all reduce it. Elsewhere, each of its users might communicate."""
+        fused = [each[1] for name, each in self._norms.items() if each[0] == width and layer in ancestors(name)]
+        if fused and all(fused):
+            self._pending_widths.add(width)
+        return bool(fused) and all(fused)
+
+    def _row(self, name: str, block: str) -> type[Row]:
+        lists = nn.ModuleList, nn.Sequential
+        layers = (
+            each for parent, each in pairwise([*ancestors(block), block]) if isinstance(self._modules[parent], lists)
+        )
+        layer = max(layers, key=len, default="")
+        return Row if self._may_stay_pending(layer, features_of(self._modules[name])[1]) else SummedRow
+
+    def _add_blocks(self) -> None:
+        mlps = [each for each in self._flow.blocks if each.head_size is None]
+        has_wide_mlp = any(each.width > max(self._outer_widths(each)) for each in mlps)
+        for block in self._flow.blocks:
+            outer = self._outer_widths(block)
+            # Beside an MLP that widens, a narrow one is a side branch, such as the embedding of a time step.
+            is_narrow = block.width <= max(outer) if has_wide_mlp else 2 * block.width < min(outer)
+            if block in mlps and is_narrow:
+                self._plan.why_whole |= dict.fromkeys(block.layers, "its block is too narrow to be worth a collective")
+            elif not block.can_be_cut:
+                self._plan.why_whole |= dict.fromkeys(block.layers, "all heads or features of its block need it")
+            else:
+                self._add_block(block)
+
+    def _add_block(self, block: Block) -> None:
+        features = block.row_split(self._group.size)
+        columns = {name: each.split_for(features.held) for name, each in block.columns.items()}
+        rows: dict[str, Style] = {name: self._row(name, block.holder)(features) for name in block.rows}
+        if not self._add(rows | {name: FusedColumn(split) for name, split in columns.items()}):
+            return
+        self._plan.why_whole |= dict.fromkeys(block.shared, "all heads or features of its block need it")
+        for name, layer in block.inside.items():
+            split, module = columns.get(layer), self._modules[name]
+            if split and getattr(module, "normalized_shape", None) == (split.length,) and not split.segments:
+                self._add({name: NormAcrossHeads(split)})
+
+    def _outer_widths(self, block: Block) -> list[int]:
+        inputs = [features_of(self._modules[name])[0] for name in block.columns]
+        return inputs + [features_of(self._modules[name])[1] for name in block.rows]
+
+    def _add_torchs_attention(self) -> None:
+        for name, module in self._modules.items():
+            if isinstance(module, nn.MultiheadAttention):
+                features = by_head(end_to_end(shares(module.num_heads, self._group.size)), module.head_dim)
+                row = join(name, "out_proj")
+                self._add({name: Heads(features), row: self._row(row, name)(features)})
+        for name, module in self._modules.items():
+            if isinstance(module, nn.TransformerEncoder) and getattr(module, "use_nested_tensor", False):
+                self._add({name: Encoder()})
+
+    def _add_vocabularies(self) -> None:
+        """A table is a vocabulary if a head scores its rows. Without such a one, the longest may be."""
+        paired = {self._modules[name] for block in self._flow.blocks for name in block.layers}
+        tables = {name: each for name, each in self._modules.items() if isinstance(each, nn.Embedding) and name}
+        sizes = {(each.embedding_dim, each.num_embeddings) for each in tables.values()}
+        heads = {
+            name: features_of(each)
+            for name, each in self._modules.items()
+            if isinstance(each, nn.Linear) and each not in paired and features_of(each) in sizes
+        }
+        longest = max((each.num_embeddings for each in tables.values()), default=0)
+        for name, table in tables.items():
+            width, length = table.embedding_dim, table.num_embeddings
+            if (width, length) in heads.values() or (not heads and length == longest > width):
+                style = Vocab() if self._may_stay_pending("", width) else SummedVocab()
+                self._add({name: style}, OwnVocab())
+            else:
+                self._plan.why_whole[name] = "a small table, such as that of positions"
+        for name in heads:
+            self._add({name: GatheredColumn()}, OwnHead())
+
+    def _shield_torchs_layers(self) -> None:
+        """Convolutions, recurrent layers and their like get plain tensors."""
+        for name, module in self._modules.items():
+            is_torchs = any(each.__module__.rpartition(".")[2] in _WHOLE_TENSOR_FILES for each in type(module).__mro__)
+            is_whole = is_torchs or isinstance(module, nn.MultiheadAttention)
+            if is_whole and name not in self._plan.styles and module not in self._inside:
+                self._plan.styles[name] = PlainInputs()
+
+
+_WHOLE_TENSOR_FILES = ("batchnorm", "conv", "fold", "instancenorm", "padding", "pooling", "rnn", "upsampling")

@@ -1,0 +1,311 @@
+"""Finds column and row layers, heads and fused layers from what a model's code does with the data.
+
+Modules are tried from the innermost outwards, as copies whose linear layers give labels. That shows which input
+features of a later layer need each output feature of an earlier one. It is a guess, since the arguments are made up. A
+poor guess costs communication, and never changes a result.
+"""
+
+from __future__ import annotations
+
+import inspect
+import warnings
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import groupby, pairwise
+from os.path import commonprefix
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sharded import compat
+from sharded.layout import Span, Split
+from sharded.layout.spans import end_to_end
+from sharded.models.blocks.heads import scaled, shares
+from sharded.models.planning.labels import Labels, joined, thinned
+from sharded.models.planning.stand_ins import Arguments, Copier, guessed_arguments, without_a_trace
+from sharded.models.trust import is_transformers_model
+from sharded.nn.layers import ParallelLinear
+from sharded.nn.splits import split_of_parts
+from sharded.nn.transposed import is_transposed
+
+
+def is_linear(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear | ParallelLinear) or is_transposed(module)
+
+
+def features_of(layer: Any) -> tuple[int, int]:
+    """A linear layer's inputs and outputs."""
+    if isinstance(layer, ParallelLinear):
+        return layer.in_features, layer.out_features
+    rows, columns = layer.weight.shape
+    return (rows, columns) if is_transposed(layer) else (columns, rows)
+
+
+def join(*names: str) -> str:
+    return ".".join(filter(None, names))
+
+
+@dataclass(frozen=True, eq=False)
+class Reach:
+    """For each output feature of a layer, the first and the last input feature of the row layers that needs it."""
+
+    first: Tensor
+    last: Tensor
+    _splits: dict[tuple, Split] = field(default_factory=dict)
+
+    def split_for(self, held: Iterable[Iterable[Span]]) -> Split:
+        """Gives each rank what its spans of the row layers' inputs need."""
+        key = tuple(map(tuple, held))
+        if key not in self._splits:
+            with compat.out_of_sight():
+                self._splits[key] = Split.from_segments((0,), map(self._needed_by, key), len(self.first))
+        return self._splits[key]
+
+    def _needed_by(self, spans: Iterable[Span]) -> list[Span]:
+        is_needed = torch.zeros(len(self.first) + 2, dtype=torch.bool)
+        for start, stop in spans:
+            is_needed[1:-1] |= (self.first < stop) & (self.last >= start) & (start < stop)
+        edges = is_needed.diff().nonzero().flatten().tolist()
+        return list(zip(edges[::2], edges[1::2], strict=True))
+
+
+@dataclass(frozen=True)
+class Block:
+    """Column layers, and the row layers that their results flow into."""
+
+    columns: dict[str, Reach]
+    shared: tuple[str, ...]  # layers whose whole result every head needs, such as a single KV head
+    rows: tuple[str, ...]
+    width: int  # of the row layers' inputs
+    units: tuple[tuple[int, int], ...]  # the (size, count) of the runs of those that need nothing of each other
+    head_size: int | None
+    inside: dict[str, str]  # the other modules that the layers' results pass through, each with such a layer
+
+    @property
+    def layers(self) -> tuple[str, ...]:
+        return *self.columns, *self.shared, *self.rows
+
+    @property
+    def holder(self) -> str:
+        """The smallest module that holds all its layers."""
+        return ".".join(commonprefix([name.split(".")[:-1] for name in self.layers]))
+
+    @property
+    def can_be_cut(self) -> bool:
+        return sum(count for _, count in self.units) > 1
+
+    def row_split(self, ranks: int) -> Split:
+        """Deals out each run of equal units, such as the heads and the MLP that share Flux's row layer."""
+        return split_of_parts([scaled(end_to_end(shares(count, ranks)), size) for size, count in self.units])
+
+    def below(self, parent: str) -> Block:
+        full = partial(join, parent)
+        return replace(
+            self,
+            columns={full(name): each for name, each in self.columns.items()},
+            shared=tuple(map(full, self.shared)),
+            rows=tuple(map(full, self.rows)),
+            inside={full(name): full(layer) for name, layer in self.inside.items()},
+        )
+
+
+class Flow:
+    """The blocks in those of a model's modules that `names` has, and why the others' layers are in none."""
+
+    def __init__(self, model: nn.Module, names: Collection[str], example: Arguments | None = None) -> None:
+        self.blocks: list[Block] = []
+        self.failures: dict[str, str] = {}  # what each module raised that ran on no made-up arguments
+        self._settled: set[nn.Module] = set()
+        self._known: dict[tuple, tuple[list[Block], str | None]] = {}
+        with without_a_trace():
+            for name in sorted(names, key=lambda name: -len(name.split(".")) if name else 0):
+                self._add(model, name)
+            if example is not None and self.failures:
+                self._add_from_example(model, example)
+
+    def _add(self, model: nn.Module, name: str) -> None:
+        module = model.get_submodule(name)
+        layers = self._open_layers(module)
+        if len(layers) < 2 or type(module).forward is nn.Module.forward:
+            return
+        key = tuple((inner, each in self._settled, *facts_of(each)) for inner, each in module.named_modules())
+        if key not in self._known:
+            self._known[key] = self._best_of(module, layers)
+        blocks, failure = self._known[key]
+        self._settle(model, [each.below(name) for each in blocks])
+        if failure:
+            self.failures[name] = failure
+
+    def _add_from_example(self, model: nn.Module, example: Arguments) -> None:
+        run = _Run(model, self._open_layers(model), example)
+        self._settle(model, run.blocks())
+        if run.failure is None:
+            self.failures.clear()
+        else:
+            warnings.warn(f"parallelize could not follow example_inputs to the end: {run.failure}", stacklevel=2)
+
+    def _open_layers(self, module: nn.Module) -> dict[nn.Module, str]:
+        closed = {
+            inner
+            for each in module.modules()
+            if isinstance(each, nn.MultiheadAttention) or is_linear(each) or _is_closed(each)
+            for inner in list(each.modules())[1:]
+        }
+        layers = {each: name for name, each in module.named_modules() if is_linear(each)}
+        return {each: name for each, name in layers.items() if each not in closed and each not in self._settled}
+
+    def _best_of(self, module: nn.Module, layers: dict[nn.Module, str]) -> tuple[list[Block], str | None]:
+        widths = [features_of(each)[0] for each in module.modules() if is_linear(each)]
+        runs: list[_Run] = []
+        for arguments in guessed_arguments(module, widths):
+            if any(each.failure is None for each in runs) and arguments[0][0] is not runs[-1].first_argument:
+                break
+            runs.append(_Run(module, layers, arguments))
+            if runs[-1].score == (len(layers), True):
+                break
+        best = max(runs, key=lambda run: run.score, default=None)
+        return (best.blocks(), best.failure) if best else ([], None)
+
+    def _settle(self, model: nn.Module, blocks: list[Block]) -> None:
+        self.blocks += blocks
+        self._settled |= {model.get_submodule(name) for block in blocks for name in block.layers}
+
+
+def _is_closed(module: nn.Module) -> bool:
+    """Transformers' models have plans of their own, and TorchScript's state can't be copied."""
+    return is_transformers_model(module) or isinstance(module, torch.jit.ScriptModule)
+
+
+def facts_of(module: nn.Module) -> tuple:
+    """They are the same for layers that differ only in their index."""
+    state = {name: value for name, value in vars(module).items() if name != "layer_idx"}
+    settings = [item for item in state.items() if isinstance(item[1], int | float | str | None)]
+    shapes = [each.shape for each in compat.parameter_table(module).values() if each is not None]
+    return type(module), id(state.get("config")), *settings, *shapes
+
+
+class _Run:
+    """One call of a copy of a module. Only `layers` give labels."""
+
+    def __init__(self, module: nn.Module, layers: dict[nn.Module, str], arguments: Arguments) -> None:
+        self._layers, self._names = layers, {each: name for name, each in module.named_modules()}
+        self._labels = Labels()
+        self._outputs: dict[nn.Module, tuple[int, Tensor]] = {}  # the first label, and the values of all
+        self._inputs: dict[nn.Module, list[Tensor]] = {}
+        self._passed: dict[str, nn.Module] = {}  # for each other module, a layer whose labels it got
+        self.first_argument, self.failure = next(iter(arguments[0]), None), None
+        try:
+            twin, (args, kwargs) = Copier(self._call_for)((module, arguments))
+            with self._labels:
+                output = twin(*args, **kwargs)
+            self._labels.escape(output)
+        except Exception as error:  # the model's code may raise anything for inputs that it doesn't expect
+            self.failure = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+        self.score = len(self._outputs), self.failure is None
+
+    def _call_for(self, module: nn.Module, twin: nn.Module) -> Callable[..., Any]:
+        if is_linear(module):
+            vars(twin)["forward"] = partial(self._linear, module)
+        elif isinstance(module, nn.MultiheadAttention):
+            vars(twin)["forward"] = partial(self._attention, module)
+        return partial(self._call, module, twin)
+
+    def _call(self, module: nn.Module, twin: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if _is_closed(module):
+            raise NotImplementedError(f"{type(module).__name__} is not followed")
+        if args and module in self._names and not compat.child_table(module) and not is_linear(module):
+            with compat.without_dispatch_modes():
+                if (labels := self._labels.of(args[0])) is not None:
+                    earlier = [layer for layer, (first, _) in self._outputs.items() if first <= labels.max()]
+                    self._passed[self._names[module]] = earlier[-1]
+        return twin.forward(*args, **kwargs)
+
+    def _linear(self, layer: nn.Module, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        inputs, outputs = features_of(layer)
+        with compat.without_dispatch_modes():
+            labels, shape = self._labels.of(input), (*input.shape[:-1], outputs)
+            if labels is not None and input.shape[-1] != inputs:  # other inputs are made up, and may have any width
+                raise RuntimeError(f"a linear layer with {inputs} input features got {input.shape[-1]}")
+            if layer not in self._layers:
+                self._labels.escape(input)
+                return torch.ones(shape, dtype=torch.float32)
+            if layer not in self._outputs:
+                self._outputs[layer] = self._labels.count, self._labels.new(outputs)
+            if labels is not None:
+                labels = thinned(labels)
+                self._inputs.setdefault(layer, []).append(labels.expand(*labels.shape[:-1], inputs).reshape(-1, inputs))
+            return self._outputs[layer][1].expand(shape).clone()
+
+    def _attention(self, module: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        given = inspect.signature(nn.MultiheadAttention.forward).bind(module, *args, **kwargs).arguments
+        with compat.without_dispatch_modes():
+            self._labels.escape((args, kwargs))
+            return torch.ones_like(given["query"]), torch.ones(1)
+
+    def blocks(self) -> list[Block]:
+        """No layer is in two of them. Attention comes first, and then the widest."""
+        if not self._inputs:
+            return []
+        escaped = joined(self._labels.escaped)
+        has_escaped = self._labels.spread(escaped, torch.zeros_like(escaped)) >= 0
+        groups: list[tuple[list[nn.Module], set[nn.Module]]] = []  # rows, and the layers that they need all of
+        for row in self._inputs:
+            rows, sources = [row], set(self._reaches([row]))
+            for other in [each for each in groups if each[1] & sources]:
+                groups.remove(other)
+                rows, sources = other[0] + rows, other[1] | sources
+            groups.append((rows, sources))
+        found = filter(None, (self._block(rows, has_escaped) for rows, _ in groups))
+        blocks: list[Block] = []
+        for block in sorted(found, key=lambda each: (each.head_size is None, len(each.rows), -each.width)):
+            if all(set(block.layers).isdisjoint(each.layers) for each in blocks):
+                blocks.append(block)
+        return blocks
+
+    def _of(self, layer: nn.Module, by_label: Tensor) -> Tensor:
+        start, values = self._outputs[layer]
+        return by_label[start : start + len(values)]
+
+    def _reaches(self, rows: list[nn.Module]) -> dict[nn.Module, Reach]:
+        """Of the layers whose every feature these need."""
+        labels = torch.cat([each for row in rows for each in self._inputs[row]])
+        width = labels.shape[1]
+        places, labels = torch.arange(width).repeat(len(labels)), labels.flatten()
+        first, last = width - 1 - self._labels.spread(labels, width - 1 - places), self._labels.spread(labels, places)
+        needed = [layer for layer in self._outputs if (self._of(layer, last) >= 0).all()]
+        return {layer: Reach(self._of(layer, first), self._of(layer, last)) for layer in needed}
+
+    def _block(self, rows: list[nn.Module], has_escaped: Tensor) -> Block | None:
+        width, *others = {features_of(row)[0] for row in rows}
+        if others or any((each < 0).all(0).any() for row in rows for each in self._inputs[row]):
+            return None
+        reaches = self._reaches(rows)
+        columns = {layer: each for layer, each in reaches.items() if (each.last - each.first < width - 1).any()}
+        if not columns or not reaches.keys().isdisjoint(rows):
+            return None
+        is_query = torch.zeros(self._labels.count + 1, dtype=torch.bool)
+        is_query[joined(self._labels.queries)] = True
+        sizes = joined([(each.last - each.first + 1)[self._of(layer, is_query)] for layer, each in columns.items()])
+        # Attention may also return its weights or its keys.
+        if not len(sizes) and any(self._of(layer, has_escaped).any() for layer in columns):
+            return None
+        return Block(
+            {self._layers[layer]: each for layer, each in columns.items()},
+            tuple(self._layers[layer] for layer in reaches if layer not in columns),
+            tuple(self._layers[row] for row in rows),
+            width,
+            _units(columns.values(), width),
+            int(sizes.min()) if len(sizes) else None,
+            {name: self._layers[layer] for name, layer in self._passed.items() if layer in reaches},
+        )
+
+
+def _units(reaches: Iterable[Reach], width: int) -> tuple[tuple[int, int], ...]:
+    """The row layers' inputs may be cut wherever no feature is needed on both sides."""
+    crossing = torch.zeros(width + 1, dtype=torch.int64)
+    for each in reaches:
+        crossing += (each.first + 1).bincount(minlength=width + 1) - (each.last + 1).bincount(minlength=width + 1)
+    cuts = (crossing.cumsum(0) == 0).nonzero().flatten().tolist()
+    return tuple((size, len(list(run))) for size, run in groupby(stop - start for start, stop in pairwise(cuts)))

@@ -1,0 +1,162 @@
+"""Copies of modules that may be run without leaving a trace, and arguments to run them on."""
+
+import copy
+import inspect
+import random
+import sys
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import islice, product
+from types import CellType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from sharded import compat
+
+Arguments = tuple[tuple, dict[str, Any]]
+
+_BATCH, _TOKENS = 2, 5
+_LARGEST_COPY = 1 << 22
+_DEEPEST_OBJECT = 2  # of those inside each other, such as a cache's layers. Beyond that lie loggers and data sets.
+_MOST_GUESSES = 40
+
+
+@contextmanager
+def without_a_trace() -> Iterator[None]:
+    """Runs code on the CPU, unseen by modes and compilers, and puts the generators back. Attention is spelled out."""
+    with ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+        torch.backends.mha.set_fastpath_enabled(False)
+        if numpy := sys.modules.get("numpy"):
+            stack.callback(numpy.random.set_state, numpy.random.get_state())
+        if "torch._dynamo" in sys.modules:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        for context in (
+            warnings.catch_warnings(),
+            compat.without_torch_functions(),
+            compat.without_dispatch_modes(),
+            compat.without_autocast(),
+            torch.inference_mode(False),
+            torch.no_grad(),
+            torch.random.fork_rng(devices=[]),
+            sdpa_kernel(SDPBackend.MATH),
+        ):
+            stack.enter_context(context)
+        warnings.simplefilter("ignore")
+        torch.default_generator.manual_seed(0)
+        yield
+
+
+class Copier:
+    """Copies modules and all that they could change. A copy is in eval mode and has no hooks, and no real weights.
+
+    `call_for` gets a module and its copy, and returns what a call of that copy is to run.
+    """
+
+    def __init__(self, call_for: Callable[[nn.Module, nn.Module], Callable[..., Any]]) -> None:
+        self._call_for = call_for
+        self._copies: dict[int, tuple[Any, Any]] = {}  # the original is kept too, so that its id is not reused
+
+    def __call__(self, value: Any, depth: int = 0) -> Any:
+        if value is None or isinstance(value, str | int | float | type | ModuleType):
+            return value
+        if id(value) not in self._copies:
+            self._keep(value, value)  # for one that holds itself
+            self._keep(value, self._copy(value, depth))
+        return self._copies[id(value)][1]
+
+    def _keep(self, value: Any, twin: Any) -> Any:
+        self._copies[id(value)] = value, twin
+        return twin
+
+    def _copy(self, value: Any, depth: int) -> Any:
+        inner = partial(self, depth=depth)
+        if isinstance(value, Tensor):
+            return _on_cpu(value)
+        if isinstance(value, nn.Module):
+            return self._module(value)
+        if isinstance(value, dict):
+            twin = self._keep(value, copy.copy(value))
+            for key, item in value.items():
+                if (new := inner(item)) is not item:
+                    twin[key] = new
+            return twin
+        if type(value) in (list, tuple, set, deque):
+            return type(value)(map(inner, value))
+        if isinstance(value, tuple) and hasattr(value, "_make"):
+            return value._make(map(inner, value))
+        if isinstance(value, MethodType):
+            return MethodType(value.__func__, inner(value.__self__))
+        if isinstance(value, partial):
+            return partial(inner(value.func), *inner(value.args), **inner(value.keywords))
+        if isinstance(value, FunctionType):
+            return self._function(value, depth) if value.__closure__ else value
+        if type(getattr(value, "__dict__", None)) is dict and depth < _DEEPEST_OBJECT:
+            try:
+                twin = self._keep(value, object.__new__(type(value)))
+            except TypeError:  # a type of native code
+                return value
+            vars(twin).update({name: self(item, depth + 1) for name, item in vars(value).items()})
+            return twin
+        return value
+
+    def _module(self, module: nn.Module) -> nn.Module:
+        twin = self._keep(module, object.__new__(type(module)))
+        state = {name: each for name, each in vars(module).items() if "_hooks" not in name and "_call_impl" not in name}
+        vars(twin).update(vars(nn.Module()) | {name: self(each) for name, each in state.items()}, training=False)
+        if hasattr(config := vars(twin).get("config"), "_attn_implementation_internal"):  # of transformers
+            vars(config)["_attn_implementation_internal"] = "eager"
+        compat.set_call_with_hooks(twin, self._call_for(module, twin))
+        return twin
+
+    def _function(self, function: FunctionType, depth: int) -> FunctionType:
+        """A lambda may call the modules that it was written in."""
+        cells = tuple(CellType(self(cell.cell_contents, depth)) for cell in function.__closure__ or ())
+        twin = FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__, cells)
+        twin.__kwdefaults__ = function.__kwdefaults__
+        return twin
+
+
+def _on_cpu(tensor: Tensor) -> Tensor:
+    """Floats become float32. Only small buffers and arguments keep their values, which may be sizes or indices."""
+    dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
+    if type(tensor) is Tensor and not tensor.is_meta and tensor.numel() <= _LARGEST_COPY:
+        return tensor.detach().to("cpu", dtype, copy=True)
+    if isinstance(tensor, nn.Parameter):
+        return torch.tensor(tensor.is_floating_point(), dtype=dtype).expand(tensor.shape)
+    return torch.zeros(tensor.shape, dtype=dtype)
+
+
+def guessed_arguments(module: nn.Module, widths: Sequence[int]) -> Iterator[Arguments]:
+    """The likeliest first. `widths` are those of the inputs of the module's layers."""
+    try:
+        parameters = list(inspect.signature(module.forward).parameters.values())
+    except (TypeError, ValueError):
+        return
+    named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+    required = [each for each in named[1:] if each.default is each.empty]
+    optional = [each.name for each in named[1:] if each.default is None]
+
+    def guesses(first: Tensor, width: int) -> Iterator[Arguments]:
+        tokens = torch.ones(_BATCH, _TOKENS, width)
+        kinds = tokens, None, torch.ones(_BATCH, width), 0
+        picks = islice(product(range(len(kinds)), repeat=len(required)), 1024)
+        for at, pick in enumerate(sorted(picks, key=lambda pick: sum(map(bool, pick)))):
+            given = {each.name: kinds[kind] for each, kind in zip(required, pick, strict=True)}
+            yield (first,), given
+            if at == 0:
+                yield from (((first,), given | {name: tokens}) for name in optional)
+
+    firsts = [(torch.ones(_BATCH, _TOKENS, width), width) for width in list(dict.fromkeys(widths))[:2]]
+    if any(isinstance(each, nn.Embedding) for each in module.modules()):
+        firsts.append((torch.zeros(_BATCH, _TOKENS, dtype=torch.int64), widths[0]))
+    firsts += [(torch.ones(_BATCH, widths[0]), widths[0]), (torch.ones(_BATCH, widths[0], 4, 4), widths[0])]
+    for at, (first, width) in enumerate(firsts):
+        yield from islice(guesses(first, width), _MOST_GUESSES if at == 0 else 4)
