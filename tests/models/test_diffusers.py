@@ -78,13 +78,13 @@ def check_loading(folder, saving, loading):
     torch.manual_seed(rank())
     with counting_reads() as counts, mock.patch.object(LazyTensor, "_make_real", side_effect=AssertionError):
         model = from_pretrained(folder, subfolder="part", **loading)
-    dtype = (loading.pop("dtype", None) and torch.bfloat16) or loading.pop("torch_dtype", None)
+    dtype = getattr(torch, loading.pop("dtype")) if "dtype" in loading else loading.pop("torch_dtype", None)
     assert_same_tensors(model, type(plain).from_pretrained(folder, subfolder="part", torch_dtype=dtype, **loading))
     assert not model.training and model.config.ffn_dim == 96
     assert held_bytes(model) < 0.7 * sum(each.nbytes for each in model.parameters())
     if dtype:
         assert {each.dtype for each in model.parameters()} == {dtype, torch.float32}
-    elif counts:
+    else:
         assert sum(counts) == held_bytes(model)
 
 
@@ -117,6 +117,31 @@ def check_pipeline(folder, family):
 @pytest.mark.parametrize("ranks", exhaustive_except([2, 3, 4], 3))
 def test_a_split_model_runs_in_its_pipeline_and_ranks_with_other_noise_raise(tmp_path, family, ranks):
     pool_of(ranks).run(check_pipeline, tmp_path, family)
+
+
+def check_changes(change):
+    import diffusers
+
+    pipelines = built(flux), built(flux)
+    parallelize(pipelines[0].transformer)
+    shapes = {"A": (2, 48), "B": (48, 2)}
+    lora = {f"transformer.transformer_blocks.0.attn.to_v.lora_{key}.weight": torch.randn(shapes[key]) for key in shapes}
+    before = draw(pipelines[1])
+    for each in pipelines:
+        if change == "lora":
+            each.load_lora_weights(dict(lora))
+        elif change == "cache":
+            each.transformer.enable_cache(diffusers.FirstBlockCacheConfig(threshold=5.0))
+        else:
+            each.transformer.enable_layerwise_casting(torch.float8_e4m3fn, torch.float32)
+    found, expected = map(draw, pipelines)
+    assert not torch.allclose(before, expected, rtol=0, atol=1e-4)
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("change", ["lora", "cache", "weights in fp8"])
+def test_diffusers_own_changes_to_a_split_model(change):
+    pool_of(3, "cpu").run(check_changes, change)
 
 
 def check_saving(folder):

@@ -59,6 +59,8 @@ def rounding_of(dtype: torch.dtype) -> float:
 
 def sample(tensor: Tensor, count: int) -> Tensor:
     """That many elements, evenly spread from the first to the last."""
+    if tensor.is_floating_point() and tensor.itemsize == 1:  # which `take` lacks
+        return sample(tensor.view(torch.uint8), count).view(tensor.dtype)
     last = tensor.numel() - 1
     return tensor.take(torch.arange(0, count * last, last, device=tensor.device) // (count - 1))
 
