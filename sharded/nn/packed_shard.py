@@ -9,8 +9,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.compiler import is_compiling
 
+from sharded import dynamo
 from sharded.fx.compiling import layer_ops
 from sharded.kernels.packed import Packed, unpacked
 from sharded.kernels.packed_linear import packed_grouped_linear, packed_linear
@@ -64,7 +64,9 @@ class PackedShard:
         return self.T.linear(input) if self.packed.values.ndim == 2 else input @ self.dequantize()
 
     def dequantize(self) -> Tensor:
-        whole = layer_ops.unpacked(*self.packed, self.dtype) if is_compiling() else unpacked(self.packed, self.dtype)
+        whole = (
+            layer_ops.unpacked(*self.packed, self.dtype) if dynamo.is_reading() else unpacked(self.packed, self.dtype)
+        )
         return whole.mT if self.is_transposed else whole
 
     def linear(self, input: Tensor, bias: Tensor | None = None, is_wide: bool = False) -> Tensor:
@@ -75,7 +77,7 @@ class PackedShard:
             with torch.autocast(input.device.type, enabled=False):
                 return F.linear(input.float(), self.dequantize().float(), None if bias is None else bias.float())
         input = input.float() if is_wide else as_autocast_gives(input)
-        if is_compiling():
+        if dynamo.is_reading():
             return layer_ops.packed_linear(input, *self.packed, bias)
         return packed_linear(input, self.packed, bias)
 
