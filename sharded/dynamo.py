@@ -235,6 +235,11 @@ def is_in_subgraph() -> bool:
     return InstructionTranslator.current_tx().output.current_tracer.parent is not None
 
 
+def is_in_flex_mod(output: Any) -> bool:
+    """Whether Dynamo's graph is getting the nodes of a `score_mod` or a `mask_mod`."""
+    return any(each.source_target is torch.ops.higher_order.flex_attention for each in getattr(output, "tracers", ()))
+
+
 def hide_tensors(kinds: Collection[type]) -> None:
     """Dynamo then takes them for ordinary objects, whose attributes it can read."""
     config: Any = torch._dynamo.config

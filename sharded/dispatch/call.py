@@ -188,9 +188,10 @@ class Call:
             raise ShardingError(f"{self.op}: a ShardedTensor can't be mixed with a {type(tensor).__name__}")
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
             raise NoRule
-        layout = Layout(self.grid, tensor.shape)
+        # A compiler's sizes may be symbolic.
+        layout, strides = Layout(self.grid, tuple(map(int, tensor.shape))), tuple(map(int, tensor.stride()))
         subclass = None if type(tensor) in PLAIN_TYPES else type(tensor)
-        return Operand(layout, tensor.stride(), tensor.dtype, tensor.device, tensor.is_contiguous(), False, subclass)
+        return Operand(layout, strides, tensor.dtype, tensor.device, tensor.is_contiguous(), False, subclass)
 
     def across(self, layout: Layout, *dims: int) -> Subgroup:
         """The ranks that share `dims` with this one, and hold the same part of the others."""

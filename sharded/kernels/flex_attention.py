@@ -1,7 +1,7 @@
 """Runs torch's flex attention on a box of the scores: some batches, heads, queries and keys."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +24,26 @@ class Flex(NamedTuple):
     options: dict[str, Any]
     score_captures: tuple = ()
     mask_captures: tuple = ()
+
+    def capturing(self, tensors: Iterable[Tensor]) -> "Flex":
+        """With these in place of the captured tensors. Captured numbers go into the mods, as Inductor needs."""
+        later = iter(tensors)
+        score_mod, score_captures = _with_numbers(self.score_mod, self.score_captures, later)
+        mask_mod, mask_captures = _with_numbers(self.block_mask[-1], self.mask_captures, later)
+        return Flex(
+            score_mod, (*self.block_mask[:-1], mask_mod), self.scale, self.options, score_captures, mask_captures
+        )
+
+
+def _with_numbers(mod: Callable[..., Tensor], captures: tuple, tensors: Iterator[Tensor]) -> tuple[Any, tuple]:
+    own = tuple(next(tensors) for each in captures if isinstance(each, Tensor))
+
+    def run(*args: Any) -> Tensor:
+        count = len(args) - len(own)
+        given = iter(args[count:])
+        return mod(*args[:count], *(next(given) if isinstance(each, Tensor) else each for each in captures))
+
+    return run, own
 
 
 class _Mask(NamedTuple):

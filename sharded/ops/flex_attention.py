@@ -55,9 +55,7 @@ def _attend(flex: Flex, operands: tuple[Tensor, ...], captured: list[Tensor]) ->
     wholes = {name: each.layout.whole() for name, each in call.operands.items()}
     tensors = dict(zip(call.names, (*operands, *captured), strict=True))
     token, parts = enter(group, _OP, needs_of(tensors, way._replace(inputs=wholes | way.inputs), group.rank))
-    own = iter(parts[3:])
-    captures = compat.tree_map_only(Tensor, lambda _: next(own), flex[4:])
-    work = partial(_on_shards, group, way, Flex(*flex[:4], *captures), *parts[:3])
+    work = partial(_on_shards, group, way, flex.capturing(parts[3:]), *parts[:3])
     # An index that is out of range may occur on one rank alone. On a GPU that ends the process anyway.
     computed = group.run_on_all(_OP, work) if captured and query.device.type == "cpu" else work()
     if way.inputs["key"].splits[TOKEN]:

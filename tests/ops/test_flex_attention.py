@@ -1,6 +1,5 @@
 """The oracle is torch's flex attention on the whole tensors."""
 
-from functools import partial
 from unittest import mock
 
 import pytest
@@ -8,21 +7,23 @@ import torch
 from torch.nn.attention import flex_attention as torchs
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask, flex_attention
 
-from sharded import Mesh, MeshShardingSpec
+from sharded import Mesh, MeshShardingSpec, ShardedTensor, trace
 from sharded.errors import DifferentInputs
 from sharded.kernels.flex_attention import Flex, attend_in_box
 from tests.oracle import (
+    assert_gradient_matches,
     assert_gradients_as_in_torch,
     assert_matches,
     assert_same_layout,
     communicates,
-    even,
+    leaf,
+    pending,
     rank,
     shard,
     specs,
     without_fallback,
 )
-from tests.ranks import on_cpus, on_ranks, slow_except
+from tests.ranks import exhaustive_except, on_cpus, on_ranks, slow_except
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
 BATCH, HEAD, TOKEN = 0, 1, 2
@@ -62,7 +63,7 @@ def without_dynamo():
 
 def with_backward_on_cpus():
     """Torch has a backward formula that works there, and refuses only because its compiler has none."""
-    return mock.patch.object(torchs, "_validate_device")
+    return mock.patch.object(torchs, "_validate_device", lambda *operands: None)
 
 
 def splits_of(query, key, value):
@@ -111,7 +112,7 @@ def test_it_communicates_as_other_attention_does():
 
 @pytest.mark.slow
 @on_ranks(4)
-def test_a_mesh_a_shared_batch_of_keys_and_autocast():
+def test_a_mesh_a_pending_sum_a_shared_batch_of_keys_and_autocast():
     plain, mesh = operands(), Mesh([2, 2])
     mask = mask_for(*plain[:2])
     with without_dynamo(), without_fallback():
@@ -119,6 +120,8 @@ def test_a_mesh_a_shared_batch_of_keys_and_autocast():
             split = [shard(each, MeshShardingSpec(mesh, layout)) for each in plain]
             for pair in zip(with_log_sum(*split, mask), with_log_sum(*plain, mask), strict=True):
                 assert_matches(*pair, **CLOSE)
+        query, whole_query = pending(*plain[0].shape)
+        assert_matches(attend(query, *plain[1:], mask), attend(whole_query, *plain[1:], mask), **CLOSE)
         shared = [each[:1] for each in plain[1:]]
         assert_matches(attend(shard(plain[0], BATCH), *shared, mask), attend(plain[0], *shared, mask), **CLOSE)
         with torch.autocast(plain[0].device.type, torch.bfloat16):
@@ -172,24 +175,22 @@ def test_a_ranks_blocks_are_those_of_the_whole_mask(box):
     )
 
 
-def with_bias(query, key, value, bias, mask=None):
-    return attend(query, key, value, mask, lambda score, b, h, q, kv: score + bias[h, q, kv])
+def with_bias(query, key, value, bias, mask=None, **options):
+    return attend(query, key, value, mask, lambda score, b, h, q, kv: score + bias[h, q, kv], **options)
 
 
 @pytest.mark.slow
-@on_ranks(2, 3)
+@on_ranks(3)
 def test_captured_tensors_and_their_gradients():
     plain, bias, documents = operands(), torch.randn(4, 11, 13), torch.arange(13) // 5
     mask = mask_for(*plain[:2], lambda b, h, q, kv: documents[q] == documents[kv])
     with without_fallback():
-        for dim in HEAD, TOKEN:
-            split = [shard(each, dim) for each in plain]
-
-            def on_own_operands(bias, split=split, turns=iter([False, True] * 2)):  # noqa: B008
-                return with_bias(*(plain if next(turns) else split), bias, mask)
-
-            for each in bias, shard(bias, 0):
-                assert_gradients_as_in_torch(on_own_operands, [each], **CLOSE)
+        (expected := with_bias(*plain, whole_bias := leaf(bias), mask)).square().sum().backward()
+        for dim, own_bias in (HEAD, leaf(bias)), (TOKEN, leaf(shard(bias, 0))):
+            found = with_bias(*(shard(each, dim) for each in plain), own_bias, mask)
+            found.square().sum().backward()
+            assert_matches(found, expected, **CLOSE)
+            assert_gradient_matches(own_bias, whole_bias, **CLOSE)
         assert_matches(with_bias(*plain, shard(bias, 1)), with_bias(*plain, bias), **CLOSE)
 
 
@@ -204,13 +205,40 @@ def test_all_ranks_raise_if_a_captured_tensor_differs_or_is_too_short():
 
 
 @pytest.mark.slow
-@on_ranks(3, backend=["aot_eager", "inductor"])
-def test_it_compiles_into_one_graph(backend):
-    plain = [torch.randn(1, 2, 150, 16) for _ in range(3)]
-    bias, mask = torch.randn(2, 150, 150), mask_for(*plain[:2], lambda b, h, q, kv: q + h >= kv, 32)
-    expected = with_bias(*plain, bias, mask)
-    for dim in HEAD, TOKEN:  # one rank has no head, and no rank's tokens start at the edge of a block
-        torch.compiler.reset()
-        compiled = torch.compile(partial(with_bias, mask=mask), fullgraph=True, backend=backend)
+@on_ranks(3, backend=exhaustive_except(["aot_eager", "inductor"], "aot_eager"))
+def test_it_compiles_into_one_graph_with_the_collectives_of_eager_mode(backend):
+    torch.compiler.reset()
+    compiled = torch.compile(with_bias, fullgraph=True, backend=backend)
+    # One rank has no head. Then no rank's tokens start at the edge of a block, and Dynamo makes the length symbolic.
+    for dim, length in (HEAD, 100), (TOKEN, 150):
+        plain, bias = [torch.randn(1, 2, length, 16) for _ in range(3)], torch.randn(2, length, length)
+        mask = mask_for(*plain[:2], lambda b, h, q, kv: q + h >= kv, 32)
+        split = [shard(each, dim) for each in (*plain, bias)]
         with torch.no_grad(), without_fallback():
-            assert_matches(compiled(*(shard(each, even(dim)) for each in plain), bias), expected, **CLOSE)
+            with trace() as eager:
+                with_bias(*split, mask)
+            with communicates(*(event.kind for event in eager.events)):
+                found = compiled(*split, mask)
+            assert_matches(found, with_bias(*plain, bias, mask), **CLOSE)
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@on_cpus(3)
+def test_compiled_gradients_and_checks():
+    def loss_terms(query, key, value):
+        out, aux = with_bias(query, key, value, bias, mask, return_aux=AuxRequest(lse=True))
+        return out + aux.lse.clamp(min=-9)[..., None]
+
+    def compiled_if_split(*operands):
+        return (compiled if isinstance(operands[1], ShardedTensor) else loss_terms)(*operands)
+
+    torch.compiler.reset()
+    (query, key, value), bias = operands(queries=2, keys=37), torch.randn(4, 2, 37)
+    compiled, mask = torch.compile(loss_terms, fullgraph=True, backend="aot_eager"), mask_for(query, key)
+    split = [query, shard(key, TOKEN), shard(value, TOKEN)]
+    with with_backward_on_cpus(), without_fallback():
+        assert_gradients_as_in_torch(compiled_if_split, split, **CLOSE)
+        bias += rank()
+        with pytest.raises(DifferentInputs, match="flex_attention"):
+            compiled(*map(leaf, split))

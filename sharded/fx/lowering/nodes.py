@@ -43,6 +43,9 @@ def run_on_fakes(run: Callable[..., Any], tracer: Any, node: Node, args: Any, kw
         node.meta[_CONTEXTS] = list(contexts.values())
     if node.target is not dynamo.call_marker and not _holds_sharded([*args, *kwargs.values()]):
         return run(tracer, node, args, kwargs, module)
+    if dynamo.is_in_flex_mod(tracer):  # flex attention gathers what its mods capture
+        args, kwargs = compat.tree_map_only(ShardedTensor, _like_whole, (args, kwargs))
+        return run(tracer, node, args, kwargs, module)
     args, kwargs = _with_fixed_sizes((args, kwargs))
     try:
         with Tracer().tracing(), compat.with_torch_functions(), _entered(contexts.values()):
@@ -50,6 +53,10 @@ def run_on_fakes(run: Callable[..., Any], tracer: Any, node: Node, args: Any, kw
     except (RuntimeError, IndexError) as error:
         # Eager code then raises the error itself, with its own type, or runs what only fake tensors can't.
         dynamo.break_graph(error)
+
+
+def _like_whole(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device, requires_grad=tensor.requires_grad)
 
 
 def _with_fixed_sizes(value: Any) -> Any:
