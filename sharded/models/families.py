@@ -12,21 +12,15 @@ CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTran
 # Attributes of an attention module.
 HEAD_COUNTS = ("num_heads", "num_attention_heads", "n_heads", "n_head", "num_attn_heads", "attention_heads", "heads")
 KV_HEAD_COUNTS = ("num_key_value_heads", "num_kv_heads", "kv_heads")
-HEAD_SIZES = ("v_head_dim", "head_dim", "head_size", "attention_head_size", "key_value_proj_dim", "dim_head")
 ROTARY_SIZES = ("qk_rope_head_dim", "rotary_ndims", "rotary_dim", "head_dim", "head_size")
 WIDTHS_OF_ALL_HEADS = ("split_size", "all_head_size", "inner_dim", "embed_dim", "hidden_size", "dim")
 
-# Names of linear layers, in lower case. A pattern matches a whole name.
-FUSED_QKV = re.compile(r".*qkv.*|query_key_value|c_attn|att_proj|in_proj")
-LATENT = re.compile(r".*_a_proj.*")  # all heads read its whole result
-KEY_OR_VALUE = re.compile(r"(.*_)?w?(k|v|kv|key|value)(_.*)?")
-QUERY_OR_GATE = re.compile(r"(.*_)?(w?q|query|g|gate)(_.*)?")
-OUTPUT = re.compile(r"(.*_)?(w?o|out|output|dense|projection|post|down)(_.*)?|proj|c_proj|(w|fc|linear)_?2")
+# The whole name of a row layer, in lower case, for code whose data can't be followed.
+OUTPUT = re.compile(r"(?!.*gate)(.*_)?(w?o|out|output|dense|projection|post|down)(_.*)?|proj|c_proj|(w|fc|linear)_?2")
 
 # Names of classes.
 ATTENTION = re.compile(r"Attention|Attn")
 ROUTER = re.compile(r"Router|TopKGating")
-FEED_FORWARD = re.compile(r"MLP|Mlp|FFN|FeedForward|Expert")
 # Their code mixes the heads, so ranks that cached only their own would gather the cache at each step.
 ATTENTION_ON_WHOLE_TENSORS = re.compile(r"Lightning|Deformable|Rwkv|DiffLlama|Doge")
 

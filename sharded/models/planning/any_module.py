@@ -12,8 +12,8 @@ from torch import nn
 from sharded.comm import Group
 from sharded.layout.spans import end_to_end
 from sharded.models.blocks.heads import by_head, shares
-from sharded.models.planning.flow import Block, Flow, facts_of, features_of, is_linear, join
-from sharded.models.planning.plans import Plan, ancestors
+from sharded.models.planning.flow import Block, Flow, ancestors, facts_of, features_of, is_linear, join
+from sharded.models.planning.plans import Plan
 from sharded.models.planning.stand_ins import Arguments, without_a_trace
 from sharded.models.styles import (
     Encoder,
@@ -112,13 +112,10 @@ class _Planner:
         return Row if self._may_stay_pending(layer, features_of(self._modules[name])[1]) else SummedRow
 
     def _add_blocks(self) -> None:
-        mlps = [each for each in self._flow.blocks if each.head_size is None]
-        has_wide_mlp = any(each.width > max(self._outer_widths(each)) for each in mlps)
+        has_wide_mlp = any(each.is_wide and not each.head_size for each in self._flow.blocks)
         for block in self._flow.blocks:
-            outer = self._outer_widths(block)
             # Beside an MLP that widens, a narrow one is a side branch, such as the embedding of a time step.
-            is_narrow = block.width <= max(outer) if has_wide_mlp else 2 * block.width < min(outer)
-            if block in mlps and is_narrow:
+            if block.is_bottleneck or (has_wide_mlp and not block.is_wide):
                 self._plan.why_whole |= dict.fromkeys(block.layers, "its block is too narrow to be worth a collective")
             elif not block.can_be_cut:
                 self._plan.why_whole |= dict.fromkeys(block.layers, "all heads or features of its block need it")
@@ -136,10 +133,6 @@ class _Planner:
             split, module = columns.get(layer), self._modules[name]
             if split and getattr(module, "normalized_shape", None) == (split.length,) and not split.segments:
                 self._add({name: NormAcrossHeads(split)})
-
-    def _outer_widths(self, block: Block) -> list[int]:
-        inputs = [features_of(self._modules[name])[0] for name in block.columns]
-        return inputs + [features_of(self._modules[name])[1] for name in block.rows]
 
     def _add_torchs_attention(self) -> None:
         for name, module in self._modules.items():

@@ -10,10 +10,11 @@ from __future__ import annotations
 import inspect
 import warnings
 from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby, pairwise
-from os.path import commonprefix
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -24,11 +25,12 @@ from sharded.layout import Span, Split
 from sharded.layout.spans import end_to_end
 from sharded.models.blocks.heads import scaled, shares
 from sharded.models.planning.labels import Labels, joined, thinned
-from sharded.models.planning.stand_ins import Arguments, Copier, guessed_arguments, without_a_trace
-from sharded.models.trust import is_transformers_model
+from sharded.models.planning.stand_ins import Arguments, Copier, guesses, without_a_trace
 from sharded.nn.layers import ParallelLinear
 from sharded.nn.splits import split_of_parts
 from sharded.nn.transposed import is_transposed
+
+_MOST_COPIES = 800  # of modules, for the tries of one. A large one gets few.
 
 
 def is_linear(module: nn.Module) -> bool:
@@ -47,6 +49,15 @@ def join(*names: str) -> str:
     return ".".join(filter(None, names))
 
 
+def ancestors(name: str) -> list[str]:
+    parts = name.split(".") if name else []
+    return [".".join(parts[:count]) for count in range(len(parts))]
+
+
+def holder_of(names: Iterable[str]) -> str:
+    return max(set.intersection(*(set(ancestors(name)) for name in names)), key=len)
+
+
 @dataclass(frozen=True, eq=False)
 class Reach:
     """For each output feature of a layer, the first and the last input feature of the row layers that needs it."""
@@ -54,6 +65,13 @@ class Reach:
     first: Tensor
     last: Tensor
     _splits: dict[tuple, Split] = field(default_factory=dict)
+
+    @staticmethod
+    def of_heads(features: int, size: int, unit: int, width: int) -> Reach:
+        """Each run of `size` features serves the next `unit` of the row layer's `width`, starting over at its end."""
+        with compat.out_of_sight():
+            first = torch.arange(features) // size * unit % width
+            return Reach(first, first + unit - 1)
 
     def split_for(self, held: Iterable[Iterable[Span]]) -> Split:
         """Gives each rank what its spans of the row layers' inputs need."""
@@ -81,6 +99,7 @@ class Block:
     width: int  # of the row layers' inputs
     units: tuple[tuple[int, int], ...]  # the (size, count) of the runs of those that need nothing of each other
     head_size: int | None
+    outer_widths: tuple[int, ...]  # of the column layers' inputs and the row layers' outputs
     inside: dict[str, str]  # the other modules that the layers' results pass through, each with such a layer
 
     @property
@@ -90,7 +109,21 @@ class Block:
     @property
     def holder(self) -> str:
         """The smallest module that holds all its layers."""
-        return ".".join(commonprefix([name.split(".")[:-1] for name in self.layers]))
+        return holder_of(self.layers)
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether it is attention, or an MLP that widens or has a gate."""
+        is_gated = sum(len(each.first) for each in self.columns.values()) > self.width
+        return (
+            bool(self.head_size)
+            or self.width > max(self.outer_widths)
+            or (is_gated and len(set(self.outer_widths)) == 1)
+        )
+
+    @property
+    def is_bottleneck(self) -> bool:
+        return not self.is_wide and 2 * self.width < min(self.outer_widths)
 
     @property
     def can_be_cut(self) -> bool:
@@ -117,13 +150,20 @@ class Flow:
     def __init__(self, model: nn.Module, names: Collection[str], example: Arguments | None = None) -> None:
         self.blocks: list[Block] = []
         self.failures: dict[str, str] = {}  # what each module raised that ran on no made-up arguments
-        self._settled: set[nn.Module] = set()
+        self._closed = set(model.modules()) - {model.get_submodule(name) for name in names}
+        for each in model.modules():
+            if isinstance(each, torch.jit.ScriptModule):  # whose state can't be copied
+                self._closed.update(each.modules())
+            elif is_linear(each) or isinstance(each, nn.MultiheadAttention):
+                self._closed.update(list(each.modules())[1:])
+        self._settled = set(self._closed)
         self._known: dict[tuple, tuple[list[Block], str | None]] = {}
         with without_a_trace():
             for name in sorted(names, key=lambda name: -len(name.split(".")) if name else 0):
                 self._add(model, name)
             if example is not None and self.failures:
                 self._add_from_example(model, example)
+        self.blocks = _apart(sorted(self.blocks, key=lambda each: not each.is_wide))
 
     def _add(self, model: nn.Module, name: str) -> None:
         module = model.get_submodule(name)
@@ -139,7 +179,7 @@ class Flow:
             self.failures[name] = failure
 
     def _add_from_example(self, model: nn.Module, example: Arguments) -> None:
-        run = _Run(model, self._open_layers(model), example)
+        run = _Run(model, self._open_layers(model), self._closed, example)
         self._settle(model, run.blocks())
         if run.failure is None:
             self.failures.clear()
@@ -147,35 +187,33 @@ class Flow:
             warnings.warn(f"parallelize could not follow example_inputs to the end: {run.failure}", stacklevel=2)
 
     def _open_layers(self, module: nn.Module) -> dict[nn.Module, str]:
-        closed = {
-            inner
-            for each in module.modules()
-            if isinstance(each, nn.MultiheadAttention) or is_linear(each) or _is_closed(each)
-            for inner in list(each.modules())[1:]
-        }
-        layers = {each: name for name, each in module.named_modules() if is_linear(each)}
-        return {each: name for each, name in layers.items() if each not in closed and each not in self._settled}
+        return {each: name for name, each in module.named_modules() if is_linear(each) and each not in self._settled}
 
     def _best_of(self, module: nn.Module, layers: dict[nn.Module, str]) -> tuple[list[Block], str | None]:
-        widths = [features_of(each)[0] for each in module.modules() if is_linear(each)]
-        runs: list[_Run] = []
-        for arguments in guessed_arguments(module, widths):
-            if any(each.failure is None for each in runs) and arguments[0][0] is not runs[-1].first_argument:
-                break
-            runs.append(_Run(module, layers, arguments))
-            if runs[-1].score == (len(layers), True):
-                break
-        best = max(runs, key=lambda run: run.score, default=None)
-        return (best.blocks(), best.failure) if best else ([], None)
+        arguments = guesses(module, [features_of(each)[0] for each in module.modules() if is_linear(each)])
+        best = run = _Run(module, layers, self._closed, next(arguments))
+        with suppress(StopIteration):
+            for _ in range(max(_MOST_COPIES // len(list(module.modules())), 2)):
+                if best.progress[:2] == (len(layers), True):
+                    break
+                run = _Run(module, layers, self._closed, arguments.send(run.progress))
+                best = max(best, run, key=attrgetter("progress"))
+        return best.blocks(), best.failure
 
     def _settle(self, model: nn.Module, blocks: list[Block]) -> None:
+        """A narrow block may be two layers that each belong to another one, which an outer module will show."""
         self.blocks += blocks
-        self._settled |= {model.get_submodule(name) for block in blocks for name in block.layers}
+        self._settled |= {model.get_submodule(name) for block in blocks if block.is_wide for name in block.layers}
 
 
-def _is_closed(module: nn.Module) -> bool:
-    """Transformers' models have plans of their own, and TorchScript's state can't be copied."""
-    return is_transformers_model(module) or isinstance(module, torch.jit.ScriptModule)
+def _apart(blocks: list[Block]) -> list[Block]:
+    """Leaves out those that share a layer with an earlier one."""
+    kept, taken = [], set[str]()
+    for block in blocks:
+        if taken.isdisjoint(block.layers):
+            kept.append(block)
+            taken.update(block.layers)
+    return kept
 
 
 def facts_of(module: nn.Module) -> tuple:
@@ -187,23 +225,27 @@ def facts_of(module: nn.Module) -> tuple:
 
 
 class _Run:
-    """One call of a copy of a module. Only `layers` give labels."""
+    """One call of a copy of a module. Only `layers` give labels, and the `closed` modules don't run."""
 
-    def __init__(self, module: nn.Module, layers: dict[nn.Module, str], arguments: Arguments) -> None:
+    def __init__(
+        self, module: nn.Module, layers: dict[nn.Module, str], closed: set[nn.Module], arguments: Arguments
+    ) -> None:
+        self._closed = closed
         self._layers, self._names = layers, {each: name for name, each in module.named_modules()}
         self._labels = Labels()
         self._outputs: dict[nn.Module, tuple[int, Tensor]] = {}  # the first label, and the values of all
         self._inputs: dict[nn.Module, list[Tensor]] = {}
         self._passed: dict[str, nn.Module] = {}  # for each other module, a layer whose labels it got
-        self.first_argument, self.failure = next(iter(arguments[0]), None), None
+        self.failure: str | None = None
+        self._ops = 0  # that ran before it
         try:
             twin, (args, kwargs) = Copier(self._call_for)((module, arguments))
             with self._labels:
                 output = twin(*args, **kwargs)
             self._labels.escape(output)
-        except Exception as error:  # the model's code may raise anything for inputs that it doesn't expect
-            self.failure = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
-        self.score = len(self._outputs), self.failure is None
+        except Exception as error:  # it holds something that can't be copied
+            self._note_failure(error)
+        self.progress = len(self._outputs), self.failure is None, self._ops
 
     def _call_for(self, module: nn.Module, twin: nn.Module) -> Callable[..., Any]:
         if is_linear(module):
@@ -213,14 +255,22 @@ class _Run:
         return partial(self._call, module, twin)
 
     def _call(self, module: nn.Module, twin: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if _is_closed(module):
-            raise NotImplementedError(f"{type(module).__name__} is not followed")
+        """A part that fails, such as one that picks the keys to attend to, may not matter. So the run goes on."""
         if args and module in self._names and not compat.child_table(module) and not is_linear(module):
             with compat.without_dispatch_modes():
                 if (labels := self._labels.of(args[0])) is not None:
                     earlier = [layer for layer, (first, _) in self._outputs.items() if first <= labels.max()]
                     self._passed[self._names[module]] = earlier[-1]
-        return twin.forward(*args, **kwargs)
+        try:
+            if module not in self._closed or is_linear(module):
+                return twin.forward(*args, **kwargs)
+        except Exception as error:  # the model's code may raise anything for inputs that it doesn't expect
+            self._note_failure(error)
+        return next((torch.ones_like(each) for each in (*args, *kwargs.values()) if torch.is_tensor(each)), None)
+
+    def _note_failure(self, error: Exception) -> None:
+        if self.failure is None:
+            self.failure, self._ops = f"{type(error).__name__}: {error}".partition("\n")[0], self._labels.ops
 
     def _linear(self, layer: nn.Module, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         inputs, outputs = features_of(layer)
@@ -258,11 +308,9 @@ class _Run:
                 rows, sources = other[0] + rows, other[1] | sources
             groups.append((rows, sources))
         found = filter(None, (self._block(rows, has_escaped) for rows, _ in groups))
-        blocks: list[Block] = []
-        for block in sorted(found, key=lambda each: (each.head_size is None, len(each.rows), -each.width)):
-            if all(set(block.layers).isdisjoint(each.layers) for each in blocks):
-                blocks.append(block)
-        return blocks
+        return _apart(
+            sorted(found, key=lambda each: (not each.head_size, not each.is_wide, len(each.rows), -each.width))
+        )
 
     def _of(self, layer: nn.Module, by_label: Tensor) -> Tensor:
         start, values = self._outputs[layer]
@@ -298,6 +346,7 @@ class _Run:
             width,
             _units(columns.values(), width),
             int(sizes.min()) if len(sizes) else None,
+            (*(features_of(layer)[0] for layer in columns), *(features_of(row)[1] for row in rows)),
             {name: self._layers[layer] for name, layer in self._passed.items() if layer in reaches},
         )
 

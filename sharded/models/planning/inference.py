@@ -12,8 +12,8 @@ from sharded.models import families
 from sharded.models.blocks import experts
 from sharded.models.planning import trial
 from sharded.models.planning.any_module import add_any_modules
-from sharded.models.planning.flow import facts_of, features_of, is_linear, join
-from sharded.models.planning.plans import Plan, ancestors, shipped_plan
+from sharded.models.planning.flow import ancestors, facts_of, features_of, is_linear, join
+from sharded.models.planning.plans import Plan, shipped_plan
 from sharded.models.planning.stand_ins import Arguments
 from sharded.models.planning.structure import Pairing, Structure, is_attention
 from sharded.models.styles import (
@@ -81,11 +81,7 @@ class _Inference:
         return next(filter(None, reasons), "not a projection of an attention, MLP or expert block")
 
     def pairings(self) -> list[Pairing]:
-        found = (self._structure.pairing(name) for name in self._in_layers if self._may_be_block(name))
-        return [pairing for pairing in found if pairing]
-
-    def _may_be_block(self, name: str) -> bool:
-        return not self._structure.reads_its_weights(name) and not self._structure.is_mixer(name)
+        return self._structure.pairings(self._in_layers)
 
     def _add(self, styles: dict[str, Style], *fallbacks: Style) -> bool:
         return self._plan.add(self._model, styles, *fallbacks)
@@ -136,7 +132,7 @@ class _Inference:
     def _add_routers(self) -> None:
         for name in self._in_layers:
             module, siblings = self._modules[name], self._modules[name.rpartition(".")[0]].children()
-            is_router = families.ROUTER.search(type(module).__name__) and list(module.parameters())
+            is_router = self._structure.is_router(name) and list(module.parameters())
             if is_router and not any(_stacks_experts(each) and experts.is_routed(each) for each in siblings):
                 self._plan.styles.setdefault(name, Router())
                 self._plan.why_whole.setdefault(name, "every rank routes all tokens")

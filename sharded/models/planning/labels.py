@@ -16,6 +16,7 @@ from sharded import compat
 from sharded.ops.pointwise import ACTIVATIONS
 
 _FIRST = 1 << 23  # the value of label 0. From here on float32 holds every integer, and few other values are so large.
+_MANY = 1 << 20
 
 _MOVING = """
     _unsafe_view cat clone constant_pad_nd copy flip gather index index_copy index_put index_select repeat roll
@@ -37,7 +38,7 @@ class Labels(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.count = 0
+        self.count = self.ops = 0
         self.queries: list[Tensor] = []  # the labels that were multiplied with other labels, from the left
         self.escaped: list[Tensor] = []  # those that went where they are needed whole
         self._needs: list[Tensor] = [torch.zeros(2, 0, dtype=torch.int64)]
@@ -53,8 +54,10 @@ class Labels(TorchDispatchMode):
             return None
         if tensor.is_complex():
             pairs = self.of(torch.view_as_real(tensor.resolve_conj()))
-            return None if pairs is None else self._merged(pairs, -1).squeeze(-1)
-        if not (tensor.is_cpu and tensor.numel()) or tensor.max().item() < _FIRST:
+            return None if pairs is None else self._merged(pairs, -1).squeeze(-1).expand(tensor.shape)
+        if not (tensor.is_cpu and tensor.numel()) or tensor.itemsize < 4 or _is_weight(tensor):
+            return None
+        if tensor.max().item() < _FIRST:
             return None
         has_label = (tensor >= _FIRST) & (tensor < _FIRST + self.count)
         return torch.where(has_label, tensor - _FIRST, -1).long() if has_label.any() else None
@@ -78,29 +81,30 @@ class Labels(TorchDispatchMode):
         kind = _KINDS.get(name, "elementwise" if torch.Tag.pointwise in op.tags else None)
         if op.is_view or torch.Tag.inplace_view in op.tags:
             kind = "moves"
+        self.ops += 1
         if "empty" in name:  # its memory may hold old labels, and other ones on each rank
             return op(*args, **kwargs).zero_()
         operands = [each for each in compat.tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
-        try:
-            if kind == "moves" or name.startswith("new_") or name.endswith("_like"):
-                return op(*args, **kwargs)
-            found = [each for each in map(self.of, operands) if each is not None]
-            if not found:
-                return op(*args, **kwargs)
-        except (RuntimeError, IndexError):
-            if not operands or any(self.of(each) is not None for each in operands):
-                raise
-            return operands[0]  # a made-up argument, such as rotary angles, may have any shape
+        moves = kind == "moves" or name.startswith("new_") or name.endswith("_like")
+        found = [] if moves else [each for each in map(self.of, operands) if each is not None]
+        if not found:
+            try:
+                return _run(op, args, kwargs, operands)
+            except (RuntimeError, IndexError):
+                if not operands or any(self.of(each) is not None for each in operands):
+                    raise
+                return operands[0].detach()  # a made-up argument, such as rotary angles, may have any shape
         if name == "_to_copy" and kwargs.get("dtype", torch.float32).is_floating_point:
             return args[0].clone()  # half precision can't hold a label
         if kind == "elementwise":
             return self._elementwise(op, args, kwargs, operands, found)
         if kind == "product":
             return self._product(*operands[-2:])
-        result = op(*args, **kwargs)
+        result = _run(op, args, kwargs, operands)
         results = [each for each in compat.tree_leaves(result) if isinstance(each, Tensor) and each.is_floating_point()]
         for each in results:
-            each.fill_(1)
+            if not _is_weight(each):
+                each.fill_(1)
         if kind in ("norm", "softmax") and (labels := self.of(args[0])) is not None:
             _write(results[0], labels if kind == "norm" else self._merged(labels, args[1]))
         elif results and results[0].numel() >= operands[0].numel():  # a smaller one is a statistic
@@ -145,6 +149,24 @@ class Labels(TorchDispatchMode):
     def _note(self, users: Tensor, needed: Tensor) -> None:
         pairs = torch.stack(torch.broadcast_tensors(users, needed)).flatten(1)
         self._needs.append(pairs[:, (pairs >= 0).all(0) & (pairs[0] != pairs[1])])
+
+
+def _is_weight(tensor: Tensor) -> bool:
+    """The stand-in for a weight is one element, expanded."""
+    return tensor.numel() > _MANY and not any(tensor.stride())
+
+
+def _run(op: Any, args: Any, kwargs: Any, operands: list[Tensor]) -> Any:
+    """Work on large weights is skipped. The op might first copy them, as those of all experts."""
+    if op.is_view or not any(map(_is_weight, operands)):
+        return op(*args, **kwargs)
+    args, kwargs = compat.tree_map_only(Tensor, lambda each: each.new_empty(each.shape, device="meta"), (args, kwargs))
+
+    def made_up(result: Tensor) -> Tensor:
+        one = torch.tensor(result.is_floating_point(), dtype=result.dtype).expand(result.shape)
+        return one if result.numel() > _MANY else one.contiguous()
+
+    return compat.tree_map_only(Tensor, made_up, op(*args, **kwargs))
 
 
 def thinned(labels: Tensor) -> Tensor:

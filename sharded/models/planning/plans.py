@@ -56,11 +56,6 @@ class Plan:
         return True
 
 
-def ancestors(name: str) -> list[str]:
-    parts = name.split(".") if name else []
-    return [".".join(parts[:count]) for count in range(len(parts))]
-
-
 def matching(modules: Mapping[str, nn.Module], pattern: str) -> list[str]:
     """A pattern matches a module's whole name, or its end after a dot."""
     return [name for name in modules if name and (fnmatchcase(name, pattern) or fnmatchcase(name, f"*.{pattern}"))]

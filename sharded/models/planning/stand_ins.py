@@ -2,14 +2,14 @@
 
 import copy
 import inspect
+import mmap
 import random
 import sys
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from itertools import islice, product
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -24,7 +24,6 @@ Arguments = tuple[tuple, dict[str, Any]]
 _BATCH, _TOKENS = 2, 5
 _LARGEST_COPY = 1 << 22
 _DEEPEST_OBJECT = 2  # of those inside each other, such as a cache's layers. Beyond that lie loggers and data sets.
-_MOST_GUESSES = 40
 
 
 @contextmanager
@@ -131,32 +130,37 @@ def _on_cpu(tensor: Tensor) -> Tensor:
         return tensor.detach().to("cpu", dtype, copy=True)
     if isinstance(tensor, nn.Parameter):
         return torch.tensor(tensor.is_floating_point(), dtype=dtype).expand(tensor.shape)
-    return torch.zeros(tensor.shape, dtype=dtype)
+    zeros = mmap.mmap(
+        -1, (tensor.numel() + 1) * dtype.itemsize
+    )  # such as a cache, which takes memory only where it is used
+    return torch.frombuffer(zeros, dtype=dtype)[: tensor.numel()].view(tensor.shape)
 
 
-def guessed_arguments(module: nn.Module, widths: Sequence[int]) -> Iterator[Arguments]:
-    """The likeliest first. `widths` are those of the inputs of the module's layers."""
-    try:
-        parameters = list(inspect.signature(module.forward).parameters.values())
-    except (TypeError, ValueError):
-        return
-    named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
-    required = [each for each in named[1:] if each.default is each.empty]
-    optional = [each.name for each in named[1:] if each.default is None]
+def guesses(module: nn.Module, widths: Sequence[int]) -> Generator[Arguments, Any, None]:
+    """Makes up arguments, and is told of each try how far it came. It changes one at a time, and keeps what helps.
 
-    def guesses(first: Tensor, width: int) -> Iterator[Arguments]:
-        tokens = torch.ones(_BATCH, _TOKENS, width)
-        kinds = tokens, None, torch.ones(_BATCH, width), 0
-        picks = islice(product(range(len(kinds)), repeat=len(required)), 1024)
-        for at, pick in enumerate(sorted(picks, key=lambda pick: sum(map(bool, pick)))):
-            given = {each.name: kinds[kind] for each, kind in zip(required, pick, strict=True)}
-            yield (first,), given
-            if at == 0:
-                yield from (((first,), given | {name: tokens}) for name in optional)
+    That is a tuple which starts with the number of layers that it reached. `widths` are those of the layers' inputs.
+    """
+    parameters = list(inspect.signature(type(module).forward).parameters.values())[1:]
+    named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)][1:]
+    tokens, ids = torch.ones(_BATCH, _TOKENS, widths[0]), torch.zeros(_BATCH, _TOKENS, dtype=torch.int64)
+    vector, mask = torch.ones(_BATCH, widths[0]), torch.ones(_BATCH, 1, _TOKENS, _TOKENS)
+    firsts = [ids, *(torch.ones(_BATCH, _TOKENS, width) for width in list(dict.fromkeys(widths))[1:3]), vector]
+    firsts += [torch.ones(_BATCH, widths[0], 4, 4), tokens.unsqueeze(1)]
+    kinds = tokens, None, vector, ids, torch.ones(_BATCH, 1, 1, 1), {}, 0, mask
+    names = [each.name for each in named if each.default is each.empty or each.default is None]
+    changes: list[tuple[str, Any]] = [(name, kind) for kind in kinds for name in names]
 
-    firsts = [(torch.ones(_BATCH, _TOKENS, width), width) for width in list(dict.fromkeys(widths))[:2]]
-    if any(isinstance(each, nn.Embedding) for each in module.modules()):
-        firsts.append((torch.zeros(_BATCH, _TOKENS, dtype=torch.int64), widths[0]))
-    firsts += [(torch.ones(_BATCH, widths[0]), widths[0]), (torch.ones(_BATCH, widths[0], 4, 4), widths[0])]
-    for at, (first, width) in enumerate(firsts):
-        yield from islice(guesses(first, width), _MOST_GUESSES if at == 0 else 4)
+    best: dict[str, Any] = {"": tokens} | {each.name: tokens for each in named if each.default is each.empty}
+    furthest = yield (tokens,), {name: each for name, each in best.items() if name}
+    of_first = [("", each) for each in firsts]
+    changes = changes + of_first if furthest[0] else of_first + changes
+    untried = deque(changes)
+    while untried:
+        name, value = untried.popleft()
+        if best.get(name) is not value:
+            given = best | {name: value}
+            reached = yield (given[""],), {name: each for name, each in given.items() if name}
+            if reached > furthest:
+                best, furthest = given, reached
+                untried = deque(each for each in changes if each[0] != name)

@@ -1,22 +1,21 @@
-"""Finds a model's attention and MLP blocks, and lists the ways in which each could be split.
+"""Finds a transformers model's attention and MLP blocks, and lists the ways in which each could be split.
 
-All of this is a guess from names and shapes. A poor guess costs communication, and never changes a result.
+All of this is a guess, from the flow of data or else from shapes. A poor guess only costs communication.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple, cast
 
 from torch import Tensor, nn
 
 from sharded.comm import Group
 from sharded.layout import Split
-from sharded.layout.spans import end_to_end
 from sharded.models import families
-from sharded.models.blocks.heads import Heads, by_head, shares
+from sharded.models.blocks.heads import Heads, by_head
 from sharded.models.families import first_count
-from sharded.models.planning.flow import features_of, is_linear, join
+from sharded.models.planning.flow import Block, Flow, Reach, ancestors, features_of, holder_of, is_linear, join
 from sharded.models.styles import Column, GatheredColumn, Row, Style
 from sharded.models.trust import names_in_code
 from sharded.nn.splits import even_split
@@ -79,6 +78,9 @@ class Structure:
         parts = module.modules() if is_attention(module) else module.children()
         return any(isinstance(each, families.CONVOLUTIONS) for each in parts) or hasattr(module, families.DECAY_RATES)
 
+    def is_router(self, name: str) -> bool:
+        return bool(families.ROUTER.search(type(self._modules[name]).__name__))
+
     def reads_its_weights(self, name: str) -> bool:
         """Whether it hands its layers' weights to torch's fused attention, which would gather them."""
         module = self._modules[name]
@@ -95,128 +97,94 @@ class Structure:
         columns = [each for each in linears if each is not row and each.outputs >= each.inputs == row.outputs]
         return {each.name: GatheredColumn() for each in columns} | {row.name: Row()}
 
-    def pairing(self, name: str) -> Pairing | None:
-        module = self._modules[name]
-        if not self.linears(name) or families.ROUTER.search(type(module).__name__):
-            return None
-        return self._attention(name) or self._feed_forward(name)
+    def pairings(self, names: Collection[str]) -> list[Pairing]:
+        """Those of the blocks inside these modules, in the modules' order."""
+        closed = {name for name in names if self.reads_its_weights(name) or self.is_mixer(name) or self.is_router(name)}
+        names = [name for name in names if closed.isdisjoint([name, name.rpartition(".")[0]])]
+        flow = Flow(self._modules[""], names)
+        pairings = list(filter(None, map(self._pairing, flow.blocks)))
+        taken = {name for each in pairings for name in each.sharded_styles}
+        for name in names:
+            has_failed = not flow.failures.keys().isdisjoint([name, *ancestors(name)[-2:]])
+            block = (has_failed or is_attention(self._modules[name])) and self._by_shapes(name, taken)
+            if block and (pairing := self._pairing(block)):
+                pairings.append(pairing)
+                taken.update(block.layers)
+        places = {name: place for place, name in enumerate(self._modules)}
+        return sorted(pairings, key=lambda each: places[each.owner])
 
-    def _beside(self, name: str) -> Linear | None:
-        """BERT and its kin keep the row layer in the next module, which they call `output`."""
+    def _by_shapes(self, name: str, taken: set[str]) -> Block | None:
+        """For code that could not be followed, such as attention over windows of a fixed size."""
+        module, linears = self._modules[name], [each for each in self.linears(name) if each.name not in taken]
         parent, _, attribute = name.rpartition(".")
-        linears = self.linears(join(parent, "output"))
-        return linears[0] if len(linears) == 1 and attribute != "output" else None
+        if attribute != "output":  # BERT and its kin keep the row layer in the next module
+            linears += [each for each in self.linears(join(parent, "output")) if linears and each.name not in taken]
+        row = _row_among(linears[1:]) or (linears[-1] if linears and not is_attention(module) else None)
+        if row is None:
+            return None
+        width = count = row.inputs
+        columns = [each for each in linears if each is not row and not each.outputs % width]
+        columns = [each for each in columns if type(self._modules[each.name]) is type(self._modules[row.name])]
+        if is_attention(module):
+            owners = module, getattr(module, "config", None)
+            count = next(filter(None, (first_count(each, families.HEAD_COUNTS) for each in owners)), 0)
+        if not columns or not count or width % count:
+            return None
+        size = unit = width // count
+        reaches = {each.name: Reach.of_heads(each.outputs, size, size, width) for each in columns}
+        for each in linears if is_attention(module) else ():  # keys and values may have fewer heads
+            if each.inputs == row.outputs and size < each.outputs < width and not width % each.outputs:
+                unit = size * width // each.outputs
+                reaches[each.name] = Reach.of_heads(each.outputs, size, unit, width)
+        outer = row.outputs, *(each.inputs for each in columns)
+        return Block(reaches, (), (row.name,), width, ((unit, width // unit),), size if size > 1 else None, outer, {})
 
-    def _attention(self, name: str) -> Pairing | None:
-        module, linears = self._modules[name], self.linears(name)
-        is_named = any(each.is_named(families.FUSED_QKV) or each.is_named(families.KEY_OR_VALUE) for each in linears)
-        has_heads = first_count(module, families.HEAD_COUNTS + families.HEAD_SIZES)
-        if not is_named and not (has_heads and is_attention(module)):
-            return None
-        block, row = name, _row_among(linears)
-        if row is None and (row := self._beside(name)):
-            block = name.rpartition(".")[0]
-        if row is None and not is_named and len(linears) > 1:
-            row = linears[-1]
-        count = row and _head_count(module, row)
-        if not row or not count:
-            return None
-        roles = _roles([each for each in linears if each is not row], row, count, is_named)
-        kv_count = _kv_head_count(module, roles, row, count)
-        heads_in = {"queries": count, "keys": kv_count, "fused": count + 2 * kv_count}
-        sizes = {
-            each: each.outputs // heads_in[role] for each, role in roles.items() if not each.outputs % heads_in[role]
-        }
-        if not sizes or count % kv_count:
-            return None
+    def _pairing(self, block: Block) -> Pairing | None:
+        return self._attention(block) if block.head_size else self._feed_forward(block)
 
+    def _attention(self, block: Block) -> Pairing | None:
+        (size, groups), *others = block.units
+        if others or len(block.rows) > 1 or not block.head_size or size % block.head_size:
+            return None
+        (row,), owner, ranks = block.rows, holder_of(block.columns), self._group.size
         splits = []
-        for heads in Heads.deals(count, kv_count, self._group.size):
-            for fused in (heads.fused_by_kind, heads.fused_by_group)[: 1 + ("fused" in roles.values())]:
-                columns = {
-                    each.name: fused(size) if roles[each] == "fused" else by_head(getattr(heads, roles[each]), size)
-                    for each, size in sizes.items()
-                }
-                splits.append(LocalSplit(columns, by_head(heads.owned, row.inputs // count), heads))
+        for heads in Heads.deals(block.width // block.head_size, 1 if block.shared else groups, ranks):
+            queries = by_head(heads.queries, block.head_size).held
+            columns = {name: each.split_for(queries) for name, each in block.columns.items()}
+            columns |= {name: by_head([(0, features_of(self._modules[name])[1])] * ranks) for name in block.shared}
+            splits.append(LocalSplit(columns, by_head(heads.owned, block.head_size), heads))
 
         # ShardedTensors can't repeat a KV head, so each group stays on one rank. A single KV head stays whole.
-        groups = kv_count if kv_count > 1 else count
-        spans = end_to_end(shares(groups, self._group.size))
-        styles: dict[str, Style] = {row.name: Row(by_head(spans, row.inputs // groups))}
+        features = block.row_split(ranks) if block.can_be_cut else splits[0].row
+        styles: dict[str, Style] = {row: Row(features)}
+        module = self._modules[owner]
         needs_whole_tensors = not families.OPS_ON_WHOLE_TENSORS.isdisjoint(names_in_code(type(module)))
-        for each in sizes:
-            if roles[each] == "fused" or needs_whole_tensors:
-                styles[each.name] = GatheredColumn()
-            elif roles[each] == "queries" or kv_count > 1:
-                styles[each.name] = Column(by_head(spans, each.outputs // groups))
-        # Cross-attention reads its cache directly, so that has to hold ShardedTensors.
-        is_cross = getattr(module, "is_cross_attention", False) or families.CROSS_ATTENTION.search(name)
-        return Pairing(block, name, row.name, [] if is_cross else splits, styles)
-
-    def _feed_forward(self, name: str) -> Pairing | None:
-        linears = self.linears(name)
-        block, row = name, _row_among(linears[1:]) or linears[-1]
-        if len(linears) == 1 and (beside := self._beside(name)):
-            block, row = name.rpartition(".")[0], beside
-        # A layer with twice the outputs is a fused gate and up.
-        parts = {each: each.outputs // row.inputs for each in linears if each.outputs in (row.inputs, 2 * row.inputs)}
-        parts = {each: count for each, count in parts.items() if each is not row and each.inputs == row.outputs}
-        is_known = row.hint or families.FEED_FORWARD.search(type(self._modules[name]).__name__)
-        if not parts or not (is_known or row.inputs > row.outputs):  # a bottleneck is not worth a collective
-            return None
-        unit = unit_of(self._group, cast(Tensor, self._modules[row.name].weight), row.inputs)
-        columns = {each.name: even_split(self._group, each.outputs, count, unit) for each, count in parts.items()}
-        features = even_split(self._group, row.inputs, unit=unit)
-        splits = [LocalSplit(columns, features)]
-        if 2 in parts.values():  # gate and up may also take turns
-            splits.append(
-                LocalSplit({each.name: by_head(list(features.spans), count) for each, count in parts.items()}, features)
+        for name, each in block.columns.items():
+            is_fused = len(block.columns) + len(block.shared) == 1 and len(each.first) > block.width
+            styles[name] = (
+                GatheredColumn() if is_fused or needs_whole_tensors else Column(each.split_for(features.held))
             )
-        styles: dict[str, Style] = {column: Column(split) for column, split in columns.items()}
-        return Pairing(block, name, row.name, splits, styles | {row.name: Row()})
+        # Cross-attention reads its cache directly, so that has to hold ShardedTensors.
+        is_cross = getattr(module, "is_cross_attention", False) or families.CROSS_ATTENTION.search(owner)
+        return Pairing(block.holder, owner, row, [] if is_cross or not self.linears(owner) else splits, styles)
+
+    def _feed_forward(self, block: Block) -> Pairing | None:
+        row, *others = block.rows
+        inputs = block.width
+        if others or block.units != ((1, inputs),) or len(set(block.outer_widths)) > 1:
+            return None
+        if block.is_bottleneck and row not in self._hints:  # which is not worth a collective
+            return None
+        unit = unit_of(self._group, cast(Tensor, self._modules[row].weight), inputs)
+        features, owner = even_split(self._group, inputs, unit=unit), holder_of(block.columns)
+        columns = {name: each.split_for(features.held) for name, each in block.columns.items()}
+        styles: dict[str, Style] = {name: Column(split) for name, split in columns.items()}
+        splits = [LocalSplit(columns, features)] if self.linears(owner) else []
+        return Pairing(block.holder, owner, row, splits, styles | {row: Row()})
 
 
 def _row_among(linears: list[Linear]) -> Linear | None:
     """The last one that is named like an output layer, or else that transformers' plan makes a row layer."""
     named = [each for each in linears if each.is_named(families.OUTPUT)]
-    named = [each for each in named if not each.is_named(families.QUERY_OR_GATE)]
     hinted = [each for each in linears if isinstance(each.hint, Row)]
     return next(reversed([each for each in named if each in hinted] or named or hinted), None)
-
-
-def _head_count(module: nn.Module, row: Linear) -> int | None:
-    size = first_count(module, families.HEAD_SIZES)
-    counts = (
-        first_count(module, families.HEAD_COUNTS),
-        size and not row.inputs % size and row.inputs // size,
-        first_count(getattr(module, "config", None), families.HEAD_COUNTS),
-    )
-    return next((count for count in counts if count and not row.inputs % count), None)
-
-
-def _roles(linears: list[Linear], row: Linear, count: int, is_named: bool) -> dict[Linear, str]:
-    """Which heads each column layer computes: "queries", "keys" (or values), or "fused" for all three."""
-    roles = {}
-    for each in linears:
-        if each.is_named(families.LATENT):
-            continue
-        if each.is_named(families.FUSED_QKV):
-            roles[each] = "fused"
-        elif each.is_named(families.KEY_OR_VALUE):
-            roles[each] = "keys"
-        elif each.is_named(families.QUERY_OR_GATE) or (is_named and type(each.hint) is Column):
-            roles[each] = "queries"
-        elif not is_named and not each.outputs % (row.inputs // count):
-            roles[each] = "fused" if len(linears) == 1 else "queries" if each.outputs >= row.inputs else "keys"
-    return roles
-
-
-def _kv_head_count(module: nn.Module, roles: dict[Linear, str], row: Linear, count: int) -> int:
-    if group := first_count(module, ("num_key_value_groups",)):
-        return max(count // group, 1)
-    if stated := first_count(module, families.KV_HEAD_COUNTS):
-        return stated
-    size = row.inputs // count
-    by_width = [each.outputs // size for each, role in roles.items() if role == "keys"]
-    by_width += [(each.outputs // size - count) // 2 for each, role in roles.items() if role == "fused"]
-    return min((each for each in by_width if each > 0 and not count % each), default=count)
