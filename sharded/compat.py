@@ -53,6 +53,11 @@ def tree_items(tree: Any) -> list[tuple[str, Any]]:
     return [(_pytree.keystr(path), leaf) for path, leaf in _pytree.tree_leaves_with_path(tree)]
 
 
+def is_looking_for_symbols() -> bool:
+    """Whether torch reads a tensor's geometry only to see if it is symbolic, as flex attention does in torch 2.16."""
+    return any(frame.f_code.co_name == "_iterate_exprs" for frame, _ in traceback.walk_stack(sys._getframe()))
+
+
 def is_in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 

@@ -63,7 +63,11 @@ def _on_meta(tensor: ShardedTensor) -> Tensor:
 @composite("is_same_size dim_order storage_offset")
 def as_for_the_whole(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """These describe the whole tensor, and need no communication."""
-    if func is Tensor.storage_offset and is_view(args[0]) and not is_asked_by_dynamo():
+    if (
+        func is Tensor.storage_offset
+        and is_view(args[0])
+        and not (is_asked_by_dynamo() or compat.is_looking_for_symbols())
+    ):
         raise ShardingError("storage_offset: a view of a ShardedTensor has no single buffer to be offset in")
     args, kwargs = compat.tree_map_only(ShardedTensor, _on_meta, (args, kwargs))
     return func(*args, **kwargs)

@@ -213,7 +213,7 @@ def test_it_compiles_into_one_graph_with_the_collectives_of_eager_mode(backend):
     for dim, length in (HEAD, 100), (TOKEN, 150):
         plain, bias = [torch.randn(1, 2, length, 16) for _ in range(3)], torch.randn(2, length, length)
         mask = mask_for(*plain[:2], lambda b, h, q, kv: q + h >= kv, 32)
-        split = [shard(each, dim) for each in (*plain, bias)]
+        split = [shard(each, dim)[..., :] for each in (*plain, bias)]  # views, as a model's are
         with torch.no_grad(), without_fallback():
             with trace() as eager:
                 with_bias(*split, mask)
