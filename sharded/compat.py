@@ -45,11 +45,17 @@ tree_map_only = _pytree.tree_map_only
 all_gather_single: Callable[..., Any] = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
 grouped_mm = torch._grouped_mm  # which `F.grouped_mm` calls, and is all that a function mode sees of it
+flex_attention: Any = torch.ops.higher_order.flex_attention  # which the public function calls, compiled or not
 
 
 def tree_items(tree: Any) -> list[tuple[str, Any]]:
     """Each leaf, with the keys that lead to it."""
     return [(_pytree.keystr(path), leaf) for path, leaf in _pytree.tree_leaves_with_path(tree)]
+
+
+def is_looking_for_symbols() -> bool:
+    """Whether torch reads a tensor's geometry only to see if it is symbolic, as flex attention does in torch 2.16."""
+    return any(frame.f_code.co_name == "_iterate_exprs" for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
 def is_in_forward_mode() -> bool:
