@@ -227,12 +227,40 @@ def before_backend(rewrite: Callable[[torch.fx.GraphModule], None]) -> None:
         output.add_graph_finalizer(rewrite)
 
 
+def undoing_its_changes(function: Callable[..., Any], /, *args: Any) -> Any:
+    """For a function that puts back each attribute that it sets. Dynamo would refuse those inside a checkpoint."""
+    return torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(function, *args)
+
+
 @constant_in_graphs
 def is_in_subgraph() -> bool:
-    """As in a checkpoint, where Dynamo lets no code change an object that is older than the subgraph."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
     return InstructionTranslator.current_tx().output.current_tracer.parent is not None
+
+
+@constant_in_graphs
+def may_break_graph() -> bool:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return not InstructionTranslator.current_tx().one_graph
+
+
+def fixed(sizes: Any) -> tuple[int, ...]:
+    """Dynamo guards on each size that is symbolic."""
+    return tuple([torch.fx.experimental.symbolic_shapes.guard_scalar(each) for each in sizes])
+
+
+def has_become_fixed(value: Any) -> bool:
+    """Whether guards have given each symbol in a number, or in a tensor's shape, a single value."""
+    numbers = value.shape if isinstance(value, torch.Tensor) else [value]
+    symbolic = [each for each in numbers if isinstance(each, torch.SymInt)]
+    return bool(symbolic) and all(each.node.expr.is_number for each in symbolic)
+
+
+def inline(tx: Any, function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """Has Dynamo read a call of `function` with these variables."""
+    return torch._dynamo.variables.UserFunctionVariable(function).call_function(tx, args, kwargs)
 
 
 def is_in_flex_mod(output: Any) -> bool:

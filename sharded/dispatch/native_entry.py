@@ -3,7 +3,7 @@
 import copy
 import ctypes
 import inspect
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -75,6 +75,10 @@ def named_as(entry: Entry, wrapper: Any) -> Entry:
     return wrapper
 
 
-def as_method(entry: Entry) -> Any:
-    """For a class's dict. Dynamo binds only the kinds of method that it knows, and would call ours without `self`."""
-    return entry if inspect.isfunction(entry) else _instance_method(entry)
+def as_method(entry: Entry, name: str) -> Any:
+    """For a class's dict. Dynamo takes a method for torch's own if the tensor has one of its name."""
+    if not inspect.isfunction(entry):
+        return _instance_method(entry)  # it binds only the kinds of method that it knows
+    method = FunctionType(entry.__code__, entry.__globals__, name, entry.__defaults__, entry.__closure__)
+    method.__kwdefaults__, method.__doc__ = entry.__kwdefaults__, entry.__doc__
+    return method

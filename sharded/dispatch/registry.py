@@ -93,7 +93,7 @@ def _registrar(names: str, make_entry: Callable[[str, Any, Any], Entry]) -> Call
             # Python would prefer our reflected operator to the forward one of a plain left operand.
             # And ShardedTensor has a `gather` of its own, which passes torch's arguments on.
             if is_method and not is_operator_variant(name, "r") and name != "gather":
-                METHODS[name] = as_method(entry)
+                METHODS[name] = as_method(entry, name)
         return source
 
     return register
@@ -127,6 +127,7 @@ def composite(names: str, *, repeatable: bool = True) -> Callable[[Function], Fu
                 pass
             return run_gathered(op_name(name), func, args, kwargs)
 
+        entry.__name__ = name
         return entry
 
     return _registrar(names, make_entry)

@@ -15,8 +15,8 @@ TENSORS = (ShardedTensor, PackedWeight)
 
 # Their code works on real tensors and real ranks, so a graph breaks where it is called.
 _MODULES = re.compile(
-    r"sharded\.(checkpoint|comm|debug|dispatch|features|kernels(?!\.packed\b)|launch|ops|specs|tensor(?!\.traced)"
-    r"|training(?!\.muon)|nn\.weights"
+    r"sharded\.(checkpoint|comm|debug|dispatch|features|kernels(?!\.packed\b)|launch|ops|specs\.(placing|mesh)"
+    r"|tensor(?!\.traced|\.replicated)|training(?!\.muon)|nn\.weights"
     r"|integrations\.(applying|rows)|models\.(context|decoding\.joint|describe|drift|files|parallelize|planning"
     r"|quantised|randomness|replaced))\b"
 )

@@ -35,8 +35,8 @@ def _plain_inputs(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tup
 def plain_outputs(module: nn.Module, args: Any, output: Any) -> Any:
     if not is_dynamo_compiling():
         spared = tuple(map(id, context.current().keep_logits_split))
-    elif (spared := _spared_in_graph()) and id(module) == spared[0]:
-        spare_in_graph()
+    elif (spared := _spared_in_graph()) and id(module) == spared[-3]:
+        _end_sparing()
     return _plain(output, partial(_gathered_unless_logits, module, output, spared))
 
 
@@ -68,8 +68,14 @@ def _plain(value: Any, gather: Callable[[Any], Tensor] = gathered) -> Any:
 
 @dynamo.constant_in_graphs
 def spare_in_graph(*modules: int) -> bool:
-    """`keep_logits_split`, by the modules' ids, until the first of them has returned or the graph ends."""
-    dynamo.facts_of_graph()["spared"] = modules
+    """Adds a model, its base model and its head to `keep_logits_split`, by their ids, until that model returns."""
+    dynamo.facts_of_graph()["spared"] = _spared_in_graph() + modules
+    return True
+
+
+@dynamo.constant_in_graphs
+def _end_sparing() -> bool:
+    dynamo.facts_of_graph()["spared"] = _spared_in_graph()[:-3]
     return True
 
 

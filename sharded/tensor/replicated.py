@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from sharded import compat
+from sharded import compat, dynamo
 from sharded.comm import Group, group_of
 from sharded.comm.agreement.fingerprints import checksum
 from sharded.specs.placing import check_plain
 from sharded.tensor.sharded_tensor import ShardedTensor
+from sharded.tensor.traced import is_dense
 
 
 class ReplicatedTensor(Tensor):
@@ -34,6 +35,8 @@ class ReplicatedTensor(Tensor):
     _group: Group
 
     def __new__(cls, data: Tensor, process_group: ProcessGroup | None = None) -> ReplicatedTensor:
+        if torch.compiler.is_dynamo_compiling() and is_dense(data):
+            return _mark(data, _group_named(process_group and process_group.group_name))
         check_plain(data, "data")
         return _mark(data, group_of(process_group))
 
@@ -76,6 +79,11 @@ class ReplicatedTensor(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         # Stored as a plain tensor, since nothing says that whoever loads it does so on every rank.
         return self.as_subclass(Tensor).detach().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
+
+
+@dynamo.constant_in_graphs
+def _group_named(name: str | None) -> Group:
+    return group_of(None if name is None else compat.resolve_process_group(name))
 
 
 def _mark(tensor: Tensor, group: Group) -> ReplicatedTensor:

@@ -79,7 +79,7 @@ class ShardedTensor(StatefulTensor):
         """
         group = group_for(spec, process_group)
         layout, device = place_shards(group, local, spec)
-        return _from_shard(plain(local).to(device), Form(group, layout), "from_local")
+        return from_shard(plain(local).to(device), Form(group, layout), "from_local")
 
     @staticmethod
     def from_partial(local: Tensor, process_group: ProcessGroup | None = None) -> ShardedTensor:
@@ -97,7 +97,7 @@ class ShardedTensor(StatefulTensor):
         check_plain(local, "local")
         if local.dtype is torch.bool:
             raise ValueError("from_partial: bool tensors have no sum of their own dtype; cast to an integer dtype")
-        return _from_shard(plain(local), pending_form(group_of(process_group), local.shape), "from_partial")
+        return from_shard(plain(local), pending_form(group_of(process_group), local.shape), "from_partial")
 
     @staticmethod
     def from_dtensor(tensor: DTensor) -> ShardedTensor:
@@ -112,7 +112,7 @@ class ShardedTensor(StatefulTensor):
             >>> sharded.ShardedTensor.from_dtensor(theirs).tolist()
             [0, 1, 2, 3]
         """
-        return _from_shard(*dtensors.unpack(tensor), "from_dtensor")
+        return from_shard(*dtensors.unpack(tensor), "from_dtensor")
 
     def to_dtensor(self) -> DTensor:
         """Converts to a DTensor. It shares the shards if they lie as DTensor would cut them, and else gets a copy.
@@ -351,7 +351,7 @@ def wrap_result(local: Tensor, form: Form) -> Tensor:
     return local if form.layout.is_whole else wrap(local, form)
 
 
-def _from_shard(local: Tensor, form: Form, op: str) -> ShardedTensor:
+def from_shard(local: Tensor, form: Form, op: str) -> ShardedTensor:
     """The user keeps `local`, which gets this rank's part of the gradient."""
 
     def compute() -> ShardedTensor:

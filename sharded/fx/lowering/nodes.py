@@ -46,7 +46,7 @@ def run_on_fakes(run: Callable[..., Any], tracer: Any, node: Node, args: Any, kw
     if dynamo.is_in_flex_mod(tracer):  # flex attention gathers what its mods capture
         args, kwargs = compat.tree_map_only(ShardedTensor, _like_whole, (args, kwargs))
         return run(tracer, node, args, kwargs, module)
-    args, kwargs = _with_fixed_sizes((args, kwargs))
+    args, kwargs = with_fixed_sizes((args, kwargs))
     try:
         with Tracer().tracing(), compat.with_torch_functions(), _entered(contexts.values()):
             return run(tracer, node, args, kwargs, module)
@@ -59,20 +59,26 @@ def _like_whole(tensor: Tensor) -> Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device, requires_grad=tensor.requires_grad)
 
 
-def _with_fixed_sizes(value: Any) -> Any:
+def with_fixed_sizes(value: Any) -> Any:
     """Layouts hold plain numbers. Reading a symbolic one makes the compiler guard on its value."""
 
     def fixed(leaf: Any) -> Any:
         if isinstance(leaf, slice):
             return slice(fixed(leaf.start), fixed(leaf.stop), fixed(leaf.step))
-        if isinstance(leaf, Tensor) and type(leaf) is not ShardedTensor and leaf.layout is torch.strided:
-            for size in *leaf.shape, *leaf.stride():
-                int(size)
+        if isinstance(leaf, Tensor) and _is_symbolic(leaf):
+            shape, _ = ([int(each) for each in numbers] for numbers in (leaf.shape, leaf.stride()))
+            return leaf.expand(shape) if any(isinstance(each, torch.SymInt) for each in leaf.shape) else leaf
         if isinstance(leaf, _SYMBOLIC):
             return (int, float, bool)[_SYMBOLIC.index(type(leaf))](leaf)
         return leaf
 
     return torch.fx.node.map_aggregate(value, fixed)
+
+
+def _is_symbolic(value: Any) -> bool:
+    if isinstance(value, Tensor) and type(value) is not ShardedTensor and value.layout is torch.strided:
+        return any(isinstance(each, torch.SymInt) for each in (*value.shape, *value.stride()))
+    return isinstance(value, _SYMBOLIC)
 
 
 def _entered(contexts: Any) -> ExitStack:
@@ -101,7 +107,7 @@ def _prepare_node(node: Node) -> None:
     contexts, name = node.meta.get(_CONTEXTS, ()), node.target if node.op == "call_method" else None
     draws = (getattr(Tensor, name, None) if isinstance(name, str) else node.target) in RANDOM
     is_split = node.target is dynamo.call_marker or any(map(is_ours, node.all_input_nodes))
-    is_symbolic = is_split and any(isinstance(recorded(each), _SYMBOLIC) for each in node.all_input_nodes)
+    is_symbolic = is_split and any(_is_symbolic(recorded(each)) for each in node.all_input_nodes)
     if contexts or draws or is_symbolic:
         target = as_function(node)
         node.op, node.target = "call_function", _running(in_step(target) if draws else target, contexts, is_symbolic)
@@ -110,7 +116,7 @@ def _prepare_node(node: Node) -> None:
 def _running(function: Callable[..., Any], contexts: Sequence[tuple], is_symbolic: bool) -> Callable[..., Any]:
     def run_node(*args: Any, **kwargs: Any) -> Any:
         if is_symbolic:
-            args, kwargs = _with_fixed_sizes((args, kwargs))
+            args, kwargs = with_fixed_sizes((args, kwargs))
         with _entered(contexts):
             return function(*args, **kwargs)
 

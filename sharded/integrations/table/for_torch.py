@@ -5,7 +5,7 @@ from typing import Any
 from sharded import checkpoint, dynamo
 from sharded.comm import graphs
 from sharded.features import Feature
-from sharded.fx.lowering import draws, nodes, program
+from sharded.fx.lowering import draws, entries, nodes, program
 from sharded.integrations import untraced
 from sharded.integrations.applying import Integration, split_groups
 from sharded.integrations.rows import Change, Patch, Read
@@ -203,6 +203,21 @@ INTEGRATIONS = [
                 "Torch's own unwrapping of subclasses knows nothing of snapshots, deferred adds or plain gradients.",
                 program.compile_lowered,
             ),
+            Patch(
+                "torch._dynamo.variables.tensor:TensorVariable.call_method",
+                "Dynamo puts a subclass's own method into the graph with its arguments, and a node can't hold a spec.",
+                entries.call_method,
+            ),
+            Change(
+                "torch.compiler:substitute_in_graph",
+                "It imports Dynamo, which is slow, so it is applied only once that has been imported.",
+                entries.substitute,
+            ),
+            Read(
+                "torch._dynamo.utils:_disable_side_effect_safety_checks_for_current_subtracer",
+                "A local block sets attributes for the length of its call, also inside a checkpoint.",
+            ),
+            Read("torch._guards:CompileContext.try_get", "No public function says that Dynamo is looking at a tensor."),
             Change(
                 "torch._dynamo.variables.torch:get_overridable_functions",
                 "A torch function mode sees random ops in eager code, but Dynamo passes it only those on this list.",

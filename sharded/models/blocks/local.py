@@ -60,6 +60,11 @@ class LocalBlock(Forward):
         self._watch = BlockWatch(module, owner if heads else None, pairing, [each.layer for each in self.edges])
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() and dynamo.is_in_subgraph():
+            return dynamo.undoing_its_changes(self._run, args, kwargs)
+        return self._run(args, kwargs)
+
+    def _run(self, args: tuple, kwargs: dict[str, Any]) -> Any:
         if not (self._watch.is_as_in_trial() and self._are_as_in_trial(args, kwargs)):
             return self._run_on_sharded_tensors(args, kwargs)
         if self._needs_plain_inputs and _any_is_sharded(chain(args, kwargs.values())):
