@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sharded import compat
 from sharded.errors import FallbackWarning, ShardingError
-from sharded.kernels.modes import compiler, is_asked_by_dynamo, unobserved
+from sharded.kernels.modes import compiler, unobserved
 from sharded.kernels.native import as_bytes
 from sharded.layout import Layout
 from sharded.tensor.autograd import keeps_value
@@ -91,9 +91,6 @@ def run_gathered(op: str, func: Callable[..., Any], args: tuple, kwargs: dict[st
     if isinstance(func, compat.OpOverload) and compat.is_passed_on(func):  # an aten op, whose rule `aten.py` finds
         with compat.without_subclasses():
             return func(*args, **kwargs)
-    if is_asked_by_dynamo():  # for the storage, say, by which it tells aliases
-        with compat.without_subclasses():
-            return op != "_is_view" and func(*args, **kwargs)  # a view goes into a graph without its base
     operands = {id(leaf): leaf for leaf in compat.tree_leaves((args, kwargs)) if isinstance(leaf, ShardedTensor)}
     needs_base = op in _NEED_THE_BASE and any(is_view(tensor) for tensor in operands.values())
     writes_later = op == "irecv" or kwargs.get("async_op")  # into a copy that nothing reads any more

@@ -18,6 +18,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sharded import compat
 from sharded.dispatch.cache import cached_entry
 from sharded.dispatch.call import Entry, Step, apply_source, is_operator_variant, op_name
 from sharded.dispatch.fallback import run_gathered
@@ -25,6 +26,7 @@ from sharded.dispatch.native_entry import apply, as_method, named_as
 from sharded.dispatch.noting import noting
 from sharded.dispatch.out_argument import run_with_out
 from sharded.errors import NoRule
+from sharded.kernels.modes import is_asked_by_dynamo
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -58,7 +60,14 @@ def _gathering_entry(func: Any) -> Entry:
     name = getattr(func, "__name__", str(func))
     if name in ("__get__", "__set__"):  # of a property, whose name says more
         name = getattr(func.__self__, "__name__", name)
+    if is_asked_by_dynamo():  # for the storage, say, by which it tells aliases. One rank may compile by itself.
+        return partial(_answer_of_wrapper, func)
     return noting(name, lambda *args, **kwargs: run_gathered(op_name(name), func, args, kwargs))
+
+
+def _answer_of_wrapper(func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with compat.without_subclasses():
+        return func.__name__ != "_is_view" and func(*args, **kwargs)  # a view goes into a graph without its base
 
 
 def route(func: Callable[..., Any], entry: Entry, source: Callable[..., Any]) -> None:

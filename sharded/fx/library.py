@@ -56,7 +56,10 @@ def _register(
 _no_gradient = _register(
     "_no_gradient",
     "(Tensor gradient, SymInt[] shape, str op) -> Tensor",
-    lambda gradient, shape, op: refuse_backward(f"{op}, or any other op of a compiled or rewritten graph"),
+    lambda gradient, shape, op: refuse_backward(
+        f"{op}, or any other op of a graph that was exported, rewritten, or compiled for any length in eval mode; "
+        "compile a model in train mode, or with dynamic=False"
+    ),
     lambda gradient, shape, op: gradient.new_empty(shape),
 )
 

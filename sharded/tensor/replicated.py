@@ -40,9 +40,6 @@ class ReplicatedTensor(Tensor):
         check_plain(data, "data")
         return _mark(data, group_of(process_group))
 
-    def __init__(self, data: Tensor, process_group: ProcessGroup | None = None) -> None:
-        pass
-
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if ShardedTensor in types:

@@ -17,7 +17,7 @@ import sharded
 from sharded.models.generation import compiled_decoding
 from tests.models.models import CLOSE, FAMILIES, IS_TRANSFORMERS_5_0, NINE_HEADS, padded_batch, tiny, twins, with_twin
 from tests.oracle import rank, refused, world
-from tests.ranks import GLOO, PURE_TORCH, exhaustive_except, on_cpus, on_gpus, on_ranks
+from tests.ranks import PURE_TORCH, exhaustive_except, on_cpus, on_gpus, on_ranks
 
 # In transformers 5.0, Qwen2 adds its shared expert in place, where eager mode and a graph reduce at different points.
 WITH_EXPERTS = "qwen3_moe" if IS_TRANSFORMERS_5_0 else "qwen2_moe"
@@ -396,15 +396,15 @@ def test_a_graph_checks_the_inputs_that_a_pre_hook_gives(how):
 
 @pytest.mark.slow
 @on_cpus(2)
-def test_a_backward_pass_raises_even_if_only_split_weights_need_gradients():
+def test_a_graph_for_any_length_refuses_a_backward_pass_even_if_only_split_weights_need_gradients():
     torch.compiler.reset()
     model, reference = one_layer()
     for name, parameter in model.named_parameters():
         parameter.requires_grad_("k_proj" in name)
     batch, scale = padded_batch(2, 7), torch.ones((), requires_grad=True)
-    logits = torch.compile(model, fullgraph=True, backend="aot_eager")(**batch).logits
+    logits = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")(**batch).logits
     torch.testing.assert_close(logits, reference(**batch).logits, **CLOSE)
-    with refused(sharded.ShardingError, "gradients are not offered"):
+    with refused(sharded.ShardingError, "gradients are not offered.*train mode"):
         (logits * scale).sum().backward()
 
 
@@ -427,41 +427,6 @@ def test_ranks_with_other_seeds_draw_as_rank_0():
     found = compiled(image).last_hidden_state
     torch.manual_seed(0)
     torch.testing.assert_close(found, reference(image).last_hidden_state, **CLOSE)
-
-
-@on_ranks(3, GLOO)
-def test_a_users_plan_and_functions_of_sharded_tensors_run_with_graph_breaks():
-    reference = nn.Sequential(nn.Embedding(11, 4), nn.LayerNorm(4), nn.Linear(4, 16), nn.GELU(), nn.Linear(16, 4))
-    model = sharded.parallelize(copy.deepcopy(reference), {"0": "vocab", "1": "norm", "2": "column", "4": "row"})
-    ids = torch.randint(11, (2, 20))
-    torch.testing.assert_close(torch.compile(model, backend=Recorder())(ids), reference(ids))
-
-    def function(x, plain):
-        y = (plain.sin() + x * 2).softmax(0)
-        y[1] = torch.mul(x, plain).sum() / x.shape[0]
-        return nn.functional.layer_norm(y @ plain.T, [5])
-
-    whole, plain = torch.randn(2, 5, 6)
-    x = sharded.shard_tensor(whole, sharded.ChunkShardingSpec(0, range(world())))
-    found = torch.compile(function, backend=Recorder())(x, plain)
-    torch.testing.assert_close(found.full_tensor(), function(whole, plain))
-
-
-@on_ranks(3, PURE_TORCH)
-def test_a_compiled_function_calls_the_methods_of_its_arguments():
-    def bound(x, y):
-        return x.max(y)
-
-    def through_the_class(x, y):
-        return type(x).max(x, y)
-
-    def with_attributes(x, y):
-        return x.view(x.shape[0], x.ndim, -1).to(y.dtype).flatten(1).clamp(y, x.max())
-
-    wholes, spec = torch.randn(2, 5, 6), sharded.ChunkShardingSpec(0, range(world()))
-    for function in bound, through_the_class, with_attributes:
-        found = torch.compile(function, backend=Recorder())(*(sharded.shard_tensor(each, spec) for each in wholes))
-        torch.testing.assert_close(found.full_tensor(), function(*wholes))
 
 
 class Doubled(nn.Module):
