@@ -7,6 +7,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import sharded
 from sharded import ChunkShardingSpec, ReplicatedTensor, ShardedTensor
+from sharded.errors import ShapeError
 from tests.oracle import assert_matches, even, leaf, pending, rank, shard, whole, world
 from tests.ranks import GLOO, PURE_TORCH, exhaustive_except, on_cpus, on_ranks, slow_except
 
@@ -45,7 +46,7 @@ def chain(x, plain):
 
 def views(x, plain):
     y = x * plain
-    return y, y.t(), x[1:], y.sum(), y.full_tensor()
+    return y, y.t(), x[1:], y.sum(), whole(y)
 
 
 def residual_norm(x, plain):
@@ -68,7 +69,7 @@ def indices(x, plain):
 
 
 def methods(x, plain):
-    return x.view(x.shape[0], x.ndim - 1, -1).flatten(1).clamp(plain, x.max()) + type(x).max(x, plain) + x.new_ones(5)
+    return x.view(x.shape[0], x.ndim - 1, -1).flatten(1).clamp(plain, x.max()) + x.max(plain) + x.new_ones(5)
 
 
 FUNCTIONS = {each.__name__: each for each in (chain, views, residual_norm, writes, draws, indices, methods)}
@@ -232,9 +233,9 @@ def test_a_deferred_add_crosses_graph_breaks_and_is_still_fused():
 def test_what_no_graph_can_hold_breaks_it_and_errors_keep_their_type():
     def function(x, plain):
         y = sharded.shard_tensor(plain, even(1)) + x
-        return y[y > y.mean().item()].sum() + x.reshard(even(1))
+        return y[y > y.mean().item()].sum() + type(x).max(x, plain) + x.reshard(even(1))
 
     x, plain = torch.randn(2, 4, 5)
     assert_matches(compiled(function, fullgraph=False)(shard(x, 0), plain), whole(function(shard(x, 0), plain)))
-    with pytest.raises(sharded.ShapeError):
+    with pytest.raises(ShapeError):
         compiled(lambda x: x @ x, fullgraph=False)(shard(x, 0))

@@ -15,12 +15,12 @@ from tests.oracle import rank, whole
 from tests.ranks import exhaustive_except, on_cpus, on_ranks
 
 
-def step(call, model, seed=0):
+def step(run, model, loss_of, seed=0):
     """The loss with the gradients, and the collectives."""
     torch.manual_seed(seed)
     model.zero_grad()
     with sharded.trace() as traced:
-        (loss := call()).backward()
+        (loss := loss_of(run)).backward()
     gradients = {name: whole(each.grad) for name, each in model.named_parameters() if each.grad is not None}
     return {"loss": loss, **gradients}, Counter((event.kind, event.bytes) for event in traced.events)
 
@@ -29,10 +29,14 @@ def assert_trains_as_plain(model, reference, loss_of, *, is_one_graph=True, has_
     """The ranks' seeds differ, so dropout must take rank 0's."""
     torch.compiler.reset()
     compiled = torch.compile(model, fullgraph=is_one_graph, backend="aot_eager")
-    found, collectives = step(lambda: loss_of(compiled), model, rank())
-    torch.testing.assert_close(found, step(lambda: loss_of(reference), reference)[0], rtol=1e-4, atol=1e-4)
+    found, collectives = step(compiled, model, loss_of, rank())
+    torch.testing.assert_close(found, step(reference, reference, loss_of)[0], rtol=1e-4, atol=1e-4)
     if has_eager_collectives:
-        assert collectives == step(lambda: loss_of(model), model)[1]
+        assert collectives == step(model, model, loss_of)[1]
+
+
+def sines_for(x):
+    return lambda model: model(x).sin().sum()
 
 
 def own_model():
@@ -46,7 +50,7 @@ def own_model():
 def test_a_model_under_a_users_plan():
     """On 3 ranks, one has no inner feature."""
     ids = torch.randint(11, (2, 20))
-    assert_trains_as_plain(*own_model(), lambda model: model(ids).sin().sum())
+    assert_trains_as_plain(*own_model(), sines_for(ids))
 
 
 @pytest.mark.slow
@@ -57,9 +61,7 @@ def test_each_length_gets_a_graph_and_other_inputs_raise_on_all_ranks():
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     for length in 20, 7, 33:
         ids = torch.randint(11, (2, length), generator=torch.Generator().manual_seed(length))
-        found, expected = (
-            step(lambda: run(ids).sin().sum(), each)[0] for run, each in ((compiled, model), (reference, reference))
-        )  # noqa: B023
+        found, expected = step(compiled, model, sines_for(ids))[0], step(reference, reference, sines_for(ids))[0]
         torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
     with pytest.raises(ValueError, match="differs between ranks"):
         compiled((ids + rank()) % 11)
@@ -127,6 +129,6 @@ def test_blocks_that_are_compiled_one_by_one_share_a_graph():
     counter = CompileCounterWithBackend("aot_eager")
     for block in model:
         block.compile(fullgraph=True, backend=counter)
-    found, expected = (step(lambda: each(x).square().sum(), each)[0] for each in (model, reference))  # noqa: B023
+    found, expected = (step(each, each, sines_for(x))[0] for each in (model, reference))
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
     assert counter.frame_count == 2  # the first block's input is plain
