@@ -1,12 +1,13 @@
 """What we need of torch's compilers. It looks their private names up only when they run, so tensors need none."""
 
+import ctypes
 import importlib
 import inspect
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, MethodType, ModuleType
 from typing import Any, NoReturn, TypeVar
 from weakref import WeakValueDictionary
 
@@ -68,16 +69,15 @@ def _reference(value: Any) -> Any:
         return value
     if isinstance(value, (tuple, list)):
         return tuple([_reference(each) for each in value])
-    if isinstance(value, FunctionType):
-        return _name_of(value, "")
     owner, name = (value.__self__, value.__name__) if isinstance(value, MethodType) else (value, "")
-    return _name_of(owner, name, id(owner))  # asking for that makes Dynamo guard on it
+    return _name_of(id(owner), name)  # asking for the id makes Dynamo guard on it
 
 
 @constant_in_graphs
-def _name_of(owner: Any, attribute: str, *_: int) -> str:
-    _objects[id(owner)] = owner
-    return f"{_REFERENCE}{id(owner)}.{attribute}"
+def _name_of(address: int, attribute: str) -> str:
+    """In torch 2.11 it can't be given the object itself, which Dynamo holds meanwhile."""
+    _objects[address] = ctypes.cast(address, ctypes.py_object).value
+    return f"{_REFERENCE}{address}.{attribute}"
 
 
 def _resolved(value: Any) -> Any:

@@ -45,14 +45,14 @@ class ReplicatedTensor(Tensor):
         if ShardedTensor in types:
             return NotImplemented
         tensors = [leaf for leaf in compat.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        groups = {tensor._group if isinstance(tensor, cls) else None for tensor in tensors}
-        if len(groups - {None}) > 1:
+        groups = [tensor._group for tensor in tensors if isinstance(tensor, cls)]
+        if any(each is not groups[0] for each in groups):
             raise ValueError("these ReplicatedTensors belong to different process groups")
         with compat.without_subclasses():
             result = func(*args, **(kwargs or {}))
         if func in torch.overrides.get_default_nowrap_functions():
             return result
-        group = groups.pop() if len(groups) == 1 else None
+        group = groups[0] if groups and len(groups) == len(tensors) else None
         return compat.tree_map_only(Tensor, lambda tensor: _with_group(tensor, group), result)
 
     def validate(self) -> bool:
@@ -92,5 +92,5 @@ def _mark(tensor: Tensor, group: Group) -> ReplicatedTensor:
 def _with_group(tensor: Tensor, group: Group | None) -> Tensor:
     """`tensor` with the mark if there is a group, and without it if there is none."""
     if isinstance(tensor, ReplicatedTensor):
-        return tensor if group else tensor.as_subclass(Tensor)
-    return _mark(tensor, group) if group else tensor
+        return tensor if group is not None else tensor.as_subclass(Tensor)
+    return _mark(tensor, group) if group is not None else tensor
