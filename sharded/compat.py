@@ -282,6 +282,11 @@ def is_compiled(module: torch.nn.Module) -> bool:
     return module._compiled_call_impl is not None
 
 
+def forget_compiled_call(module: torch.nn.Module) -> None:
+    """For a copy, whose `compile` would run the original."""
+    vars(module).pop("_compiled_call_impl", None)
+
+
 def child_table(module: torch.nn.Module) -> dict:
     return module._modules
 

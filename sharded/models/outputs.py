@@ -20,6 +20,15 @@ def make_outputs_plain(module: nn.Module) -> None:
     module.register_forward_hook(plain_outputs)
 
 
+def make_result_whole(layer: nn.Module) -> None:
+    """For a layer whose result is one pending sum."""
+    layer.register_forward_hook(_whole_result)
+
+
+def _whole_result(layer: nn.Module, args: Any, result: Tensor) -> Tensor:
+    return result.full_tensor() if isinstance(result, ShardedTensor) else result
+
+
 def gives_plain_outputs(module: nn.Module) -> bool:
     return any(plain_outputs in table.values() for table in compat.forward_hook_tables(module))
 

@@ -132,7 +132,7 @@ class SummedRow(Row):
 
     def apply(self, module: Any, weights: Weights) -> nn.Module:
         layer = super().apply(module, weights)
-        outputs.make_outputs_plain(layer)
+        outputs.make_result_whole(layer)
         return layer
 
 
@@ -211,7 +211,7 @@ class SummedVocab(Vocab):
 
     def apply(self, module: Any, weights: Weights) -> nn.Module:
         layer = super().apply(module, weights)
-        outputs.make_outputs_plain(layer)
+        outputs.make_result_whole(layer)
         return layer
 
 

@@ -67,11 +67,12 @@ def _measured_eps(module: nn.Module, shape: Any) -> float:
     return float(f"{abs(gain(2) - gain(1)) ** -2:.5g}")
 
 
-def _tried(module: nn.Module, parameters: dict[str, Tensor], input: Tensor) -> Tensor:
+def _tried(module: nn.Module, parameters: dict[str, Tensor], input: Tensor, is_training: bool = False) -> Tensor:
     """Runs a copy, so that neither the module nor a global hook notices."""
     twin = copy.copy(module)
-    vars(twin)["_parameters"] = vars(module)["_parameters"] | parameters
-    return twin.forward(input)
+    vars(twin).update(training=is_training, _parameters=vars(module)["_parameters"] | parameters)
+    with torch.random.fork_rng(devices=[]):
+        return twin.forward(input)
 
 
 @unobserved
@@ -94,8 +95,8 @@ def weight_offset(module: nn.Module, centered: bool) -> float | None:
         x = torch.stack([rows[0] + 1, rows[1] * (eps or 1e-7) ** 0.5, rows[2] * 1e6, spike]).unsqueeze(0)
         others = {"bias": bias} if has_bias else {}
 
-        def matches(offset: float, scale: float) -> bool:
-            found = _tried(module, {"weight": weight * scale} | others, x)
+        def matches(offset: float, scale: float, x: Tensor = x) -> bool:
+            found = _tried(module, {"weight": weight * scale} | others, x, is_training=scale > 1)
             if centered:
                 expected = F.layer_norm(x, shape, weight * scale, others.get("bias"), 1e-5 if eps is None else eps)
             else:
@@ -104,7 +105,7 @@ def weight_offset(module: nn.Module, centered: bool) -> float | None:
 
         for offset in (0.0,) if centered else (0.0, 1.0):
             if matches(offset, 1) and matches(offset, 1e6):
-                return offset
+                return offset if matches(offset, 1, x.unflatten(1, (2, 2))) else None  # images may have channels first
     except (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError, RuntimeError):
         pass
     return None

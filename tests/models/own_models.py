@@ -6,6 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from sharded import ShardedTensor, trace
+from tests.models.models import CLOSE
+from tests.oracle import assert_gradient_matches, assert_matches, rank, without_fallback
+
 WIDTH, SIZE, VOCABULARY = 24, 4, 53
 HEADS = WIDTH // SIZE
 
@@ -153,3 +157,43 @@ def diffusion_model(kind):
         return model, {"hidden_states": torch.randn(2, 20, 4), **places, **common}
     model = diffusers.WanTransformer3DModel(**sizes, out_channels=4, text_dim=10, ffn_dim=41, num_layers=2)
     return model, {"hidden_states": torch.randn(2, 4, 2, 6, 6), **common}
+
+
+def with_random_weights(model):
+    for parameter in model.parameters():
+        nn.init.normal_(parameter, std=1 if parameter.ndim == 1 else 0.2)
+    return model
+
+
+def split_names(model):
+    return {name for name, each in model.named_parameters() if isinstance(each, ShardedTensor)}
+
+
+def _tensors(output):
+    outputs = [output] if torch.is_tensor(output) else output.values() if isinstance(output, dict) else output
+    return [each for each in outputs if each is not None]
+
+
+def assert_runs_and_trains_alike(model, reference, *args, **kwargs):
+    """Returns the number of collectives in a forward pass, and in a training step. The ranks' seeds differ."""
+    with without_fallback(), torch.no_grad(), trace() as forward:
+        found = _tensors(model.eval()(*args, **kwargs))
+    with torch.no_grad():
+        for own, expected in zip(found, _tensors(reference.eval()(*args, **kwargs)), strict=True):
+            assert type(own) is torch.Tensor
+            assert_matches(own, expected, **CLOSE)
+
+    def step(model, seed):
+        torch.manual_seed(seed)
+        model.train().zero_grad()
+        outputs = _tensors(model(*args, **kwargs))
+        sum(each.sin().mean() for each in outputs).backward()
+        return outputs[0]
+
+    with without_fallback(), trace() as training:
+        found = step(model, 7 + rank())
+    assert_matches(found, step(reference, 7), **CLOSE)
+    assert list(model.state_dict()) == list(reference.state_dict())
+    for name, parameter in model.named_parameters():
+        assert_gradient_matches(parameter, reference.get_parameter(name), rtol=1e-4, atol=1e-5)
+    return len(forward.events), len(training.events)

@@ -144,7 +144,7 @@ def test_a_module_that_holds_transformers_models():
     assert_matches(model(ids), reference(ids), **CLOSE)
     assert_same_text(model.text, reference.text)
     assert isinstance(model.encoder.encoder.layer[0].output.dense.weight, ShardedTensor)
-    assert "whole: outside the transformers model" in describe(model)
+    assert "whole: not a projection of an attention or MLP block" in describe(model)
 
 
 @on_ranks(2)

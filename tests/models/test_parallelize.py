@@ -149,7 +149,6 @@ def test_a_bad_plan_changes_nothing():
     narrow.model.layers[1].mlp.down_proj.to(torch.float8_e4m3fn)
     packed.config.quantization_config = {"quant_method": "awq"}
     for model, plan, message in [
-        (block, None, "no built-in plan"),
         (narrow, None, "down_proj can't be made 'row': its weight is quantised"),
         (packed, None, "quantised.*'awq'"),
         (block, {"up": "column", "dwon": "row"}, "'dwon' matches no module"),

@@ -14,7 +14,7 @@ from sharded.layout.spans import end_to_end
 from sharded.models.blocks.heads import by_head, shares
 from sharded.models.planning.flow import Block, Flow, ancestors, facts_of, features_of, is_linear, join
 from sharded.models.planning.plans import Plan
-from sharded.models.planning.stand_ins import Arguments, without_a_trace
+from sharded.models.planning.stand_ins import Arguments, Copier, held_elsewhere, without_a_trace
 from sharded.models.styles import (
     Encoder,
     FusedColumn,
@@ -32,12 +32,16 @@ from sharded.models.styles import (
     Vocab,
 )
 
+# Those of torch.nn.modules whose layers would gather a ShardedTensor, or refuse it.
+_WHOLE_TENSOR_FILES = ("batchnorm", "conv", "fold", "instancenorm", "padding", "pooling", "rnn", "upsampling")
+
 
 def add_any_modules(
     plan: Plan, model: nn.Module, names: Collection[str], group: Group, example: Arguments | None
 ) -> None:
     """Adds the styles of the modules that `names` has."""
-    _Planner(plan, model, names, group, example).add_all()
+    if names:
+        _Planner(plan, model, names, group, example).add_all()
 
 
 class _Planner:
@@ -47,10 +51,11 @@ class _Planner:
         self._plan, self._model, self._group = plan, model, group
         self._modules: dict[str, Any] = {name: model.get_submodule(name) for name in names}
         self._flow = Flow(model, names, example)
-        self._aliases: dict[nn.Module, list[str]] = {}
+        self._names_of: dict[nn.Module, list[str]] = {}
         for name, module in self._modules.items():
-            self._aliases.setdefault(module, []).append(name)
+            self._names_of.setdefault(module, []).append(name)
         self._inside = {self._modules[name] for block in self._flow.blocks for name in block.inside}
+        self._held = held_elsewhere(model)
         self._norms = self._find_norms()
         self._pending_widths: set[int] = set()
 
@@ -74,7 +79,11 @@ class _Planner:
 
     def _add(self, styles: dict[str, Style], *fallbacks: Style) -> bool:
         """A module gets its style under each of its names."""
-        every = {alias: style for name, style in styles.items() for alias in self._aliases[self._modules[name]]}
+        every = {alias: style for name, style in styles.items() for alias in self._names_of[self._modules[name]]}
+        modules = [self._modules[name] for name in styles]
+        if any(id(each) in self._held for module in modules for each in (module, *module.parameters(recurse=False))):
+            self._plan.why_whole |= dict.fromkeys(styles, "a list or a function of the model would keep the old layer")
+            return False
         return self._plan.styles.keys().isdisjoint(every) and self._plan.add(self._model, every, *fallbacks)
 
     def _find_norms(self) -> dict[str, tuple[int, bool]]:
@@ -90,7 +99,7 @@ class _Planner:
             if (key := facts_of(module)) not in verdicts:
                 verdicts[key] = False
                 with suppress(ValueError), without_a_trace():
-                    Norm().check(module)
+                    Norm().check(Copier()(module))
                     # One without a weight is modulated as a rule, and the sum before it goes through a gate.
                     verdicts[key] = weight is not None
             found[name] = shape[0], verdicts[key]
@@ -157,7 +166,9 @@ class _Planner:
         longest = max((each.num_embeddings for each in tables.values()), default=0)
         for name, table in tables.items():
             width, length = table.embedding_dim, table.num_embeddings
-            if (width, length) in heads.values() or (not heads and length == longest > width):
+            if (width, length) in heads.values() or (
+                not heads and length == longest > width and not self._is_listed(name)
+            ):
                 style = Vocab() if self._may_stay_pending("", width) else SummedVocab()
                 self._add({name: style}, OwnVocab())
             else:
@@ -165,13 +176,16 @@ class _Planner:
         for name in heads:
             self._add({name: GatheredColumn()}, OwnHead())
 
+    def _is_listed(self, name: str) -> bool:
+        return any(isinstance(self._modules[each], nn.ModuleList) for each in ancestors(name))
+
     def _shield_torchs_layers(self) -> None:
         """Convolutions, recurrent layers and their like get plain tensors."""
         for name, module in self._modules.items():
-            is_torchs = any(each.__module__.rpartition(".")[2] in _WHOLE_TENSOR_FILES for each in type(module).__mro__)
+            is_torchs = any(
+                each.__module__.removeprefix("torch.nn.modules.") in _WHOLE_TENSOR_FILES
+                for each in type(module).__mro__
+            )
             is_whole = is_torchs or isinstance(module, nn.MultiheadAttention)
             if is_whole and name not in self._plan.styles and module not in self._inside:
                 self._plan.styles[name] = PlainInputs()
-
-
-_WHOLE_TENSOR_FILES = ("batchnorm", "conv", "fold", "instancenorm", "padding", "pooling", "rnn", "upsampling")

@@ -36,6 +36,8 @@ _KINDS = {
 class Labels(TorchDispatchMode):
     """For one run. Tensors of labels have -1 where an element has none."""
 
+    supports_higher_order_operators = True
+
     def __init__(self) -> None:
         super().__init__()
         self.count = self.ops = 0
@@ -77,6 +79,8 @@ class Labels(TorchDispatchMode):
         return found[:-1]
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not hasattr(op, "overloadpacket"):
+            return self._flex_attention(op, *args)
         kwargs, name = kwargs or {}, op.overloadpacket.__name__.rstrip("_")
         kind = _KINDS.get(name, "elementwise" if torch.Tag.pointwise in op.tags else None)
         if op.is_view or torch.Tag.inplace_view in op.tags:
@@ -110,6 +114,13 @@ class Labels(TorchDispatchMode):
         elif results and results[0].numel() >= operands[0].numel():  # a smaller one is a statistic
             self.escape(operands)
         return result
+
+    def _flex_attention(self, op: Any, query: Tensor, key: Tensor, value: Tensor, *others: Any) -> tuple:
+        if op.name() != "flex_attention":
+            raise NotImplementedError(f"{op.name()} is not followed")
+        with self:
+            result = torch.nn.functional.scaled_dot_product_attention(query, key, value, enable_gqa=True)
+        return result, *torch.ones(2, *query.shape[:-1])
 
     def _elementwise(self, op: Any, args: Any, kwargs: Any, operands: list[Tensor], found: list[Tensor]) -> Any:
         try:

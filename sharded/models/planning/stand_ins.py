@@ -8,7 +8,8 @@ import sys
 import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from enum import Enum
 from functools import partial
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -59,13 +60,20 @@ class Copier:
     `call_for` gets a module and its copy, and returns what a call of that copy is to run.
     """
 
-    def __init__(self, call_for: Callable[[nn.Module, nn.Module], Callable[..., Any]]) -> None:
+    def __init__(
+        self, call_for: Callable[[nn.Module, nn.Module], Callable[..., Any]] = lambda _, twin: twin.forward
+    ) -> None:
         self._call_for = call_for
+        self.held: set[int] = set()  # the ids of what it met outside the modules' tables of children and parameters
         self._copies: dict[int, tuple[Any, Any]] = {}  # the original is kept too, so that its id is not reused
 
     def __call__(self, value: Any, depth: int = 0) -> Any:
-        if value is None or isinstance(value, str | int | float | type | ModuleType):
+        if value is None or isinstance(value, str | int | float | type | Enum | ModuleType):
             return value
+        self.held.add(id(value))
+        return self._once(value, depth)
+
+    def _once(self, value: Any, depth: int = 0) -> Any:
         if id(value) not in self._copies:
             self._keep(value, value)  # for one that holds itself
             self._keep(value, self._copy(value, depth))
@@ -97,7 +105,12 @@ class Copier:
             return partial(inner(value.func), *inner(value.args), **inner(value.keywords))
         if isinstance(value, FunctionType):
             return self._function(value, depth) if value.__closure__ else value
-        if type(getattr(value, "__dict__", None)) is dict and depth < _DEEPEST_OBJECT:
+        if isinstance(value, torch.Generator):
+            return torch.Generator()
+        if type(value).__module__.partition(".")[0] in ("numpy", "random"):
+            return copy.deepcopy(value)
+        # The finaliser of a copy could close the original's files.
+        if type(getattr(value, "__dict__", None)) is dict and depth < _DEEPEST_OBJECT and not hasattr(value, "__del__"):
             try:
                 twin = self._keep(value, object.__new__(type(value)))
             except TypeError:  # a type of native code
@@ -108,8 +121,12 @@ class Copier:
 
     def _module(self, module: nn.Module) -> nn.Module:
         twin = self._keep(module, object.__new__(type(module)))
-        state = {name: each for name, each in vars(module).items() if "_hooks" not in name and "_call_impl" not in name}
-        vars(twin).update(vars(nn.Module()) | {name: self(each) for name, each in state.items()}, training=False)
+        blank = vars(nn.Module())
+        state = {name: self(each) for name, each in vars(module).items() if name not in blank}
+        vars(twin).update(state | blank, training=False)
+        compat.forget_compiled_call(twin)
+        for table in compat.child_table, compat.parameter_table, compat.buffer_table:
+            table(twin).update({name: self._once(each) for name, each in table(module).items()})
         if hasattr(config := vars(twin).get("config"), "_attn_implementation_internal"):  # of transformers
             vars(config)["_attn_implementation_internal"] = "eager"
         compat.set_call_with_hooks(twin, self._call_for(module, twin))
@@ -123,13 +140,21 @@ class Copier:
         return twin
 
 
+def held_elsewhere(model: nn.Module) -> set[int]:
+    """The ids of the modules and parameters that the model also holds in other ways, such as in a plain list."""
+    copier = Copier()
+    with without_a_trace(), suppress(Exception):  # it may hold anything
+        copier(model)
+    return copier.held - {id(model)}
+
+
 def _on_cpu(tensor: Tensor) -> Tensor:
     """Floats become float32. Only small buffers and arguments keep their values, which may be sizes or indices."""
     dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
     if type(tensor) is Tensor and not tensor.is_meta and tensor.numel() <= _LARGEST_COPY:
         return tensor.detach().to("cpu", dtype, copy=True)
     if isinstance(tensor, nn.Parameter):
-        return torch.tensor(tensor.is_floating_point(), dtype=dtype).expand(tensor.shape)
+        return nn.Parameter(torch.tensor(tensor.is_floating_point(), dtype=dtype).expand(tensor.shape), False)
     zeros = mmap.mmap(
         -1, (tensor.numel() + 1) * dtype.itemsize
     )  # such as a cache, which takes memory only where it is used

@@ -1,0 +1,278 @@
+"""Modules that are not transformers', split with no plan."""
+
+import copy
+import random
+from functools import cache, partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.attention.flex_attention import flex_attention
+
+from sharded import ShardingError, describe, parallelize
+from sharded.nn import LayerNorm, RowParallelLinear
+from tests.models.models import CLOSE, tiny, with_twin
+from tests.models.own_models import (
+    FUSED,
+    GPT,
+    GPTS,
+    VOCABULARY,
+    WIDTH,
+    FusedAttention,
+    GroupedAttention,
+    OwnLayerNorm,
+    assert_runs_and_trains_alike,
+    diffusion_model,
+    mlp,
+    split_names,
+    with_random_weights,
+)
+from tests.oracle import assert_matches, rank, refused, world
+from tests.ranks import on_cpus, on_ranks, slow_except
+
+
+@cache
+def collectives_of(model_type, tokens, dropout=0.0):
+    """In a forward pass and in a training step of a transformers model with two layers."""
+    options = dict.fromkeys(["attn_pdrop", "resid_pdrop"], dropout) | {"embd_pdrop": 0.0, "use_cache": False}
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        return assert_runs_and_trains_alike(*with_twin(tiny(model_type, **options)), torch.randint(101, (2, tokens)))
+
+
+def assert_at_most(counts, bounds):
+    assert all(count <= bound for count, bound in zip(counts, bounds, strict=True)), (counts, bounds)
+
+
+def assert_all_layers_are_split(model):
+    assert all(each.weight.local_tensor() is not None for each in model.modules() if isinstance(each, nn.Linear))
+
+
+# On 4 ranks, the models with 2 or 3 KV heads have empty shards.
+@on_cpus(1, 2, 3, 4, kind=slow_except(GPTS, "split", "permute", "grouped and fused"))
+def test_a_gpt_takes_no_more_collectives_than_gpt2(kind):
+    (model, reference), ids = with_twin(with_random_weights(GPTS[kind]())), torch.randint(VOCABULARY, (2, 19))
+    assert_all_layers_are_split(model)
+    assert "a.weight" in split_names(model) and "b.weight" not in split_names(model)
+    assert (type(model.d) is type(reference.d)) == (kind == "odd norm")
+    for tokens in 19, 3:
+        assert_at_most(assert_runs_and_trains_alike(model, reference, ids[:, :tokens]), collectives_of("gpt2", tokens))
+
+
+@pytest.mark.slow
+@on_cpus(2, 3, is_spelled_out=[False, True])
+def test_dropout_draws_what_the_plain_model_does(is_spelled_out):
+    twins = with_twin(GPT(partial(FusedAttention, "chunk", 0.3, is_spelled_out)))
+    counts = assert_runs_and_trains_alike(*twins, torch.randint(VOCABULARY, (2, 19)))
+    assert_at_most(counts, collectives_of("gpt2", 19, 0.3))
+
+
+class TwoHeads(nn.Module):
+    def __init__(self, attend=F.scaled_dot_product_attention):
+        super().__init__()
+        self.a, self.b, self.attend = nn.Linear(8, 96), nn.Linear(32, 8), attend
+
+    def forward(self, x):
+        return self.b(
+            self.attend(*self.a(x).unflatten(-1, (3, 2, 16)).permute(2, 0, 3, 1, 4)).transpose(1, 2).flatten(2)
+        )
+
+
+@on_cpus(3, 4)
+def test_more_ranks_than_heads():
+    model, reference = with_twin(TwoHeads())
+    assert model.a.weight.local_tensor().shape == (48 if rank() < 2 else 0, 8)
+    assert assert_runs_and_trains_alike(model, reference, torch.randn(2, 5, 8))[0] == 1
+
+
+@pytest.mark.slow
+@on_cpus(2)
+def test_flex_attention_shows_its_heads():
+    assert "column, dim 0: 16+16+16/16+16+16" in describe(parallelize(TwoHeads(flex_attention)))
+
+
+@pytest.mark.slow
+@on_cpus(1, 2, 3, 4, kind=["DiT", "Flux", "Wan"])
+def test_diffusion_transformers(kind):
+    pytest.importorskip("diffusers")
+    reference, inputs = diffusion_model(kind)
+    model, outline = parallelize(copy.deepcopy(reference)), parallelize(copy.deepcopy(reference).to("meta"))
+    assert describe(outline) == describe(model)
+    large = [
+        name for name, each in model.named_parameters() if "blocks" in name and "norm" not in name and each.ndim == 2
+    ]
+    assert split_names(model).issuperset(large)
+    counts = assert_runs_and_trains_alike(model, reference, **inputs)
+    # Each of Wan's layers has two attentions, which normalise across heads as the one of OLMo 2 does.
+    assert_at_most(
+        counts,
+        [each * (2 if kind == "Wan" else 1) for each in collectives_of("olmo2" if kind == "Wan" else "gpt2", 19)],
+    )
+    assert counts[0] == {"DiT": 4, "Flux": 5, "Wan": 14}[kind] * (world() > 1)
+
+
+@on_ranks(2, 3)
+def test_a_meta_model_is_split_at_once():
+    reference, ids = GPTS["grouped and fused"](), torch.randint(VOCABULARY, (2, 7))
+    with torch.device("meta"):
+        model = parallelize(GPTS["grouped and fused"]())
+    assert_all_layers_are_split(model)
+    copy.deepcopy(model).to_empty(device=ids.device)
+    model.to_empty(device=ids.device).load_state_dict(reference.state_dict())
+    assert_matches(model(ids), reference(ids), **CLOSE)
+
+
+@on_cpus(2, 3)
+def test_ranks_that_differ():
+    reference, ids = GPTS["slices"](), torch.randint(VOCABULARY, (2, 7))
+    expected = reference(ids)
+    torch.manual_seed(rank())
+    model = parallelize(GPTS["slices"]() if rank() else reference)
+    assert_matches(model(ids), expected, **CLOSE)
+    with pytest.raises(ShardingError, match="differ"):
+        model((ids + rank()) % VOCABULARY)
+    with refused(ValueError, "differs between ranks"):
+        parallelize(GPTS["split" if rank() else "by head"]())
+
+
+class Stateful(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down, self.norm = nn.Linear(4, 9), nn.Linear(9, 4), nn.BatchNorm1d(4)
+        self.register_buffer("total", torch.zeros(4))
+        self.calls, self.seen, self.table, self.generator = 0, [], torch.zeros(1), torch.Generator()
+        self.note = lambda x: self.seen.append(x.shape)
+
+    def forward(self, x):
+        self.calls += 1
+        self.note(x)
+        self.total += x.flatten(0, -2).sum(0)
+        self.table += torch.rand(1) + torch.rand(1, generator=self.generator) + random.random()
+        return self.down(self.up(self.norm.train()(x.flatten(0, -2))).relu())
+
+
+@on_cpus(2)
+def test_finding_the_plan_leaves_no_trace():
+    model, calls = Stateful(), []
+    model.register_forward_hook(lambda *args: calls.append(args))
+    model.norm.register_forward_pre_hook(lambda *args: calls.append(args))
+    states = torch.get_rng_state(), model.generator.get_state(), random.getstate()
+    with nn.modules.module.register_module_forward_hook(lambda *args: calls.append(args)):
+        parallelize(model)
+    assert split_names(model) == {"up.weight", "up.bias", "down.weight"}
+    assert not (
+        calls or model.calls or model.seen or model.total.any() or model.table or model.norm.num_batches_tracked
+    )
+    assert states[0].equal(torch.get_rng_state()) and states[1].equal(model.generator.get_state())
+    assert states[2] == random.getstate()
+
+
+class Picky(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(4, 9), nn.Linear(9, 4)
+
+    def forward(self, x, mode="train"):
+        assert x.shape == (3, 7, 4), "not the one shape"
+        return self.down(self.up(x).relu())
+
+
+@on_ranks(2)
+def test_example_inputs_serve_where_made_up_ones_fail():
+    x, model = torch.randn(3, 7, 4), parallelize(Picky())
+    assert not split_names(model) and model(x).shape == x.shape
+    assert "whole: Picky didn't run on made-up inputs; pass example_inputs=" in describe(model)
+    for example in x, (x,), [x, "eval"], {"x": x}, x.to("meta"):
+        model, reference = with_twin(Picky(), example_inputs=example)
+        assert len(split_names(model)) == 3
+        assert_matches(model(x), reference(x))
+    with refused(ValueError, "doesn't fit the forward of Picky: missing a required argument: 'x'"):
+        parallelize(Picky(), example_inputs={"input": x})
+    with refused(ValueError, "only one"):
+        parallelize(Picky(), {"up": "column"}, example_inputs=x)
+    with pytest.warns(UserWarning, match="not the one shape"):
+        parallelize(Picky(), example_inputs=x[0])
+
+
+@on_cpus(2)
+def test_an_earlier_optimizer_raises_and_a_later_one_trains():
+    reference, x = mlp(), torch.randn(3, WIDTH)
+    model = copy.deepcopy(reference)
+    earlier = torch.optim.SGD(model.parameters(), 0.1)
+    for each in parallelize(model), reference:
+        optimizer = torch.optim.SGD(each.parameters(), 0.1)
+        each(x).square().sum().backward()
+        optimizer.step()
+    assert_matches(model(x), reference(x), **CLOSE)
+    with pytest.raises(ShardingError, match="make the optimizer after parallelize"):
+        earlier.step()
+
+
+class Listed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(WIDTH, 37), nn.Linear(37, WIDTH)
+        self.steps = [self.up, F.relu, self.down]
+
+    def forward(self, x):
+        for step in self.steps:
+            x = step(x)
+        return x
+
+
+class Mixing(Listed):
+    def __init__(self):
+        super().__init__()
+        del self.steps
+
+    def forward(self, x):
+        hidden = self.up(x)
+        return self.down(hidden.cumsum(-1) if self.training else hidden.roll(1, -1))
+
+
+WHOLE = {
+    "one layer": lambda: nn.Linear(WIDTH, 3),
+    "bottleneck": lambda: nn.Sequential(nn.Linear(WIDTH, 2), nn.Linear(2, WIDTH)),
+    "softmax": lambda: nn.Sequential(nn.Linear(WIDTH, 37), nn.Softmax(-1), nn.Linear(37, WIDTH)),
+    "convolution": lambda: nn.Sequential(nn.Linear(WIDTH, 37), nn.Conv1d(5, 5, 3, padding=1), nn.Linear(37, WIDTH)),
+    "layers in a list": Listed,
+}
+
+
+@on_cpus(2, kind=WHOLE)
+def test_what_stays_whole(kind):
+    model, reference = with_twin(WHOLE[kind]())
+    assert not split_names(model)
+    assert assert_runs_and_trains_alike(model, reference, torch.randn(2, 5, WIDTH)) == (0, 0)
+
+
+@on_cpus(2, 3)
+def test_a_poor_guess_changes_no_result():
+    model, reference = with_twin(Mixing())
+    assert isinstance(model.down, RowParallelLinear)
+    assert_runs_and_trains_alike(model, reference, torch.randn(2, 5, WIDTH))
+    model, reference = with_twin(GPT(partial(FusedAttention, "split")))
+    for layer in *model.c, *reference.c:
+        layer.b.order = random.Random(0).choice([each for each in FUSED if "by head" in each])
+    assert_runs_and_trains_alike(model, reference, torch.randint(VOCABULARY, (2, 7)))
+
+
+@on_cpus(3, is_fused=slow_except([False, True], False))
+def test_a_single_kv_head_stays_whole(is_fused):
+    model, reference = with_twin(GPT(partial(GroupedAttention, 1, is_fused)))
+    assert ("c.0.b.a.0.weight" in split_names(model)) != is_fused and "c.0.b.a.1.weight" not in split_names(model)
+    assert_runs_and_trains_alike(model, reference, torch.randint(VOCABULARY, (2, 7)))
+
+
+class NormThatDrops(OwnLayerNorm):
+    def forward(self, x):
+        return F.dropout(super().forward(x), 0.5, self.training)
+
+
+@on_cpus(2)
+def test_only_a_standard_norm_is_replaced():
+    attention = partial(FusedAttention, "split")
+    model = parallelize(GPT(attention))
+    assert type(model.d) is LayerNorm and model.d.eps == 3e-3
+    assert type(parallelize(GPT(attention, norm=NormThatDrops).eval()).d) is NormThatDrops
