@@ -63,7 +63,7 @@ def test_a_gpt_takes_no_more_collectives_than_gpt2(kind):
 @pytest.mark.slow
 @on_cpus(2, 3, is_spelled_out=[False, True])
 def test_dropout_draws_what_the_plain_model_does(is_spelled_out):
-    twins = with_twin(GPT(partial(FusedAttention, "chunk", 0.3, is_spelled_out)))
+    twins = with_twin(GPT(partial(FusedAttention, "chunk", 0.3, is_spelled_out), lambda: mlp().append(nn.Dropout(0.3))))
     counts = assert_runs_and_trains_alike(*twins, torch.randint(VOCABULARY, (2, 19)))
     assert_at_most(counts, collectives_of("gpt2", 19, 0.3))
 
@@ -130,7 +130,7 @@ def test_ranks_that_differ():
     torch.manual_seed(rank())
     model = parallelize(GPTS["slices"]() if rank() else reference)
     assert_matches(model(ids), expected, **CLOSE)
-    with pytest.raises(ShardingError, match="differ"):
+    with pytest.raises(ValueError, match="ids differs"):
         model((ids + rank()) % VOCABULARY)
     with refused(ValueError, "differs between ranks"):
         parallelize(GPTS["split" if rank() else "by head"]())

@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from sharded import ShardingError, parallelize
+from sharded import parallelize
+from sharded.errors import ShapeError
 from tests.models.models import with_twin
 from tests.models.own_models import assert_runs_and_trains_alike, split_names, with_random_weights
 from tests.oracle import refused, world
@@ -45,9 +46,9 @@ def test_multihead_attention(kind):
 @on_cpus(2)
 def test_bad_arguments_raise():
     model, x = parallelize(nn.MultiheadAttention(12, 3)), torch.randn(5, 2, 12)
-    with refused(ShardingError, r"attn_mask is \[1, 5\]"):
+    with refused(ShapeError, r"attn_mask is \[1, 5\]"):
         model(x, x, x, attn_mask=torch.zeros(1, 5))
-    with refused(ShardingError, "batch sizes differ"):
+    with refused(ShapeError, "batch sizes differ"):
         model(x, x[:, :1], x[:, :1])
     with refused(RuntimeError, "needs the attn_mask"):
         model(x, x, x, is_causal=True)

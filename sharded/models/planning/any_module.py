@@ -72,10 +72,10 @@ class _Planner:
             self._plan.why_whole.setdefault(name, self._why_whole(name, module))
 
     def _why_whole(self, name: str, module: nn.Module) -> str:
-        failed = next((each for each in reversed(ancestors(name)) if each in self._flow.failures), None)
-        if failed is None or not is_linear(module):
+        tried = {each: self._flow.has_failed[each] for each in ancestors(name) if each in self._flow.has_failed}
+        if not (tried and all(tried.values()) and is_linear(module)):
             return "not a projection of an attention or MLP block"
-        return f"{type(self._modules[failed]).__name__} didn't run on made-up inputs; pass example_inputs="
+        return f"{type(self._modules[max(tried, key=len)]).__name__} didn't run on made-up inputs; pass example_inputs="
 
     def _add(self, styles: dict[str, Style], *fallbacks: Style) -> bool:
         """A module gets its style under each of its names."""

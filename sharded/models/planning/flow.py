@@ -8,6 +8,7 @@ poor guess costs communication, and never changes a result.
 from __future__ import annotations
 
 import inspect
+import math
 import warnings
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
@@ -24,13 +25,13 @@ from sharded import compat
 from sharded.layout import Span, Split
 from sharded.layout.spans import end_to_end
 from sharded.models.blocks.heads import scaled, shares
-from sharded.models.planning.labels import Labels, joined, thinned
+from sharded.models.planning.labels import CALL, Labels, joined, thinned
 from sharded.models.planning.stand_ins import Arguments, Copier, guesses, without_a_trace
 from sharded.nn.layers import ParallelLinear
 from sharded.nn.splits import split_of_parts
 from sharded.nn.transposed import is_transposed
 
-_MOST_COPIES = 800  # of modules, for the tries of one. A large one gets few.
+_MOST_WORK = 1 << 25  # for the tries of one module, in the units of `Labels.work`. That is about half a second.
 
 
 def is_linear(module: nn.Module) -> bool:
@@ -145,11 +146,11 @@ class Block:
 
 
 class Flow:
-    """The blocks in those of a model's modules that `names` has, and why the others' layers are in none."""
+    """The blocks in those of a model's modules that `names` has, and which modules didn't run."""
 
     def __init__(self, model: nn.Module, names: Collection[str], example: Arguments | None = None) -> None:
         self.blocks: list[Block] = []
-        self.failures: dict[str, str] = {}  # what each module raised that ran on no made-up arguments
+        self.has_failed: dict[str, bool] = {}  # for each module that was tried, whether it raised every time
         self._closed = set(model.modules()) - {model.get_submodule(name) for name in names}
         for each in model.modules():
             if isinstance(each, torch.jit.ScriptModule):  # whose state can't be copied
@@ -157,12 +158,12 @@ class Flow:
             elif is_linear(each) or isinstance(each, nn.MultiheadAttention):
                 self._closed.update(list(each.modules())[1:])
         self._settled = set(self._closed)
-        self._known: dict[tuple, tuple[list[Block], str | None]] = {}
+        self._known: dict[tuple, tuple[list[Block], bool]] = {}
         with without_a_trace():
             for name in sorted(names, key=lambda name: -len(name.split(".")) if name else 0):
                 self._add(model, name)
-            if example is not None and self.failures:
-                self._add_from_example(model, example)
+        if example is not None and any(self.has_failed.values()):
+            self._add_from_example(model, example)
         self.blocks = _apart(sorted(self.blocks, key=lambda each: not each.is_wide))
 
     def _add(self, model: nn.Module, name: str) -> None:
@@ -172,33 +173,34 @@ class Flow:
             return
         key = tuple((inner, each in self._settled, *facts_of(each)) for inner, each in module.named_modules())
         if key not in self._known:
-            self._known[key] = self._best_of(module, layers)
-        blocks, failure = self._known[key]
+            best = self._best_of(module, layers)
+            self._known[key] = best.blocks(), best.failure is not None
+        blocks, has_failed = self._known[key]
         self._settle(model, [each.below(name) for each in blocks])
-        if failure:
-            self.failures[name] = failure
+        self.has_failed[name] = has_failed
 
     def _add_from_example(self, model: nn.Module, example: Arguments) -> None:
-        run = _Run(model, self._open_layers(model), self._closed, example)
-        self._settle(model, run.blocks())
+        with without_a_trace():
+            run = _Run(model, self._open_layers(model), self._closed, example, math.inf)
+            self._settle(model, run.blocks())
         if run.failure is None:
-            self.failures.clear()
+            self.has_failed.clear()
         else:
             warnings.warn(f"parallelize could not follow example_inputs to the end: {run.failure}", stacklevel=2)
 
     def _open_layers(self, module: nn.Module) -> dict[nn.Module, str]:
         return {each: name for name, each in module.named_modules() if is_linear(each) and each not in self._settled}
 
-    def _best_of(self, module: nn.Module, layers: dict[nn.Module, str]) -> tuple[list[Block], str | None]:
+    def _best_of(self, module: nn.Module, layers: dict[nn.Module, str]) -> _Run:
         arguments = guesses(module, [features_of(each)[0] for each in module.modules() if is_linear(each)])
-        best = run = _Run(module, layers, self._closed, next(arguments))
+        attempt = partial(_Run, module, layers, self._closed, most_work=8 * _MOST_WORK)
+        best = run = attempt(next(arguments))
+        work = 0
         with suppress(StopIteration):
-            for _ in range(max(_MOST_COPIES // len(list(module.modules())), 2)):
-                if best.progress[:2] == (len(layers), True):
-                    break
-                run = _Run(module, layers, self._closed, arguments.send(run.progress))
-                best = max(best, run, key=attrgetter("progress"))
-        return best.blocks(), best.failure
+            while best.progress[:2] != (len(layers), True) and work < _MOST_WORK:
+                run = attempt(arguments.send(run.progress))
+                best, work = max(best, run, key=attrgetter("progress")), work + run.work
+        return best
 
     def _settle(self, model: nn.Module, blocks: list[Block]) -> None:
         """A narrow block may be two layers that each belong to another one, which an outer module will show."""
@@ -228,11 +230,16 @@ class _Run:
     """One call of a copy of a module. Only `layers` give labels, and the `closed` modules don't run."""
 
     def __init__(
-        self, module: nn.Module, layers: dict[nn.Module, str], closed: set[nn.Module], arguments: Arguments
+        self,
+        module: nn.Module,
+        layers: dict[nn.Module, str],
+        closed: set[nn.Module],
+        arguments: Arguments,
+        most_work: float,
     ) -> None:
         self._closed = closed
         self._layers, self._names = layers, {each: name for name, each in module.named_modules()}
-        self._labels = Labels()
+        self._labels = Labels(most_work)
         self._outputs: dict[nn.Module, tuple[int, Tensor]] = {}  # the first label, and the values of all
         self._inputs: dict[nn.Module, list[Tensor]] = {}
         self._passed: dict[str, nn.Module] = {}  # for each other module, a layer whose labels it got
@@ -245,6 +252,7 @@ class _Run:
             self._labels.escape(output)
         except Exception as error:  # it holds something that can't be copied
             self._note_failure(error)
+        self.work = self._labels.work + CALL * len(self._names)
         self.progress = len(self._outputs), self.failure is None, self._ops
 
     def _call_for(self, module: nn.Module, twin: nn.Module) -> Callable[..., Any]:
@@ -275,9 +283,11 @@ class _Run:
     def _linear(self, layer: nn.Module, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         inputs, outputs = features_of(layer)
         with compat.without_dispatch_modes():
-            labels, shape = self._labels.of(input), (*input.shape[:-1], outputs)
+            # A slice of made-up tokens may be empty, as that of an image's which come before 512 of text.
+            labels, shape = self._labels.of(input), (*(size or 1 for size in input.shape[:-1]), outputs)
             if labels is not None and input.shape[-1] != inputs:  # other inputs are made up, and may have any width
                 raise RuntimeError(f"a linear layer with {inputs} input features got {input.shape[-1]}")
+            self._labels.spend(math.prod(shape))
             if layer not in self._layers:
                 self._labels.escape(input)
                 return torch.ones(shape, dtype=torch.float32)

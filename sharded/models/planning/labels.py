@@ -16,6 +16,7 @@ from sharded import compat
 from sharded.ops.pointwise import ACTIVATIONS
 
 _FIRST = 1 << 23  # the value of label 0. From here on float32 holds every integer, and few other values are so large.
+CALL = 1 << 12  # the work of any op, or of copying a module, in elements
 _MANY = 1 << 20
 
 _MOVING = """
@@ -38,9 +39,10 @@ class Labels(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self) -> None:
+    def __init__(self, most_work: float) -> None:
         super().__init__()
-        self.count = self.ops = 0
+        self.count = self.ops = self.work = 0
+        self._most_work = most_work
         self.queries: list[Tensor] = []  # the labels that were multiplied with other labels, from the left
         self.escaped: list[Tensor] = []  # those that went where they are needed whole
         self._needs: list[Tensor] = [torch.zeros(2, 0, dtype=torch.int64)]
@@ -49,6 +51,12 @@ class Labels(TorchDispatchMode):
         """The values of that many new labels."""
         self.count += count
         return torch.arange(self.count - count, self.count, dtype=torch.float32) + _FIRST
+
+    def spend(self, elements: int) -> None:
+        """A wrong guess at an argument may make very large tensors."""
+        self.work += CALL + elements
+        if self.work > self._most_work:
+            raise MemoryError("its tensors grow too large")
 
     def of(self, tensor: Any) -> Tensor | None:
         """None if no element has a label."""
@@ -90,6 +98,7 @@ class Labels(TorchDispatchMode):
             return op(*args, **kwargs).zero_()
         operands = [each for each in compat.tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
         moves = kind == "moves" or name.startswith("new_") or name.endswith("_like")
+        self.spend(0 if op.is_view else sum(each.numel() for each in operands if not _is_weight(each)))
         found = [] if moves else [each for each in map(self.of, operands) if each is not None]
         if not found:
             try:
@@ -138,6 +147,7 @@ class Labels(TorchDispatchMode):
     def _product(self, left: Tensor, right: Tensor) -> Tensor:
         if left.shape[:-2] != right.shape[:-2] or left.shape[-1] != right.shape[-2]:
             raise RuntimeError(f"tensors of shapes {list(left.shape)} and {list(right.shape)} can't be multiplied")
+        self.spend(left.shape[:-1].numel() * right.shape[-1])
         result = left.new_ones(*left.shape[:-1], right.shape[-1])
         rows, columns = self.of(left), self.of(right)
         if rows is not None:
@@ -158,7 +168,9 @@ class Labels(TorchDispatchMode):
         return largest
 
     def _note(self, users: Tensor, needed: Tensor) -> None:
-        pairs = torch.stack(torch.broadcast_tensors(users, needed)).flatten(1)
+        both = torch.broadcast_tensors(users, needed)
+        self.spend(both[0].numel())
+        pairs = torch.stack(both).flatten(1)
         self._needs.append(pairs[:, (pairs >= 0).all(0) & (pairs[0] != pairs[1])])
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import logging
 import mmap
 import random
 import sys
@@ -32,6 +33,8 @@ def without_a_trace() -> Iterator[None]:
     """Runs code on the CPU, unseen by modes and compilers, and puts the generators back. Attention is spelled out."""
     with ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
+        stack.callback(logging.disable, logging.root.manager.disable)
+        logging.disable()
         stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
         torch.backends.mha.set_fastpath_enabled(False)
         if numpy := sys.modules.get("numpy"):
@@ -171,7 +174,9 @@ def guesses(module: nn.Module, widths: Sequence[int]) -> Generator[Arguments, An
     tokens, ids = torch.ones(_BATCH, _TOKENS, widths[0]), torch.zeros(_BATCH, _TOKENS, dtype=torch.int64)
     vector, mask = torch.ones(_BATCH, widths[0]), torch.ones(_BATCH, 1, _TOKENS, _TOKENS)
     firsts = [ids, *(torch.ones(_BATCH, _TOKENS, width) for width in list(dict.fromkeys(widths))[1:3]), vector]
-    firsts += [torch.ones(_BATCH, widths[0], 4, 4), tokens.unsqueeze(1)]
+    firsts.append(tokens.unsqueeze(1))
+    if any(isinstance(each, nn.Conv2d) for each in module.children()):
+        firsts.append(torch.ones(_BATCH, widths[0], 4, 4))
     kinds = tokens, None, vector, ids, torch.ones(_BATCH, 1, 1, 1), {}, 0, mask
     names = [each.name for each in named if each.default is each.empty or each.default is None]
     changes: list[tuple[str, Any]] = [(name, kind) for kind in kinds for name in names]
