@@ -201,12 +201,12 @@ def _follow_each_part(old: Sequence[int], dim: int, split: Split, new: Sequence[
         return None
     length = old[dim] // count
     part = split.with_held([[(low, min(high, length)) for low, high in spans] for spans in split.held], length)
-    if part.segments or end_to_end_copies(part, count) != split:
+    if part.segments or _repeated(part, count) != split:
         return None
     return _follow([*old[:dim], count, length, *old[dim + 1 :]], dim + 1, part, new)
 
 
-def end_to_end_copies(split: Split, count: int) -> Split:
+def _repeated(split: Split, count: int) -> Split:
     length = split.length
     held = [
         [(low + at * length, high + at * length) for at in range(count) for low, high in each] for each in split.held

@@ -85,6 +85,8 @@ def describe(model: nn.Module) -> str:
 def _style_of(module: nn.Module) -> str | None:
     if isinstance(vars(module).get("forward"), OwnExperts):
         return "experts"
+    if isinstance(module, nn.MultiheadAttention):
+        return "column"
     return next((style for kind, style in _STYLES.items() if isinstance(module, kind)), None)
 
 

@@ -136,7 +136,7 @@ def _slice_backward(call: Call, input: Operand, sizes: Any, dim: int, start: int
     splits = list(layout.splits)
     if split := splits[dim]:
         edges = {0: 0, count: sizes[dim]}
-        spans = [tuple(edges.get(edge, start + edge * step) for edge in span) for span in split.spans]
+        spans = [tuple(edges.get(edge, start - start % step + edge * step) for edge in span) for span in split.spans]
         splits[dim] = Split.of(split.axes, spans, sizes[dim])
     form = contiguous_form(call.group, Layout(layout.grid, sizes, splits, layout.pending))
     (low, high), shape = layout.box(rank)[dim], form.layout.local_shape(rank)

@@ -19,8 +19,8 @@ from sharded.ops.fused import joined_in_place
 
 @rule("cat concat concatenate", lists=True)
 def cat(call: Call, tensors: Sequence[Operand], dim: int = 0) -> Step:
-    """Joining along the split dim moves what it must for the result to lie in even chunks. Other dims need no
-    communication.
+    """Joining along the split dim moves what it must for the result to lie in even chunks, unless a layer
+    wants it in segments. Other dims need no communication.
     """
     # Torch skips a 1-D tensor without elements, whatever the others' shape.
     parts = {name: each for name, each in call.operands.items() if each.shape != (0,)}

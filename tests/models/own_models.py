@@ -100,6 +100,15 @@ class Gated(nn.Module):
         return self.a(F.silu(gate) * up)
 
 
+class TakingTurns(Gated):
+    def __init__(self):
+        super().__init__(is_fused=True)
+
+    def forward(self, x):
+        both = self.b[0](x)
+        return self.a(F.silu(both[..., ::2]) * both[..., 1::2])
+
+
 def mlp():
     return nn.Sequential(nn.Linear(WIDTH, 37), nn.GELU(), nn.Linear(37, WIDTH))
 
@@ -136,6 +145,7 @@ GPTS = {order: partial(GPT, partial(FusedAttention, order)) for order in FUSED} 
     "spelled out": partial(GPT, partial(FusedAttention, "split", is_spelled_out=True), norm=nn.LayerNorm),
     "grouped": partial(GPT, partial(GroupedAttention, 3, False), partial(Gated, False), nn.RMSNorm, is_tied=False),
     "grouped and fused": partial(GPT, partial(GroupedAttention, 2, True), partial(Gated, True), nn.RMSNorm),
+    "gate and up take turns": partial(GPT, partial(FusedAttention, "chunk"), TakingTurns),
     "odd norm": partial(GPT, partial(GroupedAttention, 3, False), partial(Gated, False), OddNorm),
 }
 

@@ -14,7 +14,6 @@ from sharded import ShardingError, describe, parallelize
 from sharded.nn import LayerNorm, RowParallelLinear
 from tests.models.models import CLOSE, tiny, with_twin
 from tests.models.own_models import (
-    FUSED,
     GPT,
     GPTS,
     VOCABULARY,
@@ -28,7 +27,7 @@ from tests.models.own_models import (
     split_names,
     with_random_weights,
 )
-from tests.oracle import assert_matches, rank, refused, world
+from tests.oracle import assert_exact, assert_gradient_matches, assert_matches, communicates, layouts, rank, refused, world
 from tests.ranks import on_cpus, on_ranks, slow_except
 
 
@@ -66,6 +65,26 @@ def test_dropout_draws_what_the_plain_model_does(is_spelled_out):
     twins = with_twin(GPT(partial(FusedAttention, "chunk", 0.3, is_spelled_out), lambda: mlp().append(nn.Dropout(0.3))))
     counts = assert_runs_and_trains_alike(*twins, torch.randint(VOCABULARY, (2, 19)))
     assert_at_most(counts, collectives_of("gpt2", 19, 0.3))
+
+
+@pytest.mark.slow
+@on_cpus(2, 3)
+def test_the_first_call_may_be_compiled():
+    (model, reference), ids = with_twin(GPTS["permute"]()), torch.randint(VOCABULARY, (2, 19))
+    found, expected = torch.compile(model, fullgraph=True, backend="aot_eager")(ids), reference(ids)
+    assert_matches(found, expected, **CLOSE)
+    for each in found, expected:
+        each.sin().mean().backward()
+    assert_gradient_matches(model.c[0].b.a.weight, reference.c[0].b.a.weight, **CLOSE)
+
+
+@on_ranks(3)
+def test_repeating_kv_heads_moves_nothing():
+    heads = torch.randn(2, 4, 3)
+    for split in layouts(heads, [1]):
+        with communicates():
+            repeated = split.repeat_interleave(3, dim=1)
+        assert_exact(repeated, heads.repeat_interleave(3, dim=1))
 
 
 class TwoHeads(nn.Module):
@@ -254,7 +273,7 @@ def test_a_poor_guess_changes_no_result():
     assert_runs_and_trains_alike(model, reference, torch.randn(2, 5, WIDTH))
     model, reference = with_twin(GPT(partial(FusedAttention, "split")))
     for layer in *model.c, *reference.c:
-        layer.b.order = random.Random(0).choice([each for each in FUSED if "by head" in each])
+        layer.b.order = "by head"
     assert_runs_and_trains_alike(model, reference, torch.randint(VOCABULARY, (2, 7)))
 
 

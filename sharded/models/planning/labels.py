@@ -127,9 +127,8 @@ class Labels(TorchDispatchMode):
     def _flex_attention(self, op: Any, query: Tensor, key: Tensor, value: Tensor, *others: Any) -> tuple:
         if op.name() != "flex_attention":
             raise NotImplementedError(f"{op.name()} is not followed")
-        with self:
-            result = torch.nn.functional.scaled_dot_product_attention(query, key, value, enable_gqa=True)
-        return result, *torch.ones(2, *query.shape[:-1])
+        key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (key, value))
+        return self._product(self._product(query, key.mT), value), *torch.ones(2, *query.shape[:-1])
 
     def _elementwise(self, op: Any, args: Any, kwargs: Any, operands: list[Tensor], found: list[Tensor]) -> Any:
         try:

@@ -130,7 +130,8 @@ class Copier:
         compat.forget_compiled_call(twin)
         for table in compat.child_table, compat.parameter_table, compat.buffer_table:
             table(twin).update({name: self._once(each) for name, each in table(module).items()})
-        if hasattr(config := vars(twin).get("config"), "_attn_implementation_internal"):  # of transformers
+        config: Any = vars(twin).get("config")
+        if hasattr(config, "_attn_implementation_internal") and config is not module.config:  # of transformers
             vars(config)["_attn_implementation_internal"] = "eager"
         compat.set_call_with_hooks(twin, self._call_for(module, twin))
         return twin

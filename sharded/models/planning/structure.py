@@ -6,6 +6,7 @@ All of this is a guess, from the flow of data or else from shapes. A poor guess 
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
 from torch import Tensor, nn
@@ -147,6 +148,11 @@ class Structure:
         if others or len(block.rows) > 1 or not block.head_size or size % block.head_size:
             return None
         (row,), owner, ranks = block.rows, holder_of(block.columns), self._group.size
+        module = self._modules[owner]
+        group = first_count(module, ("num_key_value_groups",)) or 1
+        if len(block.layers) == 2 and size == block.head_size and not groups % group and groups > group:
+            groups //= group  # it reads another layer's keys and values, which lie by group
+            block = replace(block, units=((size * group, groups),))
         splits = []
         for heads in Heads.deals(block.width // block.head_size, 1 if block.shared else groups, ranks):
             queries = by_head(heads.queries, block.head_size).held
@@ -157,7 +163,6 @@ class Structure:
         # ShardedTensors can't repeat a KV head, so each group stays on one rank. A single KV head stays whole.
         features = block.row_split(ranks) if block.can_be_cut else splits[0].row
         styles: dict[str, Style] = {row: Row(features)}
-        module = self._modules[owner]
         needs_whole_tensors = not families.OPS_ON_WHOLE_TENSORS.isdisjoint(names_in_code(type(module)))
         for name, each in block.columns.items():
             is_fused = len(block.columns) + len(block.shared) == 1 and len(each.first) > block.width
