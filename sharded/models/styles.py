@@ -143,7 +143,7 @@ class Heads(Style):
     name = "column"
     features: Split
 
-    def check(self, module: nn.Module) -> None:
+    def check(self, module: Any) -> None:
         if type(module).forward is not nn.MultiheadAttention.forward or "forward" in vars(module):
             raise ValueError(f"{type(module).__name__} has a forward of its own")
         if {name for name, _ in module.named_children()} != {"out_proj"} or compat.has_forward_hooks(module.out_proj):

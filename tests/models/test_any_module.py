@@ -27,7 +27,16 @@ from tests.models.own_models import (
     split_names,
     with_random_weights,
 )
-from tests.oracle import assert_exact, assert_gradient_matches, assert_matches, communicates, layouts, rank, refused, world
+from tests.oracle import (
+    assert_exact,
+    assert_gradient_matches,
+    assert_matches,
+    communicates,
+    layouts,
+    rank,
+    refused,
+    world,
+)
 from tests.ranks import on_cpus, on_ranks, slow_except
 
 

@@ -99,7 +99,7 @@ class Block:
     rows: tuple[str, ...]
     width: int  # of the row layers' inputs
     units: tuple[tuple[int, int], ...]  # the (size, count) of the runs of those that need nothing of each other
-    head_size: int | None
+    head_size: int  # or 0 without attention
     outer_widths: tuple[int, ...]  # of the column layers' inputs and the row layers' outputs
     inside: dict[str, str]  # the other modules that the layers' results pass through, each with such a layer
 
@@ -355,7 +355,7 @@ class _Run:
             tuple(self._layers[row] for row in rows),
             width,
             _units(columns.values(), width),
-            int(sizes.min()) if len(sizes) else None,
+            int(sizes.min()) if len(sizes) else 0,
             (*(features_of(layer)[0] for layer in columns), *(features_of(row)[1] for row in rows)),
             {name: self._layers[layer] for name, layer in self._passed.items() if layer in reaches},
         )

@@ -178,7 +178,7 @@ def guesses(module: nn.Module, widths: Sequence[int]) -> Generator[Arguments, An
     firsts.append(tokens.unsqueeze(1))
     if any(isinstance(each, nn.Conv2d) for each in module.children()):
         firsts.append(torch.ones(_BATCH, widths[0], 4, 4))
-    kinds = tokens, None, vector, ids, torch.ones(_BATCH, 1, 1, 1), {}, 0, mask
+    kinds: list[Any] = [tokens, None, vector, ids, torch.ones(_BATCH, 1, 1, 1), {}, 0, mask]
     names = [each.name for each in named if each.default is each.empty or each.default is None]
     changes: list[tuple[str, Any]] = [(name, kind) for kind in kinds for name in names]
 

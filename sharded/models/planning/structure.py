@@ -138,14 +138,14 @@ class Structure:
                 unit = size * width // each.outputs
                 reaches[each.name] = Reach.of_heads(each.outputs, size, unit, width)
         outer = row.outputs, *(each.inputs for each in columns)
-        return Block(reaches, (), (row.name,), width, ((unit, width // unit),), size if size > 1 else None, outer, {})
+        return Block(reaches, (), (row.name,), width, ((unit, width // unit),), size if size > 1 else 0, outer, {})
 
     def _pairing(self, block: Block) -> Pairing | None:
         return self._attention(block) if block.head_size else self._feed_forward(block)
 
     def _attention(self, block: Block) -> Pairing | None:
         (size, groups), *others = block.units
-        if others or len(block.rows) > 1 or not block.head_size or size % block.head_size:
+        if others or len(block.rows) > 1 or size % block.head_size:
             return None
         (row,), owner, ranks = block.rows, holder_of(block.columns), self._group.size
         module = self._modules[owner]
