@@ -105,8 +105,9 @@ class Structure:
         flow = Flow(self._modules[""], names)
         pairings = list(filter(None, map(self._pairing, flow.blocks)))
         taken = {name for each in pairings for name in each.sharded_styles}
+        holders = {name.rpartition(".")[0] for name in closed}
         for name in names:
-            has_failed = any(map(flow.has_failed.get, [name, *ancestors(name)[-2:]]))
+            has_failed = name in holders or any(map(flow.has_failed.get, [name, *ancestors(name)[-2:]]))
             block = (has_failed or is_attention(self._modules[name])) and self._by_shapes(name, taken)
             if block and (pairing := self._pairing(block)):
                 pairings.append(pairing)
