@@ -16,6 +16,7 @@ from sharded import compat
 from sharded.ops.pointwise import ACTIVATIONS
 
 _FIRST = 1 << 23  # the value of label 0. From here on float32 holds every integer, and few other values are so large.
+CALL = 1 << 12  # the work of any op, or of copying a module, in elements
 _MANY = 1 << 20
 
 _MOVING = """
@@ -36,9 +37,12 @@ _KINDS = {
 class Labels(TorchDispatchMode):
     """For one run. Tensors of labels have -1 where an element has none."""
 
-    def __init__(self) -> None:
+    supports_higher_order_operators = True
+
+    def __init__(self, most_work: float) -> None:
         super().__init__()
-        self.count = self.ops = 0
+        self.count = self.ops = self.work = 0
+        self._most_work = most_work
         self.queries: list[Tensor] = []  # the labels that were multiplied with other labels, from the left
         self.escaped: list[Tensor] = []  # those that went where they are needed whole
         self._needs: list[Tensor] = [torch.zeros(2, 0, dtype=torch.int64)]
@@ -47,6 +51,12 @@ class Labels(TorchDispatchMode):
         """The values of that many new labels."""
         self.count += count
         return torch.arange(self.count - count, self.count, dtype=torch.float32) + _FIRST
+
+    def spend(self, elements: int) -> None:
+        """A wrong guess at an argument may make very large tensors."""
+        self.work += CALL + elements
+        if self.work > self._most_work:
+            raise MemoryError("its tensors grow too large")
 
     def of(self, tensor: Any) -> Tensor | None:
         """None if no element has a label."""
@@ -77,6 +87,8 @@ class Labels(TorchDispatchMode):
         return found[:-1]
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not hasattr(op, "overloadpacket"):
+            return self._flex_attention(op, *args)
         kwargs, name = kwargs or {}, op.overloadpacket.__name__.rstrip("_")
         kind = _KINDS.get(name, "elementwise" if torch.Tag.pointwise in op.tags else None)
         if op.is_view or torch.Tag.inplace_view in op.tags:
@@ -86,6 +98,7 @@ class Labels(TorchDispatchMode):
             return op(*args, **kwargs).zero_()
         operands = [each for each in compat.tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
         moves = kind == "moves" or name.startswith("new_") or name.endswith("_like")
+        self.spend(0 if op.is_view else sum(each.numel() for each in operands if not _is_weight(each)))
         found = [] if moves else [each for each in map(self.of, operands) if each is not None]
         if not found:
             try:
@@ -111,6 +124,12 @@ class Labels(TorchDispatchMode):
             self.escape(operands)
         return result
 
+    def _flex_attention(self, op: Any, query: Tensor, key: Tensor, value: Tensor, *others: Any) -> tuple:
+        if op.name() != "flex_attention":
+            raise NotImplementedError(f"{op.name()} is not followed")
+        key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (key, value))
+        return self._product(self._product(query, key.mT), value), *torch.ones(2, *query.shape[:-1])
+
     def _elementwise(self, op: Any, args: Any, kwargs: Any, operands: list[Tensor], found: list[Tensor]) -> Any:
         try:
             result = op(*args, **kwargs)
@@ -127,6 +146,7 @@ class Labels(TorchDispatchMode):
     def _product(self, left: Tensor, right: Tensor) -> Tensor:
         if left.shape[:-2] != right.shape[:-2] or left.shape[-1] != right.shape[-2]:
             raise RuntimeError(f"tensors of shapes {list(left.shape)} and {list(right.shape)} can't be multiplied")
+        self.spend(left.shape[:-1].numel() * right.shape[-1])
         result = left.new_ones(*left.shape[:-1], right.shape[-1])
         rows, columns = self.of(left), self.of(right)
         if rows is not None:
@@ -147,7 +167,9 @@ class Labels(TorchDispatchMode):
         return largest
 
     def _note(self, users: Tensor, needed: Tensor) -> None:
-        pairs = torch.stack(torch.broadcast_tensors(users, needed)).flatten(1)
+        both = torch.broadcast_tensors(users, needed)
+        self.spend(both[0].numel())
+        pairs = torch.stack(both).flatten(1)
         self._needs.append(pairs[:, (pairs >= 0).all(0) & (pairs[0] != pairs[1])])
 
 

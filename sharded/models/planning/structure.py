@@ -6,6 +6,7 @@ All of this is a guess, from the flow of data or else from shapes. A poor guess 
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
 from torch import Tensor, nn
@@ -104,8 +105,9 @@ class Structure:
         flow = Flow(self._modules[""], names)
         pairings = list(filter(None, map(self._pairing, flow.blocks)))
         taken = {name for each in pairings for name in each.sharded_styles}
+        holders = {name.rpartition(".")[0] for name in closed}
         for name in names:
-            has_failed = not flow.failures.keys().isdisjoint([name, *ancestors(name)[-2:]])
+            has_failed = name in holders or any(map(flow.has_failed.get, [name, *ancestors(name)[-2:]]))
             block = (has_failed or is_attention(self._modules[name])) and self._by_shapes(name, taken)
             if block and (pairing := self._pairing(block)):
                 pairings.append(pairing)
@@ -137,16 +139,21 @@ class Structure:
                 unit = size * width // each.outputs
                 reaches[each.name] = Reach.of_heads(each.outputs, size, unit, width)
         outer = row.outputs, *(each.inputs for each in columns)
-        return Block(reaches, (), (row.name,), width, ((unit, width // unit),), size if size > 1 else None, outer, {})
+        return Block(reaches, (), (row.name,), width, ((unit, width // unit),), size if size > 1 else 0, outer, {})
 
     def _pairing(self, block: Block) -> Pairing | None:
         return self._attention(block) if block.head_size else self._feed_forward(block)
 
     def _attention(self, block: Block) -> Pairing | None:
         (size, groups), *others = block.units
-        if others or len(block.rows) > 1 or not block.head_size or size % block.head_size:
+        if others or len(block.rows) > 1 or size % block.head_size:
             return None
         (row,), owner, ranks = block.rows, holder_of(block.columns), self._group.size
+        module = self._modules[owner]
+        group = first_count(module, ("num_key_value_groups",)) or 1
+        if len(block.layers) == 2 and size == block.head_size and not groups % group and groups > group:
+            groups //= group  # it reads another layer's keys and values, which lie by group
+            block = replace(block, units=((size * group, groups),))
         splits = []
         for heads in Heads.deals(block.width // block.head_size, 1 if block.shared else groups, ranks):
             queries = by_head(heads.queries, block.head_size).held
@@ -157,7 +164,6 @@ class Structure:
         # ShardedTensors can't repeat a KV head, so each group stays on one rank. A single KV head stays whole.
         features = block.row_split(ranks) if block.can_be_cut else splits[0].row
         styles: dict[str, Style] = {row: Row(features)}
-        module = self._modules[owner]
         needs_whole_tensors = not families.OPS_ON_WHOLE_TENSORS.isdisjoint(names_in_code(type(module)))
         for name, each in block.columns.items():
             is_fused = len(block.columns) + len(block.shared) == 1 and len(each.first) > block.width
