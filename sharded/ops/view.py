@@ -13,7 +13,7 @@ from sharded.dispatch.call import Call, Operand, Step
 from sharded.dispatch.local_step import view_step
 from sharded.dispatch.registry import composite, internal, rule
 from sharded.errors import NoRule, ShapeError
-from sharded.kernels.modes import unobserved
+from sharded.kernels.modes import compiler, unobserved
 from sharded.layout import Layout
 from sharded.layout.moves import is_local
 from sharded.layout.signatures import Solution
@@ -231,12 +231,27 @@ def _part(
 
     def make(base: ShardedTensor) -> Tensor:
         local = local_of(base)
+        if compiler():
+            return view_of(base, _by_slicing(local, first, walks, shape), form, remake)
         steps = local.stride()
         offset = local.storage_offset() + sum(index * step for index, step in zip(first, steps, strict=True))
         local_strides = [0 if dim is None else steps[dim] * step for _, dim, step in walks]
         return view_of(base, local.as_strided(shape, local_strides, offset), form, remake)
 
     return make
+
+
+def _by_slicing(local: Tensor, first: Sequence[int], walks: Sequence[Walk], shape: tuple[int, ...]) -> Tensor:
+    """A graph's tensors may lie at other offsets than those that it was traced with, so it can't use `as_strided`."""
+    if 0 in shape:
+        return local.new_empty(shape)
+    index: list[Any] = list(first)
+    for length, (_, dim, step) in zip(shape, walks, strict=True):
+        if dim is not None:
+            index[dim] = slice(first[dim], first[dim] + (length - 1) * step + 1, step)
+    dims = [walk.dim for walk in walks if walk.dim is not None]
+    view = local[tuple(index)].permute([sorted(dims).index(dim) for dim in dims])
+    return view[tuple(None if walk.dim is None else slice(None) for walk in walks)].expand(shape)
 
 
 @composite("atleast_1d atleast_2d atleast_3d")

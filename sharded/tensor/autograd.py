@@ -72,13 +72,18 @@ def note_gradient(group: Group, gradient: Tensor | None, name: str) -> None:
         group.ledger.note(BACKWARD, {name: gradient})
 
 
+def strided(gradient: Tensor) -> Tensor:
+    """In torch 2.11, `to_dense` would take even a dense tensor out of a compiler's hands."""
+    return gradient if gradient.layout is torch.strided else gradient.to_dense()
+
+
 def local_gradient(gradient: Tensor, layout: Layout, group: Group, op: str, *, copy: bool = False) -> Tensor:
     """This rank's part of a gradient of any kind, for a tensor that lies as `layout` says."""
     note_gradient(group, gradient, f"the gradient that reaches {op}")
     layout = layout.summed()  # each term of a sum has the sum's gradient
     if isinstance(gradient, StatefulTensor):
         return moved_local(gradient, layout, op, copy=copy)
-    return reshard(group, gradient.to_dense(), layout.whole(), layout, op, copy=copy)
+    return reshard(group, strided(gradient), layout.whole(), layout, op, copy=copy)
 
 
 class GradientTarget(NamedTuple):

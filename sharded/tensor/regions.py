@@ -34,6 +34,7 @@ from sharded.tensor.autograd import (
     local_gradient,
     mark_as_sole_owner,
     mark_local,
+    strided,
 )
 from sharded.tensor.form import contiguous_form
 from sharded.tensor.sharded_tensor import local_as, wrap_result
@@ -112,7 +113,7 @@ class _Enter(torch.autograd.Function):
             for part, (shape, dtype, device) in zip(found, ctx.kinds, strict=True)
         ]
         gradients = [
-            part if layout is None else wrap_result(part.to_dense().contiguous(), contiguous_form(ctx.group, layout))
+            part if layout is None else wrap_result(strided(part).contiguous(), contiguous_form(ctx.group, layout))
             for part, layout in zip(parts, ctx.layouts, strict=True)
         ]
         for gradient in compress(gradients, ctx.are_factors):

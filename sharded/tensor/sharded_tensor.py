@@ -28,6 +28,7 @@ from sharded.tensor.autograd import (
     keeps_value,
     local_gradient,
     refuse_backward,
+    strided,
 )
 from sharded.tensor.form import Form, pending_form
 from sharded.tensor.state import StatefulTensor, finish_add, form_of, has_segments, local_of, moved_local
@@ -133,7 +134,7 @@ class ShardedTensor(StatefulTensor):
         """Ranks that hold the same elements must give them the same gradient, since the loss counts once."""
         form = Form(form_of(self).group, layout.summed())
         return converted(
-            self, compute, lambda each: wrap_result(each.to_dense().contiguous(), form), takes_any_gradient=False
+            self, compute, lambda each: wrap_result(strided(each).contiguous(), form), takes_any_gradient=False
         )
 
     def _to_foreign(self, layout: Layout) -> Tensor:

@@ -72,7 +72,12 @@ def methods(x, plain):
     return x.view(x.shape[0], x.ndim - 1, -1).flatten(1).clamp(plain, x.max()) + x.max(plain) + x.new_ones(5)
 
 
-FUNCTIONS = {each.__name__: each for each in (chain, views, residual_norm, writes, draws, indices, methods)}
+def joins(x, plain):
+    """The backward pass of `min` takes views of a gradient that lies at an offset on most ranks."""
+    return torch.cat([x, plain], 1)[:, 1::2], torch.stack([x, x * 2]).sum(0)[[0, 2]], x.min(1).values
+
+
+FUNCTIONS = {each.__name__: each for each in (joins, chain, views, residual_norm, writes, draws, indices, methods)}
 
 
 @on_ranks(3, PURE_TORCH, GLOO, name=slow_except(FUNCTIONS, "chain", "residual_norm"))

@@ -3,6 +3,7 @@
 import copy
 import operator
 import pickle
+import random
 from collections import Counter
 from functools import partial
 
@@ -53,6 +54,14 @@ def sweep_gradients():
     return {name: op_sweep.sweep_op(name, torch.float32, 1, with_gradients) for name in names}
 
 
+def sweep_compiled(count):
+    """A seeded choice of the ops, and those whose backward passes take views of a shard."""
+    compiling = library()._replace(gradients=True, compiler="aot_eager")
+    names = random.Random(0).sample(op_sweep.op_names(torch.float32, "cpu"), count)
+    names += ["complex", "min.reduction_with_dim", "nn.functional.avg_pool1d"]
+    return {name: op_sweep.sweep_op(name, torch.float32, 1, compiling) for name in names}
+
+
 def sweep_errors():
     return {name: op_sweep.sweep_errors(name, library()) for name in op_sweep.op_names(torch.float32, "cpu")}
 
@@ -80,6 +89,14 @@ def test_opinfo_samples_give_torchs_gradients():
     assert [each for each in outcomes if each.verdict == "differs"] == []
     raising = [each for each in outcomes if each.verdict == "raises"]
     assert len(outcomes) > 480 and len(raising) <= 0.02 * len(outcomes), raising
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_opinfo_samples_give_the_same_results_and_gradients_compiled():
+    outcomes = worst_of_ranks(sweep_compiled, 25).values()
+    assert [each for each in outcomes if each.verdict not in ("rule", "fallback", "not run", "matches in fp64")] == []
+    assert sum(each.verdict == "rule" for each in outcomes) >= 12
 
 
 @pytest.mark.slow

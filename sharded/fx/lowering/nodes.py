@@ -1,5 +1,6 @@
 """Runs one node of a graph as eager code would run its op, on real tensors or on fake ones."""
 
+import operator
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -46,7 +47,7 @@ def run_on_fakes(run: Callable[..., Any], tracer: Any, node: Node, args: Any, kw
     if dynamo.is_in_flex_mod(tracer):  # flex attention gathers what its mods capture
         args, kwargs = compat.tree_map_only(ShardedTensor, _like_whole, (args, kwargs))
         return run(tracer, node, args, kwargs, module)
-    args, kwargs = with_fixed_sizes((args, kwargs))
+    args, kwargs = as_in_eager_code((args, kwargs))
     try:
         with Tracer().tracing(), compat.with_torch_functions(), _entered(contexts.values()):
             return run(tracer, node, args, kwargs, module)
@@ -59,20 +60,22 @@ def _like_whole(tensor: Tensor) -> Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device, requires_grad=tensor.requires_grad)
 
 
-def with_fixed_sizes(value: Any) -> Any:
-    """Layouts hold plain numbers. Reading a symbolic one makes the compiler guard on its value."""
-
-    def fixed(leaf: Any) -> Any:
-        if isinstance(leaf, slice):
-            return slice(fixed(leaf.start), fixed(leaf.stop), fixed(leaf.step))
-        if isinstance(leaf, Tensor) and _is_symbolic(leaf):
-            shape, _ = ([int(each) for each in numbers] for numbers in (leaf.shape, leaf.stride()))
-            return leaf.expand(shape) if any(isinstance(each, torch.SymInt) for each in leaf.shape) else leaf
-        if isinstance(leaf, _SYMBOLIC):
-            return (int, float, bool)[_SYMBOLIC.index(type(leaf))](leaf)
-        return leaf
-
-    return torch.fx.node.map_aggregate(value, fixed)
+def as_in_eager_code(value: Any) -> Any:
+    """With ordinary lists, and plain numbers for layouts. Reading a symbolic one makes the compiler guard on it."""
+    if isinstance(value, Tensor):
+        if not _is_symbolic(value):
+            return value
+        shape, _ = ([int(each) for each in numbers] for numbers in (value.shape, value.stride()))
+        return value.expand(shape) if any(isinstance(each, torch.SymInt) for each in value.shape) else value
+    if isinstance(value, _SYMBOLIC):
+        return (int, float, bool)[_SYMBOLIC.index(type(value))](value)
+    if isinstance(value, slice):
+        return slice(*map(as_in_eager_code, (value.start, value.stop, value.step)))
+    if isinstance(value, dict):
+        return {key: as_in_eager_code(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(as_in_eager_code, value))
+    return tuple(map(as_in_eager_code, value)) if type(value) in (tuple, torch.Size) else value
 
 
 def _is_symbolic(value: Any) -> bool:
@@ -105,18 +108,19 @@ def prepare(module: GraphModule) -> None:
 
 def _prepare_node(node: Node) -> None:
     contexts, name = node.meta.get(_CONTEXTS, ()), node.target if node.op == "call_method" else None
+    if node.target is operator.getitem and isinstance(recorded(node.all_input_nodes[0]), tuple | list):
+        return
     draws = (getattr(Tensor, name, None) if isinstance(name, str) else node.target) in RANDOM
     is_split = node.target is dynamo.call_marker or any(map(is_ours, node.all_input_nodes))
-    is_symbolic = is_split and any(_is_symbolic(recorded(each)) for each in node.all_input_nodes)
-    if contexts or draws or is_symbolic:
+    if contexts or draws or (is_split and not dynamo.is_higher_order_op(node.target)):
         target = as_function(node)
-        node.op, node.target = "call_function", _running(in_step(target) if draws else target, contexts, is_symbolic)
+        node.op, node.target = "call_function", _running(in_step(target) if draws else target, contexts, is_split)
 
 
-def _running(function: Callable[..., Any], contexts: Sequence[tuple], is_symbolic: bool) -> Callable[..., Any]:
+def _running(function: Callable[..., Any], contexts: Sequence[tuple], is_split: bool) -> Callable[..., Any]:
     def run_node(*args: Any, **kwargs: Any) -> Any:
-        if is_symbolic:
-            args, kwargs = with_fixed_sizes((args, kwargs))
+        if is_split:
+            args, kwargs = as_in_eager_code((args, kwargs))
         with _entered(contexts):
             return function(*args, **kwargs)
 

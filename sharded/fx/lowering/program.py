@@ -20,7 +20,7 @@ from sharded.comm.compiled import OP_NAME, Notes, Tracer
 from sharded.features import Feature
 from sharded.fx.library import NOT_CAPTURED
 from sharded.fx.lowering.edges import Outline, put_together, taken_apart
-from sharded.fx.lowering.nodes import is_ours, prepare, with_fixed_sizes
+from sharded.fx.lowering.nodes import as_in_eager_code, is_ours, prepare
 from sharded.fx.lowering.views import storage_of, without_returned_views
 from sharded.fx.nodes import recorded
 from sharded.tensor.replicated import ReplicatedTensor
@@ -118,7 +118,7 @@ class _Program:
             stack.enter_context(compat.with_torch_functions())
             if is_traced := compat.has_fake_mode():
                 stack.enter_context(tracer.tracing())
-                values = [with_fixed_sizes(each) if dynamo.has_become_fixed(each) else each for each in values]
+                values = [as_in_eager_code(each) if dynamo.has_become_fixed(each) else each for each in values]
             inputs = _joined(values, count, self._inputs, self._input_outlines)
             for context in self._traced_in:
                 stack.enter_context(context(inputs))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
-from sharded import compat, dynamo
+from sharded import compat
 from sharded.fx.nodes import recorded
 from sharded.tensor.sharded_tensor import ShardedTensor
 from sharded.tensor.state import is_snapshot, local_of, share_memory, unguarded
@@ -78,8 +78,10 @@ def _views_in(graph: Graph) -> set[Node]:
     """Views and snapshots of ShardedTensors, shards of those, and ShardedTensors that keep a plain tensor's memory."""
     views: set[Node] = set()
     for node in graph.nodes:
-        if node.op not in ("call_function", "call_method") or dynamo.is_higher_order_op(node.target):
-            continue
+        if node.op not in ("call_function", "call_method") or any(
+            each.op == "get_attr" for each in node.all_input_nodes
+        ):
+            continue  # that is a subgraph, or a constant
         if node.target is operator.getitem and isinstance(recorded(node.all_input_nodes[0]), tuple | list):
             is_view = node.all_input_nodes[0] in views
         else:
