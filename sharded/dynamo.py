@@ -6,6 +6,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
+from itertools import pairwise
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NoReturn, TypeVar
 from weakref import WeakValueDictionary
@@ -177,6 +178,17 @@ def keep_in_graphs(overload: Any) -> None:
     library: Any = torch.library
     with suppress(AttributeError):  # `require_compiling` then refuses
         library._register_effectful_op(overload, library.EffectType.ORDERED)
+
+
+def schedule_in_order(op_name: str, find_dependencies: Callable[[Any], None], scheduler: Any) -> None:
+    """Wraps the step in which Inductor finds what each kernel must wait for. Each call of the op waits for the last."""
+    from torch._inductor.virtualized import V
+
+    ops = [(each, getattr(each, "op_overload", None)) for each in V.graph.operations]
+    calls = [each for each, op in ops if isinstance(op, torch._ops.OpOverload) and op.name() == op_name]
+    for earlier, later in pairwise(calls):
+        V.graph.additional_buffer_deps[later.get_operation_name()].add(earlier.get_name())
+    find_dependencies(scheduler)
 
 
 def is_higher_order_op(target: Any) -> bool:

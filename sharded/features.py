@@ -28,6 +28,7 @@ class Feature(Enum):
     CHECKPOINTS = "saving with torch.distributed.checkpoint"
     TRACING = "torch.compile"
     COMPILING = "compiling a model"
+    SCHEDULING = "compiling a collective"
     EXPORTING = "torch.export"
     CUDA_GRAPHS = "compiling for GPUs"
     TRANSFORMERS_MODELS = "splitting a transformers model"

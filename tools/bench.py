@@ -21,6 +21,7 @@ from sharded.launch import available_cores
 from tools.benchmarks import (
     attention,
     checks,
+    compiled,
     decoding,
     growth,
     host_time,
@@ -42,9 +43,11 @@ ON_RANKS = {
     "split": ops.split_dim,
     "graph": planning.graph_pass,
     "checks": checks.cost_of_checks,
+    "compiled": compiled.chain,
 }
 WITH_POOL = {"model": models.language_model, "experts": models.model_with_experts}
 WITH_POOL |= {"training": training.training, "trainer": trainer.cost_of_trainer, "attention": attention.attention}
+WITH_POOL |= {"compiled-training": training.compiled_training}
 PARTS = [*ON_RANKS, *WITH_POOL, "decode", "precision", "fsdp", "host", "growth", "attention-memory", "planner"]
 TRANSPORTS = {"auto": "default transport", "torch": "SHARDED_TRANSPORT=torch"}
 

@@ -12,7 +12,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, NamedTuple
+from operator import itemgetter
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -48,14 +49,26 @@ class _Gap:
 def _filler(value: Any) -> Callable[[Sequence[Any]], Any]:
     """It runs at each call of a graph, where torch's `tree_map` would take longer than a small collective."""
     if type(value) is _Gap:
-        return lambda tensors: tensors[value.at]
-    if not any(type(each) is _Gap for each in compat.tree_leaves(value)):
+        return itemgetter(value.at)
+    if not _has_gaps(value):
         return lambda tensors: value
     if isinstance(value, dict):
         fill = _filler(list(value.values()))
         return lambda tensors: dict(zip(value, fill(tensors), strict=True))
-    fillers, make = list(map(_filler, value)), getattr(value, "_make", type(value))
-    return lambda tensors: make([fill(tensors) for fill in fillers])
+    fillers = [(at, _filler(each)) for at, each in enumerate(value) if _has_gaps(each)]
+    make = getattr(value, "_make", type(value))
+
+    def filled(tensors: Sequence[Any]) -> Any:
+        items = list(value)
+        for at, fill in fillers:
+            items[at] = fill(tensors)
+        return make(items)
+
+    return filled
+
+
+def _has_gaps(value: Any) -> bool:
+    return any(type(each) is _Gap for each in compat.tree_leaves(value))
 
 
 class Notes(NamedTuple):
@@ -63,11 +76,11 @@ class Notes(NamedTuple):
 
     group: Group
     notes: Template
-    noted: range  # the places of those tensors
+    noted: Sequence[int]  # the places of those tensors
 
-    def add(self, tensors: Sequence[Tensor] = ()) -> None:
+    def add(self, tensors: Sequence[Any]) -> None:
         ledger = self.group.ledger
-        ledger.extend(self.notes.filled({at: ledger.described(tensors[at]) for at in self.noted}))  # type: ignore[arg-type]
+        ledger.extend(self.notes.filled(ledger.described(tuple([tensors[at] for at in self.noted]))))
 
 
 @dataclass
@@ -125,6 +138,7 @@ class _TracedLedger(Ledger):
     def __init__(self, real: Ledger) -> None:
         vars(self).update(vars(real), notes=None if real.notes is None else [])
         vars(self).pop("note_one", None)
+        self.originals: dict[int, Tensor] = {}  # by the ids of their copies in the notes
 
     def describe(self, value: Any) -> Any:
         if not isinstance(value, Tensor):
@@ -132,7 +146,9 @@ class _TracedLedger(Ledger):
         if hasattr(value, "__tensor_flatten__") or value.layout is not torch.strided:
             return None
         with compat.without_torch_functions():
-            return value.detach().clone()  # it may be written before the next call. If not, compilers drop the copy.
+            copy = value.detach().clone()  # it may be written before the next call. If not, compilers drop the copy.
+        self.originals[id(copy)] = value
+        return copy
 
     def fold(self) -> None:
         """A graph has only so many."""
@@ -177,7 +193,12 @@ class Tracer(modes.RecordsCalls):
 
     def add_call(self, function: Callable[..., Any], stand_in: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
         tensors: list[Tensor] = []
-        call = _Call(function, stand_in, Template((args, kwargs), tensors), self._take_notes(tensors))
+
+        def append(tensor: Tensor) -> int:
+            tensors.append(tensor)
+            return len(tensors) - 1
+
+        call = _Call(function, stand_in, Template((args, kwargs), tensors), self._take_notes(append))
         # Compilers keep their work on disk, so equal keys must mean equal calls in any process.
         digest = hashlib.sha1(repr((call.arguments, call.earlier_notes)).encode()).hexdigest()
         key = f"{function.__name__.strip('_')} {digest[:16]}"
@@ -187,21 +208,28 @@ class Tracer(modes.RecordsCalls):
         assert call.result is not None
         return call.result.filled(results)
 
-    def _take_notes(self, tensors: list[Tensor]) -> list[Notes]:
+    def _take_notes(self, place_of: Callable[[Tensor], int]) -> list[Notes]:
         taken = []
         for group, ledger in self._ledgers.items():
             if ledger.notes:
-                first = len(tensors)
-                taken.append(Notes(group, Template(list(ledger.notes), tensors), range(first, len(tensors))))
+                noted: list[Tensor] = []
+                template = Template(list(ledger.notes), noted)
+                taken.append(Notes(group, template, [place_of(each) for each in noted]))
                 ledger.notes.clear()
         return taken
 
-    def finish(self) -> list[Notes]:
-        """The notes that are left for the caller to add after each run. They have no tensors."""
-        leaves = compat.tree_leaves([each.notes for each in self._ledgers.values()])
-        if any(isinstance(each, Tensor) for each in leaves):
+    def finish(self, inputs: dict[int, Any]) -> list[Notes]:
+        """The notes that are left for the caller to add after each run. Their tensors are among these of its inputs."""
+        of_inputs = {id(each): at for at, each in inputs.items()}
+        places = {
+            id(each): of_inputs.get(id(ledger.originals[id(each)]))
+            for ledger in self._ledgers.values()
+            for each in compat.tree_leaves(ledger.notes)
+            if isinstance(each, Tensor)
+        }
+        if None in places.values():
             self.add_call(notes, notes, (), {})
-        return self._take_notes([])
+        return self._take_notes(lambda each: cast(int, places[id(each)]))
 
 
 def notes() -> None:

@@ -92,7 +92,7 @@ def _traced() -> Iterator[None]:
     """A compiler traces the backward pass of a graph after that graph has returned."""
     with (tracer := Tracer()).tracing():
         yield
-        tracer.finish()
+        tracer.finish({})
 
 
 def _with_whole_gradient(input: Any) -> Any:

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from sharded.launch.joining import why_too_few_gpus, why_unusable
 
 RANKS = 2
-OURS = "sharded"
+OURS, EAGER = "sharded", "sharded, eager"
 
 Contenders = dict[str, Callable[[], Any]]
 Timers = dict[str, Callable[[], float]]  # each does its work once, and returns the seconds

@@ -19,9 +19,9 @@ import sharded
 from sharded.cli.generate import peak_rss
 from sharded.launch.joining import why_too_few_gpus
 from tools.benchmarks.models import ONE_PROCESS, race
-from tools.benchmarks.timing import OURS, RANKS, Row, device, now, whole
+from tools.benchmarks.timing import EAGER, OURS, RANKS, Row, device, now, whole
 
-DTENSOR = "DTensor"
+DTENSOR, COMPILED = "DTensor", "compiled"
 BATCH, TOKENS, REPLICAS = 4, 128, 2
 SIZES = {"hidden_size": 512, "intermediate_size": 1408, "num_hidden_layers": 6, "vocab_size": 8192}
 SIZES |= {"num_attention_heads": 8, "num_key_value_heads": 4}
@@ -61,7 +61,7 @@ def _trainee(folder: str, contender: str) -> tuple[Any, torch.optim.Optimizer]:
     import transformers
 
     transformers.logging.disable_progress_bar()
-    if contender == OURS:
+    if contender in (OURS, COMPILED):
         model = sharded.from_pretrained(folder, process_group=_mesh().get_group("tensor"))
     else:
         model = transformers.LlamaForCausalLM.from_pretrained(folder)
@@ -69,6 +69,8 @@ def _trainee(folder: str, contender: str) -> tuple[Any, torch.optim.Optimizer]:
     model = _with_dtensor(model) if contender == DTENSOR else model
     for module in (*model.model.layers, model) if _has_replicas() else ():
         fully_shard(module, mesh=_mesh()["data"])
+    if contender == COMPILED:
+        model.compile(fullgraph=True)
     return model, torch.optim.AdamW(model.parameters(), 1e-4)
 
 
@@ -127,6 +129,12 @@ def training(pool: sharded.Pool, rounds: int) -> list[Row]:
         ours, plain = _peak_mib(RANKS, folder, OURS), _peak_mib(1, folder, ONE_PROCESS)
     print(f"peak memory in training: {ours:.0f} MiB a rank, {ours / plain:.0%} of one process's {plain:.0f} MiB")
     return [Row("a small Llama's training step", samples)]
+
+
+def compiled_training(pool: sharded.Pool, rounds: int) -> list[Row]:
+    with _saved_model() as folder:
+        samples = race(pool, partial(step, folder), [COMPILED, OURS], rounds)
+    return [Row("a small Llama's compiled training step", {OURS: samples[COMPILED], EAGER: samples[OURS]})]
 
 
 def training_with_fsdp(rounds: int) -> list[Row]:

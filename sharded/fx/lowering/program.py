@@ -24,7 +24,7 @@ from sharded.fx.lowering.nodes import is_ours, prepare, with_fixed_sizes
 from sharded.fx.lowering.views import storage_of, without_returned_views
 from sharded.fx.nodes import recorded
 from sharded.tensor.replicated import ReplicatedTensor
-from sharded.tensor.sharded_tensor import ShardedTensor, moved_copy, plain
+from sharded.tensor.sharded_tensor import ShardedTensor, moved_copy, plain, wrap
 from sharded.tensor.state import (
     before_write,
     form_of,
@@ -43,6 +43,7 @@ def compile_lowered(compile: Callable[..., Any], output: Any, module: GraphModul
     if not any(is_ours(node) for graph in graphs for node in graph.nodes):
         return compile(output, module, inputs)
     features.require(Feature.COMPILING)
+    features.require(Feature.SCHEDULING)
     prepare(module)
     program = _Program(module, inputs)
     if any(isinstance(each, Tensor) and not each.is_cpu for each in inputs):
@@ -66,6 +67,8 @@ class _Program:
         self._counts = len(inputs), len(results)
         self._records = any(isinstance(each, Tensor) and each.requires_grad for each in results)
         self._marked = [at for at, each in enumerate(inputs) if isinstance(each, ReplicatedTensor)]
+        has_terms = any(each.rows is not None for each in self._input_outlines + self._result_outlines)
+        self._has_bare_edges = not (self._records or self._marked or has_terms)  # a shard is all that crosses them
         self._written = [at for at, node in enumerate(self._placeholders) if _is_written(recorded(node), inputs[at])]
         self._enclosing = dynamo.enclosing(module)
         self._traced_in = [each.round_tracing(inputs) for each in self._enclosing]
@@ -131,7 +134,8 @@ class _Program:
                 for carrier, outline in zip(carriers, self._result_outlines, strict=True)
             ]
             if is_traced:
-                self._may_fail, self._last_notes = tracer.may_fail, tracer.finish()
+                kept = {at: each for at, each in enumerate(values[:count]) if at not in self._written}
+                self._may_fail, self._last_notes = tracer.may_fail, tracer.finish(kept)
         return *_with(results, self._results, carriers), *(each.clone() for each in terms)
 
     def run(self, *inputs: Any) -> Sequence[Any]:
@@ -153,10 +157,18 @@ class _Program:
         for at in self._written:
             if type(inputs[at]) is ShardedTensor:
                 before_write(inputs[at], _OP)
-        values = self.compiled(*self._plain_inputs(inputs))
+        if self._has_bare_edges and not (torch.is_grad_enabled() and compat.any_requires_grad(*inputs)):
+            values = list(inputs)
+            for at in self._inputs:
+                values[at] = local_of(values[at])
+            results = list(self.compiled(*values))
+            for at, outline in zip(self._results, self._result_outlines, strict=True):
+                results[at] = wrap(results[at], outline.form)
+        else:
+            values = self._plain_inputs(inputs)
+            results = _joined(self.compiled(*values), self._counts[1], self._results, self._result_outlines)
         for notes in self._last_notes:
-            notes.add()
-        results = _joined(values, self._counts[1], self._results, self._result_outlines)
+            notes.add(values)
         if self._finish is None:
             return results
         with compat.with_torch_functions():

@@ -1,9 +1,11 @@
 """What tensors, gradients, checkpoints and compilers need of torch."""
 
+from functools import partial
 from typing import Any
 
 from sharded import checkpoint, dynamo
 from sharded.comm import graphs
+from sharded.comm.compiled import OP_NAME
 from sharded.features import Feature
 from sharded.fx.lowering import draws, entries, nodes, program
 from sharded.integrations import untraced
@@ -240,6 +242,16 @@ INTEGRATIONS = [
         ],
         module="torch._dynamo",
         waits_for_group=True,
+    ),
+    Integration(
+        Feature.SCHEDULING,
+        [
+            Patch(
+                "torch._inductor.scheduler:Scheduler.compute_dependencies",
+                "Before torch 2.16, Inductor loses the order of ops with effects, so ranks may sort them apart.",
+                partial(dynamo.schedule_in_order, OP_NAME),
+            )
+        ],
     ),
     Integration(
         Feature.EXPORTING,
