@@ -114,7 +114,8 @@ def _run_on_fakes(key: str, tensors: list[Tensor]) -> list[Tensor]:
     call = _calls[key]
     args, kwargs = call.arguments.filled(tensors)
     results: list[Tensor] = []
-    call.result = Template(call.stand_in(*args, **kwargs), results)
+    with modes.traced_by(modes.compiler() or Tracer()):  # Inductor asks again, and kernels must still decline
+        call.result = Template(call.stand_in(*args, **kwargs), results)
     return [each.new_empty(each.shape) for each in results] or [torch.empty(0, device="cpu")]
 
 

@@ -71,7 +71,7 @@ def save_model(
 
     if not is_writing.get():
         world.give([model])
-    write_on_first_rank(group, "save_model", [accelerator.unwrap_model(model, keep_torch_compile=False)], write)
+    write_on_first_rank(group, "save_model", [accelerator.unwrap_model(model)], write)
 
 
 def _writes(accelerator: Any) -> bool:

@@ -101,8 +101,9 @@ def test_each_length_gets_a_graph_and_those_past_the_limit_run_eagerly(tmp_path)
 
 
 def loop(place):
+    """The plain model is wrapped too, since accelerate then saves its weights under other names."""
     with counting_runs() as runs:
-        history = test_accelerator.loop(place, dynamo_backend="aot_eager" if place.shape else "no")
+        history = test_accelerator.loop(place, dynamo_backend="aot_eager" if place.shape else "eager")
     return history, list(runs.values())
 
 
@@ -112,17 +113,17 @@ def test_accelerates_dynamo_backend(tmp_path):
     assert_trains_as_plain(loop, tmp_path, 2, [8])
 
 
-def one_layer():
-    return tiny(num_hidden_layers=1, **NINE_HEADS).train()
+def one_layer(**sizes):
+    return tiny(num_hidden_layers=1, **NINE_HEADS | sizes).train()
 
 
 @pytest.mark.slow
 @pytest.mark.exhaustive
 @on_cpus(4, outside=["compile", "ddp"])
 def test_distributed_data_parallel(outside):
-    """With small buckets, Dynamo would cut a plain model's graph at each."""
-    model, reference = test_ddp.split_twin(one_layer())
-    options = {"process_group": test_ddp.mesh().get_group("data"), "bucket_cap_mb": 0.001}
+    """Dynamo would cut a plain model's graph into buckets, since these weights fill more than one."""
+    model, reference = test_ddp.split_twin(one_layer(intermediate_size=1 << 15))
+    options = {"process_group": test_ddp.mesh().get_group("data"), "bucket_cap_mb": 1}
     if outside == "compile":
         wrapped = torch.compile(DistributedDataParallel(model, **options), backend="aot_eager")
     else:

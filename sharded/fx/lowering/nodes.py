@@ -118,6 +118,11 @@ def _running(function: Callable[..., Any], contexts: Sequence[tuple], is_symboli
         if is_symbolic:
             args, kwargs = with_fixed_sizes((args, kwargs))
         with _entered(contexts):
-            return function(*args, **kwargs)
+            return function(*map(_as_written, args), **{key: _as_written(each) for key, each in kwargs.items()})
 
     return run_node
+
+
+def _as_written(argument: Any) -> Any:
+    """A graph has a kind of list of its own, in which a context would not look for tensors."""
+    return list(argument) if isinstance(argument, list) else argument
