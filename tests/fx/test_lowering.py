@@ -96,6 +96,20 @@ def test_inductor(name):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
+@on_cpus(3)
+def test_inductor_keeps_the_order_of_independent_collectives_also_with_a_warm_cache():
+    """To save memory, it would sort this backward pass in another way on the rank without elements."""
+
+    def function(x, weight, bias):
+        shares = F.layer_norm(x, [7]).softmax(1)
+        return (shares @ weight + bias).sum(1).tanh(), shares.transpose(0, 1) * 2
+
+    for _ in range(2):
+        assert_as_eager(function, shard(torch.randn(2, 2, 7), 1), torch.randn(7, 4), torch.randn(4), backend="inductor")
+
+
+@pytest.mark.slow
 @on_ranks(4)
 def test_on_a_mesh():
     mesh = sharded.Mesh((2, 2))
@@ -151,6 +165,18 @@ def test_ranks_whose_plain_operands_differ_all_raise(differs):
     torch.manual_seed((differs == "a draw") * rank())
     with pytest.raises(ValueError, match="differs between ranks"):
         function(x, plain)
+
+
+@on_cpus(2, is_written=slow_except([False, True], False))
+def test_a_graph_without_collectives_leaves_its_notes_to_the_next(is_written):
+    def function(x, plain):
+        product = x * plain
+        if is_written:
+            plain.zero_()
+        return product
+
+    with pytest.raises(ValueError, match="differs between ranks"):
+        compiled(function)(shard(torch.randn(4, 5), 0), torch.randn(5) + rank()).full_tensor()
 
 
 @on_cpus(2)

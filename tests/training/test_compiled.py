@@ -12,7 +12,7 @@ from transformers import Trainer
 
 from sharded.fx.lowering.program import _Program
 from tests.models.models import NINE_HEADS, tiny
-from tests.ranks import EXHAUSTIVE, exhaustive_except, on_cpus
+from tests.ranks import on_cpus
 from tests.training import test_accelerator, test_ddp, test_fsdp
 from tests.training.runs import (
     MESH,
