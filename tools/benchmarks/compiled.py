@@ -20,6 +20,9 @@ def _chain(x: Tensor, y: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 
 def chain(rounds: int) -> list[Row]:
+    from torch._functorch import config as functorch_config
+    from torch._inductor import config as inductor_config
+
     x, y, weight, bias = *draw(2, BATCH, TOKENS, FEATURES), *draw(2, FEATURES)
     compiled, rows = torch.compile(_chain, fullgraph=True), []
     for work, dim in ("compiled chain, where nothing travels", 0), ("compiled chain, over the split dim", 2):
@@ -29,7 +32,9 @@ def chain(rounds: int) -> list[Row]:
             "DTensor": partial(compiled, theirs(x, dim), theirs(y, dim), theirs(weight), theirs(bias)),
             EAGER: partial(_chain, *operands),
         }
-        check(contenders, _chain(x, y, weight, bias))
+        # From these caches, a rank may get the code that DTensor has made for another.
+        with functorch_config.patch(enable_autograd_cache=False), inductor_config.patch(fx_graph_cache=False):
+            check(contenders, _chain(x, y, weight, bias))
         rows.append(Row(work, take_turns(contenders, rounds)))
         torch.compiler.reset()
     return rows
