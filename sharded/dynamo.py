@@ -160,9 +160,8 @@ def placeholder_like(graph: torch.fx.Graph, original: Any, example: Any) -> torc
     node._dynamo_source = original and original.meta["grapharg"].source
     node.meta = dict(original.meta) if original else {}
     if not original or hasattr(original.meta["example_value"], "__tensor_flatten__"):
-        node.meta["example_value"] = torch._guards.TracingContext.get().fake_mode.from_tensor(
-            example, static_shapes=True
-        )
+        fake_mode: Any = torch._guards.TracingContext.get().fake_mode
+        node.meta["example_value"] = fake_mode.from_tensor(example, static_shapes=True)
     return node
 
 
@@ -185,7 +184,7 @@ def schedule_in_order(op_name: str, find_dependencies: Callable[[Any], None], sc
     from torch._inductor.virtualized import V
 
     ops = [(each, getattr(each, "op_overload", None)) for each in V.graph.operations]
-    calls = [each for each, op in ops if isinstance(op, torch._ops.OpOverload) and op.name() == op_name]
+    calls: list[Any] = [each for each, op in ops if isinstance(op, torch._ops.OpOverload) and op.name() == op_name]
     for earlier, later in pairwise(calls):
         V.graph.additional_buffer_deps[later.get_operation_name()].add(earlier.get_name())
     find_dependencies(scheduler)
@@ -258,7 +257,7 @@ def may_break_graph() -> bool:
     return not InstructionTranslator.current_tx().one_graph
 
 
-def fixed(sizes: Any) -> tuple[int, ...]:
+def fixed(sizes: Any) -> tuple:
     """Dynamo guards on each size that is symbolic."""
     return tuple([torch.fx.experimental.symbolic_shapes.guard_scalar(each) for each in sizes])
 
@@ -270,7 +269,7 @@ def has_become_fixed(value: Any) -> bool:
     return bool(symbolic) and all(each.node.expr.is_number for each in symbolic)
 
 
-def inline(tx: Any, function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
+def inline(tx: Any, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     """Has Dynamo read a call of `function` with these variables."""
     return torch._dynamo.variables.UserFunctionVariable(function).call_function(tx, args, kwargs)
 

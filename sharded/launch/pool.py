@@ -1,4 +1,8 @@
-"""Ranks that stay alive between calls, as their parent process sees them."""
+"""Ranks that stay alive between calls, as their parent process sees them.
+
+The parent has three pipes to each rank: one for calls, one for questions, and one whose end shows a death. A thread on
+each rank answers the questions, so collectives pay nothing for `lookout.py`.
+"""
 
 from __future__ import annotations
 

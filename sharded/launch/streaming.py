@@ -1,4 +1,7 @@
-"""The parent's side of `Pool.stream`: it moves the ranks' generators on, an item at a time."""
+"""The parent's side of `Pool.stream`: it moves the ranks' generators on, an item at a time.
+
+Each item is an ordinary request, so no rank runs ahead of the reader.
+"""
 
 from sharded.launch import generators
 from sharded.launch.calls import Call, Reply, request

@@ -36,7 +36,7 @@ class ReplicatedTensor(Tensor):
 
     def __new__(cls, data: Tensor, process_group: ProcessGroup | None = None) -> ReplicatedTensor:
         if torch.compiler.is_dynamo_compiling() and is_dense(data):
-            return _mark(data, _group_named(process_group and process_group.group_name))
+            return _mark(data, _group_named(None if process_group is None else process_group.group_name))
         check_plain(data, "data")
         return _mark(data, group_of(process_group))
 

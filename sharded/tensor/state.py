@@ -133,7 +133,7 @@ class StatefulTensor(Tensor):
     @classmethod
     def __tensor_unflatten__(cls: type[T], inner: dict[str, Tensor], state: tuple[Form, Layout | None], *_: Any) -> T:
         form, rows = state
-        residual = rows and DeferredResidual(inner["_residual_rows"], rows)
+        residual = None if rows is None else DeferredResidual(inner["_residual_rows"], rows)
         return restore_deferred_add(new_tensor(cls, inner["_local"], form), residual)
 
 

@@ -12,10 +12,9 @@ from transformers import Trainer
 
 from sharded.fx.lowering.program import _Program
 from tests.models.models import NINE_HEADS, tiny
-from tests.ranks import EXHAUSTIVE, exhaustive_except, on_cpus
+from tests.ranks import on_cpus
 from tests.training import test_accelerator, test_ddp, test_fsdp
 from tests.training.runs import (
-    MESH,
     assert_same_curves,
     assert_same_weights,
     curve,
@@ -26,7 +25,6 @@ from tests.training.runs import (
     save_base,
     worlds,
 )
-
 
 
 @contextmanager

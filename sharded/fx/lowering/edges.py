@@ -30,7 +30,7 @@ class Outline(NamedTuple):
     @staticmethod
     def of(tensor: Tensor) -> Outline:
         _, form, residual = contents_of(tensor)
-        return Outline(form, residual and residual.layout)
+        return Outline(form, None if residual is None else residual.layout)
 
     @property
     def gradient_form(self) -> Form:

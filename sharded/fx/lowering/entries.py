@@ -124,7 +124,7 @@ METHODS = {"redistribute": redistribute}
 FUNCTIONS: dict[Any, Callable[..., Any]] = {
     ShardedTensor.from_partial: from_partial,
     ShardedTensor.from_local: from_local,
-    **{getattr(factories, name): _factory(name) for name in ("empty", "full", "zeros", "ones", "rand")},
+    **{getattr(factories, name): _factory(name) for name in ("empty", "full", "zeros", "ones", "rand", "randn")},
     **{getattr(norm, name): _norm(name) for name in ("add_rms_norm", "add_layer_norm")},
 }
 

@@ -68,7 +68,7 @@ def as_in_eager_code(value: Any) -> Any:
         shape, _ = ([int(each) for each in numbers] for numbers in (value.shape, value.stride()))
         return value.expand(shape) if any(isinstance(each, torch.SymInt) for each in value.shape) else value
     if isinstance(value, _SYMBOLIC):
-        return (int, float, bool)[_SYMBOLIC.index(type(value))](value)
+        return dynamo.fixed([value])[0]
     if isinstance(value, slice):
         return slice(*map(as_in_eager_code, (value.start, value.stop, value.step)))
     if isinstance(value, dict):

@@ -21,7 +21,7 @@ from sharded.features import Feature
 from sharded.fx.library import NOT_CAPTURED
 from sharded.fx.lowering.edges import Outline, put_together, taken_apart
 from sharded.fx.lowering.nodes import as_in_eager_code, is_ours, prepare
-from sharded.fx.lowering.views import storage_of, without_returned_views
+from sharded.fx.lowering.views import results_of, storage_of, without_returned_views
 from sharded.fx.nodes import recorded
 from sharded.tensor.replicated import ReplicatedTensor
 from sharded.tensor.sharded_tensor import ShardedTensor, moved_copy, plain, wrap
@@ -60,7 +60,7 @@ class _Program:
     def __init__(self, module: GraphModule, inputs: Sequence[Any]) -> None:
         self._whole, self._placeholders = module, module.graph.find_nodes(op="placeholder")
         self._early, self._finish = without_returned_views(module)
-        results = list(map(recorded, self._early.graph.output_node().args[0]))
+        results = list(map(recorded, results_of(self._early)))
         self._inputs, self._results = _places_of_sharded(inputs), _places_of_sharded(results)
         self._input_outlines = [Outline.of(inputs[at]) for at in self._inputs]
         self._result_outlines = [Outline.of(unguarded(results[at])) for at in self._results]

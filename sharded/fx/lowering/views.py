@@ -28,7 +28,8 @@ def without_returned_views(module: GraphModule) -> tuple[GraphModule, Callable[.
     def first(node: Node) -> Node:
         return firsts.get(id(recorded(node)), node)
 
-    late, bases = Graph(), []
+    late = Graph()
+    bases: list[Node] = []
     inputs = graph.find_nodes(op="placeholder")
     copies = {node: late.placeholder(f"input_{at}") for at, node in enumerate(inputs)}
 
@@ -41,7 +42,7 @@ def without_returned_views(module: GraphModule) -> tuple[GraphModule, Callable[.
             bases.append(node)
         return copies[node]
 
-    (results,) = graph.output_node().args
+    results = results_of(module)
     late.output(torch.fx.map_arg(results, copy))
     if list(results) == bases:
         return module, None
@@ -52,6 +53,10 @@ def without_returned_views(module: GraphModule) -> tuple[GraphModule, Callable[.
         if node in views and first(node) is node and not kept[node].users:
             early.erase_node(kept[node])
     return GraphModule(module, early), GraphModule(module, late).forward
+
+
+def results_of(module: GraphModule) -> Any:
+    return module.graph.output_node().args[0]
 
 
 def _copy_in_its_grad_mode(node: Node, graph: Graph, copy: Callable[[Node], Node]) -> Node:

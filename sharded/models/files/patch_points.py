@@ -1,4 +1,7 @@
-"""What loading and saving share: the points at which they step into transformers, and the modes that they run in."""
+"""What loading and saving share: the points at which they step into transformers, and the modes that they run in.
+
+A patch does nothing but for one thread, and for the length of one call.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
