@@ -18,7 +18,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sharded import compat
+from sharded import compat, dynamo
 from sharded.dispatch.cache import cached_entry
 from sharded.dispatch.call import Entry, Step, apply_source, is_operator_variant, op_name
 from sharded.dispatch.fallback import run_gathered
@@ -66,6 +66,7 @@ def _gathering_entry(func: Any) -> Entry:
 
 
 def _answer_of_wrapper(func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    dynamo.require_compiling()  # without our patches it would run collectives on fake tensors
     with compat.without_subclasses():
         return func.__name__ != "_is_view" and func(*args, **kwargs)  # a view goes into a graph without its base
 
