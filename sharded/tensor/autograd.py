@@ -23,12 +23,22 @@ from sharded.errors import ShardingError
 from sharded.features import Feature
 from sharded.layout import Layout
 from sharded.tensor.form import Form, dense_strides, dim_order
-from sharded.tensor.state import StatefulTensor, following_form, form_of, is_shared, moved_local, new_tensor, value_form
+from sharded.tensor.state import (
+    StatefulTensor,
+    following_form,
+    form_of,
+    is_shared,
+    local_of,
+    moved_local,
+    new_tensor,
+    value_form,
+)
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _IS_LOCAL = "_sharded_is_local"
 _IS_SOLE_OWNER = "_sharded_is_sole_owner"
+_IS_LIKELY_OWNER = "_sharded_is_likely_owner"
 STANDS_FOR = "sharded: stands for"  # in a copy's node: the edge whose whole gradient counts as the copy's
 BACKWARD = "backward"  # the op that traces and errors name, where a gradient travels to its tensor
 
@@ -52,6 +62,18 @@ def mark_as_sole_owner(gradient: Tensor) -> None:
     """No other tensor has this gradient's buffer, so a leaf may take it without a copy."""
     if isinstance(gradient, StatefulTensor):
         vars(gradient)[_IS_SOLE_OWNER] = True
+
+
+def mark_as_likely_owner(gradient: Tensor | None) -> None:
+    """A leaf may take this gradient if by then no other tensor has its memory. Its buffer must be a new alias."""
+    if isinstance(gradient, StatefulTensor):
+        vars(gradient)[_IS_LIKELY_OWNER] = True
+
+
+def _take_ownership(gradient: Any) -> bool:
+    if vars(gradient).pop(_IS_LIKELY_OWNER, False):
+        return compat.is_held_by_at_most(local_of(gradient), 1) and not is_shared(gradient)
+    return vars(gradient).pop(_IS_SOLE_OWNER, False) and not is_shared(gradient)
 
 
 def refuse_backward(what: str) -> NoReturn:
@@ -131,7 +153,7 @@ class _Receiver:
         if self._current_form is None:
             return self._target.receive(gradient, BACKWARD)
         # Autograd can't see that two gradients share a buffer, and it adds to a leaf's in place.
-        may_take = vars(gradient).pop(_IS_SOLE_OWNER, False) and not is_shared(cast(StatefulTensor, gradient))
+        may_take = _take_ownership(gradient)
         return self._target._replace(form=self._current_form()).receive(gradient, BACKWARD, copy=not may_take)
 
     def _is_unseen(self) -> bool:

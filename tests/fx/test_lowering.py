@@ -167,6 +167,16 @@ def test_ranks_whose_plain_operands_differ_all_raise(differs):
         function(x, plain)
 
 
+@on_cpus(2)
+def test_leaves_share_no_gradient_with_each_other_or_with_the_caller():
+    a, b, c = (leaf(shard(torch.randn(4, 5), 0)) for _ in range(3))
+    function, given = compiled(lambda a, b, c: (a + b + 1, c * 2)), shard(torch.ones(4, 5), 0)
+    for _ in range(3):
+        torch.autograd.backward(function(a, b, c), [given, given])
+    for found, expected in (a.grad, 3), (b.grad, 3), (c.grad, 6), (given, 1):
+        assert_matches(found, torch.full((4, 5), float(expected)))
+
+
 @on_cpus(2, is_written=slow_except([False, True], False))
 def test_a_graph_without_collectives_leaves_its_notes_to_the_next(is_written):
     def function(x, plain):

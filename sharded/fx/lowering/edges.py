@@ -15,10 +15,11 @@ from torch import Tensor
 from sharded import compat
 from sharded.comm.calls import join
 from sharded.layout import Layout
-from sharded.tensor.autograd import BACKWARD, check_backward, local_gradient
+from sharded.tensor.autograd import BACKWARD, check_backward, local_gradient, mark_as_likely_owner
 from sharded.tensor.form import Form, contiguous_form
 from sharded.tensor.sharded_tensor import ShardedTensor, wrap, wrap_result
 from sharded.tensor.state import DeferredResidual, contents_of, restore_deferred_add
+from sharded.tensor.terms import leaves_among
 
 
 class Outline(NamedTuple):
@@ -88,21 +89,21 @@ class _Apart(torch.autograd.Function):
     def forward(ctx: Any, outlines: list[Outline], carriers: list[Tensor], *tensors: ShardedTensor) -> tuple:
         ctx.set_materialize_grads(False)
         ctx.outlines, ctx.group = outlines, outlines[0].form.group
+        ctx.are_leaves = [each is not None for each in leaves_among(tensors)]
         return tuple(each.detach() for each in carriers)
 
     @staticmethod
     def backward(ctx: Any, *parts: Tensor | None) -> tuple:
         check_backward()
         join(ctx.group)
-        pairs = zip(parts, ctx.outlines, strict=True)
-        return (
-            None,
-            None,
-            *(
-                part if part is None else wrap_result(part.contiguous(), outline.gradient_form)
-                for part, outline in pairs
-            ),
-        )
+        gradients = [
+            part if part is None else wrap_result(part.contiguous().detach(), outline.gradient_form)
+            for part, outline in zip(parts, ctx.outlines, strict=True)
+        ]
+        for gradient, part, is_leaf in zip(gradients, parts, ctx.are_leaves, strict=True):
+            if is_leaf and part is not None and part.is_cpu:  # a CUDA graph would write it again
+                mark_as_likely_owner(gradient)
+        return None, None, *gradients
 
 
 class _Together(torch.autograd.Function):

@@ -238,6 +238,7 @@ INTEGRATIONS = [
             Read("torch._guards:TracingContext.try_get", "No public function says whether guards will be checked."),
             Read("torch.library:_register_effectful_op", "Nothing else keeps a compiler from reordering collectives."),
             Read("torch.library:EffectType.ORDERED", "That function takes it."),
+            Read("torch._C:_storage_Use_Count", "A leaf takes a graph's gradient only if nothing else has its memory."),
             Read("torch._ops:HigherOrderOperator", "No public class says that a node holds other graphs."),
         ],
         module="torch._dynamo",
