@@ -10,10 +10,10 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from operator import itemgetter
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -71,16 +71,21 @@ def _has_gaps(value: Any) -> bool:
     return any(type(each) is _Gap for each in compat.tree_leaves(value))
 
 
-class Notes(NamedTuple):
+@dataclass
+class Notes:
     """Those of one group. Only their tensors are still to be described."""
 
     group: Group
     notes: Template
     noted: Sequence[int]  # the places of those tensors
+    _last: tuple = field(default=(None, None), repr=False)  # their last descriptions, and the notes that have them
 
     def add(self, tensors: Sequence[Any]) -> None:
         ledger = self.group.ledger
-        ledger.extend(self.notes.filled(ledger.described(tuple([tensors[at] for at in self.noted]))))
+        described = ledger.described(tuple(map(tensors.__getitem__, self.noted)))
+        if described != self._last[0]:
+            self._last = described, self.notes.filled(described)
+        ledger.extend(self._last[1])
 
 
 @dataclass

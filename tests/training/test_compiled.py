@@ -2,13 +2,14 @@
 
 from collections import Counter
 from contextlib import contextmanager
+from itertools import cycle
 from unittest import mock
 
 import peft
 import pytest
 import torch
 from torch.nn.parallel import DistributedDataParallel
-from transformers import Trainer
+from transformers import Trainer, default_data_collator
 
 from sharded.fx.lowering.program import _Program
 from tests.models.models import NINE_HEADS, tiny
@@ -42,10 +43,10 @@ def counting_runs():
         yield runs
 
 
-def train(place, backend="aot_eager", lora=False, lengths=(9,), resume=None, **changes):
+def train(place, backend="aot_eager", lora=False, collate=None, resume=None, **changes):
     """Returns the curve, and the runs of each graph. Only a split model is compiled."""
     settings = {"gradient_accumulation_steps": 2, "eval_strategy": "steps", "eval_steps": 2, "max_grad_norm": 0.5}
-    settings |= {"save_strategy": "steps", "save_steps": 2, "train_sampling_strategy": "sequential"}
+    settings |= {"save_strategy": "steps", "save_steps": 2}
     if place.shape:
         settings |= {"torch_compile": True, "torch_compile_backend": backend}
     model = place.load()
@@ -53,8 +54,7 @@ def train(place, backend="aot_eager", lora=False, lengths=(9,), resume=None, **c
         torch.manual_seed(0)
         config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", r=2, init_lora_weights=False)
         model = peft.get_peft_model(model, config)
-    data = [row for length in lengths for row in rows(32 // len(lengths), length)]
-    trainer = Trainer(model, place.arguments(**settings | changes), train_dataset=data, eval_dataset=rows(8))
+    trainer = Trainer(model, place.arguments(**settings | changes), collate, rows(32), rows(8))
     with counting_runs() as runs:
         trainer.train(resume and str(resume))
     trainer.save_model()
@@ -87,9 +87,22 @@ def test_trainer_with_lora(tmp_path):
     assert_trains_as_plain(train, tmp_path, 2, [8], "adapter_model.safetensors", lora=True)
 
 
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.long
+def test_trainer_with_the_default_back_end(tmp_path):
+    assert_trains_as_plain(train, tmp_path, 2, [8], backend=None, eval_strategy="no")
+
+
 def train_past_the_limit(place):
+    lengths = cycle([9, 8, 7, 6])
+
+    def collate(batch):
+        length = next(lengths)
+        return {name: each[:, :length].contiguous() for name, each in default_data_collator(batch).items()}
+
     with torch._dynamo.config.patch(recompile_limit=2):
-        return train(place, lengths=(9, 8, 7, 10), eval_strategy="no")
+        return train(place, collate=collate, eval_strategy="no")
 
 
 @pytest.mark.slow

@@ -208,7 +208,7 @@ class Ledger:
         """A digest of all that must be equal, and a sum of the points of all that may be rounded."""
         exact = 0
         by_kind: dict[str, list[bytes]] = defaultdict(list)
-        for marshalled, count in Counter([marshal.dumps(note, MARSHAL_VERSION) for note in self.notes]).items():
+        for marshalled, count in _counted(self.notes).items():
             digest, sketched = _summary_of_note(marshalled)
             exact += count * digest
             for leaf in sketched:
@@ -251,6 +251,17 @@ class Leaf(NamedTuple):
     kind: str = ""  # which says how far its sketches may be apart
     sketch: Any = None
     shown: Any = None
+
+
+def _counted(notes: list[Note]) -> Counter[bytes]:
+    """A graph adds the same objects at each run, and each is marshalled once."""
+    distinct = dict(zip(map(id, notes), notes, strict=True))
+    if len(distinct) == len(notes):
+        return Counter([marshal.dumps(note, MARSHAL_VERSION) for note in notes])
+    counts: Counter[bytes] = Counter()
+    for key, count in Counter(map(id, notes)).items():
+        counts[marshal.dumps(distinct[key], MARSHAL_VERSION)] += count
+    return counts
 
 
 @lru_cache(maxsize=256)
