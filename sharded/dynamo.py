@@ -157,7 +157,7 @@ def break_graph(error: Exception) -> NoReturn:
 def placeholder_like(graph: torch.fx.Graph, original: Any, example: Any) -> torch.fx.Node:
     """It keeps what back ends learn from Dynamo's: where the input comes from, and whether its address is fixed."""
     node: Any = graph.placeholder(original.name if original else f"term_{len(graph.nodes)}")
-    node._dynamo_source = original and original.meta["grapharg"].source
+    node._dynamo_source = original.meta["grapharg"].source if original and "grapharg" in original.meta else None
     node.meta = dict(original.meta) if original else {}
     if not original or hasattr(original.meta["example_value"], "__tensor_flatten__"):
         fake_mode: Any = torch._guards.TracingContext.get().fake_mode
@@ -177,6 +177,15 @@ def keep_in_graphs(overload: Any) -> None:
     library: Any = torch.library
     with suppress(AttributeError):  # `require_compiling` then refuses
         library._register_effectful_op(overload, library.EffectType.ORDERED)
+
+
+def save_results(op_name: str, save_effectful: Callable[[Any], None], joint: torch.fx.GraphModule) -> None:
+    """Wraps the step that keeps ops with side effects from running again in the backward pass."""
+    for node in joint.graph.find_nodes(op="call_function", target=torch.ops.higher_order.with_effects):
+        if isinstance(op := node.args[1], torch._ops.OpOverload) and op.name() == op_name:
+            for each in node, *node.users:
+                each.meta.pop("recompute", None)
+    save_effectful(joint)
 
 
 def schedule_in_order(op_name: str, find_dependencies: Callable[[Any], None], scheduler: Any) -> None:

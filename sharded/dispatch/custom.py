@@ -19,6 +19,7 @@ from sharded.dispatch.noting import checks_agreement
 from sharded.dispatch.recording import needs_of
 from sharded.dispatch.registry import HANDLERS
 from sharded.errors import ShardingError
+from sharded.kernels.modes import compiler
 from sharded.kernels.wide import overflows_easily
 from sharded.layout import Layout
 from sharded.layout.grid import finest
@@ -302,6 +303,8 @@ class _CustomCall:
             if is_snapshot(tensor) or has_segments(tensor):
                 local = local.clone()
         local = local.detach().resolve_conj().resolve_neg()
+        if compiler():  # whose tensors all count their writes
+            return local
         with torch.inference_mode(False):
             alias = torch.empty(0, dtype=local.dtype, device=local.device)
             return alias.set_(local.untyped_storage(), local.storage_offset(), local.shape, local.stride())

@@ -82,8 +82,9 @@ def _check_in_graph(
         compare_loads(_checks[key].model)
         _checks[key].note_weights()
     lines = names.split("\n")
-    inputs: Inputs = dict(zip(lines, tensors, strict=False)) | {"adapter_names": "".join(lines[len(tensors) :])}
-    check_inputs(group_named(group_name), op, inputs | {_COLLECTIVES: collectives or None})
+    texts = {"adapter_names": "".join(lines[len(tensors) :]), _COLLECTIVES: collectives}
+    inputs: Inputs = dict(zip(lines, tensors, strict=False)) | {name: each for name, each in texts.items() if each}
+    check_inputs(group_named(group_name), op, inputs)
 
 
 _check_op = define_check(

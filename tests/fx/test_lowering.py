@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.checkpoint import checkpoint
 
 import sharded
 from sharded import ChunkShardingSpec, ReplicatedTensor, ShardedTensor
@@ -280,3 +281,67 @@ def test_what_no_graph_can_hold_breaks_it_and_errors_keep_their_type():
     assert_matches(compiled(function, fullgraph=False)(shard(x, 0), plain), whole(function(shard(x, 0), plain)))
     with pytest.raises(ShapeError):
         compiled(lambda x: x @ x, fullgraph=False)(shard(x, 0))
+
+
+def hooked_view(x, plain):
+    (view := (x * plain).t()).register_hook(lambda gradient: gradient * 3)
+    return view
+
+
+def view_whose_index_is_written(x, plain):
+    position = torch.tensor(1)
+    column = x[:, position]
+    position += 1
+    return column
+
+
+def shard_that_is_transposed(x, plain):
+    own = (x * 2).local_tensor()[:]
+    own.t_()
+    return own
+
+
+def checkpointed_draws(x, plain):
+    return checkpoint(lambda x, plain: F.dropout(x * plain).softmax(0).sin(), x, plain, use_reentrant=False)
+
+
+TRAPS = {
+    each.__name__: each
+    for each in (hooked_view, view_whose_index_is_written, shard_that_is_transposed, checkpointed_draws)
+}
+
+
+@pytest.mark.slow
+@on_cpus(3, name=TRAPS)
+def test_what_happens_to_a_value_after_it_is_made_counts(name):
+    inputs = [shard(torch.randn(4, 5), 0), torch.randn(4, 5)]
+    found, expected = (outcome(each, inputs)[:2] for each in (compiled(TRAPS[name], fullgraph=False), TRAPS[name]))
+    torch.testing.assert_close(found[0], expected[0])
+    assert found[1] == expected[1]
+
+
+@pytest.mark.slow
+@on_cpus(2)
+def test_an_optimizers_step():
+    values, gradient = torch.randn(2, 4, 5)
+    ours, theirs = torch.nn.Parameter(shard(values, 0)), torch.nn.Parameter(values.clone())
+    ours.grad, theirs.grad = shard(gradient, 0), gradient
+    steps = compiled(torch.optim.AdamW([ours], 0.1).step, fullgraph=False), torch.optim.AdamW([theirs], 0.1).step
+    for step in steps * 2:
+        step()
+    assert_matches(ours.detach(), theirs.detach())
+
+
+@pytest.mark.slow
+@on_cpus(2)
+def test_a_graph_whose_backward_pass_cannot_be_traced_runs_eagerly():
+    def function(x, value):
+        return x.index_fill(1, torch.tensor([0, 2]), value)
+
+    inputs = [shard(torch.randn(4, 5), 0), torch.tensor(2.0)]
+    with (
+        torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True),
+        pytest.warns(sharded.FallbackWarning, match="runs eagerly"),
+    ):
+        found = outcome(compiled(function, fullgraph=False), inputs)
+    torch.testing.assert_close(found[0], outcome(function, inputs)[0])

@@ -1,6 +1,5 @@
 """Runs one node of a graph as eager code would run its op, on real tensors or on fake ones."""
 
-import operator
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -14,7 +13,7 @@ from sharded import compat, dynamo
 from sharded.comm.compiled import Tracer
 from sharded.errors import ShardingError
 from sharded.fx.lowering.draws import RANDOM, in_step
-from sharded.fx.lowering.views import as_function
+from sharded.fx.lowering.views import as_function, picks_result
 from sharded.fx.nodes import recorded
 from sharded.tensor.sharded_tensor import ShardedTensor
 
@@ -108,7 +107,7 @@ def prepare(module: GraphModule) -> None:
 
 def _prepare_node(node: Node) -> None:
     contexts, name = node.meta.get(_CONTEXTS, ()), node.target if node.op == "call_method" else None
-    if node.target is operator.getitem and isinstance(recorded(node.all_input_nodes[0]), tuple | list):
+    if picks_result(node):
         return
     draws = (getattr(Tensor, name, None) if isinstance(name, str) else node.target) in RANDOM
     is_split = node.target is dynamo.call_marker or any(map(is_ours, node.all_input_nodes))

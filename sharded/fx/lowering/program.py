@@ -6,6 +6,8 @@ mode's collectives, forward and backward. Whatever concerns the real tensors' al
 """
 
 import operator
+import traceback
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -17,11 +19,12 @@ from torch.fx import Graph, GraphModule
 from sharded import compat, dynamo, features
 from sharded.comm import Group, joint_call
 from sharded.comm.compiled import OP_NAME, Notes, Tracer
+from sharded.errors import FallbackWarning
 from sharded.features import Feature
 from sharded.fx.library import NOT_CAPTURED
 from sharded.fx.lowering.edges import Outline, put_together, taken_apart
 from sharded.fx.lowering.nodes import as_in_eager_code, is_ours, prepare
-from sharded.fx.lowering.views import results_of, storage_of, without_returned_views
+from sharded.fx.lowering.views import ReturnedViews, results_of, storage_of
 from sharded.fx.nodes import recorded
 from sharded.tensor.replicated import ReplicatedTensor
 from sharded.tensor.sharded_tensor import ShardedTensor, moved_copy, plain, wrap
@@ -44,14 +47,41 @@ def compile_lowered(compile: Callable[..., Any], output: Any, module: GraphModul
         return compile(output, module, inputs)
     features.require(Feature.COMPILING)
     features.require(Feature.SCHEDULING)
-    prepare(module)
+    module, held = _with_held_tensors_as_inputs(module)
+    inputs = [*inputs, *held]
     program = _Program(module, inputs)
     if any(isinstance(each, Tensor) and not each.is_cpu for each in inputs):
         features.require(Feature.CUDA_GRAPHS)
         dynamo.keep_out_of_cuda_graphs([*NOT_CAPTURED, OP_NAME])
     if program.can_be_lowered(inputs):
-        program.compiled = compile(output, *program.lowered(inputs))
-    return program.run
+        try:
+            program.compiled = compile(output, *program.lowered(inputs))
+        except RuntimeError as error:
+            if not (_comes_from_a_rule(cause := getattr(error, "inner_exception", error)) and dynamo.may_break_graph()):
+                raise
+            message = f"a graph runs eagerly, since an op on a ShardedTensor can't be traced: {cause!r:.200}"
+            warnings.warn(message, FallbackWarning, stacklevel=1)
+    return (lambda *given: program.run(*given, *held)) if held else program.run
+
+
+def _comes_from_a_rule(error: BaseException) -> bool:
+    """As when a backward pass, which Dynamo has not seen, gives one a shape that depends on values."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(each.startswith("sharded.dispatch.") for each in modules)
+
+
+def _with_held_tensors_as_inputs(module: GraphModule) -> tuple[GraphModule, list[Tensor]]:
+    """Dynamo makes attributes of tensors whose addresses are fixed, such as an optimizer's."""
+    values = {node: operator.attrgetter(node.target)(module) for node in module.graph.find_nodes(op="get_attr")}
+    held = {node: each for node, each in values.items() if isinstance(each, Tensor)}
+    if not held:
+        return module, []
+    graph, copies = Graph(), {}
+    for node in *module.graph.find_nodes(op="placeholder"), *held:
+        copies[node] = graph.placeholder(node.name)
+        copies[node].meta = dict(node.meta)
+    graph.output(graph.graph_copy(module.graph, copies))
+    return GraphModule(module, graph), list(held.values())
 
 
 class _Program:
@@ -59,7 +89,9 @@ class _Program:
 
     def __init__(self, module: GraphModule, inputs: Sequence[Any]) -> None:
         self._whole, self._placeholders = module, module.graph.find_nodes(op="placeholder")
-        self._early, self._finish = without_returned_views(module)
+        self._enclosing, views = dynamo.enclosing(module), ReturnedViews(module)
+        prepare(module)
+        (self._early, self._finish), self._views_can_wait = views.split(), views.can_wait
         results = list(map(recorded, results_of(self._early)))
         self._inputs, self._results = _places_of_sharded(inputs), _places_of_sharded(results)
         self._input_outlines = [Outline.of(inputs[at]) for at in self._inputs]
@@ -70,7 +102,6 @@ class _Program:
         has_terms = any(each.rows is not None for each in self._input_outlines + self._result_outlines)
         self._has_bare_edges = not (self._records or self._marked or has_terms)  # a shard is all that crosses them
         self._written = [at for at, node in enumerate(self._placeholders) if _is_written(recorded(node), inputs[at])]
-        self._enclosing = dynamo.enclosing(module)
         self._traced_in = [each.round_tracing(inputs) for each in self._enclosing]
         # Tracing finds these.
         self._may_fail: list[Group] = []
@@ -82,7 +113,7 @@ class _Program:
             after = recorded(self._placeholders[at])
             if form_of(inputs[at]).layout.pending or not after.is_leaf:
                 return False
-        return not self._writes_an_alias(inputs)
+        return self._views_can_wait and not self._writes_an_alias(inputs)
 
     def _writes_an_alias(self, inputs: Sequence[Any]) -> bool:
         """Whether another input would have to see a write."""

@@ -206,6 +206,11 @@ INTEGRATIONS = [
                 program.compile_lowered,
             ),
             Patch(
+                "torch._functorch.partitioners:force_save_effectful_ops",
+                "It spares ops inside a checkpoint, which would then draw other numbers in the backward pass.",
+                partial(dynamo.save_results, OP_NAME),
+            ),
+            Patch(
                 "torch._dynamo.variables.tensor:TensorVariable.call_method",
                 "Dynamo puts a subclass's own method into the graph with its arguments, and a node can't hold a spec.",
                 entries.call_method,
