@@ -47,7 +47,16 @@ def noting(op: str, function: Callable[..., Any]) -> Callable[..., Any]:
     noted = _always_noting(op, function)
     if op == "copy_":  # from shard to shard, it is one of those too
         return lambda *args, **kwargs: (function if _is_sharded(args[1:]) else noted)(*args, **kwargs)
+    if op == "baddbmm":
+        return lambda *args, **kwargs: noted(*_without_unread_term(args, kwargs.get("beta")), **kwargs)
     return noted
+
+
+def _without_unread_term(args: tuple, beta: Any) -> tuple:
+    """With `beta=0`, attention code passes `torch.empty` as the term, which differs between ranks."""
+    if beta == 0 and args and type(args[0]) is Tensor and not args[0].requires_grad:
+        return args[0].new_zeros(()).expand(args[0].shape), *args[1:]
+    return args
 
 
 def _is_sharded(args: tuple) -> bool:

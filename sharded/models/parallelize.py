@@ -215,7 +215,9 @@ def _apply(model: nn.Module, styles: dict[str, Style], weights: Weights) -> None
     current = dict(model.named_parameters(remove_duplicate=False))
     converted = {id(old): current[name] for name, old in originals.items() if current[name] is not old}
     for old in originals.values():
-        keep_initialized(converted.get(id(old), old), old)
+        keep_initialized(new := converted.get(id(old), old), old)
+        if type(old) is nn.Parameter:  # optimizers are set up by marks such as `_no_weight_decay`
+            vars(new).update({key: value for key, value in vars(old).items() if not hasattr(new, key)})
     for name, parameter in current.items():
         if id(parameter) in converted:  # it is tied to one that has a style
             assign(model, name, converted[id(parameter)])

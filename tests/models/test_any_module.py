@@ -304,3 +304,75 @@ def test_only_a_standard_norm_is_replaced():
     model = parallelize(GPT(attention))
     assert type(model.d) is LayerNorm and model.d.eps == 3e-3
     assert type(parallelize(GPT(attention, norm=NormThatDrops).eval()).d) is NormThatDrops
+
+
+class Ternary(nn.Linear):
+    is_on = False
+
+    def forward(self, x):
+        return F.linear(x, self.weight.sign() if self.is_on else self.weight, self.bias)
+
+
+class StartsAtZero(nn.Linear):
+    def reset_parameters(self):
+        nn.init.zeros_(self.weight)
+        nn.init.zeros_(self.bias)
+
+
+class DetachedNorm(nn.RMSNorm):
+    def forward(self, x):
+        return x * (x.square().mean(-1, keepdim=True).detach() + self.eps).rsqrt() * self.weight
+
+
+EXTRAS = {
+    "parameter hook": lambda model: model[0].weight.register_hook(torch.neg),
+    "backward hook": lambda model: model[2].register_full_backward_hook(lambda _, grads, __: (-grads[0],)),
+    "spectral norm": lambda model: nn.utils.parametrizations.spectral_norm(model[2]),
+    "switch": lambda model: setattr(model[0], "__class__", Ternary),
+    "own start": lambda model: setattr(model[0], "__class__", StartsAtZero),
+    "detached norm": lambda model: model.insert(3, DetachedNorm(4, 1e-6)),
+}
+
+
+@on_cpus(2)
+def test_what_a_user_added_to_a_layer_is_kept():
+    x = torch.randn(3, 4)
+    for kind, add in EXTRAS.items():
+        twins = []
+        for _ in range(2):
+            torch.manual_seed(0)
+            twins.append(nn.Sequential(nn.Linear(4, 9), nn.GELU(), nn.Linear(9, 4)))
+            add(twins[-1])
+        model, reference = nn.Sequential(twins[0]), twins[1]
+        parallelize(model)
+        for each in twins:
+            each[0].is_on = True
+            if kind == "own start":
+                each[0].reset_parameters()
+        found, expected = model(x), reference(x)
+        assert_matches(found, expected, **CLOSE)
+        for each in found, expected:
+            each.sin().sum().backward()
+        for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
+            assert_gradient_matches(ours, theirs, **CLOSE)
+
+
+@on_cpus(2)
+def test_marks_on_parameters_and_caches_of_classes_stay_as_they_are():
+    class Cached(Mixing):
+        cache = {}  # noqa: RUF012
+
+        def forward(self, x):
+            return self.down(self.up(x + self.cache.setdefault("offset", torch.randn(WIDTH))))
+
+    model = Cached()
+    model.up.weight._no_weight_decay = True
+    assert "up.weight" in split_names(parallelize(model))
+    assert model.up.weight._no_weight_decay and not Cached.cache
+
+
+@on_ranks(2)
+def test_a_term_that_baddbmm_ignores_may_differ_between_ranks():
+    heads, unread = torch.randn(4, 3, 3), torch.full([4, 3, 3], float(rank()))
+    for split in layouts(heads, [0]):
+        assert_matches(torch.baddbmm(unread, split, split, beta=0, alpha=0.5), 0.5 * heads @ heads)

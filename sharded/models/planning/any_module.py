@@ -12,9 +12,10 @@ from torch import nn
 from sharded.comm import Group
 from sharded.layout.spans import end_to_end
 from sharded.models.blocks.heads import by_head, shares
+from sharded.models.planning.extras import lost_code, lost_hooks
 from sharded.models.planning.flow import Block, Flow, ancestors, facts_of, features_of, is_linear, join
 from sharded.models.planning.plans import Plan
-from sharded.models.planning.stand_ins import Arguments, Copier, held_elsewhere, without_a_trace
+from sharded.models.planning.stand_ins import Arguments, Copier, held_elsewhere, weights_at_rest, without_a_trace
 from sharded.models.styles import (
     Encoder,
     FusedColumn,
@@ -41,7 +42,8 @@ def add_any_modules(
 ) -> None:
     """Adds the styles of the modules that `names` has."""
     if names:
-        _Planner(plan, model, names, group, example).add_all()
+        with weights_at_rest(model):
+            _Planner(plan, model, names, group, example).add_all()
 
 
 class _Planner:
@@ -84,6 +86,10 @@ class _Planner:
         if any(id(each) in self._held for module in modules for each in (module, *module.parameters(recurse=False))):
             self._plan.why_whole |= dict.fromkeys(styles, "a list or a function of the model would keep the old layer")
             return False
+        for module, style in zip(modules, styles.values(), strict=True):
+            if why := lost_hooks(module) or (isinstance(style, FusedColumn | Row) and lost_code(module)):
+                self._plan.why_whole |= dict.fromkeys(styles, why)
+                return False
         return self._plan.styles.keys().isdisjoint(every) and self._plan.add(self._model, every, *fallbacks)
 
     def _find_norms(self) -> dict[str, tuple[int, bool]]:
@@ -102,7 +108,7 @@ class _Planner:
                     Norm().check(Copier()(module))
                     # One without a weight is modulated as a rule, and the sum before it goes through a gate.
                     verdicts[key] = weight is not None
-            found[name] = shape[0], verdicts[key]
+            found[name] = shape[0], verdicts[key] and not (lost_hooks(module) or lost_code(module))
         return found
 
     def _may_stay_pending(self, layer: str, width: int) -> bool:
@@ -170,11 +176,11 @@ class _Planner:
                 not heads and length == longest > width and not self._is_listed(name)
             ):
                 style = Vocab() if self._may_stay_pending("", width) else SummedVocab()
-                self._add({name: style}, OwnVocab())
+                self._add({name: OwnVocab() if lost_code(table) else style}, OwnVocab())
             else:
                 self._plan.why_whole[name] = "a small table, such as that of positions"
         for name in heads:
-            self._add({name: GatheredColumn()}, OwnHead())
+            self._add({name: OwnHead() if lost_code(self._modules[name]) else GatheredColumn()}, OwnHead())
 
     def _is_listed(self, name: str) -> bool:
         return any(isinstance(self._modules[each], nn.ModuleList) for each in ancestors(name))

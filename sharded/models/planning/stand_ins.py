@@ -57,6 +57,17 @@ def without_a_trace() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def weights_at_rest(model: nn.Module) -> Iterator[None]:
+    """In training mode, reading a parametrised weight may change its state, as that of a spectral norm."""
+    lists = [each for each in model.modules() if isinstance(each, nn.utils.parametrize.ParametrizationList)]
+    with ExitStack() as stack:
+        for module in {module for each in lists for module in each.modules()}:
+            stack.callback(setattr, module, "training", module.training)
+            module.training = False
+        yield
+
+
 class Copier:
     """Copies modules and all that they could change. A copy is in eval mode and has no hooks, and no real weights.
 
@@ -125,7 +136,11 @@ class Copier:
     def _module(self, module: nn.Module) -> nn.Module:
         twin = self._keep(module, object.__new__(type(module)))
         blank = vars(nn.Module())
-        state = {name: self(each) for name, each in vars(module).items() if name not in blank}
+        # A class may hold a cache for all its modules, which must not get the results of made-up inputs.
+        of_classes = {name: each for kind in reversed(type(module).__mro__) for name, each in vars(kind).items()}
+        shared = {name: each for name, each in of_classes.items() if type(each) in (dict, list, set, deque)}
+        shared = {name: each for name, each in shared.items() if not name.startswith("__")}
+        state = {name: self(each) for name, each in (shared | vars(module)).items() if name not in blank}
         vars(twin).update(state | blank, training=False)
         compat.forget_compiled_call(twin)
         for table in compat.child_table, compat.parameter_table, compat.buffer_table:
