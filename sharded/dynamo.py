@@ -70,15 +70,16 @@ def _reference(value: Any) -> Any:
         return value
     if isinstance(value, (tuple, list)):
         return tuple([_reference(each) for each in value])
-    owner, name = (value.__self__, value.__name__) if isinstance(value, MethodType) else (value, "")
-    return _name_of(id(owner), name)  # asking for the id makes Dynamo guard on it
+    parts = (value.__func__, value.__self__) if isinstance(value, MethodType) else (value,)
+    return _name_of(*[id(each) for each in parts])  # asking for the id makes Dynamo guard on it
 
 
 @constant_in_graphs
-def _name_of(address: int, attribute: str) -> str:
-    """In torch 2.11 it can't be given the object itself, which Dynamo holds meanwhile."""
-    _objects[address] = ctypes.cast(address, ctypes.py_object).value
-    return f"{_REFERENCE}{address}.{attribute}"
+def _name_of(*addresses: int) -> str:
+    """In torch 2.11 it can't be given the objects themselves, which Dynamo holds meanwhile."""
+    for address in addresses:
+        _objects[address] = ctypes.cast(address, ctypes.py_object).value
+    return _REFERENCE + " ".join(map(str, addresses))
 
 
 def _resolved(value: Any) -> Any:
@@ -86,8 +87,8 @@ def _resolved(value: Any) -> Any:
         return tuple(map(_resolved, value))
     if not (isinstance(value, str) and value.startswith(_REFERENCE)):
         return value
-    key, _, attribute = value.removeprefix(_REFERENCE).partition(".")
-    return getattr(_objects[int(key)], attribute) if attribute else _objects[int(key)]
+    first, *owner = (_objects[int(each)] for each in value.removeprefix(_REFERENCE).split())
+    return MethodType(first, *owner) if owner else first
 
 
 def call_marker(function: str, *args: Any) -> Any:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from sharded.comm import Group
 from sharded.comm.settings import CHECKING
+from sharded.compat import PLAIN_TYPES
 from sharded.dispatch.call import is_operator_variant
 from sharded.kernels import native
 from sharded.tensor.sharded_tensor import ShardedTensor
@@ -54,7 +55,7 @@ def noting(op: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _without_unread_term(args: tuple, beta: Any) -> tuple:
     """With `beta=0`, attention code passes `torch.empty` as the term, which differs between ranks."""
-    if beta == 0 and args and type(args[0]) is Tensor and not args[0].requires_grad:
+    if beta == 0 and args and type(args[0]) in PLAIN_TYPES and not args[0].requires_grad:
         return args[0].new_zeros(()).expand(args[0].shape), *args[1:]
     return args
 

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 from abc import ABCMeta
+from collections.abc import Iterator
 from typing import Any, ClassVar, TypeVar
+from weakref import WeakKeyDictionary
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
@@ -23,6 +27,8 @@ from sharded.tensor.sharded_tensor import ShardedTensor
 from sharded.tensor.state import form_of
 
 Layer = TypeVar("Layer", bound="ParallelLayer")
+
+_layer_counts: WeakKeyDictionary[Group, Iterator[int]] = WeakKeyDictionary()
 
 
 class ParallelLayer(nn.Module):
@@ -109,6 +115,7 @@ class ParallelLinear(ParallelLayer, metaclass=ABCMeta):
         else:
             self.register_parameter("bias", weights.split(module.bias, 0, features))
         self._keeps_segments, self._is_transposed = False, transposed
+        self._number = next(_layer_counts.setdefault(group, itertools.count()))  # which is the same on all ranks
         self._fit_to_weight(group, features)
         if transposed:
             classes: Any = type(self), type(module)
@@ -221,6 +228,8 @@ class RowParallelLinear(ParallelLinear, nn.Linear):
             ShardedTensor([5, 6] with a pending sum, torch.float32, cpu)
         """
         product = self._product
+        if not torch.compiler.is_compiling():  # ranks that took different branches would add up unrelated terms
+            product.boundary.group.ledger.note_one("linear", "the number of the row layer", self._number)
         return product.boundary.run(product.sum_for_whole, self._is_traced, input, *compat.weight_and_bias(self))
 
     def _in_block(self, input: Tensor, is_new: bool) -> Tensor:

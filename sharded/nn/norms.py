@@ -33,6 +33,7 @@ class _ParallelNorm(ParallelLayer):
         super().__init__(module, weights)
         self._gather = gather
         self.normalized_shape, self.eps = shape_and_eps(module)
+        self.elementwise_affine = module.weight is not None
         self.register_parameter("weight", weights.whole(module.weight))
         self.register_parameter("bias", weights.whole(getattr(module, "bias", None)))
         if not self._is_stock(module):
@@ -47,6 +48,19 @@ class _ParallelNorm(ParallelLayer):
                 f"{cls.__name__} replaces a stock nn.{cls.__name__} or its like, "
                 f"but {type(module).__name__} doesn't compute {cls._formula}"
             )
+
+    def reset_parameters(self) -> None:
+        """Makes it a norm that neither scales nor shifts, as torch's own does.
+
+        Example:
+            >>> norm = sharded.nn.RMSNorm.from_module(torch.nn.RMSNorm(2))
+            >>> norm.reset_parameters()
+            >>> norm.weight.tolist()
+            [1.0, 1.0]
+        """
+        for parameter, value in (self.weight, 1 - self._weight_offset), (self.bias, 0):
+            if parameter is not None:
+                nn.init.constant_(parameter, value)  # type: ignore[arg-type]
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -126,7 +140,7 @@ def _normalized(input: Tensor, weight: Any, bias: Any, centered: bool, *settings
     return normalize(op, input, norm, gather)
 
 
-class LayerNorm(_ParallelNorm):
+class LayerNorm(_ParallelNorm, nn.LayerNorm):
     """An `nn.LayerNorm` that reduces a pending sum, adds its residual, normalises and gathers, all in one step.
 
     Make one with `from_module`. That also takes a model's own class, if it computes the same.
@@ -141,7 +155,7 @@ class LayerNorm(_ParallelNorm):
     _formula = "weight * (x - mean(x)) / sqrt(var(x) + eps) + bias"
 
 
-class RMSNorm(_ParallelNorm):
+class RMSNorm(_ParallelNorm, nn.RMSNorm):
     """An `nn.RMSNorm` that reduces a pending sum, adds its residual, normalises and gathers, all in one step.
 
     Make one with `from_module`. That also takes a model's own class, if it computes the same or scales by 1 + weight.

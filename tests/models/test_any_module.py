@@ -376,3 +376,28 @@ def test_a_term_that_baddbmm_ignores_may_differ_between_ranks():
     heads, unread = torch.randn(4, 3, 3), torch.full([4, 3, 3], float(rank()))
     for split in layouts(heads, [0]):
         assert_matches(torch.baddbmm(unread, split, split, beta=0, alpha=0.5), 0.5 * heads @ heads)
+
+
+@on_ranks(2)
+def test_norms_are_still_found_by_their_class_and_can_be_reset():
+    model = parallelize(nn.Sequential(nn.Linear(8, 32), nn.GELU(), nn.Linear(32, 8), nn.LayerNorm(8)))
+    assert isinstance(model[3], LayerNorm) and isinstance(model[3], nn.LayerNorm)
+    nn.init.normal_(model[3].weight), nn.init.normal_(model[3].bias)
+    model[3].reset_parameters()
+    assert model[3].weight.tolist() == [1] * 8 and model[3].bias.tolist() == [0] * 8
+
+
+@on_ranks(2)
+def test_ranks_that_run_different_blocks_of_one_shape_all_raise():
+    blocks = nn.ModuleList(nn.Sequential(nn.Linear(4, 8, bias=False), nn.Linear(8, 4, bias=False)) for _ in range(2))
+    parallelize(blocks, {"*.0": "column", "*.1": "row"})
+    with pytest.raises(ValueError, match="the number of the row layer differs"):
+        blocks[torch.distributed.get_rank()](torch.ones(3, 4)).full_tensor()
+
+
+@on_ranks(2)
+def test_a_plan_that_would_drop_a_parameters_hook_is_refused():
+    model = nn.Sequential(nn.Linear(4, 8))
+    model[0].weight.register_hook(torch.neg)
+    with pytest.raises(ValueError, match="register them after parallelize"):
+        parallelize(model, {"0": "column"})

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from sharded.models.planning.extras import lost_hooks
 from sharded.models.planning.flow import join
 from sharded.models.planning.trial import TriedBlock
 from sharded.models.styles import Column, Experts, GatheredColumn, Norm, OwnVocab, Row, Style, Vocab, first_that_fits
@@ -111,6 +112,8 @@ def users_plan(model: nn.Module, plan: Any) -> tuple[dict[str, Style], set[str]]
 
 
 def _fitted(module: nn.Module, style: Style, is_ours: bool) -> Style:
+    if reason := lost_hooks(module):
+        raise ValueError(reason)
     # Transformers also calls an embedding's split "rowwise" or "colwise".
     if isinstance(module, nn.Embedding) and (isinstance(style, Vocab) or not is_ours):
         return first_that_fits(module, Vocab(), OwnVocab())
