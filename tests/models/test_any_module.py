@@ -401,3 +401,15 @@ def test_a_plan_that_would_drop_a_parameters_hook_is_refused():
     model[0].weight.register_hook(torch.neg)
     with pytest.raises(ValueError, match="register them after parallelize"):
         parallelize(model, {"0": "column"})
+
+
+class CastsItsWeight(nn.Linear):
+    def forward(self, x):
+        return F.linear(x, self.weight.type_as(x))
+
+
+@on_ranks(2)
+def test_a_layer_that_casts_its_weight_goes_on_taking_other_dtypes():
+    plain = nn.Sequential(CastsItsWeight(8, 32, bias=False), nn.GELU(), CastsItsWeight(32, 8, bias=False))
+    x = torch.randn(3, 8, dtype=torch.float64)
+    torch.testing.assert_close(parallelize(copy.deepcopy(plain))(x), plain(x))

@@ -33,6 +33,8 @@ def lost_code(module: nn.Module) -> str | None:
         name = step.argval
         if step.opname == "STORE_ATTR" or name in _CHANGE_GRADIENTS:
             return f"{kind.__name__} may keep state or change gradients, as its code uses {name}"
+        if isinstance(module, nn.Linear) and name in ("to", "type_as"):
+            return f"{kind.__name__} may take inputs of other dtypes, as its code uses {name}"
         if name not in ("bias", "training") and isinstance(getattr(module, name, 0), bool | None):
             return f"what {kind.__name__} computes may change with its {name}"
     return None
