@@ -1,12 +1,17 @@
 """The step cache. A rule runs once for each kind of call, and later calls of that kind reuse its step."""
 
+from __future__ import annotations
+
+from contextvars import ContextVar
 from functools import partial
-from typing import Any
+from threading import get_ident
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, get_default_dtype, is_grad_enabled
 
-from sharded.compat import any_requires_grad, is_autocast_on, on_real_tensors
+from sharded.comm.group import known_groups
+from sharded.compat import any_requires_grad, is_autocast_on, is_in_backward, on_real_tensors
 from sharded.dispatch import native_entry
 from sharded.dispatch.call import Call, Entry, Step, apply_source, flatten, is_operator_variant, op_name, parameters_of
 from sharded.dispatch.fallback import run_gathered, run_joined, with_snapshots_read
@@ -26,6 +31,28 @@ find_step = step_cache.get
 native_entry.configure(step_cache)
 # Marks the key of a call that writes. Native code never adds it, so it can't run such a step without `before_write`.
 WRITES = object()
+
+
+class _Place:
+    """Of the call whose step this thread is making. A rule that asks gets one step for each answer."""
+
+    latest: ClassVar[ContextVar[_Place]] = ContextVar("place")
+
+    def __init__(self) -> None:
+        is_in_call = any(get_ident() in each.connection.open_calls for each in known_groups())
+        self.is_in_model, self.was_asked = is_in_call or is_in_backward() or compiler() is not None, False
+
+    @staticmethod
+    def now() -> _Place:
+        _Place.latest.set(place := _Place())
+        return place
+
+
+def may_be_in_model() -> bool:
+    """For a rule: whether its call is part of a model's, of a backward pass or of a graph."""
+    place = _Place.latest.get(None) or _Place()
+    place.was_asked = True
+    return place.is_in_model
 
 
 def _key(value: Any) -> tuple:
@@ -143,7 +170,12 @@ def cached_entry(
             step = key = None
 
         if step is None:
+            place = _Place.now()
+            step = None if key is None else find_step((*key, place.is_in_model))
+        if step is None:
             step = make_step(args, kwargs, writes)
+            if key is not None and place.was_asked:
+                key = *key, place.is_in_model
             if step is None and handler:
                 return handler(*args, **kwargs)
             if step is None and any(map(has_segments, values)):

@@ -26,6 +26,7 @@ from sharded.tensor.state import form_of
 class _ParallelNorm(ParallelLayer):
     _centered: ClassVar[bool]
     _formula: ClassVar[str]
+    eps: Any
     _weight_offset: Any = 0.0
     _original: _Original | None = None  # for a model's own class; layers in old pickles lack the attribute
 
@@ -99,7 +100,7 @@ class _ParallelNorm(ParallelLayer):
             input = input.to(torch.promote_types(input.dtype, dtype))
         if self._centered:
             weight, bias = (None if each is None else each.to(input.dtype) for each in (weight, bias))
-            return F.layer_norm(input, self.normalized_shape, weight, bias, self.eps).to(dtype)  # type: ignore[arg-type]
+            return F.layer_norm(input, self.normalized_shape, weight, bias, self.eps).to(dtype)
         if self._weight_offset:
             return ops.offset_rms_norm(input, weight, self.eps, self._weight_offset).to(dtype)
         if weight is not None and weight.dtype is not input.dtype:  # which torch's op doesn't take

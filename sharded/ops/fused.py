@@ -1,7 +1,7 @@
 """Lets the parts of a fused layer's features be put together where they lie, as its gradient or a row layer's input.
 
 Ops give no segments of their own accord, since few rules take them. They do where a layer has said that it wants
-exactly those.
+exactly those, and then only for a model, since no spec describes them.
 """
 
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from itertools import accumulate
 from weakref import WeakKeyDictionary
 
 from sharded.comm import Group
-from sharded.dispatch.cache import step_cache
+from sharded.dispatch.cache import may_be_in_model, step_cache
 from sharded.layout import Layout, Split
 from sharded.layout.views import narrowed
 
@@ -33,7 +33,7 @@ def wanted_splits(group: Group, length: int) -> list[Split]:
         ):
             held = [[(start // size, stop // size) for start, stop in spans] for spans in split.segments]
             found.append(Split.from_segments(split.axes, held, length))
-    return found
+    return found if found and may_be_in_model() else []
 
 
 def split_round(group: Group, part: Layout, dim: int, start: int, length: int) -> list[Split]:

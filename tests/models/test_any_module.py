@@ -11,7 +11,10 @@ from torch import nn
 from torch.nn.attention.flex_attention import flex_attention
 
 from sharded import ShardingError, describe, parallelize
+from sharded.comm import group_of, joint_call
+from sharded.layout import Split
 from sharded.nn import LayerNorm, RowParallelLinear
+from sharded.ops.fused import want_segments
 from tests.models.models import CLOSE, tiny, with_twin
 from tests.models.own_models import (
     GPT,
@@ -35,6 +38,7 @@ from tests.oracle import (
     layouts,
     rank,
     refused,
+    shard,
     world,
 )
 from tests.ranks import on_cpus, on_ranks, slow_except
@@ -413,3 +417,13 @@ def test_a_layer_that_casts_its_weight_goes_on_taking_other_dtypes():
     plain = nn.Sequential(CastsItsWeight(8, 32, bias=False), nn.GELU(), CastsItsWeight(32, 8, bias=False))
     x = torch.randn(3, 8, dtype=torch.float64)
     torch.testing.assert_close(parallelize(copy.deepcopy(plain))(x), plain(x))
+
+
+@on_ranks(2)
+def test_segments_that_a_layer_wants_stay_out_of_other_code():
+    want_segments(group_of(None), Split.from_segments((0,), [[(0, 7), (14, 21)], [(7, 14), (21, 28)]], 28))
+    x = shard(torch.randn(2, 14), 1)
+    for _ in range(2):  # the second time from the cache
+        with joint_call(group_of(None), "a model"):
+            assert len(x.reshape(28).local_shards()) == 2
+        assert x.reshape(28).sharding_spec().dim == 0
