@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from sharded import compat, dynamo
+from sharded import compat, dynamo, markers
 from sharded.comm import Group
 from sharded.kernels.modes import compiler, recorder
 from sharded.layout import Layout
@@ -106,7 +106,7 @@ class ModelWrapper(Forward):
         stack = None
         try:
             if is_dynamo_compiling():
-                dynamo.enclose_graph(self)
+                markers.enclose_graph(self)
                 if spared := self._before_loss(kwargs):
                     spare_in_graph(*[id(each) for each in spared])
                 self._inputs.compare_in_graph(args, kwargs)

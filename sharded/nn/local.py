@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from sharded import compat, dynamo
+from sharded import compat, dynamo, markers
 from sharded.comm import Group
 from sharded.comm.reshard import reshard
 from sharded.dispatch.noting import note_plain
@@ -168,7 +168,7 @@ class Boundary:
         if is_compiling() and dynamo.is_reading():
             if may_trace(is_traced, input):
                 return work(Traced(self.group, self._op, others), input, *others)
-            return dynamo.in_graph(self._run_in_node, work, input, *[_in_parts(each) for each in others])
+            return markers.in_graph(self._run_in_node, work, input, *[_in_parts(each) for each in others])
         if torch.is_grad_enabled() and (is_local(input) or compat.any_requires_grad(input, *others)):
             return work(Recorded(self.group, self._op), input, *others)
         return work(self._eager, input, *others)
@@ -242,7 +242,7 @@ def may_be_recorded() -> bool:
 
 def kept(local: Tensor) -> Tensor:
     """For a result that stays local. Autograd must know that its gradient is this rank's own."""
-    return dynamo.in_graph(mark_local, local) if may_be_recorded() else local
+    return markers.in_graph(mark_local, local) if may_be_recorded() else local
 
 
 @dynamo.constant_in_graphs

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from sharded import compat, dynamo
+from sharded import compat, dynamo, markers
 from sharded.fx import ops
 from sharded.kernels import autocast
 from sharded.kernels.modes import unobserved
@@ -86,7 +86,7 @@ class _ParallelNorm(ParallelLayer):
         settings = self._centered, self.normalized_shape, self.eps, self._weight_offset, self._gather
         if not torch.compiler.is_dynamo_compiling():
             return _normalized(input, weight, bias, *settings, self._original)
-        return dynamo.in_graph(_normalized, input, weight, bias, *settings, self._dtype_for(input, weight, bias))
+        return markers.in_graph(_normalized, input, weight, bias, *settings, self._dtype_for(input, weight, bias))
 
     def _dtype_for(self, input: Tensor, weight: Any, bias: Any) -> torch.dtype:
         dtypes = [None if each is None else each.dtype for each in (input, weight, bias)]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from sharded import dynamo
+from sharded import dynamo, markers
 from sharded.comm import group_of
 from sharded.fx import library
 from sharded.ops import norm
@@ -51,7 +51,7 @@ def _named(name: str | None) -> ProcessGroup | None:
 
 
 def redistribute(self: Any, spec: Any) -> Any:
-    return dynamo.in_graph(_redistribute, self, _fields(spec))
+    return markers.in_graph(_redistribute, self, _fields(spec))
 
 
 def _redistribute(tensor: ShardedTensor, fields: tuple) -> Any:
@@ -59,7 +59,7 @@ def _redistribute(tensor: ShardedTensor, fields: tuple) -> Any:
 
 
 def from_partial(local: Tensor, process_group: ProcessGroup | None = None) -> Any:
-    return dynamo.in_graph(_from_partial, local, _name(process_group))
+    return markers.in_graph(_from_partial, local, _name(process_group))
 
 
 def _from_partial(local: Tensor, group_name: str | None) -> Any:
@@ -71,7 +71,7 @@ def from_local(local: Tensor, spec: Any, process_group: ProcessGroup | None = No
     if type(spec) is not ChunkShardingSpec or dynamo.may_break_graph():
         return dynamo.eagerly(_from_local_eagerly, local, spec, process_group)
     fields, name = _fields(spec), _name(process_group)
-    return dynamo.in_graph(_from_local, local, _with_sizes(fields, dynamo.fixed(local.shape), name), name)
+    return markers.in_graph(_from_local, local, _with_sizes(fields, dynamo.fixed(local.shape), name), name)
 
 
 def _from_local_eagerly(*args: Any) -> Any:
@@ -100,7 +100,7 @@ def _from_local(local: Tensor, fields: tuple, group_name: str | None) -> Any:
 
 def _factory(name: str) -> Callable[..., Any]:
     def make(spec: Any, *args: Any, process_group: ProcessGroup | None = None, **options: Any) -> Any:
-        return dynamo.in_graph(_make, name, _fields(spec), args, list(options.items()), _name(process_group))
+        return markers.in_graph(_make, name, _fields(spec), args, list(options.items()), _name(process_group))
 
     return make
 
@@ -111,7 +111,7 @@ def _make(name: str, fields: tuple, args: tuple, options: tuple, group_name: str
 
 def _norm(name: str) -> Callable[..., Any]:
     def run(*args: Any, **kwargs: Any) -> Any:
-        return dynamo.in_graph(_add_norm, name, args, list(kwargs.items()))
+        return markers.in_graph(_add_norm, name, args, list(kwargs.items()))
 
     return run
 

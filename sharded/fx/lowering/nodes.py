@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
-from sharded import compat, dynamo
+from sharded import compat, dynamo, markers
 from sharded.comm.compiled import Tracer
 from sharded.errors import ShardingError
 from sharded.fx.lowering.draws import RANDOM, in_step
@@ -25,7 +25,7 @@ _SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
 
 
 def is_ours(node: Node) -> bool:
-    return node.target in dynamo.MARKERS or _holds_sharded(recorded(node))
+    return node.target in markers.MARKERS or _holds_sharded(recorded(node))
 
 
 def _holds_sharded(value: Any) -> bool:
@@ -35,13 +35,13 @@ def _holds_sharded(value: Any) -> bool:
 def run_on_fakes(run: Callable[..., Any], tracer: Any, node: Node, args: Any, kwargs: Any, module: Any) -> Any:
     """Wraps Dynamo's run of each new node, from which it learns the results' shapes and types."""
     contexts = _open_contexts.get(node.graph, {})
-    if node.target is dynamo.context_marker:
+    if node.target is markers.context_marker:
         slot, *maker = args
         _open_contexts[node.graph] = {key: each for key, each in (contexts | {slot: maker}).items() if each}
         return None
     if contexts:
         node.meta[_CONTEXTS] = list(contexts.values())
-    if node.target is not dynamo.call_marker and not _holds_sharded([*args, *kwargs.values()]):
+    if node.target is not markers.call_marker and not _holds_sharded([*args, *kwargs.values()]):
         return run(tracer, node, args, kwargs, module)
     if dynamo.is_in_flex_mod(tracer):  # flex attention gathers what its mods capture
         args, kwargs = compat.tree_map_only(ShardedTensor, _like_whole, (args, kwargs))
@@ -86,7 +86,7 @@ def _is_symbolic(value: Any) -> bool:
 def _entered(contexts: Any) -> ExitStack:
     with ExitStack() as stack:
         for each in contexts:
-            stack.enter_context(dynamo.call_marker(*each))
+            stack.enter_context(markers.call_marker(*each))
         return stack.pop_all()
 
 
@@ -98,7 +98,7 @@ def prepare(module: GraphModule) -> None:
         if _open_contexts.get(each.graph):
             raise ShardingError("a graph ends inside a block that works on this rank's own heads or features")
         for node in list(each.graph.nodes):
-            if node.target is dynamo.context_marker:
+            if node.target is markers.context_marker:
                 each.graph.erase_node(node)
             elif node.op in ("call_function", "call_method"):
                 _prepare_node(node)
@@ -110,7 +110,7 @@ def _prepare_node(node: Node) -> None:
     if picks_result(node):
         return
     draws = (getattr(Tensor, name, None) if isinstance(name, str) else node.target) in RANDOM
-    is_split = node.target is dynamo.call_marker or any(map(is_ours, node.all_input_nodes))
+    is_split = node.target is markers.call_marker or any(map(is_ours, node.all_input_nodes))
     if contexts or draws or (is_split and not dynamo.is_higher_order_op(node.target)):
         target = as_function(node)
         node.op, node.target = "call_function", _running(in_step(target) if draws else target, contexts, is_split)

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule
 
-from sharded import compat, dynamo, features
+from sharded import compat, dynamo, features, markers
 from sharded.comm import Group, joint_call
 from sharded.comm.compiled import OP_NAME, Notes, Tracer
 from sharded.errors import FallbackWarning
@@ -89,7 +89,7 @@ class _Program:
 
     def __init__(self, module: GraphModule, inputs: Sequence[Any]) -> None:
         self._whole, self._placeholders = module, module.graph.find_nodes(op="placeholder")
-        self._enclosing, views = dynamo.enclosing(module), ReturnedViews(module)
+        self._enclosing, views = markers.enclosing(module), ReturnedViews(module)
         prepare(module)
         (self._early, self._finish), self._views_can_wait = views.split(), views.can_wait
         results = list(map(recorded, results_of(self._early)))

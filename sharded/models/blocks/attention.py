@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sharded import compat, dynamo
+from sharded import compat, markers
 from sharded.fx.sizes import is_known_below
 from sharded.layout import Split
 from sharded.models import families
@@ -87,9 +87,9 @@ def cache_of_local_tensors(argument: Any) -> Any:
         if not torch.compiler.is_dynamo_compiling():
             with _unfollowed():
                 return tuple(map(mark_local, cache.update(*args, **kwargs)))
-        dynamo.set_context("cache", _unfollowed)
+        markers.set_context("cache", _unfollowed)
         cached = cache.update(*args, **kwargs)
-        dynamo.set_context("cache")
+        markers.set_context("cache")
         return tuple([local.kept(each) for each in cached])
 
     return _with_update(argument, update)

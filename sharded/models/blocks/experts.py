@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sharded import compat, dynamo
+from sharded import compat, dynamo, markers
 from sharded.comm import Group
 from sharded.errors import FallbackWarning
 from sharded.layout import Span, Split
@@ -213,10 +213,10 @@ class GatesSharedExpert(Forward):
         try:  # Dynamo breaks no graph in here
             if not torch.compiler.is_dynamo_compiling():
                 return dynamo.eagerly(self._run_eagerly, args, kwargs)
-            dynamo.set_context("factors", _finite_factors)
+            markers.set_context("factors", _finite_factors)
             return self.original(*args, **kwargs)
         finally:
-            dynamo.set_context("factors")
+            markers.set_context("factors")
 
     def _run_eagerly(self, args: tuple, kwargs: dict[str, Any]) -> Any:
         with _finite_factors():

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from sharded import compat, dynamo
+from sharded import compat, markers
 from sharded.dispatch.call import flatten
 from sharded.nn.local import Boundary
 from sharded.tensor.autograd import is_local, mark_local
@@ -50,11 +50,11 @@ class FollowsLocalTensors(TorchFunctionMode):
 
 
 def follow_in_graph(boundary: Boundary, is_own_code: bool) -> None:
-    dynamo.set_context("local block", _following, boundary, is_own_code)
+    markers.set_context("local block", _following, boundary, is_own_code)
 
 
 def stop_following_in_graph() -> None:
-    dynamo.set_context("local block")
+    markers.set_context("local block")
 
 
 def _following(boundary: Boundary, is_own_code: bool) -> FollowsLocalTensors:
