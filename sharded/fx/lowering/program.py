@@ -232,9 +232,13 @@ def _is_written(fake: Any, real: Any) -> bool:
 
 
 def _fitted(tensor: Any, outline: Outline) -> Any:
-    """Dynamo runs some nodes twice, and so may have seen a sum reduced that is still pending here."""
+    """A checkpoint may finish an add here that Dynamo saw deferred, or the other way round."""
     if Outline.of(tensor) == outline:
         return tensor
-    if outline.rows is not None:
-        raise NotImplementedError(f"{_OP} gives {tensor}, where a deferred add was expected")
-    return moved_copy(tensor, outline.form, _OP)
+    if outline.rows is None:
+        return moved_copy(tensor, outline.form, _OP)
+    rows = moved_copy(tensor, outline.gradient_form, _OP)
+    if type(rows) is ShardedTensor:
+        (rows,), _ = taken_apart([rows], [Outline.of(rows)], True)
+    term = rows.new_full(outline.form.layout.local_shape(outline.form.group.rank), -0.0)  # which changes no sum
+    return put_together([rows], [term], [outline])[0]
