@@ -1,8 +1,8 @@
 """Lets a compiler trace our eager code on fake shards.
 
 Aten ops go into its graph as they are. A collective, a note, or a kernel that torch has no op for becomes a call of one
-op, `sharded::_call`, whose key names the function and its other arguments. No message travels while a graph is made,
-so one rank may compile by itself.
+op, `sharded::_call`, whose key names the function and its other arguments. Tracing sends no message, so one rank may
+compile by itself.
 """
 
 from __future__ import annotations
@@ -32,9 +32,7 @@ class Template:
 
     def __init__(self, value: Any, tensors: list[Tensor]) -> None:
         """It appends those to `tensors`."""
-        before = len(tensors)
         self._value = compat.tree_map_only(Tensor, lambda each: tensors.append(each) or _Gap(len(tensors) - 1), value)  # type: ignore[func-returns-value]
-        self.has_gaps = len(tensors) > before
         self.filled = _filler(self._value)
 
     def __repr__(self) -> str:

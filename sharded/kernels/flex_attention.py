@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx import GraphModule, Interpreter, map_arg
 
 from sharded import compat
 from sharded.kernels.attention import finish
@@ -25,6 +26,11 @@ class Flex(NamedTuple):
     score_captures: tuple = ()
     mask_captures: tuple = ()
 
+    def numbers(self) -> list[float]:
+        return sorted(
+            {*_numbers_in(self.score_mod, self.score_captures), *_numbers_in(self.block_mask[-1], self.mask_captures)}
+        )
+
     def capturing(self, tensors: Iterable[Tensor]) -> "Flex":
         """With these in place of the captured tensors. Captured numbers go into the mods, as Inductor needs."""
         later = iter(tensors)
@@ -33,6 +39,28 @@ class Flex(NamedTuple):
         return Flex(
             score_mod, (*self.block_mask[:-1], mask_mod), self.scale, self.options, score_captures, mask_captures
         )
+
+
+def is_number(value: Any) -> bool:
+    """Dynamo captures a float as a tensor."""
+    if type(value) is Tensor:
+        return value.ndim == 0 and value.dtype is torch.float64 and value.is_cpu and not value.requires_grad
+    return isinstance(value, int | float)
+
+
+def _numbers_in(mod: Any, captures: tuple) -> Iterator[float]:
+    """Those that meet its tensors. Dynamo writes one into the graph, or captures it if it has changed on this rank."""
+    if not isinstance(mod, GraphModule):
+        return
+    inputs = zip(reversed(mod.graph.find_nodes(op="placeholder")), reversed(captures), strict=False)
+    known = {node: each for node, each in inputs if is_number(each)}
+    for node in mod.graph.nodes:
+        args, kwargs = map_arg((node.args, node.kwargs), known.get)
+        if node.op.startswith("call") and node.all_input_nodes and all(map(known.__contains__, node.all_input_nodes)):
+            if is_number(result := getattr(Interpreter(mod), node.op)(node.target, args, kwargs)):
+                known[node] = result
+                continue
+        yield from map(float, filter(is_number, compat.tree_leaves((args, kwargs))))
 
 
 def _with_numbers(mod: Callable[..., Tensor], captures: tuple, tensors: Iterator[Tensor]) -> tuple[Any, tuple]:

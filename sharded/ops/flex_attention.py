@@ -14,7 +14,7 @@ from sharded.dispatch.registry import REGISTRY, Registration, route
 from sharded.features import Feature
 from sharded.kernels import autocast
 from sharded.kernels.attention import merge
-from sharded.kernels.flex_attention import Flex, as_partial, attend_in_box, from_partial
+from sharded.kernels.flex_attention import Flex, as_partial, attend_in_box, from_partial, is_number
 from sharded.layout import Layout
 from sharded.layout.attention import HEAD, TOKEN, Attention, Way
 from sharded.layout.signatures import OpSignature, Solution
@@ -38,13 +38,14 @@ def flex_attention(query: Tensor, key: Tensor, value: Tensor, *args: Any) -> Any
     captured = [each for each in (*flex.score_captures, *flex.mask_captures) if isinstance(each, Tensor)]
     if not any(isinstance(each, ShardedTensor) for each in (query, key, value, *captured)):  # only the mask was split
         return compat.flex_attention(query, key, value, *flex)
-    return _noted(partial(_attend, flex), query, key, value, captured=captured, block_mask=blocks, scale=flex.scale)
+    compared = {"captured": [each for each in captured if not is_number(each)], "numbers in the mods": flex.numbers()}
+    return _noted(partial(_attend, flex, captured), query, key, value, block_mask=blocks, scale=flex.scale, **compared)
 
 
-_noted = noting(_OP, lambda attend, *operands, captured, **_: attend(operands, captured))
+_noted = noting(_OP, lambda attend, *operands, **_: attend(operands))
 
 
-def _attend(flex: Flex, operands: tuple[Tensor, ...], captured: list[Tensor]) -> tuple[Tensor, ...]:
+def _attend(flex: Flex, captured: list[Tensor], operands: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     call = Call(_OP, compat.flex_attention, _NAMES, (*operands, *captured), {}, writes=False, lists=False)
     group, query = call.group, call.operands["query"]
     # Compiled kernels compute a statistic only if these options ask for it, and on the CPU they never can.
@@ -57,7 +58,8 @@ def _attend(flex: Flex, operands: tuple[Tensor, ...], captured: list[Tensor]) ->
     token, parts = enter(group, _OP, needs_of(tensors, way._replace(inputs=wholes | way.inputs), group.rank))
     work = partial(_on_shards, group, way, flex.capturing(parts[3:]), *parts[:3])
     # An index that is out of range may occur on one rank alone. On a GPU that ends the process anyway.
-    computed = group.run_on_all(_OP, work) if captured and query.device.type == "cpu" else work()
+    may_fail = query.device.type == "cpu" and any(each.ndim for each in captured)
+    computed = group.run_on_all(_OP, work) if may_fail else work()
     if way.inputs["key"].splits[TOKEN]:
         computed = _merged(group, way.inputs["key"], *computed)
 

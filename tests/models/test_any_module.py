@@ -1,8 +1,12 @@
 """Modules that are not transformers', split with no plan."""
 
 import copy
+import logging
 import random
+import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,6 +17,7 @@ from torch.nn.attention.flex_attention import flex_attention
 from sharded import ShardingError, describe, parallelize
 from sharded.comm import group_of, joint_call
 from sharded.layout import Split
+from sharded.models.planning.flow import Flow
 from sharded.nn import LayerNorm, RowParallelLinear
 from sharded.ops.fused import want_segments
 from tests.models.models import CLOSE, tiny, with_twin
@@ -198,6 +203,69 @@ def test_finding_the_plan_leaves_no_trace():
     )
     assert states[0].equal(torch.get_rng_state()) and states[1].equal(model.generator.get_state())
     assert states[2] == random.getstate()
+
+
+LOSSES, STEPS, CALLS, NOTES = [], torch.zeros(2), 0, SimpleNamespace(last=None, by_name={"first": 1})
+
+
+@torch.no_grad()
+def count_call(x, seen=set()):  # noqa: B006
+    global CALLS
+    CALLS += 1
+    seen.add(x.shape)
+    STEPS[1:] += 1
+
+
+class Reporting(nn.Module):
+    calls = 0
+
+    def __init__(self, up=nn.Linear):
+        super().__init__()
+        self.up, self.down = up(4, 9), nn.Linear(9, 4)
+
+    def report(self, x):
+        type(self).calls += 1
+        NOTES.last = NOTES.by_name["first"] = NOTES.by_name["second"] = x
+        count_call(x)
+
+    def forward(self, x):
+        self.report(x)
+        LOSSES.append(x.square().mean())
+        return self.down(self.up(x).relu())
+
+
+class ReportingLinear(nn.Linear):
+    def forward(self, x):
+        LOSSES.append(x.abs().mean())
+        return super().forward(x)
+
+
+@on_cpus(2)
+def test_finding_the_plan_changes_nothing_outside_the_model():
+    assert split_names(parallelize(Reporting())) == {"up.weight", "up.bias", "down.weight"}
+    model = parallelize(Reporting(ReportingLinear))
+    assert not (LOSSES or STEPS.any() or CALLS or Reporting.calls or count_call.__wrapped__.__defaults__[0])
+    assert vars(NOTES) == {"last": None, "by_name": {"first": 1}}
+    model(torch.ones(3, 4))
+    assert LOSSES == [1, 1] and STEPS.tolist() == [0, 1]
+
+
+@on_cpus(1)
+def test_plans_in_threads_leave_the_settings_of_the_process_alone():
+    def settings():
+        return torch.backends.cuda.flash_sdp_enabled(), torch.backends.mha.get_fastpath_enabled()
+
+    class Slow(Reporting):
+        def forward(self, x):
+            assert settings() == expected, "other threads would compute differently"
+            time.sleep(0.05)
+            return self.down(self.up(x).relu())
+
+    expected, seed, models = settings(), torch.manual_seed(5).initial_seed(), [Slow(), Slow(), Slow()]
+    with ThreadPoolExecutor() as threads:
+        flows = list(threads.map(lambda model: Flow(model, ["", "up", "down"]), models))
+    assert all(each.blocks for each in flows)
+    assert settings() == expected and torch.initial_seed() == seed and not logging.root.manager.disable
 
 
 class Picky(nn.Module):

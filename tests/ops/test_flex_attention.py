@@ -204,6 +204,22 @@ def test_all_ranks_raise_if_a_captured_tensor_differs_or_is_too_short():
         with_bias(*split, bias[:3].clone())
 
 
+@on_ranks(3, kind=slow_except([float, int], float), backend=exhaustive_except([None, "aot_eager"], None))
+def test_all_ranks_raise_if_a_captured_number_differs(kind, backend):
+    def sloped(query, key, value, slope):
+        return flex_attention(query, key, value, lambda score, b, h, q, kv: score + slope / 4 * (q - kv))
+
+    torch.compiler.reset()
+    plain = operands(kv_heads=4)
+    attend = torch.compile(sloped, backend=backend, fullgraph=True) if backend else sloped
+    split = [shard(each, HEAD) for each in plain]
+    if rank() == 0:  # for whose Dynamo the number is then no constant
+        sloped(*plain, kind(7))
+    assert_matches(attend(*split, kind(2)), sloped(*plain, kind(2)), **CLOSE)
+    with pytest.raises(DifferentInputs, match="flex_attention"):
+        attend(*split, kind(3 + rank())).full_tensor()
+
+
 @pytest.mark.slow
 @on_ranks(3, backend=exhaustive_except(["aot_eager", "inductor"], "aot_eager"))
 def test_it_compiles_into_one_graph_with_the_collectives_of_eager_mode(backend):

@@ -104,7 +104,7 @@ class _Planner:
                 continue
             if (key := facts_of(module)) not in verdicts:
                 verdicts[key] = False
-                with suppress(ValueError), without_a_trace():
+                with suppress(ValueError), without_a_trace(module):
                     Norm().check(Copier()(module))
                     # One without a weight is modulated as a rule, and the sum before it goes through a gate.
                     verdicts[key] = weight is not None

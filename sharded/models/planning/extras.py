@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from sharded import compat
+from sharded.models.planning.outside import OutsideState, steps_of
 
 _CHANGE_GRADIENTS = {"apply", "data", "detach", "no_grad", "register_hook"}
 
@@ -29,6 +30,8 @@ def lost_code(module: nn.Module) -> str | None:
     stock_starts = nn.Linear.reset_parameters, nn.Embedding.reset_parameters
     if isinstance(module, nn.Linear | nn.Embedding) and kind.reset_parameters not in stock_starts:
         return f"{kind.__name__} has a reset_parameters of its own"
+    if OutsideState(module):
+        return f"{kind.__name__} may keep state outside itself"
     for step in _steps_of(kind, "forward", set()):
         name = step.argval
         if step.opname == "STORE_ATTR" or name in _CHANGE_GRADIENTS:
@@ -46,7 +49,7 @@ def _steps_of(kind: type, method: str, seen: set[str]) -> Iterator[dis.Instructi
     if method in seen or not isinstance(function, FunctionType) or function.__module__.startswith("torch."):
         return
     seen.add(method)
-    for step in dis.get_instructions(function):
+    for step in steps_of(function.__code__):
         if step.opname in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR"):
             yield step
             yield from _steps_of(kind, step.argval, seen)

@@ -159,7 +159,7 @@ class Flow:
                 self._closed.update(list(each.modules())[1:])
         self._settled = set(self._closed)
         self._known: dict[tuple, tuple[list[Block], bool]] = {}
-        with without_a_trace():
+        with without_a_trace(model):
             for name in sorted(names, key=lambda name: -len(name.split(".")) if name else 0):
                 self._add(model, name)
         if example is not None and any(self.has_failed.values()):
@@ -180,7 +180,7 @@ class Flow:
         self.has_failed[name] = has_failed
 
     def _add_from_example(self, model: nn.Module, example: Arguments) -> None:
-        with without_a_trace():
+        with without_a_trace(model):
             run = _Run(model, self._open_layers(model), self._closed, example, math.inf)
             self._settle(model, run.blocks())
         if run.failure is None:

@@ -88,12 +88,16 @@ class Labels(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not hasattr(op, "overloadpacket"):
-            return self._flex_attention(op, *args)
+            if op.name() != "flex_attention":
+                raise NotImplementedError(f"{op.name()} is not followed")
+            return self._attention(*args[:3])
         kwargs, name = kwargs or {}, op.overloadpacket.__name__.rstrip("_")
         kind = _KINDS.get(name, "elementwise" if torch.Tag.pointwise in op.tags else None)
         if op.is_view or torch.Tag.inplace_view in op.tags:
             kind = "moves"
         self.ops += 1
+        if name == "_scaled_dot_product_flash_attention_for_cpu":
+            return self._attention(*args[:3], kwargs.get("attn_mask"))[:2]
         if "empty" in name:  # its memory may hold old labels, and other ones on each rank
             return op(*args, **kwargs).zero_()
         operands = [each for each in compat.tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
@@ -124,11 +128,15 @@ class Labels(TorchDispatchMode):
             self.escape(operands)
         return result
 
-    def _flex_attention(self, op: Any, query: Tensor, key: Tensor, value: Tensor, *others: Any) -> tuple:
-        if op.name() != "flex_attention":
-            raise NotImplementedError(f"{op.name()} is not followed")
+    def _attention(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> tuple:
+        """The result, and two statistics of each row."""
         key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (key, value))
-        return self._product(self._product(query, key.mT), value), *torch.ones(2, *query.shape[:-1])
+        scores = self._product(query, key.mT)
+        if mask is not None:
+            scores = self.__torch_dispatch__(torch.ops.aten.add.Tensor, (), (scores, mask))
+        result = self._product(scores, value)
+        like_query = torch.empty_like(query).copy_(result) if query.shape == result.shape else result
+        return like_query, *torch.ones(2, *query.shape[:-1])
 
     def _elementwise(self, op: Any, args: Any, kwargs: Any, operands: list[Tensor], found: list[Tensor]) -> Any:
         try:

@@ -6,6 +6,7 @@ import logging
 import mmap
 import random
 import sys
+import threading
 import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -17,9 +18,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sharded import compat
+from sharded.models.planning.outside import OutsideState
 
 Arguments = tuple[tuple, dict[str, Any]]
 
@@ -27,16 +28,16 @@ _BATCH, _TOKENS = 2, 5
 _LARGEST_COPY = 1 << 22
 _DEEPEST_OBJECT = 2  # of those inside each other, such as a cache's layers. Beyond that lie loggers and data sets.
 
+_one_at_a_time = threading.RLock()  # or a thread would put back the process's settings as another had changed them
+
 
 @contextmanager
-def without_a_trace() -> Iterator[None]:
-    """Runs code on the CPU, unseen by modes and compilers, and puts the generators back. Attention is spelled out."""
-    with ExitStack() as stack:
+def without_a_trace(module: nn.Module) -> Iterator[None]:
+    """For running copies of it on the CPU, unseen by modes and compilers. Generators and globals are put back."""
+    with _one_at_a_time, ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
         stack.callback(logging.disable, logging.root.manager.disable)
         logging.disable()
-        stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
-        torch.backends.mha.set_fastpath_enabled(False)
         if numpy := sys.modules.get("numpy"):
             stack.callback(numpy.random.set_state, numpy.random.get_state())
         if "torch._dynamo" in sys.modules:
@@ -49,7 +50,7 @@ def without_a_trace() -> Iterator[None]:
             torch.inference_mode(False),
             torch.no_grad(),
             torch.random.fork_rng(devices=[]),
-            sdpa_kernel(SDPBackend.MATH),
+            OutsideState(module).kept(),
         ):
             stack.enter_context(context)
         warnings.simplefilter("ignore")
@@ -136,12 +137,9 @@ class Copier:
     def _module(self, module: nn.Module) -> nn.Module:
         twin = self._keep(module, object.__new__(type(module)))
         blank = vars(nn.Module())
-        # A class may hold a cache for all its modules, which must not get the results of made-up inputs.
-        of_classes = {name: each for kind in reversed(type(module).__mro__) for name, each in vars(kind).items()}
-        shared = {name: each for name, each in of_classes.items() if type(each) in (dict, list, set, deque)}
-        shared = {name: each for name, each in shared.items() if not name.startswith("__")}
-        state = {name: self(each) for name, each in (shared | vars(module)).items() if name not in blank}
-        vars(twin).update(state | blank, training=False)
+        state = {name: self(each) for name, each in vars(module).items() if name not in blank}
+        # In eval mode, torch's encoder is one op that doesn't call its layers.
+        vars(twin).update(state | blank, training=isinstance(module, nn.TransformerEncoderLayer))
         compat.forget_compiled_call(twin)
         for table in compat.child_table, compat.parameter_table, compat.buffer_table:
             table(twin).update({name: self._once(each) for name, each in table(module).items()})
@@ -162,7 +160,7 @@ class Copier:
 def held_elsewhere(model: nn.Module) -> set[int]:
     """The ids of the modules and parameters that the model also holds in other ways, such as in a plain list."""
     copier = Copier()
-    with without_a_trace(), suppress(Exception):  # it may hold anything
+    with without_a_trace(model), suppress(Exception):  # it may hold anything
         copier(model)
     return copier.held - {id(model)}
 
@@ -174,9 +172,8 @@ def _on_cpu(tensor: Tensor) -> Tensor:
         return tensor.detach().to("cpu", dtype, copy=True)
     if isinstance(tensor, nn.Parameter):
         return nn.Parameter(torch.tensor(tensor.is_floating_point(), dtype=dtype).expand(tensor.shape), False)
-    zeros = mmap.mmap(
-        -1, (tensor.numel() + 1) * dtype.itemsize
-    )  # such as a cache, which takes memory only where it is used
+    # Such as a cache, which then takes memory only where it is used.
+    zeros = mmap.mmap(-1, (tensor.numel() + 1) * dtype.itemsize)
     return torch.frombuffer(zeros, dtype=dtype)[: tensor.numel()].view(tensor.shape)
 
 
