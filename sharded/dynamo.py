@@ -99,6 +99,12 @@ def placeholder_like(graph: torch.fx.Graph, original: Any, example: Any) -> torc
     return node
 
 
+def without_disable(compiled: Any) -> Any:
+    """Dynamo switches itself off round whatever a back end gives it, so the back end's own switch only takes time."""
+    is_switch = getattr(compiled, "_torchdynamo_disable", False) and inspect.isfunction(compiled)
+    return getattr(compiled, "_torchdynamo_orig_callable", compiled) if is_switch else compiled
+
+
 def interpret(module: torch.fx.GraphModule, inputs: list[Any]) -> Any:
     """A compiler then knows which line of the user's each op comes from, and which ops a checkpoint repeats."""
     return (
@@ -215,6 +221,10 @@ def has_become_fixed(value: Any) -> bool:
 def inline(tx: Any, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     """Has Dynamo read a call of `function` with these variables."""
     return torch._dynamo.variables.UserFunctionVariable(function).call_function(tx, args, kwargs)
+
+
+def variable(tx: Any, literals: Any) -> Any:
+    return torch._dynamo.variables.VariableTracker.build(tx, literals)
 
 
 def is_in_flex_mod(output: Any) -> bool:

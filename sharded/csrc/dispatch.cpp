@@ -336,7 +336,15 @@ PyObject* apply(PyObject*, PyObject* const* arguments, Py_ssize_t count) try {
   return nullptr;
 }
 
+PyObject* wrap(PyObject*, PyObject* const* arguments, Py_ssize_t count) try {
+  if (count != 2 || !is_configured) return PyErr_Format(PyExc_TypeError, "wrap takes a shard and a form, after configure_dispatch");
+  return new_tensor(arguments[0], arguments[1], get(arguments[1], names.shape)).release();
+} catch (const PythonError&) {
+  return nullptr;
+}
+
 PyMethodDef functions[] = {
+    {"wrap", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(wrap)), METH_FASTCALL, "wrap(local, form)"},
     {"configure_dispatch", configure_dispatch, METH_O, "configure_dispatch(objects_by_name)"},
     {"forget_steps", forget_steps, METH_NOARGS, "Drops the steps that were taken from the step cache."},
     {"apply", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(apply)), METH_FASTCALL, "apply(function, args, kwargs)"},

@@ -12,7 +12,7 @@ from sharded import compat
 from sharded.dispatch.call import Entry, Step
 from sharded.dispatch.local_step import recipe_of
 from sharded.kernels import autocast, native
-from sharded.tensor.sharded_tensor import ShardedTensor
+from sharded.tensor.sharded_tensor import ShardedTensor, wrap
 from sharded.tensor.state import FIELD_NAMES, AliasState
 
 _ANY_ARGUMENTS = inspect.signature(lambda *args, **kwargs: None)
@@ -61,6 +61,8 @@ def _apply(entry: Entry, args: tuple, kwargs: dict[str, Any] | None) -> Any:
 
 # The native one saves Python's copy of `kwargs`.
 apply = _apply if native.cpu is None else native.cpu.apply
+# For a real shard. The native one makes wrappers in batches.
+wrap_quickly = wrap if native.cpu is None else native.cpu.wrap
 
 
 def with_native_entry(entry: Entry) -> Entry:

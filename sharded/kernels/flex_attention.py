@@ -56,10 +56,10 @@ def _numbers_in(mod: Any, captures: tuple) -> Iterator[float]:
     known = {node: each for node, each in inputs if is_number(each)}
     for node in mod.graph.nodes:
         args, kwargs = map_arg((node.args, node.kwargs), known.get)
-        if node.op.startswith("call") and node.all_input_nodes and all(map(known.__contains__, node.all_input_nodes)):
-            if is_number(result := getattr(Interpreter(mod), node.op)(node.target, args, kwargs)):
-                known[node] = result
-                continue
+        is_known = node.op.startswith("call") and node.all_input_nodes and known.keys() >= set(node.all_input_nodes)
+        if is_known and is_number(result := getattr(Interpreter(mod), node.op)(node.target, args, kwargs)):
+            known[node] = result
+            continue
         yield from map(float, filter(is_number, compat.tree_leaves((args, kwargs))))
 
 

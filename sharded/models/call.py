@@ -1,5 +1,6 @@
 """Makes a call of a parallel model a joint one: the ranks start with the same inputs, and all return or all raise."""
 
+import gc
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -52,6 +53,7 @@ class ModelWrapper(Forward):
         super().__init__(model)
         self._group, self._inputs, self._draws = group, InputCheck(model, group), Draws(model, group)
         self._has_traced_layers = any(map(is_transformers_model, model.modules()))
+        self._has_had_gradients = False
         compat.set_call_with_hooks(model, partial(ModelWrapper._with_hooks, self))
         load_notes.mark_as_compared(model)
 
@@ -88,15 +90,22 @@ class ModelWrapper(Forward):
         return self._call_jointly(args, kwargs)
 
     def _is_traced(self, args: tuple, kwargs: dict[str, Any]) -> bool:
-        """Code that leaves gradients on in eval mode seldom wants them, and would compile anew for each length."""
+        """Code that only forgot `no_grad` shows no sign of training, and would compile anew for each length."""
         if self._has_traced_layers and torch.is_grad_enabled() and not dynamo.is_exporting():
-            may_train = self.module.training or kwargs.get("labels") is not None
             tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
-            if not may_train and not all(
+            is_fixed = all(
                 torch.fx.experimental.symbolic_shapes.has_static_value(size) for each in tensors for size in each.shape
-            ):
-                local.allow_any_length()
+            )
+            may_train = is_fixed or self.module.training or kwargs.get("labels") is not None
+            local.choose_any_length(not (may_train or self._has_had_gradients or self._has_optimizer()))
         return local.may_trace(self._has_traced_layers)
+
+    @dynamo.constant_in_graphs
+    def _has_optimizer(self) -> bool:
+        optimizers = (each for each in gc.get_objects() if issubclass(type(each), torch.optim.Optimizer))
+        groups = (group for each in optimizers for group in getattr(each, "param_groups", ()))
+        held = {id(each) for group in groups for each in group["params"]}
+        return any(id(each) in held for each in self.module.parameters())
 
     def _call_jointly(self, args: tuple, kwargs: dict[str, Any]) -> Any:
         """If the model's code fits into one graph, that whole graph becomes the joint call.
@@ -125,6 +134,9 @@ class ModelWrapper(Forward):
         with self._joint_call((), {}) as call:
             yield
             call.output, call.is_vouched_for = results, True
+        if not self._has_had_gradients:
+            for node in {each.grad_fn for each in results if is_dense(each)} - {None}:
+                node.register_prehook(lambda _: setattr(self, "_has_had_gradients", True))
 
     def round_tracing(self, inputs: Sequence[Any]) -> Callable[[Sequence[Any]], Any]:
         """Given a graph's real inputs. The context that this makes takes those that the graph has at the time."""
@@ -192,6 +204,7 @@ class ModelWrapper(Forward):
                     tensor.grad_fn.register_prehook(partial(self._note_gradient, name, tensor.output_nr))
 
     def _note_gradient(self, name: str, index: int, gradients: tuple) -> None:
+        self._has_had_gradients = True
         note_gradient(self._group, gradients[index], f"the gradient of {name} of {type(self.module).__name__}")
 
 

@@ -97,10 +97,11 @@ class GatheredColumn(Column):
 
 
 @dataclass(frozen=True)
-class OwnHead(Style):
-    """A language-model head that keeps its code, such as one that scales its logits. That code gets a split weight."""
+class OwnColumn(Style):
+    """A linear layer that keeps its class. Its code gets a split weight."""
 
     name = "column"
+    features: Split | None = None  # even chunks by default
 
     def check(self, module: nn.Module) -> None:
         check_float(module)
@@ -109,11 +110,35 @@ class OwnHead(Style):
 
     def cuts(self, module: Any, group: Group) -> dict[str, Cut]:
         names = [name for name, _ in module.named_parameters() if name in ("weight", "bias")]
-        return dict.fromkeys(names, (0, even_split(group, module.weight.shape[0])))
+        return dict.fromkeys(names, (0, self.features or even_split(group, module.weight.shape[0])))
+
+    def apply(self, module: Any, weights: Weights) -> nn.Module:
+        if self.features:
+            want_segments(weights.group, self.features)
+        ReadsSplitWeights(module)
+        return super().apply(module, weights)
+
+
+@dataclass(frozen=True)
+class OwnHead(OwnColumn):
+    """Such as a language-model head that scales its logits."""
 
     def apply(self, module: Any, weights: Weights) -> nn.Module:
         outputs.make_outputs_plain(module)
-        ReadsSplitWeights(module)
+        return super().apply(module, weights)
+
+
+@dataclass(frozen=True)
+class OwnRow(OwnColumn):
+    name = "row"
+    is_summed: bool = False  # as by `SummedRow`
+
+    def cuts(self, module: Any, group: Group) -> dict[str, Cut]:
+        return {"weight": (1, self.features or even_split_of(group, module.weight, 1))}
+
+    def apply(self, module: Any, weights: Weights) -> nn.Module:
+        if self.is_summed:
+            outputs.make_result_whole(module)
         return super().apply(module, weights)
 
 
@@ -235,6 +260,17 @@ class Norm(Style):
         except ValueError:
             return LayerNorm if isinstance(module, nn.LayerNorm) else RMSNorm
         return LayerNorm
+
+
+@dataclass(frozen=True)
+class OwnNorm(Style):
+    """A norm that keeps its class. Its first op reduces the sum, so its code runs on this rank's tokens."""
+
+    name = "norm"
+
+    def apply(self, module: Any, weights: Weights) -> nn.Module:
+        outputs.make_result_whole(module)
+        return module
 
 
 @dataclass(frozen=True)

@@ -246,15 +246,14 @@ def kept(local: Tensor) -> Tensor:
 
 
 @dynamo.constant_in_graphs
-def allow_any_length() -> bool:
-    """For the rest of the graph that Dynamo is making, which then has no backward."""
-    dynamo.facts_of_graph()["any length"] = True
-    return True
+def choose_any_length(is_wanted: bool) -> bool:
+    """For the rest of the graph that Dynamo is making, which then has no backward. The outermost model chooses."""
+    return dynamo.facts_of_graph().setdefault("any length", is_wanted)
 
 
 @dynamo.constant_in_graphs
 def _has_any_length() -> bool:
-    return "any length" in dynamo.facts_of_graph()
+    return dynamo.facts_of_graph().get("any length", False)
 
 
 @dynamo.constant_in_graphs

@@ -12,6 +12,7 @@ from sharded.dispatch.steps import by_signature
 from sharded.errors import NoRule
 from sharded.kernels.wide import for_wide_gradient, wide_linear
 from sharded.layout.signatures import OpSignature, Solution
+from sharded.ops.fused import wanted_splits
 from sharded.ops.pointwise import is_finite
 
 # The two factors' patterns, and the product's.
@@ -77,7 +78,19 @@ def matmul(call: Call, input: Operand, other: Any) -> OpSignature | Step:
     return OpSignature({first: left, second: right}, [f"... {row} {column}"], summed="inner", factors="input other")
 
 
+def _is_fused_layer(call: Call, input: Operand, weight: Operand) -> bool:
+    """Of a model that keeps the layer's class. As our own layers do, it takes or gives features in segments."""
+    dim, split = weight.layout.segmented_dim, input.layout.splits[-1] if input.ndim else None
+    if dim is None or weight.ndim != 2 or weight.layout.splits[dim] not in wanted_splits(call.group, weight.shape[dim]):
+        return False
+    if dim == 0:
+        return not input.sharded
+    return split == weight.layout.splits[1] and not (weight.layout.has_repeats or input.layout.pending)
+
+
 def _linear_signature(call: Call, input: Operand, weight: Operand, bias: Operand | None = None) -> OpSignature:
+    if call.has_segments and not _is_fused_layer(call, input, weight):
+        raise NoRule
     features = "out_features" if weight.ndim != 1 else ""
     inputs = {"input": "... in_features", "weight": f"{features} in_features", "bias": f"... {features}"}
     return OpSignature(
@@ -85,14 +98,14 @@ def _linear_signature(call: Call, input: Operand, weight: Operand, bias: Operand
     )
 
 
-_wide_linear = internal("linear", wide_linear)(_linear_signature)
+_wide_linear = internal("linear", wide_linear, segments=True)(_linear_signature)
 
 
 def _with_wide_gradients(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return _wide_linear(*map(for_wide_gradient, (input, weight, bias)))
 
 
-@rule("F.linear")
+@rule("F.linear", segments=True)
 def linear(call: Call, input: Operand, weight: Operand, bias: Operand | None = None) -> Step:
     """These need no communication. If the dim that is summed over is split, the result is a pending sum."""
     # An internal rule needs an operand that is still sharded after its cast.

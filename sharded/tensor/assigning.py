@@ -10,6 +10,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from sharded.errors import ShardingError
 from sharded.kernels.modes import unobserved
@@ -85,6 +86,17 @@ def vector_to_parameters(original: Callable[..., None], vec: Tensor, parameters:
         part = vec.detach()[start : (start := start + parameter.numel())]
         is_gathered = isinstance(part, ShardedTensor) and not isinstance(parameter, ShardedTensor)
         original(cast(ShardedTensor, part).full_tensor() if is_gathered else part, [parameter])
+
+
+def swap_tensors(original: Callable[..., None], t1: Tensor, t2: Tensor) -> None:
+    """`Module.to` converts a split parameter with this. As a plain one does, it keeps its hooks and attributes."""
+    are_parameters = all(type(each) is ShardedTensor and isinstance(each, Parameter) for each in (t1, t2))
+    facts = {
+        (form_of(each), each.requires_grad, each.is_meta, each.grad is None) for each in (t1, t2) if are_parameters
+    }
+    if len(facts) != 1 or t1.grad is not None:
+        return original(t1, t2)
+    t1.data, t2.data = t2.data, t1.data
 
 
 @cache

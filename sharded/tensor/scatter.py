@@ -40,8 +40,9 @@ def shard_tensor(
 
 
 def scatter(
-    tensor: Tensor, spec: ShardingSpec, src_rank: int | None, process_group: ProcessGroup | None
+    tensor: Tensor, spec: ShardingSpec, src_rank: int | None, process_group: ProcessGroup | None, may_ask: bool = True
 ) -> ShardedTensor:
+    """A graph may not ask the other ranks, so it leaves notes for them to compare."""
     group, op = group_for(spec, process_group), "shard_tensor"
 
     def check_arguments() -> tuple[tuple[Layout, torch.device], dict[str, Any]]:
@@ -59,9 +60,11 @@ def scatter(
             raise ValueError(f"{op}: the tensor on src_rank is on the meta device, so it has no values")
         return (layout, device), facts
 
-    if src_rank is None:
-        (layout, device), _ = check_arguments()
-        return _shard(tensor, Form(group, layout), None, device)
+    if src_rank is None or not may_ask:
+        (layout, device), facts = check_arguments()
+        if src_rank is not None:
+            group.ledger.note(op, facts | {"requires_grad": is_recording([tensor]), "the device": device.type})
+        return _shard(tensor, Form(group, layout), src_rank, device)
     layout, device = group.run_and_agree(op, check_arguments)
     kinds, recording = zip(*group.all_gather_json([device.type, is_recording([tensor])]), strict=True)
     device = _on_one_kind_of_device(group, device, kinds, src_rank, op)

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import sharded
 from sharded import ChunkShardingSpec, ReplicatedTensor, ShardedTensor
-from sharded.errors import ShapeError
+from sharded.errors import DifferentInputs, ShapeError
 from tests.oracle import assert_matches, even, leaf, pending, rank, shard, whole, world
 from tests.ranks import GLOO, PURE_TORCH, exhaustive_except, on_cpus, on_ranks, slow_except
 
@@ -135,6 +135,23 @@ def test_the_functions_that_take_specs_and_groups():
         return normed, total, ShardedTensor.from_local(moved.local_tensor().sin(), rows)
 
     assert_as_eager(function, shard(torch.randn(4, 5), 1), torch.randn(4, 5))
+
+
+@pytest.mark.slow
+@on_ranks(3, source=[None, 1])
+def test_a_graph_shards_a_tensor_as_another_is(source):
+    def function(x, plain):
+        own = plain if source is None else plain + (rank() - source)
+        return x * sharded.shard_tensor(own, (x * 2).sharding_spec(), src_rank=source)
+
+    for dim in 0, 1:
+        inputs = shard(torch.randn(2, 5), dim), torch.randn(2, 5)
+        found, expected = (outcome(each, inputs)[:2] for each in (compiled(function), function))
+        torch.testing.assert_close(found[0], expected[0])
+        assert found[1] == expected[1]
+    if source is not None:
+        with pytest.raises(DifferentInputs, match="shard_tensor"):
+            compiled(function)(inputs[0], inputs[1].requires_grad_(rank() == source))
 
 
 @pytest.mark.slow

@@ -23,6 +23,27 @@ class OwnLayerNorm(nn.Module):
         return F.layer_norm(x, self.weight.shape, self.weight, self.bias, 3e-3)
 
 
+class OwnRMSNorm(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(width))
+
+    def forward(self, x):
+        return (x.float() * torch.rsqrt(x.float().pow(2).mean(-1, keepdim=True) + 1e-6)).type_as(x) * self.weight
+
+
+class Casting(nn.Linear):
+    def forward(self, x):
+        return F.linear(x, self.weight.type_as(x), self.bias)
+
+
+def with_own_layers(model):
+    for each in model.modules():
+        if type(each) is nn.Linear:
+            each.__class__ = Casting
+    return model
+
+
 class OddNorm(nn.Module):
     """No fused norm computes it."""
 
@@ -146,6 +167,8 @@ GPTS = {order: partial(GPT, partial(FusedAttention, order)) for order in FUSED} 
     "grouped": partial(GPT, partial(GroupedAttention, 3, False), partial(Gated, False), nn.RMSNorm, is_tied=False),
     "grouped and fused": partial(GPT, partial(GroupedAttention, 2, True), partial(Gated, True), nn.RMSNorm),
     "gate and up take turns": partial(GPT, partial(FusedAttention, "chunk"), TakingTurns),
+    "own layers": lambda: with_own_layers(GPT(partial(FusedAttention, "split"), partial(Gated, True), OwnRMSNorm)),
+    "own layers, grouped": lambda: with_own_layers(GPTS["grouped and fused"]()),
     "odd norm": partial(GPT, partial(GroupedAttention, 3, False), partial(Gated, False), OddNorm),
 }
 

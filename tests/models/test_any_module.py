@@ -4,6 +4,7 @@ import copy
 import logging
 import random
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from types import SimpleNamespace
@@ -72,7 +73,7 @@ def test_a_gpt_takes_no_more_collectives_than_gpt2(kind):
     (model, reference), ids = with_twin(with_random_weights(GPTS[kind]())), torch.randint(VOCABULARY, (2, 19))
     assert_all_layers_are_split(model)
     assert "a.weight" in split_names(model) and "b.weight" not in split_names(model)
-    assert (type(model.d) is type(reference.d)) == (kind == "odd norm")
+    assert (type(model.d) is type(reference.d)) == (type(reference.d).__module__ == GPT.__module__)
     for tokens in 19, 3:
         assert_at_most(assert_runs_and_trains_alike(model, reference, ids[:, :tokens]), collectives_of("gpt2", tokens))
 
@@ -371,11 +372,13 @@ class NormThatDrops(OwnLayerNorm):
 
 
 @on_cpus(2)
-def test_only_a_standard_norm_is_replaced():
-    attention = partial(FusedAttention, "split")
-    model = parallelize(GPT(attention))
-    assert type(model.d) is LayerNorm and model.d.eps == 3e-3
-    assert type(parallelize(GPT(attention, norm=NormThatDrops).eval()).d) is NormThatDrops
+def test_a_plan_replaces_only_a_layer_that_computes_the_same():
+    model = parallelize(nn.Sequential(OwnLayerNorm(4)), {"0": "norm"})
+    assert type(model[0]) is LayerNorm and model[0].eps == 3e-3
+    others = {"norm": [NormThatDrops(4).eval(), DetachedNorm(4, 1e-6)], "row": [Trimming(4, 60), Reversing(4, 6)]}
+    for style, layer in ((style, layer) for style, layers in others.items() for layer in layers):
+        with pytest.raises(ValueError, match=type(layer).__name__):
+            parallelize(nn.Sequential(layer), {"0": style})
 
 
 class Ternary(nn.Linear):
@@ -396,11 +399,30 @@ class DetachedNorm(nn.RMSNorm):
         return x * (x.square().mean(-1, keepdim=True).detach() + self.eps).rsqrt() * self.weight
 
 
+class Trimming(nn.Linear):
+    def forward(self, x):
+        return super().forward(x)[..., :50]
+
+
+class Reversing(nn.Linear):
+    def forward(self, x):
+        return super().forward(2 * x.detach() - x)
+
+
+class Scaling(nn.Linear):
+    is_on = 0.0
+
+    def __call__(self, x):
+        return super().__call__(x) * (1 + self.is_on)
+
+
 EXTRAS = {
     "parameter hook": lambda model: model[0].weight.register_hook(torch.neg),
     "backward hook": lambda model: model[2].register_full_backward_hook(lambda _, grads, __: (-grads[0],)),
     "spectral norm": lambda model: nn.utils.parametrizations.spectral_norm(model[2]),
     "switch": lambda model: setattr(model[0], "__class__", Ternary),
+    "reversed gradient": lambda model: setattr(model[2], "__class__", Reversing),
+    "own call": lambda model: setattr(model[0], "__class__", Scaling),
     "own start": lambda model: setattr(model[0], "__class__", StartsAtZero),
     "detached norm": lambda model: model.insert(3, DetachedNorm(4, 1e-6)),
 }
@@ -427,6 +449,19 @@ def test_what_a_user_added_to_a_layer_is_kept():
             each.sin().sum().backward()
         for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
             assert_gradient_matches(ours, theirs, **CLOSE)
+
+
+@on_cpus(2)
+def test_converting_a_model_keeps_the_hooks_and_marks_of_its_parameters():
+    model, reference = with_twin(mlp())
+    x, references = torch.randn(3, WIDTH, dtype=torch.float64), []
+    for each in model, reference:
+        each[0].weight.register_hook(torch.neg)
+        each[0].weight.is_marked = True
+        references.append(weakref.ref(each[0].weight))  # as a compiler holds
+        each.to("cpu").double()(x).sin().sum().backward()
+        assert each.float()[0].weight.is_marked
+    assert_gradient_matches(model[0].weight, reference[0].weight, **CLOSE)
 
 
 @on_cpus(2)

@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache, partial
-from itertools import chain
+from itertools import chain, takewhile
 from numbers import Integral, Number, Real
 from typing import Any, NamedTuple
 
@@ -196,7 +196,7 @@ class Ledger:
     def fold(self) -> None:
         """Bounds the notes of a program that runs long without a collective."""
         self.name_those_on_device()
-        earlier = [note for note in self.notes if note[0] == _FOLDING]
+        earlier = list(takewhile(lambda note: note[0] == _FOLDING, self.notes))
         earlier = earlier if len(earlier) < _MOST_NOTES // 2 else []  # else they are folded too
         del self.notes[: len(earlier)]
         exact, point = self.summary()
@@ -255,12 +255,15 @@ class Leaf(NamedTuple):
 
 def _counted(notes: list[Note]) -> Counter[bytes]:
     """A graph adds the same objects at each run, and each is marshalled once."""
-    distinct = dict(zip(map(id, notes), notes, strict=True))
-    if len(distinct) == len(notes):
+    repeats = Counter(map(id, notes))
+    if len(repeats) == len(notes):
         return Counter([marshal.dumps(note, MARSHAL_VERSION) for note in notes])
     counts: Counter[bytes] = Counter()
-    for key, count in Counter(map(id, notes)).items():
-        counts[marshal.dumps(distinct[key], MARSHAL_VERSION)] += count
+    for note in notes:
+        if not repeats:
+            break
+        if count := repeats.pop(id(note), 0):
+            counts[marshal.dumps(note, MARSHAL_VERSION)] += count
     return counts
 
 

@@ -4,6 +4,7 @@ A node holds only literals, so a spec goes in as its fields, on which Dynamo the
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -12,12 +13,14 @@ from torch.distributed import ProcessGroup
 
 from sharded import dynamo, markers
 from sharded.comm import group_of
+from sharded.errors import ShardingError
 from sharded.fx import library
+from sharded.fx.nodes import recorded
 from sharded.ops import norm
 from sharded.specs.mesh_spec import MeshShardingSpec
 from sharded.specs.placing import place
 from sharded.specs.spec import ChunkShardingSpec, validated
-from sharded.tensor import factories
+from sharded.tensor import factories, scatter
 from sharded.tensor.form import Form
 from sharded.tensor.sharded_tensor import ShardedTensor, from_shard, plain
 
@@ -56,6 +59,25 @@ def redistribute(self: Any, spec: Any) -> Any:
 
 def _redistribute(tensor: ShardedTensor, fields: tuple) -> Any:
     return tensor.redistribute(_spec(fields))
+
+
+def shard_tensor(
+    tensor: Tensor, sharding_spec: Any, src_rank: int | None = 0, process_group: ProcessGroup | None = None
+) -> Any:
+    """In eager code, the other ranks follow the source if it alone needs gradients. A graph can only compare that."""
+    if src_rank is not None and dynamo.may_break_graph():
+        return dynamo.eagerly(_shard_eagerly, tensor, sharding_spec, src_rank, process_group)
+    return markers.in_graph(_shard_tensor, tensor, _fields(sharding_spec), src_rank, _name(process_group))
+
+
+def _shard_eagerly(*args: Any) -> Any:
+    return scatter.shard_tensor(*args)
+
+
+def _shard_tensor(tensor: Tensor, fields: tuple, src_rank: int | None, group_name: str | None) -> Any:
+    if type(spec := _spec(fields)) in (ChunkShardingSpec, MeshShardingSpec):
+        return scatter.scatter(tensor, spec, src_rank, _named(group_name), may_ask=False)
+    return _shard_eagerly(tensor, spec, src_rank, _named(group_name))
 
 
 def from_partial(local: Tensor, process_group: ProcessGroup | None = None) -> Any:
@@ -122,6 +144,7 @@ def _add_norm(name: str, args: tuple, kwargs: tuple) -> Any:
 
 METHODS = {"redistribute": redistribute}
 FUNCTIONS: dict[Any, Callable[..., Any]] = {
+    scatter.shard_tensor: shard_tensor,
     ShardedTensor.from_partial: from_partial,
     ShardedTensor.from_local: from_local,
     **{getattr(factories, name): _factory(name) for name in ("empty", "full", "zeros", "ones", "rand", "randn")},
@@ -138,4 +161,9 @@ def call_method(call: Callable[..., Any], tensor: Any, tx: Any, name: str, args:
     """Wraps Dynamo's reading of each call of a tensor's method."""
     if name in METHODS and tensor.class_type is ShardedTensor:
         return dynamo.inline(tx, METHODS[name], [tensor, *args], kwargs)
+    if name == "sharding_spec" and tensor.class_type is ShardedTensor and not (args or kwargs):
+        with suppress(ShardingError):  # which the call then raises
+            fields = _fields(recorded(tensor.as_proxy().node).sharding_spec())  # Dynamo guards on the inputs' layouts
+            if fields[0] is None:
+                return dynamo.inline(tx, _spec, [dynamo.variable(tx, fields)], {})
     return call(tensor, tx, name, args, kwargs)

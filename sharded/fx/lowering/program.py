@@ -19,6 +19,7 @@ from torch.fx import Graph, GraphModule
 from sharded import compat, dynamo, features, markers
 from sharded.comm import Group, joint_call
 from sharded.comm.compiled import OP_NAME, Notes, Tracer
+from sharded.dispatch.native_entry import wrap_quickly
 from sharded.errors import FallbackWarning
 from sharded.features import Feature
 from sharded.fx.library import NOT_CAPTURED
@@ -27,7 +28,7 @@ from sharded.fx.lowering.nodes import as_in_eager_code, is_ours, prepare
 from sharded.fx.lowering.views import ReturnedViews, results_of, storage_of
 from sharded.fx.nodes import recorded
 from sharded.tensor.replicated import ReplicatedTensor
-from sharded.tensor.sharded_tensor import ShardedTensor, moved_copy, plain, wrap
+from sharded.tensor.sharded_tensor import ShardedTensor, moved_copy, plain
 from sharded.tensor.state import (
     before_write,
     form_of,
@@ -55,7 +56,7 @@ def compile_lowered(compile: Callable[..., Any], output: Any, module: GraphModul
         dynamo.keep_out_of_cuda_graphs([*NOT_CAPTURED, OP_NAME])
     if program.can_be_lowered(inputs):
         try:
-            program.compiled = compile(output, *program.lowered(inputs))
+            program.compiled = dynamo.without_disable(compile(output, *program.lowered(inputs)))
         except RuntimeError as error:
             if not (_comes_from_a_rule(cause := getattr(error, "inner_exception", error)) and dynamo.may_break_graph()):
                 raise
@@ -194,7 +195,7 @@ class _Program:
                 values[at] = local_of(values[at])
             results = list(self.compiled(*values))
             for at, outline in zip(self._results, self._result_outlines, strict=True):
-                results[at] = wrap(results[at], outline.form)
+                results[at] = wrap_quickly(results[at], outline.form)
         else:
             values = self._plain_inputs(inputs)
             results = _joined(self.compiled(*values), self._counts[1], self._results, self._result_outlines)

@@ -90,7 +90,12 @@ INTEGRATIONS = [
                 "It would assign a part of a split vector to a plain parameter, and asks no subclass.",
                 assigning.vector_to_parameters,
                 imported_by_name=True,
-            )
+            ),
+            Patch(
+                "torch.utils:swap_tensors",
+                "Converting a module would drop a split parameter's hooks, and raise once a compiler has seen it.",
+                assigning.swap_tensors,
+            ),
         ],
         module="torch.library",
         waits_for_group=True,

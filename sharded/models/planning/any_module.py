@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
 from torch import nn
 
 from sharded.comm import Group
+from sharded.layout import Split
 from sharded.layout.spans import end_to_end
 from sharded.models.blocks.heads import by_head, shares
-from sharded.models.planning.extras import lost_code, lost_hooks
+from sharded.models.planning.extras import has_own_code, lost_hooks
 from sharded.models.planning.flow import Block, Flow, ancestors, facts_of, features_of, is_linear, join
 from sharded.models.planning.plans import Plan
 from sharded.models.planning.stand_ins import Arguments, Copier, held_elsewhere, weights_at_rest, without_a_trace
@@ -23,7 +23,10 @@ from sharded.models.styles import (
     Heads,
     Norm,
     NormAcrossHeads,
+    OwnColumn,
     OwnHead,
+    OwnNorm,
+    OwnRow,
     OwnVocab,
     PlainInputs,
     Row,
@@ -58,6 +61,7 @@ class _Planner:
             self._names_of.setdefault(module, []).append(name)
         self._inside = {self._modules[name] for block in self._flow.blocks for name in block.inside}
         self._held = held_elsewhere(model)
+        self._refusals: dict[tuple, str | None] = {}
         self._norms = self._find_norms()
         self._pending_widths: set[int] = set()
 
@@ -67,7 +71,7 @@ class _Planner:
         self._add_torchs_attention()
         for name, (width, is_fused) in self._norms.items():
             if is_fused and width in self._pending_widths:
-                self._add({name: Norm()})
+                self._add({name: OwnNorm() if has_own_code(self._modules[name]) else Norm()})
         if self._pending_widths:
             self._shield_torchs_layers()
         for name, module in self._modules.items():
@@ -87,28 +91,32 @@ class _Planner:
             self._plan.why_whole |= dict.fromkeys(styles, "a list or a function of the model would keep the old layer")
             return False
         for module, style in zip(modules, styles.values(), strict=True):
-            if why := lost_hooks(module) or (isinstance(style, FusedColumn | Row) and lost_code(module)):
+            if why := lost_hooks(module) or (type(style) in (OwnColumn, OwnRow) and self._why_not(Row(), module)):
                 self._plan.why_whole |= dict.fromkeys(styles, why)
                 return False
         return self._plan.styles.keys().isdisjoint(every) and self._plan.add(self._model, every, *fallbacks)
 
+    def _why_not(self, style: Style, module: nn.Module) -> str | None:
+        """Tries a copy, since a check runs the module's code."""
+        if (key := (style, facts_of(module))) not in self._refusals:
+            try:
+                with without_a_trace(module):
+                    self._refusals[key] = style.check(Copier()(module))  # type: ignore[func-returns-value]
+            except ValueError as error:
+                self._refusals[key] = str(error)
+        return self._refusals[key]
+
     def _find_norms(self) -> dict[str, tuple[int, bool]]:
         """The norms of whole tokens, with their widths, and whether they are to be fused with the sum before them."""
         found: dict[str, tuple[int, bool]] = {}
-        verdicts: dict[tuple, bool] = {}
         for name, module in self._modules.items():
             weight = getattr(module, "weight", None)
             shape = getattr(module, "normalized_shape", getattr(weight, "shape", ()))
             is_leaf = name and not [*module.children(), *module.buffers()] and module not in self._inside
             if not is_leaf or not isinstance(shape, tuple) or len(shape) != 1:
                 continue
-            if (key := facts_of(module)) not in verdicts:
-                verdicts[key] = False
-                with suppress(ValueError), without_a_trace(module):
-                    Norm().check(Copier()(module))
-                    # One without a weight is modulated as a rule, and the sum before it goes through a gate.
-                    verdicts[key] = weight is not None
-            found[name] = shape[0], verdicts[key] and not (lost_hooks(module) or lost_code(module))
+            # One without a weight is modulated as a rule, and the sum before it goes through a gate.
+            found[name] = shape[0], weight is not None and not (lost_hooks(module) or self._why_not(Norm(), module))
         return found
 
     def _may_stay_pending(self, layer: str, width: int) -> bool:
@@ -118,13 +126,19 @@ class _Planner:
             self._pending_widths.add(width)
         return bool(fused) and all(fused)
 
-    def _row(self, name: str, block: str) -> type[Row]:
+    def _row(self, name: str, block: str, features: Split) -> Style:
         lists = nn.ModuleList, nn.Sequential
         layers = (
             each for parent, each in pairwise([*ancestors(block), block]) if isinstance(self._modules[parent], lists)
         )
         layer = max(layers, key=len, default="")
-        return Row if self._may_stay_pending(layer, features_of(self._modules[name])[1]) else SummedRow
+        may_wait = self._may_stay_pending(layer, features_of(self._modules[name])[1])
+        if has_own_code(self._modules[name]):
+            return OwnRow(features, is_summed=not may_wait)
+        return Row(features) if may_wait else SummedRow(features)
+
+    def _column(self, name: str, features: Split) -> Style:
+        return OwnColumn(features) if has_own_code(self._modules[name]) else FusedColumn(features)
 
     def _add_blocks(self) -> None:
         has_wide_mlp = any(each.is_wide and not each.head_size for each in self._flow.blocks)
@@ -140,8 +154,8 @@ class _Planner:
     def _add_block(self, block: Block) -> None:
         features = block.row_split(self._group.size)
         columns = {name: each.split_for(features.held) for name, each in block.columns.items()}
-        rows: dict[str, Style] = {name: self._row(name, block.holder)(features) for name in block.rows}
-        if not self._add(rows | {name: FusedColumn(split) for name, split in columns.items()}):
+        rows: dict[str, Style] = {name: self._row(name, block.holder, features) for name in block.rows}
+        if not self._add(rows | {name: self._column(name, split) for name, split in columns.items()}):
             return
         self._plan.why_whole |= dict.fromkeys(block.shared, "all heads or features of its block need it")
         for name, layer in block.inside.items():
@@ -154,7 +168,7 @@ class _Planner:
             if isinstance(module, nn.MultiheadAttention):
                 features = by_head(end_to_end(shares(module.num_heads, self._group.size)), module.head_dim)
                 row = join(name, "out_proj")
-                self._add({name: Heads(features), row: self._row(row, name)(features)})
+                self._add({name: Heads(features), row: self._row(row, name, features)})
         for name, module in self._modules.items():
             if isinstance(module, nn.TransformerEncoder) and getattr(module, "use_nested_tensor", False):
                 self._add({name: Encoder()})
@@ -176,11 +190,11 @@ class _Planner:
                 not heads and length == longest > width and not self._is_listed(name)
             ):
                 style = Vocab() if self._may_stay_pending("", width) else SummedVocab()
-                self._add({name: OwnVocab() if lost_code(table) else style}, OwnVocab())
+                self._add({name: OwnVocab() if has_own_code(table) else style}, OwnVocab())
             else:
                 self._plan.why_whole[name] = "a small table, such as that of positions"
         for name in heads:
-            self._add({name: OwnHead() if lost_code(self._modules[name]) else GatheredColumn()}, OwnHead())
+            self._add({name: OwnHead() if has_own_code(self._modules[name]) else GatheredColumn()}, OwnHead())
 
     def _is_listed(self, name: str) -> bool:
         return any(isinstance(self._modules[each], nn.ModuleList) for each in ancestors(name))

@@ -97,7 +97,7 @@ class Labels(TorchDispatchMode):
             kind = "moves"
         self.ops += 1
         if name == "_scaled_dot_product_flash_attention_for_cpu":
-            return self._attention(*args[:3], kwargs.get("attn_mask"))[:2]
+            return self._attention(args[0], args[1], args[2], kwargs.get("attn_mask"))[:2]
         if "empty" in name:  # its memory may hold old labels, and other ones on each rank
             return op(*args, **kwargs).zero_()
         operands = [each for each in compat.tree_leaves((args, kwargs)) if isinstance(each, Tensor)]

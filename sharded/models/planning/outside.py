@@ -42,9 +42,6 @@ class OutsideState:
                     self._reach(attributes[name])
         self._variables += [(each, name, _value(each, name)) for each in self._owners for name in self._assigned]
 
-    def __bool__(self) -> bool:
-        return bool(self._variables or self._containers or self._tensors)
-
     @contextmanager
     def kept(self) -> Iterator[None]:
         try:
@@ -97,7 +94,7 @@ class OutsideState:
         yield from (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
         yield from (_value(each, "cell_contents") for each in cells.values())
-        for step in steps_of(function.__code__):
+        for step in _steps_of(function.__code__):
             name = step.argval
             if step.opname == "LOAD_GLOBAL":
                 yield function.__globals__.get(name)
@@ -141,10 +138,10 @@ class _WritingCopies(TorchDispatchMode):
         return tensor.clone() if any(compat.is_alias(tensor, each) for each in self._tensors) else tensor
 
 
-def steps_of(code: CodeType) -> Iterator[dis.Instruction]:
+def _steps_of(code: CodeType) -> Iterator[dis.Instruction]:
     """With those of its lambdas, comprehensions and inner functions."""
     for step in dis.get_instructions(code):
-        yield from steps_of(step.argval) if isinstance(step.argval, CodeType) else [step]
+        yield from _steps_of(step.argval) if isinstance(step.argval, CodeType) else [step]
 
 
 def _value(owner: Any, name: str) -> Any:
