@@ -80,7 +80,7 @@ class Notes:
 
     def add(self, tensors: Sequence[Any]) -> None:
         ledger = self.group.ledger
-        described = ledger.described(tuple(map(tensors.__getitem__, self.noted)))
+        described = ledger.described([tensors[at] for at in self.noted])
         if described != self._last[0]:
             self._last = described, self.notes.filled(described)
         ledger.extend(self._last[1])

@@ -206,7 +206,10 @@ def index_write(call: Call, input: Operand, dim: int, index: Operand, *args: Any
     inputs |= {"input": pattern(input.ndim), "index": "n"}
     if not fills and any(each.ndim != input.ndim for name, each in call.operands.items() if name != "index"):
         raise NoRule
-    return _indexing(call, _written(call, inputs), {"index": dim}, from_end=fills)
+    signature = _written(call, inputs)
+    if fills and len(call.operands) > 2:  # the value's gradient counts the positions, which no layout could follow
+        signature = replace(signature, saved="index")
+    return _indexing(call, signature, {"index": dim}, from_end=fills)
 
 
 def _leading(call: Call, input: Operand, indices: Sequence[Any]) -> tuple[dict[str, str], dict[str, int], str, str]:

@@ -352,10 +352,21 @@ def test_an_optimizers_step():
 
 
 @pytest.mark.slow
+@on_cpus(3, dim=[0, 1])
+def test_filling_with_a_tensor(dim):
+    def function(x, value):
+        return x.index_fill(1, torch.tensor([0, 4, 0]), value)
+
+    x, value = torch.randn(2, 5), torch.tensor(2.0)
+    found = assert_as_eager(function, shard(x, dim), value)
+    torch.testing.assert_close(found, outcome(function, [x, value])[0])
+
+
+@pytest.mark.slow
 @on_cpus(2)
 def test_a_graph_whose_backward_pass_cannot_be_traced_still_runs():
     def function(x, value):
-        return x.index_fill(1, torch.tensor([0, 2]), value)  # whose backward pass may count the different positions
+        return (x * 2).index_fill_(1, torch.tensor([0, 2]), value)  # whose backward pass may count the positions
 
     inputs = [shard(torch.randn(4, 5), 0), torch.tensor(2.0)]
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True), warnings.catch_warnings():
