@@ -21,6 +21,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
+from torch import nn
 from torch._inductor import cudagraph_trees
 
 import sharded
@@ -285,6 +286,17 @@ def compiled_generating(folder):
     if on_gpu():
         with graphs_of(group_of(None)):
             assert list(cudagraph_trees.get_container(device().index).tree_manager.get_roots()), "nothing was recorded"
+
+
+@check
+def compiled_training_with_no_plan(folder):
+    layers = nn.Embedding(11, 8), nn.LayerNorm(8), nn.Linear(8, 32), nn.GELU(), nn.Linear(32, 8), nn.LayerNorm(8)
+    (model, reference), ids = with_twin(nn.Sequential(*layers)), torch.randint(11, (2, 19))
+    assert isinstance(model[2].weight, sharded.ShardedTensor)
+    for each in torch.compile(model, fullgraph=True, backend="inductor" if on_gpu() else "aot_eager"), reference:
+        each(ids).sin().sum().backward()
+    for found, expected in zip(model.parameters(), reference.parameters(), strict=True):
+        assert_matches(found.grad, expected.grad, **CLOSE)
 
 
 @check
