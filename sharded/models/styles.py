@@ -115,7 +115,7 @@ class OwnColumn(Style):
     def apply(self, module: Any, weights: Weights) -> nn.Module:
         if self.features:
             want_segments(weights.group, self.features)
-        ReadsSplitWeights(module)
+        ReadsSplitWeights(module, only_in_exports=self.features is not None)
         return super().apply(module, weights)
 
 
@@ -260,17 +260,6 @@ class Norm(Style):
         except ValueError:
             return LayerNorm if isinstance(module, nn.LayerNorm) else RMSNorm
         return LayerNorm
-
-
-@dataclass(frozen=True)
-class OwnNorm(Style):
-    """A norm that keeps its class. Its first op reduces the sum, so its code runs on this rank's tokens."""
-
-    name = "norm"
-
-    def apply(self, module: Any, weights: Weights) -> nn.Module:
-        outputs.make_result_whole(module)
-        return module
 
 
 @dataclass(frozen=True)

@@ -17,12 +17,15 @@ from sharded.tensor.traced import shard_and_form
 
 
 class ReadsSplitWeights(Forward):
-    def __init__(self, module: nn.Module) -> None:
+    _only_in_exports = False  # as in models that were pickled without it
+
+    def __init__(self, module: nn.Module, only_in_exports: bool = False) -> None:
         super().__init__(module)
+        self._only_in_exports = only_in_exports
         self._places = [name.rpartition(".")[::2] for name, _ in module.named_parameters()]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not local.may_trace():
+        if not local.may_trace(not self._only_in_exports):
             return self.original(*args, **kwargs)
         split = []
         for owner, name in self._places:
@@ -60,18 +63,33 @@ class _Weight:
             input, weight, *others = args
             if func is F.embedding and kwargs.get("max_norm", others[1] if len(others) > 1 else None) is None:
                 return traced.embedding(input, weight.tensor)
-            if func in (F.linear, torch.bmm) and shard_and_form(weight.tensor)[1].layout.split_dims == (0,):
+            dims = shard_and_form(weight.tensor)[1].layout.split_dims
+            if (func in (F.linear, torch.bmm) and dims == (0,)) or (func is F.linear and dims == (1,)):
                 return _product(func, input, weight.tensor, *others, **kwargs)
         return func(*map(_whole, args), **{name: _whole(each) for name, each in kwargs.items()})
 
 
+def _on_whole(name: str) -> Callable[..., Tensor]:
+    return lambda weight, *others: getattr(_whole(weight), name)(*map(_whole, others))
+
+
+# Python looks an operator up on the class, and never asks `__getattr__`.
+for _name in "add radd sub rsub mul rmul truediv rtruediv matmul rmatmul pow neg abs lt le gt ge".split():  # noqa: SIM905
+    setattr(_Weight, f"__{_name}__", _on_whole(f"__{_name}__"))
+
+
 def _product(func: Callable[..., Any], input: Tensor, weight: ShardedTensor, bias: Any = None) -> Tensor:
     own, form = shard_and_form(weight)
-    split: Any = form.layout.splits[0]
+    split: Any = form.layout.splits[0] or form.layout.splits[1]
     how = traced.Traced(form.group, "linear", [weight])
     if func is torch.bmm:
         return how.joined(torch.bmm(how.part(input, 0, split), own), 0, split)
-    product = how.joined(how.linear(input, own, None), -1, split)
+    if form.layout.splits[0]:
+        product = how.joined(how.linear(input, own, None), -1, split)
+    else:
+        is_half = how.is_half(input)  # a term could overflow in fp16, so only the sum is rounded
+        multiply = how.wide_linear if is_half else how.linear
+        product = how.summed(multiply(how.part(input, -1, split), own, None), to_half=is_half)
     return product if bias is None else product + _whole(bias).to(product.dtype)
 
 

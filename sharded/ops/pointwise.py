@@ -1,21 +1,17 @@
 """These ops work element by element, with broadcasting."""
 
 import cmath
-from collections.abc import Sequence
 from contextvars import ContextVar
-from dataclasses import replace
 from numbers import Complex
 from typing import Any
 
 from sharded.dispatch.call import Call, Operand, Step
-from sharded.dispatch.recording import through_torch
 from sharded.dispatch.registry import rule
 from sharded.dispatch.steps import by_signature
 from sharded.errors import NoRule
 from sharded.kernels.wide import overflows_easily
 from sharded.layout.signatures import OpSignature, pattern
 from sharded.ops.residual import is_residual_add, residual_add
-from sharded.tensor.terms import pooled_slot
 
 ACTIVATIONS = """
     relu relu6 leaky_relu elu selu celu gelu silu mish sigmoid logsigmoid hardsigmoid tanh hardtanh hardswish
@@ -64,26 +60,6 @@ def elementwise(call: Call, linear: str = "") -> OpSignature:
     if call.writes:
         return OpSignature(inputs, ["..."], mutates="input")
     return OpSignature(inputs, ["..."], linear=linear)
-
-
-def _pooling(call: Call, signature: OpSignature) -> OpSignature | Step:
-    """In a norm that is spelled out, the weight's gradient is summed with those of the model's other small ones."""
-    operands = list(call.operands.values())
-    vectors = [name for name, each in call.operands.items() if each.ndim == 1 and not each.sharded]
-    is_usual = all(_is_inexact(each) and not (each.layout.pending or overflows_easily(each.dtype)) for each in operands)
-    if call.writes or call.has_segments or len(vectors) != 1 or len(operands) != 2 or not is_usual:
-        return signature
-    step: Any = by_signature(call, signature)
-    slot, layout = call.slot(vectors[0]), call.operands[vectors[0]].layout
-    in_region: Any = by_signature(call, replace(signature, saved="?"))
-
-    def recorded(values: Sequence[Any]) -> Any:
-        if pooled_slot(values[slot], layout, call.group) is not None:
-            return in_region.recorded(values)
-        return call.bind(lambda *args, **kwargs: through_torch(call.func, args, kwargs, values, None))(values)
-
-    step.recorded = recorded
-    return step
 
 
 def is_finite(value: Any) -> bool:
@@ -142,7 +118,7 @@ def add(call: Call, input: Any, other: Any, *rest: Any, alpha: Any = 1) -> OpSig
         return elementwise(call)
     if call.op in ("add", "radd") and len(call.values) == 2 and not call.has_segments and is_residual_add(input, other):
         return residual_add(call, input, other)
-    return _pooling(call, elementwise(call, "input other" if is_modest(alpha) else ""))
+    return elementwise(call, "input other" if is_modest(alpha) else "")
 
 
 @rule(with_in_place("mul multiply") + operators("mul"), segments=True)
@@ -156,7 +132,7 @@ def mul(call: Call, input: Any, other: Any) -> OpSignature | Step:
             return lambda values: (keeping if PLAIN_FACTORS_ARE_FINITE.get() else reducing)(values)
     if _is_inexact(input) and is_modest(other):
         return elementwise(call, "input")
-    return _pooling(call, elementwise(call, "other" if is_modest(input) and _is_inexact(other) else ""))
+    return elementwise(call, "other" if is_modest(input) and _is_inexact(other) else "")
 
 
 @rule(with_in_place("div divide true_divide") + "__truediv__ __itruediv__ __idiv__", segments=True)

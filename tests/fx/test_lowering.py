@@ -351,6 +351,23 @@ def test_an_optimizers_step():
     assert_matches(ours.detach(), theirs.detach())
 
 
+class Squaring(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 2 * ctx.saved_tensors[0] * gradient
+
+
+@pytest.mark.slow
+@on_cpus(3)
+def test_a_users_function_may_communicate():
+    assert_as_eager(lambda x, plain: Squaring.apply(x @ plain.T), shard(torch.randn(4, 5), 1), torch.randn(3, 5))
+
+
 @pytest.mark.slow
 @on_cpus(3, dim=[0, 1])
 def test_filling_with_a_tensor(dim):

@@ -288,9 +288,13 @@ def compiled_generating(folder):
             assert list(cudagraph_trees.get_container(device().index).tree_manager.get_roots()), "nothing was recorded"
 
 
+class OwnLinear(nn.Linear):
+    """A user's class is tried in a forked process."""
+
+
 @check
 def compiled_training_with_no_plan(folder):
-    layers = nn.Embedding(11, 8), nn.LayerNorm(8), nn.Linear(8, 32), nn.GELU(), nn.Linear(32, 8), nn.LayerNorm(8)
+    layers = nn.Embedding(11, 8), nn.LayerNorm(8), OwnLinear(8, 32), nn.GELU(), nn.Linear(32, 8), nn.LayerNorm(8)
     (model, reference), ids = with_twin(nn.Sequential(*layers)), torch.randint(11, (2, 19))
     assert isinstance(model[2].weight, sharded.ShardedTensor)
     for each in torch.compile(model, fullgraph=True, backend="inductor" if on_gpu() else "aot_eager"), reference:

@@ -2,8 +2,8 @@
 
 import copy
 import logging
+import os
 import random
-import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.attention.flex_attention import flex_attention
@@ -209,11 +210,14 @@ def test_finding_the_plan_leaves_no_trace():
 LOSSES, STEPS, CALLS, NOTES = [], torch.zeros(2), 0, SimpleNamespace(last=None, by_name={"first": 1})
 
 
-@torch.no_grad()
-def count_call(x, seen=set()):  # noqa: B006
+@cache
+def set_up():
+    NOTES.scale = 2
+
+
+def count_call(x):
     global CALLS
     CALLS += 1
-    seen.add(x.shape)
     STEPS[1:] += 1
 
 
@@ -228,6 +232,7 @@ class Reporting(nn.Module):
         type(self).calls += 1
         NOTES.last = NOTES.by_name["first"] = NOTES.by_name["second"] = x
         count_call(x)
+        set_up()
 
     def forward(self, x):
         self.report(x)
@@ -245,28 +250,40 @@ class ReportingLinear(nn.Linear):
 def test_finding_the_plan_changes_nothing_outside_the_model():
     assert split_names(parallelize(Reporting())) == {"up.weight", "up.bias", "down.weight"}
     model = parallelize(Reporting(ReportingLinear))
-    assert not (LOSSES or STEPS.any() or CALLS or Reporting.calls or count_call.__wrapped__.__defaults__[0])
+    assert not (LOSSES or STEPS.any() or CALLS or Reporting.calls)
     assert vars(NOTES) == {"last": None, "by_name": {"first": 1}}
     model(torch.ones(3, 4))
-    assert LOSSES == [1, 1] and STEPS.tolist() == [0, 1]
+    assert LOSSES == [1, 1] and STEPS.tolist() == [0, 1] and NOTES.scale == 2
 
 
 @on_cpus(1)
 def test_plans_in_threads_leave_the_settings_of_the_process_alone():
     def settings():
-        return torch.backends.cuda.flash_sdp_enabled(), torch.backends.mha.get_fastpath_enabled()
+        backends = torch.backends.cuda.flash_sdp_enabled(), torch.backends.mha.get_fastpath_enabled()
+        return *backends, torch.initial_seed(), logging.root.manager.disable
 
-    class Slow(Reporting):
-        def forward(self, x):
-            assert settings() == expected, "other threads would compute differently"
-            time.sleep(0.05)
-            return self.down(self.up(x).relu())
-
-    expected, seed, models = settings(), torch.manual_seed(5).initial_seed(), [Slow(), Slow(), Slow()]
+    torch.manual_seed(5)
+    expected, models = settings(), [mlp() for _ in range(12)]
     with ThreadPoolExecutor() as threads:
-        flows = list(threads.map(lambda model: Flow(model, ["", "up", "down"]), models))
-    assert all(each.blocks for each in flows)
-    assert settings() == expected and torch.initial_seed() == seed and not logging.root.manager.disable
+        assert all(each.blocks for each in threads.map(lambda model: Flow.of(model, ["", "0", "1", "2"]), models))
+    assert settings() == expected
+
+
+@on_cpus(2)
+def test_code_that_crashes_or_communicates_when_it_is_tried():
+    class Crashing(Reporting):
+        def report(self, x):
+            os._exit(1)
+
+    class Summing(Reporting):
+        def forward(self, x):
+            dist.all_reduce(total := torch.ones(()))
+            return self.down(self.up(x).relu()) / total
+
+    with pytest.raises(ShardingError, match="Crashing crashed or hung"):
+        parallelize(Crashing())
+    model, reference = with_twin(Summing())
+    assert_matches(model(torch.ones(3, 4)), reference(torch.ones(3, 4)), **CLOSE)
 
 
 class Picky(nn.Module):
@@ -449,6 +466,31 @@ def test_what_a_user_added_to_a_layer_is_kept():
             each.sin().sum().backward()
         for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
             assert_gradient_matches(ours, theirs, **CLOSE)
+
+
+class Gaining(nn.Linear):
+    def forward(self, x):
+        return F.linear(x, self.weight * 1.0, self.bias)
+
+
+@pytest.mark.slow
+@on_cpus(3)
+def test_layers_that_keep_their_class_are_exported_and_compiled():
+    plain = nn.Sequential(Gaining(4, 9), nn.GELU(), type("Row", (nn.Linear,), {})(9, 4))
+    (model, reference), x = with_twin(plain), torch.randn(3, 4)
+    assert split_names(model) == {"0.weight", "0.bias", "2.weight"}
+    assert_matches(torch.export.export(model, (x,)).module()(x), reference(x), **CLOSE)
+    torch.compiler.reset()
+    with torch.no_grad(), communicates("all_reduce"):
+        found = torch.compile(model, fullgraph=True, backend="aot_eager")(x)
+    assert_matches(found, reference(x), **CLOSE)
+
+
+@pytest.mark.filterwarnings("ignore:.*jit")
+@on_cpus(2)
+def test_a_model_may_hold_what_cannot_be_copied():
+    plain = nn.Sequential(Mixing(), torch.jit.script(nn.Linear(WIDTH, WIDTH)))
+    assert "0.up.weight" in split_names(parallelize(plain))
 
 
 @on_cpus(2)

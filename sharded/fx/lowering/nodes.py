@@ -15,6 +15,7 @@ from sharded.errors import ShardingError
 from sharded.fx.lowering.draws import RANDOM, in_step
 from sharded.fx.lowering.views import as_function, picks_result
 from sharded.fx.nodes import recorded
+from sharded.kernels.modes import compiler
 from sharded.tensor.sharded_tensor import ShardedTensor
 
 Contexts = dict[str, tuple]  # by slot: a reference to what makes a context manager, and to its arguments
@@ -53,6 +54,14 @@ def run_on_fakes(run: Callable[..., Any], tracer: Any, node: Node, args: Any, kw
     except (RuntimeError, IndexError) as error:
         # Eager code then raises the error itself, with its own type, or runs what only fake tensors can't.
         dynamo.break_graph(error)
+
+
+def apply_on_fakes(apply: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Wraps the op for a user's autograd Function, which Dynamo runs on fake tensors by itself."""
+    if compiler() or not (compat.has_fake_mode() and _holds_sharded(args)):
+        return apply(*args, **kwargs)
+    with Tracer().tracing(), compat.with_torch_functions():
+        return apply(*args, **kwargs)
 
 
 def _like_whole(tensor: Tensor) -> Tensor:

@@ -206,6 +206,11 @@ INTEGRATIONS = [
                 nodes.run_on_fakes,
             ),
             Patch(
+                "torch._functorch.autograd_function:AutogradFunctionApply.__call__",
+                "Dynamo runs this op on fake tensors without `run_node`.",
+                nodes.apply_on_fakes,
+            ),
+            Patch(
                 "torch._dynamo.output_graph:OutputGraph.call_user_compiler",
                 "Torch's own unwrapping of subclasses knows nothing of snapshots, deferred adds or plain gradients.",
                 program.compile_lowered,

@@ -8,14 +8,16 @@ from typing import Any
 
 from torch import nn
 
+from sharded import compat
 from sharded.comm import Group
 from sharded.layout import Split
 from sharded.layout.spans import end_to_end
 from sharded.models.blocks.heads import by_head, shares
+from sharded.models.planning.apart import apart
 from sharded.models.planning.extras import has_own_code, lost_hooks
 from sharded.models.planning.flow import Block, Flow, ancestors, facts_of, features_of, is_linear, join
 from sharded.models.planning.plans import Plan
-from sharded.models.planning.stand_ins import Arguments, Copier, held_elsewhere, weights_at_rest, without_a_trace
+from sharded.models.planning.stand_ins import Arguments, held_elsewhere, weights_at_rest
 from sharded.models.styles import (
     Encoder,
     FusedColumn,
@@ -25,7 +27,6 @@ from sharded.models.styles import (
     NormAcrossHeads,
     OwnColumn,
     OwnHead,
-    OwnNorm,
     OwnRow,
     OwnVocab,
     PlainInputs,
@@ -35,6 +36,7 @@ from sharded.models.styles import (
     SummedVocab,
     Vocab,
 )
+from sharded.nn.probing import computes_linear
 
 # Those of torch.nn.modules whose layers would gather a ShardedTensor, or refuse it.
 _WHOLE_TENSOR_FILES = ("batchnorm", "conv", "fold", "instancenorm", "padding", "pooling", "rnn", "upsampling")
@@ -49,19 +51,24 @@ def add_any_modules(
             _Planner(plan, model, names, group, example).add_all()
 
 
+def _is_stock_norm(module: nn.Module) -> bool:
+    is_changed = lost_hooks(module) or compat.has_forward_hooks(module) or "forward" in vars(module)
+    return type(module) in (nn.LayerNorm, nn.RMSNorm) and not is_changed
+
+
 class _Planner:
     def __init__(
         self, plan: Plan, model: nn.Module, names: Collection[str], group: Group, example: Arguments | None
     ) -> None:
         self._plan, self._model, self._group = plan, model, group
         self._modules: dict[str, Any] = {name: model.get_submodule(name) for name in names}
-        self._flow = Flow(model, names, example)
+        self._flow = Flow.of(model, names, example)
         self._names_of: dict[nn.Module, list[str]] = {}
         for name, module in self._modules.items():
             self._names_of.setdefault(module, []).append(name)
         self._inside = {self._modules[name] for block in self._flow.blocks for name in block.inside}
         self._held = held_elsewhere(model)
-        self._refusals: dict[tuple, str | None] = {}
+        self._are_products: dict[tuple, bool] = {}
         self._norms = self._find_norms()
         self._pending_widths: set[int] = set()
 
@@ -70,8 +77,8 @@ class _Planner:
         self._add_blocks()
         self._add_torchs_attention()
         for name, (width, is_fused) in self._norms.items():
-            if is_fused and width in self._pending_widths:
-                self._add({name: OwnNorm() if has_own_code(self._modules[name]) else Norm()})
+            if width in self._pending_widths and (is_fused or has_own_code(self._modules[name])):
+                self._add({name: Norm() if is_fused else PlainInputs()})
         if self._pending_widths:
             self._shield_torchs_layers()
         for name, module in self._modules.items():
@@ -91,20 +98,16 @@ class _Planner:
             self._plan.why_whole |= dict.fromkeys(styles, "a list or a function of the model would keep the old layer")
             return False
         for module, style in zip(modules, styles.values(), strict=True):
-            if why := lost_hooks(module) or (type(style) in (OwnColumn, OwnRow) and self._why_not(Row(), module)):
+            if why := lost_hooks(module) or (type(style) in (OwnColumn, OwnRow) and self._why_no_product(module)):
                 self._plan.why_whole |= dict.fromkeys(styles, why)
                 return False
         return self._plan.styles.keys().isdisjoint(every) and self._plan.add(self._model, every, *fallbacks)
 
-    def _why_not(self, style: Style, module: nn.Module) -> str | None:
-        """Tries a copy, since a check runs the module's code."""
-        if (key := (style, facts_of(module))) not in self._refusals:
-            try:
-                with without_a_trace(module):
-                    self._refusals[key] = style.check(Copier()(module))  # type: ignore[func-returns-value]
-            except ValueError as error:
-                self._refusals[key] = str(error)
-        return self._refusals[key]
+    def _why_no_product(self, layer: nn.Module) -> str | None:
+        """Other code, such as a quantiser's, might gather the weight at each call."""
+        if (key := facts_of(layer)) not in self._are_products:
+            self._are_products[key] = apart(computes_linear, layer)
+        return None if self._are_products[key] else f"{type(layer).__name__} computes more than a product"
 
     def _find_norms(self) -> dict[str, tuple[int, bool]]:
         """The norms of whole tokens, with their widths, and whether they are to be fused with the sum before them."""
@@ -116,7 +119,7 @@ class _Planner:
             if not is_leaf or not isinstance(shape, tuple) or len(shape) != 1:
                 continue
             # One without a weight is modulated as a rule, and the sum before it goes through a gate.
-            found[name] = shape[0], weight is not None and not (lost_hooks(module) or self._why_not(Norm(), module))
+            found[name] = shape[0], weight is not None and _is_stock_norm(module)
         return found
 
     def _may_stay_pending(self, layer: str, width: int) -> bool:

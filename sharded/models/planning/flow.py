@@ -16,7 +16,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby, pairwise
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -25,8 +25,9 @@ from sharded import compat
 from sharded.layout import Span, Split
 from sharded.layout.spans import end_to_end
 from sharded.models.blocks.heads import scaled, shares
+from sharded.models.planning.apart import apart
 from sharded.models.planning.labels import CALL, Labels, joined, thinned
-from sharded.models.planning.stand_ins import Arguments, Copier, guesses, without_a_trace
+from sharded.models.planning.stand_ins import Arguments, Copier, guesses
 from sharded.nn.layers import ParallelLinear
 from sharded.nn.splits import split_of_parts
 from sharded.nn.transposed import is_transposed
@@ -145,12 +146,25 @@ class Block:
         )
 
 
-class Flow:
+class Flow(NamedTuple):
     """The blocks in those of a model's modules that `names` has, and which modules didn't run."""
 
-    def __init__(self, model: nn.Module, names: Collection[str], example: Arguments | None = None) -> None:
+    blocks: list[Block]
+    has_failed: dict[str, bool]  # for each module that was tried, whether it raised every time
+
+    @staticmethod
+    def of(model: nn.Module, names: Collection[str], example: Arguments | None = None) -> Flow:
+        flow, failure = apart(lambda model, example: _Search(model, names).run(example), model, example)
+        if failure is not None:
+            warnings.warn(f"parallelize could not follow example_inputs to the end: {failure}", stacklevel=2)
+        return flow
+
+
+class _Search:
+    def __init__(self, model: nn.Module, names: Collection[str]) -> None:
+        self._model, self._names = model, names
         self.blocks: list[Block] = []
-        self.has_failed: dict[str, bool] = {}  # for each module that was tried, whether it raised every time
+        self.has_failed: dict[str, bool] = {}
         self._closed = set(model.modules()) - {model.get_submodule(name) for name in names}
         for each in model.modules():
             if isinstance(each, torch.jit.ScriptModule):  # whose state can't be copied
@@ -159,12 +173,18 @@ class Flow:
                 self._closed.update(list(each.modules())[1:])
         self._settled = set(self._closed)
         self._known: dict[tuple, tuple[list[Block], bool]] = {}
-        with without_a_trace(model):
-            for name in sorted(names, key=lambda name: -len(name.split(".")) if name else 0):
-                self._add(model, name)
+
+    def run(self, example: Arguments | None) -> tuple[Flow, str | None]:
+        """With the example's error, if it was needed and raised one."""
+        model, failure = self._model, None
+        for name in sorted(self._names, key=lambda name: -len(name.split(".")) if name else 0):
+            self._add(model, name)
         if example is not None and any(self.has_failed.values()):
-            self._add_from_example(model, example)
-        self.blocks = _apart(sorted(self.blocks, key=lambda each: not each.is_wide))
+            run = _Run(model, self._open_layers(model), self._closed, example, math.inf)
+            self._settle(model, run.blocks())
+            if (failure := run.failure) is None:
+                self.has_failed.clear()
+        return Flow(_disjoint(sorted(self.blocks, key=lambda each: not each.is_wide)), self.has_failed), failure
 
     def _add(self, model: nn.Module, name: str) -> None:
         module = model.get_submodule(name)
@@ -178,15 +198,6 @@ class Flow:
         blocks, has_failed = self._known[key]
         self._settle(model, [each.below(name) for each in blocks])
         self.has_failed[name] = has_failed
-
-    def _add_from_example(self, model: nn.Module, example: Arguments) -> None:
-        with without_a_trace(model):
-            run = _Run(model, self._open_layers(model), self._closed, example, math.inf)
-            self._settle(model, run.blocks())
-        if run.failure is None:
-            self.has_failed.clear()
-        else:
-            warnings.warn(f"parallelize could not follow example_inputs to the end: {run.failure}", stacklevel=2)
 
     def _open_layers(self, module: nn.Module) -> dict[nn.Module, str]:
         return {each: name for name, each in module.named_modules() if is_linear(each) and each not in self._settled}
@@ -208,7 +219,7 @@ class Flow:
         self._settled |= {model.get_submodule(name) for block in blocks if block.is_wide for name in block.layers}
 
 
-def _apart(blocks: list[Block]) -> list[Block]:
+def _disjoint(blocks: list[Block]) -> list[Block]:
     """Leaves out those that share a layer with an earlier one."""
     kept, taken = [], set[str]()
     for block in blocks:
@@ -318,7 +329,7 @@ class _Run:
                 rows, sources = other[0] + rows, other[1] | sources
             groups.append((rows, sources))
         found = filter(None, (self._block(rows, has_escaped) for rows, _ in groups))
-        return _apart(
+        return _disjoint(
             sorted(found, key=lambda each: (not each.head_size, not each.is_wide, len(each.rows), -each.width))
         )
 

@@ -96,6 +96,8 @@ class Labels(TorchDispatchMode):
         if op.is_view or torch.Tag.inplace_view in op.tags:
             kind = "moves"
         self.ops += 1
+        if "c10d" in op.namespace or op.namespace == "sharded":
+            raise NotImplementedError(f"{name} may communicate")
         if name == "_scaled_dot_product_flash_attention_for_cpu":
             return self._attention(args[0], args[1], args[2], kwargs.get("attn_mask"))[:2]
         if "empty" in name:  # its memory may hold old labels, and other ones on each rank

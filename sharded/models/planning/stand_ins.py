@@ -20,7 +20,6 @@ import torch
 from torch import Tensor, nn
 
 from sharded import compat
-from sharded.models.planning.outside import OutsideState
 
 Arguments = tuple[tuple, dict[str, Any]]
 
@@ -32,8 +31,8 @@ _one_at_a_time = threading.RLock()  # or a thread would put back the process's s
 
 
 @contextmanager
-def without_a_trace(module: nn.Module) -> Iterator[None]:
-    """For running copies of it on the CPU, unseen by modes and compilers. Generators and globals are put back."""
+def without_a_trace() -> Iterator[None]:
+    """Runs code on the CPU, unseen by modes and compilers, and puts the generators back."""
     with _one_at_a_time, ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
         stack.callback(logging.disable, logging.root.manager.disable)
@@ -50,7 +49,6 @@ def without_a_trace(module: nn.Module) -> Iterator[None]:
             torch.inference_mode(False),
             torch.no_grad(),
             torch.random.fork_rng(devices=[]),
-            OutsideState(module).kept(),
         ):
             stack.enter_context(context)
         warnings.simplefilter("ignore")
@@ -160,7 +158,7 @@ class Copier:
 def held_elsewhere(model: nn.Module) -> set[int]:
     """The ids of the modules and parameters that the model also holds in other ways, such as in a plain list."""
     copier = Copier()
-    with without_a_trace(model), suppress(Exception):  # it may hold anything
+    with without_a_trace(), suppress(Exception):  # it may hold anything
         copier(model)
     return copier.held - {id(model)}
 

@@ -102,7 +102,7 @@ class Structure:
         """Those of the blocks inside these modules, in the modules' order."""
         closed = {name for name in names if self.reads_its_weights(name) or self.is_mixer(name) or self.is_router(name)}
         names = [name for name in names if closed.isdisjoint([name, name.rpartition(".")[0]])]
-        flow = Flow(self._modules[""], names)
+        flow = Flow.of(self._modules[""], names)
         pairings = list(filter(None, map(self._pairing, flow.blocks)))
         taken = {name for each in pairings for name in each.sharded_styles}
         holders = {name.rpartition(".")[0] for name in closed}
