@@ -47,13 +47,13 @@ class ModelWrapper(Forward):
     """It goes round the model's hooks too, since a user's hook may raise on one rank."""
 
     __name__ = "forward"
+    _has_had_gradients = False
 
     def __init__(self, model: nn.Module, group: Group) -> None:
         self.__signature__ = inspect.signature(model.forward)  # transformers reads it
         super().__init__(model)
         self._group, self._inputs, self._draws = group, InputCheck(model, group), Draws(model, group)
         self._has_traced_layers = any(map(is_transformers_model, model.modules()))
-        self._has_had_gradients = False
         compat.set_call_with_hooks(model, partial(ModelWrapper._with_hooks, self))
         load_notes.mark_as_compared(model)
 

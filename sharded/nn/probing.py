@@ -20,7 +20,7 @@ _MAGNITUDES = (1e-6, 1.0, 1e6)  # a clamp or a threshold shows only at the extre
 
 @unobserved
 @autocast.blind
-def computes_linear(module: nn.Linear) -> bool:
+def computes_linear(module: nn.Linear, with_gradients: bool = True) -> bool:
     """Whether its `forward` is `F.linear` and no more. The module's own weights are not read, so they may be meta."""
     if [*module.children(), *module.buffers()] or len(inspect.signature(module.forward).parameters) != 1:
         return False
@@ -39,8 +39,9 @@ def computes_linear(module: nn.Linear) -> bool:
         def own(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
             return _tried(small, {"weight": weight, "bias": bias}, x, training)
 
-        torch.testing.assert_close(own(x, weight, bias), F.linear(x, weight, bias), rtol=0, atol=1e-11 * magnitude**2)
-        return magnitude != 1 or _has_gradients_of(F.linear, own, x, weight, bias)
+        rounding = 1e-12 * magnitude**2 * inputs / _IN_FEATURES
+        torch.testing.assert_close(own(x, weight, bias), F.linear(x, weight, bias), rtol=0, atol=rounding)
+        return magnitude != 1 or not with_gradients or _has_gradients_of(F.linear, own, x, weight, bias)
 
     trials = [*product((False, True), _MAGNITUDES, [(5,), (2, 3)], [_IN_FEATURES], [_OUT_FEATURES])]
     # Code may depend on the real sizes, as that of a head which masks the padding of its vocabulary.
@@ -127,11 +128,8 @@ def weight_offset(module: nn.Module, centered: bool) -> float | None:
         for offset in (0.0,) if centered else (0.0, 1.0):
             if matches(offset, 1) and matches(offset, 1e6):
                 is_alike = matches(offset, 1, x.unflatten(1, (2, 2)))  # images may have channels first
-                return (
-                    offset
-                    if is_alike and _has_gradients_of(partial(standard, offset), own, x[:, :1], weight, bias)
-                    else None
-                )
+                is_alike = is_alike and _has_gradients_of(partial(standard, offset), own, x[:, :1], weight, bias)
+                return offset if is_alike else None
     except (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError, RuntimeError):
         pass
     return None

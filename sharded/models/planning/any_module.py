@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -106,7 +107,8 @@ class _Planner:
     def _why_no_product(self, layer: nn.Module) -> str | None:
         """Other code, such as a quantiser's, might gather the weight at each call."""
         if (key := facts_of(layer)) not in self._are_products:
-            self._are_products[key] = apart(computes_linear, layer)
+            # Its gradients don't matter, and autograd may refuse to run after a fork.
+            self._are_products[key] = apart(partial(computes_linear, with_gradients=False), layer)
         return None if self._are_products[key] else f"{type(layer).__name__} computes more than a product"
 
     def _find_norms(self) -> dict[str, tuple[int, bool]]:
