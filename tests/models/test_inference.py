@@ -17,6 +17,7 @@ from sharded.nn.local import Eager
 from tests.models.models import CLOSE, FAMILIES, IS_TRANSFORMERS_5_0, padded_batch, tiny, twins, with_twin
 from tests.oracle import assert_matches, communicates, even, rank, without_fallback, world
 from tests.ranks import on_ranks, slow_except
+from tools.tiny.models import tiny_model
 
 GREEDY = {"max_new_tokens": 3, "do_sample": False}
 
@@ -37,6 +38,14 @@ def test_other_decoders_pass_plain_local_tensors(kind):
     model, reference = twins(kind)
     with mock.patch.object(Eager, "part", side_effect=AssertionError(f"{kind} passes ShardedTensors")):
         assert_same_text(model, reference)
+
+
+@pytest.mark.slow
+@on_ranks(2)
+def test_blocks_beside_convolutions_are_split():
+    model = parallelize(tiny_model("florence2", transformers.AutoModelForImageTextToText))
+    weights = [each for name, each in model.named_parameters() if name.endswith(("ffn.fc1.weight", "ffn.fc2.weight"))]
+    assert weights and all(isinstance(each, ShardedTensor) for each in weights)
 
 
 CACHING = ["olmo2", "gpt_neox", "gemma3_text" if IS_TRANSFORMERS_5_0 else "gemma4_text"]

@@ -101,7 +101,11 @@ class Structure:
     def pairings(self, names: Collection[str]) -> list[Pairing]:
         """Those of the blocks inside these modules, in the modules' order."""
         closed = {name for name in names if self.reads_its_weights(name) or self.is_mixer(name) or self.is_router(name)}
-        names = [name for name in names if closed.isdisjoint([name, name.rpartition(".")[0]])]
+        # Beside its convolutions, a layer may have ordinary blocks.
+        beside = {name for name in names if len(self.linears(name)) > 1 and self.is_mixer(name.rpartition(".")[0])}
+        names = [
+            name for name in names if name not in closed and (name in beside or name.rpartition(".")[0] not in closed)
+        ]
         flow = Flow.of(self._modules[""], names)
         pairings = list(filter(None, map(self._pairing, flow.blocks)))
         taken = {name for each in pairings for name in each.sharded_styles}
