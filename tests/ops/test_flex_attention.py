@@ -209,13 +209,19 @@ def test_all_ranks_raise_if_a_captured_number_differs(kind, backend):
     def sloped(query, key, value, slope):
         return flex_attention(query, key, value, lambda score, b, h, q, kv: score + slope / 4 * (q - kv))
 
+    def let_it_change():
+        if kind is float and torch.__version__ >= "2.14":  # later ones may refuse that for plain tensors too
+            torch.compiler.reset()
+
     torch.compiler.reset()
     plain = operands(kv_heads=4)
     attend = torch.compile(sloped, backend=backend, fullgraph=True) if backend else sloped
     split = [shard(each, HEAD) for each in plain]
     if rank() == 0:  # for whose Dynamo the number is then no constant
         sloped(*plain, kind(7))
+    let_it_change()
     assert_matches(attend(*split, kind(2)), sloped(*plain, kind(2)), **CLOSE)
+    let_it_change()
     with pytest.raises(DifferentInputs, match="flex_attention"):
         attend(*split, kind(3 + rank())).full_tensor()
 
