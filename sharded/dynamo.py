@@ -167,6 +167,16 @@ def dynamic_marks(size: torch.SymInt) -> list[Any]:
     return marks
 
 
+@constant_in_graphs
+def has_asked_for_dynamic_shapes() -> bool:
+    """With `dynamic=True` or `mark_dynamic`. Dynamo also makes a size dynamic unasked, once it has changed."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    inputs = InstructionTranslator.current_tx().output.tracked_fakes
+    sizes = [size for each in inputs for size in getattr(each.fake, "shape", ()) if isinstance(size, torch.SymInt)]
+    return not torch._dynamo.config.assume_static_by_default or any(map(dynamic_marks, sizes))
+
+
 def start_fake_tensors() -> None:
     """Without a GPU, their first use gives the process a stand-in for CUDA's device guard."""
     with torch._subclasses.FakeTensorMode():

@@ -58,7 +58,7 @@ _no_gradient = _register(
     "(Tensor gradient, SymInt[] shape, str op) -> Tensor",
     lambda gradient, shape, op: refuse_backward(
         f"{op}, or any other op of a graph that was exported, rewritten, or compiled for any length in eval mode; "
-        "compile a model in train mode, or with dynamic=False"
+        "compile a model in train mode, or without asking for dynamic shapes"
     ),
     lambda gradient, shape, op: gradient.new_empty(shape),
 )

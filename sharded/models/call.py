@@ -47,7 +47,6 @@ class ModelWrapper(Forward):
     """It goes round the model's hooks too, since a user's hook may raise on one rank."""
 
     __name__ = "forward"
-    _has_had_gradients = False
 
     def __init__(self, model: nn.Module, group: Group) -> None:
         self.__signature__ = inspect.signature(model.forward)  # transformers reads it
@@ -90,14 +89,15 @@ class ModelWrapper(Forward):
         return self._call_jointly(args, kwargs)
 
     def _is_traced(self, args: tuple, kwargs: dict[str, Any]) -> bool:
-        """Code that only forgot `no_grad` shows no sign of training, and would compile anew for each length."""
+        """With gradients, a graph gives up its backward pass only for a user who asks for any length, and infers."""
         if self._has_traced_layers and torch.is_grad_enabled() and not dynamo.is_exporting():
             tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
             is_fixed = all(
                 torch.fx.experimental.symbolic_shapes.has_static_value(size) for each in tensors for size in each.shape
             )
-            may_train = is_fixed or self.module.training or kwargs.get("labels") is not None
-            local.choose_any_length(not (may_train or self._has_had_gradients or self._has_optimizer()))
+            may_train = self.module.training or kwargs.get("labels") is not None
+            is_asked = not is_fixed and dynamo.has_asked_for_dynamic_shapes()
+            local.choose_any_length(is_asked and not (may_train or self._has_optimizer()))
         return local.may_trace(self._has_traced_layers)
 
     @dynamo.constant_in_graphs
@@ -134,9 +134,6 @@ class ModelWrapper(Forward):
         with self._joint_call((), {}) as call:
             yield
             call.output, call.is_vouched_for = results, True
-        if not self._has_had_gradients:
-            for node in {each.grad_fn for each in results if is_dense(each)} - {None}:
-                node.register_prehook(lambda _: setattr(self, "_has_had_gradients", True))
 
     def round_tracing(self, inputs: Sequence[Any]) -> Callable[[Sequence[Any]], Any]:
         """Given a graph's real inputs. The context that this makes takes those that the graph has at the time."""
@@ -204,7 +201,6 @@ class ModelWrapper(Forward):
                     tensor.grad_fn.register_prehook(partial(self._note_gradient, name, tensor.output_nr))
 
     def _note_gradient(self, name: str, index: int, gradients: tuple) -> None:
-        self._has_had_gradients = True
         note_gradient(self._group, gradients[index], f"the gradient of {name} of {type(self.module).__name__}")
 
 

@@ -9,11 +9,17 @@ from typing import Any
 from torch import nn
 
 
+def package_of(code: Any) -> str:
+    """Where a function, a method, a class or an object's class was written."""
+    code = code.__func__ if inspect.ismethod(code) else code
+    if inspect.isfunction(code):  # a decorator copies `__module__` from what it wraps, but not the globals
+        return str(code.__globals__.get("__name__")).partition(".")[0]
+    return str(getattr(code, "__module__", None) or type(code).__module__).partition(".")[0]
+
+
 def is_trusted(code: Any) -> bool:
     """Whether it is transformers' or ours. Transformers leaves hooks of its own, which only collect outputs."""
-    # A decorator copies `__module__` from what it wraps, but not the globals.
-    name = code.__globals__.get("__name__") if inspect.isfunction(code) else getattr(code, "__module__", None)
-    return str(name).partition(".")[0] in ("transformers", "sharded")
+    return package_of(code) in ("transformers", "sharded")
 
 
 def runs_trusted_code(module: nn.Module) -> bool:

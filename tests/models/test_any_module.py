@@ -7,7 +7,7 @@ import random
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
-from types import SimpleNamespace
+from types import MethodType, SimpleNamespace
 
 import pytest
 import torch
@@ -254,6 +254,23 @@ def test_finding_the_plan_changes_nothing_outside_the_model():
     assert vars(NOTES) == {"last": None, "by_name": {"first": 1}}
     model(torch.ones(3, 4))
     assert LOSSES == [1, 1] and STEPS.tolist() == [0, 1] and NOTES.scale == 2
+
+
+SEEN = []
+
+
+def noting_relu(x):
+    SEEN.append(x)
+    return x.relu()
+
+
+@on_cpus(2, form=["a partial", "a method"])
+def test_finding_the_plan_hides_a_function_of_the_users_in_a_stock_class(form):
+    model = nn.TransformerEncoderLayer(4, 2, 9)
+    bound = MethodType(lambda _, x: noting_relu(x), model)
+    model.activation = partial(noting_relu) if form == "a partial" else bound
+    assert "linear1.weight" in split_names(parallelize(model))
+    assert not SEEN
 
 
 @on_cpus(1)

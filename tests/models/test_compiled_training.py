@@ -68,22 +68,21 @@ def test_each_length_gets_a_graph_and_other_inputs_raise_on_all_ranks():
 
 
 @pytest.mark.slow
-@on_cpus(2, sign=exhaustive_except(["a backward pass", "an optimizer", "labels"], "a backward pass"))
-def test_a_model_in_eval_mode_trains_on_a_second_length(sign):
+@on_cpus(2, case=exhaustive_except(["the defaults", "an optimizer", "labels"], "the defaults"))
+def test_a_model_in_eval_mode_trains_on_two_lengths(case):
     torch.compiler.reset()
     models = model, reference = [each.eval() for each in one_layer()]
-    optimizers = [torch.optim.SGD(each.parameters()) for each in models if sign == "an optimizer"]
-    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
-    first, second = torch.randint(101, (2, 5)), torch.randint(101, (2, 8))
+    optimizers = [torch.optim.SGD(each.parameters()) for each in models if case == "an optimizer"]
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager", dynamic=case != "the defaults" or None)
+    batches = torch.randint(101, (2, 5)), torch.randint(101, (2, 8))
 
-    def loss_on(*batches):
-        if sign == "labels":
-            return lambda run: sum(run(ids, labels=ids, use_cache=False).loss for ids in batches)
-        return lambda run: sum(run(ids, use_cache=False).logits.sin().mean() for ids in batches)
+    def loss_of(run):
+        if case == "labels":
+            return sum(run(ids, labels=ids, use_cache=False).loss for ids in batches)
+        return sum(run(ids, use_cache=False).logits.sin().mean() for ids in batches)
 
-    for loss_of in [loss_on(first), loss_on(second)] if sign == "a backward pass" else [loss_on(first, second)]:
-        found, expected = step(compiled, model, loss_of)[0], step(reference, reference, loss_of)[0]
-        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+    found, expected = step(compiled, model, loss_of)[0], step(reference, reference, loss_of)[0]
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
     del optimizers
 
 

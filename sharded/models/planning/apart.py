@@ -8,7 +8,6 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing import Pipe
-from types import FunctionType
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -17,6 +16,7 @@ from torch import nn
 from sharded.errors import ShardingError
 from sharded.models.planning.labels import Labels
 from sharded.models.planning.stand_ins import Copier, without_a_trace
+from sharded.models.trust import package_of
 
 Result = TypeVar("Result")
 
@@ -27,10 +27,14 @@ _MOST_SECONDS = 300
 def apart(work: Callable[..., Result], model: nn.Module, *args: Any) -> Result:
     """`work(model, *args)`, which may run copies of the model's modules. Its result must be picklable."""
     with without_a_trace():
-        if not (_has_users_code(model) and hasattr(os, "fork")):
+        copier = Copier()
+        try:
+            model, args = copier((model, args))  # a child can't read a GPU
+            is_known = all(map(_is_known, copier.originals))
+        except Exception:  # it may hold anything, and most of its blocks can then still be tried
+            is_known = False
+        if is_known or not hasattr(os, "fork"):
             return work(model, *args)
-        with suppress(Exception):  # it may hold anything, and most of its blocks can then still be tried
-            model, args = Copier()((model, args))  # the child can't read a GPU
         with Labels(float("inf")):
             torch.zeros(())  # a mode's first op imports much, which each child would repeat
         reader, writer = Pipe(duplex=False)
@@ -55,10 +59,9 @@ def apart(work: Callable[..., Result], model: nn.Module, *args: Any) -> Result:
     return result
 
 
-def _has_users_code(model: nn.Module) -> bool:
-    held = (each for module in model.modules() for each in (module, *vars(module).values()))
-    code = {each if type(each) is FunctionType else type(each) for each in held}
-    return any(str(each.__module__).partition(".")[0] not in _KNOWN_PACKAGES for each in code)
+def _is_known(held: Any) -> bool:
+    code = [held, type(held).forward] if isinstance(held, nn.Module) else [held]
+    return all(package_of(each) in _KNOWN_PACKAGES for each in code)
 
 
 def _serve(work: Callable[[], Any], writer: Any) -> NoReturn:

@@ -86,6 +86,10 @@ class Copier:
         self.held.add(id(value))
         return self._once(value, depth)
 
+    @property
+    def originals(self) -> list[Any]:
+        return [original for original, _ in self._copies.values()]
+
     def _once(self, value: Any, depth: int = 0) -> Any:
         if id(value) not in self._copies:
             self._keep(value, value)  # for one that holds itself
