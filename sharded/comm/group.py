@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import json
+import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -253,6 +254,17 @@ _groups: weakref.WeakKeyDictionary[dist.ProcessGroup, Group] = weakref.WeakKeyDi
 
 def known_groups() -> list[Group]:
     return list(_groups.values())
+
+
+def _leave_groups_to_parent() -> None:
+    """A fork, such as a data loader's worker, would write into its parent's shared memory and sockets."""
+    for group in known_groups():
+        if group.size > 1:
+            group.connection.failure = "this process is a fork of the rank, and can't communicate in its place"
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_groups_to_parent)
 
 
 @atexit.register

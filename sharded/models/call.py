@@ -96,6 +96,7 @@ class ModelWrapper(Forward):
                 torch.fx.experimental.symbolic_shapes.has_static_value(size) for each in tensors for size in each.shape
             )
             may_train = self.module.training or kwargs.get("labels") is not None
+            may_train = may_train or any(each.requires_grad for each in tensors)
             is_asked = not is_fixed and dynamo.has_asked_for_dynamic_shapes()
             local.choose_any_length(is_asked and not (may_train or self._has_optimizer()))
         return local.may_trace(self._has_traced_layers)

@@ -48,7 +48,7 @@ def computes_linear(module: nn.Linear, with_gradients: bool = True) -> bool:
     trials += [(False, 1.0, (2,), module.in_features, 2), (False, 1.0, (2,), 2, module.out_features)]
     try:
         return all(matches(*each) for each in trials)
-    except Exception:  # it is someone else's code, on sizes that it may not expect
+    except (Exception, SystemExit):  # it is someone else's code, on sizes that it may not expect
         return False
 
 

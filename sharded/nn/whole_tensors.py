@@ -18,8 +18,12 @@ def watch(module: nn.Module, name: str, value: Any) -> None:
     """Torch calls this whenever any module is given a child, a parameter or a buffer."""
     global _latest_change
     # Some models replace a buffer at each call.
-    if _WAS_SEARCHED in module.__dict__ and compat.buffer_table(module).get(name) is None:
+    if _WAS_SEARCHED in module.__dict__ and _entry(compat.buffer_table(module), name) is None:
         _latest_change = object()
+
+
+def _entry(table: Any, key: str) -> Any:
+    return table[key] if key in table else None  # noqa: SIM401  # a scripted module's table has no `get`
 
 
 class WholeTensors:
@@ -32,7 +36,7 @@ class WholeTensors:
     def by_name(self) -> dict[str, Tensor]:
         if self._searched_at is not _latest_change:
             self._search()
-        return {name: table.get(key) for name, table, key in self._places}  # type: ignore[misc]
+        return {name: _entry(table, key) for name, table, key in self._places}
 
     def _search(self) -> None:
         self._searched_at, places = _latest_change, {}

@@ -4,10 +4,16 @@ import copy
 import logging
 import os
 import random
+import signal
+import sys
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
+from pathlib import Path
+from tempfile import NamedTemporaryFile, TemporaryFile
 from types import MethodType, SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -277,7 +283,7 @@ def test_finding_the_plan_hides_a_function_of_the_users_in_a_stock_class(form):
 def test_plans_in_threads_leave_the_settings_of_the_process_alone():
     def settings():
         backends = torch.backends.cuda.flash_sdp_enabled(), torch.backends.mha.get_fastpath_enabled()
-        return *backends, torch.initial_seed(), logging.root.manager.disable
+        return *backends, torch.initial_seed(), logging.getLogger("transformers").level
 
     torch.manual_seed(5)
     expected, models = settings(), [mlp() for _ in range(12)]
@@ -301,6 +307,86 @@ def test_code_that_crashes_or_communicates_when_it_is_tried():
         parallelize(Crashing())
     model, reference = with_twin(Summing())
     assert_matches(model(torch.ones(3, 4)), reference(torch.ones(3, 4)), **CLOSE)
+
+
+def doing(action):
+    """Two blocks, of which the second calls `action`. A copy of the model can't copy what that uses."""
+
+    class Doing(Reporting):
+        def forward(self, x):
+            action()
+            return self.down(self.up(x).relu())
+
+    return nn.Sequential(mlp(), Doing())
+
+
+@on_cpus(2)
+def test_finding_the_plan_leaves_open_files_and_signal_handlers_alone():
+    def action():
+        print("step", file=log, flush=True)
+        os.read(data.fileno(), 2)
+        os.kill(os.getpid(), signal.SIGUSR1)
+
+    with TemporaryFile("w+") as log, TemporaryFile(buffering=0) as data, NamedTemporaryFile() as mark:
+        log.write("header"), data.write(b"data"), data.seek(0)
+        before = signal.signal(signal.SIGUSR1, lambda *_: Path(mark.name).write_text("handled"))
+        assert "1.up.weight" in split_names(parallelize(doing(action)))
+        signal.signal(signal.SIGUSR1, before)
+        log.seek(0)
+        assert (log.read(), data.read(), mark.read()) == ("header", b"data", b"")
+
+
+@pytest.mark.slow
+@on_cpus(2)
+def test_a_block_that_waits_for_a_thread_stays_whole():
+    with ThreadPoolExecutor(1) as threads:
+        threads.submit(int).result()
+        model = doing(lambda: threads.submit(int).result())
+        assert {name[0] for name in split_names(parallelize(model))} == {"0"}
+        assert "Doing didn't run" in describe(model)
+
+
+@pytest.mark.slow
+@on_cpus(2)
+def test_a_lock_that_is_held_on_one_rank_at_the_fork_changes_no_plan():
+    def action():
+        with lock:
+            pass
+
+    lock, fork = threading.Lock(), os.fork
+
+    def fork_and_release():
+        if (child := fork()) and lock.locked():
+            lock.release()
+        return child
+
+    if dist.get_rank() == 0:
+        lock.acquire()
+    with mock.patch("os.fork", fork_and_release):
+        assert "1.up.weight" in split_names(parallelize(doing(action)))
+
+
+@on_cpus(2)
+def test_a_block_that_exits_or_uses_a_sharded_tensor_when_it_is_tried_stays_whole():
+    split = parallelize(mlp())[0].weight
+    expected = split.full_tensor()
+    for action in sys.exit, lambda: split.full_tensor():
+        assert {name[0] for name in split_names(parallelize(doing(action)))} == {"0"}
+    assert split.full_tensor().equal(expected)
+
+
+@on_cpus(2)
+def test_a_fork_that_fails_is_named_and_stock_models_need_none():
+    with mock.patch("os.fork", side_effect=OSError("no memory")):
+        assert split_names(parallelize(mlp())) and split_names(parallelize(tiny("llama")))
+        with pytest.raises(ShardingError, match="forked process: no memory; pass a plan"):
+            parallelize(Reporting())
+
+
+@on_cpus(2)
+def test_a_scripted_layer_stays_whole_and_runs():
+    model, reference = with_twin(nn.Sequential(mlp(), torch.jit.script(nn.Linear(WIDTH, 3))))
+    assert_matches(model(torch.ones(3, WIDTH)), reference(torch.ones(3, WIDTH)), **CLOSE)
 
 
 class Picky(nn.Module):

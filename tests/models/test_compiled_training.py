@@ -68,7 +68,7 @@ def test_each_length_gets_a_graph_and_other_inputs_raise_on_all_ranks():
 
 
 @pytest.mark.slow
-@on_cpus(2, case=exhaustive_except(["the defaults", "an optimizer", "labels"], "the defaults"))
+@on_cpus(2, case=exhaustive_except(["the defaults", "an optimizer", "labels", "a soft prompt"], "the defaults"))
 def test_a_model_in_eval_mode_trains_on_two_lengths(case):
     torch.compiler.reset()
     models = model, reference = [each.eval() for each in one_layer()]
@@ -79,6 +79,9 @@ def test_a_model_in_eval_mode_trains_on_two_lengths(case):
     def loss_of(run):
         if case == "labels":
             return sum(run(ids, labels=ids, use_cache=False).loss for ids in batches)
+        if case == "a soft prompt":
+            prompts = (torch.ones(*ids.shape, model.config.hidden_size, requires_grad=True) for ids in batches)
+            return sum(run(inputs_embeds=each, use_cache=False).logits.sin().mean() for each in prompts)
         return sum(run(ids, use_cache=False).logits.sin().mean() for ids in batches)
 
     found, expected = step(compiled, model, loss_of)[0], step(reference, reference, loss_of)[0]

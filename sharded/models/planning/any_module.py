@@ -16,7 +16,7 @@ from sharded.layout.spans import end_to_end
 from sharded.models.blocks.heads import by_head, shares
 from sharded.models.planning.apart import apart
 from sharded.models.planning.extras import has_own_code, lost_hooks
-from sharded.models.planning.flow import Block, Flow, ancestors, facts_of, features_of, is_linear, join
+from sharded.models.planning.flow import Block, Flow, ancestors, features_of, is_linear, join
 from sharded.models.planning.plans import Plan
 from sharded.models.planning.stand_ins import Arguments, held_elsewhere, weights_at_rest
 from sharded.models.styles import (
@@ -106,7 +106,9 @@ class _Planner:
 
     def _why_no_product(self, layer: nn.Module) -> str | None:
         """Other code, such as a quantiser's, might gather the weight at each call."""
-        if (key := facts_of(layer)) not in self._are_products:
+        switches = [each for each in vars(layer).items() if type(each[1]) is bool]
+        key = type(layer), *switches, *map(type, layer.children()), *dict(layer.named_buffers())
+        if key not in self._are_products:
             # Its gradients don't matter, and autograd may refuse to run after a fork.
             self._are_products[key] = apart(partial(computes_linear, with_gradients=False), layer)
         return None if self._are_products[key] else f"{type(layer).__name__} computes more than a product"

@@ -154,6 +154,8 @@ class Flow(NamedTuple):
 
     @staticmethod
     def of(model: nn.Module, names: Collection[str], example: Arguments | None = None) -> Flow:
+        if not names:
+            return Flow([], {})
         flow, failure = apart(lambda model, example: _Search(model, names).run(example), model, example)
         if failure is not None:
             warnings.warn(f"parallelize could not follow example_inputs to the end: {failure}", stacklevel=2)
@@ -208,7 +210,7 @@ class _Search:
         best = run = attempt(next(arguments))
         work = 0
         with suppress(StopIteration):
-            while best.progress[:2] != (len(layers), True) and work < _MOST_WORK:
+            while best.progress[:2] != (len(layers), True) and work < _MOST_WORK and not run.has_exited:
                 run = attempt(arguments.send(run.progress))
                 best, work = max(best, run, key=attrgetter("progress")), work + run.work
         return best
@@ -256,6 +258,7 @@ class _Run:
         self._passed: dict[str, nn.Module] = {}  # for each other module, a layer whose labels it got
         self.failure: str | None = None
         self._ops = 0  # that ran before it
+        self.has_exited = False
         try:
             twin, (args, kwargs) = Copier(self._call_for)((module, arguments))
             with self._labels:
@@ -263,6 +266,9 @@ class _Run:
             self._labels.escape(output)
         except Exception as error:  # it holds something that can't be copied
             self._note_failure(error)
+        except SystemExit as error:  # such as that for a stall, which other arguments would only repeat
+            self._note_failure(error)
+            self.has_exited = True
         self.work = self._labels.work + CALL * len(self._names)
         self.progress = len(self._outputs), self.failure is None, self._ops
 
@@ -287,7 +293,7 @@ class _Run:
             self._note_failure(error)
         return next((torch.ones_like(each) for each in (*args, *kwargs.values()) if torch.is_tensor(each)), None)
 
-    def _note_failure(self, error: Exception) -> None:
+    def _note_failure(self, error: BaseException) -> None:
         if self.failure is None:
             self.failure, self._ops = f"{type(error).__name__}: {error}".partition("\n")[0], self._labels.ops
 

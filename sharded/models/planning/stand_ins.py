@@ -4,7 +4,6 @@ import copy
 import inspect
 import logging
 import mmap
-import random
 import sys
 import threading
 import warnings
@@ -27,30 +26,31 @@ _BATCH, _TOKENS = 2, 5
 _LARGEST_COPY = 1 << 22
 _DEEPEST_OBJECT = 2  # of those inside each other, such as a cache's layers. Beyond that lie loggers and data sets.
 
-_one_at_a_time = threading.RLock()  # or a thread would put back the process's settings as another had changed them
+one_at_a_time = threading.RLock()  # or a thread would put back the process's settings as another had changed them
+
+
+@contextmanager
+def unseen() -> Iterator[None]:
+    """Hides this thread's ops from modes, autocast and autograd."""
+    with (
+        compat.without_torch_functions(),
+        compat.without_dispatch_modes(),
+        compat.without_autocast(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+    ):
+        yield
 
 
 @contextmanager
 def without_a_trace() -> Iterator[None]:
-    """Runs code on the CPU, unseen by modes and compilers, and puts the generators back."""
-    with _one_at_a_time, ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(logging.disable, logging.root.manager.disable)
-        logging.disable()
-        if numpy := sys.modules.get("numpy"):
-            stack.callback(numpy.random.set_state, numpy.random.get_state())
+    """Runs code unseen and uncompiled, without its warnings, and puts torch's generator back."""
+    with one_at_a_time, unseen(), warnings.catch_warnings(), torch.random.fork_rng(devices=[]), ExitStack() as stack:
+        for logger in map(logging.getLogger, {"diffusers", "transformers"} & sys.modules.keys()):
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.CRITICAL)
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        for context in (
-            warnings.catch_warnings(),
-            compat.without_torch_functions(),
-            compat.without_dispatch_modes(),
-            compat.without_autocast(),
-            torch.inference_mode(False),
-            torch.no_grad(),
-            torch.random.fork_rng(devices=[]),
-        ):
-            stack.enter_context(context)
         warnings.simplefilter("ignore")
         torch.default_generator.manual_seed(0)
         yield
@@ -162,7 +162,7 @@ class Copier:
 def held_elsewhere(model: nn.Module) -> set[int]:
     """The ids of the modules and parameters that the model also holds in other ways, such as in a plain list."""
     copier = Copier()
-    with without_a_trace(), suppress(Exception):  # it may hold anything
+    with unseen(), suppress(Exception):  # it may hold anything
         copier(model)
     return copier.held - {id(model)}
 
