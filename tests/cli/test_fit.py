@@ -17,7 +17,7 @@ from sharded.nn.packed import stored_parts
 from tests.cli.test_limits import refusal
 from tests.models import quantised_files
 from tests.models.models import FAMILIES, IS_TRANSFORMERS_5_0, tiny
-from tests.ranks import pool_of, slow_except
+from tests.ranks import pool_of
 from tools.tiny.models import tiny_model
 
 BATCH, CONTEXT = 2, 11
@@ -80,7 +80,8 @@ def config_of(folder):
     return alone
 
 
-@pytest.mark.parametrize("name", slow_except(MODELS, "a cut group, and a window"))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", MODELS)
 def test_it_says_what_a_real_load_holds(name, tmp_path, capsys):
     model = MODELS[name]()
     (model.bfloat16() if name == "tied" else model).save_pretrained(tmp_path)

@@ -365,6 +365,7 @@ class Late:
         Late.waits += 1
 
 
+@pytest.mark.slow
 @on_cpus(PURE_TORCH)
 def test_with_nccl_alone_all_ranks_raise_at_one_later_collective():
     x, Late.waits = shard(torch.ones(3), 0), 0

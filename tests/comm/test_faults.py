@@ -84,6 +84,7 @@ def test_the_file_is_removed_if_its_maker_dies(tmp_path, monkeypatch):
     assert os.listdir(tmp_path) == ["left-0-files"]
 
 
+@pytest.mark.slow
 @on_ranks(3, transport=TRANSPORTS)
 def test_a_rank_that_never_arrives(transport):
     with new_group(transport) as group:

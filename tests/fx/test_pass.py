@@ -50,6 +50,7 @@ def test_graphs_from_export():
     check_traced(harness.by_export)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_graphs_from_dynamo():
     name_groups()

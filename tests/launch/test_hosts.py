@@ -169,6 +169,7 @@ def serve_late(number, *arguments):
     rank.serve(number, *arguments)
 
 
+@pytest.mark.slow
 def test_the_timeout_limits_the_start(monkeypatch):
     monkeypatch.setattr(pool, "_GRACE_SECONDS", 0.3)
     monkeypatch.setattr(pool, "serve", serve_late)

@@ -107,6 +107,7 @@ def test_a_generator_that_was_typed_in_streams(cell):
     cell("stride = 40\nassert list(pool.stream(count)) == [0, 40, 80]")
 
 
+@pytest.mark.slow
 def test_ranks_keep_what_they_store_until_the_notebook_changes_it(cell):
     cell("""
         import functools

@@ -239,6 +239,7 @@ def spoil(folder, fault):
         save_file(tensors, weights)
 
 
+@pytest.mark.slow
 @on_ranks(3, fault=["no config", "cut short", "other alpha", "lora_B", "lm_head"])
 def test_an_adapter_that_is_wrong_on_one_rank_is_loaded_on_none(fault):
     torch.manual_seed(0)

@@ -149,6 +149,7 @@ def test_ranks_without_heads_or_features():
     assert_one_graph_as_eager(*one_layer(num_attention_heads=2, num_key_value_heads=1, intermediate_size=3))
 
 
+@pytest.mark.slow
 @on_ranks(3)
 def test_generate_compiles_one_static_step_for_prompts_of_any_length():
     (model, reference), backend = one_layer(**NINE_HEADS), Recorder()

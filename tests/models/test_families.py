@@ -189,6 +189,7 @@ def test_a_block_that_raises_keeps_its_layers():
     assert_matches(model.model.layers[0].mlp(x), reference.model.layers[0].mlp(x), **CLOSE)
 
 
+@pytest.mark.slow
 @on_ranks(3)
 def test_other_heads_cross_attention_and_a_mask_for_each_head():
     ids, memory = torch.randint(2, 101, (2, 20)), {"encoder_hidden_states": torch.randn(2, 5, 24)}

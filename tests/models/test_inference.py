@@ -241,6 +241,7 @@ def test_a_model_that_draws_in_eval_mode_uses_rank_0s_numbers():
         assert_matches(model(pixels).logits, expected, **CLOSE)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_block_sparse_attention_gets_whole_tensors():
     options = {"num_key_value_heads": 6, "block_size": 2, "num_random_blocks": 1}

@@ -275,6 +275,7 @@ def test_a_static_cache_keeps_its_own_tensors():
     assert how_it_decodes(model) == REPLAYED
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_what_cannot_be_outlined_runs_eagerly():
     (model, plain), name = with_twin(tiny()), "past_key_values" if IS_TRANSFORMERS_5_0 else "cache"

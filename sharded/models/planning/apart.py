@@ -8,6 +8,7 @@ import signal
 import sys
 import threading
 import time
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing import Pipe
@@ -73,7 +74,8 @@ def _in_child(work: Callable[[], Any], goes_on_after_stall: bool) -> tuple[Any, 
     """Raises EOFError if the child ends without a reply."""
     parent, (reader, writer) = os.getpid(), Pipe(duplex=False)
     with reader, writer:
-        with one_at_a_time:
+        with one_at_a_time, warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # from Python 3.12 on, of the very stalls that the child is watched for
             child = os.fork()
         if child == 0:
             try:
