@@ -5,8 +5,10 @@ import logging
 import os
 import random
 import signal
+import subprocess
 import sys
 import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
@@ -339,11 +341,26 @@ def test_finding_the_plan_leaves_open_files_and_signal_handlers_alone():
 @pytest.mark.slow
 @on_cpus(2)
 def test_a_block_that_waits_for_a_thread_stays_whole():
-    with ThreadPoolExecutor(1) as threads:
+    with ThreadPoolExecutor(1) as threads, mock.patch("sharded.models.planning.apart._TICKS_OF_THE_LAST", 10):
         threads.submit(int).result()
         model = doing(lambda: threads.submit(int).result())
         assert {name[0] for name in split_names(parallelize(model))} == {"0"}
         assert "Doing didn't run" in describe(model)
+
+
+@pytest.mark.slow
+@on_cpus(2)
+def test_a_block_that_waits_for_its_own_process_or_polls_is_split():
+    @cache
+    def build_a_kernel():
+        if dist.get_rank() == 0:
+            subprocess.run(["sleep", "1.5"], check=True)
+        else:
+            for _ in range(15):
+                time.sleep(0.1)
+
+    with mock.patch("sharded.models.planning.apart._TICKS_OF_THE_LAST", 10):
+        assert "1.up.weight" in split_names(parallelize(doing(lambda: build_a_kernel())))
 
 
 @pytest.mark.slow
@@ -383,6 +400,7 @@ def test_a_fork_that_fails_is_named_and_stock_models_need_none():
             parallelize(Reporting())
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @on_cpus(2)
 def test_a_scripted_layer_stays_whole_and_runs():
     model, reference = with_twin(nn.Sequential(mlp(), torch.jit.script(nn.Linear(WIDTH, 3))))

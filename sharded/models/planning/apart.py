@@ -3,7 +3,6 @@
 import gc
 import os
 import pickle
-import random
 import signal
 import sys
 import threading
@@ -26,7 +25,8 @@ Result = TypeVar("Result")
 
 _KNOWN_PACKAGES = {*sys.stdlib_module_names, "diffusers", "kernels", "sharded", "torch", "transformers"}
 _MOST_SECONDS = 300
-_TICK, _TICKS_OF_A_STALL = 0.1, 10  # counted in ticks, so that a process which was only paused has not stalled
+# Counted in ticks, so that a process which was only paused has not stalled.
+_TICK, _TICKS_OF_A_STALL, _TICKS_OF_THE_LAST = 0.1, 10, 100
 
 
 def apart(work: Callable[..., Result], model: nn.Module, *args: Any) -> Result:
@@ -54,7 +54,7 @@ def apart(work: Callable[..., Result], model: nn.Module, *args: Any) -> Result:
     # Another thread may hold a lock at the moment of one fork, and on one rank only.
     for is_last in False, False, True:
         try:
-            result, error = _in_child(run, goes_on_after_stall=is_last)
+            result, error = _in_child(run, is_last)
         except EOFError:
             continue
         except OSError as cause:
@@ -70,7 +70,7 @@ def _is_known(held: Any) -> bool:
     return all(package_of(each) in _KNOWN_PACKAGES for each in code)
 
 
-def _in_child(work: Callable[[], Any], goes_on_after_stall: bool) -> tuple[Any, Exception | None]:
+def _in_child(work: Callable[[], Any], is_last: bool) -> tuple[Any, Exception | None]:
     """Raises EOFError if the child ends without a reply."""
     parent, (reader, writer) = os.getpid(), Pipe(duplex=False)
     with reader, writer:
@@ -80,7 +80,7 @@ def _in_child(work: Callable[[], Any], goes_on_after_stall: bool) -> tuple[Any, 
         if child == 0:
             try:
                 _cut_ties(writer.fileno())
-                threading.Thread(target=_watch, args=(parent, goes_on_after_stall)).start()
+                threading.Thread(target=_watch, args=(parent, is_last)).start()
                 writer.send_bytes(pickle.dumps(_outcome_of(work)))
             finally:
                 os._exit(0)
@@ -111,17 +111,26 @@ def _cut_ties(kept_file: int) -> None:
     for file in set(map(int, os.listdir("/dev/fd"))) - {kept_file}:
         os.dup2(null, file)
     torch.set_num_threads(1)  # OpenMP's threads are gone
-    random.seed(0)  # a fork gets a new seed, and all ranks must find the same
+    for module in filter(None, map(sys.modules.get, ["random", "numpy.random"])):
+        module.seed(0)  # all ranks must find the same
 
 
-def _watch(parent: int, goes_on_after_stall: bool) -> NoReturn:
-    """Ends a child that is orphaned, or stalled and deaf to the signal."""
-    idle_ticks = 0
-    while os.getppid() == parent and idle_ticks < _TICKS_OF_A_STALL * (1 + goes_on_after_stall):
-        start = time.process_time() - time.thread_time()
-        if idle_ticks == _TICKS_OF_A_STALL:
-            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGALRM)
+def _watch(parent: int, is_last: bool) -> NoReturn:
+    """Ends a child that is orphaned or stalled. The last one gets a signal first, and may go on."""
+    main = threading.main_thread().ident or 0
+    clock, idle_ticks = time.pthread_getcpuclockid(main), 0
+    while os.getppid() == parent and idle_ticks < _TICKS_OF_A_STALL + is_last * _TICKS_OF_THE_LAST:
+        before = time.clock_gettime(clock)
+        if idle_ticks == _TICKS_OF_THE_LAST:
+            signal.pthread_kill(main, signal.SIGALRM)
         time.sleep(_TICK)
-        has_worked = time.process_time() - time.thread_time() - start > _TICK / 500
-        idle_ticks = 0 if has_worked else idle_ticks + 1
+        idle_ticks = 0 if time.clock_gettime(clock) > before or _has_helpers() else idle_ticks + 1
     os._exit(1)
+
+
+def _has_helpers() -> bool:
+    """Threads or processes that the child has started and may wait for, such as the compiler of a kernel."""
+    with suppress(ChildProcessError):
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        return True
+    return threading.active_count() > 2
