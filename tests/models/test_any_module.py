@@ -285,7 +285,7 @@ def test_finding_the_plan_hides_a_function_of_the_users_in_a_stock_class(form):
 def test_plans_in_threads_leave_the_settings_of_the_process_alone():
     def settings():
         backends = torch.backends.cuda.flash_sdp_enabled(), torch.backends.mha.get_fastpath_enabled()
-        return *backends, torch.initial_seed(), logging.getLogger("transformers").level
+        return *backends, torch.initial_seed(), logging.root.manager.disable, logging.getLogger("transformers").level
 
     torch.manual_seed(5)
     expected, models = settings(), [mlp() for _ in range(12)]
@@ -312,7 +312,7 @@ def test_code_that_crashes_or_communicates_when_it_is_tried():
 
 
 def doing(action):
-    """Two blocks, of which the second calls `action`. A copy of the model can't copy what that uses."""
+    """Two blocks, of which the second calls `action`. The class holds that, so a copy of the model shares it."""
 
     class Doing(Reporting):
         def forward(self, x):
@@ -341,7 +341,7 @@ def test_finding_the_plan_leaves_open_files_and_signal_handlers_alone():
 @pytest.mark.slow
 @on_cpus(2)
 def test_a_block_that_waits_for_a_thread_stays_whole():
-    with ThreadPoolExecutor(1) as threads, mock.patch("sharded.models.planning.apart._TICKS_OF_THE_LAST", 10):
+    with ThreadPoolExecutor(1) as threads, mock.patch("sharded.models.planning.apart._TICKS_BEFORE_SIGNAL", 10):
         threads.submit(int).result()
         model = doing(lambda: threads.submit(int).result())
         assert {name[0] for name in split_names(parallelize(model))} == {"0"}
@@ -359,7 +359,7 @@ def test_a_block_that_waits_for_its_own_process_or_polls_is_split():
             for _ in range(15):
                 time.sleep(0.1)
 
-    with mock.patch("sharded.models.planning.apart._TICKS_OF_THE_LAST", 10):
+    with mock.patch("sharded.models.planning.apart._TICKS_BEFORE_SIGNAL", 10):
         assert "1.up.weight" in split_names(parallelize(doing(lambda: build_a_kernel())))
 
 

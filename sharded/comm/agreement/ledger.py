@@ -207,16 +207,16 @@ class Ledger:
     def summary(self) -> tuple[int, Tensor]:
         """A digest of all that must be equal, and a sum of the points of all that may be rounded."""
         exact = 0
-        by_kind: dict[str, Counter[bytes]] = defaultdict(Counter)
+        by_kind: dict[str, list[bytes]] = defaultdict(list)
         for marshalled, count in _counted(self.notes).items():
             digest, sketched = _summary_of_note(marshalled)
             exact += count * digest
             for leaf in sketched:
-                by_kind[leaf.kind][leaf.sketch] += count
+                by_kind[leaf.kind] += [leaf.sketch] * count
         with compat.out_of_sight():
             total = torch.zeros(POINT, dtype=torch.float64, device="cpu")
             for kind, sketches in by_kind.items():  # the roundings of many add up as a random walk does
-                total.add_(_sum_of_points(kind, tuple(sketches.items())), alpha=1 / math.sqrt(sketches.total()))
+                total.add_(_sum_of_points(kind, b"".join(sketches)), alpha=1 / math.sqrt(len(sketches)))
         return exact % (1 << 32), total
 
     def subjects(self) -> str:
@@ -314,10 +314,9 @@ def points_of(kind: str, sketches: bytes) -> Tensor:
 
 
 @lru_cache(maxsize=16)
-def _sum_of_points(kind: str, counted: tuple[tuple[bytes, int], ...]) -> Tensor:
+def _sum_of_points(kind: str, sketches: bytes) -> Tensor:
     """Each call of a model notes the same few numbers."""
-    sketches, counts = zip(*counted, strict=True)
-    return torch.tensor(counts, dtype=torch.float64, device="cpu") @ points_of(kind, b"".join(sketches))
+    return points_of(kind, sketches).sum(0)
 
 
 def _state_of(tensor: Tensor) -> tuple:

@@ -26,7 +26,7 @@ Result = TypeVar("Result")
 _KNOWN_PACKAGES = {*sys.stdlib_module_names, "diffusers", "kernels", "sharded", "torch", "transformers"}
 _MOST_SECONDS = 300
 # Counted in ticks, so that a process which was only paused has not stalled.
-_TICK, _TICKS_OF_A_STALL, _TICKS_OF_THE_LAST = 0.1, 10, 100
+_TICK, _TICKS_OF_A_STALL, _TICKS_BEFORE_SIGNAL = 0.1, 10, 100
 
 
 def apart(work: Callable[..., Result], model: nn.Module, *args: Any) -> Result:
@@ -75,7 +75,7 @@ def _in_child(work: Callable[[], Any], is_last: bool) -> tuple[Any, Exception | 
     parent, (reader, writer) = os.getpid(), Pipe(duplex=False)
     with reader, writer:
         with one_at_a_time, warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # from Python 3.12 on, of the very stalls that the child is watched for
+            warnings.simplefilter("ignore")  # Python 3.12 warns that a fork may deadlock, which `_watch` handles
             child = os.fork()
         if child == 0:
             try:
@@ -119,9 +119,10 @@ def _watch(parent: int, is_last: bool) -> NoReturn:
     """Ends a child that is orphaned or stalled. The last one gets a signal first, and may go on."""
     main = threading.main_thread().ident or 0
     clock, idle_ticks = time.pthread_getcpuclockid(main), 0
-    while os.getppid() == parent and idle_ticks < _TICKS_OF_A_STALL + is_last * _TICKS_OF_THE_LAST:
+    most_idle_ticks = _TICKS_OF_A_STALL + (_TICKS_BEFORE_SIGNAL if is_last else 0)
+    while os.getppid() == parent and idle_ticks < most_idle_ticks:
         before = time.clock_gettime(clock)
-        if idle_ticks == _TICKS_OF_THE_LAST:
+        if idle_ticks == _TICKS_BEFORE_SIGNAL:
             signal.pthread_kill(main, signal.SIGALRM)
         time.sleep(_TICK)
         idle_ticks = 0 if time.clock_gettime(clock) > before or _has_helpers() else idle_ticks + 1
